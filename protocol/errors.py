@@ -1,0 +1,19 @@
+"""The two failures that reach a user as one message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """The job, its data, its model or its reward cannot be used as given. Exit status 2."""
+
+
+class JobFailed(Exception):
+    """A job that had started cannot go on. Exit status 1."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown name: the nearest known one, or else all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"known: {', '.join(names)}"

@@ -1,0 +1,142 @@
+"""From a job file and `key=value` overrides to a `JobSpec` with absolute paths."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from protocol.errors import BadInput
+from protocol.job import BUILTIN_DATA, JobSpec
+from protocol.text_files import open_text
+
+MAX_CHARACTERS = 2**18
+MAX_NESTING = 16
+MAX_VALUES = 20_000
+
+
+def load_job(path: Path, overrides: Sequence[str] = (), *, base: Path | None = None) -> JobSpec:
+    """Paths, those in overrides too, are relative to `base`: the job file's folder unless given."""
+    settings = _parse_yaml(_read(path), str(path))
+    if not isinstance(settings, dict):
+        raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
+    settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
+    for override in overrides:
+        _apply_override(settings, override)
+    try:
+        job = JobSpec.model_validate(settings)
+    except ValidationError as error:
+        raise BadInput(f"{path}: {describe_problems(error.errors())}") from None
+    return resolve_paths(job, base or path.parent)
+
+
+def dump_job(job: JobSpec) -> str:
+    return yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
+    def absolute(path: str) -> str:
+        return os.path.normpath(base.absolute() / os.path.expanduser(path))  # noqa: PTH111
+
+    def sources(names: list[str]) -> list[str]:
+        return [name if name.startswith(BUILTIN_DATA) else absolute(name) for name in names]
+
+    def reward(name: str) -> str:
+        file, colon, function = name.rpartition(":")
+        return f"{absolute(file)}:{function}" if colon else name
+
+    model_is_path = job.model.startswith((".", "/", "~")) or os.path.exists(absolute(job.model))  # noqa: PTH110
+    data = {"train": sources(job.data.train), "eval": sources(job.data.eval)}
+    return job.model_copy(
+        update={
+            "model": absolute(job.model) if model_is_path else job.model,
+            "data": job.data.model_copy(update=data),
+            "reward": [part.model_copy(update={"name": reward(part.name)}) for part in job.reward],
+            "output": absolute(job.output or f"runs/{job.name}"),
+        }
+    )
+
+
+def describe_problems(problems: Sequence[Any]) -> str:
+    """pydantic's errors as `key.path: what is wrong`."""
+    lines = []
+    for problem in problems[:10]:
+        text = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            text = "this key is required"
+        elif problem["type"] in ("model_type", "model_attributes_type"):
+            text = f"expected keys and values, not {problem['input']!r:.80}"
+        elif problem["type"] != "value_error":
+            text = f"{text[0].lower()}{text[1:]}, not {problem['input']!r:.80}"
+        key = ".".join(str(part) for part in problem["loc"])
+        lines.append(f"{key}: {text}" if key else text)
+    return lines[0] if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)
+
+
+def _read(path: Path) -> str:
+    try:
+        with open_text(path) as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the job file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise BadInput(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    if len(text) > MAX_CHARACTERS:
+        raise BadInput(f"{path} is longer than a job file may be ({MAX_CHARACTERS:,} characters)")
+    return text
+
+
+def _parse_yaml(text: str, origin: str) -> Any:
+    """Scalars stay text for pydantic to type, so YAML's guesses (`no`, `010`, `1e-5`) change nothing."""
+    visited = 0
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        nonlocal visited
+        visited += 1  # Aliases let a short file stand for a huge or endless one.
+        if depth > MAX_NESTING or visited > MAX_VALUES:
+            raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, depth + 1) for item in node.value]
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, value = str(convert(key_node, depth + 1)), convert(value_node, depth + 1)
+            if key in own:
+                raise BadInput(f"{origin}, line {key_node.start_mark.line + 1}: '{key}' is given twice")
+            if key == "<<" and isinstance(value, dict):
+                inherited |= value
+            else:
+                own[key] = value
+        return inherited | own
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        return None if root is None else convert(root, 0)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise BadInput(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise BadInput(
+            f"{origin} is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
+        ) from None
+
+
+def _apply_override(settings: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise BadInput(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-5")
+    *sections, key = dotted.split(".")
+    for name in sections:
+        if settings.get(name) is None:
+            settings[name] = {}
+        settings = settings[name]
+        if not isinstance(settings, dict):
+            raise BadInput(f"override '{override}': '{name}' has no keys of its own")
+    settings[key] = _parse_yaml(text, f"override '{override}'")

@@ -1,0 +1,204 @@
+"""What the controller and its actors say to each other. Tensors travel beside these, as batches."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from protocol.algorithms import AlgorithmSpec
+from protocol.job import Device, OptimizerSpec, ParallelSpec, Precision, RewardSpec, SamplerName, Transport
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+# Starting actors
+
+
+class Hardware(Message):
+    gpu_ids: list[str]
+    gpu_bytes: int  # free on the fullest of them
+
+
+class Address(Message):
+    host: str
+    port: int
+
+
+class ModelSource(Message):
+    name: str  # a folder or a Hub id
+    revision: str | None = None  # the Hub commit, so that every node and every resume reads the same weights
+
+
+class Rendezvous(Message):
+    address: Address
+    device: Device
+    rank: int
+    ranks: int
+    timeout: float
+
+
+class EngineSetup(Message):
+    model: ModelSource
+    parallel: ParallelSpec = ParallelSpec()
+    device: Device
+    precision: Precision
+    token_budget: int
+    temperature: float = 1.0
+    share_prompts: bool = True
+    compile: bool = False
+    kernels: Literal["triton", "torch"] = "torch"
+    deterministic: bool = False
+
+
+class TrainerSetup(Message):
+    engine: EngineSetup
+    algorithm: AlgorithmSpec
+    optimizer: OptimizerSpec
+
+
+class SamplerSetup(Message):
+    model: ModelSource
+    engine: SamplerName
+    device: Device
+    precision: Precision
+    tensor: int = 1
+    max_length: int  # prompt and completion together
+    max_sequences: int  # sampled at once
+    cache_bytes: int
+    can_sleep: bool = False
+    stop_ids: list[int]
+
+
+class RewardSetup(Message):
+    rewards: list[RewardSpec]
+
+
+# Sampling and scoring
+
+
+class GroupRequest(Message):
+    key: int  # comes back with the group's samples
+    prompt_ids: list[int]
+    seeds: list[int]  # one per sample
+
+
+class SampleRequest(Message):
+    groups: list[GroupRequest]
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+
+
+class Row(Message):
+    """One row of a user's data."""
+
+    prompt: str | list[dict[str, Any]]
+    answer: str | None = None
+    columns: dict[str, Any] = {}  # all the others
+
+
+class RewardRequest(Message):
+    row: Row
+    completions: list[str]
+    completion_ids: list[list[int]]
+    truncated: list[bool]
+
+
+class Reward(Message):
+    total: float | None  # None: unscored
+    parts: dict[str, float | None]
+    error: str | None = None
+
+
+# Training
+
+
+class TrainRequest(Message):
+    step: int
+    lr: float
+    trace_folder: Path | None = None
+
+
+class TrainResult(Message):
+    loss: float | None  # None, like the norm, where it was not finite or nothing was trained
+    grad_norm: float | None
+    skipped: Literal["no_tokens", "non_finite_gradient"] | None
+    loss_metrics: dict[str, float]
+    tokens_computed: int
+    seconds: float
+    mfu: float | None
+    peak_memory_gib: float
+
+
+# Weight sync
+
+
+class TensorSpec(Message):
+    name: str  # as in the Hugging Face checkpoint
+    shape: tuple[int, ...]
+
+
+class SyncLink(Message):
+    """All that a sender and its receivers must agree on before any weights move."""
+
+    address: Address
+    transport: Transport
+    receivers: int  # tensor-parallel ranks of all replicas
+    tensors: list[TensorSpec]
+    precision: Precision
+    bucket_bytes: int
+    probe_ids: list[int]
+    timeout: float
+
+
+class SyncOffer(Message):
+    address: Address
+    tensors: list[TensorSpec]
+
+
+class JoinSync(Message):
+    link: SyncLink
+    first_receiver: int  # the number of this replica's first rank among all receivers
+
+
+class WeightUpdate(Message):
+    version: int
+
+
+class ShardChecksum(Message):
+    name: str
+    offset: tuple[int, int]  # of the shard's first row and column in the whole tensor
+    value: int
+
+
+class WeightProof(Message):
+    """The trainer's account of one version, which each replica's live model must match."""
+
+    version: int
+    checksums: dict[str, int]
+    probe_logprobs: list[float]
+
+
+class ProofResult(Message):
+    tensors: int
+    probe_gap: float
+
+
+# Storage
+
+
+class StateRequest(Message):
+    folder: Path
+
+
+class ExportRequest(Message):
+    folder: Path
+    precision: Precision
+
+
+# The inbox
+
+
+class Command(Message):
+    kind: Literal["checkpoint", "cancel"]

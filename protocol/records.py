@@ -1,0 +1,148 @@
+"""What a run folder stores. Readers ignore keys that they do not know, so adding one needs no new format."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from protocol.messages import ModelSource
+
+FORMAT_VERSION = 1
+JobState = Literal[
+    "queued", "starting", "running", "paused", "recovering", "succeeded", "failed", "cancelled"
+]
+FINAL_STATES = ("succeeded", "failed", "cancelled")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class RunInfo(Record):
+    """`run.json`"""
+
+    format_version: int = FORMAT_VERSION
+    id: str
+
+
+class JobStatus(Record):
+    """`status.json`, and what a job's inbox serves."""
+
+    id: str
+    name: str
+    state: JobState
+    step: int = 0
+    steps: int | None = None
+    error: str | None = None
+
+
+class StepMetrics(Record):
+    """One line of `metrics.jsonl`."""
+
+    step: int
+    """Counted from 1."""
+    loss: float | None
+    """Mean over the step's updates; null if it was not finite or nothing was trained."""
+    grad_norm: float | None
+    """Before clipping, mean over the step's updates; null as for `loss`."""
+    lr: float
+    """The learning rate of this step."""
+    skipped: str | None
+    """Why an update was skipped: `no_tokens` or `non_finite_gradient`."""
+    reward_mean: float | None
+    """Over scored samples."""
+    reward_std: float | None
+    """Over scored samples."""
+    rewards: dict[str, float | None]
+    """The mean of each reward by name, before weighting."""
+    eval_reward: float | None
+    """Mean reward of greedy completions of held-out prompts, on steps that evaluate."""
+    unscored: int
+    """Samples whose reward raised, or gave None, NaN or infinity."""
+    no_signal_share: float
+    """Share of groups whose advantages are all 0."""
+    truncated_share: float
+    """Share of samples that reached `rollout.max_new_tokens`."""
+    completion_length: float
+    """Mean tokens per sample."""
+    entropy: float | None = None
+    """Mean over trained tokens, in nats."""
+    kl: float | None = None
+    """Mean k3 estimate against the reference."""
+    clip_fraction: float | None = None
+    """Share of trained tokens whose ratio was clipped."""
+    logprob_gap: float | None = None
+    """Mean absolute difference between the sampler's and the trainer's log-probs of trained tokens."""
+    probe_gap: float
+    """The same difference on the fixed tokens of this step's sync proof, for the worst replica."""
+    staleness: int
+    """Age in steps of the oldest token."""
+    tokens_sampled: int
+    """Completion tokens."""
+    tokens_computed: int
+    """Tokens in the trainer's forward and backward passes; a shared prompt counts once per micro-batch."""
+    tokens_per_second: float
+    """`tokens_sampled` over `step_seconds`."""
+    train_tokens_per_second: float
+    """`tokens_computed` over the trainer's own time."""
+    mfu: float | None
+    """Arithmetic needed for `tokens_computed`, over the trainer's own time, as a share of its cards' dense
+    bfloat16 peak; null on the CPU."""
+    peak_memory_gib: float
+    """The most that a trainer rank allocated on its GPU in this step; on the CPU, its resident memory."""
+    step_seconds: float
+    """Wall time of the step, without evaluation and saving."""
+    phase_seconds: dict[str, float]
+    """Time that the loop spent waiting on `sample`, `score`, `train`, `sync` and `eval`."""
+    trainer_seconds: float
+    """The part of `train` that the trainer spent in forward, backward and optimizer."""
+
+
+class SampleRecord(Record):
+    """One line of `samples.jsonl`."""
+
+    step: int
+    epoch: int
+    row: int
+    index: int
+    prompt: str | list[dict[str, Any]]
+    completion: str
+    answer: str | None
+    reward: float | None
+    advantage: float | None
+    tokens: int
+    truncated: bool
+    policy_version: int  # of its oldest token
+
+
+class EvalRecord(Record):
+    """One line of `evals.jsonl`. Step 0 is the untrained model."""
+
+    step: int
+    reward_mean: float | None
+    prompts: int
+    unscored: int
+    truncated_share: float
+
+
+class Event(Record):
+    """One line of `events.jsonl`."""
+
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    step: int
+    level: Literal["info", "warning", "error"]
+    kind: str
+    message: str
+
+
+class CheckpointManifest(Record):
+    """`manifest.json`: the commit of one checkpoint."""
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    prompts_taken: int  # the position in the seeded order of rows
+    seed: int
+    model: ModelSource
+    model_fingerprint: str
+    data_fingerprint: str
+    file_sizes: dict[str, int]

@@ -1,0 +1,28 @@
+"""The base of every section of a job file."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from protocol.errors import suggestion
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        return f"unknown key '{key}'; {suggestion(key, cls.model_fields)}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if unknown := [cls.explain_unknown(str(key)) for key in given if key not in cls.model_fields]:
+            raise ValueError("; ".join(unknown[:5]))
+        for key, value in given.items():
+            # pydantic would read JSON's `true` as 1.
+            if isinstance(value, bool) and cls.model_fields[key].annotation not in (bool, bool | None):
+                raise ValueError(f"'{key}' cannot be true or false")
+        return given
