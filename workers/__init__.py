@@ -1,0 +1,1 @@
+"""What runs inside actors: the engine, algorithms, rollouts, rewards and weight sync."""

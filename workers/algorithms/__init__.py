@@ -1,0 +1,1 @@
+"""Advantage functions and losses, one file per algorithm."""

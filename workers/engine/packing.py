@@ -1,0 +1,155 @@
+"""Packing samples into rows: one row is one micro-batch.
+
+A row is a run of trees. A tree is a prompt's segment, followed by one child segment per completion.
+A completion's last token is only ever a target, so it takes no place in the row.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from protocol.batch import Batch
+
+
+class Segment(NamedTuple):
+    start: int
+    end: int
+    parent: int | None  # the index of the segment that this one continues
+
+
+class Tree(NamedTuple):
+    group: int
+    samples: list[int]
+    size: int
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: torch.Tensor  # [L]
+    positions: torch.Tensor  # [L] within the token's own sequence
+    segments: list[Segment]  # they cover the row; padding is a segment of its own
+    padding: int
+    # One entry per trained token. A prompt's last position is the source of several.
+    sources: torch.Tensor  # [N] the place in the row that predicts it
+    targets: torch.Tensor  # [N] its id
+    samples: torch.Tensor  # [N] its sample in the batch
+    token_indices: torch.Tensor  # [N] its place in `batch.tokens`
+
+    @property
+    def attended_pairs(self) -> int:
+        pairs = 0
+        for start, end, parent in self.segments[:-1] if self.padding else self.segments:
+            prefix = 0 if parent is None else self.segments[parent].end - self.segments[parent].start
+            pairs += (end - start) * prefix + (end - start) * (end - start + 1) // 2
+        return pairs
+
+
+class Packer:
+    """Packs the samples of `batch` that have a token in `mask` ([T]). Every rank makes the same plan."""
+
+    def __init__(self, batch: Batch, mask: torch.Tensor) -> None:
+        self._prompt_ids = batch.prompt_ids.numpy()
+        self._prompt_bounds = _bounds(batch.prompt_lengths)
+        self._ids = batch.tokens.ids.numpy()
+        self._token_bounds = _bounds(batch.completion_lengths)
+        self._sample_bounds = _bounds(batch.group_sizes)
+        self._mask = mask.numpy()
+        self._is_used = np.diff(np.append(0, self._mask.cumsum())[self._token_bounds]) > 0
+
+    def plan(self, budget: int, ranks: int, *, share_prompts: bool = True) -> list[list[list[Tree]]]:
+        """The trees of each row of each rank. Ranks get equally many rows, so a row may be empty."""
+        trees = self._trees(budget, budget if share_prompts else 0)
+        total = sum(tree.size for tree in trees)
+        if share_prompts and len(trees) < ranks:  # Repeating a prompt costs less than an idle rank.
+            trees = self._trees(budget, math.ceil(total / ranks))
+        trees.sort(key=lambda tree: -tree.size)
+        rows_per_rank = max(1, math.ceil(total / budget / ranks))
+        while (rows := _fill_evenly(trees, rows_per_rank * ranks, budget)) is None:
+            rows_per_rank += math.ceil(rows_per_rank / 20)
+        # Ranks wait for each other at every micro-batch, so rows of like size run side by side.
+        rows.sort(key=lambda row: -sum(tree.size for tree in row))
+        return [rows[rank::ranks] for rank in range(ranks)]
+
+    def row(self, trees: list[Tree], multiple: int = 1) -> Row:
+        """Lay `trees` out, padded to a multiple of `multiple` tokens, and never to none."""
+        nothing = np.zeros(0, np.int64)
+        ids, positions = [nothing], [nothing]
+        sources, samples, token_indices = [nothing], [nothing], [nothing]
+        segments: list[Segment] = []
+
+        def append(tokens: np.ndarray, first_position: int, parent: int | None) -> int:
+            start = segments[-1].end if segments else 0
+            if len(tokens):
+                ids.append(tokens)
+                positions.append(np.arange(first_position, first_position + len(tokens)))
+                segments.append(Segment(start, start + len(tokens), parent))
+            return start
+
+        for tree in trees:
+            prompt = self._prompt_ids[self._prompt_bounds[tree.group] : self._prompt_bounds[tree.group + 1]]
+            root = len(segments)
+            prompt_end = append(prompt, 0, None) + len(prompt)
+            for sample in tree.samples:
+                first, last = self._token_bounds[sample : sample + 2]
+                start = append(self._ids[first : last - 1], len(prompt), root)
+                trained = np.flatnonzero(self._mask[first:last])
+                sources.append(np.where(trained == 0, prompt_end, start + trained) - 1)
+                samples.append(np.full(len(trained), sample))
+                token_indices.append(first + trained)
+        size = sum(tree.size for tree in trees)
+        padding = -size % multiple if size else multiple
+        append(np.zeros(padding, np.int64), 0, None)
+        indices = np.concatenate(token_indices)
+        return Row(
+            ids=torch.from_numpy(np.concatenate(ids)),
+            positions=torch.from_numpy(np.concatenate(positions)),
+            segments=segments,
+            padding=padding,
+            sources=torch.from_numpy(np.concatenate(sources)),
+            targets=torch.from_numpy(self._ids[indices]),
+            samples=torch.from_numpy(np.concatenate(samples)),
+            token_indices=torch.from_numpy(indices),
+        )
+
+    def _trees(self, budget: int, limit: int) -> list[Tree]:
+        """One tree per group, or several where it would pass `limit`. A sample is never split."""
+        trees = []
+        for group in range(len(self._sample_bounds) - 1):
+            prompt = self._prompt_bounds[group + 1] - self._prompt_bounds[group]
+            samples: list[int] = []
+            size = prompt
+            for sample in range(*self._sample_bounds[group : group + 2]):
+                if not self._is_used[sample]:
+                    continue
+                length = self._token_bounds[sample + 1] - self._token_bounds[sample] - 1
+                if prompt + length > budget:
+                    raise ValueError(f"a sample of {prompt + length} tokens exceeds the budget of {budget}")
+                if samples and size + length > limit:
+                    trees.append(Tree(group, samples, size))
+                    samples, size = [], prompt
+                samples.append(sample)
+                size += length
+            if samples:
+                trees.append(Tree(group, samples, size))
+        return trees
+
+
+def _bounds(lengths: torch.Tensor) -> list[int]:
+    return [0, *lengths.cumsum(0).tolist()]
+
+
+def _fill_evenly(largest_first: list[Tree], count: int, budget: int) -> list[list[Tree]] | None:
+    """Each tree goes to the emptiest of `count` rows. None if one does not fit."""
+    rows: list[list[Tree]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for tree in largest_first:
+        load, index = loads[0]
+        if load + tree.size > budget:
+            return None
+        rows[index].append(tree)
+        heapq.heapreplace(loads, (load + tree.size, index))
+    return rows

@@ -1,0 +1,67 @@
+"""What the head asks of one chunk of logits, in plain PyTorch. `softmax_kernels` does the same in Triton.
+
+Shapes: logits [N, V], straight from the matrix product; all else [N], in float32.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Statistics(NamedTuple):
+    logprob: torch.Tensor  # of the target
+    entropy: torch.Tensor
+    log_normalizer: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The softmax of `cap * tanh(logits * logit_scale / cap) / temperature`; no tanh without a cap."""
+
+    temperature: float = 1.0
+    logit_scale: float = 1.0
+    soft_cap: float | None = None
+
+    def transform(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """The softmax's input, and its slope in `logits`."""
+        slope = self.logit_scale / self.temperature
+        if self.soft_cap is None:
+            return logits.float() * slope, slope
+        squashed = torch.tanh(logits.float() * (self.logit_scale / self.soft_cap))
+        return squashed * (self.soft_cap / self.temperature), slope * (1 - squashed**2)
+
+    def statistics(self, logits: torch.Tensor, targets: torch.Tensor) -> Statistics:
+        inputs, _ = self.transform(logits)
+        logprobs = inputs.log_softmax(1)
+        logprob = logprobs.gather(1, targets[:, None])[:, 0]
+        entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs)
+        return Statistics(logprob, entropy, inputs.gather(1, targets[:, None])[:, 0] - logprob)
+
+    def direction_(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[Statistics, torch.Tensor]:
+        """The statistics, and a factor per row: times the overwritten row, it is the log-prob's gradient."""
+        statistics = self.statistics(logits, targets)
+        ones = torch.ones_like(statistics.logprob)
+        self.gradient_(logits, targets, statistics, ones, ones, None)
+        return statistics, ones
+
+    def gradient_(
+        self,
+        logits: torch.Tensor,
+        targets: torch.Tensor,
+        statistics: Statistics,
+        d_logprob: torch.Tensor,
+        d_all_logprobs: torch.Tensor,
+        d_entropy: torch.Tensor | None,
+    ) -> None:
+        """Overwrite `logits` with their gradient.
+
+        `d_all_logprobs` sums `d_logprob` and the gradients of any other log-probs taken from the row.
+        """
+        inputs, slope = self.transform(logits)
+        logprobs = inputs.sub_(statistics.log_normalizer[:, None])
+        pull = d_all_logprobs[:, None]
+        if d_entropy is not None:
+            pull = pull + d_entropy[:, None] * (logprobs + statistics.entropy[:, None])
+        gradient = logprobs.exp_().mul_(-pull).scatter_add_(1, targets[:, None], d_logprob[:, None])
+        logits.copy_(gradient.mul_(slope))
