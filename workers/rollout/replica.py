@@ -1,0 +1,54 @@
+"""A sampler behind a gate: no sample leaves unless the weights that made it have been proven."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, ShardChecksum, WeightProof
+from workers.rollout.sampler import FinishedGroups, Sampler
+from workers.sync.proof import check_proof
+
+
+def start_sampler(setup: SamplerSetup) -> Sampler:
+    if setup.engine == "vllm":
+        from workers.rollout.vllm_sampler import VllmSampler
+
+        return VllmSampler(setup)
+    from workers.rollout.transformers_sampler import TransformersSampler
+
+    return TransformersSampler(setup)
+
+
+class Replica:
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self._proven = asyncio.Event()
+        self._shards: list[ShardChecksum] = []
+        self._probe: list[float] = []
+
+    async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+        await self._until_proven()
+        async for groups in self.sampler.sample(request):
+            await self._until_proven()
+            yield groups
+
+    async def join_sync(self, join: JoinSync) -> None:
+        self._link = join.link
+        await self.sampler.join_sync(join)
+
+    async def receive_weights(self, version: int) -> None:
+        self._proven.clear()
+        self._shards = await self.sampler.receive_weights(version)
+        self._probe = await self.sampler.probe(self._link.probe_ids)
+
+    def prove(self, expected: WeightProof) -> ProofResult:
+        result = check_proof(expected, self._shards, self._probe, self._link.precision)
+        self._proven.set()
+        return result
+
+    async def sleep(self) -> None:
+        self._proven.clear()
+        await self.sampler.sleep()
+
+    async def _until_proven(self) -> None:
+        while not self._proven.is_set():  # The next sync may begin before a woken waiter runs.
+            await self._proven.wait()

@@ -1,0 +1,137 @@
+"""The sampler on vLLM's async engine."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic import TypeAdapter
+from vllm import SamplingParams
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from protocol.batch import Batch, Completion
+from protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
+from workers.model_files import model_folder
+from workers.rollout.sampler import FinishedGroups
+
+_SHARDS = TypeAdapter(list[ShardChecksum])
+
+
+def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+    common = {
+        "model": str(model_folder(setup.model, with_weights=False)),
+        "dtype": setup.precision,
+        "load_format": "dummy",  # Even version 0 comes from the trainer, so the disk's weights never serve.
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # A model's own file may ask for top-p or a repetition penalty.
+        "logprobs_mode": "processed_logprobs",  # after the temperature
+        "tensor_parallel_size": setup.tensor,
+        "distributed_executor_backend": "uni" if setup.tensor == 1 else "mp",
+        "max_model_len": setup.max_length,
+        "max_num_seqs": setup.max_sequences,
+        "max_num_batched_tokens": max(8192, setup.max_sequences),
+        "kv_cache_memory_bytes": setup.cache_bytes,
+        "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
+        "enable_prefix_caching": True,
+        "scheduling_policy": "priority",
+        "disable_log_stats": True,
+    }
+    if setup.device == "cpu":
+        return common | {"enforce_eager": True}
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    return common | {"enable_sleep_mode": setup.can_sleep, "compilation_config": graphs}
+
+
+def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_new_tokens,
+        temperature=request.temperature,
+        seed=seed,
+        stop_token_ids=stop_ids,
+        ignore_eos=True,  # `stop_ids` alone decide, as for every sampler.
+        logprobs=0,  # the sampled token's only
+        flat_logprobs=True,
+        detokenize=False,
+        skip_clone=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+class VllmSampler:
+    def __init__(
+        self, setup: SamplerSetup, extension: str = "workers.rollout.vllm_worker.WeightLoader"
+    ) -> None:
+        self._setup = setup
+        self.engine = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(**engine_arguments(setup), worker_extension_cls=extension)
+        )
+        self._in_flight = 0
+        self._asleep = False
+
+    async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+        pending = {asyncio.create_task(self._sample_group(request, group)) for group in request.groups}
+        self._in_flight += 1
+        try:
+            while pending:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                yield dict(task.result() for task in done)
+        finally:
+            self._in_flight -= 1
+            for task in pending:
+                task.cancel()
+
+    async def join_sync(self, join: JoinSync) -> None:
+        await self.engine.collective_rpc("exit_with_process", args=(os.getpid(),))
+        await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
+
+    async def receive_weights(self, version: int) -> list[ShardChecksum]:
+        if self._asleep:
+            await self.engine.wake_up()
+            self._asleep = False
+        if paused := self._in_flight > 0:
+            await self.engine.pause_generation(mode="keep", clear_cache=False)
+        ranks = await self.engine.collective_rpc("receive_weights")
+        # Running requests start their caches over too, so each token comes from one version alone.
+        if not await self.engine.reset_prefix_cache(reset_running_requests=paused):
+            raise RuntimeError("vLLM kept keys and values that older weights computed")
+        await self.engine.update_weight_version(str(version))
+        if paused:
+            await self.engine.resume_generation()
+        return [shard for rank in ranks for shard in _SHARDS.validate_json(rank)]
+
+    async def probe(self, ids: list[int]) -> list[float]:
+        parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        output = await self._generate(ids, parameters, priority=-1)  # ahead of any waiting samples
+        scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
+        return [logprobs[token].logprob for token, logprobs in scored]
+
+    async def sleep(self) -> None:
+        await self.engine.sleep(level=2)
+        self._asleep = True
+
+    async def close(self) -> None:
+        self.engine.shutdown()
+
+    async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
+        parameters = (sampling_parameters(request, seed, self._setup.stop_ids) for seed in group.seeds)
+        outputs = await asyncio.gather(*(self._generate(group.prompt_ids, each) for each in parameters))
+        completions = [self._completion(output.outputs[0]) for output in outputs]
+        return group.key, Batch.of_group(group.prompt_ids, completions)
+
+    async def _generate(self, ids: list[int], parameters: SamplingParams, priority: int = 0) -> Any:
+        outputs = self.engine.generate(
+            {"prompt_token_ids": ids}, parameters, uuid.uuid4().hex, priority=priority
+        )
+        return [output async for output in outputs][-1]
+
+    def _completion(self, output: Any) -> Completion:
+        ids = list(output.token_ids)
+        if output.finish_reason not in ("stop", "length") or output.logprobs.token_ids != ids:
+            raise RuntimeError(f"vLLM ended a request with '{output.finish_reason}', or left out log-probs")
+        versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
+        return Completion(
+            ids, output.logprobs.logprobs, versions, truncated=ids[-1] not in self._setup.stop_ids
+        )

@@ -1,0 +1,1 @@
+"""Moving weights from the trainer to the samplers, and proving that they arrived."""

@@ -1,0 +1,113 @@
+"""Buckets in memory that both ends see: CUDA IPC on a shared GPU, a mapped file on a shared CPU.
+
+Each trainer rank serves the receivers on its own device. Only signals cross the link's store.
+"""
+
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from protocol.messages import SyncLink
+from workers.engine.meters import wait_for
+from workers.rendezvous import connect_store
+from workers.sync.buckets import BucketPlan
+
+_SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
+
+
+class SharedOutlet:
+    def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, rank: int) -> None:
+        self._plan, self._device = plan, device
+        self._store = store = connect_store(link.address, link.timeout)
+        here = _identity(device)
+        # Of several ranks on one device, the first to claim it serves it.
+        is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
+        neighbours = [r for r in range(link.receivers) if store.get(f"device/{r}").decode() == here]
+        self.receivers = neighbours if is_first else []
+        if not self.receivers:
+            return
+        if device.type == "cuda":
+            self._buffers = _shareable_cuda_buffers(plan, device)
+            for receiver in self.receivers:  # A handle is counted per use, so each needs its own.
+                store.set(f"buffers/{receiver}", _export_cuda(self._buffers))
+            return
+        with tempfile.NamedTemporaryFile(dir=_SHARED_FOLDER, prefix="paceline-sync-") as file:
+            self._buffers = _mapped_buffers(plan, file.name)
+            for receiver in self.receivers:
+                store.set(f"buffers/{receiver}", file.name)
+            store.wait([f"mapped/{receiver}" for receiver in self.receivers])
+
+    def outgoing(self) -> Iterator[torch.Tensor]:
+        """Buckets to fill. Each is handed over when the next is asked for."""
+        for index, size in enumerate(self._plan.sizes):
+            if index >= 2:
+                self._await_release()
+            yield self._buffers[index % 2, :size]
+            wait_for(self._device)
+            for receiver in self.receivers:
+                self._store.queue_push(f"filled/{receiver}", "1")
+        for _ in self._plan.sizes[:2]:
+            self._await_release()
+
+    def _await_release(self) -> None:
+        for receiver in self.receivers:
+            self._store.queue_pop(f"released/{receiver}")
+
+
+class SharedInlet:
+    def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, receiver: int) -> None:
+        self._plan, self._device, self._receiver = plan, device, receiver
+        self._store = connect_store(link.address, link.timeout)
+        self._store.set(f"device/{receiver}", _identity(device))
+        handle = self._store.get(f"buffers/{receiver}")
+        if device.type == "cuda":
+            self._buffers = _import_cuda(plan, device, handle)
+        else:
+            self._buffers = _mapped_buffers(plan, handle.decode())
+            self._store.set(f"mapped/{receiver}", "1")
+
+    def incoming(self) -> Iterator[torch.Tensor]:
+        """Filled buckets. Each is valid until the next is asked for."""
+        for index, size in enumerate(self._plan.sizes):
+            self._store.queue_pop(f"filled/{self._receiver}")
+            yield self._buffers[index % 2, :size]
+            wait_for(self._device)
+            self._store.queue_push(f"released/{self._receiver}", "1")
+
+
+def _identity(device: torch.device) -> str:
+    return (
+        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
+    )
+
+
+def _shareable_cuda_buffers(plan: BucketPlan, device: torch.device) -> torch.Tensor:
+    """Outside the expandable segments that the engine uses: sharing those takes a system call that many
+    containers forbid."""
+    torch.cuda.empty_cache()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        return plan.new_buffers(device)
+    finally:
+        torch._C._accelerator_setAllocatorSettings(os.environ.get("PYTORCH_ALLOC_CONF", ""))
+
+
+def _export_cuda(buffers: torch.Tensor) -> str:
+    """As JSON, not torch's pickle: the store takes no password, so nothing read from it may run code."""
+    _, *handle = buffers.untyped_storage()._share_cuda_()
+    return json.dumps([part.hex() if isinstance(part, bytes) else part for part in handle])
+
+
+def _import_cuda(plan: BucketPlan, device: torch.device, exported: bytes) -> torch.Tensor:
+    handle = [bytes.fromhex(part) if isinstance(part, str) else part for part in json.loads(exported)]
+    storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *handle)
+    return torch.empty(0, dtype=plan.dtype, device=device).set_(storage).view(2, -1)
+
+
+def _mapped_buffers(plan: BucketPlan, path: str) -> torch.Tensor:
+    return torch.from_file(path, shared=True, size=2 * max(plan.sizes), dtype=plan.dtype).view(2, -1)

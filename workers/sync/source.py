@@ -1,0 +1,22 @@
+"""The trainer's side of a sync: its weights, and its account of them."""
+
+from protocol.batch import Batch, Completion
+from protocol.messages import SyncLink, WeightProof
+from workers.engine.engine import Engine
+from workers.model_shape import EMBEDDING, HEAD
+from workers.sync.transfer import WeightSender
+
+
+class WeightSource:
+    def __init__(self, engine: Engine, link: SyncLink, rank: int) -> None:
+        self._engine = engine
+        self._sender = WeightSender(link, engine.device, rank)
+        first, *rest = link.probe_ids
+        self._probe = Batch.of_group([first], [Completion(rest, [0.0] * len(rest), [0] * len(rest), False)])
+
+    def publish(self, version: int) -> WeightProof:
+        checksums = self._sender.send(self._engine.weights(self._sender.plan.dtype))
+        if self._engine.shape.tied:  # Sent once, but the sampler must show it in both places.
+            checksums[HEAD] = checksums[EMBEDDING]
+        probe = self._engine.score(self._probe, temperature=1.0).logprob
+        return WeightProof(version=version, checksums=checksums, probe_logprobs=probe.tolist())

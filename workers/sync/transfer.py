@@ -1,0 +1,74 @@
+"""The two ends of a weight sync. Neither holds more than two buckets and one tensor beside its model."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from protocol.messages import SyncLink
+from workers.sync.broadcast import Broadcast
+from workers.sync.buckets import BucketPlan
+from workers.sync.checksums import checksum, read_back
+from workers.sync.shared_memory import SharedInlet, SharedOutlet
+
+NamedTensor = tuple[str, torch.Tensor]
+
+
+class SyncError(Exception):
+    """A replica's weights are not the trainer's."""
+
+
+class WeightSender:
+    """One per trainer rank. Ranks with nobody to send to still take part in gathering."""
+
+    def __init__(self, link: SyncLink, device: torch.device, rank: int) -> None:
+        self.plan = BucketPlan(link)
+        self._outlet: Broadcast | SharedOutlet | None = None
+        if link.transport == "ipc":
+            outlet = SharedOutlet(link, self.plan, device, rank)
+            self._outlet = outlet if outlet.receivers else None
+        elif rank == 0:
+            self._outlet = Broadcast(link, self.plan, device, rank=0)
+
+    def send(self, weights: Iterable[NamedTensor]) -> dict[str, int]:
+        """Returns checksums taken from `weights` themselves, before any bucket could corrupt them."""
+        weights = iter(weights)
+        buckets = self._outlet.outgoing() if self._outlet else [None] * len(self.plan.slots)
+        checksums = {}
+        for bucket, slots in zip(buckets, self.plan.slots, strict=True):
+            for slot in slots:
+                name, tensor = next(weights, ("nothing", torch.empty(0)))
+                if (name, tensor.shape) != (slot.name, slot.shape):
+                    raise SyncError(f"expected {slot.name} {slot.shape}, got {name} {tuple(tensor.shape)}")
+                if bucket is not None:
+                    slot.view(bucket).copy_(tensor)
+                checksums[name] = checksum(tensor)
+        if surplus := next(weights, None):
+            raise SyncError(f"{surplus[0]} is not among the link's tensors")
+        return dict(zip(checksums, read_back(checksums.values()), strict=True))
+
+
+class WeightReceiver:
+    """One per tensor-parallel rank of each replica. `wanted` names what its model is made of."""
+
+    def __init__(self, link: SyncLink, device: torch.device, receiver: int, wanted: Iterable[str]) -> None:
+        offered = {tensor.name for tensor in link.tensors}
+        if unknown := offered.difference(wanted := set(wanted)):
+            raise SyncError(f"the sampler has no place for {list_names(unknown)}")
+        if missing := wanted - offered:
+            raise SyncError(f"the trainer does not send {list_names(missing)}")
+        self._plan = BucketPlan(link)
+        self._inlet: Broadcast | SharedInlet
+        if link.transport == "ipc":
+            self._inlet = SharedInlet(link, self._plan, device, receiver)
+        else:
+            self._inlet = Broadcast(link, self._plan, device, rank=receiver + 1)
+
+    def receive(self) -> Iterator[list[NamedTensor]]:
+        """A bucket's tensors at a time. Copy them out before asking for more: the memory is reused."""
+        for bucket, slots in zip(self._inlet.incoming(), self._plan.slots, strict=True):
+            yield [(slot.name, slot.view(bucket)) for slot in slots]
+
+
+def list_names(names: Iterable[str]) -> str:
+    names = sorted(names)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
