@@ -1,0 +1,1 @@
+"""The thin shells that Ray runs, one class per role."""

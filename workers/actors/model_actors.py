@@ -1,0 +1,93 @@
+"""One rank of the trainer or of the reference. Every rank of a group gets every call."""
+
+from collections import deque
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from ray.util import get_node_ip_address
+
+from protocol.batch import Batch, Scores
+from protocol.messages import (
+    Address,
+    EngineSetup,
+    ExportRequest,
+    Rendezvous,
+    StateRequest,
+    SyncLink,
+    SyncOffer,
+    TensorSpec,
+    TrainerSetup,
+    TrainRequest,
+    TrainResult,
+    WeightProof,
+    WeightUpdate,
+)
+from workers.actors.logging_actor import LoggingActor
+from workers.engine.engine import Engine
+from workers.engine.storage import write_safetensors
+from workers.rendezvous import join_process_group, open_store
+from workers.sync.source import WeightSource
+from workers.trainer import Trainer
+
+
+class RankActor(LoggingActor):
+    def __init__(self, log: Path) -> None:
+        super().__init__(log)
+        self._stores: list[dist.TCPStore] = []
+
+    def open_store(self) -> Address:
+        store, address = open_store(get_node_ip_address())
+        self._stores.append(store)
+        return address
+
+    def join_ranks(self, rendezvous: Rendezvous) -> None:
+        join_process_group(rendezvous)
+
+    def release_memory(self) -> None:
+        """Hand the allocator's spare blocks to the other roles on this GPU."""
+        torch.cuda.empty_cache()
+
+
+class ReferenceActor(RankActor):
+    def start(self, setup: EngineSetup) -> None:
+        self._engine = Engine(setup, trainable=False)
+
+    def score(self, batch: Batch) -> Scores | None:
+        scores = self._engine.score(batch)
+        return scores if dist.get_rank() == 0 else None
+
+
+class TrainerActor(RankActor):
+    def start(self, setup: TrainerSetup) -> None:
+        self._trainer = Trainer(setup)
+
+    def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
+        return self._trainer.train(request, batch)
+
+    def offload_optimizer(self) -> None:
+        self._trainer.offload()
+
+    def offer_sync(self) -> SyncOffer:
+        shapes = self._trainer.engine.shape.tensors()
+        tensors = [TensorSpec(name=name, shape=shape) for name, shape in shapes.items()]
+        return SyncOffer(address=self.open_store(), tensors=tensors)
+
+    def join_sync(self, link: SyncLink) -> None:
+        self._source = WeightSource(self._trainer.engine, link, dist.get_rank())
+
+    def send_weights(self, update: WeightUpdate) -> WeightProof:
+        return self._source.publish(update.version)
+
+    def save(self, request: StateRequest) -> None:
+        self._trainer.save(request.folder)
+
+    def load(self, request: StateRequest) -> None:
+        self._trainer.load(request.folder)
+
+    def export(self, request: ExportRequest) -> None:
+        weights = self._trainer.engine.weights(getattr(torch, request.precision))
+        if dist.get_rank() == 0:
+            write_safetensors(weights, request.folder)
+        else:
+            deque(weights, maxlen=0)  # Gathering needs every rank.

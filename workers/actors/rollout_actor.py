@@ -1,0 +1,32 @@
+"""One rollout replica. Its calls run concurrently, so weights can change under requests in flight."""
+
+from collections.abc import AsyncIterator
+
+from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, WeightProof, WeightUpdate
+from workers.actors.logging_actor import LoggingActor
+from workers.rollout.replica import Replica, start_sampler
+from workers.rollout.sampler import FinishedGroups
+
+
+class RolloutActor(LoggingActor):
+    async def start(self, setup: SamplerSetup) -> None:
+        self._replica = Replica(start_sampler(setup))
+
+    async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+        async for groups in self._replica.sample(request):
+            yield groups
+
+    async def join_sync(self, join: JoinSync) -> None:
+        await self._replica.join_sync(join)
+
+    async def receive_weights(self, update: WeightUpdate) -> None:
+        await self._replica.receive_weights(update.version)
+
+    async def prove(self, expected: WeightProof) -> ProofResult:
+        return self._replica.prove(expected)
+
+    async def sleep(self) -> None:
+        await self._replica.sleep()
+
+    async def close(self) -> None:
+        await self._replica.sampler.close()

@@ -1,0 +1,58 @@
+"""Loading a user's function, named as `file.py:function`."""
+
+import functools
+import hashlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from protocol.errors import BadInput, suggestion
+
+_OUR_ROOT = Path(__file__).resolve().parent.parent
+_OUR_PACKAGES = ("protocol", "workers", "services")
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    file, _, name = reference.rpartition(":")
+    module = _load_module(Path(file))
+    if not callable(function := getattr(module, name, None)):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise BadInput(f"{file} has no function '{name}'; {suggestion(name, functions)}")
+    return function
+
+
+def refuse_shadowing(folder: Path) -> None:
+    """`folder` is about to be on an import path, where one of the two names would hide the other."""
+    if folder.resolve() == _OUR_ROOT or (folder / "workers" / "plugins.py").exists():
+        return
+    for package in _OUR_PACKAGES:
+        for path in (folder / f"{package}.py", folder / package / "__init__.py"):
+            if path.exists():
+                raise BadInput(f"{path} shadows Paceline's own package '{package}'; rename or move it")
+
+
+@functools.cache
+def _load_module(path: Path) -> ModuleType:
+    """Under a private name, so that a file called `math.py` replaces nothing."""
+    name = f"_paceline_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise BadInput(f"{path} is not a Python file" if path.exists() else f"{path} does not exist")
+    refuse_shadowing(path.parent)
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"{path} failed to load: {describe_failure(error, str(path))}") from error
+    return module
+
+
+def describe_failure(error: BaseException, file: str) -> str:
+    """One line: the error, and the last place in the user's `file` that it passed."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{type(error).__name__}: {error}" + (f" ({Path(file).name}, line {lines[-1]})" if lines else "")

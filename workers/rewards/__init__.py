@@ -1,0 +1,1 @@
+"""Reward functions: built in, or loaded from a user's file."""
