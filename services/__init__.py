@@ -1,0 +1,1 @@
+"""What coordinates: the controller, data, run folders, the control plane and the CLI."""

@@ -1,0 +1,1 @@
+"""From files to prompts, in a seeded order."""

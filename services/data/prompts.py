@@ -1,0 +1,85 @@
+"""From rows to token ids. This is the only place where text becomes tokens."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from jinja2 import TemplateError
+
+from protocol.errors import BadInput
+from protocol.job import DataSpec
+from protocol.messages import Row
+
+
+class Prompt(NamedTuple):
+    row: Row
+    ids: np.ndarray
+    where: str
+
+
+@dataclass
+class PromptSet:
+    prompts: list[Prompt] = field(default_factory=list)
+    dropped: int = 0
+
+    @property
+    def longest(self) -> int:
+        return max((len(prompt.ids) for prompt in self.prompts), default=0)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes if a resumed run would meet other prompts, or these in another order."""
+        digest = hashlib.sha256()
+        for prompt in self.prompts:
+            digest.update(np.append(prompt.ids, -1).astype("<i4").tobytes())
+        return digest.hexdigest()
+
+
+def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSpec, limit: int) -> PromptSet:
+    result, rows = PromptSet(), iter(rows)
+    # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
+    opening = _opening_ids(tokenizer)
+    while chunk := list(islice(rows, 1024)):
+        texts = [_render(row, tokenizer, spec, where) for where, row in chunk]
+        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        for (where, row), ids in zip(chunk, encoded, strict=True):
+            if isinstance(row.prompt, str) and not spec.chat and ids[: len(opening)] != opening:
+                ids = opening + ids
+            if not ids:
+                raise BadInput(f"{where}: the prompt has no tokens")
+            if len(ids) <= limit:
+                result.prompts.append(Prompt(row, np.array(ids, np.int32), where))
+            elif spec.overlong == "drop":
+                result.dropped += 1
+            else:
+                raise BadInput(
+                    f"{where}: the prompt has {len(ids):,} tokens, and at most {limit:,} fit; "
+                    "set data.overlong: drop to leave such rows out"
+                )
+    if result.dropped and not result.prompts:
+        raise BadInput(f"all {result.dropped:,} prompts are longer than the {limit:,} tokens that fit")
+    return result
+
+
+def _render(row: Row, tokenizer: Any, spec: DataSpec, where: str) -> str:
+    if isinstance(row.prompt, str) and not spec.chat:
+        return row.prompt
+    if not tokenizer.chat_template:
+        raise BadInput(f"{where}: this prompt needs a chat template, and the model has none")
+    turns = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    is_begun = turns[-1]["role"] == "assistant"
+    try:
+        return tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=not is_begun, continue_final_message=is_begun
+        )
+    except (TemplateError, ValueError, TypeError) as error:
+        raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}") from None
+
+
+def _opening_ids(tokenizer: Any) -> list[int]:
+    """Without any closing token, such as EOS, which would end the text that the model is to continue."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]

@@ -1,0 +1,92 @@
+"""From a job's sources to rows with a prompt and an answer."""
+
+import glob
+import math
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from protocol.errors import BadInput
+from protocol.job import BUILTIN_DATA
+from protocol.messages import Row
+from services.data.formats import WrittenNumber, read_records
+from services.data.tasks import builtin_rows
+
+
+def read_rows(sources: Sequence[str]) -> Iterator[tuple[str, Row]]:
+    """Each row with its place, as in "train.jsonl, line 3", for messages."""
+    for source in sources:
+        if source.startswith(BUILTIN_DATA):
+            yield from (
+                (f"{source}, row {number}", row) for number, row in enumerate(builtin_rows(source), 1)
+            )
+            continue
+        for path in _files(source):
+            where = None
+            for where, record in read_records(path):
+                yield where, _to_row(record, where)
+            if where is None:
+                raise BadInput(f"{path} has no rows")
+
+
+def _files(source: str) -> list[Path]:
+    if Path(source).is_dir():
+        raise BadInput(f"{source} is a folder; name its files, as in {source}/*.jsonl")
+    matches = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
+    if not matches:
+        raise BadInput(f"no file matches {source}" if glob.has_magic(source) else f"{source} does not exist")
+    return [Path(match) for match in matches]
+
+
+def _to_row(record: dict[str, Any], where: str) -> Row:
+    def take(name: str) -> Any:
+        keys = [key for key in record if key.strip().lower() == name]
+        if len(keys) > 1:
+            raise BadInput(f"{where}: the columns {keys} could each be '{name}'")
+        return record.pop(keys[0]) if keys else None
+
+    columns = ", ".join(record)
+    if (prompt := take("prompt")) is None and (prompt := take("question")) is None:
+        raise BadInput(f"{where}: no value for 'prompt' or 'question' (the columns are: {columns:.200})")
+    answer = _as_text(take("answer"), where)
+    return Row(prompt=_checked_prompt(prompt, where), answer=answer, columns=_plain(record))
+
+
+def _checked_prompt(prompt: Any, where: str) -> str | list[dict[str, Any]]:
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise BadInput(f"{where}: the prompt is empty")
+        return prompt
+
+    def is_turn(turn: Any) -> bool:
+        return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+
+    if not (isinstance(prompt, list) and prompt and all(map(is_turn, prompt))):
+        raise BadInput(f"{where}: a prompt is text, or a list of {{role, content}} with text in both")
+    # Parquet gives every turn every key; a template would take a null `tool_calls` for a real one.
+    return [{key: value for key, value in _plain(turn).items() if value is not None} for turn in prompt]
+
+
+def _as_text(answer: Any, where: str) -> str | None:
+    if answer is None or isinstance(answer, str):
+        return answer
+    if isinstance(answer, bool):
+        return str(answer).lower()
+    if not isinstance(answer, int | float | Decimal):
+        raise BadInput(
+            f"{where}: an answer is text or a number, not {answer!r:.60}; use another column for it"
+        )
+    if isinstance(answer, float) and not math.isfinite(answer):
+        return None  # pandas' way to write a missing value
+    if isinstance(answer, WrittenNumber) and "e" not in answer.text.lower():
+        return answer.text
+    return format(Decimal(str(answer)), "f")  # 1e-05 would read as -5
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return float(value) if isinstance(value, WrittenNumber) else value

@@ -1,0 +1,72 @@
+"""Checkpoints: each is one commit, and older ones go only after it."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from protocol.errors import BadInput
+from protocol.records import FORMAT_VERSION, CheckpointManifest
+from services.run.files import read_record, replacing_folder
+
+MANIFEST = "manifest.json"
+
+
+class Newest(NamedTuple):
+    path: Path
+    manifest: CheckpointManifest
+    damaged: dict[Path, str]  # newer ones, each with what is wrong with it
+
+
+def list_checkpoints(root: Path) -> list[Path]:
+    """Committed ones, oldest first."""
+    named = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+@contextmanager
+def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
+    """Each role writes into the yielded folder."""
+    for abandoned in root.glob("step-*.partial"):
+        shutil.rmtree(abandoned)
+    with replacing_folder(root / f"step-{manifest.step:06}") as folder:
+        yield folder
+        sizes = {
+            str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        }
+        (folder / MANIFEST).write_text(
+            manifest.model_copy(update={"file_sizes": sizes}).model_dump_json(indent=2)
+        )
+    for old in list_checkpoints(root)[:-keep]:
+        # Renamed first, so that a half-deleted folder never looks like a checkpoint.
+        shutil.rmtree(old.rename(old.with_name(f"{old.name}.partial")))
+
+
+def newest_usable(root: Path) -> Newest | None:
+    """None only if there are none at all: a fresh start must never overwrite a run."""
+    damaged = {}
+    for path in reversed(list_checkpoints(root)):
+        try:
+            manifest = _verified(path)
+        except (BadInput, OSError) as error:
+            damaged[path] = str(error)
+            continue
+        if manifest.format_version > FORMAT_VERSION:
+            raise BadInput(f"{path} has format {manifest.format_version}, from a newer Paceline; upgrade")
+        return Newest(path, manifest, damaged)
+    if damaged:
+        raise BadInput(
+            f"no checkpoint in {root} is usable ({'; '.join(damaged.values())}); "
+            "restore one, or choose another output to start over"
+        )
+    return None
+
+
+def _verified(path: Path) -> CheckpointManifest:
+    manifest = read_record(path / MANIFEST, CheckpointManifest)
+    for name, size in manifest.file_sizes.items():
+        if (found := (path / name).stat().st_size) != size:
+            raise BadInput(f"{path / name} has {found:,} bytes, not {size:,}")
+    return manifest

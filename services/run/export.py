@@ -1,0 +1,54 @@
+"""The exported model: all but its weights, which the trainer writes."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from protocol.job import Precision
+from protocol.records import EvalRecord
+from services.plan import Plan
+from services.run.files import read_records, replacing_folder
+from services.run.folder import RunFolder
+
+
+@contextmanager
+def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[Path]:
+    with replacing_folder(folder.model) as staging:
+        yield staging
+        config = json.loads((plan.model.folder / "config.json").read_bytes())
+        config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+        (staging / "config.json").write_text(json.dumps(config, indent=2))
+        if (generation := plan.model.folder / "generation_config.json").exists():
+            shutil.copyfile(generation, staging / generation.name)
+        plan.model.tokenizer.save_pretrained(staging)
+        card = _model_card(plan, precision, read_records(folder.evals, EvalRecord))
+        (staging / "README.md").write_text(card, encoding="utf-8")
+
+
+def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord]) -> str:
+    """People publish this folder, so it names files without their paths."""
+    job, source = plan.job, plan.model.source
+    header: dict[str, object] = {"library_name": "transformers", "tags": ["paceline", job.algorithm.name]}
+    if source.revision:
+        header["base_model"] = source.name
+    facts = {
+        "Base model": f"{source.name} at {source.revision[:12]}"
+        if source.revision
+        else Path(source.name).name,
+        "Algorithm": ", ".join(f"{key}: {value}" for key, value in job.algorithm),
+        "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each, at a peak learning rate of {job.optimizer.lr}",
+        "Training rows": f"{len(plan.train.prompts):,}",
+        "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
+        "Weights": precision,
+    }
+    for record in evaluations[:1] + evaluations[1:][-1:]:
+        if record.reward_mean is not None:
+            facts[f"Held-out reward at step {record.step}"] = (
+                f"{record.reward_mean:.3f} (greedy, {record.prompts} prompts)"
+            )
+    lines = "".join(f"- {name}: {value}\n" for name, value in facts.items())
+    return f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"

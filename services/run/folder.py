@@ -1,0 +1,87 @@
+"""Where everything lies in a run folder, and who may write to it."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.records import FORMAT_VERSION, RunInfo
+from services.run.files import read_record, replace_text
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.info = path / "run.json"
+        self.job = path / "job.yaml"
+        self.status = path / "status.json"
+        self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples.jsonl"
+        self.evals = path / "evals.jsonl"
+        self.events = path / "events.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.logs = path / "logs"
+        self.traces = path / "traces"
+
+    @classmethod
+    def of(cls, job: JobSpec) -> Self:
+        assert job.output is not None, "resolve_paths sets it"
+        return cls(Path(job.output))
+
+    def check(self) -> RunInfo | None:
+        """The run that is here, if any. Refuses a place that holds something else."""
+        if self.info.exists():
+            info = read_record(self.info, RunInfo)
+            if info.format_version > FORMAT_VERSION:
+                raise BadInput(
+                    f"{self.path} has format {info.format_version}, from a newer Paceline; upgrade"
+                )
+            return info
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInput(f"output: {self.path} is a file")
+        ours = (
+            self.job,
+            self.metrics,
+            self.samples,
+            self.evals,
+            self.events,
+            self.status,
+            self.checkpoints,
+            self.model,
+        )
+        if taken := next((path for path in ours if path.exists()), None):
+            raise BadInput(
+                f"output: {self.path} is no run folder, and a run would overwrite its {taken.name}"
+            )
+        return None
+
+    def create(self, job_id: str | None = None) -> RunInfo:
+        info = RunInfo(id=job_id or new_job_id())
+        self.path.mkdir(parents=True, exist_ok=True)
+        replace_text(self.info, info.model_dump_json(indent=2))
+        return info
+
+    @contextmanager
+    def claim(self) -> Iterator[RunInfo]:
+        """Become the folder's one writer. The lock ends with the process, however that ends."""
+        self.check()
+        with ExitStack() as stack:
+            try:
+                self.logs.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(self.path / ".lock", blocking=False))
+                info = self.check() or self.create()
+            except Timeout:
+                raise BadInput(f"another process is running the job in {self.path}") from None
+            except OSError as error:
+                raise BadInput(f"output: cannot write to {self.path}: {error.strerror}") from None
+            yield info
+
+
+def new_job_id() -> str:
+    return secrets.token_hex(6)

@@ -1,0 +1,116 @@
+"""Everything that a running job records, and passes on to whoever watches it."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from protocol.errors import BadInput, JobFailed
+from protocol.records import (
+    CheckpointManifest,
+    EvalRecord,
+    Event,
+    JobState,
+    JobStatus,
+    SampleRecord,
+    StepMetrics,
+)
+from services.run.checkpoints import saving
+from services.run.files import append_records, flush_to_disk, read_lines, replace_text
+from services.run.folder import RunFolder
+
+
+class Observer:
+    """Override what you want to hear of."""
+
+    def on_status(self, status: JobStatus) -> None: ...
+
+    def on_event(self, event: Event) -> None: ...
+
+    def on_samples(self, samples: list[SampleRecord]) -> None: ...
+
+    def on_evaluation(self, record: EvalRecord) -> None: ...
+
+    def on_metrics(self, metrics: StepMetrics) -> None: ...
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, status: JobStatus, observer: Observer) -> None:
+        self.folder, self.status, self._observer = folder, status, observer
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """However the block ends, the folder says so."""
+        replace_text(self.folder.events, (line for _, line in read_lines(self.folder.events, Event)))
+        self.set_status()
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self.finish("cancelled", "interrupted; the same command resumes from the last checkpoint")
+            raise
+        except Exception as error:
+            message = (
+                str(error) if isinstance(error, BadInput | JobFailed) else f"{type(error).__name__}: {error}"
+            )
+            with suppress(OSError):  # A full disk may be the very cause.
+                (self.folder.logs / "failure.log").write_text(traceback.format_exc())
+                self.event("error", "failed", message)
+            with suppress(OSError):
+                self.set_status(state="failed", error=message)
+            raise
+
+    def set_status(self, **changes: Any) -> JobStatus:
+        self.status = self.status.model_copy(update=changes)
+        replace_text(self.folder.status, self.status.model_dump_json(indent=2))
+        self._observer.on_status(self.status)
+        return self.status
+
+    def finish(self, state: JobState, message: str) -> None:
+        self.event("info", state, message)
+        self.set_status(state=state)
+
+    def event(
+        self, level: Literal["info", "warning", "error"], kind: str, message: str, step: int | None = None
+    ) -> None:
+        event = Event(
+            step=self.status.step if step is None else step, level=level, kind=kind, message=message
+        )
+        append_records(self.folder.events, [event])
+        self._observer.on_event(event)
+
+    def samples(self, samples: list[SampleRecord]) -> None:
+        append_records(self.folder.samples, samples)
+        self._observer.on_samples(samples)
+
+    def evaluation(self, record: EvalRecord) -> None:
+        append_records(self.folder.evals, [record])
+        self._observer.on_evaluation(record)
+
+    def metrics(self, metrics: StepMetrics) -> None:
+        append_records(self.folder.metrics, [metrics])
+        self._observer.on_metrics(metrics)
+
+    @contextmanager
+    def checkpoint(self, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
+        started = time.perf_counter()
+        for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
+            flush_to_disk(path)  # A checkpoint must not outlive the records that lead up to it.
+        with saving(self.folder.checkpoints, manifest, keep) as folder:
+            yield folder
+        self.event(
+            "info", "checkpoint", f"saved step {manifest.step} in {time.perf_counter() - started:.1f} s"
+        )
+
+    def rewind(self, step: int) -> None:
+        """Drop the records of steps that will run again, so that each step stands once."""
+        kinds: dict[Path, Any] = {
+            self.folder.metrics: StepMetrics,
+            self.folder.samples: SampleRecord,
+            self.folder.evals: EvalRecord,
+        }
+        for path, kind in kinds.items():
+            replace_text(
+                path, (line for record, line in read_lines(path, kind) if step and record.step <= step)
+            )

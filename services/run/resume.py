@@ -1,0 +1,99 @@
+"""Where a job starts: at step 0, or at its folder's newest checkpoint if the job is still the same run."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.job_file import dump_job, load_job
+from protocol.records import CheckpointManifest, JobStatus
+from services.plan import Plan
+from services.run.checkpoints import newest_usable
+from services.run.files import read_record, replace_text
+from services.run.folder import RunFolder
+from services.run.journal import Journal
+
+
+class Position(NamedTuple):
+    step: int = 0
+    prompts_taken: int = 0
+
+    def after_step(self, prompts: int) -> Self:
+        return self._replace(step=self.step + 1, prompts_taken=self.prompts_taken + prompts)
+
+
+@dataclass(frozen=True)
+class Resume:
+    position: Position = field(default_factory=Position)
+    checkpoint: Path | None = None
+    damaged: dict[Path, str] = field(default_factory=dict)
+    changes: list[str] = field(default_factory=list)
+    is_finished: bool = False
+
+    def apply(self, journal: Journal, plan: Plan) -> None:
+        """Bring the folder to the starting point. Until this, nothing of an earlier run has been touched."""
+        for path, problem in self.damaged.items():
+            aside = path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
+            journal.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
+        journal.rewind(self.position.step)
+        replace_text(journal.folder.job, dump_job(plan.job))
+        if self.checkpoint:
+            journal.event("info", "resumed", f"resuming after step {self.position.step}")
+        for change in self.changes:
+            journal.event("warning", "changed_setting", f"applying {change}")
+
+
+def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
+    return CheckpointManifest(
+        step=position.step,
+        prompts_taken=position.prompts_taken,
+        seed=plan.job.seed,
+        model=plan.model.source,
+        model_fingerprint=plan.model.fingerprint,
+        data_fingerprint=plan.train.fingerprint,
+        file_sizes={},
+    )
+
+
+def pinned_revision(job: JobSpec) -> str | None:
+    """The Hub commit that the run in `job.output` began from, if there is one."""
+    folder = RunFolder.of(job)
+    newest = newest_usable(folder.checkpoints) if folder.check() else None
+    return newest.manifest.model.revision if newest and newest.manifest.model.name == job.model else None
+
+
+def find_resume(folder: RunFolder, plan: Plan) -> Resume:
+    if (newest := newest_usable(folder.checkpoints)) is None:
+        return Resume()
+    saved = newest.manifest
+    differences = {
+        "another model": saved.model_fingerprint != plan.model.fingerprint,
+        "other prompts in data.train": saved.data_fingerprint != plan.train.fingerprint,
+        f"seed: {saved.seed}": saved.seed != plan.job.seed,
+        f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
+    }
+    if found := [text for text, differs in differences.items() if differs]:
+        raise BadInput(
+            f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
+        )
+    changes = (
+        list(_changes(load_job(folder.job).model_dump(), plan.job.model_dump()))
+        if folder.job.exists()
+        else []
+    )
+    has_succeeded = folder.status.exists() and read_record(folder.status, JobStatus).state == "succeeded"
+    is_finished = has_succeeded and saved.step == plan.steps and folder.model.exists() and not changes
+    return Resume(
+        Position(saved.step, saved.prompts_taken), newest.path, newest.damaged, changes, is_finished
+    )
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in new.items():
+        if isinstance(value, dict):
+            yield from _changes(old[key], value, f"{prefix}{key}.")
+        elif value != old[key] and key != "output":
+            yield f"{prefix}{key}: {value} (it was {old[key]})"
