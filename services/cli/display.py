@@ -1,0 +1,112 @@
+"""A running job in the terminal."""
+
+from types import TracebackType
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column, Table
+
+from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from services.cli.text import plain
+from services.run.journal import Observer
+
+TABLE_EVERY = 10
+_TABLE_GROUPS = 3
+
+
+class Display(Observer):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._progress = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            disable=not console.is_terminal,
+        )
+        self._bar = self._progress.add_task("starting", total=None)
+        self._steps: int | None = None
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._progress.stop()
+
+    def on_status(self, status: JobStatus) -> None:
+        if self._steps is None:  # Steps done before a resume say nothing about speed.
+            self._progress.reset(self._bar, completed=status.step)
+        self._steps = status.steps
+        self._progress.update(self._bar, description=status.state, completed=status.step, total=status.steps)
+
+    def on_event(self, event: Event) -> None:
+        if event.level == "warning":
+            self._console.print(plain(f"warning: {event.message}", "yellow"), soft_wrap=True)
+        elif event.level == "info":  # An error is printed once, on the way out.
+            self._console.print(plain(event.message, "dim"), soft_wrap=True)
+
+    def on_evaluation(self, record: EvalRecord) -> None:
+        line = (
+            f"held-out reward at step {record.step}: {_number(record.reward_mean)} ({record.prompts} prompts)"
+        )
+        self._console.print(plain(line, "bold green"))
+
+    def on_samples(self, samples: list[SampleRecord]) -> None:
+        step = samples[0].step
+        if step in (1, self._steps) or step % TABLE_EVERY == 0:
+            self._console.print(sample_table(samples))
+
+    def on_metrics(self, metrics: StepMetrics) -> None:
+        values = {"reward": metrics.reward_mean, "entropy": metrics.entropy, "kl": metrics.kl}
+        shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
+        phases = ", ".join(
+            f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
+        )
+        line = plain(f"step {metrics.step:>{len(str(self._steps))}}  {shown}  {metrics.step_seconds:.1f} s ")
+        self._console.print(line + plain(f"({phases})", "dim"), soft_wrap=True)
+
+
+def sample_table(samples: list[SampleRecord]) -> Table:
+    """The best and the worst sample of the groups that differ most: what the step learns from."""
+    groups: dict[tuple[int, int], list[SampleRecord]] = {}
+    for sample in samples:
+        groups.setdefault((sample.epoch, sample.row), []).append(sample)
+    table = Table(
+        *(Column(name, overflow="fold") for name in ("prompt", "completion", "expected")),
+        *(Column(name, justify="right") for name in ("reward", "advantage")),
+        box=box.SIMPLE_HEAD,
+    )
+    by_signal = sorted(
+        groups.values(), key=lambda group: -sum(abs(sample.advantage or 0) for sample in group)
+    )
+    for group in by_signal[:_TABLE_GROUPS]:
+        worst, *_, best = sorted(group, key=lambda sample: sample.advantage or 0)
+        prompt = best.prompt if isinstance(best.prompt, str) else best.prompt[-1]["content"]
+        for sample, heading in ((best, prompt), (worst, "")):
+            table.add_row(
+                plain(heading, limit=160),
+                plain(sample.completion, limit=240),
+                plain(sample.answer or "" if heading else "", limit=40),
+                _number(sample.reward),
+                _number(sample.advantage, "+.2f"),
+            )
+    return table
+
+
+def _number(value: float | None, form: str = ".3f") -> str:
+    return "unscored" if value is None else format(value, form)

@@ -1,0 +1,98 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and bad input answer at once."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from protocol.errors import BadInput, JobFailed
+from protocol.job import JobSpec
+from protocol.job_file import load_job
+from services.cli.text import plain
+
+if TYPE_CHECKING:
+    from services.plan import Plan
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+app = typer.Typer(
+    help="Post-train language models on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=10 or optimizer.lr=1e-5.")
+]
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Run the built-in quickstart, into runs/ages under the current folder."""
+    _run(load_job(QUICKSTART, overrides or (), base=Path.cwd()))
+
+
+@app.command()
+def run(job: JobFile, overrides: Overrides = None) -> None:
+    """Run a job, or resume it if its output holds a checkpoint.
+
+    It joins the Ray cluster at RAY_ADDRESS if that is set, and starts its own otherwise.
+    """
+    _run(load_job(job, overrides or ()))
+
+
+@app.command()
+def check(job: JobFile, overrides: Overrides = None) -> None:
+    """Validate a job, its data, reward and model, and print the plan."""
+    plan = _plan(load_job(job, overrides or ()))
+    from services.cli.summary import plan_summary
+
+    Console().print(plan_summary(plan))
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs PACELINE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8700,
+    state: Annotated[Path, typer.Option(help="Where the jobs' run folders go.")] = Path("runs/service"),
+) -> None:
+    """Serve the REST control plane."""
+    from services.api.server import serve_api
+
+    serve_api(host, port, state.absolute())
+
+
+def _plan(job: JobSpec) -> "Plan":
+    from services.plan import make_plan
+    from services.run.resume import pinned_revision
+
+    return make_plan(job, pinned_revision(job))
+
+
+def _run(job: JobSpec) -> None:
+    console = Console()
+    try:
+        with console.status("checking the job"):
+            plan = _plan(job)
+            from services.cli.display import Display
+            from services.controller.job import run_plan
+        with Display(console) as display:
+            status = run_plan(plan, display)
+    except KeyboardInterrupt:  # typer would exit with 130
+        raise typer.Exit(1) from None
+    if status.state != "succeeded":
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="paceline")
+    except (BadInput, JobFailed, OSError) as error:
+        Console(stderr=True).print(
+            plain("error: ", "bold red") + plain(str(error), keep_lines=True), soft_wrap=True
+        )
+        sys.exit(2 if isinstance(error, BadInput) else 1)

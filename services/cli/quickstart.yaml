@@ -1,0 +1,11 @@
+# Teach a small model to read an age out of a sentence: "Ann is 31, Bob is 54, Tom is 17. Bob's age:"
+name: ages
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: "builtin:ages/train", eval: "builtin:ages/test"}
+reward: numeric
+algorithm: {name: grpo, group_size: 8, kl_coef: 0.02}
+steps: 40
+prompts_per_step: 4
+optimizer: {lr: 1e-5}
+rollout: {max_new_tokens: 4}
+eval: {every: 20}

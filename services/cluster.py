@@ -1,0 +1,95 @@
+"""Joining a Ray cluster, or starting a private one that stays on loopback and contacts nobody."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from protocol.errors import JobFailed
+from workers.actors.inbox_actor import NAMESPACE
+from workers.plugins import refuse_shadowing
+
+USER_HOME = "PACELINE_USER_HOME"  # Set while Ray has a private home; actors get this one back.
+_OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
+
+
+@contextmanager
+def ray_cluster(**embedded_options: Any) -> Iterator[None]:
+    """Uses the connection that this process has, else `RAY_ADDRESS` (`ray job submit` sets it), else its own."""
+    refuse_shadowing(Path.cwd())  # Ray puts this folder first on every worker's import path.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would rebuild the environment.
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    options = {"namespace": NAMESPACE, "log_to_driver": False, "logging_level": logging.ERROR}
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with _embedded(options | embedded_options) if address == "local" else _joined(address, options):
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
+    import ray
+
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit() and "://" not in host:  # Ray itself would retry a dead address for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
+        ray.init(address, **options)
+    except (OSError, ray.exceptions.RayError) as error:
+        raise JobFailed(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
+    yield
+
+
+@contextmanager
+def _embedded(options: dict[str, Any]) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    private = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to 127.0.0.1.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "PYTHONUSERBASE": site.getuserbase(),
+        USER_HOME: str(Path.home()),
+    }
+    # Ray reads its token once per process, so a second cluster must find the same one.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray_constants.ENABLE_RAY_CLUSTER = False  # It was read from the environment at import.
+    with tempfile.TemporaryDirectory(prefix="paceline-") as home, _environment(private):
+        # Without this file in its home, Ray asks cloud metadata addresses where it runs, even with usage
+        # statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        with _environment({"HOME": home}):
+            defaults = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+            ray.init("local", **(defaults | options))
+        yield
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""One controller per job: it places the actors and drives them."""

@@ -1,0 +1,81 @@
+"""A job from start to end: take its folder, place its actors, run the loop, export."""
+
+import asyncio
+
+from protocol.job import Precision
+from protocol.messages import ExportRequest, StateRequest
+from protocol.records import JobStatus
+from services.cluster import ray_cluster
+from services.controller.alarms import Alarms
+from services.controller.inbox import Inbox, open_inbox
+from services.controller.layout import Layout, make_layout
+from services.controller.loop import Loop
+from services.controller.memory import plan_memory
+from services.controller.placement import cluster_gpus, reserve
+from services.controller.roles import Roles, start_roles
+from services.controller.weight_sync import WeightSync
+from services.plan import Plan
+from services.run.export import exporting
+from services.run.folder import RunFolder
+from services.run.journal import Journal, Observer
+from services.run.resume import Resume, find_resume
+from workers.actors.model_actors import TrainerActor
+
+
+def run_plan(plan: Plan, observer: Observer | None = None) -> JobStatus:
+    """Run or resume a job until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
+    folder = RunFolder.of(plan.job)
+    with folder.claim() as info:
+        resume = find_resume(folder, plan)
+        status = JobStatus(
+            id=info.id, name=plan.job.name, state="starting", step=resume.position.step, steps=plan.steps
+        )
+        journal = Journal(folder, status, observer or Observer())
+        if resume.is_finished:
+            journal.finish(
+                "succeeded", f"all {plan.steps} steps are done; raise 'steps' to go on with {folder.path}"
+            )
+            return journal.status
+        with journal.recording(), ray_cluster(), open_inbox(status, plan.job.timeouts.call) as inbox:
+            asyncio.run(_run(plan, resume, inbox, journal))
+        return journal.status
+
+
+async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> None:
+    job = plan.job
+    layout = make_layout(job, cluster_gpus())
+
+    def on_wait(message: str) -> None:
+        inbox.show(journal.set_status(state="queued"))
+        journal.event("warning", "waiting", message)
+
+    async with reserve(layout.bundles, job.timeouts.start, on_wait) as reservation:
+        memory = plan_memory(
+            plan, layout, min((card.gpu_bytes for card in reservation.hardware.values()), default=None)
+        )
+        inbox.show(journal.set_status(state="starting"))
+        resume.apply(journal, plan)
+        for warning in (*plan.warnings, *layout.warnings):
+            journal.event("warning", "plan", warning)
+        journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
+        async with start_roles(plan, layout, memory, reservation, journal.folder.logs) as roles:
+            if resume.checkpoint:
+                await roles.trainer.call(
+                    TrainerActor.load, StateRequest(folder=resume.checkpoint / "trainer")
+                )
+            sync = WeightSync(roles, memory)
+            await sync.connect(plan, layout)
+            inbox.show(journal.set_status(state="running"))
+            loop = Loop(plan, roles, sync, Alarms(layout.precision), inbox, journal, resume.position)
+            if not await loop.run():
+                journal.finish("cancelled", "cancelled; the same command resumes from here")
+                return
+            await _export(plan, layout, roles, journal.folder)
+    journal.finish("succeeded", f"finished; the model is in {journal.folder.model}")
+
+
+async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:
+    wanted = plan.job.checkpoint.export_precision
+    precision: Precision = layout.precision if wanted == "auto" else wanted
+    with exporting(plan, precision, folder) as staging:
+        await roles.trainer.call(TrainerActor.export, ExportRequest(folder=staging, precision=precision))

@@ -1,0 +1,142 @@
+"""Resolving a job's `auto` settings against what a cluster has, and seating every actor in a bundle."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from protocol.errors import BadInput
+from protocol.job import Device, JobSpec, Precision, SamplerName, Transport
+
+Role = Literal["trainer", "reference", "rollout", "reward"]
+Resources = dict[str, float]
+# A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
+ACTOR_CPUS = 0.2
+SHARED_GPU = 0.25
+GET_VLLM = "install it with `pip install '.[vllm]'` in Paceline's folder"
+
+
+class Seat(NamedTuple):
+    bundle: int
+    gpu_claim: float = 0
+    gpus: tuple[int, ...] = ()  # which of the bundle's GPUs the actor sees
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: Device
+    precision: Precision
+    sampler: SamplerName
+    colocated: bool
+    transport: Transport
+    bundles: list[Resources]
+    seats: dict[Role, list[Seat]]
+    warnings: list[str]
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.device == "cuda" and self.colocated
+
+    def describe(self) -> str:
+        gpus = sum(bundle.get("GPU", 0) for bundle in self.bundles)
+        where = (
+            f"{gpus:g} GPU{'s' * (gpus > 1)}, {'colocated' if self.colocated else 'separate'}"
+            if gpus
+            else "CPU"
+        )
+        roles = ", ".join(f"{len(seats)} {role}" for role, seats in self.seats.items() if seats)
+        return f"{where}, {self.precision}; actors: {roles}; {self.sampler} samples; sync by {self.transport}"
+
+
+def make_layout(job: JobSpec, cluster_gpus: float) -> Layout:
+    device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
+    precision: Precision = (
+        job.precision if job.precision != "auto" else "bfloat16" if device == "cuda" else "float32"
+    )
+    counts: dict[Role, int] = {
+        "trainer": job.trainer.parallel.ranks,
+        "reference": job.reference.parallel.ranks if job.needs_reference else 0,
+        "rollout": job.rollout.replicas,
+    }
+    colocated = _is_colocated(job, counts, device, cluster_gpus)
+    sampler, warnings = _choose_sampler(job, device)
+    transport = _choose_transport(job, device, colocated)
+    if transport == "nccl" and colocated:
+        warnings.append(
+            "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
+        )
+    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated)
+    return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings)
+
+
+def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:
+    if device == "cpu":
+        return job.placement != "separate"
+    sampler_gpus = counts["rollout"] * job.rollout.tensor
+    # A colocated sampler reads its weights from the trainer rank on its own card.
+    can_share = sampler_gpus <= counts["trainer"]
+    if job.placement == "colocated" and not can_share:
+        raise BadInput(
+            f"placement: colocated needs a trainer rank on each of the sampler's {sampler_gpus} GPUs, "
+            f"and trainer.parallel gives {counts['trainer']}"
+        )
+    if job.placement != "auto":
+        return job.placement == "colocated"
+    has_room_apart = cluster_gpus >= counts["trainer"] + counts["reference"] + sampler_gpus
+    return can_share and not (job.rollout.max_staleness and has_room_apart)
+
+
+def _choose_sampler(job: JobSpec, device: Device) -> tuple[SamplerName, list[str]]:
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    if job.rollout.needs_vllm and not has_vllm:
+        raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
+    if job.rollout.needs_vllm:
+        return "vllm", []
+    # vLLM's official build cannot run on a CPU, so being installed is no reason to take it there.
+    if job.rollout.engine == "transformers" or job.deterministic or device == "cpu":
+        return "transformers", []
+    if has_vllm:
+        return "vllm", []
+    return "transformers", [
+        f"sampling with transformers, as vLLM is missing; it is far faster on a GPU: {GET_VLLM}"
+    ]
+
+
+def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transport:
+    usable: list[Transport] = ["gloo", "ipc"] if device == "cpu" else ["ipc", "nccl"]
+    if not colocated:
+        usable.remove("ipc")
+    if job.sync.transport == "auto":
+        return usable[0]
+    if job.sync.transport not in usable:
+        where = f"{'colocated' if colocated else 'separate'} roles on {device}"
+        raise BadInput(f"sync.transport: {job.sync.transport} cannot link {where}; use {' or '.join(usable)}")
+    return job.sync.transport
+
+
+def _seat(
+    counts: dict[Role, int], tensor: int, device: Device, colocated: bool
+) -> tuple[list[Resources], dict[Role, list[Seat]]]:
+    """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
+    seats: dict[Role, list[Seat]] = {role: [] for role in counts}
+    gpus: list[int] = []  # per bundle
+    if device == "cuda" and colocated:
+        total = max(counts["trainer"], counts["reference"])
+        gpus = [min(tensor, total - first) for first in range(0, total, tensor)]
+        for role in ("trainer", "reference"):
+            seats[role] = [Seat(rank // tensor, SHARED_GPU, (rank % tensor,)) for rank in range(counts[role])]
+        seats["rollout"] = [
+            Seat(replica, SHARED_GPU, tuple(range(tensor))) for replica in range(counts["rollout"])
+        ]
+    else:
+        for role, count in counts.items():
+            width = 0 if device == "cpu" else tensor if role == "rollout" else 1
+            seats[role] = [
+                Seat(0 if colocated else len(gpus) + i, width, tuple(range(width))) for i in range(count)
+            ]
+            gpus = [0] if colocated else gpus + [width] * count
+    seats["reward"] = [Seat(len(gpus))]
+    bundles = []
+    for index, width in enumerate([*gpus, 0]):
+        actors = sum(seat.bundle == index for role_seats in seats.values() for seat in role_seats)
+        bundles.append({"CPU": round(ACTOR_CPUS * actors, 4)} | ({"GPU": width} if width else {}))
+    return bundles, seats
