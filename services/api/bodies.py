@@ -1,0 +1,86 @@
+"""Reading a request's JSON within the limits of a job file. FastAPI alone reads a body of any size."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from protocol.job_file import MAX_CHARACTERS, MAX_NESTING, MAX_VALUES
+
+MAX_BODY_BYTES = MAX_CHARACTERS
+
+
+class BoundedJsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def check_and_handle(request: Request) -> Response:
+            bounded = _BoundedRequest(request.scope, request.receive)
+            try:
+                body = await bounded.body()
+            except ClientDisconnect:
+                raise HTTPException(400, "the body was cut off") from None
+            # A browser sends the types of a form to another origin without asking it first.
+            if (
+                bounded.headers.get("content-type", "").partition(";")[0].strip().lower()
+                != "application/json"
+            ):
+                raise HTTPException(415, "send the body as JSON, with 'Content-Type: application/json'")
+            _check_json(body)
+            return await handle(bounded)
+
+        return check_and_handle if self.body_field else handle
+
+
+class _BoundedRequest(Request):
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        too_large = HTTPException(413, f"the body is past the limit of {MAX_BODY_BYTES:,} bytes")
+        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        size = 0
+        async for chunk in super().stream():  # A chunked body declares no length.
+            size += len(chunk)
+            if size > MAX_BODY_BYTES:
+                raise too_large
+            yield chunk
+
+
+def _check_json(body: bytes) -> None:
+    try:
+        value = json.loads(body, object_pairs_hook=_without_repeats)
+        _check_extent(value)
+        json.dumps(value, ensure_ascii=False).encode()  # JSON can spell half a character; UTF-8 cannot.
+    except RecursionError:
+        raise HTTPException(
+            422, f"the body is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
+        ) from None
+    except ValueError as error:
+        raise HTTPException(422, f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise HTTPException(422, 'the body must hold keys and values, such as {"model": ...}')
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key!r:.80} is given twice")
+        values[key] = value
+    return values
+
+
+def _check_extent(root: Any) -> None:
+    level, count = [root], 0
+    for _ in range(MAX_NESTING + 1):
+        count += len(level)
+        level = [
+            child
+            for value in level
+            if isinstance(value, dict | list)
+            for child in (value.values() if isinstance(value, dict) else value)
+        ]
+    if level or count > MAX_VALUES:
+        raise RecursionError
