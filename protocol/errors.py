@@ -16,4 +16,4 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message about an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1)
-    return f"did you mean '{nearest[0]}'?" if nearest else f"known: {', '.join(names)}"
+    return f"did you mean '{nearest[0]}'?" if nearest else f"known: {', '.join(names) or 'none'}"

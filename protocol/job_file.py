@@ -1,5 +1,6 @@
 """From a job file and `key=value` overrides to a `JobSpec` with absolute paths."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -16,11 +17,20 @@ from protocol.text_files import open_text
 MAX_CHARACTERS = 2**18
 MAX_NESTING = 16
 MAX_VALUES = 20_000
+_STANDARD_TAG = "tag:yaml.org,2002:"
+_PATTERN_RULES = {"name": "use up to 100 letters, digits, spaces and . _ + -, a letter or digit first"}
+# What YAML's own messages leave out: signs on the line at fault, and the cure for each.
+_YAML_HINTS = {
+    "\t": "use spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
+    "```": "remove the Markdown fence",
+    r"(^|[\s\[,])\*": "put a value that starts with * in quotes",
+}
 
 
 def load_job(path: Path, overrides: Sequence[str] = (), *, base: Path | None = None) -> JobSpec:
     """Paths, those in overrides too, are relative to `base`: the job file's folder unless given."""
-    settings = _parse_yaml(_read(path), str(path))
+    settings = _parse_yaml(_json_as_yaml(_read(path)), str(path))
     if not isinstance(settings, dict):
         raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
     settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
@@ -39,7 +49,12 @@ def dump_job(job: JobSpec) -> str:
 
 def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
     def absolute(path: str) -> str:
-        return os.path.normpath(base.absolute() / os.path.expanduser(path))  # noqa: PTH111
+        joined = base.absolute() / os.path.expanduser(path)  # noqa: PTH111
+        if ".." not in joined.parts:
+            return str(joined)
+        # After a symbolic link, `..` is the target's parent. Other links stay: nodes may resolve them apart.
+        last = max(index for index, part in enumerate(joined.parts) if part == "..") + 1
+        return str(Path(os.path.realpath(Path(*joined.parts[:last])), *joined.parts[last:]))
 
     def sources(names: list[str]) -> list[str]:
         return [name if name.startswith(BUILTIN_DATA) else absolute(name) for name in names]
@@ -64,14 +79,18 @@ def describe_problems(problems: Sequence[Any]) -> str:
     """pydantic's errors as `key.path: what is wrong`."""
     lines = []
     for problem in problems[:10]:
+        key = ".".join(str(part) for part in problem["loc"])
         text = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "missing":
             text = "this key is required"
-        elif problem["type"] in ("model_type", "model_attributes_type"):
+        elif problem["type"] in ("model_type", "model_attributes_type") and problem["input"] is not None:
             text = f"expected keys and values, not {problem['input']!r:.80}"
+        elif problem["type"] == "string_pattern_mismatch":
+            text = f"{_PATTERN_RULES.get(key, 'use text without NUL')}, not {problem['input']!r:.80}"
+        elif problem["input"] is None:
+            text = "this key has no value; give it one or remove it"
         elif problem["type"] != "value_error":
             text = f"{text[0].lower()}{text[1:]}, not {problem['input']!r:.80}"
-        key = ".".join(str(part) for part in problem["loc"])
         lines.append(f"{key}: {text}" if key else text)
     return lines[0] if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)
 
@@ -89,6 +108,15 @@ def _read(path: Path) -> str:
     return text
 
 
+def _json_as_yaml(text: str) -> str:
+    """PyYAML reads JSON, but for its tabs, which valid JSON holds only between values."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return text.replace("\t", " ")
+
+
 def _parse_yaml(text: str, origin: str) -> Any:
     """Scalars stay text for pydantic to type, so YAML's guesses (`no`, `010`, `1e-5`) change nothing."""
     visited = 0
@@ -98,8 +126,12 @@ def _parse_yaml(text: str, origin: str) -> Any:
         visited += 1  # Aliases let a short file stand for a huge or endless one.
         if depth > MAX_NESTING or visited > MAX_VALUES:
             raise RecursionError
+        if not node.tag.startswith(_STANDARD_TAG) or "python/" in node.tag:
+            raise BadInput(f"{origin}, line {node.start_mark.line + 1}: tags such as {node.tag} are not read")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
+            # JSON escapes an emoji as two halves, which PyYAML leaves apart.
+            joined = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            return None if node.tag.endswith(":null") else joined
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
         inherited: dict[str, Any] = {}
@@ -108,8 +140,10 @@ def _parse_yaml(text: str, origin: str) -> Any:
             key, value = str(convert(key_node, depth + 1)), convert(value_node, depth + 1)
             if key in own:
                 raise BadInput(f"{origin}, line {key_node.start_mark.line + 1}: '{key}' is given twice")
-            if key == "<<" and isinstance(value, dict):
-                inherited |= value
+            parents = value if isinstance(value, list) else [value]
+            if key == "<<" and all(isinstance(parent, dict) for parent in parents):
+                for parent in reversed(parents):
+                    inherited |= parent
             else:
                 own[key] = value
         return inherited | own
@@ -118,14 +152,25 @@ def _parse_yaml(text: str, origin: str) -> Any:
         root = yaml.compose(text, yaml.SafeLoader)
         return None if root is None else convert(root, 0)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{origin}{line}: not valid YAML: {error.problem}") from None
+        raise BadInput(f"{origin}{_describe_syntax(error, text)}") from None
+    except UnicodeError:
+        raise BadInput(f"{origin} holds half of a character, or bytes that are not UTF-8") from None
     except yaml.YAMLError as error:
         raise BadInput(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise BadInput(
             f"{origin} is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
         ) from None
+
+
+def _describe_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    if error.problem_mark is None:
+        return f": not valid YAML: {problem}"
+    number = error.problem_mark.line
+    nearby = "\n".join(text.splitlines()[max(0, number - 1) : number + 1])  # YAML may notice a line late.
+    hints = "".join(f"; {hint}" for sign, hint in _YAML_HINTS.items() if re.search(sign, nearby))
+    return f", line {number + 1}: not valid YAML: {problem}{hints}"
 
 
 def _apply_override(settings: dict[str, Any], override: str) -> None:
@@ -139,4 +184,5 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         settings = settings[name]
         if not isinstance(settings, dict):
             raise BadInput(f"override '{override}': '{name}' has no keys of its own")
-    settings[key] = _parse_yaml(text, f"override '{override}'")
+    is_glob = text.startswith("*")  # YAML would look for an alias, and an override has none.
+    settings[key] = text if is_glob else _parse_yaml(text, f"override '{override}'")
