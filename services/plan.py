@@ -61,10 +61,7 @@ def make_plan(job: JobSpec, revision: str | None = None) -> Plan:
 def _check_rewards(scorer: Scorer, rows: list[tuple[str, Row]]) -> list[str]:
     for function in scorer.functions:
         for where, row in rows:
-            if missing := function.missing_from(row):
-                raise BadInput(
-                    f"{where}: reward '{function.name}' needs '{min(missing)}', which this row lacks"
-                )
+            function.check_row(row, where)
     if not any(function.function is numeric for function in scorer.functions):
         return []
     unusable = [where for where, row in rows if final_number(row.answer or "") is None]

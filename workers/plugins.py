@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -20,7 +21,7 @@ def load_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     module = _load_module(Path(file))
     if not callable(function := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if callable(value)]
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise BadInput(f"{file} has no function '{name}'; {suggestion(name, functions)}")
     return function
 

@@ -1,6 +1,8 @@
 """Calling a job's reward functions on its samples."""
 
 import asyncio
+import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +36,7 @@ class RewardFunction:
             hint = suggestion(name, BUILTIN_REWARDS)
             raise BadInput(f"reward: unknown reward '{name}' (your own is named file.py:function); {hint}")
         function = load_function(spec.name) if colon else BUILTIN_REWARDS[name]
-        parameters = inspect.signature(function).parameters.values()
+        parameters = _parameters(function, name)
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         takes_anything = any(p.kind == p.VAR_KEYWORD for p in parameters)
         if not any(p.name in _ABOUT_THE_SAMPLE for p in named):
@@ -45,20 +47,24 @@ class RewardFunction:
         accepted = None if takes_anything else frozenset(p.name for p in named)
         return cls(name, file, spec.weight, function, required, accepted)
 
-    def missing_from(self, row: Row) -> set[str]:
-        return set(self.required) - {*_row_fields(row), *_ABOUT_THE_SAMPLE}
+    def check_row(self, row: Row, where: str) -> None:
+        offered = {*_row_fields(row), *_ABOUT_THE_SAMPLE}
+        if missing := self.required - offered:
+            raise BadInput(
+                f"{where}: reward '{self.name}' needs '{min(missing)}', which this row lacks "
+                f"(it offers: {', '.join(sorted(offered)):.300})"
+            )
 
     def __call__(self, fields: dict[str, Any]) -> float | None:
-        value = self.function(
-            **{k: v for k, v in fields.items() if self.accepted is None or k in self.accepted}
-        )
+        wanted = {k: v for k, v in fields.items() if self.accepted is None or k in self.accepted}
+        value = self.function(**copy.deepcopy(wanted))  # What one call changes, the next must not see.
         if inspect.iscoroutine(value):
-            value = asyncio.run(value)
+            value = _event_loop().run_until_complete(value)
         if value is None:
             return None
         if not hasattr(value, "__float__"):
             raise TypeError(f"it returned {value!r:.80}, not a number or None")
-        return float(value) if math.isfinite(value) else None
+        return float(value)
 
 
 class Scorer:
@@ -74,18 +80,39 @@ class Scorer:
         return [self._score(row | dict(zip(_ABOUT_THE_SAMPLE, sample, strict=True))) for sample in samples]
 
     def _score(self, fields: dict[str, Any]) -> Reward:
-        """A reward that gives None does not apply to the sample. One that raises leaves it unscored."""
+        """A reward that gives None does not apply to the sample. Any fault leaves it unscored."""
         parts: dict[str, float | None] = {}
         weighted, error = [], None
         for function in self.functions:
             try:
-                parts[function.name] = value = function(fields)
+                value = function(fields)
             except (Exception, SystemExit) as failure:
-                parts[function.name] = value = None
+                value = math.nan
                 error = f"reward '{function.name}' raised {describe_failure(failure, function.file)}"
+            parts[function.name] = _if_finite(value)
             if value is not None:
                 weighted.append(function.weight * value)
-        return Reward(total=sum(weighted) if weighted and not error else None, parts=parts, error=error)
+        return Reward(total=_if_finite(sum(weighted)) if weighted else None, parts=parts, error=error)
+
+
+def _parameters(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise BadInput(f"reward '{name}' has no signature to read; wrap it in a Python function") from None
+    if any(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
+        raise BadInput(f"reward '{name}' is called with named arguments; remove the / from its parameters")
+    return parameters
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls: a client that a reward keeps between them is bound to the loop that it first met."""
+    return asyncio.new_event_loop()
+
+
+def _if_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _row_fields(row: Row) -> dict[str, Any]:

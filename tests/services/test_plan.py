@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from protocol.errors import BadInput
+from protocol.job_file import load_job
+from services.plan import make_plan
+
+ROWS = [{"question": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
+
+
+@pytest.fixture
+def plan(tiny, tmp_path):
+    def plan(*overrides, train=ROWS, held_out=()):
+        for name, rows in (("train", train), ("eval", held_out)):
+            (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        (tmp_path / "job.yaml").write_text(
+            f"model: {tiny()}\ndata: {{train: train.jsonl}}\nreward: numeric\n"
+            "prompts_per_step: 4\nrollout: {max_new_tokens: 4}"
+        )
+        overrides += ("data.eval=eval.jsonl",) if held_out else ()
+        return make_plan(load_job(tmp_path / "job.yaml", overrides))
+
+    return plan
+
+
+def test_steps_default_to_one_whole_pass(plan):
+    made = plan()
+    assert (made.steps, made.warnings, made.longest_prompt) == (3, [], 5)
+    assert plan("steps=7").steps == 7
+
+
+def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):
+    made = plan(train=ROWS[:3])
+    assert made.steps == 1
+    assert made.warnings == [
+        "data.train has 3 rows, fewer than prompts_per_step: 4; each step wraps around and repeats rows"
+    ]
+
+
+def test_held_out_rows_are_taken_from_the_top_and_leaks_are_counted(plan):
+    made = plan("eval.prompts=3", train=ROWS[2:], held_out=ROWS)
+    assert [prompt.row.answer for prompt in made.held_out.prompts] == ["0", "2", "4"]
+    assert made.warnings == ["1 of the 3 prompts of data.eval are in data.train too"]
+
+
+def test_dropped_rows_are_counted(plan):
+    made = plan(
+        "data.overlong=drop",
+        train=[*ROWS, {"prompt": "x" * 507, "answer": 1}, {"prompt": "x" * 508, "answer": 1}],
+    )
+    assert made.longest_prompt == 508
+    assert made.warnings == ["dropped 1 rows of data.train with prompts over 508 tokens"]
+
+
+def test_answers_without_a_number_warn_and_are_refused_if_all_are_so(plan):
+    words = {"prompt": "a", "answer": "Paris"}
+    (warning,) = plan(train=[*ROWS, words]).warnings
+    assert "1 answers hold no number" in warning
+    assert warning.endswith("train.jsonl, line 11")
+    with pytest.raises(BadInput, match="no answer holds a number"):
+        plan(train=[words])
+    assert plan("reward=exact", train=[words] * 4).warnings == []
+
+
+def test_a_held_out_row_that_lacks_what_the_reward_needs_is_named(plan):
+    with pytest.raises(
+        BadInput, match=r"eval.jsonl, line 2: reward 'numeric' needs 'answer'.*offers: .*solution"
+    ):
+        plan(held_out=[ROWS[0], {"prompt": "a", "solution": 1}])
+
+
+def test_data_is_checked_before_the_model_is_opened(plan):
+    with pytest.raises(BadInput, match="has no rows"):
+        plan("model=./absent", train=[])
+
+
+def test_a_budget_that_just_holds_the_longest_sample_also_holds_the_probe(plan):
+    made = plan("trainer.token_budget=8")
+    assert 2 <= len(made.probe_ids) <= made.longest_trained == 8
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("rollout.max_new_tokens=512", "exceed the model's context of 512"),
+        ("data.max_prompt_tokens=509", "exceed the model's context of 512"),
+        ("data.max_prompt_tokens=4", "line 1: the prompt has 5 tokens"),
+        ("trainer.token_budget=7", "trainer.token_budget: 7 cannot hold the longest sample"),
+        ("algorithm.kl_coef=1 reference.token_budget=7", "reference.token_budget: 7"),
+        ("rollout.tensor=3", "does not divide the model's 4 heads"),
+        ("optimizer.warmup_steps=4", "exceeds the job's 3 steps"),
+        ("model=./absent", "is not a folder"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(plan, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        plan(*overrides.split())
