@@ -1,7 +1,8 @@
 """File formats: each yields its records as plain dictionaries, with where each came from."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,7 @@ def _read_jsonl(path: Path) -> Records:
 def _parse_line(line: str, where: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(record := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise BadInput(f"{where}: the key '{max(record, key=keys.count)}' is given twice")
+            raise BadInput(f"{where}: the key '{_commonest(key for key, _ in pairs)}' is given twice")
         return record
 
     try:
@@ -62,8 +62,11 @@ def _parse_line(line: str, where: str) -> dict[str, Any]:
         if "\\ud" in line or "\\uD" in line:
             json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
+        if not line.startswith("{"):
+            raise _not_an_object(line, where) from None
         raise BadInput(
-            f"{where}, column {error.colno}: {error.msg}; each line must be one JSON object"
+            f"{where}, column {error.colno}: {error.msg.removesuffix(' at')} near "
+            f"{line[max(0, error.pos - 20) : error.pos + 20]!r}; each line must be one whole JSON object"
         ) from None
     except RecursionError:
         raise BadInput(f"{where}: nested deeper than {MAX_NESTING} levels") from None
@@ -72,8 +75,17 @@ def _parse_line(line: str, where: str) -> dict[str, Any]:
     except ValueError:
         raise BadInput(f"{where}: a number is too long to read; put it in quotes") from None
     if not isinstance(record, dict):
-        raise BadInput(f"{where}: each line must be one JSON object, not {line:.40}")
+        raise _not_an_object(line, where)
     return record
+
+
+def _not_an_object(line: str, where: str) -> BadInput:
+    hint = "; `jq -c '.[]'` turns a JSON array into such lines" if line.startswith("[") else ""
+    return BadInput(f"{where}: each line must be one JSON object, not {line[:40]!r}{hint}")
+
+
+def _commonest(names: Iterable[str]) -> str:
+    return Counter(names).most_common(1)[0][0]
 
 
 def _check_nesting(value: Any, levels: int) -> None:
@@ -92,9 +104,16 @@ def _read_parquet(path: Path) -> Records:
     try:
         with path.open("rb") as file:
             for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024):
-                for record in batch.to_pylist():
+                if len(set(names := batch.schema.names)) < len(names):
+                    raise BadInput(f"{path}: the column '{_commonest(names)}' is given twice")
+                # Widened directly, a float32 of 0.1 becomes 0.10000000149, which no completion matches.
+                columns = [
+                    column.cast("string").cast("float64") if column.type == pyarrow.float32() else column
+                    for column in batch.columns
+                ]
+                for record in pyarrow.record_batch(columns, names).to_pylist():
                     yield f"{path}, row {next(numbers)}", record
-    except (pyarrow.ArrowException, ValueError) as error:
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise BadInput(f"{path} is not a readable parquet file: {error}") from None
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import math
+import os
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -31,12 +32,17 @@ def read_rows(sources: Sequence[str]) -> Iterator[tuple[str, Row]]:
 
 
 def _files(source: str) -> list[Path]:
-    if Path(source).is_dir():
+    if os.path.isdir(source):  # noqa: PTH112 - pathlib raises on a name that is too long
         raise BadInput(f"{source} is a folder; name its files, as in {source}/*.jsonl")
-    matches = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
+    if os.path.exists(source):  # noqa: PTH110
+        return [Path(source)]
+    # A folder that exists is no pattern, even with brackets in its name.
+    root = next(folder for folder in Path(source).parents if os.path.isdir(folder))  # noqa: PTH112
+    pattern = str(Path(source).relative_to(root))
+    matches = sorted(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
     if not matches:
-        raise BadInput(f"no file matches {source}" if glob.has_magic(source) else f"{source} does not exist")
-    return [Path(match) for match in matches]
+        raise BadInput(f"no file matches {source}" if glob.has_magic(pattern) else f"{source} does not exist")
+    return [root / match for match in matches]
 
 
 def _to_row(record: dict[str, Any], where: str) -> Row:
