@@ -66,6 +66,8 @@ def _read_settings(name: str, folder: Path) -> tuple[ModelShape, Any, list[int]]
         raise
     except Exception as error:  # So do transformers and tokenizers.
         raise BadInput(f"cannot read the config or tokenizer of model '{name}': {error}") from None
+    if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
+        raise BadInput(f"model '{name}' has a tokenizer without a vocabulary; is tokenizer.json missing?")
     shape = ModelShape.of(config)
     if len(tokenizer) > shape.vocabulary:
         raise BadInput(f"model '{name}' has {shape.vocabulary} embeddings for {len(tokenizer)} tokens")

@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from protocol.errors import BadInput
+from protocol.messages import ModelSource
+from services.pretrained import open_pretrained
+from tests.tiny import EOS, VARIANTS, make_model
+from workers.model_shape import EMBEDDING, HEAD
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "0123abc")
+
+
+def opened(name):
+    return open_pretrained(ModelSource(name=str(name)))
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def change_weights(folder, changes):
+    weights = load_file(folder / "model.safetensors") | changes
+    save_file({k: v.clone() for k, v in weights.items() if v is not None}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_supported_variant_opens_with_its_true_size(tiny, variant):
+    model = opened(tiny(variant))
+    assert (model.shape.parameters, model.stop_ids) == (make_model(variant).num_parameters(), [EOS])
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, folder):
+    (folder / "model.safetensors").unlink()
+    make_model("llama-tied").save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    assert opened(folder).fingerprint == opened(tiny()).fingerprint != opened(tiny(seed=1)).fingerprint
+
+
+def test_stop_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
+    change_json(folder / "generation_config.json", eos_token_id=[9, 5])
+    assert opened(folder).stop_ids == [EOS, 5, 9]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "is of type 'gpt2'; Paceline trains llama and qwen3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ({"hidden_act": "gelu"}, "the activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}}, "'dynamic' rope"),
+        ({"hidden_size": "wide"}, "cannot read the config"),
+        ({"vocab_size": 50}, "has 50 embeddings for 99 tokens"),
+        ({"num_hidden_layers": 1}, "should be absent"),
+        ({"intermediate_size": 32}, "does not match its config"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is absent"),
+    ],
+)
+def test_a_config_that_cannot_be_trained_is_refused(folder, changes, message):
+    change_json(folder / "config.json", **changes)
+    with pytest.raises(BadInput, match=message):
+        opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("config.json", "has no config.json"),
+        ("tokenizer*", "tokenizer"),
+        ("tokenizer.json", "tokenizer"),
+        ("model.safetensors", "no readable safetensors weights"),
+    ],
+)
+def test_a_missing_file_is_refused(folder, pattern, message):
+    for path in folder.glob(pattern):
+        path.unlink()
+    with pytest.raises(BadInput, match=message):
+        opened(folder)
+
+
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "Qwen2Tokenizer"])
+def test_a_tokenizer_config_without_its_vocabulary_is_refused(folder, kind):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    with pytest.raises(BadInput, match="tokenizer"):
+        opened(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_half_copied_file_is_refused(folder, name):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: len(content) // 2])
+    with pytest.raises(BadInput, match=r"cannot read|no readable"):
+        opened(folder)
+
+
+def test_a_tied_model_may_store_its_head_only_as_a_copy(folder):
+    embedding = load_file(folder / "model.safetensors")[EMBEDDING].clone()
+    change_weights(folder, {HEAD: embedding, "model.rotary_emb.inv_freq": torch.ones(4)})
+    assert opened(folder).shape.tied
+    change_weights(folder, {HEAD: embedding + 1})
+    with pytest.raises(BadInput, match="stores its own lm_head"):
+        opened(folder)
+
+
+def test_a_missing_tensor_is_named(folder):
+    change_weights(folder, {NORM: None})
+    with pytest.raises(BadInput, match=f"{NORM} is absent"):
+        opened(folder)
+
+
+def test_a_hub_model_is_pinned_and_its_weights_wait_for_the_config_check(folder, monkeypatch):
+    calls = []
+
+    def download(name, revision, allow_patterns, **_):
+        calls.append((revision, any("safetensors" in pattern for pattern in allow_patterns)))
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert opened("org/model").source == ModelSource(name="org/model", revision="0123abc")
+    change_json(folder / "config.json", model_type="gpt2")
+    with pytest.raises(BadInput, match="gpt2"):
+        opened("org/model")
+    assert calls == [(None, False), ("0123abc", True), (None, False)]
+
+
+def test_a_hub_failure_is_one_line(monkeypatch):
+    def download(*_, **__):
+        raise RuntimeError("\n404 Client Error\n\nA page of advice")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(BadInput, match=r"is no folder, and the Hugging Face Hub says: 404 Client Error$"):
+        opened("org/model")
