@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from protocol.errors import BadInput
-from protocol.records import FORMAT_VERSION, CheckpointManifest
-from services.run.files import read_record, replacing_folder
+from protocol.records import CheckpointManifest
+from services.run.files import NewerFormat, read_record, replacing_folder
 
 MANIFEST = "manifest.json"
 
@@ -46,16 +46,14 @@ def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path
 
 def newest_usable(root: Path) -> Newest | None:
     """None only if there are none at all: a fresh start must never overwrite a run."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(root)):
         try:
-            manifest = _verified(path)
+            return Newest(path, _verified(path), damaged)
+        except NewerFormat:
+            raise
         except (BadInput, OSError) as error:
             damaged[path] = str(error)
-            continue
-        if manifest.format_version > FORMAT_VERSION:
-            raise BadInput(f"{path} has format {manifest.format_version}, from a newer Paceline; upgrade")
-        return Newest(path, manifest, damaged)
     if damaged:
         raise BadInput(
             f"no checkpoint in {root} is usable ({'; '.join(damaged.values())}); "

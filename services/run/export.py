@@ -40,7 +40,8 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         if source.revision
         else Path(source.name).name,
         "Algorithm": ", ".join(f"{key}: {value}" for key, value in job.algorithm),
-        "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each, at a peak learning rate of {job.optimizer.lr}",
+        "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
+        "Peak learning rate": job.optimizer.lr,
         "Training rows": f"{len(plan.train.prompts):,}",
         "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,

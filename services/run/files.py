@@ -3,23 +3,35 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from protocol.errors import BadInput
-from protocol.records import Record
+from protocol.records import FORMAT_VERSION, Record
 
 Kind = TypeVar("Kind", bound=Record)
 
 
+class NewerFormat(BadInput):
+    """Not damage: nothing may be set aside or overwritten because of it."""
+
+
+class _Versioned(Record):
+    format_version: int = FORMAT_VERSION
+
+
 def replace_text(path: Path, text: str | Iterable[str]) -> None:
     partial = path.with_name(f"{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.writelines([text] if isinstance(text, str) else text)
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -52,16 +64,27 @@ def flush_to_disk(path: Path) -> None:
 
 
 def read_record(path: Path, kind: type[Kind]) -> Kind:
-    return _parse(path.read_bytes(), kind, str(path))
+    text = path.read_bytes()
+    # The version comes first, as a newer format may have other fields.
+    if (version := _parse(text, _Versioned, str(path)).format_version) > FORMAT_VERSION:
+        raise NewerFormat(f"{path} has format {version}, from a newer Paceline; upgrade")
+    return _parse(text, kind, str(path))
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.writelines(f"{record.model_dump_json()}\n" for record in records)
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(f"{record.model_dump_json()}\n" for record in records)
+    except OSError:
+        # A full disk leaves half a line. The next record would join it, and no resume could read the file.
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def read_lines(path: Path, kind: type[Kind]) -> Iterator[tuple[Kind, str]]:
-    """Each record with its line. A last line that is still being written, or never was finished, is left out."""
+    """Each record with its line. A last line that is unfinished is left out."""
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
-from protocol.records import FORMAT_VERSION, RunInfo
+from protocol.records import RunInfo
 from services.run.files import read_record, replace_text
 
 
@@ -19,6 +19,7 @@ class RunFolder:
         self.path = path
         self.info = path / "run.json"
         self.job = path / "job.yaml"
+        self.applied_job = path / ".applied.yaml"  # A copy to compare with, as people edit and run job.yaml.
         self.status = path / "status.json"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
@@ -37,14 +38,9 @@ class RunFolder:
     def check(self) -> RunInfo | None:
         """The run that is here, if any. Refuses a place that holds something else."""
         if self.info.exists():
-            info = read_record(self.info, RunInfo)
-            if info.format_version > FORMAT_VERSION:
-                raise BadInput(
-                    f"{self.path} has format {info.format_version}, from a newer Paceline; upgrade"
-                )
-            return info
-        if self.path.exists() and not self.path.is_dir():
-            raise BadInput(f"output: {self.path} is a file")
+            return read_record(self.info, RunInfo)
+        if file := next((path for path in (self.path, *self.path.parents) if path.is_file()), None):
+            raise BadInput(f"output: {file} is a file")
         ours = (
             self.job,
             self.metrics,

@@ -14,12 +14,19 @@ from protocol.records import (
     Event,
     JobState,
     JobStatus,
+    Record,
     SampleRecord,
     StepMetrics,
 )
 from services.run.checkpoints import saving
 from services.run.files import append_records, flush_to_disk, read_lines, replace_text
 from services.run.folder import RunFolder
+
+
+class _OfStep(Record):
+    """All that a resume reads of a record. A NaN is stored as null, which the full record may refuse."""
+
+    step: int
 
 
 class Observer:
@@ -105,12 +112,6 @@ class Journal:
 
     def rewind(self, step: int) -> None:
         """Drop the records of steps that will run again, so that each step stands once."""
-        kinds: dict[Path, Any] = {
-            self.folder.metrics: StepMetrics,
-            self.folder.samples: SampleRecord,
-            self.folder.evals: EvalRecord,
-        }
-        for path, kind in kinds.items():
-            replace_text(
-                path, (line for record, line in read_lines(path, kind) if step and record.step <= step)
-            )
+        for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
+            lines = read_lines(path, _OfStep) if step else ()
+            replace_text(path, (line for record, line in lines if record.step <= step))

@@ -16,6 +16,19 @@ from services.run.files import read_record, replace_text
 from services.run.folder import RunFolder
 from services.run.journal import Journal
 
+# With no step left these would do nothing, except mislabel the exported model.
+_NEED_STEPS = (
+    "algorithm.",
+    "data.eval:",
+    "eval.",
+    "optimizer.",
+    "prompts_per_step:",
+    "reward:",
+    "rollout.max_new_tokens:",
+    "rollout.max_staleness:",
+    "rollout.temperature:",
+)
+
 
 class Position(NamedTuple):
     step: int = 0
@@ -39,11 +52,12 @@ class Resume:
             aside = path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
             journal.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
         journal.rewind(self.position.step)
-        replace_text(journal.folder.job, dump_job(plan.job))
         if self.checkpoint:
             journal.event("info", "resumed", f"resuming after step {self.position.step}")
         for change in self.changes:
             journal.event("warning", "changed_setting", f"applying {change}")
+        for path in (journal.folder.job, journal.folder.applied_job):
+            replace_text(path, dump_job(plan.job))
 
 
 def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
@@ -67,6 +81,11 @@ def pinned_revision(job: JobSpec) -> str | None:
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     if (newest := newest_usable(folder.checkpoints)) is None:
+        if folder.model.exists():
+            raise BadInput(
+                f"{folder.path} holds a trained model but no checkpoint to go on from; "
+                "choose another output for a new run"
+            )
         return Resume()
     saved = newest.manifest
     differences = {
@@ -79,11 +98,13 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         raise BadInput(
             f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
         )
-    changes = (
-        list(_changes(load_job(folder.job).model_dump(), plan.job.model_dump()))
-        if folder.job.exists()
-        else []
-    )
+    applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
+    changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
+    if saved.step == plan.steps and (late := [text for text in changes if text.startswith(_NEED_STEPS)]):
+        raise BadInput(
+            f"{folder.path} has done all {plan.steps} steps, so {late[0]} would change nothing; "
+            "raise 'steps' to go on, or choose another output for a new run"
+        )
     has_succeeded = folder.status.exists() and read_record(folder.status, JobStatus).state == "succeeded"
     is_finished = has_succeeded and saved.step == plan.steps and folder.model.exists() and not changes
     return Resume(

@@ -1,0 +1,220 @@
+import dataclasses
+import json
+import math
+import resource
+import shutil
+
+import pytest
+
+from protocol.errors import BadInput, JobFailed
+from protocol.job_file import load_job
+from protocol.messages import ModelSource
+from protocol.records import EvalRecord, Event, JobStatus, SampleRecord
+from services.plan import make_plan
+from services.pretrained import open_pretrained
+from services.run.export import exporting
+from services.run.files import append_records, read_record, read_records, replace_text
+from services.run.folder import RunFolder
+from services.run.journal import Journal, Observer
+from services.run.resume import Position, find_resume, manifest_at, pinned_revision
+from tests.services.records import metrics, sample
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return RunFolder(tmp_path / "out")
+
+
+@pytest.fixture
+def plan(tiny, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "1+1=", "answer": 2}\n{"prompt": "2+2=", "answer": 4}')
+    (tmp_path / "job.yaml").write_text(
+        f"model: {tiny()}\ndata: {{train: a.jsonl}}\nreward: numeric\nsteps: 4\nprompts_per_step: 2\n"
+        "rollout: {max_new_tokens: 4}\noutput: out"
+    )
+    return lambda *overrides: make_plan(load_job(tmp_path / "job.yaml", overrides))
+
+
+def journal_in(folder):
+    return Journal(folder, JobStatus(id="a", name="job", state="starting"), Observer())
+
+
+def run(plan, stop_after=None):
+    """What the controller does to a folder, with a checkpoint at every second step."""
+    folder = RunFolder.of(plan.job)
+    with folder.claim():
+        resume, journal = find_resume(folder, plan), journal_in(folder)
+        with journal.recording():
+            resume.apply(journal, plan)
+            position = resume.position
+            while position.step < (stop_after or plan.steps):
+                position = position.after_step(plan.job.prompts_per_step)
+                journal.samples([sample(position.step)])
+                journal.metrics(metrics(position.step, probe_gap=math.nan))
+                if position.step % 2 == 0:
+                    with journal.checkpoint(manifest_at(position, plan), keep=2) as staging:
+                        (staging / "weights").write_text("weights")
+            if not stop_after:
+                with exporting(plan, "bfloat16", folder) as staging:
+                    shutil.copy(plan.model.folder / "model.safetensors", staging)
+                journal.finish("succeeded", "finished")
+    return resume
+
+
+def messages(folder, kind):
+    return [event.message for event in read_records(folder.events, Event) if event.kind == kind]
+
+
+def test_a_folder_has_one_writer_at_a_time_and_keeps_its_id(folder):
+    with folder.claim() as first, pytest.raises(BadInput, match="another process"), folder.claim():
+        pass
+    with folder.claim() as second:
+        assert second == first
+
+
+@pytest.mark.parametrize("name", ["model", "job.yaml", "checkpoints"])
+def test_a_folder_with_someone_elses_files_is_refused_untouched(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(BadInput, match=f"would overwrite its {name}"), RunFolder(tmp_path).claim():
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize(("output", "message"), [("file", "is a file"), ("file/out", "file is a file")])
+def test_an_output_that_cannot_be_a_folder_is_refused_by_the_check(tmp_path, output, message):
+    (tmp_path / "file").touch()
+    with pytest.raises(BadInput, match=message):
+        RunFolder(tmp_path / output).check()
+
+
+def test_a_folder_of_a_newer_format_is_refused(folder):
+    folder.create()
+    folder.info.write_text('{"format_version": 99}')
+    with pytest.raises(BadInput, match="from a newer Paceline"):
+        folder.check()
+
+
+def test_after_a_resume_each_step_is_recorded_once(plan, folder):
+    assert run(plan(), stop_after=3).checkpoint is None
+    for path in (folder.metrics, folder.events):
+        path.write_text(path.read_text() + '{"step": 4, "lo')
+    resume = run(plan())
+    assert (resume.position, resume.changes) == (Position(step=2, prompts_taken=4), [])
+    for path in (folder.metrics, folder.samples):
+        assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [1, 2, 3, 4]
+    assert messages(folder, "resumed") == ["resuming after step 2"]
+
+
+def test_a_changed_learning_rate_is_applied_and_logged(plan, folder):
+    run(plan(), stop_after=2)
+    run(plan("optimizer.lr=0.5"))
+    assert messages(folder, "changed_setting") == ["applying optimizer.lr: 0.5 (it was 1e-06)"]
+    assert load_job(folder.job).optimizer.lr == 0.5
+
+
+def test_a_change_made_in_the_folders_own_job_file_is_logged_too(plan, folder):
+    run(plan("optimizer.lr=0.25"), stop_after=2)
+    folder.job.write_text(folder.job.read_text().replace("lr: 0.25", "lr: 0.5"))
+    assert run(make_plan(load_job(folder.job))).changes == ["optimizer.lr: 0.5 (it was 0.25)"]
+
+
+def test_a_resume_as_another_run_is_refused(plan, folder, tiny):
+    run(plan(), stop_after=2)
+    for override, message in {
+        "seed=1": "seed: 0",
+        "steps=1": "2 steps done",
+        "data.chat=true": "other prompts in data.train",
+        f"model={tiny(seed=1)}": "another model",
+    }.items():
+        with pytest.raises(BadInput, match=f"holds a run with {message}"):
+            find_resume(folder, plan(override))
+
+
+def test_a_finished_run_can_go_on_or_export_again_but_not_pretend_to_retrain(plan, folder):
+    run(plan())
+    assert find_resume(folder, plan()).is_finished
+    assert not find_resume(folder, plan("steps=6", "optimizer.lr=0.5")).is_finished
+    assert not find_resume(folder, plan("checkpoint.export_precision=float32")).is_finished
+    with pytest.raises(BadInput, match=r"has done all 4 steps, so optimizer.lr: 0.5 .* would change nothing"):
+        find_resume(folder, plan("optimizer.lr=0.5"))
+
+
+def test_a_trained_model_without_checkpoints_is_never_overwritten(plan, folder):
+    run(plan())
+    shutil.rmtree(folder.checkpoints)
+    with pytest.raises(BadInput, match="holds a trained model but no checkpoint"):
+        run(plan())
+    assert len(read_records(folder.samples, SampleRecord)) == 4
+
+
+def test_a_damaged_checkpoint_is_set_aside_with_a_warning(plan, folder):
+    run(plan("steps=6"), stop_after=4)
+    (folder.checkpoints / "step-000004" / "weights").write_text("cut")
+    assert run(plan("steps=6")).position.step == 2
+    (aside,) = folder.checkpoints.glob("step-000004.damaged-*")
+    assert str(aside) in messages(folder, "damaged_checkpoint")[0]
+
+
+def test_a_resume_reads_the_hub_commit_that_the_run_began_from(plan):
+    made = plan()
+    job = made.job.model_copy(update={"model": "org/model"})
+    model = dataclasses.replace(made.model, source=ModelSource(name="org/model", revision="abc"))
+    assert pinned_revision(job) is None
+    run(dataclasses.replace(made, job=job, model=model), stop_after=2)
+    assert (pinned_revision(job), pinned_revision(made.job)) == ("abc", None)
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "text"),
+    [
+        (JobFailed("rank 1 died"), "failed", "rank 1 died"),
+        (KeyError("x"), "failed", "KeyError: 'x'"),
+        (KeyboardInterrupt(), "cancelled", None),
+    ],
+)
+def test_the_status_says_how_a_job_ended(folder, error, state, text):
+    with folder.claim(), pytest.raises(type(error)), journal_in(folder).recording():
+        raise error
+    status = read_record(folder.status, JobStatus)
+    assert (status.state, status.error) == (state, text)
+
+
+def test_a_write_that_runs_out_of_room_leaves_the_file_as_it_was(tmp_path):
+    path, long = tmp_path / "samples.jsonl", sample(2, completion="x" * 2**21)
+    append_records(path, [sample(1)])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            append_records(path, [long])
+        with pytest.raises(OSError, match="too large"):
+            replace_text(path, long.completion)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    append_records(path, [sample(3)])
+    assert [record.step for record in read_records(path, SampleRecord)] == [1, 3]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_export_has_its_tokenizer_template_and_a_card_without_paths(plan, folder, tmp_path):
+    (tmp_path / "mine.py").write_text("def score(completion): return 1")
+    made = plan("reward=mine.py:score")
+    run(made, stop_after=4)
+    append_records(
+        folder.evals, [EvalRecord(step=4, reward_mean=0.75, prompts=8, unscored=0, truncated_share=0)]
+    )
+    run(made)
+    exported = open_pretrained(ModelSource(name=str(folder.model)))
+    assert exported.tokenizer.chat_template == made.model.tokenizer.chat_template
+    assert json.loads((folder.model / "config.json").read_text())["dtype"] == "bfloat16"
+    card = (folder.model / "README.md").read_text()
+    assert "mine.py:score" in card
+    assert "step 4: 0.750" in card
+    assert str(tmp_path.parent) not in card
+
+
+def test_a_failed_export_keeps_the_earlier_model(plan, folder):
+    run(made := plan())
+    with pytest.raises(JobFailed), exporting(made, "float32", folder):
+        raise JobFailed("the trainer died")
+    assert list(folder.path.glob("model*/model.safetensors")) == [folder.model / "model.safetensors"]
