@@ -17,6 +17,7 @@ def plan_summary(plan: Plan) -> Table:
     rows, resume = len(plan.train.prompts), find_resume(folder, plan)
     machine, warnings = _on_this_machine(plan)
     start = f"resumes after step {resume.position.step}" if resume.checkpoint else "starts at step 0"
+    batch = f"{job.prompts_per_step} prompts x {job.algorithm.group_size} samples"
     lines = [
         ("model", f"{job.model} ({shape.parameters / 1e6:,.1f}M parameters, context {shape.context:,})"),
         ("data", f"{rows:,} training and {len(plan.held_out.prompts):,} held-out rows"),
@@ -26,10 +27,7 @@ def plan_summary(plan: Plan) -> Table:
         ),
         ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
         ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward)),
-        (
-            "steps",
-            f"{plan.steps:,} of {job.algorithm.name}, {job.prompts_per_step} prompts x {job.algorithm.group_size} samples",
-        ),
+        ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
         ("on this machine", machine),

@@ -1,5 +1,6 @@
 """Warnings about what would otherwise ruin a run in silence."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -34,7 +35,8 @@ class Alarms:
                 f"no reward signal for {steps} steps: within every group, all rewards are equal",
             )
         gap = metrics.logprob_gap or 0.0
-        if self._rings("logprob_gap", gap > self._gap_limit and metrics.staleness == 0):
+        is_wide = gap > self._gap_limit or math.isnan(gap)
+        if self._rings("logprob_gap", is_wide and metrics.staleness == 0):
             yield (
                 "logprob_gap",
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} on equal weights",

@@ -1,0 +1,51 @@
+import math
+
+import pytest
+
+from services.controller.alarms import NO_SIGNAL_STEPS, Alarms
+from tests.services.records import metrics
+
+
+def warnings(alarms, errors=(), **changes):
+    return dict(alarms.check(metrics(**changes), list(errors)))
+
+
+def test_equal_rewards_for_many_steps_warn_of_no_signal_and_then_only_rarely():
+    alarms = Alarms("float32")
+    raised = {step: found for step in range(1, 61) if (found := warnings(alarms, no_signal_share=1))}
+    assert list(raised) == [5, 55]
+    assert raised[5]["no_signal"].startswith("no reward signal for 5 steps")
+
+
+def test_one_group_with_signal_restarts_the_count():
+    alarms = Alarms("float32")
+    shares = ([1] * (NO_SIGNAL_STEPS - 1) + [0.75]) * 3
+    assert not any(warnings(alarms, no_signal_share=share) for share in shares)
+
+
+@pytest.mark.parametrize(
+    ("precision", "gap", "staleness", "rings"),
+    [
+        ("float32", 0.02, 0, True),
+        ("float32", 1e-5, 0, False),
+        ("float32", None, 0, False),
+        ("bfloat16", 0.02, 0, False),
+        ("bfloat16", 0.2, 0, True),
+        ("bfloat16", 0.2, 1, False),
+        ("bfloat16", math.nan, 0, True),
+    ],
+)
+def test_a_gap_on_equal_weights_rings_above_the_precisions_noise(precision, gap, staleness, rings):
+    assert ("logprob_gap" in warnings(Alarms(precision), logprob_gap=gap, staleness=staleness)) == rings
+
+
+def test_every_skipped_update_is_reported_with_its_reason():
+    alarms = Alarms("float32")
+    assert "unscored or masked" in warnings(alarms, skipped="no_tokens")["skipped_update"]
+    assert "not finite" in warnings(alarms, skipped="non_finite_gradient")["skipped_update"]
+
+
+def test_reward_errors_are_counted_and_not_repeated_every_step():
+    alarms = Alarms("float32")
+    assert warnings(alarms, ["boom", "bang"]) == {"reward_error": "2 samples are unscored: boom"}
+    assert warnings(alarms, ["boom"]) == {}
