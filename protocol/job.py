@@ -26,7 +26,7 @@ Sources = Annotated[list[Text], BeforeValidator(_as_list)]
 class DataSpec(Spec):
     train: Sources = Field(min_length=1)
     """JSONL or parquet files, globs, or a built-in task such as `builtin:ages/train`."""
-    eval: Sources = []
+    eval: Sources = Field(default_factory=list)
     """Held-out rows, in the same forms."""
     chat: bool = False
     """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
@@ -86,8 +86,8 @@ class RolloutSpec(Spec):
     """Tensor-parallel ranks of each vLLM replica."""
     max_new_tokens: int = Field(512, ge=1)
     """The longest completion."""
-    temperature: float = Field(1.0, ge=0.01, le=100)
-    """Sampler, trainer and reference all divide their logits by it."""
+    temperature: float = Field(1.0, ge=0.01, le=2)
+    """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
     cache_gib: float | None = Field(None, gt=0)

@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 
 import pytest
@@ -6,17 +7,34 @@ from hypothesis import settings
 
 from workers.hardware import visible_gpus
 
+KERNEL_MODULES = [
+    "triton.experimental.gluon",
+    "workers.engine.attention_kernels",
+    "workers.engine.softmax_kernels",
+]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # Tests start their own clusters, never someone else's.
+    if not visible_gpus():
+        # Triton decides as it defines each kernel, its own too. Child processes must not inherit this.
+        os.environ["TRITON_INTERPRET"] = "1"
+        for module in KERNEL_MODULES:
+            importlib.import_module(module)
+        del os.environ["TRITON_INTERPRET"]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not visible_gpus():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where kernels run: on a GPU if there is one, else under Triton's interpreter."""
+    return "cuda" if visible_gpus() else "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ _ACTORS: dict[Role, type] = {
     "reward": RewardActor,
 }
 _CLOSE_SECONDS = 5
-_VLLM_ENVIRONMENT = {
+VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking a process that runs Ray's threads can deadlock.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
@@ -141,7 +141,7 @@ def _actor_options(
     if role in ("trainer", "reference") and gpu_ids:
         environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Rows differ in length.
     if role == "rollout":
-        environment |= _VLLM_ENVIRONMENT
+        environment |= VLLM_ENVIRONMENT
         if layout.transport == "nccl" and layout.colocated:
             environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
     return {

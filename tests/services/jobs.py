@@ -1,0 +1,72 @@
+"""Tiny jobs, and what they leave in their run folders."""
+
+import json
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from protocol.job import JobSpec
+from protocol.job_file import resolve_paths
+from services.controller.job import run_plan
+from services.plan import make_plan
+from services.run.journal import Observer
+
+REWARDS = """
+def letters(completion):
+    return sum(character.islower() for character in completion) / 6
+
+def broken(completion):
+    raise KeyError("no such grader")
+"""
+
+
+def tiny_job(folder, model, rows=12, **settings):
+    """Its reward is the share of lower-case letters."""
+    (folder / "rewards.py").write_text(REWARDS)
+    for name, numbers in (("train", range(rows)), ("test", range(100, 104))):
+        lines = (json.dumps({"prompt": f"row {number}:"}) + "\n" for number in numbers)
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+    defaults = {
+        "model": str(model),
+        "data": {"train": "train.jsonl", "eval": "test.jsonl"},
+        "reward": "rewards.py:letters",
+        "algorithm": {"group_size": 4},
+        "steps": 4,
+        "prompts_per_step": 2,
+        "optimizer": {"lr": 3e-3},
+        "rollout": {"max_new_tokens": 6},
+        "device": "cpu",
+        "timeouts": {"start": 400, "call": 200},
+        "output": "run",
+    }
+    for key, value in settings.items():
+        defaults[key] = defaults.get(key, {}) | value if isinstance(value, dict) else value
+    return resolve_paths(JobSpec.model_validate(defaults), folder)
+
+
+class AtStep(Observer):
+    def __init__(self, actions):
+        self._actions = actions
+
+    def on_status(self, status):
+        self._id = status.id
+
+    def on_metrics(self, metrics):
+        if action := self._actions.get(metrics.step):
+            action(self._id)
+
+
+def run_job(job, actions=None):
+    """`actions` maps a step to a function of the job's id, which is called as that step ends."""
+    return run_plan(make_plan(job), AtStep(actions or {}))
+
+
+def records(run, name):
+    return [json.loads(line) for line in (run / f"{name}.jsonl").read_text().splitlines()]
+
+
+def trainer_state(checkpoint):
+    stored = dcp.FileSystemReader(checkpoint / "trainer").read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
+    dcp.load(state, checkpoint_id=checkpoint / "trainer", no_dist=True)
+    return state

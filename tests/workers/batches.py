@@ -1,0 +1,63 @@
+"""Batches and engines for tests."""
+
+import random
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from protocol.batch import Batch, Completion
+from protocol.job import ParallelSpec
+from protocol.messages import EngineSetup, ModelSource
+from tests.tiny import VOCABULARY
+from workers.hardware import visible_gpus
+
+
+def batch_of(*groups, version=0):
+    """Each group is (prompt ids, [completion ids, ...])."""
+    return Batch.joined(
+        [
+            Batch.of_group(
+                prompt, [Completion(ids, [-1.0] * len(ids), [version] * len(ids), False) for ids in samples]
+            )
+            for prompt, samples in groups
+        ]
+    )
+
+
+def random_batch(seed=0, groups=3, size=3, prompt=(1, 12), completion=(1, 9)):
+    """With all that GRPO's loss reads, and every token weighted equally."""
+    draw = random.Random(seed)
+
+    def ids(bounds):
+        return [draw.randrange(VOCABULARY) for _ in range(draw.randint(*bounds))]
+
+    batch = batch_of(*((ids(prompt), [ids(completion) for _ in range(size)]) for _ in range(groups)))
+    generator, tokens = torch.Generator().manual_seed(seed), batch.tokens
+    tokens.advantage = batch.per_token(torch.randn(groups * size, generator=generator))
+    tokens.reference_logprob = -4 - torch.rand(len(tokens), generator=generator)
+    tokens.loss_weight = tokens.loss_mask / tokens.loss_mask.sum()
+    return batch
+
+
+def engine_setup(folder, **changes):
+    """For the process group that the caller is in."""
+    defaults = {
+        "model": ModelSource(name=str(folder)),
+        "parallel": ParallelSpec(fsdp=dist.get_world_size()),
+        "device": "cuda" if visible_gpus() else "cpu",
+        "precision": "float32",
+        "token_budget": 512,
+    }
+    return EngineSetup(**defaults | changes)
+
+
+def whole(tensors):
+    return {
+        name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+        for name, tensor in tensors.items()
+    }
+
+
+def gradients(engine):
+    return whole({name: parameter.grad for name, parameter in engine.parameters.items()})

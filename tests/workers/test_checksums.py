@@ -1,0 +1,60 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from protocol.messages import WeightProof
+from workers.sync.checksums import mismatches, shard_checksums
+from workers.sync.proof import check_proof
+from workers.sync.transfer import SyncError
+
+
+def matrix(shape=(12, 10), dtype=torch.bfloat16, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+
+def checksum(tensor):
+    return shard_checksums([("w", tensor, (0, 0))])[0].value
+
+
+@given(row=st.integers(0, 11), column=st.integers(0, 9), bit=st.integers(0, 14))
+def test_any_flipped_bit_shows(row, column, bit):
+    changed = matrix()
+    changed.view(torch.int16)[row, column] ^= 1 << bit
+    assert checksum(changed) != checksum(matrix())
+
+
+def test_swapped_rows_columns_and_signs_show():
+    tensor = matrix((10, 10))
+    variants = [tensor, tensor.flip(0), tensor.flip(1), tensor.T.contiguous(), -tensor]
+    assert len({checksum(variant) for variant in variants}) == len(variants)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_shards_add_up_only_in_their_right_places(device, dtype, axis):
+    tensor = matrix(dtype=dtype, device=device)
+    first, second = (part.contiguous() for part in tensor.chunk(2, axis))
+    offset = (6, 0) if axis == 0 else (0, 5)
+    expected = {"w": checksum(tensor.cpu())}
+    assert mismatches(expected, shard_checksums([("w", first, (0, 0)), ("w", second, offset)])) == []
+    assert mismatches(expected, shard_checksums([("w", second, (0, 0)), ("w", first, offset)])) == ["w"]
+
+
+def test_every_copy_of_a_replicated_tensor_must_agree():
+    good, bad = ("w", matrix(), (0, 0)), ("w", matrix() * 2, (0, 0))
+    assert mismatches({"w": checksum(matrix())}, shard_checksums([good, good])) == []
+    assert mismatches({"w": checksum(matrix())}, shard_checksums([good, bad])) == ["w"]
+
+
+def test_a_tensor_that_either_side_lacks_is_named():
+    assert mismatches({"a": 1}, shard_checksums([("b", matrix(), (0, 0))])) == ["a", "b"]
+
+
+@pytest.mark.parametrize("probe", [[-1.0, -2.1], [-1.0, float("nan")]])
+def test_right_weights_with_a_wrong_forward_pass_fail_the_proof(probe):
+    proof = WeightProof(version=3, checksums={"w": checksum(matrix())}, probe_logprobs=[-1.0, -2.0])
+    shards = shard_checksums([("w", matrix(), (0, 0))])
+    assert check_proof(proof, shards, [-1.0, -2.0], "float32").probe_gap == 0
+    with pytest.raises(SyncError, match="version 3 has the trainer's weights, but"):
+        check_proof(proof, shards, probe, "float32")

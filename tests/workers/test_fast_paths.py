@@ -1,0 +1,85 @@
+"""Shared prompts, the Triton kernels and torch.compile together, against none of them."""
+
+import pytest
+import torch
+
+from protocol.algorithms import GrpoSpec
+from protocol.batch import Batch
+from protocol.job import OptimizerSpec
+from protocol.messages import GroupRequest, SampleRequest, TrainRequest
+from tests.tiny import VOCABULARY
+from tests.workers import reference
+from tests.workers.batches import gradients, random_batch
+from tests.workers.test_trainer import make_trainer
+from workers.algorithms.grpo import GrpoLoss, group_advantages
+from workers.rollout.decoding import Decoding
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+SPEC = GrpoSpec(group_size=4, kl_coef=0.05)
+FAST = {"share_prompts": True, "kernels": "triton", "compile": True, "token_budget": 64}
+PLAIN = {"share_prompts": False, "kernels": "torch", "compile": False}
+
+
+@torch.no_grad()
+def record(model, step):
+    """Real samples, rewarded for their share of even ids."""
+    generator = torch.Generator().manual_seed(step)
+    prompts = [torch.randint(VOCABULARY, (3 + step + key,), generator=generator).tolist() for key in range(2)]
+    batches, advantages = [], []
+    for prompt in prompts:
+        group = GroupRequest(key=0, prompt_ids=prompt, seeds=list(range(4 * step, 4 * step + 4)))
+        request = SampleRequest(groups=[group], max_new_tokens=8, temperature=1)
+        decoding = Decoding(model, request, stop_ids=range(15))
+        while decoding.unfinished:
+            decoding.advance(version=0)
+        batches.append(Batch.of_group(prompt, decoding.completions))
+        rewards = [sum(i % 2 for i in done.ids) / len(done.ids) for done in decoding.completions]
+        advantages += group_advantages(rewards, SPEC)
+    batch = Batch.joined(batches)
+    batch.tokens.advantage = batch.per_token(torch.tensor(advantages))
+    batch.tokens.reference_logprob = batch.tokens.sampler_logprob
+    return batch
+
+
+def test_ten_recorded_batches_replay_the_same_and_compile_once(tiny):
+    folder = tiny("qwen3-tied")
+    torch.compiler.reset()
+    fast, plain = (make_trainer(folder, SPEC, OptimizerSpec(eps=1e-4), **path) for path in (FAST, PLAIN))
+    model, lengths = reference.load(folder), set()
+    for step in range(1, 11):
+        batch, request = record(model, step), TrainRequest(step=step, lr=1e-3)
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            actual = fast.train(request, batch.clone())
+        expected = plain.train(request, batch.clone())
+        assert expected.grad_norm > 0.1
+        assert actual.loss == pytest.approx(expected.loss, abs=1e-4)
+        assert actual.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
+        assert actual.tokens_computed < expected.tokens_computed
+        lengths.add(actual.tokens_computed)
+    assert len(lengths) > 5
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-4), pytest.param("bfloat16", 0.1, marks=pytest.mark.gpu)]
+)
+def test_gradients_match_transformers(tiny, precision, tolerance):
+    folder, batch = tiny("qwen3-tied"), random_batch(groups=4)
+    engine = make_trainer(folder, precision=precision, **FAST).engine
+    engine.backward(batch, GrpoLoss(SPEC, 0))
+    model = reference.load(folder)
+    expected = reference.gradients(model, reference.grpo_loss(model, batch, SPEC))
+    reference.assert_same_tensors(gradients(engine), expected, tolerance)
+
+
+@pytest.mark.gpu
+def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
+    engine = make_trainer(tiny("qwen3-tied"), precision="bfloat16", **FAST).engine
+    batch, loss = random_batch(groups=8), GrpoLoss(SPEC, 0)
+    engine.backward(batch, loss)  # Compiling does wait.
+    micro_batches = engine._micro_batches(batch, batch.tokens.loss_mask, with_tokens=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, outputs = engine._accumulate(micro_batches, loss)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(outputs) > 2

@@ -1,0 +1,156 @@
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from protocol.algorithms import GrpoSpec
+from protocol.job import OptimizerSpec
+from protocol.messages import TrainerSetup, TrainRequest
+from tests.workers import reference
+from tests.workers.batches import engine_setup, random_batch, whole
+from workers.engine import storage
+from workers.engine.optimizer import learning_rate
+from workers.trainer import Trainer
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+SPEC = GrpoSpec(kl_coef=0.1)
+# A large epsilon keeps Adam from hiding the gradient's scale, and from blowing up its rounding.
+ADAMW = OptimizerSpec(betas=(0.8, 0.9), eps=1e-2, weight_decay=0.1, max_grad_norm=0.5)
+LR = 0.01
+
+
+def make_trainer(folder, algorithm=SPEC, optimizer=ADAMW, **settings):
+    engine = engine_setup(folder, **settings)
+    return Trainer(TrainerSetup(engine=engine, algorithm=algorithm, optimizer=optimizer))
+
+
+def batch_at(step):
+    batch = random_batch(seed=step, groups=4)
+    batch.tokens.policy_version += step - 1
+    return batch
+
+
+def train(folder, steps, algorithm=SPEC, load=None, save=None):
+    """Each step's result, then the weights and the optimizer's state."""
+    trainer = make_trainer(folder, algorithm)
+    if load:
+        trainer.load(load)
+    results = [trainer.train(TrainRequest(step=step, lr=LR), batch_at(step)) for step in steps]
+    if save:
+        trainer.save(save)
+    return results, whole(trainer.engine.parameters), whole(trainer.optimizer.state())
+
+
+def plain_training(folder, steps, spec):
+    """The mean gradient norm of each step, and how far each weight moved."""
+    model, norms = reference.load(folder), []
+    start = whole(dict(model.named_parameters()))
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
+    adamw = torch.optim.AdamW(groups, lr=LR, betas=ADAMW.betas, eps=ADAMW.eps)
+    for batch in map(batch_at, steps):
+        old = reference.scores(model, batch)[0].detach()
+        part = batch.per_token(batch.group_of_samples()) % spec.minibatches
+        for index in [*range(spec.minibatches)] * spec.epochs:
+            reference.gradients(model, reference.grpo_loss(model, batch, spec, old, part == index))
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), ADAMW.max_grad_norm))
+            adamw.step()
+    return torch.tensor(norms).view(len(steps), -1).mean(1).tolist(), start, dict(model.named_parameters())
+
+
+@pytest.mark.parametrize("spec", [SPEC, GrpoSpec(kl_coef=0.1, epochs=2, minibatches=2)], ids=["one", "four"])
+def test_updates_match_plain_adamw_on_transformers(tiny, two_ranks, spec):
+    norms, start, end = plain_training(tiny(), [1, 2], spec)
+    assert min(norms) > ADAMW.max_grad_norm
+    for results, weights, _ in (train(tiny(), [1, 2], spec), *two_ranks.run(train, tiny(), [1, 2], spec)):
+        assert [result.grad_norm for result in results] == pytest.approx(norms, rel=1e-4)
+        assert (results[0].loss_metrics["clip_fraction"] > 0) == (spec.epochs > 1)
+        moves = ({name: side[name].detach() - start[name] for name in start} for side in (weights, end))
+        reference.assert_same_tensors(*moves, tolerance=1e-3)
+
+
+def test_an_on_policy_step_makes_no_pass_for_old_logprobs(tiny):
+    trainer, passes = make_trainer(tiny()), []
+    trainer.engine._model.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    trainer.train(TrainRequest(step=1, lr=LR), batch_at(1))
+    assert passes == [True]
+
+
+def test_a_non_finite_gradient_changes_nothing_and_is_reported(tiny):
+    trainer, poisoned = make_trainer(tiny()), batch_at(1)
+    poisoned.tokens.advantage[3] = torch.inf
+    result = trainer.train(TrainRequest(step=1, lr=LR), poisoned)
+    assert (result.skipped, result.loss, result.grad_norm) == ("non_finite_gradient", None, None)
+    assert trainer.train(TrainRequest(step=1, lr=LR), batch_at(1)).skipped is None
+    reference.assert_same_tensors(whole(trainer.engine.parameters), train(tiny(), [1])[1], tolerance=1e-6)
+
+
+def test_with_everything_masked_the_update_is_skipped_and_reported(tiny):
+    trainer, batch = make_trainer(tiny()), batch_at(1)
+    before = whole(trainer.engine.parameters)
+    batch.tokens.loss_mask[:] = False
+    result = trainer.train(TrainRequest(step=1, lr=LR), batch)
+    assert (result.skipped, result.loss) == ("no_tokens", None)
+    reference.assert_same_tensors(whole(trainer.engine.parameters), before, tolerance=0)
+
+
+def test_dropped_tokens_are_not_in_the_divisor(tiny):
+    batch = random_batch(groups=1, size=5, completion=(1, 1))
+    batch.tokens.advantage[:] = -1
+    batch.tokens.loss_mask[3:] = False
+    assert make_trainer(tiny(), GrpoSpec()).train(TrainRequest(step=1, lr=LR), batch).loss == pytest.approx(1)
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_two(tiny, two_ranks, tmp_path):
+    _, weights, moments = train(tiny("qwen3"), [1, 2, 3, 4])
+    two_ranks.run(train, tiny("qwen3"), [1, 2], SPEC, None, tmp_path)
+    arguments = (tiny("qwen3"), [3, 4], SPEC, tmp_path)
+    for _, resumed_weights, resumed_moments in (train(*arguments), *two_ranks.run(train, *arguments)):
+        reference.assert_same_tensors(resumed_weights | resumed_moments, weights | moments, tolerance=1e-4)
+
+
+@pytest.mark.gpu
+def test_offloading_frees_the_moments_and_changes_no_result(tiny):
+    trainer = make_trainer(tiny())
+    for step in (1, 2):
+        trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))
+        before = torch.cuda.memory_allocated()
+        trainer.offload()
+        assert before - torch.cuda.memory_allocated() >= 8 * trainer.engine.shape.parameters
+    reference.assert_same_tensors(whole(trainer.engine.parameters), train(tiny(), [1, 2])[1], tolerance=1e-5)
+
+
+def test_a_large_export_is_split_into_files_that_transformers_loads(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "EXPORT_SHARD_BYTES", 100_000)
+    storage.write_safetensors(make_trainer(tiny("qwen3")).engine.weights(torch.float32), tmp_path)
+    (tmp_path / "config.json").write_bytes((tiny("qwen3") / "config.json").read_bytes())
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    expected = load_file(tiny("qwen3") / "model.safetensors")
+    reference.assert_same_tensors(reference.load(tmp_path).state_dict(), expected, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, [1] * 6),
+        ({"warmup_steps": 2}, [0.5, 1, 1, 1, 1, 1]),
+        ({"warmup_ratio": 0.4}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        ({"warmup_steps": 2, "schedule": "linear", "min_lr_ratio": 0.2}, [0.5, 1, 1, 0.8, 0.6, 0.4]),
+        ({"warmup_steps": 6, "schedule": "cosine"}, [step / 6 for step in range(1, 7)]),
+    ],
+)
+def test_learning_rates(settings, rates):
+    spec = OptimizerSpec(lr=1, **settings)
+    assert [learning_rate(spec, step, 6) for step in range(1, 7)] == pytest.approx(rates)
+
+
+def test_cosine_decay_matches_transformers():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=3e-4)
+    scheduler = transformers.get_scheduler(
+        "cosine_with_min_lr", optimizer, 0, 20, scheduler_specific_kwargs={"min_lr_rate": 0.1}
+    )
+    spec = OptimizerSpec(lr=3e-4, schedule="cosine", min_lr_ratio=0.1)
+    expected = [3e-4 * scheduler.lr_lambdas[0](index) for index in range(20)]
+    assert [learning_rate(spec, step, 20) for step in range(1, 21)] == pytest.approx(expected)

@@ -1,0 +1,76 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from protocol.messages import SyncLink, TensorSpec
+from workers.rendezvous import open_store
+from workers.sync.buckets import BucketPlan
+from workers.sync.transfer import SyncError, WeightReceiver, WeightSender
+
+CPU = torch.device("cpu")
+SHAPES = {"embedding": (50, 16), **{f"experts.{index}": (16, 9) for index in range(4)}, "norm": (7,)}
+
+
+def weights(version):
+    for index, (name, shape) in enumerate(SHAPES.items()):
+        yield name, torch.randn(shape, generator=torch.Generator().manual_seed(100 * version + index))
+
+
+@pytest.fixture(params=["gloo", "ipc"])
+def link(request, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    _store, address = open_store("127.0.0.1")
+    tensors = [TensorSpec(name=name, shape=shape) for name, shape in SHAPES.items()]
+    yield SyncLink(
+        address=address,
+        transport=request.param,
+        receivers=2,
+        tensors=tensors,
+        precision="float32",
+        bucket_bytes=1,
+        probe_ids=[1, 2],
+        timeout=20,
+    )
+
+
+def connect(link, threads):
+    receivers = [threads.submit(WeightReceiver, link, CPU, index, SHAPES) for index in range(link.receivers)]
+    return WeightSender(link, CPU, rank=0), [receiver.result() for receiver in receivers]
+
+
+def receive(receiver):
+    model = {name: torch.full(shape, torch.nan) for name, shape in SHAPES.items()}
+    for tensors in receiver.receive():
+        for name, tensor in tensors:
+            model[name].copy_(tensor)
+    return model
+
+
+def test_every_tensor_reaches_every_receiver_through_reused_buckets(link):
+    link = link.model_copy(update={"tensors": link.tensors[1:3] + link.tensors[:1] + link.tensors[3:]})
+    assert len(BucketPlan(link).sizes) == 3
+    with ThreadPoolExecutor() as threads:
+        sender, receivers = connect(link, threads)
+        for version in range(3):
+            expected = dict(weights(version))
+            received = [threads.submit(receive, receiver) for receiver in receivers]
+            sender.send((tensor.name, expected[tensor.name]) for tensor in link.tensors)
+            for model in received:
+                torch.testing.assert_close(model.result(), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [([*SHAPES][:-1], "has no place for norm"), ([*SHAPES, "experts.4"], "does not send experts.4")],
+)
+def test_an_unknown_or_missing_name_raises(link, wanted, message):
+    with pytest.raises(SyncError, match=message):
+        WeightReceiver(link, CPU, 0, wanted)
+
+
+def test_a_generator_that_skips_a_tensor_raises(link):
+    with ThreadPoolExecutor() as threads:
+        sender, _ = connect(link, threads)
+    with pytest.raises(SyncError, match=r"expected embedding \(50, 16\), got experts\.0"):
+        sender.send(list(weights(0))[1:])
