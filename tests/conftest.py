@@ -11,6 +11,7 @@ KERNEL_MODULES = [
     "triton.experimental.gluon",
     "workers.engine.attention_kernels",
     "workers.engine.softmax_kernels",
+    "workers.sync.checksum_kernel",
 ]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -22,7 +22,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 16.0, "original_max_position_embeddings": 32}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+}
 VARIANTS = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama-tied": {"model_type": "llama", "tie_word_embeddings": True},

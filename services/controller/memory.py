@@ -13,7 +13,7 @@ from services.controller.layout import Layout
 from services.plan import Plan
 
 GIB = 2**30
-_GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster.
+GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster.
 _GOOD_BUDGET = 8192  # Shorter rows are worth a sleep to avoid.
 _GOOD_CACHE_SHARE = 0.25  # of the card; likewise
 _CPU_CACHE = 2 * GIB
@@ -115,7 +115,7 @@ class Needs:
 def plan_memory(plan: Plan, layout: Layout, card_bytes: int | None) -> MemoryPlan:
     """`card_bytes` is None on the CPU."""
     job, needs = plan.job, Needs(plan, layout)
-    usual = max(_GPU_BUDGET if card_bytes else _CPU_BUDGET, plan.longest_trained)
+    usual = max(GPU_BUDGET if card_bytes else _CPU_BUDGET, plan.longest_trained)
     reference_budget = job.reference.token_budget or usual
     if card_bytes is None:
         cache = max(min(needs.full_cache, _CPU_CACHE), needs.least_cache)

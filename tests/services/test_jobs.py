@@ -76,7 +76,10 @@ class TestWithVllm:
             assert set(step["phase_seconds"]) == {"sample", "score", "train", "sync", "eval"}
 
     def test_the_export_holds_the_trained_weights_and_loads_in_a_new_process(self, run, tiny):
-        exported, state = load_file(run / "model/model.safetensors"), trainer_state(run / "checkpoints/step-000004")
+        exported, state = (
+            load_file(run / "model/model.safetensors"),
+            trainer_state(run / "checkpoints/step-000004"),
+        )
         for name, base in load_file(tiny("qwen3-tied") / "model.safetensors").items():
             assert torch.equal(exported[name], state[f"weight/{name}"])
             assert not torch.equal(exported[name], base)
@@ -120,7 +123,9 @@ class TestResume:
         for name in ("samples", "evals"):
             assert records(resumed, name) == records(straight, name)
         for key in ("step", "lr", "loss", "grad_norm", "kl"):
-            assert [m[key] for m in records(resumed, "metrics")] == [m[key] for m in records(straight, "metrics")]
+            assert [m[key] for m in records(resumed, "metrics")] == [
+                m[key] for m in records(straight, "metrics")
+            ]
         states = (trainer_state(run / "checkpoints/step-000004") for run in runs)
         torch.testing.assert_close(*states, atol=0, rtol=0)
 
@@ -144,7 +149,12 @@ class TestOverlap:
             psutil.Process(trainer["Pid"]).kill()
 
         folder = tmp_path_factory.mktemp("overlap")
-        settings = {"rows": 20, "steps": 10, "rollout": {"max_staleness": 2, "replicas": 2}, "placement": "separate"}
+        settings = {
+            "rows": 20,
+            "steps": 10,
+            "rollout": {"max_staleness": 2, "replicas": 2},
+            "placement": "separate",
+        }
         with pytest.raises(JobFailed, match="trainer rank 0 died in 'train'"):
             run_job(tiny_job(folder, tiny(), **settings), {3: send("checkpoint"), 5: kill_the_trainer})
         assert run_job(tiny_job(folder, tiny(), **settings, optimizer={"lr": 1e-3})).state == "succeeded"
@@ -161,7 +171,9 @@ class TestOverlap:
 
     def test_a_changed_learning_rate_is_applied_and_logged(self, run):
         assert [step["lr"] for step in records(run, "metrics")] == [3e-3] * 3 + [1e-3] * 7
-        assert any("optimizer.lr: 0.001 (it was 0.003)" in event["message"] for event in records(run, "events"))
+        assert any(
+            "optimizer.lr: 0.001 (it was 0.003)" in event["message"] for event in records(run, "events")
+        )
 
 
 def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, tiny):

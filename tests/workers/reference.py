@@ -26,9 +26,13 @@ def grpo_loss(model, batch, spec, old=None, mask=None, temperature=1.0):
     logprob, entropy = scores(model, batch, temperature)
     tokens = batch.tokens
     ratio = torch.exp(logprob - (logprob.detach() if old is None else old))
-    bounded = torch.where(tokens.advantage > 0, ratio.clamp(max=1 + spec.clip), ratio.clamp(min=1 - spec.clip))
+    bounded = torch.where(
+        tokens.advantage > 0, ratio.clamp(max=1 + spec.clip), ratio.clamp(min=1 - spec.clip)
+    )
     odds = torch.exp(tokens.reference_logprob - logprob)
-    losses = -bounded * tokens.advantage + spec.kl_coef * (odds - odds.log() - 1) - spec.entropy_coef * entropy
+    losses = (
+        -bounded * tokens.advantage + spec.kl_coef * (odds - odds.log() - 1) - spec.entropy_coef * entropy
+    )
     return losses[tokens.loss_mask if mask is None else mask].mean()
 
 

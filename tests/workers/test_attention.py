@@ -38,7 +38,8 @@ def each_sequence_alone(q, k, v, segments, scale):
 def compare(segments, kernels, device, heads, dim, dtype, tolerance):
     generator, length = torch.Generator().manual_seed(0), segments[-1].end
     *qkv, d_out = (
-        torch.randn(1, length, count, dim, generator=generator).to(device, dtype) for count in (*heads, *heads[::-1])
+        torch.randn(1, length, count, dim, generator=generator).to(device, dtype)
+        for count in (*heads, *heads[::-1])
     )
     q, k, v = (tensor.requires_grad_() for tensor in qkv)
 
@@ -53,7 +54,9 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance):
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
-@pytest.mark.parametrize(("row", "heads", "dim"), [("short", (6, 2), 24), ("edges", (2, 1), 16), ("long", (1, 1), 32)])
+@pytest.mark.parametrize(
+    ("row", "heads", "dim"), [("short", (6, 2), 24), ("edges", (2, 1), 16), ("long", (1, 1), 32)]
+)
 def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, heads, dim):
     compare(segments_of(ROWS[row]), kernels, device, heads, dim, torch.float32, 1e-5)
 

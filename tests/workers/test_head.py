@@ -93,7 +93,9 @@ def test_logits_hundreds_apart_neither_overflow_nor_lose_the_gradient(softmax, d
     assert logprob.min() < -200
     actual = run_loss(Head(softmax()), leaves, targets, lambda part, lp, _: (weights[part] * lp).sum())
     assert_close((actual.logprob, actual.entropy), (logprob, entropy), atol=1e-3, rtol=1e-5)
-    assert_same_tensors(gradients_of(actual.loss, leaves), gradients_of((weights * logprob).sum(), leaves), 1e-3)
+    assert_same_tensors(
+        gradients_of(actual.loss, leaves), gradients_of((weights * logprob).sum(), leaves), 1e-3
+    )
 
 
 @pytest.mark.gpu
@@ -103,7 +105,9 @@ def test_bfloat16_stays_near_float32(softmax, device):
     actual = run_loss(head, leaves, targets, lambda part, lp, _: (weights[part] * lp).sum())
     logprob, _ = plain_scores(leaves, targets, {})
     assert_close(actual.logprob, logprob, atol=0.05, rtol=0)
-    assert_same_tensors(gradients_of(actual.loss, leaves), gradients_of((weights * logprob).sum(), leaves), 0.03)
+    assert_same_tensors(
+        gradients_of(actual.loss, leaves), gradients_of((weights * logprob).sum(), leaves), 0.03
+    )
 
 
 def test_no_tokens_give_zero_gradients(softmax, device):

@@ -30,7 +30,9 @@ def test_every_trained_token_is_predicted_once_from_its_own_context(
     prompts = batch.prompt_ids.split(batch.prompt_lengths.tolist())
     expected = [
         (sample, prompts[group].tolist() + ids[:place], ids[place])
-        for sample, (group, ids) in enumerate(zip(batch.group_of_samples(), batch.completion_ids(), strict=True))
+        for sample, (group, ids) in enumerate(
+            zip(batch.group_of_samples(), batch.completion_ids(), strict=True)
+        )
         for place in range(len(ids))
     ]
     packer = Packer(batch, mask)
@@ -42,7 +44,8 @@ def test_every_trained_token_is_predicted_once_from_its_own_context(
         assert len(row.ids) % 8 == 0 < len(row.ids)
         assert len(row.ids) - row.padding <= budget
         for source, target, sample, index in zip(
-            *(field.tolist() for field in (row.sources, row.targets, row.samples, row.token_indices)), strict=True
+            *(field.tolist() for field in (row.sources, row.targets, row.samples, row.token_indices)),
+            strict=True,
         ):
             assert (sample, context(row, source), target) == expected[index]
             assert row.positions[source] == len(context(row, source)) - 1
@@ -60,7 +63,10 @@ def test_ranks_get_like_numbers_of_tokens():
 def test_a_group_too_large_for_a_row_repeats_its_prompt_once_per_part():
     batch = random_batch(groups=1, size=6, prompt=(10, 10), completion=(6, 6))
     (rows,) = Packer(batch, batch.tokens.loss_mask).plan(25, ranks=1)
-    assert [[(tree.samples, tree.size) for tree in row] for row in rows] == [[([0, 1, 2], 25)], [([3, 4, 5], 25)]]
+    assert [[(tree.samples, tree.size) for tree in row] for row in rows] == [
+        [([0, 1, 2], 25)],
+        [([3, 4, 5], 25)],
+    ]
 
 
 def test_a_sample_longer_than_the_budget_is_refused():

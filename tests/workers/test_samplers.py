@@ -143,7 +143,8 @@ def rig(request, run, tiny, two_ranks, device):
         rig = Rig(Replica(start_sampler(setup)), two_ranks, folder)
         stack.callback(lambda: run(rig.replica.sampler.close()))
         await asyncio.gather(
-            rig.on_trainer(_start_trainer, folder, link), rig.replica.join_sync(JoinSync(link=link, first_receiver=0))
+            rig.on_trainer(_start_trainer, folder, link),
+            rig.replica.join_sync(JoinSync(link=link, first_receiver=0)),
         )
         await rig.sync()
         return rig

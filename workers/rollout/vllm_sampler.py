@@ -17,6 +17,9 @@ from protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetu
 from workers.model_files import model_folder
 from workers.rollout.sampler import FinishedGroups
 
+# CUDA graphs for decoding, without vLLM's compiler.
+GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+PREFILL_TOKENS = 8192
 _SHARDS = TypeAdapter(list[ShardChecksum])
 
 
@@ -32,7 +35,7 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "distributed_executor_backend": "uni" if setup.tensor == 1 else "mp",
         "max_model_len": setup.max_length,
         "max_num_seqs": setup.max_sequences,
-        "max_num_batched_tokens": max(8192, setup.max_sequences),
+        "max_num_batched_tokens": max(PREFILL_TOKENS, setup.max_sequences),
         "kv_cache_memory_bytes": setup.cache_bytes,
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
         "enable_prefix_caching": True,
@@ -41,8 +44,7 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
     }
     if setup.device == "cpu":
         return common | {"enforce_eager": True}
-    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    return common | {"enable_sleep_mode": setup.can_sleep, "compilation_config": graphs}
+    return common | {"enable_sleep_mode": setup.can_sleep, "compilation_config": dict(GPU_GRAPHS)}
 
 
 def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:

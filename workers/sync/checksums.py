@@ -15,7 +15,6 @@ from protocol.messages import ShardChecksum
 
 Shard = tuple[str, torch.Tensor, tuple[int, int]]  # name, values, offset in the whole tensor
 _INTEGERS = {2: torch.int16, 4: torch.int32}
-_CHUNK_ELEMENTS = 2**24  # bounds a GPU's 64-bit temporary
 
 
 def checksum(tensor: torch.Tensor, offset: tuple[int, int] = (0, 0)) -> torch.Tensor:
@@ -23,15 +22,12 @@ def checksum(tensor: torch.Tensor, offset: tuple[int, int] = (0, 0)) -> torch.Te
     bits = tensor.detach().view(_INTEGERS[tensor.itemsize]).reshape(len(tensor), -1)
     row_keys = _keys(0, offset[0], bits.shape[0], bits.device)
     column_keys = _keys(1, offset[1], bits.shape[1], bits.device)
-    if not bits.is_cuda:  # einsum widens a buffer at a time, which stays in the cache.
-        sums = torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), column_keys.numpy()))
-    elif bits.numel() <= _CHUNK_ELEMENTS:
-        sums = (bits * column_keys).sum(1)
-    else:
-        sums = torch.cat(
-            [(rows * column_keys).sum(1) for rows in bits.split(_CHUNK_ELEMENTS // bits.shape[1])]
-        )
-    return (sums * row_keys).sum()
+    if bits.is_cuda:
+        from workers.sync.checksum_kernel import keyed_sum
+
+        return keyed_sum(bits, row_keys, column_keys)
+    # einsum widens a buffer at a time, which stays in the cache.
+    return (torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), column_keys.numpy())) * row_keys).sum()
 
 
 def read_back(checksums: Iterable[torch.Tensor]) -> list[int]:

@@ -1,0 +1,41 @@
+"""Steps of a Paceline job, without its last save: `python -m benchmarks.paceline_steps JOB`."""
+
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks.measuring import report
+from protocol.job_file import load_job
+from services.controller.job import run_plan
+from services.plan import make_plan
+from services.run.journal import Observer
+
+
+class Clock(Observer):
+    def __init__(self, steps):
+        self.steps, self._wanted = [], steps
+
+    def on_event(self, event):
+        print(event.message)
+
+    def on_metrics(self, metrics):
+        self.steps.append(
+            metrics.phase_seconds
+            | {
+                "step": metrics.step_seconds,
+                "tokens": metrics.tokens_sampled,
+                "trainer": metrics.trainer_seconds,
+            }
+            | {"mfu": metrics.mfu, "peak": metrics.peak_memory_gib, "gap": metrics.logprob_gap}
+        )
+        if len(self.steps) == self._wanted:
+            raise KeyboardInterrupt
+
+
+if __name__ == "__main__":
+    job = load_job(Path(sys.argv[1]), [f"output={tempfile.mkdtemp()}"])
+    clock = Clock(job.steps)
+    with suppress(KeyboardInterrupt):
+        run_plan(make_plan(job), clock)
+    report(clock.steps)

@@ -1,0 +1,124 @@
+"""Forward and backward over a whole workload, without the optimizer, beside the best method of the peers."""
+
+import gc
+
+import torch
+import torch.distributed as dist
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from benchmarks.attention import flash_varlen, packed_rows
+from benchmarks.head import trl_logprobs
+from benchmarks.measuring import measure, print_setting, print_table
+from benchmarks.workloads import WORKLOADS, prepared
+from protocol.algorithms import GrpoSpec
+from protocol.messages import EngineSetup, ModelSource, Rendezvous
+from services.controller.memory import GPU_BUDGET
+from workers.algorithms.grpo import GrpoLoss
+from workers.engine.engine import Engine
+from workers.rendezvous import join_process_group, open_store
+
+LOSS = GrpoLoss(GrpoSpec(), version=0)
+PEER_BUDGET = 16_384
+
+
+def paceline(folder, budget=GPU_BUDGET):
+    """Its time includes packing, and moving the batch to the GPU and the scores back."""
+    model = ModelSource(name=str(folder))
+    engine = Engine(
+        EngineSetup(
+            model=model,
+            device="cuda",
+            precision="bfloat16",
+            token_budget=budget,
+            compile=True,
+            kernels="triton",
+        ),
+        trainable=True,
+    )
+
+    def prepare(batch):
+        def work():
+            engine.backward(batch, LOSS)
+            norm = torch.nn.utils.get_total_norm([p.grad for p in engine.parameters.values()])
+            for parameter in engine.parameters.values():
+                parameter.grad = None
+            return norm.full_tensor().item()
+
+        return work
+
+    return prepare
+
+
+def peers(folder):
+    """transformers with Liger's layers, a prefix tree by varlen attention, and TRL's head.
+
+    Its weights and gradients are bfloat16, and its rows are packed and on the GPU before the clock starts.
+    """
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+    def attention(_module, q, k, v, _mask, attend, **_):
+        return attend(*(heads.transpose(1, 2) for heads in (q, k, v))), None
+
+    apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False)
+    AttentionInterface.register("prefix_tree", attention)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, attn_implementation="prefix_tree"
+    )
+    model.cuda().train()
+
+    def prepare(batch):
+        weights = -batch.tokens.advantage * batch.tokens.loss_weight
+        rows = [
+            (
+                flash_varlen(row.segments),
+                *(
+                    x.cuda()
+                    for x in (row.ids, row.positions, row.sources, row.targets, weights[row.token_indices])
+                ),
+            )
+            for row in packed_rows(batch, PEER_BUDGET)
+        ]
+
+        def work():
+            for attend, ids, positions, sources, targets, weight in rows:
+                hidden = model.model(ids[None], position_ids=positions[None], use_cache=False, attend=attend)[
+                    0
+                ]
+                (trl_logprobs(hidden[0, sources], model.lm_head.weight, targets) @ weight).backward()
+            norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+            model.zero_grad()
+            return norm.item()
+
+        return work
+
+    return prepare
+
+
+def run(contender, folder):
+    gc.collect()
+    prepare = contender(folder)
+    works = (prepare(workload.batch()) for workload in WORKLOADS)
+    return [(measure(work, 3), work()) for work in works]
+
+
+def main():
+    print_setting("triton", "torchtitan", "transformers", "trl", "liger-kernel")
+    _store, address = open_store("127.0.0.1")
+    join_process_group(Rendezvous(address=address, device="cuda", rank=0, ranks=1, timeout=600))
+    folder = prepared(WORKLOADS[0]) / "model"
+    theirs, ours = run(peers, folder), run(paceline, folder)
+    rows = [
+        [
+            workload.name,
+            *(f"{cost.seconds:.3f} s, {cost.peak_gib:.1f} GiB" for cost in (our, their)),
+            f"{their.seconds / our.seconds:.2f}",
+            f"{our_norm:.4g}, {their_norm:.4g}",
+        ]
+        for workload, (our, our_norm), (their, their_norm) in zip(WORKLOADS, ours, theirs, strict=True)
+    ]
+    print_table(["Workload", "Paceline", "Peers", "Ratio", "Gradient norms"], rows)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

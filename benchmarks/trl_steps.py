@@ -1,0 +1,97 @@
+"""Steps of TRL's GRPOTrainer on a Paceline job: `python -m benchmarks.trl_steps JOB GRPO_CONFIG_AS_JSON`."""
+
+import functools
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.measuring import report
+from protocol.job_file import load_job
+from protocol.messages import RewardRequest, Row
+from services.data.rows import read_rows
+from workers.rewards.scorer import Scorer
+
+
+class Clock(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_step_begin(self, *_, **__):
+        self.steps.append({"started": time.perf_counter(), "sample": 0.0})
+
+    def on_step_end(self, *_, **__):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.steps[-1]["step"] = time.perf_counter() - self.steps[-1].pop("started")
+
+    def as_sampling(self, generate):
+        def timed(*args, **kwargs):
+            started = time.perf_counter()
+            result = generate(*args, **kwargs)
+            self.steps[-1]["sample"] += time.perf_counter() - started
+            return result
+
+        return timed
+
+
+def main(job, settings):
+    clock, scorer = Clock(), Scorer(job.reward)
+
+    def reward(prompts, completions, completion_ids, answer, **_):
+        clock.steps[-1]["tokens"] = sum(map(len, completion_ids))
+        requests = (
+            RewardRequest(
+                row=Row(prompt=prompt, answer=right),
+                completions=[text],
+                completion_ids=[ids],
+                truncated=[False],
+            )
+            for prompt, text, ids, right in zip(prompts, completions, completion_ids, answer, strict=True)
+        )
+        return [scorer.score(request)[0].total for request in requests]
+
+    if settings.get("use_vllm"):
+        from trl.generation import vllm_generation
+
+        from workers.rollout.vllm_sampler import GPU_GRAPHS, PREFILL_TOKENS
+
+        plain = vllm_generation.LLM
+        tuned = {"compilation_config": GPU_GRAPHS, "max_num_batched_tokens": PREFILL_TOKENS}
+        vllm_generation.LLM = functools.wraps(plain)(lambda **given: plain(**given | tuned))
+    samples = job.prompts_per_step * job.algorithm.group_size
+    config = GRPOConfig(
+        output_dir=tempfile.mkdtemp(),
+        max_steps=job.steps,
+        num_generations=job.algorithm.group_size,
+        gradient_accumulation_steps=samples // settings["per_device_train_batch_size"],
+        max_completion_length=job.rollout.max_new_tokens,
+        beta=job.algorithm.kl_coef,
+        learning_rate=job.optimizer.lr,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        **settings,
+    )
+    rows = Dataset.from_list(
+        [{"prompt": row.prompt, "answer": row.answer} for _, row in read_rows(job.data.train)]
+    )
+    trainer = GRPOTrainer(job.model, reward, config, train_dataset=rows, callbacks=[clock])
+    if config.use_vllm:
+        trainer.vllm_generation.generate = clock.as_sampling(trainer.vllm_generation.generate)
+    else:
+        trainer.model.generate = clock.as_sampling(trainer.model.generate)
+    trainer.train()
+    report(clock.steps)
+
+
+if __name__ == "__main__":
+    main(load_job(Path(sys.argv[1])), json.loads(sys.argv[2]))

@@ -1,0 +1,47 @@
+"""A job's requests on bare vLLM, in the engine settings that Paceline uses."""
+
+import sys
+import time
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+from benchmarks.measuring import report
+from protocol.job_file import load_job
+from services.controller.layout import make_layout
+from services.controller.memory import plan_memory
+from services.controller.roles import sampler_setup
+from services.data.order import draws
+from services.plan import make_plan
+from workers.hardware import inspect_gpus, visible_gpus
+from workers.rollout.vllm_sampler import engine_arguments
+
+
+def main(job):
+    plan, gpus = make_plan(job), visible_gpus()[:1]
+    layout = make_layout(job, len(gpus))
+    setup = sampler_setup(
+        plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)
+    )
+    engine = LLM(**engine_arguments(setup) | {"model": job.model, "load_format": "auto"})
+    settings = {"max_tokens": job.rollout.max_new_tokens, "stop_token_ids": setup.stop_ids}
+    steps, rows, count = [], plan.train.prompts, job.prompts_per_step
+    for step in range(job.steps):
+        drawn = draws(job.seed, len(rows), step * count, count, job.algorithm.group_size)
+        prompts = [{"prompt_token_ids": rows[draw.row].ids.tolist()} for draw in drawn for _ in draw.seeds]
+        parameters = [
+            SamplingParams(seed=seed, logprobs=0, flat_logprobs=True, detokenize=False, **settings)
+            for draw in drawn
+            for seed in draw.seeds
+        ]
+        started = time.perf_counter()
+        outputs = engine.generate(prompts, parameters, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        steps.append(
+            {"sample": seconds, "tokens": sum(len(output.outputs[0].token_ids) for output in outputs)}
+        )
+    report(steps)
+
+
+if __name__ == "__main__":
+    main(load_job(Path(sys.argv[1])))
