@@ -16,7 +16,7 @@ import triton.language as tl
 from workers.engine.packing import Segment
 
 TILE = 128
-Array = Any  # a Triton pointer, tensor or scalar
+Array = tl.tensor  # a pointer, a block or a scalar
 
 
 class Launch(NamedTuple):
@@ -158,7 +158,7 @@ def _forward_kernel(
     Out: Array,
     Lse: Array,
     Tiles: Array,
-    length: int,
+    length: Array,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -204,7 +204,7 @@ def _query_gradient_kernel(
     Delta: Array,
     Lse: Array,
     Tiles: Array,
-    length: int,
+    length: Array,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -248,7 +248,7 @@ def _key_gradient_kernel(
     Delta: Array,
     Lse: Array,
     Tiles: Array,
-    length: int,
+    length: Array,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from workers.engine.softmax import Softmax, Statistics
 
-Array = Any  # a Triton pointer, tensor or scalar
+Array = tl.tensor  # a pointer, a block or a scalar
 BLOCK, WARPS = 4096, 8
 # How far a logit may exceed the shift before the row is rescaled. e**30 and its inverse leave ample range.
 HEADROOM = tl.constexpr(30.0)
@@ -51,11 +51,12 @@ def _statistics_kernel(
     lanes = tl.arange(0, BLOCK)
     others = tl.zeros([BLOCK], tl.float32)  # Without the target, so that 1 - p keeps its digits.
     moment = tl.zeros([BLOCK], tl.float32)
+    upcoming = tl.load(row + lanes, mask=lanes < WIDTH, other=0.0)
     for first in range(0, WIDTH, BLOCK):
         exists = first + lanes < WIDTH
-        inputs, slope = _transform(
-            tl.load(row + first + lanes, mask=exists, other=0.0), SCALE, CAP, TEMPERATURE
-        )
+        inputs, slope = _transform(upcoming, SCALE, CAP, TEMPERATURE)
+        # Asked for a step early: the reduction below would otherwise leave memory idle.
+        upcoming = tl.load(row + first + BLOCK + lanes, mask=first + BLOCK + lanes < WIDTH, other=0.0)
         shifted = tl.where(exists, inputs - shift, -1e30)
         excess = tl.max(shifted)
         if excess > HEADROOM:

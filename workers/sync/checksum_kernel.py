@@ -1,12 +1,11 @@
 """The checksum in one Triton launch, with no 64-bit copy of the tensor."""
 
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-Array = Any  # a Triton pointer, tensor or scalar
+Array = tl.tensor  # a pointer, a block or a scalar
 _ROWS, _COLUMNS = 16, 256
 
 
@@ -16,8 +15,8 @@ def _kernel(
     RowKeys: Array,
     ColumnKeys: Array,
     Total: Array,
-    height: int,
-    width: int,
+    height: Array,
+    width: Array,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
