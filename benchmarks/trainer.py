@@ -42,7 +42,7 @@ def paceline(folder, budget=GPU_BUDGET):
             norm = torch.nn.utils.get_total_norm([p.grad for p in engine.parameters.values()])
             for parameter in engine.parameters.values():
                 parameter.grad = None
-            return norm.full_tensor().item()
+            return norm.item()
 
         return work
 

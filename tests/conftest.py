@@ -10,6 +10,7 @@ from workers.hardware import visible_gpus
 KERNEL_MODULES = [
     "triton.experimental.gluon",
     "workers.engine.attention_kernels",
+    "workers.engine.rotary_kernels",
     "workers.engine.softmax_kernels",
     "workers.sync.checksum_kernel",
 ]

@@ -6,6 +6,6 @@ reward: numeric
 algorithm: {name: grpo, group_size: 8, kl_coef: 0.02}
 steps: 40
 prompts_per_step: 4
-optimizer: {lr: 1e-5}
+optimizer: {lr: 2e-5}
 rollout: {max_new_tokens: 4}
 eval: {every: 20}

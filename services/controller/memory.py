@@ -39,7 +39,8 @@ class MemoryPlan:
             "; the sampler sleeps during training" * self.sleep
             + "; the optimizer is offloaded" * self.offload
         )
-        return f"{self.trainer_budget:,} tokens per micro-batch, {self.cache_bytes / GIB:.2f} GiB of cache{turns}"
+        cache = f"{self.cache_bytes / GIB:.2f} GiB of cache"
+        return f"{self.trainer_budget:,} tokens per micro-batch, {cache}{turns}"
 
 
 class Needs:
@@ -49,7 +50,7 @@ class Needs:
         self._job, self._shape = job, shape = plan.job, plan.model.shape
         self._value = value = 4 if layout.precision == "float32" else 2
         self._table = shape.vocabulary * shape.hidden
-        self._buckets = 2 * max(job.sync.bucket_mib * 2**20, self._table * value)
+        self._buckets = 3 * max(job.sync.bucket_mib * 2**20, self._table * value)
         rollout = job.rollout
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
         samples = groups * job.algorithm.group_size
@@ -101,15 +102,20 @@ class Needs:
 
     @property
     def _block_activations(self) -> int:
-        """What one block keeps of one token for the backward pass."""
+        """All that one block makes of one token."""
         shape = self._shape
         attention = 3 * (shape.heads + shape.kv_heads) * shape.head_dim
         return self._value * (4 * shape.hidden + attention + 3 * shape.feed_forward)
 
     @property
     def _trainer_token(self) -> float:
-        uncompiled = 1.3 if self._job.trainer.compile is False else 1
-        return (self._shape.layers + 2) * self._block_activations * uncompiled
+        shape, trainer = self._shape, self._job.trainer
+        if trainer.compile is False or trainer.kernels == "torch":
+            return (shape.layers + 2) * self._block_activations * 1.3
+        # A compiled block keeps its input, and the results of matrix products and attention.
+        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+        kept = self._value * (2 * shape.hidden + attention + 2 * shape.feed_forward)
+        return shape.layers * kept + 2 * self._block_activations
 
 
 def plan_memory(plan: Plan, layout: Layout, card_bytes: int | None) -> MemoryPlan:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from protocol.messages import WeightProof
-from workers.sync.checksum_kernel import keyed_sum
+from workers.sync.checksum_kernel import keyed_sums
 from workers.sync.checksums import mismatches, shard_checksums
 from workers.sync.proof import check_proof
 from workers.sync.transfer import SyncError
@@ -42,13 +42,19 @@ def test_shards_add_up_only_in_their_right_places(device, dtype, axis):
     assert mismatches(expected, shard_checksums([("w", second, (0, 0)), ("w", first, offset)])) == ["w"]
 
 
-@pytest.mark.parametrize("shape", [(37, 300), (5, 1)])
-def test_the_kernel_wraps_around_like_exact_arithmetic(device, shape):
-    generator = torch.Generator().manual_seed(0)
-    bits = matrix(shape).view(torch.int16)
-    rows, columns = (torch.randint(-(2**62), 2**62, (size,), generator=generator) for size in shape)
-    exact = rows.numpy().astype(object) @ bits.numpy().astype(object) @ columns.numpy().astype(object)
-    assert keyed_sum(bits.to(device), rows.to(device), columns.to(device)).item() % 2**64 == exact % 2**64
+def test_the_kernel_wraps_around_like_exact_arithmetic(device):
+    keys = torch.randint(-(2**62), 2**62, (2, 400), generator=torch.Generator().manual_seed(0))
+    blocks = [(matrix((37, 300)), (3, 50)), (matrix((5, 1), torch.float32), (0, 0)), (matrix(), (9, 0))]
+
+    def exact(values, offset):
+        bits = values.view({2: torch.int16, 4: torch.int32}[values.itemsize]).numpy().astype(object)
+        rows, columns = (
+            keys[axis, offset[axis] :][: bits.shape[axis]].numpy().astype(object) for axis in (0, 1)
+        )
+        return rows @ bits @ columns % 2**64
+
+    sums = keyed_sums([(values.to(device), offset) for values, offset in blocks], keys.to(device))
+    assert [value % 2**64 for value in sums] == [exact(*block) for block in blocks]
 
 
 def test_every_copy_of_a_replicated_tensor_must_agree():

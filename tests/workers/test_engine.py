@@ -167,11 +167,12 @@ def test_masked_tokens_inside_a_completion_are_context_only(tiny):
 
 
 @pytest.mark.parametrize("budget", [40, 512])
-def test_bfloat16_compute_gives_float32_gradients_near_the_reference(tiny, budget):
+def test_bfloat16_compute_gives_float32_gradients_near_the_reference(tiny, two_ranks, budget):
     folder, batch = tiny("qwen3-tied"), random_batch(groups=6)
-    _, actual = backward(folder, batch, GrpoLoss(SPEC, 0), {"precision": "bfloat16", "token_budget": budget})
-    assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
-    reference.assert_same_tensors(actual, expected_backward(folder, batch)[1], tolerance=0.1)
+    arguments = (folder, batch, GrpoLoss(SPEC, 0), {"precision": "bfloat16", "token_budget": budget})
+    for _, actual in (backward(*arguments), *two_ranks.run(backward, *arguments)):
+        assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
+        reference.assert_same_tensors(actual, expected_backward(folder, batch)[1], tolerance=0.1)
 
 
 def test_a_shared_prompt_is_counted_and_computed_once(tiny):

@@ -1,5 +1,8 @@
 """Shared prompts, the Triton kernels and torch.compile together, against none of them."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -83,3 +86,9 @@ def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(outputs) > 2
+
+
+def test_every_kernel_compiles_for_real_cards(pytestconfig):
+    command = [sys.executable, "-m", "tests.workers.build_kernels"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

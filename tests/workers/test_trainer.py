@@ -71,6 +71,17 @@ def test_updates_match_plain_adamw_on_transformers(tiny, two_ranks, spec):
         reference.assert_same_tensors(*moves, tolerance=1e-3)
 
 
+def test_updates_below_bfloat16s_resolution_add_up_and_reach_the_forward_pass(tiny):
+    trainer, name = make_trainer(tiny(), precision="bfloat16"), "model.norm.weight"
+    before, scores = whole(trainer.engine.parameters)[name], trainer.engine.score(batch_at(1))
+    trainer.train(TrainRequest(step=1, lr=1e-5), batch_at(1))
+    assert 0 < (whole(trainer.engine.parameters)[name] - before).abs().max() < 2e-5
+    trainer.train(TrainRequest(step=2, lr=0.1), batch_at(2))
+    assert (trainer.engine.score(batch_at(1)).logprob - scores.logprob).abs().mean() > 0.1
+    masters = {name: weight.bfloat16() for name, weight in whole(trainer.engine.parameters).items()}
+    reference.assert_same_tensors(dict(trainer.engine.weights(torch.bfloat16)), masters, tolerance=0)
+
+
 def test_an_on_policy_step_makes_no_pass_for_old_logprobs(tiny):
     trainer, passes = make_trainer(tiny()), []
     trainer.engine._model.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))

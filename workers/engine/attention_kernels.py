@@ -5,6 +5,7 @@ mask. The backward pass is two kernels without atomics, which makes it determini
 Shapes: q [1, L, HEADS, DIM]; k, v [1, L, KV_HEADS, DIM]; lse, delta [HEADS, L], with lse in base 2.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ import torch
 import triton
 import triton.language as tl
 
+from workers.engine.custom_ops import operator
 from workers.engine.packing import Segment
 
-TILE = 128
+TILE = 64
 Array = tl.tensor  # a pointer, a block or a scalar
 
 
@@ -32,7 +34,8 @@ class Launches(NamedTuple):
     keys: Launch
 
 
-HOPPER = Launches(Launch(128, 64, 8, 3), Launch(128, 64, 8, 3), Launch(128, 64, 8, 3))
+# The fastest of 25 settings on an H200. Small programs win: two share a multiprocessor and fill each other's gaps.
+HOPPER = Launches(Launch(64, 64, 4, 3), Launch(64, 32, 4, 3), Launch(64, 32, 4, 3))
 # These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
 PORTABLE = Launches(Launch(64, 32, 4, 2), Launch(64, 32, 4, 2), Launch(64, 32, 4, 2))
 WIDE = Launches(Launch(32, 16, 4, 1), Launch(32, 16, 4, 1), Launch(32, 16, 4, 1))
@@ -286,12 +289,13 @@ def _key_gradient_kernel(
     _store(dV, d_v, start, end, kv_head, KV_HEADS, DIM)
 
 
-def _launches(q: torch.Tensor) -> Launches:
-    if not q.is_cuda:
+@functools.cache
+def _launches(device: torch.device, dim: int, itemsize: int) -> Launches:
+    if device.type != "cuda":
         return HOPPER  # Triton's interpreter, which then checks the tiling that matters most
-    if q.shape[-1] * q.itemsize > 256:
+    if dim * itemsize > 256:
         return WIDE
-    return HOPPER if q.itemsize == 2 and torch.cuda.get_device_capability(q.device)[0] == 9 else PORTABLE
+    return HOPPER if itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9 else PORTABLE
 
 
 def _run(
@@ -313,18 +317,19 @@ def _empty_gradients(
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-@torch.library.custom_op("paceline::tree_attention", mutates_args=())
+@operator(_empty_outputs)
 def tree_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     out, lse = _empty_outputs(q)
-    _run(_forward_kernel, _launches(q).forward, q.shape[2], table[0], scale, q, k, v, out, lse)
+    launch = _launches(q.device, q.shape[3], q.itemsize).forward
+    _run(_forward_kernel, launch, q.shape[2], table[0], scale, q, k, v, out, lse)
     return out, lse
 
 
-@torch.library.custom_op("paceline::tree_attention_backward", mutates_args=())
-def _tree_attention_backward(
+@operator(_empty_gradients)
+def tree_attention_backward(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -336,25 +341,10 @@ def _tree_attention_backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     q, k, v, d_out = q.contiguous(), k.contiguous(), v.contiguous(), d_out.contiguous()
     d_q, d_k, d_v = _empty_gradients(q, k, v)
-    delta, launches = torch.empty_like(lse), _launches(q)
-    _run(
-        _query_gradient_kernel,
-        launches.queries,
-        q.shape[2],
-        table[0],
-        scale,
-        q,
-        k,
-        v,
-        out,
-        d_out,
-        d_q,
-        delta,
-        lse,
-    )
-    _run(
-        _key_gradient_kernel, launches.keys, k.shape[2], table[1], scale, q, k, v, d_out, d_k, d_v, delta, lse
-    )
+    delta, launches = torch.empty_like(lse), _launches(q.device, q.shape[3], q.itemsize)
+    for_queries, for_keys = (q, k, v, out, d_out, d_q, delta, lse), (q, k, v, d_out, d_k, d_v, delta, lse)
+    _run(_query_gradient_kernel, launches.queries, q.shape[2], table[0], scale, *for_queries)
+    _run(_key_gradient_kernel, launches.keys, k.shape[2], table[1], scale, *for_keys)
     return d_q, d_k, d_v
 
 
@@ -365,9 +355,7 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _backward(ctx: Any, d_out: torch.Tensor, _: torch.Tensor) -> tuple:
-    return *_tree_attention_backward(*ctx.saved_tensors, d_out, ctx.scale), None, None
+    return *tree_attention_backward(*ctx.saved_tensors, d_out, ctx.scale), None, None
 
 
-tree_attention.register_fake(_empty_outputs)
-_tree_attention_backward.register_fake(_empty_gradients)
-tree_attention.register_autograd(_backward, setup_context=_remember)
+torch.library.register_autograd(tree_attention, _backward, setup_context=_remember)

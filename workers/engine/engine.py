@@ -20,8 +20,10 @@ from workers.engine.attention import Layout, tree_masks
 from workers.engine.compiling import compile_block
 from workers.engine.head import Head
 from workers.engine.loss import Loss
-from workers.engine.model import Readout, Result, Rotations, build_model, hugging_face_name
+from workers.engine.master_weights import MasterWeights
+from workers.engine.model import Readout, Result, build_model, hugging_face_name
 from workers.engine.packing import Packer, Row
+from workers.engine.rotary import Rotations
 from workers.engine.sharding import shard
 from workers.engine.softmax import Softmax
 from workers.engine.storage import load_pretrained
@@ -64,11 +66,16 @@ class Engine:
         self.shape = ModelShape.of(config)
         self._rotations = Rotations(config, self.device)
         self._head = Head(self._softmax())
-        self._model = self._build(torch.float32 if trainable else self.dtype).requires_grad_(trainable)
+        # Over several ranks, FSDP casts the master weights as it gathers them.
+        stores_masters = trainable and setup.parallel.ranks > 1
+        self._model = self._build(torch.float32 if stores_masters else self.dtype).requires_grad_(trainable)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
         named = {hugging_face_name(name): parameter for name, parameter in self._model.named_parameters()}
-        # The sharded master weights by Hugging Face name; a tied head is its embedding.
-        self.parameters = {name: named[name] for name in self.shape.tensors()}
+        own = {name: named[name] for name in self.shape.tensors()}  # A tied head is its embedding.
+        needs_masters = trainable and not stores_masters and self.dtype != torch.float32
+        self._masters = MasterWeights(own) if needs_masters else None
+        # What is trained and saved, by Hugging Face name.
+        self.parameters = self._masters.parameters if self._masters else own
         load_pretrained(self.parameters, folder)
 
     @torch.no_grad()
@@ -78,6 +85,7 @@ class Engine:
         """Log-probs and entropy of the tokens in `mask`, which defaults to the loss mask."""
         head = self._head if temperature is None else Head(self._softmax(temperature))
         micro_batches = self._micro_batches(batch, batch.tokens.loss_mask if mask is None else mask)
+        self._refresh()
         outputs = [
             torch.stack(self._forward(micro, lambda *inputs, m=micro: head.scores(*inputs, m.targets))[:2])
             for micro in micro_batches
@@ -99,12 +107,10 @@ class Engine:
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole tensor in turn, under its Hugging Face name. All ranks must iterate together."""
-        for name, parameter in self.parameters.items():
-            tensor = parameter.detach()
-            if isinstance(tensor, DTensor) and self.setup.parallel.ranks > 1:
-                yield name, tensor.to(dtype).full_tensor()
-            else:
-                yield name, (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).to(dtype)
+        source = self._masters.refresh() if self._masters and dtype == self.dtype else self.parameters
+        for name, parameter in source.items():
+            tensor = parameter.detach().to(dtype)
+            yield name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def _softmax(self, temperature: float | None = None) -> Softmax:
         if self.setup.kernels == "torch":
@@ -114,12 +120,12 @@ class Engine:
         return TritonSoftmax(temperature or self.setup.temperature)
 
     def _build(self, storage_dtype: torch.dtype) -> torch.nn.Module:
-        model = build_model(self.shape).to(storage_dtype)
+        triton = self.setup.kernels == "triton"
+        model = build_model(self.shape, triton=triton).to(storage_dtype)
         if self.setup.compile:
             for block in model.layers.values():
-                compile_block(block, self.setup.token_budget)
-        # With nothing to shard and nothing to cast, FSDP would only copy.
-        if self.setup.parallel.ranks > 1 or storage_dtype != self.dtype:
+                compile_block(block, self.setup.token_budget, triton=triton)
+        if self.setup.parallel.ranks > 1:
             shard(model, self.setup.parallel, self.setup.device, self.dtype)
         model.to_empty(device=self.device)
         if self.shape.tied:
@@ -162,13 +168,12 @@ class Engine:
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The micro-batch loop. Nothing in it reads a value back from the device."""
         total, outputs = torch.zeros((), device=self.device), []
+        self._refresh()
         for micro in micro_batches:
-            if self._fsdp_units and self.setup.parallel.fsdp == 1:
-                # Unsharded anyway, so cast the weights once and hand the gradients over once.
-                self._model.set_requires_gradient_sync(micro is micro_batches[-1])
-                self._model.set_reshard_after_backward(micro is micro_batches[-1])
             value, *scores = self._forward(micro, self._loss_readout(micro, loss))
             value.backward()
+            if self._masters:
+                self._masters.collect_gradients()
             total += value.detach()
             outputs.append(torch.stack(scores).detach())
         return total, outputs
@@ -205,6 +210,10 @@ class Engine:
         if self.setup.parallel.ranks > 1:
             dist.all_reduce(values)
         return values
+
+    def _refresh(self) -> None:
+        if self._masters:
+            self._masters.refresh()
 
     def _reshard(self) -> None:
         # FSDP keeps some gathered weights for a backward pass; they would go stale at the next update.

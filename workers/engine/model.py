@@ -6,7 +6,7 @@ which would need permuted weights on every load and sync, and which torch.compil
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torchtitan.models.common.attention import GQAttention, QKVLinear
@@ -15,9 +15,9 @@ from torchtitan.models.common.feed_forward import FeedForward
 from torchtitan.models.common.linear import Linear
 from torchtitan.models.common.nn_modules import RMSNorm
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
-from torchtitan.protocols.module import Module
 
 from workers.engine.attention import Layout, PackedAttention
+from workers.engine.rotary import Rotary
 from workers.model_shape import ModelShape
 
 Result = TypeVar("Result")
@@ -41,49 +41,10 @@ _HUGGING_FACE_NAMES = {
 
 
 def hugging_face_name(name: str) -> str:
-    parts = [_HUGGING_FACE_NAMES.get(part, part) for part in name.split(".") if part != "qkv_linear"]
+    parts = [
+        _HUGGING_FACE_NAMES.get(part, part) for part in name.split(".") if part not in ("qkv_linear", "rope")
+    ]
     return ".".join(parts if parts[0] == "lm_head" else ["model", *parts])
-
-
-class Rotations:
-    """Rotary angles from transformers' own frequencies, so that every kind of scaling agrees with it."""
-
-    def __init__(self, config: Any, device: torch.device) -> None:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        rope, dim = config.rope_parameters, config.head_dim
-        if rope["rope_type"] == "default":
-            frequencies, self._gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
-        else:
-            frequencies, self._gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-        self._frequencies = frequencies.to(device)
-
-    def __call__(self, positions: torch.Tensor) -> torch.Tensor:
-        """[L] -> cosines and sines [1, L, 2, head_dim / 2], made once for all layers."""
-        angles = positions[:, None].float() * self._frequencies
-        return torch.stack([angles.cos(), angles.sin()], dim=1)[None] * self._gain
-
-
-class Rotary(Module):
-    """Takes the row's `Rotations` where torchtitan passes positions."""
-
-    @dataclass(kw_only=True, slots=True)
-    class Config(Module.Config):
-        pass
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-
-    def forward(self, q: torch.Tensor, k: torch.Tensor, rotations: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        cos, sin = rotations[:, :, None, :1], rotations[:, :, None, 1:]
-        signs = torch.arange(-1, 2, 2, device=q.device)[:, None]
-
-        def rotate(heads: torch.Tensor) -> torch.Tensor:
-            # A flip, unlike slicing and joining, compiles to one plain kernel in both directions.
-            halves = heads.float().unflatten(-1, (2, -1))
-            return (halves * cos + halves.flip(-2) * (sin * signs)).flatten(-2).to(heads.dtype)
-
-        return rotate(q), rotate(k)
 
 
 class ReadoutLinear(Linear):
@@ -112,8 +73,10 @@ class PackedDecoder(Qwen3Model):
         return self.lm_head(hidden.index_select(0, sources), readout)
 
 
-def build_model(shape: ModelShape) -> PackedDecoder:
+def build_model(shape: ModelShape, *, triton: bool) -> PackedDecoder:
     """On the meta device: no memory is taken before the model is sharded."""
+    if triton:
+        from workers.engine import attention_kernels, rotary_kernels  # noqa: F401 - They register operators.
 
     def linear(inputs: int, outputs: int, bias: bool) -> Linear.Config:
         return Linear.Config(in_features=inputs, out_features=outputs, bias=bias)
@@ -135,8 +98,7 @@ def build_model(shape: ModelShape) -> PackedDecoder:
                     wq=linear(shape.hidden, queries, shape.attention_bias),
                     wkv=linear(shape.hidden, keys, shape.attention_bias),
                 ),
-                qk_norm=norm(shape.head_dim) if shape.qk_norm else None,
-                rope=Rotary.Config(),
+                rope=Rotary.Config(norm=norm(shape.head_dim) if shape.qk_norm else None, triton=triton),
                 inner_attention=PackedAttention.Config(),
                 wo=linear(queries, shape.hidden, shape.attention_bias),
             ),

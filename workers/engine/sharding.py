@@ -31,7 +31,7 @@ def shard(model: torch.nn.Module, parallel: ParallelSpec, device: Device, comput
         param_dtype=compute_dtype,
         reduce_dtype=torch.float32,
         pp_enabled=False,
-        reshard_after_forward_policy="never" if parallel.fsdp == 1 else "default",
+        reshard_after_forward_policy="default",
     )
     for module in model.modules():
         if isinstance(module, FSDPModule):

@@ -9,7 +9,7 @@ import triton.language as tl
 from workers.engine.softmax import Softmax, Statistics
 
 Array = tl.tensor  # a pointer, a block or a scalar
-BLOCK, WARPS = 4096, 8
+BLOCK, WARPS = 2048, 8
 # How far a logit may exceed the shift before the row is rescaled. e**30 and its inverse leave ample range.
 HEADROOM = tl.constexpr(30.0)
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -124,9 +125,7 @@ class VllmSampler:
         return group.key, Batch.of_group(group.prompt_ids, completions)
 
     async def _generate(self, ids: list[int], parameters: SamplingParams, priority: int = 0) -> Any:
-        outputs = self.engine.generate(
-            {"prompt_token_ids": ids}, parameters, uuid.uuid4().hex, priority=priority
-        )
+        outputs = self.engine.generate(tokens_input(ids), parameters, uuid.uuid4().hex, priority=priority)
         return [output async for output in outputs][-1]
 
     def _completion(self, output: Any) -> Completion:

@@ -1,38 +1,53 @@
-"""The checksum in one Triton launch, with no 64-bit copy of the tensor."""
+"""The checksums of many tensors in one Triton launch. A launch each would take longer than the sync itself."""
 
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
 Array = tl.tensor  # a pointer, a block or a scalar
-_ROWS, _COLUMNS = 16, 256
+_ROWS, _COLUMNS = 8, 256
+_PROGRAMS = {"cuda": 512, "cpu": 2}  # per tensor
 
 
-@triton.jit(do_not_specialize=["height"])
-def _kernel(
-    Bits: Array,
-    RowKeys: Array,
-    ColumnKeys: Array,
-    Total: Array,
-    height: Array,
-    width: Array,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+@triton.jit
+def _checksums_kernel(
+    Table: Array, RowKeys: Array, ColumnKeys: Array, Totals: Array, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros([ROWS, COLUMNS], tl.int64)
-    for first in range(0, width, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)
-        exists = (rows < height)[:, None] & (columns < width)[None, :]
-        bits = tl.load(Bits + rows[:, None] * width + columns[None, :], mask=exists, other=0)
-        sums += bits.to(tl.int64) * tl.load(ColumnKeys + columns, mask=columns < width, other=0)[None, :]
-    tl.atomic_add(Total, tl.sum(tl.sum(sums, 1) * tl.load(RowKeys + rows, mask=rows < height, other=0)))
-
-
-def keyed_sum(bits: torch.Tensor, row_keys: torch.Tensor, column_keys: torch.Tensor) -> torch.Tensor:
-    total = row_keys.new_zeros(())
-    _kernel[(triton.cdiv(len(bits), _ROWS),)](
-        bits.contiguous(), row_keys, column_keys, total, *bits.shape, _ROWS, _COLUMNS
+    entry = Table + tl.program_id(1) * 6
+    address, itemsize, height, width = (
+        tl.load(entry),
+        tl.load(entry + 1),
+        tl.load(entry + 2),
+        tl.load(entry + 3),
     )
-    return total
+    row_keys, column_keys = RowKeys + tl.load(entry + 4), ColumnKeys + tl.load(entry + 5)
+    total = tl.zeros([ROWS], tl.int64)
+    for first_row in range(tl.program_id(0) * ROWS, height, tl.num_programs(0) * ROWS):
+        rows = first_row + tl.arange(0, ROWS)
+        sums = tl.zeros([ROWS, COLUMNS], tl.int64)
+        for first_column in range(0, width, COLUMNS):
+            columns = first_column + tl.arange(0, COLUMNS)
+            cells = rows[:, None] * width + columns[None, :]
+            exists = (rows < height)[:, None] & (columns < width)[None, :]
+            if itemsize == 2:
+                bits = tl.load(address.to(tl.pointer_type(tl.int16)) + cells, mask=exists, other=0).to(
+                    tl.int64
+                )
+            else:
+                bits = tl.load(address.to(tl.pointer_type(tl.int32)) + cells, mask=exists, other=0).to(
+                    tl.int64
+                )
+            sums += bits * tl.load(column_keys + columns, mask=columns < width, other=0)[None, :]
+        total += tl.sum(sums, 1) * tl.load(row_keys + rows, mask=rows < height, other=0)
+    tl.atomic_add(Totals + tl.program_id(1), tl.sum(total))
+
+
+def keyed_sums(blocks: Sequence[tuple[torch.Tensor, tuple[int, int]]], keys: torch.Tensor) -> list[int]:
+    """Each block is a contiguous matrix with its offset."""
+    entries = [(matrix.data_ptr(), matrix.itemsize, *matrix.shape, *offset) for matrix, offset in blocks]
+    totals = keys.new_zeros(len(blocks))
+    grid = (_PROGRAMS[keys.device.type], len(blocks))
+    _checksums_kernel[grid](keys.new_tensor(entries), *keys, totals, _ROWS, _COLUMNS)
+    return totals.tolist()

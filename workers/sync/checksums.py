@@ -17,29 +17,26 @@ Shard = tuple[str, torch.Tensor, tuple[int, int]]  # name, values, offset in the
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
-def checksum(tensor: torch.Tensor, offset: tuple[int, int] = (0, 0)) -> torch.Tensor:
-    """Of a shard that starts at `offset` in its whole tensor. A vector counts as one column."""
-    bits = tensor.detach().view(_INTEGERS[tensor.itemsize]).reshape(len(tensor), -1)
-    row_keys = _keys(0, offset[0], bits.shape[0], bits.device)
-    column_keys = _keys(1, offset[1], bits.shape[1], bits.device)
-    if bits.is_cuda:
-        from workers.sync.checksum_kernel import keyed_sum
+def checksums(shards: Sequence[Shard]) -> list[int]:
+    """The shards lie on one device. A vector counts as one column."""
+    blocks = [(tensor.detach().contiguous().view(len(tensor), -1), offset) for _, tensor, offset in shards]
+    reach = max(
+        start + size for matrix, offset in blocks for start, size in zip(offset, matrix.shape, strict=True)
+    )
+    keys = _keys(2 ** reach.bit_length(), blocks[0][0].device)
+    if keys.is_cuda:
+        from workers.sync.checksum_kernel import keyed_sums
 
-        return keyed_sum(bits, row_keys, column_keys)
-    # einsum widens a buffer at a time, which stays in the cache.
-    return (torch.from_numpy(np.einsum("ij,j->i", bits.numpy(), column_keys.numpy())) * row_keys).sum()
-
-
-def read_back(checksums: Iterable[torch.Tensor]) -> list[int]:
-    """One wait for the device, however many there are."""
-    return [value % 2**64 for value in torch.stack(list(checksums)).tolist()]
+        sums = keyed_sums(blocks, keys)
+    else:
+        sums = [_keyed_sum(matrix, offset, keys.numpy()) for matrix, offset in blocks]
+    return [value % 2**64 for value in sums]
 
 
 def shard_checksums(shards: Sequence[Shard]) -> list[ShardChecksum]:
-    values = read_back(checksum(tensor, offset) for _, tensor, offset in shards)
     return [
         ShardChecksum(name=name, offset=offset, value=value)
-        for (name, _, offset), value in zip(shards, values, strict=True)
+        for (name, _, offset), value in zip(shards, checksums(shards), strict=True)
     ]
 
 
@@ -57,7 +54,15 @@ def mismatches(expected: Mapping[str, int], shards: Iterable[ShardChecksum]) -> 
     return [name for name in {**expected, **copies} if not matches(name)]
 
 
+def _keyed_sum(matrix: torch.Tensor, offset: tuple[int, int], keys: np.ndarray) -> int:
+    bits = matrix.view(_INTEGERS[matrix.itemsize]).numpy()
+    row_keys, column_keys = (keys[axis, offset[axis] :][: bits.shape[axis]] for axis in (0, 1))
+    # einsum widens a buffer at a time, which stays in the cache.
+    return int(np.einsum("ij,j->i", bits, column_keys) @ row_keys)
+
+
 @functools.cache
-def _keys(axis: int, start: int, count: int, device: torch.device) -> torch.Tensor:
-    keys = np.random.PCG64(axis).advance(start).random_raw(count) | np.uint64(1)
+def _keys(count: int, device: torch.device) -> torch.Tensor:
+    """[2, count]: of rows and of columns. A longer table begins with a shorter one."""
+    keys = np.stack([np.random.PCG64(axis).random_raw(count) for axis in (0, 1)]) | np.uint64(1)
     return torch.from_numpy(keys.view(np.int64)).to(device)

@@ -1,4 +1,4 @@
-"""The two ends of a weight sync. Neither holds more than two buckets and one tensor beside its model."""
+"""The two ends of a weight sync. Neither holds more than three buckets' worth beside its model."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,8 +6,8 @@ import torch
 
 from protocol.messages import SyncLink
 from workers.sync.broadcast import Broadcast
-from workers.sync.buckets import BucketPlan
-from workers.sync.checksums import checksum, read_back
+from workers.sync.buckets import BucketPlan, Slot
+from workers.sync.checksums import checksums
 from workers.sync.shared_memory import SharedInlet, SharedOutlet
 
 NamedTensor = tuple[str, torch.Tensor]
@@ -33,18 +33,25 @@ class WeightSender:
         """Returns checksums taken from `weights` themselves, before any bucket could corrupt them."""
         weights = iter(weights)
         buckets = self._outlet.outgoing() if self._outlet else [None] * len(self.plan.slots)
-        checksums = {}
+        sums: dict[str, int] = {}
         for bucket, slots in zip(buckets, self.plan.slots, strict=True):
-            for slot in slots:
-                name, tensor = next(weights, ("nothing", torch.empty(0)))
-                if (name, tensor.shape) != (slot.name, slot.shape):
-                    raise SyncError(f"expected {slot.name} {slot.shape}, got {name} {tuple(tensor.shape)}")
-                if bucket is not None:
-                    slot.view(bucket).copy_(tensor)
-                checksums[name] = checksum(tensor)
+            tensors = {slot.name: _take(weights, slot) for slot in slots}
+            if bucket is not None:
+                torch._foreach_copy_([slot.view(bucket) for slot in slots], list(tensors.values()))
+            sums |= zip(
+                tensors, checksums([(name, tensor, (0, 0)) for name, tensor in tensors.items()]), strict=True
+            )
+            del tensors  # before the next are gathered
         if surplus := next(weights, None):
             raise SyncError(f"{surplus[0]} is not among the link's tensors")
-        return dict(zip(checksums, read_back(checksums.values()), strict=True))
+        return sums
+
+
+def _take(weights: Iterator[NamedTensor], slot: Slot) -> torch.Tensor:
+    name, tensor = next(weights, None) or ("nothing", torch.empty(0))
+    if (name, tensor.shape) != (slot.name, slot.shape):
+        raise SyncError(f"expected {slot.name} {slot.shape}, got {name} {tuple(tensor.shape)}")
+    return tensor
 
 
 class WeightReceiver:

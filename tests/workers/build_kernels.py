@@ -1,0 +1,59 @@
+"""Compiles every kernel for real cards, which needs none. Triton's interpreter accepts code that this refuses."""
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from workers.engine import attention_kernels as attention
+from workers.engine import rotary_kernels as rotary
+from workers.engine import softmax_kernels as softmax
+from workers.sync import checksum_kernel as checksum
+
+SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}  # by compute capability: an H100, and an A10 or RTX 3090
+
+
+def build(kernel, card, usual, types, constants, **options):
+    signature = {
+        name: "constexpr" if name in constants else types.get(name, usual) for name in kernel.arg_names
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if "*" in kind}
+    source = ASTSource(kernel, signature, constants, aligned)
+    built = triton.compile(source, target=GPUTarget("cuda", card, 32), options=options)
+    assert built.metadata.shared <= SHARED_MEMORY[card], kernel
+
+
+def main():
+    kernels = (attention._forward_kernel, attention._query_gradient_kernel, attention._key_gradient_kernel)
+    types = {"Lse": "*fp32", "Delta": "*fp32", "Tiles": "*i32", "length": "i32"}
+    for card, launches, dim in (
+        (90, attention.HOPPER, 128),
+        (86, attention.PORTABLE, 128),
+        (86, attention.WIDE, 256),
+    ):
+        for kernel, (block, step, warps, stages) in zip(kernels, launches, strict=True):
+            shape = {"HEADS": 16, "KV_HEADS": 8, "DIM": dim, "PARTS": attention.TILE // block}
+            constants = shape | {"SCALE": 0.1, "BLOCK": block, "STEP": step}
+            build(kernel, card, "*bf16", types, constants, num_warps=warps, num_stages=stages)
+
+    types = {"Rotations": "*fp32", "dWeights": "*fp32", "length": "i32"}
+    for absent in ({}, {"dOut": None, "dWeights": None}):
+        constants = absent | {"EPS": 1e-6, "HEADS": 16, "HALF": 64, "TOKENS": rotary.TOKENS}
+        build(rotary._norm_and_rotate_kernel, 90, "*bf16", types, constants)
+
+    for cap in (None, 30.0):
+        constants = {"WIDTH": 151_936, "SCALE": 1.0, "CAP": cap, "TEMPERATURE": 0.7, "BLOCK": softmax.BLOCK}
+        for kernel in (softmax._statistics_kernel, softmax._gradient_kernel):
+            build(
+                kernel,
+                90,
+                "*fp32",
+                {"Logits": "*bf16", "Targets": "*i64"},
+                constants,
+                num_warps=softmax.WARPS,
+            )
+
+    build(checksum._checksums_kernel, 90, "*i64", {}, {"ROWS": checksum._ROWS, "COLUMNS": checksum._COLUMNS})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Rotary positions, and Qwen3's norms of queries and keys that come just before them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchtitan.models.common.nn_modules import RMSNorm
+from torchtitan.protocols.module import Module
+
+
+class Rotations:
+    """Rotary angles from transformers' own frequencies, so that every kind of scaling agrees with it."""
+
+    def __init__(self, config: Any, device: torch.device) -> None:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        rope, dim = config.rope_parameters, config.head_dim
+        if rope["rope_type"] == "default":
+            frequencies, self._gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
+        else:
+            frequencies, self._gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        self._frequencies = frequencies.to(device)
+
+    def __call__(self, positions: torch.Tensor) -> torch.Tensor:
+        """[L] -> cosines and sines [1, L, 2, head_dim / 2], made once for all layers."""
+        angles = positions[:, None].float() * self._frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=1)[None] * self._gain
+
+
+class Rotary(Module):
+    """torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions.
+
+    It owns the norms, so that one kernel can do both: compiled apart, their weights' gradients take 6% of a step.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Module.Config):
+        norm: RMSNorm.Config | None
+        triton: bool
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.q_norm, self.k_norm = (config.norm and config.norm.build() for _ in range(2))
+        self._triton = config.triton
+
+    def forward(self, q: torch.Tensor, k: torch.Tensor, rotations: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.q_norm is not None and self._triton:
+            weights = (self.q_norm.weight, self.k_norm.weight)
+            return torch.ops.paceline.norm_and_rotate(q, k, *weights, rotations, self.q_norm.eps)
+        if self.q_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return _rotate(q, rotations), _rotate(k, rotations)
+
+
+def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    cos, sin = rotations[:, :, None, :1], rotations[:, :, None, 1:]
+    signs = torch.arange(-1, 2, 2, device=heads.device)[:, None]
+    # A flip, unlike slicing and joining, compiles to one plain kernel in both directions.
+    halves = heads.float().unflatten(-1, (2, -1))
+    return (halves * cos + halves.flip(-2) * (sin * signs)).flatten(-2).to(heads.dtype)
