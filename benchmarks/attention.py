@@ -1,4 +1,4 @@
-"""One layer's attention over a workload's packed rows, forward and backward, by each path that could serve."""
+"""One layer's attention over a packed row, forward and backward, by each path that could serve."""
 
 from itertools import accumulate
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from benchmarks.workloads import SCRATCH
+
 RESULT = "RESULT "
 
 
@@ -44,6 +46,7 @@ def in_own_process(module, *arguments):
     """What `python -m module` hands to `report`. Whole systems do not share a process, or its GPU memory."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    (SCRATCH / f"{module}.log").write_text(done.stdout)
     results = [line.partition(RESULT)[2] for line in done.stdout.splitlines() if RESULT in line]
     if not results:
         raise RuntimeError(f"{module} failed:\n{done.stdout[-6000:]}")

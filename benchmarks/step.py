@@ -1,4 +1,4 @@
-"""Whole GRPO steps on one GPU: Paceline, TRL with colocated vLLM, and bare vLLM. Name workloads to pick some."""
+"""Whole GRPO steps on one GPU: Paceline, TRL with colocated vLLM, and bare vLLM. Takes workloads' names."""
 
 import json
 import sys
@@ -7,9 +7,10 @@ from statistics import fmean
 
 from benchmarks.measuring import in_own_process, print_setting, print_table
 from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE, prepared
+from workers.hardware import inspect_gpus, visible_gpus
 
 STEPS = 4  # The first is a warm-up.
-# The largest power of two that fits beside vLLM's cache.
+# Samples per micro-batch and 64 GiB of the card: what fits beside vLLM's cache.
 TRL_MICRO_BATCH = {"math": 16, "long-prompt": 8, "miniature": 8}
 
 
@@ -30,8 +31,9 @@ def write_job(workload):
 
 def trl_settings(workload):
     """Each is TRL's faster choice. bfloat16 weights are faster than Paceline's float32 ones, too."""
+    room = max(1, inspect_gpus(visible_gpus()[:1]).gpu_bytes // (64 * 2**30)) if DEVICE == "cuda" else 1
     return {
-        "per_device_train_batch_size": TRL_MICRO_BATCH[workload.name],
+        "per_device_train_batch_size": TRL_MICRO_BATCH[workload.name] * room,
         "model_init_kwargs": {"dtype": "bfloat16"},
         "use_cpu": DEVICE == "cpu",
         "use_liger_kernel": DEVICE == "cuda",

@@ -58,7 +58,7 @@ class StepMetrics(Record):
     eval_reward: float | None
     """Mean reward of greedy completions of held-out prompts, on steps that evaluate."""
     unscored: int
-    """Samples whose reward raised, or gave None, NaN or infinity."""
+    """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
     no_signal_share: float
     """Share of groups whose advantages are all 0."""
     truncated_share: float

@@ -21,7 +21,7 @@ _OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
 
 @contextmanager
 def ray_cluster(**embedded_options: Any) -> Iterator[None]:
-    """Uses the connection that this process has, else `RAY_ADDRESS` (`ray job submit` sets it), else its own."""
+    """This process's connection, else `RAY_ADDRESS` (`ray job submit` sets it), else a new cluster."""
     refuse_shadowing(Path.cwd())  # Ray puts this folder first on every worker's import path.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would rebuild the environment.
     import ray
@@ -62,6 +62,9 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to 127.0.0.1.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        # Our actors each have their own environment, so none could use a worker that was started ahead.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -81,7 +81,7 @@ def _run(job: JobSpec) -> None:
             from services.controller.job import run_plan
         with Display(console) as display:
             status = run_plan(plan, display)
-    except KeyboardInterrupt:  # typer would exit with 130
+    except (KeyboardInterrupt, SystemExit):  # typer would exit with 130, and Ray on SIGTERM with 15
         raise typer.Exit(1) from None
     if status.state != "succeeded":
         raise typer.Exit(1)

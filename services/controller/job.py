@@ -2,9 +2,10 @@
 
 import asyncio
 
+from protocol.errors import JobFailed
 from protocol.job import Precision
 from protocol.messages import ExportRequest, StateRequest
-from protocol.records import JobStatus
+from protocol.records import JobStatus, StepMetrics
 from services.cluster import ray_cluster
 from services.controller.alarms import Alarms
 from services.controller.inbox import Inbox, open_inbox
@@ -16,6 +17,7 @@ from services.controller.roles import Roles, start_roles
 from services.controller.weight_sync import WeightSync
 from services.plan import Plan
 from services.run.export import exporting
+from services.run.files import read_lines
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.resume import Resume, find_resume
@@ -70,8 +72,14 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
             if not await loop.run():
                 journal.finish("cancelled", "cancelled; the same command resumes from here")
                 return
+            _refuse_untrained(journal.folder)
             await _export(plan, layout, roles, journal.folder)
     journal.finish("succeeded", f"finished; the model is in {journal.folder.model}")
+
+
+def _refuse_untrained(folder: RunFolder) -> None:
+    if all(step.skipped for step, _ in read_lines(folder.metrics, StepMetrics)):
+        raise JobFailed(f"every step skipped an update, so no model is exported; {folder.events} says why")
 
 
 async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:

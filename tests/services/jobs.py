@@ -2,18 +2,24 @@
 
 import json
 
+import ray
 import torch
 import torch.distributed.checkpoint as dcp
 
 from protocol.job import JobSpec
 from protocol.job_file import resolve_paths
+from protocol.messages import Command
 from services.controller.job import run_plan
 from services.plan import make_plan
 from services.run.journal import Observer
+from workers.actors.inbox_actor import NAMESPACE, inbox_name
 
 REWARDS = """
 def letters(completion):
     return sum(character.islower() for character in completion) / 6
+
+def abstaining(completion):
+    return None
 
 def broken(completion):
     raise KeyError("no such grader")
@@ -70,3 +76,15 @@ def trainer_state(checkpoint):
     state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
     dcp.load(state, checkpoint_id=checkpoint / "trainer", no_dist=True)
     return state
+
+
+def inbox(job_id):
+    return ray.get_actor(inbox_name(job_id), namespace=NAMESPACE)
+
+
+def send(kind):
+    return lambda job_id: ray.get(inbox(job_id).send.remote(Command(kind=kind)))
+
+
+def live_actors():
+    return [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]

@@ -1,0 +1,72 @@
+"""`paceline run` and `demo` as processes, each with its own embedded Ray."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from protocol.job_file import dump_job, load_job
+from services.data.tasks import builtin_rows
+from tests.services.jobs import records, tiny_job
+
+PACELINE = [sys.executable, "-m", "services.cli"]
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, tiny):
+    job = tiny_job(tmp_path, tiny(), steps=100_000, rollout={"engine": "vllm"})
+    (tmp_path / "job.yaml").write_text(dump_job(job))
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(
+        [*PACELINE, "run", "job.yaml"], cwd=tmp_path, start_new_session=True, **output
+    ) as run:
+        try:
+            assert any(line.split()[:2] == ["step", "2"] for line in run.stdout)
+            family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+            sockets = [(each.name(), socket) for each in family for socket in each.net_connections("inet")]
+        finally:
+            os.killpg(run.pid, signal.SIGINT)  # as a terminal does
+        rest = run.stdout.read()
+    assert len(sockets) > 10
+    assert not [
+        (name, s) for name, s in sockets if not all(is_loopback(end.ip) for end in (s.laddr, s.raddr) if end)
+    ]
+    assert run.returncode == 1
+    assert "the same command resumes" in rest
+    assert "Traceback" not in rest
+    _, alive = psutil.wait_procs(family, timeout=10)
+    assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def held_out_accuracy(name):
+    """By transformers alone, and stricter than the reward: the completion must begin with the age."""
+    rows, tokenizer = (
+        builtin_rows("builtin:ages/test"),
+        AutoTokenizer.from_pretrained(name, padding_side="left"),
+    )
+    inputs = tokenizer([row.prompt for row in rows], return_tensors="pt", padding=True)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = model.generate(**inputs, max_new_tokens=4, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+    digits = ("".join(filter(str.isdigit, text)) if text.strip()[:1].isdigit() else "" for text in texts)
+    return sum(found == row.answer for found, row in zip(digits, rows, strict=True)) / len(rows)
+
+
+def test_the_quickstart_learns(tmp_path):
+    done = subprocess.run([*PACELINE, "demo"], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    run = tmp_path / "runs/ages"
+    before, after = held_out_accuracy(load_job(run / "job.yaml").model), held_out_accuracy(run / "model")
+    print(f"held-out accuracy: {before:.1%} before, {after:.1%} after")
+    assert before + 0.2 < 0.8 < after
+    assert len(records(run, "metrics")) == load_job(run / "job.yaml").steps
+    assert all(heading in done.stdout for heading in ("completion", "expected", "advantage"))

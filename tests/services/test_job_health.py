@@ -1,0 +1,42 @@
+"""Jobs that must fail, and one that must last."""
+
+import psutil
+import pytest
+import ray
+
+from protocol.errors import JobFailed
+from tests.services.jobs import live_actors, records, run_job, tiny_job
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
+    with pytest.raises(JobFailed, match="every step skipped an update"):
+        run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:abstaining"))
+    assert [(step["skipped"], step["unscored"]) for step in records(tmp_path / "run", "metrics")] == [
+        ("no_tokens", 8)
+    ] * 4
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, tiny):
+    with pytest.raises(JobFailed, match=r"KeyError: 'no such grader' \(rewards.py, line 9\)"):
+        run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:broken"))
+    assert "no such grader" in (tmp_path / "run/status.json").read_text()
+
+
+def test_memory_and_object_references_stay_flat_over_200_steps(tmp_path, tiny):
+    seen = []
+
+    def measure(_):
+        processes = [psutil.Process(), *(psutil.Process(actor["Pid"]) for actor in live_actors())]
+        references = ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+        seen.append((len(references), [process.memory_info().rss for process in processes]))
+
+    job = tiny_job(tmp_path, tiny(), steps=200, algorithm={"kl_coef": 0.02}, sync={"transport": "gloo"})
+    run_job(job, {50: measure, 200: measure})
+    (references_before, memory_before), (references_after, memory_after) = seen
+    assert references_after <= references_before + 5
+    assert sum(memory_after) - sum(memory_before) < 40 * 2**20
+    first, last = records(tmp_path / "run", "evals")[::10]
+    assert first["reward_mean"] < 0.9 < last["reward_mean"]

@@ -1,0 +1,51 @@
+"""A job that is cancelled and run again, beside one that runs through."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.services.jobs import records, run_job, send, tiny_job, trainer_state
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+SETTINGS = {
+    "algorithm": {"kl_coef": 0.02},
+    "optimizer": {"schedule": "cosine", "warmup_steps": 1},
+    "deterministic": True,
+    "rows": 5,  # so that the resume falls inside an epoch, and a later step reaches into the next
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, tiny):
+    folders = [tmp_path_factory.mktemp(name) for name in ("straight", "resumed")]
+    straight, resumed = (tiny_job(folder, tiny(), **SETTINGS) for folder in folders)
+    with ThreadPoolExecutor() as threads:  # Two jobs that start at once must not collide.
+        first = threads.submit(run_job, straight)
+        stopped = run_job(resumed, {2: send("cancel")})
+    assert (first.result().state, stopped.state, stopped.step) == ("succeeded", "cancelled", 2)
+    assert run_job(resumed).state == "succeeded"
+    return [folder / "run" for folder in folders]
+
+
+def test_four_steps_equal_two_and_two(runs):
+    straight, resumed = runs
+    for name in ("samples", "evals"):
+        assert records(resumed, name) == records(straight, name)
+    for key in ("step", "lr", "loss", "grad_norm", "kl"):
+        assert [m[key] for m in records(resumed, "metrics")] == [m[key] for m in records(straight, "metrics")]
+    states = (trainer_state(run / "checkpoints/step-000004") for run in runs)
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+def test_the_sampler_resumes_from_the_checkpoint_and_the_reference_from_the_base(runs):
+    third = records(runs[1], "metrics")[2]
+    assert third["logprob_gap"] < 1e-4 < 1e-2 < third["kl"]
+
+
+def test_a_finished_job_is_left_as_it_is(runs, tiny):
+    before = records(runs[0], "metrics")
+    assert run_job(tiny_job(runs[0].parent, tiny(), **SETTINGS)).state == "succeeded"
+    assert records(runs[0], "metrics") == before

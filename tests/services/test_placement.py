@@ -1,0 +1,66 @@
+import asyncio
+import time
+
+import pytest
+import ray
+
+from protocol.errors import BadInput, JobFailed
+from services.controller.actor_group import ActorGroup
+from services.controller.placement import fits, reserve
+from tests.services.jobs import live_actors, run_job, tiny_job
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def live_groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+
+def test_a_bundle_that_fits_no_node_is_refused_with_need_and_supply(tmp_path, tiny):
+    need_and_supply = r"needs 1 x \[0.4 CPU, 1 GPU\] \+ .* nodes have 1 x \[4 CPU, 0 GPU\]"
+    with pytest.raises(BadInput, match=need_and_supply):
+        run_job(tiny_job(tmp_path, tiny(), device="cuda"))
+    assert not live_groups()
+    assert not [actor for actor in live_actors() if actor["ActorClassName"] != "InboxActor"]
+
+
+def test_resources_that_are_enough_only_in_sum_do_not_fit():
+    nodes = [{"CPU": 8, "GPU": 1}] * 2
+    assert fits([{"CPU": 1, "GPU": 1}] * 2, nodes)
+    assert not fits([{"CPU": 1, "GPU": 2}], nodes)
+
+
+def test_a_job_behind_another_says_that_it_waits_and_gives_up_at_its_deadline():
+    messages = []
+
+    async def scenario():
+        async with reserve([{"CPU": 3}], 30, messages.append):
+            with pytest.raises(JobFailed, match=r"no resources came free within timeouts\.start: 1 s"):
+                async with reserve([{"CPU": 3}], 1, messages.append):
+                    pass
+
+    asyncio.run(scenario())
+    assert "waiting for other jobs" in messages[-1]
+    assert not live_groups()
+
+
+def test_a_missed_deadline_names_the_role_the_rank_and_the_call(tmp_path):
+    class Sleeper:
+        def __init__(self, log):
+            self._seconds = 3600 if log.name == "reference-1.log" else 0
+
+        def ready(self):
+            pass
+
+        def score(self):
+            time.sleep(self._seconds)
+
+    async def scenario():
+        await group.call(Sleeper.ready)
+        group.deadline = 2
+        await group.call(Sleeper.score)
+
+    group = ActorGroup("reference", Sleeper, [{"num_cpus": 0}] * 2, tmp_path, deadline=120)
+    with pytest.raises(JobFailed, match="reference rank 1 did not answer 'score' within 2 s"):
+        asyncio.run(scenario())
+    group.kill()
