@@ -59,10 +59,11 @@ def print_comparison(name, ours, trl):
         [label, *(f"{seconds:.2f}" for seconds in cells(side)), f"{side['tokens']:,.0f}"]
         for label, side in (("Paceline", ours), ("TRL", trl))
     ]
-    ratios = (f"{their / our:.2f}" for our, their in zip(cells(ours), cells(trl), strict=True))
-    print_table(
-        [name, "Step, s", "Generating", "All else", "Tokens sampled"], [*rows, ["Ratio", *ratios, ""]]
-    )
+    # Each side draws its own samples, so times are compared per token.
+    volume = ours["tokens"] / trl["tokens"]
+    ratios = (f"{volume * their / our:.2f}" for our, their in zip(cells(ours), cells(trl), strict=True))
+    header = [name, "Step, s", "Generating", "All else", "Tokens sampled"]
+    print_table(header, [*rows, ["Ratio per token", *ratios, ""]])
 
 
 def print_parts(ours, bare):

@@ -1,6 +1,8 @@
 """Forward and backward over a whole workload, without the optimizer, beside the best method of the peers."""
 
 import gc
+import re
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,13 @@ from workers.rendezvous import join_process_group, open_store
 
 LOSS = GrpoLoss(GrpoSpec(), version=0)
 PEER_BUDGET = 16_384
+KERNELS = {
+    "matrix products": "nvjet|gemm|cublas",
+    "attention": "^_(forward|query_gradient|key_gradient)_kernel",
+    "the head's softmax": "_statistics_kernel",
+    "norms, rotation and activations": "^triton_|_norm_and_rotate",
+    "gradient sums, casts and the rest": "",
+}
 
 
 def paceline(folder, budget=GPU_BUDGET):
@@ -94,11 +103,25 @@ def peers(folder):
     return prepare
 
 
-def run(contender, folder):
+def works_of(contender, folder):
     gc.collect()
     prepare = contender(folder)
-    works = (prepare(workload.batch()) for workload in WORKLOADS)
+    return [prepare(workload.batch()) for workload in WORKLOADS]
+
+
+def costs(works):
     return [(measure(work, 3), work()) for work in works]
+
+
+def kernel_milliseconds(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    times = Counter()
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            kind = next(kind for kind, pattern in KERNELS.items() if re.search(pattern, event.name()))
+            times[kind] += event.duration_ns() / 1e6
+    return times
 
 
 def main():
@@ -106,7 +129,8 @@ def main():
     _store, address = open_store("127.0.0.1")
     join_process_group(Rendezvous(address=address, device="cuda", rank=0, ranks=1, timeout=600))
     folder = prepared(WORKLOADS[0]) / "model"
-    theirs, ours = run(peers, folder), run(paceline, folder)
+    theirs = costs(works_of(peers, folder))
+    ours = costs(our_works := works_of(paceline, folder))
     rows = [
         [
             workload.name,
@@ -117,6 +141,9 @@ def main():
         for workload, (our, our_norm), (their, their_norm) in zip(WORKLOADS, ours, theirs, strict=True)
     ]
     print_table(["Workload", "Paceline", "Peers", "Ratio", "Gradient norms"], rows)
+    profiles = [kernel_milliseconds(work) for work in our_works]  # last: a profiler slows all that follows it
+    rows = [[kind, *(f"{profile[kind]:.0f}" for profile in profiles)] for kind in KERNELS]
+    print_table(["Paceline's kernels, ms", *(workload.name for workload in WORKLOADS)], rows)
     dist.destroy_process_group()
 
 

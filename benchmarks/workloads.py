@@ -68,11 +68,12 @@ CONFIG = Qwen3Config(
     tie_word_embeddings=True,
     eos_token_id=EOS,
 )
-WORKLOADS = [Workload("math", 32, 128, 400, 1024), Workload("long-prompt", 16, 2048, 200, 512)]
+MATH = Workload("math", 32, 128, 400, 1024)
+WORKLOADS = [MATH, Workload("long-prompt", 16, 2048, 200, 512)]
 if DEVICE == "cpu":  # A miniature, which shows only that a benchmark still runs.
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
     CONFIG = Qwen3Config(**CONFIG.to_diff_dict() | sizes | {"layer_types": None, "head_dim": 32})
-    WORKLOADS = [replace(WORKLOADS[0], name="miniature", prompts=2, prompt_tokens=8, median=20, cap=32)]
+    WORKLOADS = [replace(MATH, name="miniature", prompts=2, prompt_tokens=8, median=20, cap=32)]
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
 
 
@@ -96,13 +97,12 @@ def _random_model(workload):
     decoder, table = model.model, model.lm_head.weight
     for layer in decoder.layers:
         layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
-        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = 0
-    table[:, 0], table[EOS, 1:] = 1024, 0
-    decoder.norm.weight[0] = 2**-13
-    decoder.norm.weight[1:] = 16  # The constant dominates each norm; this gives the logits their spread back.
-    hidden = decoder(torch.tensor(workload.prompt_ids(4), device=DEVICE)[:, :256]).last_hidden_state.flatten(
-        0, 1
-    )
+    # Large embeddings keep the stream's norm, and so the bias, steady. A small last norm tames their logits.
+    table.normal_()
+    table[:, 0], table[EOS, 1:] = 8, 0
+    decoder.norm.weight.fill_(2**-7)
+    ids = torch.randint(1, CONFIG.vocab_size, (1, workload.prompt_tokens + workload.median), device=DEVICE)
+    hidden = decoder(ids).last_hidden_state[0, workload.prompt_tokens :]
     others = (hidden @ table[1:].T).float().logsumexp(1).mean()
     table[EOS, 0] = (others + torch.tensor(workload.stop_probability()).logit()) / hidden[:, 0].float().mean()
     return model

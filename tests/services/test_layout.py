@@ -72,7 +72,7 @@ def memory_for(job, sizes, card_gib):
         (SMALL, 80, False, False),
         (MEDIUM, 80, False, False),
         (MEDIUM, 48, True, False),
-        (SMALL, 20, True, True),
+        (MEDIUM, 44, True, True),
     ],
 )
 def test_roles_take_turns_only_when_memory_needs_it(job, sizes, card_gib, sleep, offload):

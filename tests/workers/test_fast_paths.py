@@ -79,13 +79,12 @@ def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
     engine = make_trainer(tiny("qwen3-tied"), precision="bfloat16", **FAST).engine
     batch, loss = random_batch(groups=8), GrpoLoss(SPEC, 0)
     engine.backward(batch, loss)  # Compiling does wait.
-    micro_batches = engine._micro_batches(batch, batch.tokens.loss_mask, with_tokens=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        _, outputs = engine._accumulate(micro_batches, loss)
+        _, rows, _ = engine._accumulate(batch, loss)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(outputs) > 2
+    assert len(rows) > 2
 
 
 def test_every_kernel_compiles_for_real_cards(pytestconfig):

@@ -5,7 +5,7 @@ Every rank gets the whole batch, computes its own rows of it, and returns the wh
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,15 +14,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 
-from protocol.batch import Batch, Scores, Tokens
+from protocol.batch import Batch, Scores
 from protocol.messages import EngineSetup
-from workers.engine.attention import Layout, tree_masks
 from workers.engine.compiling import compile_block
 from workers.engine.head import Head
 from workers.engine.loss import Loss
 from workers.engine.master_weights import MasterWeights
+from workers.engine.micro_batches import MicroBatch, micro_batches
 from workers.engine.model import Readout, Result, build_model, hugging_face_name
-from workers.engine.packing import Packer, Row
+from workers.engine.packing import Row
 from workers.engine.rotary import Rotations
 from workers.engine.sharding import shard
 from workers.engine.softmax import Softmax
@@ -30,27 +30,12 @@ from workers.engine.storage import load_pretrained
 from workers.model_files import model_folder
 from workers.model_shape import ModelShape
 
-# Rows of like size reuse each other's memory on a GPU. torch.compile treats length 1 as a case apart.
-_ROW_MULTIPLE = {"cuda": 64, "cpu": 2}
-
 
 class Pass(NamedTuple):
     loss: float
     scores: Scores
     tokens: int  # computed by all ranks, without padding
     flops: int
-
-
-@dataclass(frozen=True)
-class _MicroBatch:
-    row: Row
-    ids: torch.Tensor
-    positions: torch.Tensor
-    layout: Layout
-    sources: torch.Tensor
-    targets: torch.Tensor
-    samples: torch.Tensor
-    tokens: Tokens | None
 
 
 class Engine:
@@ -84,26 +69,23 @@ class Engine:
     ) -> Scores:
         """Log-probs and entropy of the tokens in `mask`, which defaults to the loss mask."""
         head = self._head if temperature is None else Head(self._softmax(temperature))
-        micro_batches = self._micro_batches(batch, batch.tokens.loss_mask if mask is None else mask)
+        rows, outputs = [], []
         self._refresh()
-        outputs = [
-            torch.stack(self._forward(micro, lambda *inputs, m=micro: head.scores(*inputs, m.targets))[:2])
-            for micro in micro_batches
-        ]
+        for micro in micro_batches(batch, batch.tokens.loss_mask if mask is None else mask, self.setup):
+            rows.append(micro.row)
+            outputs.append(torch.stack(self._forward(micro, partial(head.scores, targets=micro.targets))[:2]))
         self._reshard()
-        return self._gather(batch, micro_batches, outputs)
+        return self._gather(batch, rows, outputs)
 
     def backward(self, batch: Batch, loss: Loss) -> Pass:
         """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
-        micro_batches = self._micro_batches(batch, batch.tokens.loss_weight != 0, with_tokens=True)
-        total, outputs = self._accumulate(micro_batches, loss)
-        rows = [micro.row for micro in micro_batches]
+        total, rows, outputs = self._accumulate(batch, loss)
         tokens = sum(len(row.ids) - row.padding for row in rows)
         flops = 3 * self.shape.forward_flops(
             tokens, sum(row.attended_pairs for row in rows), sum(len(row.targets) for row in rows)
         )
         sums = self._sum_over_ranks(torch.tensor([total.item(), tokens, flops], dtype=torch.float64)).tolist()
-        return Pass(sums[0], self._gather(batch, micro_batches, outputs), int(sums[1]), int(sums[2]))
+        return Pass(sums[0], self._gather(batch, rows, outputs), int(sums[1]), int(sums[2]))
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Each whole tensor in turn, under its Hugging Face name. All ranks must iterate together."""
@@ -132,58 +114,26 @@ class Engine:
             model.tok_embeddings.weight = model.lm_head.weight  # `to_empty` may untie them
         return model
 
-    def _micro_batches(
-        self, batch: Batch, mask: torch.Tensor, *, with_tokens: bool = False
-    ) -> list[_MicroBatch]:
-        """This rank's rows, all moved to the device up front: the loop over them never waits for a copy."""
-        packer, ranks = Packer(batch, mask), self.setup.parallel.ranks
-        plan = packer.plan(self.setup.token_budget, ranks, share_prompts=self.setup.share_prompts)
-        rows = [packer.row(trees, _ROW_MULTIPLE[self.device.type]) for trees in plan[dist.get_rank()]]
-        return [
-            _MicroBatch(
-                row=row,
-                ids=row.ids.to(self.device),
-                positions=row.positions.to(self.device),
-                layout=self._layout(row),
-                sources=row.sources.to(self.device),
-                targets=row.targets.to(self.device),
-                samples=row.samples.to(self.device),
-                tokens=batch.tokens[row.token_indices].to(self.device) if with_tokens else None,
-            )
-            for row in rows
-        ]
-
-    def _layout(self, row: Row) -> Layout:
-        if self.setup.kernels == "torch":
-            return tree_masks(row.segments, self.device)
-        from workers.engine.attention_kernels import tiles
-
-        return tiles(row.segments).to(self.device)
-
-    def _forward(self, micro: _MicroBatch, readout: Readout[Result]) -> Result:
+    def _forward(self, micro: MicroBatch, readout: Readout[Result]) -> Result:
         return self._model(micro.ids, self._rotations(micro.positions), micro.layout, micro.sources, readout)
 
-    def _accumulate(
-        self, micro_batches: list[_MicroBatch], loss: Loss
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The micro-batch loop. Nothing in it reads a value back from the device."""
-        total, outputs = torch.zeros((), device=self.device), []
+    def _accumulate(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, list[Row], list[torch.Tensor]]:
+        """The micro-batch loop. Nothing in it waits for the device."""
+        total, rows, outputs = torch.zeros((), device=self.device), [], []
         self._refresh()
-        for micro in micro_batches:
+        for micro in micro_batches(batch, batch.tokens.loss_weight != 0, self.setup):
             value, *scores = self._forward(micro, self._loss_readout(micro, loss))
             value.backward()
             if self._masters:
                 self._masters.collect_gradients()
             total += value.detach()
+            rows.append(micro.row)
             outputs.append(torch.stack(scores).detach())
-        return total, outputs
+        return total, rows, outputs
 
-    def _loss_readout(self, micro: _MicroBatch, loss: Loss) -> Readout[tuple[torch.Tensor, ...]]:
-        tokens = micro.tokens
-        assert tokens is not None
-
+    def _loss_readout(self, micro: MicroBatch, loss: Loss) -> Readout[tuple[torch.Tensor, ...]]:
         def chunk_loss(part: slice, logprob: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-            return loss(logprob, entropy, tokens[part], micro.samples[part])
+            return loss(logprob, entropy, micro.tokens[part], micro.samples[part])
 
         def readout(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple:
             # A row with nothing to train takes this way too: it gives zero gradients without asking the loss.
@@ -197,12 +147,10 @@ class Engine:
 
         return readout
 
-    def _gather(self, batch: Batch, micro_batches: list[_MicroBatch], outputs: list[torch.Tensor]) -> Scores:
+    def _gather(self, batch: Batch, rows: list[Row], outputs: list[torch.Tensor]) -> Scores:
         """From rows ([2, N] each) back to the batch's order."""
         scores = torch.zeros(2, len(batch.tokens))
-        scores[:, torch.cat([micro.row.token_indices for micro in micro_batches])] = torch.cat(
-            outputs, 1
-        ).cpu()
+        scores[:, torch.cat([row.token_indices for row in rows])] = torch.cat(outputs, 1).cpu()
         logprob, entropy = self._sum_over_ranks(scores)
         return Scores(logprob=logprob.clone(), entropy=entropy.clone(), batch_size=logprob.shape)
 
