@@ -33,6 +33,13 @@ class Tokens(TensorClass):
     loss_weight: torch.Tensor | None = None  # the token's share of the update's loss
 
 
+def filled(field: torch.Tensor | None) -> torch.Tensor:
+    """An optional field of `Tokens` that must have been set by now."""
+    if field is None:
+        raise ValueError("the batch lacks a field that the loss needs")
+    return field
+
+
 class Scores(TensorClass):
     """[T] What a model makes of each token; 0 outside the loss mask."""
 

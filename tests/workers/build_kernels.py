@@ -1,4 +1,4 @@
-"""Compiles every kernel for real cards, which needs none. Triton's interpreter accepts code that this refuses."""
+"""Compiles every kernel for real cards, without one. Triton's interpreter accepts code that this refuses."""
 
 import triton
 from triton.backends.compiler import GPUTarget

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from protocol.algorithms import GrpoSpec
-from protocol.batch import Tokens
+from protocol.batch import Tokens, filled
 
 STD_EPSILON = 1e-6
 
@@ -45,10 +45,10 @@ class GrpoLoss:
         importance = (old - tokens.sampler_logprob).exp().clamp(max=self.spec.importance_cap)
         losses = torch.where(tokens.policy_version < self.version, importance, 1.0) * losses
         if self.spec.kl_coef:
-            losses = losses + self.spec.kl_coef * _k3(logprob, tokens.reference_logprob)
+            losses = losses + self.spec.kl_coef * _k3(logprob, filled(tokens.reference_logprob))
         if self.trains_entropy:
             losses = losses - self.spec.entropy_coef * entropy
-        return (losses * tokens.loss_weight).sum()
+        return (losses * filled(tokens.loss_weight)).sum()
 
     def metrics(
         self, logprob: torch.Tensor, entropy: torch.Tensor, tokens: Tokens
@@ -62,14 +62,12 @@ class GrpoLoss:
             "logprob_gap": (old - tokens.sampler_logprob).abs(),
         }
         if self.spec.kl_coef:
-            metrics["kl"] = _k3(logprob, tokens.reference_logprob)
+            metrics["kl"] = _k3(logprob, filled(tokens.reference_logprob))
         return metrics
 
     def _objectives(self, log_ratio: torch.Tensor, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
-        ratio = log_ratio.exp()
-        return ratio * tokens.advantage, ratio.clamp(
-            1 - self.spec.clip, 1 + self.spec.clip
-        ) * tokens.advantage
+        ratio, advantage = log_ratio.exp(), filled(tokens.advantage)
+        return ratio * advantage, ratio.clamp(1 - self.spec.clip, 1 + self.spec.clip) * advantage
 
 
 def _old_logprob(logprob: torch.Tensor, tokens: Tokens) -> torch.Tensor:

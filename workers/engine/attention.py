@@ -63,7 +63,7 @@ def _attend_by_tree(
     sizes = [mask.end - mask.start for mask in masks]
     pieces = (tensor.transpose(1, 2).split(sizes, dim=2) for tensor in (q, k, v))
     outputs = [
-        F.scaled_dot_product_attention(*qkv, attn_mask=mask.allowed, scale=scale, enable_gqa=True)
-        for mask, *qkv in zip(masks, *pieces, strict=True)
+        F.scaled_dot_product_attention(query, key, value, mask.allowed, scale=scale, enable_gqa=True)
+        for mask, query, key, value in zip(masks, *pieces, strict=True)
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language import tensor as Array  # a pointer, a block or a scalar
 
 from workers.engine.custom_ops import operator
 from workers.engine.packing import Segment
 
 TILE = 64
-Array = tl.tensor  # a pointer, a block or a scalar
 
 
 class Launch(NamedTuple):
@@ -34,7 +34,7 @@ class Launches(NamedTuple):
     keys: Launch
 
 
-# The fastest of 25 settings on an H200. Small programs win: two share a multiprocessor and fill each other's gaps.
+# The fastest of 25 settings on an H200. Small programs share a multiprocessor and fill each other's gaps.
 HOPPER = Launches(Launch(64, 64, 4, 3), Launch(64, 32, 4, 3), Launch(64, 32, 4, 3))
 # These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
 PORTABLE = Launches(Launch(64, 32, 4, 2), Launch(64, 32, 4, 2), Launch(64, 32, 4, 2))

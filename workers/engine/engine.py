@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 
-from protocol.batch import Batch, Scores
+from protocol.batch import Batch, Scores, filled
 from protocol.messages import EngineSetup
 from workers.engine.compiling import compile_block
 from workers.engine.head import Head
@@ -121,7 +121,7 @@ class Engine:
         """The micro-batch loop. Nothing in it waits for the device."""
         total, rows, outputs = torch.zeros((), device=self.device), [], []
         self._refresh()
-        for micro in micro_batches(batch, batch.tokens.loss_weight != 0, self.setup):
+        for micro in micro_batches(batch, filled(batch.tokens.loss_weight) != 0, self.setup):
             value, *scores = self._forward(micro, self._loss_readout(micro, loss))
             value.backward()
             if self._masters:

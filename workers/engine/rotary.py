@@ -30,7 +30,7 @@ class Rotations:
 class Rotary(Module):
     """torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions.
 
-    It owns the norms, so that one kernel can do both: compiled apart, their weights' gradients take 6% of a step.
+    It owns the norms, so that one kernel does both: apart, their weights' gradients take 6% of a step.
     """
 
     @dataclass(kw_only=True, slots=True)
@@ -44,10 +44,10 @@ class Rotary(Module):
         self._triton = config.triton
 
     def forward(self, q: torch.Tensor, k: torch.Tensor, rotations: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if self.q_norm is not None and self._triton:
-            weights = (self.q_norm.weight, self.k_norm.weight)
-            return torch.ops.paceline.norm_and_rotate(q, k, *weights, rotations, self.q_norm.eps)
-        if self.q_norm is not None:
+        if self.q_norm is not None and self.k_norm is not None:
+            if self._triton:
+                weights = (self.q_norm.weight, self.k_norm.weight)
+                return torch.ops.paceline.norm_and_rotate(q, k, *weights, rotations, self.q_norm.eps)
             q, k = self.q_norm(q), self.k_norm(k)
         return _rotate(q, rotations), _rotate(k, rotations)
 

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor as Array  # a pointer, a block or a scalar
 
 from workers.engine.custom_ops import operator
 
-Array = tl.tensor  # a pointer, a block or a scalar
 TOKENS = 16  # per program, which visits all of their heads
 
 
@@ -36,7 +36,7 @@ def _norm_and_rotate_kernel(
     HALF: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """`Result` gets the output; or, given `dOut`, the input's gradient, and `dWeights` this program's share."""
+    """`Result` gets the output. With `dOut` it gets the input's gradient, and `dWeights` a partial sum."""
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
     columns = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     exists = (tokens < length) & (columns < HALF)

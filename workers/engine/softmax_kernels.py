@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language import tensor as Array  # a pointer, a block or a scalar
 
 from workers.engine.softmax import Softmax, Statistics
 
-Array = tl.tensor  # a pointer, a block or a scalar
 BLOCK, WARPS = 2048, 8
 # How far a logit may exceed the shift before the row is rescaled. e**30 and its inverse leave ample range.
 HEADROOM = tl.constexpr(30.0)

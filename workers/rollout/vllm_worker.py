@@ -65,7 +65,7 @@ class WeightLoader:
             head.quant_method.process_weights_after_loading(head)
 
 
-def live_shards(model: torch.nn.Module) -> Iterator[Shard]:
+def live_shards(model: Any) -> Iterator[Shard]:
     """This rank's part of each Hugging Face tensor, found without the loader that it is meant to check."""
     for path, module in model.named_modules(remove_duplicate=False):
         parent, _, own_name = path.rpartition(".")

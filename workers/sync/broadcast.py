@@ -32,7 +32,7 @@ class Broadcast:
 
     def outgoing(self) -> Iterator[torch.Tensor]:
         """Buckets to fill. Each leaves when the next is asked for, and travels while that one is filled."""
-        in_transit = []
+        in_transit: list[Any] = []
         for index in range(len(self._plan.sizes)):
             if len(in_transit) == 2:
                 in_transit.pop(0).wait()

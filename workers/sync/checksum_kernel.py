@@ -1,12 +1,12 @@
-"""The checksums of many tensors in one Triton launch. A launch each would take longer than the sync itself."""
+"""The checksums of many tensors in one Triton launch. A launch each would outlast the sync itself."""
 
 from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
+from triton.language import tensor as Array  # a pointer, a block or a scalar
 
-Array = tl.tensor  # a pointer, a block or a scalar
 _ROWS, _COLUMNS = 8, 256
 _PROGRAMS = {"cuda": 512, "cpu": 2}  # per tensor
 
