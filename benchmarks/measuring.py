@@ -3,6 +3,7 @@
 import gc
 import importlib.metadata
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import torch
 from benchmarks.workloads import SCRATCH
 
 RESULT = "RESULT "
+LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 class Cost(NamedTuple):
@@ -45,7 +47,14 @@ def measure(work, repeats):
 def in_own_process(module, *arguments):
     """What `python -m module` hands to `report`. Whole systems do not share a process, or its GPU memory."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    done = subprocess.run(
+        command,
+        env=os.environ | LOOPBACK,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
     (SCRATCH / f"{module}.log").write_text(done.stdout)
     results = [line.partition(RESULT)[2] for line in done.stdout.splitlines() if RESULT in line]
     if not results:

@@ -1,5 +1,6 @@
 """A job's requests on bare vLLM, in the engine settings that Paceline uses."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from benchmarks.measuring import report
 from protocol.job_file import load_job
 from services.controller.layout import make_layout
 from services.controller.memory import plan_memory
-from services.controller.roles import sampler_setup
+from services.controller.roles import VLLM_ENVIRONMENT, sampler_setup
 from services.data.order import draws
 from services.plan import make_plan
 from workers.hardware import inspect_gpus, visible_gpus
@@ -19,6 +20,8 @@ from workers.rollout.vllm_sampler import engine_arguments
 
 def main(job):
     plan, gpus = make_plan(job), visible_gpus()[:1]
+    # Its engine gets a process of its own, as behind Paceline's actor.
+    os.environ.update(VLLM_ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
     layout = make_layout(job, len(gpus))
     setup = sampler_setup(
         plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)

@@ -29,6 +29,11 @@ _ACTORS: dict[Role, type] = {
     "reward": RewardActor,
 }
 _CLOSE_SECONDS = 5
+_ALLOCATOR = {
+    "cuda": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},  # Rows differ in length.
+    # glibc would hand large tensors back to the system, and fault every page in again at the next step.
+    "cpu": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+}
 VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking a process that runs Ray's threads can deadlock.
@@ -138,8 +143,8 @@ def _actor_options(
     }
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
-    if role in ("trainer", "reference") and gpu_ids:
-        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Rows differ in length.
+    if role in ("trainer", "reference"):
+        environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
         environment |= VLLM_ENVIRONMENT
         if layout.transport == "nccl" and layout.colocated:

@@ -1,0 +1,16 @@
+"""The benchmarks that run without a GPU still do. Their figures are not judged."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "last_row"), [("overhead", "| All |"), ("step", "| Ratio per token |")])
+def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", f"benchmarks.{name}"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert last_row in done.stdout, done.stderr
