@@ -153,7 +153,8 @@ class TrainerSpec(EngineSpec):
 
 class SyncSpec(Spec):
     transport: Literal["auto", Transport] = "auto"
-    """`auto` takes NCCL between GPUs, CUDA IPC on shared ones and gloo on the CPU."""
+    """`auto` takes NCCL between GPUs, CUDA IPC on shared ones and gloo on the CPU. There, `ipc` is shared
+    memory, and needs room for two buckets in `/dev/shm`."""
     bucket_mib: float = Field(256, gt=0, le=8192)
     """Weights travel in buckets of this size, or of the largest tensor's. Each side holds two."""
 
@@ -233,6 +234,19 @@ class JobSpec(Spec):
             raise ValueError("deterministic needs the transformers sampler and rollout.max_staleness: 0")
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
             raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the sampler")
+        algorithm, usual = self.algorithm, GrpoSpec()
+        if algorithm.clip != usual.clip and algorithm.epochs * algorithm.minibatches == 1:
+            raise ValueError("algorithm.clip has no effect until algorithm.epochs or minibatches is above 1")
+        if algorithm.importance_cap != usual.importance_cap and not self.rollout.max_staleness:
+            raise ValueError("algorithm.importance_cap has no effect while rollout.max_staleness is 0")
+        unusable = {
+            "ipc": self.placement == "separate",
+            "nccl": self.device == "cpu",
+            "gloo": self.device == "cuda",
+        }
+        if unusable.get(transport := self.sync.transport):
+            roles = "separate roles" if transport == "ipc" else f"roles on {self.device}"
+            raise ValueError(f"sync.transport: {transport} cannot link {roles}")
         if self.eval != EvalSpec() and not self.data.eval:
             raise ValueError("'eval' is set, but data.eval names no held-out rows")
         if self.reference != EngineSpec() and not self.needs_reference:

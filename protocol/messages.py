@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from protocol.algorithms import AlgorithmSpec
 from protocol.job import Device, OptimizerSpec, ParallelSpec, Precision, RewardSpec, SamplerName, Transport
@@ -123,6 +123,7 @@ class TrainRequest(Message):
 class TrainResult(Message):
     loss: float | None  # None, like the norm, where it was not finite or nothing was trained
     grad_norm: float | None
+    updates: int  # that were applied
     skipped: Literal["no_tokens", "non_finite_gradient"] | None
     loss_metrics: dict[str, float]
     tokens_computed: int
@@ -170,6 +171,9 @@ class ShardChecksum(Message):
     name: str
     offset: tuple[int, int]  # of the shard's first row and column in the whole tensor
     value: int
+
+
+SHARD_CHECKSUMS = TypeAdapter(list[ShardChecksum])  # vLLM's RPC carries them as JSON.
 
 
 class WeightProof(Message):

@@ -47,6 +47,8 @@ class StepMetrics(Record):
     """Before clipping, mean over the step's updates; null as for `loss`."""
     lr: float
     """The learning rate of this step."""
+    updates: int
+    """Optimizer updates that were applied."""
     skipped: str | None
     """Why an update was skipped: `no_tokens` or `non_finite_gradient`."""
     reward_mean: float | None
@@ -144,5 +146,6 @@ class CheckpointManifest(Record):
     seed: int
     model: ModelSource
     model_fingerprint: str
-    data_fingerprint: str
+    data_fingerprint: str  # of the prompts' tokens
+    answers_fingerprint: str  # of all else in their rows
     file_sizes: dict[str, int]

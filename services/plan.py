@@ -119,7 +119,10 @@ def _check_sizes(plan: Plan) -> None:
             f"rollout.tensor: {tensor} does not divide the model's {shape.heads} heads, "
             f"{shape.kv_heads} key-value heads and feed-forward width of {shape.feed_forward}"
         )
-    if job.optimizer.warmup_steps > plan.steps:
-        raise BadInput(
-            f"optimizer.warmup_steps: {job.optimizer.warmup_steps} exceeds the job's {plan.steps} steps"
-        )
+    steps = {
+        "optimizer.warmup_steps": job.optimizer.warmup_steps,
+        "trainer.profile_step": job.trainer.profile_step,
+    }
+    for key, step in steps.items():
+        if (step or 0) > plan.steps:
+            raise BadInput(f"{key}: {step} exceeds the job's {plan.steps} steps")

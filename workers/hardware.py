@@ -4,21 +4,26 @@ import os
 
 import pynvml
 
+from protocol.errors import BadInput
 from protocol.messages import Hardware
 
 
 def inspect_gpus(ids: list[str]) -> Hardware:
     """`ids` are indices or UUIDs, as in `CUDA_VISIBLE_DEVICES`."""
-    pynvml.nvmlInit()
-    handles = (
+    try:
+        pynvml.nvmlInit()
+        return Hardware(gpu_ids=ids, gpu_bytes=min(map(_free_bytes, ids)))
+    except pynvml.NVMLError as error:
+        raise BadInput(f"cannot read the free memory of GPU {', '.join(ids)}: {error}") from None
+
+
+def _free_bytes(gpu: str) -> int:
+    handle = (
         pynvml.nvmlDeviceGetHandleByIndex(int(gpu))
         if gpu.isdigit()
         else pynvml.nvmlDeviceGetHandleByUUID(gpu)
-        for gpu in ids
     )
-    return Hardware(
-        gpu_ids=ids, gpu_bytes=min(pynvml.nvmlDeviceGetMemoryInfo(handle).free for handle in handles)
-    )
+    return pynvml.nvmlDeviceGetMemoryInfo(handle).free
 
 
 def visible_gpus() -> list[str]:

@@ -54,6 +54,7 @@ class Trainer:
         return TrainResult(
             loss=_finite_mean([done.loss for done in passes]),
             grad_norm=_finite_mean(norms),
+            updates=sum(map(math.isfinite, norms)),
             skipped=non_finite if masks else "no_tokens",
             loss_metrics={name: mean for name, mean in means.items() if math.isfinite(mean)},
             tokens_computed=sum(done.tokens for done in passes),

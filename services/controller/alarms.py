@@ -9,6 +9,7 @@ from protocol.records import StepMetrics
 
 # Equal weights give a gap of about 1e-5 in float32, and 0.01 to 0.03 in bfloat16.
 GAP_LIMIT: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.1}
+STALE_GAP_LIMIT = 0.5  # Past this, importance weights are mostly at their cap or near 0.
 NO_SIGNAL_STEPS = 5
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
@@ -25,7 +26,7 @@ class Alarms:
     def check(self, metrics: StepMetrics, reward_errors: list[str]) -> Iterator[tuple[str, str]]:
         """(kind, message) of each warning that this step raises."""
         if metrics.skipped:
-            yield "skipped_update", f"skipped the update: {_SKIP_REASONS[metrics.skipped]}"
+            yield "skipped_update", f"skipped an update: {_SKIP_REASONS[metrics.skipped]}"
         if self._rings("reward_error", bool(reward_errors)):
             yield "reward_error", f"{len(reward_errors)} samples are unscored: {reward_errors[0]}"
         if self._rings("no_signal", metrics.no_signal_share == 1, after=NO_SIGNAL_STEPS):
@@ -34,12 +35,17 @@ class Alarms:
                 "no_signal",
                 f"no reward signal for {steps} steps: within every group, all rewards are equal",
             )
-        gap = metrics.logprob_gap or 0.0
-        is_wide = gap > self._gap_limit or math.isnan(gap)
-        if self._rings("logprob_gap", is_wide and metrics.staleness == 0):
+        gap = metrics.logprob_gap
+        if gap is None:  # Either nothing was trained, or it was not finite.
+            gap = 0.0 if metrics.skipped == "no_tokens" else math.inf
+        limit = STALE_GAP_LIMIT if metrics.staleness else self._gap_limit
+        if self._rings("logprob_gap", gap > limit):
+            weights = (
+                f"weights up to {metrics.staleness} steps apart" if metrics.staleness else "equal weights"
+            )
             yield (
                 "logprob_gap",
-                f"the sampler's log-probs differ from the trainer's by {gap:.3g} on equal weights",
+                f"the sampler's log-probs differ from the trainer's by {gap:.3g} on {weights}",
             )
 
     def _rings(self, kind: str, holds: bool, after: int = 1) -> bool:

@@ -39,11 +39,7 @@ class Rollout:
     async def groups(self) -> list[Group]:
         """In the order drawn, however they finished."""
         await self.sampled
-        groups = await asyncio.gather(*(self.scoring[key] for key in sorted(self.scoring)))
-        rewards = [reward for group in groups for reward in group.rewards]
-        if all(reward.error for reward in rewards):
-            raise JobFailed(f"all {len(rewards)} samples failed to score: {rewards[0].error}")
-        return groups
+        return await asyncio.gather(*(self.scoring[key] for key in sorted(self.scoring)))
 
     def cancel(self) -> None:
         for task in (self.sampled, *self.scoring.values()):
@@ -53,6 +49,8 @@ class Rollout:
 class Experience:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self._plan, self._job, self._rewards = plan, plan.job, roles.reward
+        # The actor takes one group at a time, and a call's deadline runs while it waits in line there.
+        self._reward_slots = asyncio.Semaphore(4)
         self._pool = RolloutPool(roles.rollout)
         self._reference = ReferenceQueue(roles.reference) if roles.reference else None
 
@@ -98,11 +96,23 @@ class Experience:
         request = RewardRequest(row=row, completions=texts, completion_ids=ids, truncated=truncated)
         rewards: list[Reward]
         rewards, *_ = await asyncio.gather(
-            self._rewards.call_one(0, RewardActor.score, request),
+            self._reward(request),
             *([reference.score(batch)] if reference else []),
         )
         advantages = group_advantages([reward.total for reward in rewards], self._job.algorithm)
         return Group(draw, row, batch, texts, rewards, advantages)
+
+    async def _reward(self, request: RewardRequest) -> list[Reward]:
+        async with self._reward_slots:
+            return await self._rewards.call_one(0, RewardActor.score, request)
+
+
+def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
+    rewards = [reward for group in groups for reward in group.rewards]
+    errors = [reward.error for reward in rewards if reward.error]
+    if must_score and len(errors) == len(rewards):
+        raise JobFailed(f"all {len(rewards)} samples failed to score: {errors[0]}")
+    return errors
 
 
 def training_batch(groups: list[Group], job: JobSpec, step: int) -> Batch:

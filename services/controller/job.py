@@ -78,8 +78,8 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
 
 
 def _refuse_untrained(folder: RunFolder) -> None:
-    if all(step.skipped for step, _ in read_lines(folder.metrics, StepMetrics)):
-        raise JobFailed(f"every step skipped an update, so no model is exported; {folder.events} says why")
+    if not any(step.updates for step, _ in read_lines(folder.metrics, StepMetrics)):
+        raise JobFailed(f"every update was skipped, so no model is exported; {folder.events} says why")
 
 
 async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:

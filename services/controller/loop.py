@@ -10,7 +10,7 @@ from collections import deque
 from protocol.messages import StateRequest, TrainRequest, TrainResult
 from protocol.records import EvalRecord
 from services.controller.alarms import Alarms
-from services.controller.experience import Experience, Rollout, training_batch
+from services.controller.experience import Experience, Rollout, reward_errors, training_batch
 from services.controller.inbox import Inbox
 from services.controller.reports import Stopwatch, eval_record, sample_records, step_metrics
 from services.controller.roles import Roles
@@ -66,6 +66,7 @@ class Loop:
             await self._rollouts[0].sampled
         with clock("score"):
             groups = await self._rollouts.popleft().groups()
+            errors = reward_errors(groups, must_score=True)
         with clock("train"):
             batch = training_batch(groups, job, step)
             traces = (
@@ -83,7 +84,6 @@ class Loop:
             evaluation = await self._evaluate(step)
         metrics = step_metrics(request, groups, batch, results, probe_gap, evaluation, clock)
         self._journal.metrics(metrics)
-        errors = [reward.error for group in groups for reward in group.rewards if reward.error]
         for kind, message in self._alarms.check(metrics, errors):
             self._journal.event("warning", kind, message, step)
         self._done = self._done.after_step(job.prompts_per_step)
@@ -100,7 +100,12 @@ class Loop:
     async def _evaluate(self, step: int) -> EvalRecord | None:
         if not self._plan.held_out.prompts or not self._is_due(self._job.eval.every, step):
             return None
-        record = eval_record(step, await self._experience.start_evaluation().groups())
+        groups = await self._experience.start_evaluation().groups()
+        # Later on, a failed evaluation is not worth the steps since the last checkpoint.
+        if errors := reward_errors(groups, must_score=step == 0):
+            message = f"{len(errors)} held-out samples are unscored: {errors[0]}"
+            self._journal.event("warning", "reward_error", message, step)
+        record = eval_record(step, groups)
         self._journal.evaluation(record)
         return record
 

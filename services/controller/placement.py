@@ -98,7 +98,10 @@ async def _inspect(group: Any, bundles: list[Resources]) -> Reservation:
         for index, bundle in enumerate(bundles)
         if "GPU" in bundle
     }
-    hardware = {index: await answer for index, answer in asked.items()}
+    try:
+        hardware = {index: await answer for index, answer in asked.items()}
+    except ray.exceptions.RayError as error:
+        raise JobFailed(f"a GPU node did not answer: {getattr(error, 'cause', error)}") from error
     return Reservation(group, [cpus[homes[index]] for index in range(len(bundles))], hardware)
 
 

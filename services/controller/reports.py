@@ -46,6 +46,7 @@ def step_metrics(
         loss=result.loss,
         grad_norm=result.grad_norm,
         lr=request.lr,
+        updates=result.updates,
         skipped=result.skipped,
         reward_mean=_mean(scored),
         reward_std=float(np.std(scored)) if scored else None,

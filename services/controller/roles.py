@@ -65,8 +65,13 @@ async def start_roles(
         policy = engine_setup(plan, layout, job.trainer, memory.trainer_budget)
         trainer = TrainerSetup(engine=policy, algorithm=job.algorithm, optimizer=job.optimizer)
         reference = engine_setup(plan, layout, job.reference, memory.reference_budget)
+        starts = [_start_ranks(roles.trainer, TrainerActor.start, trainer, layout.device, job)]
+        if memory.offload:  # The sampler's cache takes the memory that a new optimizer's moments begin in.
+            await starts.pop()
+            await roles.trainer.call(TrainerActor.offload_optimizer)
+            await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(
-            _start_ranks(roles.trainer, TrainerActor.start, trainer, layout.device, job),
+            *starts,
             _start_ranks(roles.reference, ReferenceActor.start, reference, layout.device, job),
             roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
             roles.reward.call(RewardActor.start, RewardSetup(rewards=job.reward)),

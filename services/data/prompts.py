@@ -1,8 +1,10 @@
 """From rows to token ids. This is the only place where text becomes tokens."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,7 +19,6 @@ from protocol.messages import Row
 class Prompt(NamedTuple):
     row: Row
     ids: np.ndarray
-    where: str
 
 
 @dataclass
@@ -29,12 +30,21 @@ class PromptSet:
     def longest(self) -> int:
         return max((len(prompt.ids) for prompt in self.prompts), default=0)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes if a resumed run would meet other prompts, or these in another order."""
         digest = hashlib.sha256()
         for prompt in self.prompts:
             digest.update(np.append(prompt.ids, -1).astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def answers_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for prompt in self.prompts:
+            digest.update(
+                json.dumps([prompt.row.answer, prompt.row.columns], sort_keys=True, default=str).encode()
+            )
         return digest.hexdigest()
 
 
@@ -51,7 +61,7 @@ def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSp
             if not ids:
                 raise BadInput(f"{where}: the prompt has no tokens")
             if len(ids) <= limit:
-                result.prompts.append(Prompt(row, np.array(ids, np.int32), where))
+                result.prompts.append(Prompt(row, np.array(ids, np.int32)))
             elif spec.overlong == "drop":
                 result.dropped += 1
             else:

@@ -20,6 +20,7 @@ from services.run.journal import Journal
 _NEED_STEPS = (
     "algorithm.",
     "data.eval:",
+    "data.train: changed",
     "eval.",
     "optimizer.",
     "prompts_per_step:",
@@ -68,6 +69,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         model=plan.model.source,
         model_fingerprint=plan.model.fingerprint,
         data_fingerprint=plan.train.fingerprint,
+        answers_fingerprint=plan.train.answers_fingerprint,
         file_sizes={},
     )
 
@@ -100,6 +102,13 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         )
     applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
     changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
+    if saved.answers_fingerprint != plan.train.answers_fingerprint:
+        changes.append("data.train: changed answers or columns")
+    if plan.job.steps is None and saved.prompts_taken != saved.step * plan.job.prompts_per_step:
+        raise BadInput(
+            f"{folder.path} holds a run with another prompts_per_step, so one pass over the rows is not "
+            f"{plan.steps} steps; set 'steps' ({saved.step} are done, on {saved.prompts_taken:,} rows)"
+        )
     if saved.step == plan.steps and (late := [text for text in changes if text.startswith(_NEED_STEPS)]):
         raise BadInput(
             f"{folder.path} has done all {plan.steps} steps, so {late[0]} would change nothing; "

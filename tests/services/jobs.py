@@ -18,6 +18,15 @@ REWARDS = """
 def letters(completion):
     return sum(character.islower() for character in completion) / 6
 
+calls = 0
+
+def failing_last_evaluation(completion, prompt):
+    global calls
+    calls += 1
+    if calls > 4 and prompt.startswith("row 10") and len(prompt) == 8:
+        raise OSError("the grader is down")
+    return letters(completion)
+
 def abstaining(completion):
     return None
 

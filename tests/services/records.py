@@ -5,7 +5,7 @@ from protocol.records import SampleRecord, StepMetrics
 
 def metrics(step=1, **changes):
     required = [name for name, field in StepMetrics.model_fields.items() if field.is_required()]
-    ordinary = {"step": step, "skipped": None, "rewards": {}, "phase_seconds": {}}
+    ordinary = {"step": step, "skipped": None, "logprob_gap": 0, "rewards": {}, "phase_seconds": {}}
     return StepMetrics(**dict.fromkeys(required, 0) | ordinary | changes)
 
 

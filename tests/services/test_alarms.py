@@ -1,5 +1,3 @@
-import math
-
 import pytest
 
 from services.controller.alarms import NO_SIGNAL_STEPS, Alarms
@@ -28,14 +26,14 @@ def test_one_group_with_signal_restarts_the_count():
     [
         ("float32", 0.02, 0, True),
         ("float32", 1e-5, 0, False),
-        ("float32", None, 0, False),
+        ("float32", None, 0, True),
         ("bfloat16", 0.02, 0, False),
         ("bfloat16", 0.2, 0, True),
         ("bfloat16", 0.2, 1, False),
-        ("bfloat16", math.nan, 0, True),
+        ("bfloat16", 0.6, 1, True),
     ],
 )
-def test_a_gap_on_equal_weights_rings_above_the_precisions_noise(precision, gap, staleness, rings):
+def test_a_gap_rings_above_the_noise_and_when_it_is_not_finite(precision, gap, staleness, rings):
     assert ("logprob_gap" in warnings(Alarms(precision), logprob_gap=gap, staleness=staleness)) == rings
 
 

@@ -33,6 +33,7 @@ def save(root, step, keep=9):
         model=ModelSource(name="m"),
         model_fingerprint="m",
         data_fingerprint="d",
+        answers_fingerprint="a",
         file_sizes={},
     )
     with saving(root, manifest, keep) as folder:

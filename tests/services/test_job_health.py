@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
-    with pytest.raises(JobFailed, match="every step skipped an update"):
+    with pytest.raises(JobFailed, match="every update was skipped"):
         run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:abstaining"))
     assert [(step["skipped"], step["unscored"]) for step in records(tmp_path / "run", "metrics")] == [
         ("no_tokens", 8)
@@ -19,8 +19,16 @@ def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
     assert not (tmp_path / "run/model").exists()
 
 
+def test_a_grader_that_fails_at_the_last_evaluation_costs_no_training(tmp_path, tiny):
+    assert (
+        run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:failing_last_evaluation")).state == "succeeded"
+    )
+    assert [evaluation["unscored"] for evaluation in records(tmp_path / "run", "evals")] == [0, 4]
+    assert any("the grader is down" in event["message"] for event in records(tmp_path / "run", "events"))
+
+
 def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, tiny):
-    with pytest.raises(JobFailed, match=r"KeyError: 'no such grader' \(rewards.py, line 9\)"):
+    with pytest.raises(JobFailed, match=r"KeyError: 'no such grader' \(rewards.py, line \d+\)"):
         run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:broken"))
     assert "no such grader" in (tmp_path / "run/status.json").read_text()
 

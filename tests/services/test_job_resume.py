@@ -1,10 +1,13 @@
-"""A job that is cancelled and run again, beside one that runs through."""
+"""A job that sleeps, offloads, and is cancelled and run again, beside one that simply runs through."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from services.controller import job as job_module
+from services.controller.memory import plan_memory
 from tests.services.jobs import records, run_job, send, tiny_job, trainer_state
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -22,11 +25,17 @@ SETTINGS = {
 def runs(tmp_path_factory, tiny):
     folders = [tmp_path_factory.mktemp(name) for name in ("straight", "resumed")]
     straight, resumed = (tiny_job(folder, tiny(), **SETTINGS) for folder in folders)
-    with ThreadPoolExecutor() as threads:  # Two jobs that start at once must not collide.
+
+    def taking_turns_if_resumed(plan, *arguments):
+        return replace(plan_memory(plan, *arguments), sleep=plan.job == resumed, offload=plan.job == resumed)
+
+    # Two jobs that start at once must not collide.
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:
+        patch.setattr(job_module, "plan_memory", taking_turns_if_resumed)
         first = threads.submit(run_job, straight)
         stopped = run_job(resumed, {2: send("cancel")})
-    assert (first.result().state, stopped.state, stopped.step) == ("succeeded", "cancelled", 2)
-    assert run_job(resumed).state == "succeeded"
+        assert (first.result().state, stopped.state, stopped.step) == ("succeeded", "cancelled", 2)
+        assert run_job(resumed).state == "succeeded"
     return [folder / "run" for folder in folders]
 
 

@@ -49,13 +49,10 @@ def test_without_vllm_a_gpu_job_says_how_to_get_it(job, monkeypatch):
     assert ".[vllm]" in on_gpu.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("settings", "gpus"),
-    [({"sync": {"transport": "nccl"}}, 0), ({"sync": {"transport": "ipc"}, "placement": "separate"}, 2)],
-)
-def test_a_transport_that_cannot_link_the_roles_is_refused(job, settings, gpus):
+@pytest.mark.parametrize(("transport", "gpus"), [("nccl", 0), ("gloo", 1)])
+def test_a_transport_that_cannot_link_the_roles_is_refused(job, transport, gpus):
     with pytest.raises(BadInput, match="cannot link"):
-        make_layout(job(**settings), gpus)
+        make_layout(job(sync={"transport": transport}), gpus)
 
 
 def memory_for(job, sizes, card_gib):

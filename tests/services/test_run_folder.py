@@ -130,6 +130,20 @@ def test_a_resume_as_another_run_is_refused(plan, folder, tiny):
             find_resume(folder, plan(override))
 
 
+def test_changed_answers_are_logged(plan, tmp_path):
+    run(plan(), stop_after=2)
+    (tmp_path / "a.jsonl").write_text((tmp_path / "a.jsonl").read_text().replace("4}", "5}"))
+    assert run(plan()).changes == ["data.train: changed answers or columns"]
+
+
+def test_one_pass_is_not_recounted_in_steps_of_another_size(plan, folder, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"prompt": "{n}+0=", "answer": {n}}}\n' for n in range(16)))
+    run(plan("steps=null"), stop_after=2)
+    with pytest.raises(BadInput, match=r"set 'steps' \(2 are done, on 4 rows\)"):
+        find_resume(folder, plan("steps=null", "prompts_per_step=4"))
+    assert find_resume(folder, plan("steps=5", "prompts_per_step=4")).position == (2, 4)
+
+
 def test_a_finished_run_can_go_on_or_export_again_but_not_pretend_to_retrain(plan, folder):
     run(plan())
     assert find_resume(folder, plan()).is_finished

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from pydantic import TypeAdapter
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
@@ -14,14 +13,20 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from protocol.batch import Batch, Completion
-from protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
+from protocol.messages import (
+    SHARD_CHECKSUMS,
+    GroupRequest,
+    JoinSync,
+    SampleRequest,
+    SamplerSetup,
+    ShardChecksum,
+)
 from workers.model_files import model_folder
 from workers.rollout.sampler import FinishedGroups
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 PREFILL_TOKENS = 8192
-_SHARDS = TypeAdapter(list[ShardChecksum])
 
 
 def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
@@ -103,7 +108,7 @@ class VllmSampler:
         await self.engine.update_weight_version(str(version))
         if paused:
             await self.engine.resume_generation()
-        return [shard for rank in ranks for shard in _SHARDS.validate_json(rank)]
+        return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
 
     async def probe(self, ids: list[int]) -> list[float]:
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)

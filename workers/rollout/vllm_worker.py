@@ -7,7 +7,6 @@ from typing import Any
 
 import psutil
 import torch
-from pydantic import TypeAdapter
 from vllm.model_executor.layers.linear import (
     LinearBase,
     MergedColumnParallelLinear,
@@ -16,7 +15,7 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from protocol.messages import JoinSync, ShardChecksum
+from protocol.messages import SHARD_CHECKSUMS, JoinSync
 from workers.model_shape import HEAD
 from workers.sync.checksums import Shard, shard_checksums
 from workers.sync.transfer import WeightReceiver
@@ -24,7 +23,6 @@ from workers.sync.transfer import WeightReceiver
 # On a CPU, vLLM repacks linear weights and empties the parameters, which could then be neither loaded nor
 # read back. It imports this module before it builds the model.
 LinearBase._cpu_skip_gemm_dispatch = True
-_SHARDS = TypeAdapter(list[ShardChecksum])
 
 
 class WeightLoader:
@@ -57,7 +55,7 @@ class WeightLoader:
         for tensors in self._weight_receiver.receive():
             model.load_weights(tensors)
         self.renew_derived_weights()
-        return _SHARDS.dump_json(shard_checksums(list(live_shards(model)))).decode()
+        return SHARD_CHECKSUMS.dump_json(shard_checksums(list(live_shards(model)))).decode()
 
     def renew_derived_weights(self) -> None:
         if self.device.type == "cpu":  # The head computes with a packed copy there.
