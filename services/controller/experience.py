@@ -94,10 +94,8 @@ class Experience:
         ]
         texts = self._plan.model.tokenizer.batch_decode(without_stop, skip_special_tokens=True)
         request = RewardRequest(row=row, completions=texts, completion_ids=ids, truncated=truncated)
-        rewards: list[Reward]
-        rewards, *_ = await asyncio.gather(
-            self._reward(request),
-            *([reference.score(batch)] if reference else []),
+        rewards, _ = await asyncio.gather(
+            self._reward(request), reference.score(batch) if reference else asyncio.sleep(0)
         )
         advantages = group_advantages([reward.total for reward in rewards], self._job.algorithm)
         return Group(draw, row, batch, texts, rewards, advantages)
