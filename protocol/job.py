@@ -87,7 +87,7 @@ class RolloutSpec(Spec):
     max_new_tokens: int = Field(512, ge=1)
     """The longest completion."""
     temperature: float = Field(1.0, ge=0.01, le=2)
-    """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
+    """Sampler, trainer and reference all divide their logits by it. From 0.01 to 2, as in vLLM."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
     cache_gib: float | None = Field(None, gt=0)

@@ -12,6 +12,9 @@ class Spec(BaseModel):
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"unknown key '{key}'; did you mean '{name}.{key}'?"
         return f"unknown key '{key}'; {suggestion(key, cls.model_fields)}"
 
     @model_validator(mode="before")

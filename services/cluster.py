@@ -7,9 +7,11 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from protocol.errors import JobFailed
 from workers.actors.inbox_actor import NAMESPACE
@@ -32,10 +34,7 @@ def ray_cluster(**embedded_options: Any) -> Iterator[None]:
     options = {"namespace": NAMESPACE, "log_to_driver": False, "logging_level": logging.ERROR}
     address = os.environ.get("RAY_ADDRESS") or "local"
     with _embedded(options | embedded_options) if address == "local" else _joined(address, options):
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        yield
 
 
 @contextmanager
@@ -49,7 +48,10 @@ def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
         ray.init(address, **options)
     except (OSError, ray.exceptions.RayError) as error:
         raise JobFailed(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
-    yield
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextmanager
@@ -78,10 +80,33 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         # Without this file in its home, Ray asks cloud metadata addresses where it runs, even with usage
         # statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        with _environment({"HOME": home}):
-            defaults = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
-            ray.init("local", **(defaults | options))
-        yield
+        earlier, daemons = set(psutil.Process().children()), set()
+        try:
+            try:
+                with _environment({"HOME": home}):
+                    defaults = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+                    ray.init("local", **(defaults | options))
+            finally:
+                daemons = set(psutil.Process().children()) - earlier
+            yield
+        finally:
+            _shut_down(daemons)
+
+
+def _shut_down(daemons: set[psutil.Process]) -> None:
+    """Agents that are still starting do not notice their raylet's end, and would stay for a minute."""
+    import ray
+
+    family = list(daemons)
+    for daemon in daemons:
+        with suppress(psutil.NoSuchProcess):
+            family += daemon.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class JobStore:
         folder = RunFolder(self.path / new_job_id())
         info = folder.create(folder.path.name)
         folder.logs.mkdir()
-        placed = job.model_copy(update={"output": str(folder.path)})
+        placed = JobSpec(**dict(job) | {"output": str(folder.path)})
         replace_text(folder.job, dump_job(resolve_paths(placed, Path.cwd())))
         # Last, as it is what makes the folder a job.
         _write_status(folder, JobStatus(id=info.id, name=job.name, state="starting", steps=job.steps))

@@ -96,3 +96,6 @@ def main() -> None:
             plain("error: ", "bold red") + plain(str(error), keep_lines=True), soft_wrap=True
         )
         sys.exit(2 if isinstance(error, BadInput) else 1)
+    finally:  # A signal from here on would only print a traceback out of some library's exit handler.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)

@@ -46,7 +46,7 @@ def _on_this_machine(plan: Plan) -> tuple[str, list[str]]:
     try:
         layout = make_layout(plan.job, len(gpus))
         if (needed := sum(bundle.get("GPU", 0) for bundle in layout.bundles)) > len(gpus):
-            raise BadInput(f"it needs {needed:g} GPUs, and there are {len(gpus)}")
+            raise BadInput(f"the number of GPUs is {len(gpus)}, and the job needs {needed:g}")
         memory = plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if layout.device == "cuda" else None)
     except BadInput as error:
         return "it cannot run", [f"on this machine, {error}"]

@@ -39,7 +39,8 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         "Base model": f"{source.name} at {source.revision[:12]}"
         if source.revision
         else Path(source.name).name,
-        "Algorithm": ", ".join(f"{key}: {value}" for key, value in job.algorithm),
+        "Algorithm": job.algorithm.name,
+        "Its settings": ", ".join(f"{key} {value}" for key, value in job.algorithm if key != "name"),
         "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
         "Peak learning rate": job.optimizer.lr,
         "Training rows": f"{len(plan.train.prompts):,}",

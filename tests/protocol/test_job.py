@@ -20,3 +20,8 @@ def test_a_setting_that_no_machine_could_honour_is_refused(settings, remedy, mes
     with pytest.raises(ValueError, match=message):
         job(**settings)
     assert job(**settings | remedy) != job()
+
+
+def test_a_key_outside_its_section_is_pointed_there():
+    with pytest.raises(ValueError, match=r"did you mean 'optimizer\.lr'"):
+        job(lr=1e-5)

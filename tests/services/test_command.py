@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -21,6 +23,16 @@ PACELINE = [sys.executable, "-m", "services.cli"]
 def is_loopback(host):
     address = ipaddress.ip_address(host)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_raylet(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name() == "raylet"
+
+
+def survivors(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.mark.vllm
@@ -46,8 +58,21 @@ def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, 
     assert run.returncode == 1
     assert "the same command resumes" in rest
     assert "Traceback" not in rest
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert not survivors(family)
+
+
+def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path, tiny):
+    (tmp_path / "job.yaml").write_text(dump_job(tiny_job(tmp_path, tiny())))
+    with subprocess.Popen([*PACELINE, "run", "job.yaml"], cwd=tmp_path, start_new_session=True) as run:
+        family = []
+        while len(family) < 2:  # until the raylet starts its agents
+            assert run.poll() is None
+            time.sleep(0.05)
+            raylets = [child for child in psutil.Process(run.pid).children() if is_raylet(child)]
+            family = [process for raylet in raylets for process in (raylet, *raylet.children())]
+        os.killpg(run.pid, signal.SIGINT)
+    assert run.returncode == 1
+    assert not survivors(family)
 
 
 def held_out_accuracy(name):
@@ -64,6 +89,7 @@ def held_out_accuracy(name):
     return sum(found == row.answer for found, row in zip(digits, rows, strict=True)) / len(rows)
 
 
+@pytest.mark.timeout(1800)
 def test_the_quickstart_learns(tmp_path):
     done = subprocess.run([*PACELINE, "demo"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
