@@ -91,7 +91,7 @@ def test_the_export_holds_the_trained_weights_and_loads_in_a_new_process(run, ti
 LOAD_IN_VLLM = """
 import sys, torch, transformers, vllm
 ids = list(range(10, 30))
-engine = vllm.LLM(sys.argv[1], enforce_eager=True, max_model_len=64,
+engine = vllm.LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=64,
                   kv_cache_memory_bytes=2**26, gpu_memory_utilization=0.01)
 (output,) = engine.generate({"prompt_token_ids": ids}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
 served = [scores[token].logprob for token, scores in zip(ids[1:], output.prompt_logprobs[1:])]
