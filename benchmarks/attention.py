@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import CONFIG, WORKLOADS
-from workers.engine.attention_kernels import tiles, tree_attention
+from workers.engine.attention_ops import tiles, tree_attention
 from workers.engine.packing import Packer
 
 BUDGET = 16_384
@@ -21,8 +21,8 @@ def packed_rows(batch, budget=BUDGET):
 
 
 def paceline(segments):
-    table = tiles(segments).cuda()
-    return lambda q, k, v: tree_attention(q, k, v, table, SCALE)[0]
+    table, unused_positions = tiles(segments).cuda(), torch.zeros(1, dtype=torch.int64).cuda()
+    return lambda q, k, v: tree_attention(q, k, v, None, table, unused_positions, SCALE, 0, 0.0)[0]
 
 
 def flash_varlen(segments):

@@ -23,7 +23,7 @@ LOSS = GrpoLoss(GrpoSpec(), version=0)
 PEER_BUDGET = 16_384
 KERNELS = {
     "matrix products": "nvjet|gemm|cublas",
-    "attention": "^_(forward|query_gradient|key_gradient)_kernel",
+    "attention": "^(forward|query_gradient|key_gradient)_kernel",
     "the head's softmax": "_statistics_kernel",
     "norms, rotation and activations": "^triton_|_norm_and_rotate",
     "gradient sums, casts and the rest": "",

@@ -13,6 +13,7 @@ KERNEL_MODULES = [
     "workers.engine.attention_kernels",
     "workers.engine.rotary_kernels",
     "workers.engine.softmax_kernels",
+    "workers.engine.sum_kernel",
     "workers.sync.checksum_kernel",
 ]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

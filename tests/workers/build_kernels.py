@@ -5,6 +5,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from workers.engine import attention_kernels as attention
+from workers.engine import attention_ops, sum_kernel
 from workers.engine import rotary_kernels as rotary
 from workers.engine import softmax_kernels as softmax
 from workers.sync import checksum_kernel as checksum
@@ -23,22 +24,27 @@ def build(kernel, card, usual, types, constants, **options):
 
 
 def main():
-    kernels = (attention._forward_kernel, attention._query_gradient_kernel, attention._key_gradient_kernel)
-    types = {"Lse": "*fp32", "Delta": "*fp32", "Tiles": "*i32", "length": "i32"}
-    for card, launches, dim in (
-        (90, attention.HOPPER, 128),
-        (86, attention.PORTABLE, 128),
-        (86, attention.WIDE, 256),
+    kernels = (attention.forward_kernel, attention.query_gradient_kernel, attention.key_gradient_kernel)
+    types = {"Lse": "*fp32", "Delta": "*fp32", "Tiles": "*i32", "Positions": "*i64", "length": "i32"}
+    for card, settings, dim, window_and_cap in (
+        (90, attention_ops.HOPPER_PAIRS, 128, (0, 0.0)),
+        (90, attention_ops.HOPPER, 128, (4096, 50.0)),
+        (86, attention_ops.PORTABLE, 128, (0, 0.0)),
+        (86, attention_ops.WIDE, 256, (0, 0.0)),
     ):
-        for kernel, (block, step, warps, stages) in zip(kernels, launches, strict=True):
-            shape = {"HEADS": 16, "KV_HEADS": 8, "DIM": dim, "PARTS": attention.TILE // block}
-            constants = shape | {"SCALE": 0.1, "BLOCK": block, "STEP": step}
+        for kernel, (*tiling, warps, stages) in zip(kernels, settings, strict=True):
+            constants = {"C": attention.Constants(16, 2, dim, 32, 32, 0.1, *window_and_cap, *tiling)}
             build(kernel, card, "*bf16", types, constants, num_warps=warps, num_stages=stages)
 
+    build(
+        sum_kernel._add_kernel, 90, "*fp32", {"Term": "*bf16", "blocks": "i32"}, {"BLOCK": sum_kernel.BLOCK}
+    )
+
     types = {"Rotations": "*fp32", "dWeights": "*fp32", "length": "i32"}
-    for absent in ({}, {"dOut": None, "dWeights": None}):
-        constants = absent | {"EPS": 1e-6, "HEADS": 16, "HALF": 64, "TOKENS": rotary.TOKENS}
-        build(rotary._norm_and_rotate_kernel, 90, "*bf16", types, constants)
+    shape = {"EPS": 1e-6, "HEADS": 16, "KV_HEADS": 8, "HALF": 64, "TOKENS": rotary.TOKENS}
+    for direction in ({"BACKWARD": True}, {"BACKWARD": False, "dWeights": None}):
+        for norms in ({}, {"QWeight": None, "KWeight": None}):
+            build(rotary._norm_and_rotate_kernel, 90, "*bf16", types, shape | direction | norms)
 
     for cap in (None, 30.0):
         constants = {"WIDTH": 151_936, "SCALE": 1.0, "CAP": cap, "TEMPERATURE": 0.7, "BLOCK": softmax.BLOCK}

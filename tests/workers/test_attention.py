@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.workers.reference import assert_same_tensors
-from workers.engine.attention import PackedAttention, tree_masks
-from workers.engine.attention_kernels import tiles
+from workers.engine.attention import Layout, packed_attention, tree_masks
+from workers.engine.attention_ops import tiles
 from workers.engine.packing import Segment
 
 # (prompt, completions) of each tree; the lengths fall on, before and after the kernels' tile edges.
@@ -24,45 +24,69 @@ def segments_of(trees):
     return segments
 
 
-def each_sequence_alone(q, k, v, segments, scale):
+def each_sequence_alone(q, k, v, segments, scale, window, soft_cap, sinks):
     outputs = []
     for start, end, parent in segments:
         seen = [*(range(*segments[parent][:2]) if parent is not None else ()), *range(start, end)]
         keys, values = (x[0, seen].double().repeat_interleave(q.shape[2] // k.shape[2], 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[0, seen].double(), keys) * scale
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values)[start - end :])
+        scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
+        everything = torch.ones_like(scores, dtype=torch.bool)
+        scores = scores.masked_fill(everything.triu(1) | everything.tril(-(window or len(seen))), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(seen), 1)], 2)
+        outputs.append(
+            torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(seen)], values)[start - end :]
+        )
     return torch.cat(outputs)[None].float()
 
 
-def compare(segments, kernels, device, heads, dim, dtype, tolerance):
+def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, soft_cap=0.0, sinks=False):
     generator, length = torch.Generator().manual_seed(0), segments[-1].end
     *qkv, d_out = (
         torch.randn(1, length, count, dim, generator=generator).to(device, dtype)
         for count in (*heads, *heads[::-1])
     )
-    q, k, v = (tensor.requires_grad_() for tensor in qkv)
+    inputs = dict(zip("qkv", qkv, strict=True))
+    if sinks:
+        inputs["sinks"] = torch.randn(heads[0], generator=generator).to(device, dtype)
+    operands = [tensor.requires_grad_() for tensor in inputs.values()]
 
     def results(out):
-        gradients = torch.autograd.grad(out, (q, k, v), d_out.to(out.dtype))
-        return {name: x.float() for name, x in zip(("out", "dq", "dk", "dv"), (out, *gradients), strict=True)}
+        gradients = torch.autograd.grad(out, operands, d_out.to(out.dtype))
+        return {name: x.float() for name, x in zip(("out", *inputs), (out, *gradients), strict=True)}
 
-    layout = tiles(segments).to(device) if kernels == "triton" else tree_masks(segments, torch.device(device))
-    attention = PackedAttention(PackedAttention.Config())
-    actual = results(attention(q, k, v, attention_masks=layout, scale=dim**-0.5, enable_gqa=True))
-    assert_same_tensors(actual, results(each_sequence_alone(q, k, v, segments, dim**-0.5)), tolerance)
+    offsets = [0 if parent is None else len(range(*segments[parent][:2])) for _, _, parent in segments]
+    positions = [
+        at + i for at, (start, end, _) in zip(offsets, segments, strict=True) for i in range(end - start)
+    ]
+    trees = tiles(segments).to(device) if kernels == "triton" else tree_masks(segments, torch.device(device))
+    settings = (dim**-0.5, window, soft_cap, inputs.get("sinks"))
+    actual = results(packed_attention(*qkv, Layout(trees, torch.tensor(positions, device=device)), *settings))
+    assert_same_tensors(actual, results(each_sequence_alone(*qkv, segments, *settings)), tolerance)
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 @pytest.mark.parametrize(
-    ("row", "heads", "dim"), [("short", (6, 2), 24), ("edges", (2, 1), 16), ("long", (1, 1), 32)]
+    ("row", "heads", "dim", "extras"),
+    [
+        ("short", (6, 2), 24, {}),
+        ("edges", (2, 1), 16, {}),
+        ("long", (1, 1), 32, {}),
+        ("short", (4, 1), 16, {"window": 4, "soft_cap": 1.5}),
+        ("edges", (2, 1), 16, {"window": 64, "sinks": True}),
+        ("long", (1, 1), 16, {"window": 70}),
+    ],
 )
-def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, heads, dim):
-    compare(segments_of(ROWS[row]), kernels, device, heads, dim, torch.float32, 1e-5)
+def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, heads, dim, extras):
+    compare(segments_of(ROWS[row]), kernels, device, heads, dim, torch.float32, 1e-5, **extras)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "dim"), [((16, 8), 128), ((9, 3), 64)])
-def test_bfloat16_kernels_stay_near_float32(device, heads, dim):
+@pytest.mark.parametrize(
+    ("heads", "dim", "extras"),
+    [((16, 8), 128, {}), ((9, 3), 64, {}), ((4, 2), 256, {"window": 100, "soft_cap": 2.0, "sinks": True})],
+)
+def test_bfloat16_kernels_stay_near_float32(device, heads, dim, extras):
     trees = [tree for row in ROWS.values() for tree in row]
-    compare(segments_of(trees), "triton", device, heads, dim, torch.bfloat16, 0.02)
+    compare(segments_of(trees), "triton", device, heads, dim, torch.bfloat16, 0.02, **extras)

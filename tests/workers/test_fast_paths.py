@@ -15,6 +15,7 @@ from tests.workers import reference
 from tests.workers.batches import gradients, random_batch
 from tests.workers.test_trainer import make_trainer
 from workers.algorithms.grpo import GrpoLoss, group_advantages
+from workers.engine.sum_kernel import add_
 from workers.rollout.decoding import Decoding
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -72,6 +73,14 @@ def test_gradients_match_transformers(tiny, precision, tolerance):
     model = reference.load(folder)
     expected = reference.gradients(model, reference.grpo_loss(model, batch, SPEC))
     reference.assert_same_tensors(gradients(engine), expected, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (101, 64)])
+def test_gradient_sums_are_exact(device, shape):
+    total, term = torch.randn(shape, device=device), torch.randn(shape, device=device).bfloat16()
+    expected = total + term
+    add_(total, term)
+    assert torch.equal(total, expected)
 
 
 @pytest.mark.gpu

@@ -1,105 +1,70 @@
-"""Flash attention over a packed row's trees, in Triton. Importing this registers `paceline::tree_attention`.
+"""Flash attention over a packed row's trees, in Triton; `attention_ops` launches it.
 
 Tiles begin at segment starts, so no tile mixes sequences, and only a diagonal or a last tile needs a
-mask. The backward pass is two kernels without atomics, which makes it deterministic.
-Shapes: q [1, L, HEADS, DIM]; k, v [1, L, KV_HEADS, DIM]; lse, delta [HEADS, L], with lse in base 2.
+mask. The backward pass is two kernels that each make the scores again. One kernel with atomic sums
+would spare two of their seven products, but is slower and not deterministic.
+Shapes: q [1, L, heads, dim]; k, v [1, L, kv_heads, dim]; lse, delta [heads, L], with lse in base 2.
 """
 
-import functools
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
 
-from workers.engine.custom_ops import operator
-from workers.engine.packing import Segment
-
-TILE = 64
+TILE = tl.constexpr(64)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Launch(NamedTuple):
-    BLOCK: int  # tokens that a program owns; divides TILE
-    STEP: int  # tokens that it visits at a time; divides BLOCK
-    num_warps: int
-    num_stages: int
+@dataclass(frozen=True)
+class Constants:
+    """What a kernel is compiled for; `C` below."""
 
-
-class Launches(NamedTuple):
-    forward: Launch
-    queries: Launch
-    keys: Launch
-
-
-# The fastest of 25 settings on an H200. Small programs share a multiprocessor and fill each other's gaps.
-HOPPER = Launches(Launch(64, 64, 4, 3), Launch(64, 32, 4, 3), Launch(64, 32, 4, 3))
-# These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
-PORTABLE = Launches(Launch(64, 32, 4, 2), Launch(64, 32, 4, 2), Launch(64, 32, 4, 2))
-WIDE = Launches(Launch(32, 16, 4, 1), Launch(32, 16, 4, 1), Launch(32, 16, 4, 1))
-
-
-def tiles(segments: list[Segment]) -> torch.Tensor:
-    """[2, tiles, 6]: the row's tiles as queries and as keys, each with the longest work first.
-
-    A tile is (start, segment start, segment end, parent start, parent end, end of the queries that see it).
-    """
-    reach = [segment.end for segment in segments]
-    for segment in segments:
-        if segment.parent is not None:
-            reach[segment.parent] = segment.end  # Children follow their parent without a gap.
-    table = [(0,) * 6]  # An idle tile: torch.compile would treat a table of one as a new case.
-    for (start, end, parent), seen_until in zip(segments, reach, strict=True):
-        prefix = (0, 0) if parent is None else segments[parent][:2]
-        table += [(first, start, end, *prefix, seen_until) for first in range(start, end, TILE)]
-    rows = np.array(table, np.int32)
-    query_work = rows[:, 0] - rows[:, 1] + rows[:, 4] - rows[:, 3]
-    key_work = rows[:, 5] - rows[:, 0]
-    return torch.from_numpy(np.stack([rows[np.argsort(-work)] for work in (query_work, key_work)]))
+    heads: int
+    group: int  # query heads per key-value head
+    dim: int
+    q_stride: int  # heads from one token to the next, in q and its gradient
+    kv_stride: int
+    scale: float
+    window: int  # a query sees this many positions, its own included; 0 is all
+    soft_cap: float  # 0 is none
+    block: int  # tokens that a program owns; divides TILE
+    step: int  # tokens that it visits at a time; divides `block`
+    pack: int  # query heads that a program owns; divides `group`
 
 
 @triton.jit
-def _my_tile(Tiles: Array, BLOCK: tl.constexpr, PARTS: tl.constexpr) -> Array:
-    entry = Tiles + tl.program_id(1) // PARTS * 6
-    start = tl.load(entry) + tl.program_id(1) % PARTS * BLOCK
+def _my_tile(Tiles: Array, C: tl.constexpr) -> Array:
+    entry = Tiles + tl.program_id(1) // (TILE // C.block) * 6
+    start = tl.load(entry) + tl.program_id(1) % (TILE // C.block) * C.block
     return start, tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), entry + 5
 
 
 @triton.jit
 def _cells(
-    Base: Array, start: Array, head: Array, ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr
+    start: Array, head: Array, TOKENS: tl.constexpr, PACK: tl.constexpr, STRIDE: tl.constexpr, C: tl.constexpr
 ) -> Array:
-    """Pointers to one head of ROWS tokens, padded to a power of two, and which of its columns exist."""
-    columns = tl.arange(0, triton.next_power_of_2(max(DIM, 16)))[None, :]
-    offsets = tl.arange(0, ROWS)[:, None] * (HEADS * DIM) + columns
-    return Base + (start.to(tl.int64) * HEADS + head) * DIM + offsets, columns < DIM
+    """PACK heads of TOKENS tokens, one under the other: (origin, offsets, each row's token, real columns)."""
+    rows = tl.arange(0, TOKENS * PACK)
+    columns = tl.arange(0, triton.next_power_of_2(max(C.dim, 16)))[None, :]
+    tokens, heads = (rows % TOKENS, rows // TOKENS) if PACK > 1 else (rows, 0)
+    offsets = (tokens * STRIDE + heads)[:, None] * C.dim + columns
+    return (start.to(tl.int64) * STRIDE + head) * C.dim, offsets, start + tokens, columns < C.dim
 
 
 @triton.jit
-def _load(
-    Base: Array,
-    start: Array,
-    end: Array,
-    head: Array,
-    ROWS: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    RAGGED: tl.constexpr = True,
-) -> Array:
-    cells, exists = _cells(Base, start, head, ROWS, HEADS, DIM)
+def _load(Base: Array, cells: Array, end: Array, RAGGED: tl.constexpr = True) -> Array:
+    origin, offsets, tokens, exists = cells
     if RAGGED:
-        exists = exists & (start + tl.arange(0, ROWS) < end)[:, None]
-    return tl.load(cells, mask=exists, other=0.0)
+        exists = exists & (tokens < end)[:, None]
+    return tl.load(Base + origin + offsets, mask=exists, other=0.0)
 
 
 @triton.jit
-def _store(
-    Base: Array, values: Array, start: Array, end: Array, head: Array, HEADS: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    cells, exists = _cells(Base, start, head, values.shape[0], HEADS, DIM)
-    tl.store(cells, values, mask=exists & (start + tl.arange(0, values.shape[0]) < end)[:, None])
+def _store(Base: Array, cells: Array, end: Array, values: Array) -> None:
+    origin, offsets, tokens, exists = cells
+    tl.store(Base + origin + offsets, values, mask=exists & (tokens < end)[:, None])
 
 
 @triton.jit
@@ -108,20 +73,34 @@ def _dot(left: Array, right: Array, total: Array = None) -> Array:
 
 
 @triton.jit
-def _key_walk(tile: Array, BLOCK: tl.constexpr, STEP: tl.constexpr, MASKED: tl.constexpr) -> Array:
+def _capped(products: Array, C: tl.constexpr) -> Array:
+    """Unscaled scores, and their slope in `products`."""
+    slope = 1.0
+    if C.soft_cap > 0:
+        tanh = 2 * tl.sigmoid(products * (2 * C.scale / C.soft_cap)) - 1
+        products, slope = tanh * (C.soft_cap / C.scale), 1 - tanh * tanh
+    return products, slope
+
+
+@triton.jit
+def _key_walk(tile: Array, C: tl.constexpr, MASKED: tl.constexpr) -> Array:
     """The keys of a query tile as two runs of steps, one in the parent and one in its own segment.
 
     The unmasked walk takes their whole steps; the masked one, the parent's remainder and the diagonal.
+    Under a window there is only the masked walk, which begins where the window does.
     """
     start, segment_start, segment_end, parent_start, parent_end, _ = tile
-    whole = (parent_end - parent_start) // STEP
-    if MASKED:
-        parent_from, own_from = parent_start + whole * STEP, start
-        parent_steps = tl.cdiv(parent_end - parent_from, STEP)
-        own_steps = tl.cdiv(tl.minimum(segment_end - start, BLOCK), STEP)
-    else:
+    whole = (parent_end - parent_start) // C.step
+    if not MASKED:
         parent_from, own_from = parent_start, segment_start
-        parent_steps, own_steps = whole, (start - segment_start) // STEP
+        parent_steps, own_steps = whole, (start - segment_start) // C.step
+    else:
+        parent_from, own_from = parent_start + whole * C.step, start
+        if C.window > 0:
+            own_from = tl.maximum(segment_start, start - C.window)
+            parent_from = tl.maximum(parent_start, parent_end - C.window + (start - own_from))
+        parent_steps = tl.cdiv(parent_end - parent_from, C.step)
+        own_steps = tl.cdiv(tl.minimum(segment_end, start + C.block) - own_from, C.step)
     return parent_steps + own_steps, parent_steps, parent_from, own_from
 
 
@@ -133,71 +112,57 @@ def _scores_at(
     q: Array,
     K: Array,
     V: Array,
-    kv_head: Array,
-    STEP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    C: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Array:
-    """Unscaled scores [BLOCK, STEP], keys and values of one step of a walk."""
+    """Unscaled scores [queries, step] with their slope, and the keys and values, of one step of a walk."""
     _, parent_steps, parent_from, own_from = walk
     in_parent = index < parent_steps
-    first = tl.where(in_parent, parent_from, own_from - parent_steps * STEP) + index * STEP
+    first = tl.where(in_parent, parent_from, own_from - parent_steps * C.step) + index * C.step
     end = tl.where(in_parent, tile[4], tile[2])
-    k = _load(K, first, end, kv_head, STEP, KV_HEADS, DIM, MASKED)
-    v = _load(V, first, end, kv_head, STEP, KV_HEADS, DIM, MASKED)
-    scores = _dot(q, tl.trans(k))
+    cells = _cells(first, tl.program_id(0) * C.pack // C.group, C.step, 1, C.kv_stride, C)
+    k, v = _load(K, cells, end, MASKED), _load(V, cells, end, MASKED)
+    scores, slope = _capped(_dot(q, tl.trans(k)), C)
     if MASKED:
-        last_seen = tl.minimum(tile[0] + tl.arange(0, q.shape[0]), end - 1)
-        scores = tl.where((first + tl.arange(0, STEP))[None, :] <= last_seen[:, None], scores, -math.inf)
-    return scores, k, v
+        queries, keys = (tile[0] + tl.arange(0, q.shape[0]) % C.block)[:, None], cells[2][None, :]
+        seen = keys <= tl.minimum(queries, end - 1)
+        if C.window > 0:  # Siblings lie between a segment and its parent, and take no positions.
+            seen &= queries - keys - tl.where(in_parent, tile[1] - tile[4], 0) < C.window
+        scores = tl.where(seen, scores, -math.inf)
+    return scores, slope, k, v
 
 
 @triton.jit(do_not_specialize=["length"])
-def _forward_kernel(
-    Q: Array,
-    K: Array,
-    V: Array,
-    Out: Array,
-    Lse: Array,
-    Tiles: Array,
-    length: Array,
-    SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+def forward_kernel(
+    Q: Array, K: Array, V: Array, Out: Array, Lse: Array, Tiles: Array, length: Array, C: tl.constexpr
 ) -> None:
-    tile = _my_tile(Tiles, BLOCK, PARTS)
-    start, end, head = tile[0], tile[2], tl.program_id(0)
+    tile = _my_tile(Tiles, C)
+    start, end, head = tile[0], tile[2], tl.program_id(0) * C.pack
     if start >= end:
         return
-    to_base_2: tl.constexpr = SCALE * 1.4426950408889634
-    q = _load(Q, start, end, head, BLOCK, HEADS, DIM)
-    peak = tl.full([BLOCK], -math.inf, tl.float32)
-    mass = tl.zeros([BLOCK], tl.float32)
+    q = _load(Q, _cells(start, head, C.block, C.pack, C.q_stride, C), end)
+    peak = tl.full([q.shape[0]], -1e30, tl.float32)  # finite: a window may hide a whole step from a query
+    mass = tl.zeros([q.shape[0]], tl.float32)
     out = tl.zeros(q.shape, tl.float32)
-    for masked in tl.static_range(2):
-        walk = _key_walk(tile, BLOCK, STEP, masked)
+    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
+        walk = _key_walk(tile, C, masked)
         for index in range(walk[0]):
-            scores, _, v = _scores_at(
-                index, walk, tile, q, K, V, head // (HEADS // KV_HEADS), STEP, KV_HEADS, DIM, masked
-            )
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * to_base_2)
-            weights = tl.exp2(scores * to_base_2 - new_peak[:, None])
+            scores, _, _, v = _scores_at(index, walk, tile, q, K, V, C, masked)
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * (C.scale * LOG2_E))
+            weights = tl.exp2(scores * (C.scale * LOG2_E) - new_peak[:, None])
             decay = tl.exp2(peak - new_peak)
             mass = mass * decay + tl.sum(weights, 1)
             out = _dot(weights, v, out * decay[:, None])
             peak = new_peak
-    _store(Out, out * (1.0 / mass)[:, None], start, end, head, HEADS, DIM)
-    rows = start + tl.arange(0, BLOCK)
-    tl.store(Lse + head * length + rows, peak + tl.log2(mass), mask=rows < end)
+    cells = _cells(start, head, C.block, C.pack, C.heads, C)
+    mass = tl.maximum(mass, 1e-30)  # Rows past the segment's end may have seen nothing.
+    _store(Out, cells, end, out * (1.0 / mass)[:, None])
+    places = (head + tl.arange(0, q.shape[0]) // C.block) * length + cells[2]
+    tl.store(Lse + places, peak + tl.log2(mass), mask=cells[2] < end)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _query_gradient_kernel(
+def query_gradient_kernel(
     Q: Array,
     K: Array,
     V: Array,
@@ -208,40 +173,33 @@ def _query_gradient_kernel(
     Lse: Array,
     Tiles: Array,
     length: Array,
-    SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """Also writes delta, the product of each output with its gradient, for the keys' kernel."""
-    tile = _my_tile(Tiles, BLOCK, PARTS)
-    start, end, head = tile[0], tile[2], tl.program_id(0)
+    tile = _my_tile(Tiles, C)
+    start, end, head = tile[0], tile[2], tl.program_id(0) * C.pack
     if start >= end:
         return
-    rows = start + tl.arange(0, BLOCK)
-    q = _load(Q, start, end, head, BLOCK, HEADS, DIM)
-    d_out = _load(dOut, start, end, head, BLOCK, HEADS, DIM)
-    delta = tl.sum(_load(Out, start, end, head, BLOCK, HEADS, DIM).to(tl.float32) * d_out.to(tl.float32), 1)
-    tl.store(Delta + head * length + rows, delta, mask=rows < end)
-    lse = tl.load(Lse + head * length + rows, mask=rows < end, other=0.0)
+    q = _load(Q, _cells(start, head, C.block, C.pack, C.q_stride, C), end)
+    cells = _cells(start, head, C.block, C.pack, C.heads, C)
+    d_out = _load(dOut, cells, end)
+    delta = tl.sum(_load(Out, cells, end).to(tl.float32) * d_out.to(tl.float32), 1)
+    places = (head + tl.arange(0, q.shape[0]) // C.block) * length + cells[2]
+    tl.store(Delta + places, delta, mask=cells[2] < end)
+    lse = tl.load(Lse + places, mask=cells[2] < end, other=0.0)
     d_q = tl.zeros(q.shape, tl.float32)
-    for masked in tl.static_range(2):
-        walk = _key_walk(tile, BLOCK, STEP, masked)
+    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
+        walk = _key_walk(tile, C, masked)
         for index in range(walk[0]):
-            scores, k, v = _scores_at(
-                index, walk, tile, q, K, V, head // (HEADS // KV_HEADS), STEP, KV_HEADS, DIM, masked
-            )
+            scores, slope, k, v = _scores_at(index, walk, tile, q, K, V, C, masked)
             d_weights = _dot(d_out, tl.trans(v))
-            weights = tl.exp2(scores * (SCALE * 1.4426950408889634) - lse[:, None])
-            d_q = _dot(weights * (d_weights - delta[:, None]), k, d_q)
-    _store(dQ, d_q * SCALE, start, end, head, HEADS, DIM)
+            weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[:, None])
+            d_q = _dot(weights * (d_weights - delta[:, None]) * slope, k, d_q)
+    _store(dQ, _cells(start, head, C.block, C.pack, C.q_stride, C), end, d_q * C.scale)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _key_gradient_kernel(
+def key_gradient_kernel(
     Q: Array,
     K: Array,
     V: Array,
@@ -250,112 +208,45 @@ def _key_gradient_kernel(
     dV: Array,
     Delta: Array,
     Lse: Array,
+    Positions: Array,
     Tiles: Array,
     length: Array,
-    SCALE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     """A key is seen by one unbroken run of queries: the rest of its segment, then the segment's children."""
-    tile = _my_tile(Tiles, BLOCK, PARTS)
+    tile = _my_tile(Tiles, C)
     start, end, kv_head = tile[0], tile[2], tl.program_id(0)
     if start >= end:
         return
     reach = tl.load(tile[5])
-    k = _load(K, start, end, kv_head, BLOCK, KV_HEADS, DIM)
-    v = _load(V, start, end, kv_head, BLOCK, KV_HEADS, DIM)
+    cells = _cells(start, kv_head, C.block, 1, C.kv_stride, C)
+    k, v, keys = _load(K, cells, end), _load(V, cells, end), cells[2]
+    if C.window > 0:
+        reach = tl.where(start + C.block + C.window <= end, start + C.block + C.window, reach)
+        window_ends = tl.load(Positions + keys, mask=keys < end, other=0).to(tl.int32) + C.window
     d_k = tl.zeros(k.shape, tl.float32)
     d_v = tl.zeros(k.shape, tl.float32)
-    group: tl.constexpr = HEADS // KV_HEADS
-    for index in range(tl.cdiv(reach - start, STEP) * group):
-        first, head = start + index // group * STEP, kv_head * group + index % group
-        rows = first + tl.arange(0, STEP)
-        # Rows past `reach` load as zeros, and so add nothing.
-        q = _load(Q, first, reach, head, STEP, HEADS, DIM)
-        d_out = _load(dOut, first, reach, head, STEP, HEADS, DIM)
-        lse = tl.load(Lse + head * length + rows, mask=rows < reach, other=0.0)
-        delta = tl.load(Delta + head * length + rows, mask=rows < reach, other=0.0)
-        scores = _dot(k, tl.trans(q))  # keys by queries
-        d_weights = _dot(v, tl.trans(d_out))
-        weights = tl.exp2(scores * (SCALE * 1.4426950408889634) - lse[None, :])
-        weights = tl.where((start + tl.arange(0, BLOCK))[:, None] <= rows[None, :], weights, 0.0)
-        d_v = _dot(weights, d_out, d_v)
-        d_k = _dot(weights * (d_weights - delta[None, :]), q, d_k)
-    _store(dK, d_k * SCALE, start, end, kv_head, KV_HEADS, DIM)
-    _store(dV, d_v, start, end, kv_head, KV_HEADS, DIM)
-
-
-@functools.cache
-def _launches(device: torch.device, dim: int, itemsize: int) -> Launches:
-    if device.type != "cuda":
-        return HOPPER  # Triton's interpreter, which then checks the tiling that matters most
-    if dim * itemsize > 256:
-        return WIDE
-    return HOPPER if itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9 else PORTABLE
-
-
-def _run(
-    kernel: Any, launch: Launch, heads: int, table: torch.Tensor, scale: float, *data: torch.Tensor
-) -> None:
-    q, k = data[:2]
-    parts = TILE // launch.BLOCK
-    shape = {"HEADS": q.shape[2], "KV_HEADS": k.shape[2], "DIM": q.shape[3], "PARTS": parts}
-    kernel[heads, len(table) * parts](*data, table, q.shape[1], SCALE=scale, **shape, **launch._asdict())
-
-
-def _empty_outputs(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return q.new_empty(q.shape), q.new_empty((q.shape[2], q.shape[1]), dtype=torch.float32)
-
-
-def _empty_gradients(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-@operator(_empty_outputs)
-def tree_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, table: torch.Tensor, scale: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    out, lse = _empty_outputs(q)
-    launch = _launches(q.device, q.shape[3], q.itemsize).forward
-    _run(_forward_kernel, launch, q.shape[2], table[0], scale, q, k, v, out, lse)
-    return out, lse
-
-
-@operator(_empty_gradients)
-def tree_attention_backward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    table: torch.Tensor,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    d_out: torch.Tensor,
-    scale: float,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    q, k, v, d_out = q.contiguous(), k.contiguous(), v.contiguous(), d_out.contiguous()
-    d_q, d_k, d_v = _empty_gradients(q, k, v)
-    delta, launches = torch.empty_like(lse), _launches(q.device, q.shape[3], q.itemsize)
-    for_queries, for_keys = (q, k, v, out, d_out, d_q, delta, lse), (q, k, v, d_out, d_k, d_v, delta, lse)
-    _run(_query_gradient_kernel, launches.queries, q.shape[2], table[0], scale, *for_queries)
-    _run(_key_gradient_kernel, launches.keys, k.shape[2], table[1], scale, *for_keys)
-    return d_q, d_k, d_v
-
-
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
-    *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output)
-    ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, d_out: torch.Tensor, _: torch.Tensor) -> tuple:
-    return *tree_attention_backward(*ctx.saved_tensors, d_out, ctx.scale), None, None
-
-
-torch.library.register_autograd(tree_attention, _backward, setup_context=_remember)
+    visits = tl.cdiv(reach - start, C.step) * C.group
+    diagonal = tl.minimum(visits, C.block // C.step * C.group)
+    for below in tl.static_range(2):
+        for index in range(diagonal * below, visits if below else diagonal):
+            first, head = start + index // C.group * C.step, kv_head * C.group + index % C.group
+            queries = first + tl.arange(0, C.step)
+            # Queries past `reach` load as zeros, and so add nothing.
+            q = _load(Q, _cells(first, head, C.step, 1, C.q_stride, C), reach)
+            d_out = _load(dOut, _cells(first, head, C.step, 1, C.heads, C), reach)
+            lse = tl.load(Lse + head * length + queries, mask=queries < reach, other=0.0)
+            delta = tl.load(Delta + head * length + queries, mask=queries < reach, other=0.0)
+            scores, slope = _capped(_dot(k, tl.trans(q)), C)  # keys by queries
+            d_weights = _dot(v, tl.trans(d_out))
+            weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[None, :])
+            if not below:
+                weights = tl.where(keys[:, None] <= queries[None, :], weights, 0.0)
+            if C.window > 0:
+                positions = tl.load(Positions + queries, mask=queries < reach, other=0).to(tl.int32)
+                weights = tl.where(positions[None, :] < window_ends[:, None], weights, 0.0)
+            d_v = _dot(weights, d_out, d_v)
+            d_k = _dot(weights * (d_weights - delta[None, :]) * slope, q, d_k)
+    cells = _cells(start, kv_head, C.block, 1, C.kv_stride, C)
+    _store(dK, cells, end, d_k * C.scale)
+    _store(dV, cells, end, d_v)

@@ -25,8 +25,8 @@ def compile_block(block: torch.nn.Module, usual_length: int, *, triton: bool) ->
         # Marked here, below FSDP, whose hooks hand on new tensors. The hint has kernels tuned for full
         # rows, whichever row comes first.
         if triton:
-            for tensor in (hidden, layout, rotations):
-                torch._dynamo.mark_dynamic(tensor, 1, hint_override=usual_length)
+            for tensor, axis in ((hidden, 1), (rotations, 1), (layout.trees, 1), (layout.positions, 0)):
+                torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual_length)
         return compiled(hidden, layout, rotations)
 
     block.forward = forward
@@ -37,7 +37,7 @@ def _recomputing(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
     costly = [
         torch.ops.aten.mm.default,
         torch.ops.aten.addmm.default,
-        torch.ops.paceline.tree_attention.default,
+        torch.ops.paceline.rotary_attention.default,
     ]
     policy = partial(create_selective_checkpoint_contexts, costly)
     return lambda *inputs: checkpoint(forward, *inputs, use_reentrant=False, context_fn=policy)

@@ -1,4 +1,4 @@
-"""Registering a Triton launcher as an operator, which torch.compile calls without looking inside."""
+"""Calling Triton kernels cheaply. A small model's GPU waits for the host unless each call is short."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +7,33 @@ import torch
 
 
 def operator(outputs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """`outputs` makes empty results from the same arguments.
+    """Register a function as an operator, which torch.compile calls without looking inside.
 
-    `torch.library.custom_op` checks every call in Python, which at several calls a layer starves a GPU.
+    `outputs` makes empty results from the same arguments. `torch.library.custom_op` would do, but it
+    checks every call in Python.
     """
 
-    def register(launcher: Callable[..., Any]) -> Any:
-        name = f"paceline::{launcher.__name__}"
-        torch.library.define(name, torch.library.infer_schema(launcher, mutates_args=()))
-        torch.library.impl(name, "default", launcher)
+    def register(function: Callable[..., Any]) -> Any:
+        name = f"paceline::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
         torch.library.register_fake(name, outputs)
-        return getattr(torch.ops.paceline, launcher.__name__).default
+        return getattr(torch.ops.paceline, function.__name__).default
 
     return register
+
+
+_BUILT: dict[tuple, Any] = {}
+
+
+def launch(kernel: Any, grid: tuple[int, int], tensors: tuple, length: int, **constants: Any) -> None:
+    """`kernel[grid](*tensors, length, **constants)`, without Triton's slow look at every argument.
+
+    The kernel takes its arguments in this order, and must not specialise on `length`.
+    """
+    kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors]
+    key = (id(kernel), *kinds, *constants.values())
+    if known := _BUILT.get(key):
+        known[0][*grid, 1](*tensors, length, *known[1])
+    elif (built := kernel[grid](*tensors, length, **constants)) is not None:  # The interpreter builds none.
+        _BUILT[key] = built, [constants[name] for name in kernel.arg_names[len(tensors) + 1 :]]

@@ -58,7 +58,7 @@ class Engine:
         named = {hugging_face_name(name): parameter for name, parameter in self._model.named_parameters()}
         own = {name: named[name] for name in self.shape.tensors()}  # A tied head is its embedding.
         needs_masters = trainable and not stores_masters and self.dtype != torch.float32
-        self._masters = MasterWeights(own) if needs_masters else None
+        self._masters = MasterWeights(own, triton=setup.kernels == "triton") if needs_masters else None
         # What is trained and saved, by Hugging Face name.
         self.parameters = self._masters.parameters if self._masters else own
         load_pretrained(self.parameters, folder)
@@ -115,7 +115,9 @@ class Engine:
         return model
 
     def _forward(self, micro: MicroBatch, readout: Readout[Result]) -> Result:
-        return self._model(micro.ids, self._rotations(micro.positions), micro.layout, micro.sources, readout)
+        return self._model(
+            micro.ids, self._rotations(micro.layout.positions), micro.layout, micro.sources, readout
+        )
 
     def _accumulate(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, list[Row], list[torch.Tensor]]:
         """The micro-batch loop. Nothing in it waits for the device."""

@@ -1,7 +1,7 @@
 """Mixed precision on one rank. FSDP could do it, but its hooks take the host longer than a small model's
 kernels take the GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -9,8 +9,13 @@ import torch
 class MasterWeights:
     """float32 weights and gradients behind a model's `working` ones."""
 
-    def __init__(self, working: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, working: Mapping[str, torch.Tensor], *, triton: bool) -> None:
         self._working = working
+        self._add_: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.add_
+        if triton:
+            from workers.engine.sum_kernel import add_
+
+            self._add_ = add_
         self.parameters = {
             name: torch.empty_like(weight, dtype=torch.float32, requires_grad=True)
             for name, weight in working.items()
@@ -25,6 +30,10 @@ class MasterWeights:
     def collect_gradients(self) -> None:
         """After every micro-batch, so that their sum is taken in float32."""
         for master, working in zip(self.parameters.values(), self._working.values(), strict=True):
-            if (gradient := working.grad) is not None:
-                master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
-                working.grad = None
+            if working.grad is None:
+                continue
+            if master.grad is None:
+                master.grad = working.grad.float()
+            else:
+                self._add_(master.grad, working.grad)
+            working.grad = None

@@ -19,7 +19,6 @@ _ROW_MULTIPLE = {"cuda": 64, "cpu": 2}
 class MicroBatch:
     row: Row  # on the host; all else is on the device
     ids: torch.Tensor
-    positions: torch.Tensor
     layout: Layout
     sources: torch.Tensor
     targets: torch.Tensor
@@ -37,10 +36,10 @@ def micro_batches(batch: Batch, mask: torch.Tensor, setup: EngineSetup) -> Itera
 
     def layout(row: Row) -> Layout:
         if setup.kernels == "torch":
-            return tree_masks(row.segments, device)
-        from workers.engine.attention_kernels import tiles
+            return Layout(tree_masks(row.segments, device), send(row.positions))
+        from workers.engine.attention_ops import tiles
 
-        return send(tiles(row.segments))
+        return Layout(send(tiles(row.segments)), send(row.positions))
 
     packer = Packer(batch, mask)
     plan = packer.plan(setup.token_budget, setup.parallel.ranks, share_prompts=setup.share_prompts)
@@ -49,7 +48,6 @@ def micro_batches(batch: Batch, mask: torch.Tensor, setup: EngineSetup) -> Itera
         yield MicroBatch(
             row=row,
             ids=send(row.ids),
-            positions=send(row.positions),
             layout=layout(row),
             sources=send(row.sources),
             targets=send(row.targets),

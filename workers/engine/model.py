@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torchtitan.models.common.attention import GQAttention, QKVLinear
 from torchtitan.models.common.embedding import Embedding
 from torchtitan.models.common.feed_forward import FeedForward
@@ -58,6 +59,32 @@ class ReadoutLinear(Linear):
         return readout(hidden, self.weight, self.bias)
 
 
+class JoinedAttention(GQAttention):
+    """Projects queries, keys and values in one matrix product."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(GQAttention.Config):
+        pass
+
+    def forward(self, hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+        parts = (self.qkv_linear.wq, self.qkv_linear.wk, self.qkv_linear.wv)
+        bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        qkv = F.linear(hidden, torch.cat([part.weight for part in parts]), bias)
+        qkv = qkv.unflatten(2, (-1, self.head_dim))
+        if isinstance(layout.trees, torch.Tensor):
+            norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm else (None, None)
+            eps = self.q_norm.eps if self.q_norm else 0.0
+            out, _ = torch.ops.paceline.rotary_attention(
+                qkv, *norms, rotations, *layout, self.n_heads, eps, self.scaling, self.inner_attention.window
+            )
+        else:
+            q, k, v = qkv.split([self.n_heads, self.n_kv_heads, self.n_kv_heads], 2)
+            if self.q_norm:
+                q, k = self.q_norm(q), self.k_norm(k)
+            out = self.inner_attention(*self.rope(q, k, rotations), v, layout, self.scaling)
+        return self.wo(out.flatten(2))
+
+
 class PackedDecoder(Qwen3Model):
     _skip_lm_head = True
 
@@ -76,7 +103,7 @@ class PackedDecoder(Qwen3Model):
 def build_model(shape: ModelShape, *, triton: bool) -> PackedDecoder:
     """On the meta device: no memory is taken before the model is sharded."""
     if triton:
-        from workers.engine import attention_kernels, rotary_kernels  # noqa: F401 - They register operators.
+        from workers.engine import rotary_kernels  # noqa: F401 - It registers an operator.
 
     def linear(inputs: int, outputs: int, bias: bool) -> Linear.Config:
         return Linear.Config(in_features=inputs, out_features=outputs, bias=bias)
@@ -88,7 +115,7 @@ def build_model(shape: ModelShape, *, triton: bool) -> PackedDecoder:
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         return Qwen3TransformerBlock.Config(
             attention_norm=norm(shape.hidden),
-            attention=GQAttention.Config(
+            attention=JoinedAttention.Config(
                 dim=shape.hidden,
                 n_heads=shape.heads,
                 n_kv_heads=shape.kv_heads,
@@ -98,7 +125,8 @@ def build_model(shape: ModelShape, *, triton: bool) -> PackedDecoder:
                     wq=linear(shape.hidden, queries, shape.attention_bias),
                     wkv=linear(shape.hidden, keys, shape.attention_bias),
                 ),
-                rope=Rotary.Config(norm=norm(shape.head_dim) if shape.qk_norm else None, triton=triton),
+                qk_norm=norm(shape.head_dim) if shape.qk_norm else None,
+                rope=Rotary.Config(),
                 inner_attention=PackedAttention.Config(),
                 wo=linear(queries, shape.hidden, shape.attention_bias),
             ),

@@ -1,10 +1,9 @@
-"""Rotary positions, and Qwen3's norms of queries and keys that come just before them."""
+"""Rotary positions."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torchtitan.models.common.nn_modules import RMSNorm
 from torchtitan.protocols.module import Module
 
 
@@ -28,27 +27,16 @@ class Rotations:
 
 
 class Rotary(Module):
-    """torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions.
-
-    It owns the norms, so that one kernel does both: apart, their weights' gradients take 6% of a step.
-    """
+    """torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Module.Config):
-        norm: RMSNorm.Config | None
-        triton: bool
+        pass
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.q_norm, self.k_norm = (config.norm and config.norm.build() for _ in range(2))
-        self._triton = config.triton
 
     def forward(self, q: torch.Tensor, k: torch.Tensor, rotations: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if self.q_norm is not None and self.k_norm is not None:
-            if self._triton:
-                weights = (self.q_norm.weight, self.k_norm.weight)
-                return torch.ops.paceline.norm_and_rotate(q, k, *weights, rotations, self.q_norm.eps)
-            q, k = self.q_norm(q), self.k_norm(k)
         return _rotate(q, rotations), _rotate(k, rotations)
 
 
