@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from protocol.algorithms import AlgorithmSpec, GrpoSpec
-from protocol.spec import Spec
+from protocol.engines import EngineSpec, LoraSpec, TrainerSpec
+from protocol.engines import ParallelSpec as ParallelSpec
+from protocol.spec import Spec, Text, as_list
 
 BUILTIN_DATA = "builtin:"
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
@@ -16,11 +17,7 @@ SamplerName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
 
 
-def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str | dict) else given
-
-
-Sources = Annotated[list[Text], BeforeValidator(_as_list)]
+Sources = Annotated[list[Text], BeforeValidator(as_list)]
 
 
 class DataSpec(Spec):
@@ -107,50 +104,6 @@ class RolloutSpec(Spec):
         return super().explain_unknown(key)
 
 
-class ParallelSpec(Spec):
-    fsdp: int = Field(1, ge=1, le=4096)
-    """Ranks that share the parameters, gradients and optimizer state."""
-    replicate: int = Field(1, ge=1)
-    """Must be 1."""
-    tensor: int = Field(1, ge=1)
-    """Must be 1."""
-    context: int = Field(1, ge=1)
-    """Must be 1."""
-    pipeline: int = Field(1, ge=1)
-    """Must be 1."""
-    expert: int = Field(1, ge=1)
-    """Must be 1."""
-
-    @property
-    def ranks(self) -> int:
-        return self.fsdp
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for axis, degree in self:
-            if axis != "fsdp" and degree > 1:
-                raise ValueError(f"{axis}: {degree} is not supported; spread the model with 'fsdp'")
-        return self
-
-
-class EngineSpec(Spec):
-    parallel: ParallelSpec = ParallelSpec()
-    token_budget: int | None = Field(None, ge=2)
-    """The most tokens in one micro-batch. It changes speed and memory, never the result. Unset, it is
-    derived from the model and the card."""
-    share_prompts: bool = True
-    """Compute a group's prompt once per micro-batch, not once per sample."""
-    compile: bool | None = None
-    """Run each block through torch.compile. Unset, it is on for a GPU."""
-    kernels: Literal["auto", "torch"] = "auto"
-    """`auto` takes Paceline's Triton attention and head on a GPU; `torch` takes plain PyTorch."""
-
-
-class TrainerSpec(EngineSpec):
-    profile_step: int | None = Field(None, ge=1)
-    """Write a profiler trace of this step's update to `traces/` in the run folder."""
-
-
 class SyncSpec(Spec):
     transport: Literal["auto", Transport] = "auto"
     """`auto` takes NCCL between GPUs, CUDA IPC on shared ones and gloo on the CPU. There, `ipc` is shared
@@ -193,7 +146,7 @@ class JobSpec(Spec):
     model: Text
     """A Hugging Face Hub id or a folder, with safetensors weights."""
     data: DataSpec
-    reward: Annotated[list[RewardSpec], BeforeValidator(_as_list)] = Field(min_length=1, max_length=64)
+    reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(min_length=1, max_length=64)
     """`numeric`, `exact`, `file.py:function`, or a list of `{name, weight}`."""
     algorithm: AlgorithmSpec = GrpoSpec()
     steps: int | None = Field(None, ge=1, le=10**9)
@@ -204,6 +157,7 @@ class JobSpec(Spec):
     rollout: RolloutSpec = RolloutSpec()
     trainer: TrainerSpec = TrainerSpec()
     reference: EngineSpec = EngineSpec()
+    lora: LoraSpec | None = None
     device: Literal["auto", Device] = "auto"
     """`auto` takes GPUs where the cluster has any."""
     precision: Literal["auto", Precision] = "auto"
@@ -225,6 +179,11 @@ class JobSpec(Spec):
     @property
     def needs_reference(self) -> bool:
         return self.algorithm.kl_coef > 0
+
+    @property
+    def reference_ranks(self) -> int:
+        """Under LoRA, the trainer's ranks serve as the reference."""
+        return self.reference.parallel.ranks if self.needs_reference and not self.lora else 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -251,4 +210,12 @@ class JobSpec(Spec):
             raise ValueError("'eval' is set, but data.eval names no held-out rows")
         if self.reference != EngineSpec() and not self.needs_reference:
             raise ValueError("'reference' is set, but no reference runs while algorithm.kl_coef is 0")
+        if self.reference != EngineSpec() and self.lora:
+            raise ValueError("'reference' is set, but under LoRA the trainer's own ranks are the reference")
+        if (offload := self.trainer.offload) in ("optimizer", "all") and self.rollout.max_staleness:
+            raise ValueError(
+                f"trainer.offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
+            )
+        if offload == "all" and self.lora and self.needs_reference:
+            raise ValueError("trainer.offload: all would remove the weights that serve as LoRA's reference")
         return self

@@ -63,11 +63,18 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         file, colon, function = name.rpartition(":")
         return f"{absolute(file)}:{function}" if colon else name
 
-    model_is_path = job.model.startswith((".", "/", "~")) or os.path.exists(absolute(job.model))  # noqa: PTH110
+    def folder_or_hub_id(name: str) -> str:
+        is_path = name.startswith((".", "/", "~")) or os.path.exists(absolute(name))  # noqa: PTH110
+        return absolute(name) if is_path else name
+
+    lora = job.lora
+    if lora and lora.adapter:
+        lora = lora.model_copy(update={"adapter": folder_or_hub_id(lora.adapter)})
     data = {"train": sources(job.data.train), "eval": sources(job.data.eval)}
     return job.model_copy(
         update={
-            "model": absolute(job.model) if model_is_path else job.model,
+            "model": folder_or_hub_id(job.model),
+            "lora": lora,
             "data": job.data.model_copy(update=data),
             "reward": [part.model_copy(update={"name": reward(part.name)}) for part in job.reward],
             "output": absolute(job.output or f"runs/{job.name}"),

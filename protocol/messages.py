@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from protocol.algorithms import AlgorithmSpec
-from protocol.job import Device, OptimizerSpec, ParallelSpec, Precision, RewardSpec, SamplerName, Transport
+from protocol.engines import Checkpointing, ParallelSpec
+from protocol.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
 
 
 class Message(BaseModel):
@@ -39,6 +40,22 @@ class Rendezvous(Message):
     timeout: float
 
 
+class LoraSetup(Message):
+    """The job's `lora` section, resolved against the model and any starting adapter."""
+
+    rank: int
+    alpha: float
+    rslora: bool = False
+    dropout: float = 0.0
+    targets: list[str]  # whole Hugging Face names of linear layers
+    train_in_full: list[str] = []  # whole names of modules
+    adapter: ModelSource | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
+
+
 class EngineSetup(Message):
     model: ModelSource
     parallel: ParallelSpec = ParallelSpec()
@@ -49,6 +66,11 @@ class EngineSetup(Message):
     share_prompts: bool = True
     compile: bool = False
     kernels: Literal["triton", "torch"] = "torch"
+    checkpointing: Checkpointing = "none"
+    cpu_offload: bool = False
+    reshard_after_forward: bool | None = None
+    lora: LoraSetup | None = None
+    seed: int = 0
     deterministic: bool = False
 
 
@@ -138,6 +160,7 @@ class TrainResult(Message):
 class TensorSpec(Message):
     name: str  # as in the Hugging Face checkpoint
     shape: tuple[int, ...]
+    keeps_float32: bool = False  # whatever the link's precision
 
 
 class SyncLink(Message):
@@ -199,6 +222,7 @@ class StateRequest(Message):
 class ExportRequest(Message):
     folder: Path
     precision: Precision
+    adapter_folder: Path | None = None
 
 
 # The inbox

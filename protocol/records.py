@@ -148,4 +148,5 @@ class CheckpointManifest(Record):
     model_fingerprint: str
     data_fingerprint: str  # of the prompts' tokens
     answers_fingerprint: str  # of all else in their rows
+    adapter_fingerprint: str | None = None  # of LoRA's structure and starting adapter
     file_sizes: dict[str, int]

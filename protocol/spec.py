@@ -1,10 +1,16 @@
 """The base of every section of a job file."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from protocol.errors import suggestion
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+def as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str | dict) else given
 
 
 class Spec(BaseModel):

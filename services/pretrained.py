@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
 from workers.model_files import model_folder, weight_files
-from workers.model_shape import EMBEDDING, FAMILIES, HEAD, ModelShape
+from workers.model_shape import ModelShape
+from workers.stored_tensors import Stored, first_rows, stored_tensors
 
 _FINGERPRINT_ROWS = 4
+# Checkpoints hold the fingerprint, so the order of its tensors must never change.
+_FINGERPRINT_ORDER = (
+    "input_layernorm post_attention_layernorm q_norm k_norm q_proj k_proj v_proj o_proj "
+    "gate_proj up_proj down_proj norm lm_head"
+).split()
 
 
 @dataclass(frozen=True)
@@ -28,38 +33,56 @@ class Pretrained:
 
 def open_pretrained(source: ModelSource) -> Pretrained:
     # The settings come first: an unsupported model should not cost its download.
-    folder = _fetch(source, with_weights=False)
-    shape, tokenizer, stop_ids = _read_settings(source.name, folder)
-    if not Path(source.name).is_absolute():
-        source = ModelSource(name=source.name, revision=folder.name)
-    folder = _fetch(source, with_weights=True)
-    return Pretrained(source, folder, shape, tokenizer, stop_ids, _check_weights(source.name, folder, shape))
+    name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
+    config, shape, tokenizer, stop_ids = _read_settings(name, folder)
+    source = pinned(source, folder)
+    folder = fetch("model", source, "config.json", with_weights=True)
+    try:
+        stored = stored_tensors(folder, config)
+        fingerprint = _fingerprint(folder, shape, stored)
+    except BadInput as error:
+        raise BadInput(f"model '{name}' {error}") from None
+    return Pretrained(source, folder, shape, tokenizer, stop_ids, fingerprint)
 
 
-def _fetch(source: ModelSource, *, with_weights: bool) -> Path:
+def pinned(source: ModelSource, folder: Path) -> ModelSource:
+    """A Hub id with the commit that `folder` holds."""
+    return source if Path(source.name).is_absolute() else ModelSource(name=source.name, revision=folder.name)
+
+
+def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) -> Path:
     try:
         folder = model_folder(source, with_weights=with_weights)
     except Exception as error:  # The Hub's client raises many unrelated kinds.
         cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         raise BadInput(
-            f"model '{source.name}' is no folder, and the Hugging Face Hub says: {cause}"
+            f"{kind} '{source.name}' is no folder, and the Hugging Face Hub says: {cause}"
         ) from None
-    if not (folder / "config.json").is_file():
-        problem = "has no config.json" if folder.is_dir() else "is not a folder"
-        raise BadInput(f"model '{source.name}' {problem}")
+    if not (folder / settings).is_file():
+        problem = f"has no {settings}" if folder.is_dir() else "is not a folder"
+        if kind == "model" and (folder / "adapter_config.json").is_file():
+            problem = "is an adapter: name its base as 'model', and the adapter as 'lora.adapter'"
+        raise BadInput(f"{kind} '{source.name}' {problem}")
     return folder
 
 
-def _read_settings(name: str, folder: Path) -> tuple[ModelShape, Any, list[int]]:
+def _read_settings(name: str, folder: Path) -> tuple[Any, ModelShape, Any, list[int]]:
+    from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+
     try:
         family = json.loads((folder / "config.json").read_bytes()).get("model_type")
-        if family not in FAMILIES:
-            raise BadInput(f"model '{name}' is of type '{family}'; Paceline trains {' and '.join(FAMILIES)}")
+        if family not in CONFIG_MAPPING:
+            raise BadInput(
+                f"model '{name}' is of type '{family}', which transformers does not have; "
+                "Paceline runs no code from a model's folder"
+            )
         if not any(folder.glob("tokenizer*")):  # transformers would make an empty one without a word.
             raise BadInput(f"model '{name}' has no tokenizer files")
-        from transformers import AutoConfig, AutoTokenizer
-
-        config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        shape, tokenizer = (
+            ModelShape.of(config),
+            AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+        )
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
     except BadInput:
@@ -68,38 +91,25 @@ def _read_settings(name: str, folder: Path) -> tuple[ModelShape, Any, list[int]]
         raise BadInput(f"cannot read the config or tokenizer of model '{name}': {error}") from None
     if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
         raise BadInput(f"model '{name}' has a tokenizer without a vocabulary; is tokenizer.json missing?")
-    shape = ModelShape.of(config)
     if len(tokenizer) > shape.vocabulary:
         raise BadInput(f"model '{name}' has {shape.vocabulary} embeddings for {len(tokenizer)} tokens")
-    stops = config.eos_token_id if stops is None else stops
+    stops = getattr(config, "eos_token_id", None) if stops is None else stops
     stop_ids = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
-    return shape, tokenizer, sorted(token for token in stop_ids if token is not None)
+    return config, shape, tokenizer, sorted(token for token in stop_ids if token is not None)
 
 
-def _check_weights(name: str, folder: Path, shape: ModelShape) -> str:
-    """Compare the files' headers with the config; returns the fingerprint."""
-    import torch
+def _fingerprint(folder: Path, shape: ModelShape, stored: list[Stored]) -> str:
+    rows = first_rows(weight_files(folder), {part.name for part in stored} | {shape.head}, _FINGERPRINT_ROWS)
+    embedding = next(part.name for part in stored if part.tensor == shape.embedding)
+    if shape.tied and rows.get(shape.head, rows[embedding]) != rows[embedding]:
+        raise BadInput(f"stores its own {shape.head}, but its config says tie_word_embeddings: true")
 
-    shapes: dict[str, tuple[int, ...]] = {}
-    first_rows: dict[str, bytes] = {}
-    try:
-        for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - not a dict
-                    tensor = file.get_slice(key)
-                    shapes[key] = tuple(tensor.get_shape())
-                    rows = tensor[: min(_FINGERPRINT_ROWS, shapes[key][0])] if shapes[key] else torch.empty(0)
-                    first_rows[key] = hashlib.sha256(rows.float().numpy().tobytes()).digest()
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise BadInput(f"model '{name}' has no readable safetensors weights: {error}") from None
-    expected = shape.tensors()
-    if shape.tied and HEAD in shapes and first_rows[HEAD] != first_rows.get(EMBEDDING):
-        raise BadInput(f"model '{name}' stores its own {HEAD}, but its config says tie_word_embeddings: true")
-    for key in {**expected, **shapes}:
-        is_harmless = key.endswith("rotary_emb.inv_freq") or (shape.tied and key == HEAD)
-        if shapes.get(key) != expected.get(key) and not is_harmless:
-            raise BadInput(
-                f"model '{name}' does not match its config: {key} is {shapes.get(key, 'absent')} "
-                f"in the weights, and should be {expected.get(key, 'absent')}"
-            )
-    return hashlib.sha256(b"".join(first_rows[key] for key in expected)).hexdigest()
+    def place(part: Stored) -> tuple:
+        layer = next(iter(re.findall(r"\.(\d+)\.", part.tensor)), None)
+        module = part.tensor.rpartition(".")[0].rpartition(".")[2]
+        kind = _FINGERPRINT_ORDER.index(module) if module in _FINGERPRINT_ORDER else -1
+        section = -1 if part.tensor == shape.embedding else int(layer) if layer else shape.layers
+        return section, kind, part.name.endswith("bias"), part.name
+
+    digests = (hashlib.sha256(rows[part.name]).digest() for part in sorted(stored, key=place))
+    return hashlib.sha256(b"".join(digests)).hexdigest()

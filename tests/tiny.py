@@ -28,6 +28,8 @@ YARN_ROPE = {
     "factor": 16.0,
     "original_max_position_embeddings": 32,
 }
+EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+# These run on torchtitan.
 VARIANTS = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "llama-tied": {"model_type": "llama", "tie_word_embeddings": True},
@@ -41,6 +43,46 @@ VARIANTS = {
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": False},
     "qwen3-tied": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3-scaled": {"model_type": "qwen3", "tie_word_embeddings": True, "rope_parameters": YARN_ROPE},
+    "mistral": {"model_type": "mistral", "sliding_window": 4},
+    "qwen2": {
+        "model_type": "qwen2",
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
+    "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True, **EXPERTS},
+    "qwen3_moe-mixed": {"model_type": "qwen3_moe", "num_experts": 4, "mlp_only_layers": [0], **EXPERTS},
+}
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+ROUTED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS}
+# These run on their transformers implementations.
+FAMILIES = {
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16}
+    | WINDOWS,
+    "gemma3_text": {"query_pre_attn_scalar": 16} | WINDOWS,
+    "phi3": {"sliding_window": 6},
+    "cohere": {"logit_scale": 0.6},
+    "cohere2": {"logit_scale": 0.6, "num_attention_heads": 2} | WINDOWS,
+    "granite": {"logits_scaling": 1.5, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},
+    "olmo2": {},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": {"use_qk_norm": True} | ROUTED,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2} | WINDOWS,
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "head_dim": 16}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    | ROUTED,
+}
+# Families that Paceline knows nothing of.
+STRANGERS = {
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+    | {"lm_head_multiplier": 0.7},
+    "gpt2": {},
+    "gpt_neox": {},
+    "stablelm": {"head_dim": 16},
+    "phi": {},
 }
 
 
@@ -72,13 +114,18 @@ def make_model(variant, seed=0, **changes):
         "max_position_embeddings": 512,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | VARIANTS[variant] | changes))
+    own = VARIANTS.get(variant) or {"model_type": variant} | (FAMILIES | STRANGERS)[variant]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | own | changes))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.2 * noise if "norm" in name else 0.12 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

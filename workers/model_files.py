@@ -6,7 +6,8 @@ from pathlib import Path
 from protocol.messages import ModelSource
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-WEIGHT_FILES = ["model*.safetensors"]
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
 
 
 def model_folder(source: ModelSource, *, with_weights: bool = True) -> Path:

@@ -1,106 +1,182 @@
-"""A supported model's dimensions, and what follows from them: tensors, sizes and arithmetic."""
+"""A model's dimensions and tensors, read from an empty copy of its transformers implementation."""
 
+import copy
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
+
+import torch
 
 from protocol.errors import BadInput
 
-FAMILIES = ("llama", "qwen3")
-# The other kinds change their frequencies with the sequence's length, which packing would mix up.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+TORCHTITAN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# The other kinds change their frequencies with the sequence's length.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    layers: int
+    """Names are those of transformers' own modules; `stored_tensors` relates them to a checkpoint's."""
+
+    family: str
+    on_torchtitan: bool  # else on its transformers implementation
     hidden: int
-    feed_forward: int
+    feed_forward: int  # 0, like the next three, where the family has no such thing
     heads: int
     kv_heads: int
     head_dim: int
+    experts: int
+    active_experts: int
     vocabulary: int
     context: int
-    norm_eps: float
+    windows: tuple[int, ...]  # by layer; 0 is none
+    embedding: str
+    head: str
     tied: bool
-    qk_norm: bool
-    attention_bias: bool
-    mlp_bias: bool
+    blocks: tuple[str, ...]
+    linears: tuple[str, ...]
+    buffers: frozenset[str]  # tensors that are stored, but never trained
+    shapes: dict[str, Shape]
 
     @classmethod
     def of(cls, config: Any) -> Self:
         """From a transformers config. Refuses whatever the engine would compute differently."""
-        rope = config.rope_parameters
-        unsupported = {
-            "quantized weights": getattr(config, "quantization_config", None),
-            f"the activation '{config.hidden_act}'": config.hidden_act != "silu",
-            f"'{rope.get('rope_type')}' rope scaling": rope.get("rope_type") not in ROPE_TYPES,
-            "partial rotary embeddings": rope.get("partial_rotary_factor", 1.0) != 1.0,
-            "sliding-window attention": "sliding_attention" in (getattr(config, "layer_types", None) or ()),
-        }
-        if features := [name for name, present in unsupported.items() if present]:
-            raise BadInput(f"the model uses {' and '.join(features)}, which Paceline does not support")
+        _refuse_unsupported(config)
+        model = skeleton(config)
+        paths = {module: name for name, module in model.named_modules()}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        blocks = tuple(paths[block] for block in blocks_of(model))
+        if not blocks or not isinstance(head, torch.nn.Linear):
+            raise BadInput(f"a '{config.model_type}' model has no list of blocks or no linear head")
+        tied, parameters = (
+            head.weight is embedding.weight,
+            dict(model.named_parameters(remove_duplicate=False)),
+        )
+        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        if tied:
+            del shapes[f"{paths[head]}.weight"]
+        heads = _size(config, "num_attention_heads")
         return cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            feed_forward=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            vocabulary=config.vocab_size,
-            context=config.max_position_embeddings,
-            norm_eps=config.rms_norm_eps,
-            tied=config.tie_word_embeddings,
-            qk_norm=config.model_type == "qwen3",
-            attention_bias=config.attention_bias,
-            mlp_bias=getattr(config, "mlp_bias", False),
+            family=config.model_type,
+            on_torchtitan=_fits_torchtitan(config),
+            hidden=head.in_features,
+            feed_forward=_size(config, "intermediate_size"),
+            heads=heads,
+            kv_heads=_size(config, "num_key_value_heads") or heads,
+            head_dim=_size(config, "qk_head_dim", "head_dim") or head.in_features // max(heads, 1),
+            experts=_size(config, "num_local_experts", "num_experts", "n_routed_experts"),
+            active_experts=_size(config, "num_experts_per_tok"),
+            vocabulary=head.out_features,
+            context=_context(config),
+            windows=_windows(config, len(blocks)),
+            embedding=f"{paths[embedding]}.weight",
+            head=f"{paths[head]}.weight",
+            tied=tied,
+            blocks=blocks,
+            linears=tuple(name for module, name in paths.items() if isinstance(module, torch.nn.Linear)),
+            buffers=frozenset(shapes.keys() - parameters.keys()),
+            shapes=shapes,
         )
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """Shapes by Hugging Face name. A tied head has no entry."""
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary, self.hidden)}
-        for layer in range(self.layers):
-            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self._block().items()}
-        shapes["model.norm.weight"] = (self.hidden,)
-        return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDING]}
+    def tensors(self) -> dict[str, Shape]:
+        """A tied head has no entry. A layer's experts are stacked, on the first axis."""
+        return self.shapes
 
     @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @cached_property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in self.tensors().values())
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.buffers)
 
-    @property
-    def block_parameters(self) -> int:
-        return sum(math.prod(shape) for shape in self._block().values())
+    @cached_property
+    def active_block_parameters(self) -> int:
+        """Those that one token meets, in all blocks together."""
+        prefixes = tuple(f"{block}." for block in self.blocks)
+        return sum(
+            math.prod(shape) * self.active_experts // self.experts
+            if self.is_expert(name)
+            else math.prod(shape)
+            for name, shape in self.shapes.items()
+            if name.startswith(prefixes)
+        )
 
     @property
     def cache_values(self) -> int:
         """Numbers that a sampler caches per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    def forward_flops(self, tokens: int, attended_pairs: int, targets: int) -> int:
-        """Matrix arithmetic of a forward pass. A backward pass takes twice as much."""
-        block = 2 * self.block_parameters * tokens + 4 * self.heads * self.head_dim * attended_pairs
-        return self.layers * block + 2 * self.vocabulary * self.hidden * targets
+    def is_expert(self, tensor: str) -> bool:
+        return bool(self.experts) and ".experts." in tensor
 
-    def _block(self) -> dict[str, tuple[int, ...]]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        matrices = {
-            "self_attn.q_proj": (queries, self.hidden),
-            "self_attn.k_proj": (keys, self.hidden),
-            "self_attn.v_proj": (keys, self.hidden),
-            "self_attn.o_proj": (self.hidden, queries),
-            "mlp.gate_proj": (self.feed_forward, self.hidden),
-            "mlp.up_proj": (self.feed_forward, self.hidden),
-            "mlp.down_proj": (self.hidden, self.feed_forward),
-        }
-        norms = {"input_layernorm": self.hidden, "post_attention_layernorm": self.hidden}
-        if self.qk_norm:
-            norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim}
-        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
-        for name, shape in matrices.items():
-            shapes[f"{name}.weight"] = shape
-            if self.mlp_bias if name.startswith("mlp") else self.attention_bias:
-                shapes[f"{name}.bias"] = shape[:1]
-        return shapes
+    def forward_flops(self, tokens: int, attended_pairs: int, targets: int) -> int:
+        """Matrix arithmetic of a forward pass; `attended_pairs` are summed over layers."""
+        blocks = 2 * self.active_block_parameters * tokens + 4 * self.heads * self.head_dim * attended_pairs
+        return blocks + 2 * self.vocabulary * self.hidden * targets
+
+
+def skeleton(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
+    """The list that holds most of a transformers model."""
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return max(
+        lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters())), default=torch.nn.ModuleList()
+    )
+
+
+def _refuse_unsupported(config: Any) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise BadInput(f"a '{config.model_type}' model is no causal language model")
+    unsupported = {
+        "quantized weights": getattr(config, "quantization_config", None),
+        "parts for images or sound": config.get_text_config() is not config,
+        "attention in both directions": getattr(config, "use_bidirectional_attention", False)
+        or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
+        "'dynamic' rope scaling": _rope(config).get("rope_type") == "dynamic",
+    }
+    if features := [name for name, present in unsupported.items() if present]:
+        raise BadInput(f"the model uses {' and '.join(features)}, which Paceline does not support")
+
+
+def _fits_torchtitan(config: Any) -> bool:
+    return (
+        config.model_type in TORCHTITAN_FAMILIES
+        and config.hidden_act == "silu"
+        and _rope(config).get("rope_type") in ROPE_TYPES
+        and _rope(config).get("partial_rotary_factor", 1.0) == 1.0
+    )
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}
+
+
+def _size(config: Any, *keys: str) -> int:
+    """The first that the family has; the largest, where it differs by layer."""
+    size = next((getattr(config, key) for key in keys if getattr(config, key, None)), 0)
+    return max(size) if isinstance(size, list | tuple) else size
+
+
+def _context(config: Any) -> int:
+    if _rope(config).get("rope_type") == "longrope":  # Past this length, earlier tokens' angles change too.
+        return _rope(config)["original_max_position_embeddings"]
+    return _size(config, "max_position_embeddings", "max_seq_len") or 2**20
+
+
+def _windows(config: Any, layers: int) -> tuple[int, ...]:
+    window = 0 if config.model_type == "llama" else _size(config, "sliding_window")
+    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
+    return tuple(window * (kind == "sliding_attention") for kind in kinds) if kinds else (window,) * layers

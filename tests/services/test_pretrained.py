@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
 from services.pretrained import open_pretrained
-from tests.tiny import EOS, VARIANTS, make_model
+from tests.tiny import EOS, FAMILIES, STRANGERS, VARIANTS, make_model
 from workers.model_shape import EMBEDDING, HEAD
 
 NORM = "model.norm.weight"
@@ -33,7 +33,7 @@ def change_weights(folder, changes):
     save_file({k: v.clone() for k, v in weights.items() if v is not None}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, *FAMILIES, *STRANGERS])
 def test_every_supported_variant_opens_with_its_true_size(tiny, variant):
     model = opened(tiny(variant))
     assert (model.shape.parameters, model.stop_ids) == (make_model(variant).num_parameters(), [EOS])
@@ -46,6 +46,20 @@ def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, folder):
     assert opened(folder).fingerprint == opened(tiny()).fingerprint != opened(tiny(seed=1)).fingerprint
 
 
+@pytest.mark.parametrize(
+    ("variant", "start"), [("llama-biased", "67c46f9cff19"), ("qwen3-tied", "ee402b7a0864")]
+)
+def test_fingerprints_in_stored_checkpoints_still_match(tiny, variant, start):
+    assert opened(tiny(variant)).fingerprint.startswith(start)
+
+
+def test_a_missing_expert_is_named(tiny, tmp_path):
+    folder = shutil.copytree(tiny("mixtral"), tmp_path / "model")
+    change_weights(folder, {"model.layers.1.block_sparse_moe.experts.2.w3.weight": None})
+    with pytest.raises(BadInput, match=r"layers\.1\.mlp\.experts\.gate_up_proj is 7 matrices"):
+        opened(folder)
+
+
 def test_stop_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
     change_json(folder / "generation_config.json", eos_token_id=[9, 5])
     assert opened(folder).stop_ids == [EOS, 5, 9]
@@ -54,9 +68,11 @@ def test_stop_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "is of type 'gpt2'; Paceline trains llama and qwen3"),
+        ({"model_type": "homemade"}, "is of type 'homemade', which transformers does not have"),
+        ({"model_type": "t5"}, "a 't5' model is no causal language model"),
+        ({"model_type": "bert"}, "attention in both directions"),
+        ({"model_type": "gemma3"}, "parts for images"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
-        ({"hidden_act": "gelu"}, "the activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}}, "'dynamic' rope"),
         ({"hidden_size": "wide"}, "cannot read the config"),
         ({"vocab_size": 50}, "has 50 embeddings for 99 tokens"),
@@ -127,8 +143,8 @@ def test_a_hub_model_is_pinned_and_its_weights_wait_for_the_config_check(folder,
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert opened("org/model").source == ModelSource(name="org/model", revision="0123abc")
-    change_json(folder / "config.json", model_type="gpt2")
-    with pytest.raises(BadInput, match="gpt2"):
+    change_json(folder / "config.json", model_type="t5")
+    with pytest.raises(BadInput, match="t5"):
         opened("org/model")
     assert calls == [(None, False), ("0123abc", True), (None, False)]
 
