@@ -41,6 +41,7 @@ def paceline(folder, budget=GPU_BUDGET):
             token_budget=budget,
             compile=True,
             kernels="triton",
+            checkpointing="selective",
         ),
         trainable=True,
     )

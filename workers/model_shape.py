@@ -59,6 +59,10 @@ class ModelShape:
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         if tied:
             del shapes[f"{paths[head]}.weight"]
+        if len(parameters) - tied > len(set(parameters.values())):
+            raise BadInput(
+                f"a '{config.model_type}' model shares weights between layers, which is not supported"
+            )
         heads = _size(config, "num_attention_heads")
         return cls(
             family=config.model_type,
@@ -77,7 +81,7 @@ class ModelShape:
             head=f"{paths[head]}.weight",
             tied=tied,
             blocks=blocks,
-            linears=tuple(name for module, name in paths.items() if isinstance(module, torch.nn.Linear)),
+            linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
         )

@@ -2,31 +2,35 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
 import torch
+import torch.distributed as dist
 
-from protocol.batch import Batch
-from protocol.messages import TrainerSetup, TrainRequest, TrainResult
+from protocol.batch import Batch, Scores
+from protocol.messages import ExportRequest, TrainerSetup, TrainRequest, TrainResult
 from workers.algorithms.grpo import GrpoLoss
 from workers.engine import meters, storage
 from workers.engine.engine import Engine, Pass
+from workers.engine.offload import Offload
 from workers.engine.optimizer import Optimizer
+from workers.model_files import ADAPTER_WEIGHTS
 
 
 class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
-        self.optimizer = Optimizer(self.engine.parameters, setup.optimizer)
+        self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel)
         self._algorithm = setup.algorithm
-        self._offloaded = False
+        self._moments_away, self._weights_away = Offload(), Offload()
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
-        if self._offloaded:
-            self.optimizer.move(self.engine.device)
-            self._offloaded = False
+        self._move_back()
+        # For LoRA's dropout. Seeded by the step, so that a resumed run draws the same.
+        torch.manual_seed(hash((self.engine.setup.seed, request.step, dist.get_rank())))
         meters.reset_peak_memory(self.engine.device)
         loss = GrpoLoss(self._algorithm, version=request.step - 1)
         passes: list[Pass] = []
@@ -63,10 +67,20 @@ class Trainer:
             peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
         )
 
-    def offload(self) -> None:
+    def score_as_reference(self, batch: Batch) -> Scores:
+        with self.engine.store.as_at_step_0():
+            return self.engine.score(batch)
+
+    def offload_optimizer(self) -> None:
         """Until the next step."""
-        self.optimizer.move(torch.device("cpu"))
-        self._offloaded = True
+        self._moments_away.move_out(self.optimizer.moments())
+
+    def offload_weights(self) -> None:
+        """Until the next step, or `restore_weights`."""
+        self._weights_away.move_out(self.engine.store.tensors())
+
+    def restore_weights(self) -> None:
+        self._weights_away.move_back()
 
     def save(self, folder: Path) -> None:
         storage.save_state(self._state(), folder)
@@ -74,9 +88,27 @@ class Trainer:
     def load(self, folder: Path) -> None:
         storage.load_state(self._state(), folder)
 
+    def export(self, request: ExportRequest) -> None:
+        self.restore_weights()
+        weights = self.engine.weights(getattr(torch, request.precision))
+        adapter = self.engine.store.adapter() if request.adapter_folder else iter(())
+        if dist.get_rank() > 0:
+            deque(chain(weights, adapter), maxlen=0)  # Gathering needs every rank.
+            return
+        storage.write_safetensors(weights, request.folder)
+        if request.adapter_folder:
+            storage.write_file(adapter, request.adapter_folder / ADAPTER_WEIGHTS)
+
+    def _move_back(self) -> None:
+        self._weights_away.move_back()
+        self._moments_away.move_back()
+
     def _state(self) -> dict[str, torch.Tensor]:
-        weights = {f"weight/{name}": parameter.detach() for name, parameter in self.engine.parameters.items()}
-        return weights | self.optimizer.state()
+        """Where they are now: the sampler may have the memory that offloaded ones came from."""
+        weights = {f"weight/{name}": self._weights_away.view(p) for name, p in self.engine.parameters.items()}
+        return weights | {
+            name: self._moments_away.view(tensor) for name, tensor in self.optimizer.state().items()
+        }
 
     def _minibatch_masks(self, batch: Batch) -> list[torch.Tensor]:
         """[T] each, without empty ones. Groups are dealt out in turn; their order is already random."""

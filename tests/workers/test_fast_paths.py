@@ -20,7 +20,13 @@ from workers.rollout.decoding import Decoding
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(group_size=4, kl_coef=0.05)
-FAST = {"share_prompts": True, "kernels": "triton", "compile": True, "token_budget": 64}
+FAST = {
+    "share_prompts": True,
+    "kernels": "triton",
+    "compile": True,
+    "checkpointing": "selective",
+    "token_budget": 64,
+}
 PLAIN = {"share_prompts": False, "kernels": "torch", "compile": False}
 
 
@@ -90,7 +96,7 @@ def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
     engine.backward(batch, loss)  # Compiling does wait.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        _, rows, _ = engine._accumulate(batch, loss)
+        rows = engine._accumulate(batch, loss)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(rows) > 2

@@ -128,7 +128,7 @@ def test_offloading_frees_the_moments_and_changes_no_result(tiny):
     for step in (1, 2):
         trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))
         before = torch.cuda.memory_allocated()
-        trainer.offload()
+        trainer.offload_optimizer()
         assert before - torch.cuda.memory_allocated() >= 8 * trainer.engine.shape.parameters
     reference.assert_same_tensors(whole(trainer.engine.parameters), train(tiny(), [1, 2])[1], tolerance=1e-5)
 

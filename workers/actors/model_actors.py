@@ -1,6 +1,5 @@
 """One rank of the trainer or of the reference. Every rank of a group gets every call."""
 
-from collections import deque
 from pathlib import Path
 
 import torch
@@ -25,7 +24,6 @@ from protocol.messages import (
 )
 from workers.actors.logging_actor import LoggingActor
 from workers.engine.engine import Engine
-from workers.engine.storage import write_safetensors
 from workers.rendezvous import join_process_group, open_store
 from workers.sync.source import WeightSource
 from workers.trainer import Trainer
@@ -62,21 +60,35 @@ class TrainerActor(RankActor):
     def start(self, setup: TrainerSetup) -> None:
         self._trainer = Trainer(setup)
 
+    def why_unpacked(self) -> str | None:
+        return self._trainer.engine.why_unpacked
+
+    def score(self, batch: Batch) -> Scores | None:
+        """Under LoRA, these ranks stand in for the reference's."""
+        scores = self._trainer.score_as_reference(batch)
+        return scores if dist.get_rank() == 0 else None
+
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         return self._trainer.train(request, batch)
 
     def offload_optimizer(self) -> None:
-        self._trainer.offload()
+        self._trainer.offload_optimizer()
+
+    def offload_weights(self) -> None:
+        self._trainer.offload_weights()
 
     def offer_sync(self) -> SyncOffer:
-        shapes = self._trainer.engine.shape.tensors()
-        tensors = [TensorSpec(name=name, shape=shape) for name, shape in shapes.items()]
+        stored = self._trainer.engine.stored
+        tensors = [
+            TensorSpec(name=each.name, shape=each.shape, keeps_float32=each.keeps_float32) for each in stored
+        ]
         return SyncOffer(address=self.open_store(), tensors=tensors)
 
     def join_sync(self, link: SyncLink) -> None:
         self._source = WeightSource(self._trainer.engine, link, dist.get_rank())
 
     def send_weights(self, update: WeightUpdate) -> WeightProof:
+        self._trainer.restore_weights()
         return self._source.publish(update.version)
 
     def save(self, request: StateRequest) -> None:
@@ -86,8 +98,4 @@ class TrainerActor(RankActor):
         self._trainer.load(request.folder)
 
     def export(self, request: ExportRequest) -> None:
-        weights = self._trainer.engine.weights(getattr(torch, request.precision))
-        if dist.get_rank() == 0:
-            write_safetensors(weights, request.folder)
-        else:
-            deque(weights, maxlen=0)  # Gathering needs every rank.
+        self._trainer.export(request)

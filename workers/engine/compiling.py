@@ -1,11 +1,13 @@
-"""torch.compile per block: one graph serves every layer and every row length."""
+"""Activation checkpointing, and torch.compile per block: one graph serves every layer and row length."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from protocol.messages import EngineSetup
 from workers.engine.attention import Layout
 
 _INDUCTOR_OPTIONS = {
@@ -15,29 +17,33 @@ _INDUCTOR_OPTIONS = {
 }
 
 
-def compile_block(block: torch.nn.Module, usual_length: int, *, triton: bool) -> None:
+def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callable[..., torch.Tensor]:
     """Plain PyTorch attention breaks the graph in two, and compiles once more at the second length."""
-    compiled = torch.compile(
-        _recomputing(block.forward) if triton else block.forward, options=dict(_INDUCTOR_OPTIONS)
-    )
+    graph = torch.compile(forward, options=dict(_INDUCTOR_OPTIONS))
 
-    def forward(hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+    def run(hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
         # Marked here, below FSDP, whose hooks hand on new tensors. The hint has kernels tuned for full
         # rows, whichever row comes first.
-        if triton:
-            for tensor, axis in ((hidden, 1), (rotations, 1), (layout.trees, 1), (layout.positions, 0)):
-                torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual_length)
-        return compiled(hidden, layout, rotations)
+        if setup.kernels == "triton":
+            share = setup.token_budget // (setup.parallel.tensor * setup.parallel.context)
+            torch._dynamo.mark_dynamic(hidden, 1, hint_override=share)
+            for tensor, axis in ((rotations, 1), (layout.trees, 1), (layout.positions, 0)):
+                torch._dynamo.mark_dynamic(tensor, axis, hint_override=setup.token_budget)
+        return graph(hidden, layout, rotations)
 
-    block.forward = forward
+    return run
 
 
-def _recomputing(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Keep only what is costly to make again: a third less memory per token, for 2% more time."""
-    costly = [
-        torch.ops.aten.mm.default,
-        torch.ops.aten.addmm.default,
-        torch.ops.paceline.rotary_attention.default,
-    ]
-    policy = partial(create_selective_checkpoint_contexts, costly)
-    return lambda *inputs: checkpoint(forward, *inputs, use_reentrant=False, context_fn=policy)
+def recomputing(forward: Callable[..., Any], setup: EngineSetup, *, in_graph: bool) -> Callable[..., Any]:
+    """`selective` keeps what is costly to make again: in a graph, a third less memory for 2% more time."""
+    if setup.checkpointing == "none":
+        return forward
+    policy = {}
+    if setup.checkpointing == "selective":
+        costly = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+        if setup.kernels == "triton":
+            costly += [torch.ops.paceline.rotary_attention.default, torch.ops.paceline.tree_attention.default]
+        if in_graph:  # where a sum over ranks is then kept in place of its larger terms
+            costly.append(torch.ops._c10d_functional.reduce_scatter_tensor.default)
+        policy["context_fn"] = partial(create_selective_checkpoint_contexts, costly)
+    return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **policy, **kwargs)

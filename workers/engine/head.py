@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workers.engine.softmax import Softmax, Statistics
+from workers.engine.softmax import Softmax, SplitSoftmax, Statistics
 
 # On a GPU, fewer chunks mean fewer passes over the weight's gradient; on a CPU, temporaries triple this.
 CHUNK_BYTES = {"cuda": 1280 * 2**20, "cpu": 64 * 2**20}
@@ -46,6 +46,8 @@ class Head:
         top_k: int = 0,
     ) -> HeadScores:
         """Differentiable scores, for any loss. The backward pass makes the logits again: four products."""
+        if top_k and isinstance(self.softmax, SplitSoftmax):
+            raise ValueError("top-k log-probs need the whole vocabulary on one rank")
         return HeadScores(*_Scores.apply(hidden, weight, bias, targets, top_k, self))
 
     def loss(
@@ -65,7 +67,7 @@ class Head:
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Iterator[tuple[slice, torch.Tensor]]:
         """Chunks of even size, all in one buffer."""
-        tokens, row_bytes = len(hidden), len(weight) * weight.itemsize
+        tokens, row_bytes = len(hidden), self.softmax.widest(len(weight)) * weight.itemsize
         most = max(1, (self.chunk_bytes or CHUNK_BYTES[hidden.device.type]) // row_bytes)
         size = math.ceil(tokens / math.ceil(tokens / most)) if tokens else 1
         size = min(most, math.ceil(size / 256) * 256)  # whole tiles for the matrix product
@@ -82,11 +84,14 @@ class Head:
 class _Gradients:
     """Turns chunks of the logits' gradient into those of hidden, weight and bias. Sums are in float32."""
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, trains_weight: bool
+    ) -> None:
         self._hidden, self._weight = hidden, weight
         self.d_hidden = torch.empty_like(hidden)
         # The first chunk overwrites, which spares a pass of zeros.
-        self.d_weight = (torch.empty_like if len(hidden) else torch.zeros_like)(weight, dtype=torch.float32)
+        allocate = torch.empty_like if len(hidden) else torch.zeros_like
+        self.d_weight = allocate(weight, dtype=torch.float32) if trains_weight else None
         self.d_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
 
     def add(self, part: slice, d_logits: torch.Tensor, factor: torch.Tensor | None = None) -> None:
@@ -96,7 +101,8 @@ class _Gradients:
         if factor is not None:
             self.d_hidden[part] *= factor[:, None]
             hidden = torch.mul(hidden, factor[:, None], out=torch.empty_like(hidden))
-        _accumulate(self.d_weight, d_logits.T, hidden, keep=part.start > 0)
+        if self.d_weight is not None:
+            _accumulate(self.d_weight, d_logits.T, hidden, keep=part.start > 0)
         if self.d_bias is not None:
             shares = hidden.new_ones(len(hidden)) if factor is None else factor.to(hidden.dtype)
             _accumulate(self.d_bias[None], shares[None], d_logits, keep=True)
@@ -130,7 +136,7 @@ class _Loss(torch.autograd.Function):
         trains_entropy: bool,
         head: Head,
     ) -> tuple[torch.Tensor, ...]:
-        ctx.gradients = _Gradients(hidden, weight, bias)
+        ctx.gradients = _Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
         total = hidden.new_zeros((), dtype=torch.float32)
         logprobs, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for part, logits in head.logits(hidden, weight, bias):
@@ -190,7 +196,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, *gradients_out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets, top_logits, top_ids, *statistics = ctx.saved_tensors
         d_logprob, d_entropy, d_top, _ = gradients_out
-        softmax, gradients = ctx.head.softmax, _Gradients(hidden, weight, bias)
+        softmax, gradients = ctx.head.softmax, _Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
         if d_logprob is None:
             d_logprob = torch.zeros_like(statistics[0])
         d_all = d_logprob if d_top is None else d_logprob + d_top.sum(1)

@@ -2,38 +2,42 @@
 kernels take the GPU."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
+
+Add = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 class MasterWeights:
     """float32 weights and gradients behind a model's `working` ones."""
 
     def __init__(self, working: Mapping[str, torch.Tensor], *, triton: bool) -> None:
-        self._working = working
-        self._add_: Callable[[torch.Tensor, torch.Tensor], object] = torch.Tensor.add_
+        add_: Add = torch.Tensor.add_
         if triton:
-            from workers.engine.sum_kernel import add_
+            from workers.engine import sum_kernel
 
-            self._add_ = add_
+            add_ = sum_kernel.add_
+        self._working = list(working.values())
         self.parameters = {
-            name: torch.empty_like(weight, dtype=torch.float32, requires_grad=True)
+            name: torch.empty_like(weight, dtype=torch.float32, requires_grad=weight.requires_grad)
             for name, weight in working.items()
         }
+        for name, weight in working.items():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(partial(_collect, self.parameters[name], add_))
 
     @torch.no_grad()
-    def refresh(self) -> Mapping[str, torch.Tensor]:
-        """Cheap enough to run before every use, so that no writer of the masters has to remember it."""
-        torch._foreach_copy_(list(self._working.values()), list(self.parameters.values()))
-        return self._working
+    def refresh(self) -> None:
+        if self._working:
+            torch._foreach_copy_(self._working, list(self.parameters.values()))
 
-    def collect_gradients(self) -> None:
-        """After every micro-batch, so that their sum is taken in float32."""
-        for master, working in zip(self.parameters.values(), self._working.values(), strict=True):
-            if working.grad is None:
-                continue
-            if master.grad is None:
-                master.grad = working.grad.float()
-            else:
-                self._add_(master.grad, working.grad)
-            working.grad = None
+
+def _collect(master: torch.Tensor, add_: Add, working: torch.Tensor) -> None:
+    """As each gradient appears, so that micro-batches are summed in float32 and it is freed at once."""
+    gradient, working.grad = working.grad, None
+    assert gradient is not None
+    if master.grad is None:
+        master.grad = gradient.float()
+    else:
+        add_(master.grad, gradient)

@@ -1,18 +1,20 @@
 """From a batch to one rank's rows on its device."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from protocol.batch import Batch, Tokens
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout, tree_masks
+from workers.engine.mesh import Mesh
 from workers.engine.packing import Packer, Row
 
 # Rows of like size reuse each other's memory on a GPU. torch.compile treats length 1 as a case apart.
 _ROW_MULTIPLE = {"cuda": 64, "cpu": 2}
+_ROWS_PER_STAGE = 4  # A pipeline then idles for less than a fifth of its time.
 
 
 @dataclass(frozen=True)
@@ -26,31 +28,47 @@ class MicroBatch:
     tokens: Tokens
 
 
-def micro_batches(batch: Batch, mask: torch.Tensor, setup: EngineSetup) -> Iterator[MicroBatch]:
-    """Each is laid out and sent while the device still works on the one before."""
+def own_rows(
+    batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, whole_samples: bool
+) -> Iterator[Row]:
+    """Lazily, so that each is laid out while the device still works on the one before.
+
+    Context-parallel ranks get the same rows, each with its share of the targets.
+    """
+    packer, stages = Packer(batch, mask), mesh.pipeline.size
+    if packs:
+        wanted = 1 if stages == 1 else _ROWS_PER_STAGE * stages
+        plan = packer.plan(
+            setup.token_budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted
+        )
+    else:
+        plan = packer.plan_alone(setup.token_budget, mesh.data.size)
+    multiple = math.lcm(_ROW_MULTIPLE[setup.device], 2 * mesh.tensor.size * mesh.context.size)
+    for trees in plan[mesh.data.rank]:
+        yield packer.row(trees, multiple).share(
+            mesh.context.rank, mesh.context.size, whole_samples=whole_samples
+        )
+
+
+def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
     device = torch.device(setup.device)
 
     def send(tensor: torch.Tensor) -> torch.Tensor:
         # A copy from unpinned memory would wait for all queued kernels.
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
-    def layout(row: Row) -> Layout:
-        if setup.kernels == "torch":
-            return Layout(tree_masks(row.segments, device), send(row.positions))
+    if setup.kernels == "torch":
+        layout = Layout(tree_masks(row.segments, device), send(row.positions))
+    else:
         from workers.engine.attention_ops import tiles
 
-        return Layout(send(tiles(row.segments)), send(row.positions))
-
-    packer = Packer(batch, mask)
-    plan = packer.plan(setup.token_budget, setup.parallel.ranks, share_prompts=setup.share_prompts)
-    for trees in plan[dist.get_rank()]:
-        row = packer.row(trees, _ROW_MULTIPLE[device.type])
-        yield MicroBatch(
-            row=row,
-            ids=send(row.ids),
-            layout=layout(row),
-            sources=send(row.sources),
-            targets=send(row.targets),
-            samples=send(row.samples),
-            tokens=batch.tokens[row.token_indices].apply(send),
-        )
+        layout = Layout(send(tiles(row.segments)), send(row.positions))
+    return MicroBatch(
+        row=row,
+        ids=send(row.ids),
+        layout=layout,
+        sources=send(row.sources),
+        targets=send(row.targets),
+        samples=send(row.samples),
+        tokens=batch.tokens[row.token_indices].apply(send),
+    )

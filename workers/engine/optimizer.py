@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch.distributed.tensor import DTensor
+import torch.distributed as dist
+from torch.optim.adamw import adamw
 
+from protocol.engines import ParallelSpec
 from protocol.job import OptimizerSpec
-from workers.engine.meters import wait_for
+from workers.engine.shards import distinct_shards, local
 
 
 def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
@@ -21,53 +23,82 @@ def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, torch.Tensor], spec: OptimizerSpec) -> None:
-        self._parameters = parameters
-        self._max_grad_norm = spec.max_grad_norm
-        groups = [
-            {"params": [p for p in parameters.values() if p.ndim > 1], "weight_decay": spec.weight_decay},
-            {"params": [p for p in parameters.values() if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self._adamw = torch.optim.AdamW(groups, betas=spec.betas, eps=spec.eps, fused=True)
+    """It works on plain local shards: DTensors on different meshes could not share a fused kernel."""
+
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], spec: OptimizerSpec, parallel: ParallelSpec
+    ) -> None:
+        self._parameters, self._spec, self._ranks = parameters, spec, parallel.ranks
+        # A shard that several ranks of a stage hold must count once in the norm.
+        stage_ranks = parallel.ranks // parallel.pipeline
+        self._shares = {name: distinct_shards(tensor) / stage_ranks for name, tensor in parameters.items()}
         # Made now, not at the first step: a checkpoint needs somewhere to load into, and memory that is
         # short should fail at once.
-        for parameter in parameters.values():
-            self._adamw.state[parameter] = {
-                "step": torch.zeros((), device=parameter.device),
+        self._state = {
+            name: {
+                "step": torch.zeros((), device=local(parameter).device),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
+            for name, parameter in parameters.items()
+        }
 
+    @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip, update and clear the gradients; returns their norm before clipping.
 
         If that norm is not finite, weights and moments stay as they were.
         """
-        total = torch.nn.utils.get_total_norm(
-            [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
-        )
-        total = total.full_tensor() if isinstance(total, DTensor) else total
-        norm = total.item()
-        if math.isfinite(norm):
-            if self._max_grad_norm is not None and norm > self._max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._max_grad_norm, total)
-            for group in self._adamw.param_groups:
-                group["lr"] = lr
-            self._adamw.step()
-        self._adamw.zero_grad()
+        gradients = {name: local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+        norm, limit = self._norm(gradients), self._spec.max_grad_norm
+        if math.isfinite(norm) and gradients:
+            if limit is not None and norm > limit:
+                torch._foreach_mul_(list(gradients.values()), limit / (norm + 1e-6))
+            for decays in (True, False):
+                group = {
+                    name: gradient for name, gradient in gradients.items() if (gradient.ndim > 1) == decays
+                }
+                self._update(group, lr, self._spec.weight_decay * decays)
+        for parameter in self._parameters.values():
+            parameter.grad = None
         return norm
 
     def state(self) -> dict[str, torch.Tensor]:
         """The live tensors, under names that no layout changes."""
         return {
-            f"{kind}/{name}": tensor
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._adamw.state[parameter].items()
+            f"{kind}/{name}": tensor for name, state in self._state.items() for kind, tensor in state.items()
         }
 
-    def move(self, device: torch.device) -> None:
-        """Move the moments: to the host while a sampler needs their memory, and back before a step."""
-        for state in self._adamw.state.values():
-            for kind in ("exp_avg", "exp_avg_sq"):
-                state[kind] = state[kind].to(device, non_blocking=True)
-        wait_for(next(iter(self._parameters.values())).device)
+    def moments(self) -> list[torch.Tensor]:
+        return [state[kind] for state in self._state.values() for kind in ("exp_avg", "exp_avg_sq")]
+
+    def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
+        norms = torch.stack(torch._foreach_norm(list(gradients.values()))).tolist() if gradients else []
+        square = math.fsum(
+            self._shares[name] * norm * norm for name, norm in zip(gradients, norms, strict=True)
+        )
+        total = torch.tensor(square, dtype=torch.float64)
+        if self._ranks > 1:
+            dist.all_reduce(total)
+        return total.sqrt().item()
+
+    def _update(self, gradients: dict[str, torch.Tensor], lr: float, weight_decay: float) -> None:
+        def of(kind: str) -> list[torch.Tensor]:
+            return [local(self._state[name][kind]) for name in gradients]
+
+        adamw(
+            [local(self._parameters[name]) for name in gradients],
+            list(gradients.values()),
+            of("exp_avg"),
+            of("exp_avg_sq"),
+            [],
+            of("step"),
+            fused=True,
+            amsgrad=False,
+            beta1=self._spec.betas[0],
+            beta2=self._spec.betas[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=self._spec.eps,
+            maximize=False,
+        )

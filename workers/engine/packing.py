@@ -6,8 +6,8 @@ A completion's last token is only ever a target, so it takes no place in the row
 
 import heapq
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -39,13 +39,21 @@ class Row:
     samples: torch.Tensor  # [N] its sample in the batch
     token_indices: torch.Tensor  # [N] its place in `batch.tokens`
 
-    @property
-    def attended_pairs(self) -> int:
-        pairs = 0
-        for start, end, parent in self.segments[:-1] if self.padding else self.segments:
-            prefix = 0 if parent is None else self.segments[parent].end - self.segments[parent].start
-            pairs += (end - start) * prefix + (end - start) * (end - start + 1) // 2
-        return pairs
+    def attended_pairs(self, window: int = 0) -> int:
+        seen = self.positions[: len(self.ids) - self.padding] + 1
+        return int((seen.clamp(max=window) if window else seen).sum())
+
+    def share(self, rank: int, ranks: int, *, whole_samples: bool) -> Self:
+        """The same row with one rank's run of the trained tokens."""
+        if ranks == 1:
+            return self
+        count = len(self.targets)
+        cuts = np.array([rank, rank + 1]) * count // ranks
+        if whole_samples:
+            starts = np.append(np.flatnonzero(np.diff(self.samples.numpy(), prepend=-1)), count)
+            cuts = starts[np.searchsorted(starts, cuts)]
+        fields = ("sources", "targets", "samples", "token_indices")
+        return replace(self, **{field: getattr(self, field)[slice(*cuts)] for field in fields})
 
 
 class Packer:
@@ -60,18 +68,29 @@ class Packer:
         self._mask = mask.numpy()
         self._is_used = np.diff(np.append(0, self._mask.cumsum())[self._token_bounds]) > 0
 
-    def plan(self, budget: int, ranks: int, *, share_prompts: bool = True) -> list[list[list[Tree]]]:
-        """The trees of each row of each rank. Ranks get equally many rows, so a row may be empty."""
+    def plan(
+        self, budget: int, ranks: int, *, share_prompts: bool = True, wanted_rows: int = 1
+    ) -> list[list[list[Tree]]]:
+        """The trees of each row of each rank. Ranks get equally many rows, so a row may be empty.
+
+        Each rank gets at least `wanted_rows`, as far as there are trees to fill them.
+        """
         trees = self._trees(budget, budget if share_prompts else 0)
         total = sum(tree.size for tree in trees)
         if share_prompts and len(trees) < ranks:  # Repeating a prompt costs less than an idle rank.
             trees = self._trees(budget, math.ceil(total / ranks))
         trees.sort(key=lambda tree: -tree.size)
-        rows_per_rank = max(1, math.ceil(total / budget / ranks))
+        rows_per_rank = max(1, math.ceil(total / budget / ranks), min(wanted_rows, len(trees) // ranks))
         while (rows := _fill_evenly(trees, rows_per_rank * ranks, budget)) is None:
             rows_per_rank += math.ceil(rows_per_rank / 20)
         # Ranks wait for each other at every micro-batch, so rows of like size run side by side.
         rows.sort(key=lambda row: -sum(tree.size for tree in row))
+        return [rows[rank::ranks] for rank in range(ranks)]
+
+    def plan_alone(self, budget: int, ranks: int) -> list[list[list[Tree]]]:
+        """The same, with one sample to a row."""
+        rows = [[tree] for tree in sorted(self._trees(budget, 0), key=lambda tree: -tree.size)]
+        rows += [[] for _ in range(-len(rows) % ranks if rows else ranks)]
         return [rows[rank::ranks] for rank in range(ranks)]
 
     def row(self, trees: list[Tree], multiple: int = 1) -> Row:

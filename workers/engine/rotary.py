@@ -10,10 +10,10 @@ from torchtitan.protocols.module import Module
 class Rotations:
     """Rotary angles from transformers' own frequencies, so that every kind of scaling agrees with it."""
 
-    def __init__(self, config: Any, device: torch.device) -> None:
+    def __init__(self, config: Any, dim: int, device: torch.device) -> None:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        rope, dim = config.rope_parameters, config.head_dim
+        rope = config.rope_parameters
         if rope["rope_type"] == "default":
             frequencies, self._gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
         else:

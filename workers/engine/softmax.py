@@ -3,10 +3,12 @@
 Shapes: logits [N, V], straight from the matrix product; all else [N], in float32.
 """
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 
 
 class Statistics(NamedTuple):
@@ -22,6 +24,10 @@ class Softmax:
     temperature: float = 1.0
     logit_scale: float = 1.0
     soft_cap: float | None = None
+
+    def widest(self, columns: int) -> int:
+        """The most logits per token on any rank, where this one has `columns`."""
+        return columns
 
     def transform(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """The softmax's input, and its slope in `logits`."""
@@ -65,3 +71,48 @@ class Softmax:
             pull = pull + d_entropy[:, None] * (logprobs + statistics.entropy[:, None])
         gradient = logprobs.exp_().mul_(-pull).scatter_add_(1, targets[:, None], d_logprob[:, None])
         logits.copy_(gradient.mul_(slope))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSoftmax(Softmax):
+    """Over a vocabulary that ranks share. Each sees its own logits, and three numbers a token cross."""
+
+    own: Softmax
+    group: dist.ProcessGroup
+    width: int  # of each rank's run of ids; the last may be shorter
+
+    @classmethod
+    def of(cls, own: Softmax, group: dist.ProcessGroup, vocabulary: int) -> Self:
+        width = math.ceil(vocabulary / group.size())
+        return cls(own.temperature, own.logit_scale, own.soft_cap, own=own, group=group, width=width)
+
+    def widest(self, columns: int) -> int:
+        return self.width  # Ranks must cut their tokens into the same chunks.
+
+    def statistics(self, logits: torch.Tensor, targets: torch.Tensor) -> Statistics:
+        columns, is_mine = self._columns(logits, targets)
+        logprob, entropy, normalizer = self.own.statistics(logits, columns)
+        mine = torch.stack([torch.where(is_mine, logprob, -torch.inf), entropy, normalizer])
+        gathered = mine.new_empty(self.group.size() * 3, len(targets))
+        dist.all_gather_into_tensor(gathered, mine, self.group)
+        logprobs, entropies, normalizers = gathered.unflatten(0, (-1, 3)).unbind(1)
+        log_shares = normalizers.log_softmax(0)  # of the probability, by rank
+        entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
+        return Statistics((logprobs + log_shares).amax(0), entropy, normalizers.logsumexp(0))
+
+    def gradient_(
+        self,
+        logits: torch.Tensor,
+        targets: torch.Tensor,
+        statistics: Statistics,
+        d_logprob: torch.Tensor,
+        d_all_logprobs: torch.Tensor,
+        d_entropy: torch.Tensor | None,
+    ) -> None:
+        columns, is_mine = self._columns(logits, targets)
+        self.own.gradient_(logits, columns, statistics, d_logprob * is_mine, d_all_logprobs, d_entropy)
+
+    def _columns(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        shifted = targets - self.group.rank() * self.width
+        columns = shifted.clamp(0, logits.shape[1] - 1)
+        return columns, columns == shifted

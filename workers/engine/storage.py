@@ -3,36 +3,45 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from workers.model_files import weight_files
+from workers.engine.shards import local, region
+from workers.stored_tensors import Stored
 
 EXPORT_SHARD_BYTES = 4 * 2**30
 
 
 @torch.no_grad()
-def load_pretrained(parameters: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """Fill `parameters` from a model's safetensors.
+def load_stored(
+    tensors: Mapping[str, torch.Tensor], stored: Iterable[Stored], *, may_lack: bool = False
+) -> None:
+    """Fill this rank's shards of `tensors` from safetensors files, and read nothing else.
 
     torch's own reader takes every such file in the folder, also stale ones that the index does not name.
     """
-    missing = set(parameters)
-    for path in weight_files(folder):
+    regions = {name: region(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
+    wanted = sorted((part for part in stored if part.tensor in regions), key=lambda part: part.file)
+    for path, parts in groupby(wanted, lambda part: part.file):
         with safe_open(path, "pt") as file:
-            for name in missing.intersection(file.keys()):
-                local, region = _local_region(parameters[name])
-                if local.numel():
-                    local.copy_(file.get_slice(name)[region])
-                missing.remove(name)
-    if missing:
-        raise ValueError(f"{folder} lacks {min(missing)}")
+            present = set(file.keys())
+            for part in parts:
+                if part.name in present or not may_lack:
+                    _read(file, part, local(tensors[part.tensor]), regions[part.tensor])
+
+
+def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
+    if part.expert is None:
+        shard.copy_(file.get_slice(part.name)[where] if where else file.get_tensor(part.name))
+    elif where[0].start <= part.expert < where[0].stop:  # Stacked experts are only split between experts.
+        rows = slice(part.first_row, part.first_row + part.shape[0])
+        shard[part.expert - where[0].start, rows].copy_(file.get_tensor(part.name))
 
 
 def save_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
@@ -62,6 +71,15 @@ def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path)
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def write_file(weights: Iterable[tuple[str, torch.Tensor]], path: Path) -> None:
+    save_file({name: _own_copy(tensor) for name, tensor in weights}, path, metadata={"format": "pt"})
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses tensors that share memory, as experts and tied weights do."""
+    return tensor.to("cpu", copy=True).contiguous()
+
+
 def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
     size = 0
@@ -69,18 +87,9 @@ def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str
         if tensors and size + tensor.nbytes > EXPORT_SHARD_BYTES:
             yield tensors
             tensors, size = {}, 0
-        tensors[name] = tensor.cpu().contiguous()
+        tensors[name] = _own_copy(tensor)
         size += tensor.nbytes
     yield tensors
-
-
-def _local_region(parameter: torch.Tensor) -> tuple[torch.Tensor, tuple[slice, ...]]:
-    if not isinstance(parameter, DTensor):
-        return parameter, (slice(None),)
-    shape, offset = compute_local_shape_and_global_offset(
-        parameter.shape, parameter.device_mesh, parameter.placements
-    )
-    return parameter.to_local(), tuple(slice(at, at + size) for at, size in zip(offset, shape, strict=True))
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from protocol.batch import Batch, Completion
 from protocol.messages import SyncLink, WeightProof
 from workers.engine.engine import Engine
-from workers.model_shape import EMBEDDING, HEAD
 from workers.sync.transfer import WeightSender
 
 
@@ -16,7 +15,8 @@ class WeightSource:
 
     def publish(self, version: int) -> WeightProof:
         checksums = self._sender.send(self._engine.weights(self._sender.plan.dtype))
-        if self._engine.shape.tied:  # Sent once, but the sampler must show it in both places.
-            checksums[HEAD] = checksums[EMBEDDING]
+        if (shape := self._engine.shape).tied:  # Sent once, but the sampler must show it in both places.
+            embedding = next(part.name for part in self._engine.stored if part.tensor == shape.embedding)
+            checksums[shape.head] = checksums[embedding]
         probe = self._engine.score(self._probe, temperature=1.0).logprob
         return WeightProof(version=version, checksums=checksums, probe_logprobs=probe.tolist())

@@ -1,0 +1,76 @@
+"""From a config to one rank's decoder: adapted, split, compiled and sharded before it takes any memory."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from protocol.messages import EngineSetup
+from workers.engine.compiling import compiled, recomputing
+from workers.engine.decoder import Decoder
+from workers.engine.lora import AdaptedLinear
+from workers.engine.mesh import Mesh
+from workers.engine.sharding import apply_fsdp, fsdp_units, on_own_shards, split_parameters
+from workers.engine.torchtitan_decoder import TorchtitanDecoder
+from workers.engine.transformers_decoder import TransformersDecoder
+from workers.model_shape import ModelShape
+
+
+def assemble(
+    config: Any,
+    shape: ModelShape,
+    mesh: Mesh,
+    setup: EngineSetup,
+    trained: Collection[str],
+    precise: Collection[str],
+) -> Decoder:
+    """Its weights are left empty. FSDP stores those in `precise` in float32, and casts as it gathers."""
+    if setup.kernels == "triton":
+        from workers.engine import rotary_kernels  # noqa: F401 - It registers the operators.
+    device, dtype = torch.device(setup.device), getattr(torch, setup.precision)
+    decoder = (
+        TorchtitanDecoder(config, shape, mesh, device)
+        if shape.on_torchtitan
+        else TransformersDecoder(config, shape, setup)
+    )
+    if setup.lora:
+        targets = set(setup.lora.targets)
+        for path, module in list(decoder.named_modules()):
+            if decoder.hugging_face_name(path) in targets:
+                decoder.set_submodule(path, AdaptedLinear(module, setup.lora))
+    for path, parameter in decoder.named_parameters():
+        name = decoder.hugging_face_name(path)
+        parameter.data = parameter.data.to(torch.float32 if mesh.fsdp and name in precise else dtype)
+        parameter.requires_grad_(name in trained)
+    split_parameters(decoder, mesh)
+    units = fsdp_units(decoder, mesh)
+    _wrap_forwards(decoder, units, mesh, setup)
+    if mesh.fsdp:
+        apply_fsdp(units, mesh, setup)
+    home = torch.device("cpu") if setup.cpu_offload else device
+    decoder._apply(
+        lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor.to(device)
+    )
+    return decoder.eval()  # A model's own dropout would make the trainer differ from the sampler.
+
+
+def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> None:
+    blocks = decoder.blocks()
+    for unit in units:
+        forward: Callable[..., Any] = unit.forward
+        is_block, routes = unit in blocks, getattr(unit, "moe_enabled", False)
+        # Routing has sizes that depend on the data, and plain attention has such loops.
+        is_one_graph = is_block and setup.compile and setup.kernels == "triton" and not routes
+        if is_one_graph:
+            forward = recomputing(forward, setup, in_graph=True)
+        if is_block and setup.compile:
+            if routes:
+                attention = unit.get_submodule("attention")
+                attention.forward = compiled(attention.forward, setup)
+            else:
+                forward = compiled(forward, setup)
+        if mesh.tensor.size > 1 or mesh.expert.size > 1:
+            forward = on_own_shards(unit, units, forward)
+        unit.forward = (
+            recomputing(forward, setup, in_graph=False) if is_block and not is_one_graph else forward
+        )

@@ -1,0 +1,33 @@
+"""Low-rank adapters on linear layers."""
+
+import math
+import zlib
+
+import torch
+import torch.nn.functional as F
+
+from protocol.messages import LoraSetup
+
+
+class AdaptedLinear(torch.nn.Linear):
+    def __init__(self, base: torch.nn.Linear, lora: LoraSetup) -> None:
+        super().__init__(base.in_features, base.out_features, base.bias is not None, device="meta")
+        self.lora_A = torch.nn.Parameter(torch.empty(lora.rank, base.in_features, device="meta"))
+        self.lora_B = torch.nn.Parameter(torch.empty(base.out_features, lora.rank, device="meta"))
+        self._scale, self._dropout = lora.scale, lora.dropout
+
+    def update(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._dropout and self.training:
+            hidden = F.dropout(hidden, self._dropout)
+        return F.linear(F.linear(hidden, self.lora_A) * self._scale, self.lora_B)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return super().forward(hidden) + self.update(hidden)
+
+
+def first_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """The whole tensor, the same under every layout. A is uniform, as in PEFT, and B is zero."""
+    if name.endswith("lora_B"):
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(seed ^ zlib.crc32(name.encode()))
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])

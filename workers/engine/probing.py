@@ -1,0 +1,55 @@
+"""Finding out at start-up whether a transformers model may be packed."""
+
+import torch
+import torch.distributed as dist
+
+from protocol.batch import Batch, Completion
+from protocol.messages import EngineSetup
+from workers.engine.micro_batches import micro_batch
+from workers.engine.packing import Packer
+from workers.engine.transformers_decoder import TransformersDecoder
+from workers.model_shape import ModelShape
+
+# Tests hold these against transformers, windows included.
+PACKED_FAMILIES = (
+    *("gemma", "gemma2", "gemma3_text", "phi3", "cohere", "cohere2", "granite", "olmo2", "smollm3"),
+    *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3"),
+)
+# Settings of attention that only shows on sequences longer than a probe.
+_LONG_RANGE = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "index_topk")
+_ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
+
+
+@torch.no_grad()
+def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -> str | None:
+    """Runs the model, and leaves it packing if it can. Otherwise, returns why not. All ranks take part."""
+    generator = torch.Generator().manual_seed(0)
+    prompt, first, second, other = torch.randint(shape.vocabulary, (4, 6), generator=generator).tolist()
+
+    def last_states(*completions: list[int]) -> torch.Tensor:
+        """Those that predict the last completion, where all share one row."""
+        batch = Batch.of_group(prompt, [Completion(ids, [0.0] * 6, [0] * 6, False) for ids in completions])
+        packer = Packer(batch, batch.tokens.loss_mask)
+        micro = micro_batch(batch, packer.row(packer.plan(64, ranks=1)[0][0]), setup)
+        return decoder(micro.ids, micro.layout, micro.sources, lambda hidden, *_: hidden.float())[-6:]
+
+    def differ(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
+        error = ((a - b).norm() / a.norm()).nan_to_num(1.0).cpu()
+        dist.all_reduce(error, dist.ReduceOp.MAX)
+        return bool(error > tolerance)
+
+    alone, config = last_states(second), decoder.model.config
+    if shape.family in PACKED_FAMILIES:
+        decoder.pack(True)
+        return None
+    if not decoder.model._supports_attention_backend:
+        return "its attention cannot be replaced"
+    if long_range := next((key for key in _LONG_RANGE if getattr(config, key, None)), None):
+        return f"its '{long_range}' cannot be checked on short sequences"
+    decoder.pack(True)
+    packed = last_states(first, second)
+    # The second comparison is free of rounding, so it shows a leak that bfloat16 would hide from the first.
+    if differ(alone, packed, _ROUNDING[setup.precision]) | differ(packed, last_states(other, second), 1e-4):
+        decoder.pack(False)
+        return "packed sequences differ from each alone"
+    return None

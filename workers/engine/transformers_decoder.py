@@ -1,0 +1,124 @@
+"""Any causal language model, on its transformers implementation, with Paceline's attention and head."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from protocol.errors import BadInput
+from protocol.messages import EngineSetup
+from workers.engine.attention import Layout, packed_attention
+from workers.engine.decoder import Decoder, Readout, Result
+from workers.engine.softmax import Softmax
+from workers.model_shape import ModelShape, blocks_of
+
+_PACKED = "paceline_packed"
+# The head is replaced by these logits. What the model then returns shows its logit scale and its cap.
+_MARKS = (2.0**-12, 2.0**30, -7.0, 3.0, 19.0)
+
+
+class TransformersDecoder(Decoder):
+    def __init__(self, config: Any, shape: ModelShape, setup: EngineSetup) -> None:
+        super().__init__()
+        self.model = _without_weights(config)
+        self._shape, self._captured = shape, list[torch.Tensor]()
+        self._marks = self._marked_logits = torch.tensor([[_MARKS]], device=setup.device)
+        # PyTorch's fused attention drops a cap on scores without a word.
+        has_cap = getattr(config, "attn_logit_softcapping", None)
+        self._own_attention = "eager" if has_cap else self.model.config._attn_implementation
+        self.pack(False)
+        if setup.kernels == "triton" and setup.device == "cuda":
+            _apply_liger(self.model, setup)
+        head = self.model.get_output_embeddings()
+        head.forward = self._capture
+        if shape.tied:
+            del head.weight
+            head.weight = torch.empty(
+                0, dtype=getattr(torch, setup.precision)
+            )  # Some families read its dtype.
+
+    def pack(self, packs: bool) -> None:
+        """Otherwise the model uses its own attention, and a row must hold one sequence."""
+        self.packs = packs
+        self.model.config._attn_implementation = _PACKED if packs else self._own_attention
+
+    def blocks(self) -> list[torch.nn.Module]:
+        return list(blocks_of(self.model))
+
+    def hugging_face_name(self, name: str) -> str:
+        return name.removeprefix("model.")
+
+    def forward(
+        self, inputs: torch.Tensor, layout: Layout, sources: torch.Tensor, readout: Readout[Result]
+    ) -> Result:
+        packing = {"position_ids": layout.positions[None], "row_layout": layout} if self.packs else {}
+        self._marked_logits = self.model(input_ids=inputs[None], use_cache=False, **packing).logits
+        head = self.model.get_output_embeddings()
+        weight = (self.model.get_input_embeddings() if self._shape.tied else head).weight
+        return readout(self._captured.pop()[0].index_select(0, sources).to(weight.dtype), weight, head.bias)
+
+    def logit_transform(self) -> tuple[float, float | None]:
+        """The scale and the cap that the last forward pass put on the head's output."""
+        small, huge, *_ = seen = self._marked_logits.flatten().tolist()
+        scale = small / _MARKS[0]
+        cap = None if huge > scale * _MARKS[1] / 2 else huge
+        expected, _ = Softmax(1.0, scale, cap).transform(torch.tensor(_MARKS))
+        if not torch.allclose(torch.tensor(seen), expected, rtol=1e-4):
+            raise BadInput(
+                f"a '{self._shape.family}' model changes its logits by more than a scale and a cap"
+            )
+        return scale, cap
+
+    def _capture(self, hidden: torch.Tensor) -> torch.Tensor:
+        self._captured.append(hidden)
+        return self._marks.clone()
+
+
+def _without_weights(config: Any) -> Any:
+    """Parameters go to the meta device. Buffers, such as rotary frequencies, get their real values."""
+
+    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    with register_module_parameter_registration_hook(to_meta):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _apply_liger(model: Any, setup: EngineSetup) -> None:
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    # Its rotation overwrites the projections, which selective checkpointing would then rotate again.
+    rotation = {"rope": False} if setup.checkpointing == "selective" else {}
+    _apply_liger_kernel_to_instance(model, cross_entropy=False, fused_linear_cross_entropy=False, **rotation)
+
+
+def _attention(
+    _module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    *,
+    row_layout: Layout | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """transformers' interface: [1, heads, L, dim] in, and [1, L, heads, dim] out."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    width = v.shape[3]
+    if row_layout is None or mask is not None or width > q.shape[3]:
+        # The start-up probe then stops packing. An exception here would leave FSDP in mid-pass.
+        return v.new_zeros(*q.shape[:3], width), None
+    if width < q.shape[3]:  # Latent attention has narrower values than keys.
+        v = F.pad(v, (0, q.shape[3] - width))
+    scale = q.shape[3] ** -0.5 if scaling is None else scaling
+    out = packed_attention(q, k, v, row_layout, scale, sliding_window or 0, softcap or 0.0, s_aux)
+    return out[..., :width].contiguous(), None
+
+
+AttentionInterface.register(_PACKED, _attention)

@@ -1,0 +1,28 @@
+"""What LoRA trains, and what PEFT's files call it."""
+
+from protocol.messages import LoraSetup
+from workers.model_shape import ModelShape, Shape
+
+PEFT_PREFIX = "base_model.model."
+FACTORS = ("lora_A", "lora_B")
+
+
+def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
+    """By name: each target's two factors, then the tensors of modules that are trained in full."""
+    shapes, trained = shape.tensors(), {}
+    for target in lora.targets:
+        outputs, inputs = shapes[f"{target}.weight"]
+        trained[f"{target}.lora_A"], trained[f"{target}.lora_B"] = (lora.rank, inputs), (outputs, lora.rank)
+    modules = tuple(f"{module}." for module in lora.train_in_full)
+    in_full = (name for name in shapes if name.startswith(modules) and name not in shape.buffers)
+    return trained | {name: shapes[name] for name in in_full}
+
+
+def peft_names(shape: ModelShape, lora: LoraSetup) -> dict[str, str]:
+    """From each key of the adapter's file to the tensor that it holds. PEFT keeps a tied head apart."""
+    names = {
+        PEFT_PREFIX + name + ".weight" * name.endswith(FACTORS): name for name in trained_shapes(shape, lora)
+    }
+    if shape.tied and shape.embedding in names.values():
+        names[PEFT_PREFIX + shape.head] = shape.embedding
+    return names
