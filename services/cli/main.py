@@ -45,12 +45,27 @@ def run(job: JobFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(job: JobFile, overrides: Overrides = None) -> None:
-    """Validate a job, its data, reward and model, and print the plan."""
+def check(
+    job: JobFile,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**6, help="The cluster's GPUs. Unset, as many as the job needs."),
+    ] = None,
+    gpu_gib: Annotated[
+        float | None, typer.Option(help="Free GiB on each of them. Unset, those of an 80 GB card.")
+    ] = None,
+) -> None:
+    """Validate a job, its data, reward and model, and print the plan with each role's GPU memory.
+
+    With --gpus or --gpu-gib it plans for that cluster, not this machine, and refuses a job that does not fit.
+    """
+    if gpu_gib is not None and not 0 < gpu_gib <= 10**6:
+        raise BadInput(f"--gpu-gib must be above 0 and at most 1,000,000, not {gpu_gib:g}")
     plan = _plan(load_job(job, overrides or ()))
     from services.cli.summary import plan_summary
 
-    Console().print(plan_summary(plan))
+    Console().print(plan_summary(plan, gpus, gpu_gib))
 
 
 @app.command()

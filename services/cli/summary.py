@@ -1,21 +1,26 @@
 """A job's plan, as `paceline check` prints it."""
 
+import math
+
 from rich.table import Column, Table
 
 from protocol.errors import BadInput
 from services.cli.text import plain
-from services.controller.layout import make_layout
-from services.controller.memory import plan_memory
+from services.controller.layout import Layout, make_layout
+from services.controller.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
 from services.plan import Plan
 from services.run.folder import RunFolder
 from services.run.resume import find_resume
 from workers.hardware import inspect_gpus, visible_gpus
 
+Lines = list[tuple[str, str]]
 
-def plan_summary(plan: Plan) -> Table:
+
+def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = None) -> Table:
+    """For a cluster of that size if either is given, else for this machine."""
     job, shape, folder = plan.job, plan.model.shape, RunFolder.of(plan.job)
     rows, resume = len(plan.train.prompts), find_resume(folder, plan)
-    machine, warnings = _on_this_machine(plan)
+    machine, warnings = _on_cluster(plan, gpus, gpu_gib) if gpus or gpu_gib else _on_this_machine(plan)
     start = f"resumes after step {resume.position.step}" if resume.checkpoint else "starts at step 0"
     batch = f"{job.prompts_per_step} prompts x {job.algorithm.group_size} samples"
     lines = [
@@ -30,7 +35,7 @@ def plan_summary(plan: Plan) -> Table:
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
-        ("on this machine", machine),
+        *machine,
         *(("changed", change) for change in resume.changes),
         *(("warning", warning) for warning in (*plan.warnings, *warnings, *resume.damaged.values())),
     ]
@@ -40,14 +45,41 @@ def plan_summary(plan: Plan) -> Table:
     return table
 
 
-def _on_this_machine(plan: Plan) -> tuple[str, list[str]]:
+def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Lines, list[str]]:
+    if plan.job.device == "cpu":
+        raise BadInput("--gpus and --gpu-gib have no effect on a job with device: cpu")
+    card_bytes = int((gpu_gib or H100_GIB) * GIB)
+    layout, memory = plan_cluster(Demand.of(plan), gpus or math.inf, card_bytes)
+    return _lines("on the cluster", plan, layout, memory, card_bytes), layout.warnings
+
+
+def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
     """A job may be meant for a cluster, so not fitting here is no error."""
     gpus = visible_gpus()
     try:
         layout = make_layout(plan.job, len(gpus))
-        if (needed := sum(bundle.get("GPU", 0) for bundle in layout.bundles)) > len(gpus):
-            raise BadInput(f"the number of GPUs is {len(gpus)}, and the job needs {needed:g}")
-        memory = plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if layout.device == "cuda" else None)
+        if layout.gpus and not gpus:
+            raise BadInput(
+                f"the number of GPUs is 0, and the job needs {layout.gpus}; --gpus N checks it for a cluster"
+            )
+        card_bytes = inspect_gpus(gpus).gpu_bytes if layout.gpus else None
+        memory = plan_memory(plan, layout, card_bytes)
     except BadInput as error:
-        return "it cannot run", [f"on this machine, {error}"]
-    return f"{layout.describe()}; {memory.describe()}", layout.warnings
+        return [("on this machine", "it cannot run")], [f"on this machine, {error}"]
+    return _lines("on this machine", plan, layout, memory, card_bytes), layout.warnings
+
+
+def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, card_bytes: int | None) -> Lines:
+    lines = [(where, f"{layout.describe()}; {memory.describe()}")]
+    if card_bytes is None:
+        return lines
+    job = plan.job
+    parts = {
+        "trainer": job.trainer.parallel.describe(),
+        "reference": job.reference.parallel.describe(),
+        "rollout": f"tensor {job.rollout.tensor}, with its cache",
+    }
+    for role, size in memory.gpu_bytes.items():
+        lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
+    fullest = f"{memory.peak_bytes / GIB:.1f} of {card_bytes / GIB:.1f} GiB at its peak, by estimate"
+    return [*lines, ("fullest GPU", fullest)]

@@ -1,11 +1,15 @@
 """Resolving a job's `auto` settings against what a cluster has, and seating every actor in a bundle."""
 
 import importlib.util
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from protocol.engines import EngineSpec
 from protocol.errors import BadInput
 from protocol.job import Device, JobSpec, Precision, SamplerName, Transport
+from services.feasibility import check_offload
+from workers.model_shape import ModelShape
 
 Role = Literal["trainer", "reference", "rollout", "reward"]
 Resources = dict[str, float]
@@ -31,41 +35,52 @@ class Layout:
     bundles: list[Resources]
     seats: dict[Role, list[Seat]]
     warnings: list[str]
+    cluster_gpus: float
+
+    @property
+    def gpus(self) -> int:
+        return int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
 
     @property
     def shares_gpus(self) -> bool:
         return self.device == "cuda" and self.colocated
 
     def describe(self) -> str:
-        gpus = sum(bundle.get("GPU", 0) for bundle in self.bundles)
-        where = (
-            f"{gpus:g} GPU{'s' * (gpus > 1)}, {'colocated' if self.colocated else 'separate'}"
-            if gpus
-            else "CPU"
-        )
+        placement = "colocated" if self.colocated else "separate"
+        where = f"{count_gpus(self.gpus)}, {placement}" if self.gpus else "CPU"
         roles = ", ".join(f"{len(seats)} {role}" for role, seats in self.seats.items() if seats)
         return f"{where}, {self.precision}; actors: {roles}; {self.sampler} samples; sync by {self.transport}"
 
 
-def make_layout(job: JobSpec, cluster_gpus: float) -> Layout:
+def count_gpus(gpus: float) -> str:
+    return f"{gpus:g} GPU{'s' * (gpus != 1)}"
+
+
+def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
+    return device == "cuda" and shape.on_torchtitan if spec.compile is None else spec.compile
+
+
+def make_layout(job: JobSpec, cluster_gpus: float, *, assume_vllm: bool = False) -> Layout:
+    """`assume_vllm` is for a cluster that is only asked about, whose packages are not this machine's."""
     device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
     precision: Precision = (
         job.precision if job.precision != "auto" else "bfloat16" if device == "cuda" else "float32"
     )
     counts: dict[Role, int] = {
         "trainer": job.trainer.parallel.ranks,
-        "reference": job.reference.parallel.ranks if job.needs_reference else 0,
+        "reference": job.reference_ranks,
         "rollout": job.rollout.replicas,
     }
     colocated = _is_colocated(job, counts, device, cluster_gpus)
-    sampler, warnings = _choose_sampler(job, device)
+    check_offload(job, on_cpu=device == "cpu", separate=not colocated)
+    sampler, warnings = _choose_sampler(job, device, assume_vllm)
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
     bundles, seats = _seat(counts, job.rollout.tensor, device, colocated)
-    return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings)
+    return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings, cluster_gpus)
 
 
 def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:
@@ -85,8 +100,8 @@ def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster
     return can_share and not (job.rollout.max_staleness and has_room_apart)
 
 
-def _choose_sampler(job: JobSpec, device: Device) -> tuple[SamplerName, list[str]]:
-    has_vllm = importlib.util.find_spec("vllm") is not None
+def _choose_sampler(job: JobSpec, device: Device, assume_vllm: bool) -> tuple[SamplerName, list[str]]:
+    has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
     if job.rollout.needs_vllm:
@@ -135,8 +150,9 @@ def _seat(
             ]
             gpus = [0] if colocated else gpus + [width] * count
     seats["reward"] = [Seat(len(gpus))]
-    bundles = []
-    for index, width in enumerate([*gpus, 0]):
-        actors = sum(seat.bundle == index for role_seats in seats.values() for seat in role_seats)
-        bundles.append({"CPU": round(ACTOR_CPUS * actors, 4)} | ({"GPU": width} if width else {}))
+    actors = Counter(seat.bundle for role_seats in seats.values() for seat in role_seats)
+    bundles = [
+        {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
+        for index, width in enumerate([*gpus, 0])
+    ]
     return bundles, seats

@@ -1,18 +1,14 @@
-"""Seats and memory shares for cards that a test machine does not have."""
+"""Seats for cards that a test machine does not have."""
 
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from protocol.engines import EngineSpec
 from protocol.errors import BadInput
 from services.controller import layout as layout_module
-from services.controller.layout import make_layout
-from services.controller.memory import GIB, plan_memory
-from services.plan import make_plan
+from services.controller.layout import compiles, make_layout
 from tests.services.jobs import tiny_job
-
-SMALL = {"layers": 28, "hidden": 1024, "feed_forward": 3072, "heads": 16, "kv_heads": 8, "head_dim": 128}
-MEDIUM = SMALL | {"hidden": 2048, "feed_forward": 6144}  # Qwen3-1.7B
 
 
 @pytest.fixture
@@ -55,30 +51,33 @@ def test_a_transport_that_cannot_link_the_roles_is_refused(job, transport, gpus)
         make_layout(job(sync={"transport": transport}), gpus)
 
 
-def memory_for(job, sizes, card_gib):
-    plan = make_plan(job(prompts_per_step=32, algorithm={"group_size": 8}, rollout={"max_new_tokens": 480}))
-    shape = replace(plan.model.shape, vocabulary=151_936, **sizes)
-    return plan_memory(
-        replace(plan, model=replace(plan.model, shape=shape)), make_layout(plan.job, 1), card_gib * GIB
-    )
+def test_under_lora_the_reference_takes_no_seat(job):
+    assert not make_layout(job(algorithm={"kl_coef": 0.1}, lora={}), 1).seats["reference"]
 
 
 @pytest.mark.parametrize(
-    ("sizes", "card_gib", "sleep", "offload"),
+    ("settings", "gpus", "message"),
     [
-        (SMALL, 80, False, False),
-        (MEDIUM, 80, False, False),
-        (MEDIUM, 48, True, False),
-        (MEDIUM, 44, True, True),
+        ({"trainer": {"offload": "optimizer"}}, 0, "trainer.offload: optimizer has no effect on the CPU"),
+        ({"trainer": {"cpu_offload": True}}, 0, "trainer.cpu_offload has no effect on the CPU"),
+        ({"trainer": {"offload": "all"}, "rollout": {"replicas": 2}}, 3, "placed on separate ones"),
     ],
 )
-def test_roles_take_turns_only_when_memory_needs_it(job, sizes, card_gib, sleep, offload):
-    memory = memory_for(job, sizes, card_gib)
-    assert (memory.sleep, memory.offload) == (sleep, offload)
-    assert memory.trainer_budget >= 512
-    assert memory.cache_bytes >= card_gib * GIB / 5
+def test_an_offload_that_would_do_nothing_is_refused(job, settings, gpus, message):
+    with pytest.raises(BadInput, match=message):
+        make_layout(job(**settings), gpus)
 
 
-def test_a_model_that_cannot_fit_is_refused_with_what_to_change(job):
-    with pytest.raises(BadInput, match=r"does not fit 24 GiB .* raise trainer\.parallel\.fsdp"):
-        memory_for(job, MEDIUM, 24)
+@pytest.mark.parametrize(
+    ("wanted", "on_torchtitan", "device", "expected"),
+    [
+        (None, True, "cuda", True),
+        (None, True, "cpu", False),
+        (None, False, "cuda", False),
+        (True, True, "cpu", True),
+        (False, True, "cuda", False),
+    ],
+)
+def test_only_torchtitan_blocks_on_a_gpu_compile_unasked(wanted, on_torchtitan, device, expected):
+    shape = SimpleNamespace(on_torchtitan=on_torchtitan)
+    assert compiles(EngineSpec(compile=wanted), shape, device) == expected

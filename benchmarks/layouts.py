@@ -1,0 +1,59 @@
+"""The layouts and memory that `paceline check` gives for large models on 80 GB cards. All is calculated."""
+
+import math
+from dataclasses import replace
+
+from benchmarks.shapes import demand_of, qwen3
+from services.controller.layout import make_layout
+from services.controller.memory import GIB, H100_GIB, plan_cluster
+from services.controller.memory.suggestion import suggest
+
+CARD = int(H100_GIB * GIB)
+PROMPT_TOKENS, NEW_TOKENS = 1024, 4096
+HEADER = [
+    *("Model", "Trains", "GPUs", "`trainer.parallel`", "`rollout.tensor`", "Row", "Checkpointing", "Offload"),
+    *("Trainer GiB", "Sampler GiB", "Fullest GPU"),
+]
+# The arguments of `row`. Without a layout, `check` suggests one.
+CASES = [
+    ("8B", True),
+    ("8B", False),
+    ("8B", False, {"fsdp": 8}, 1),
+    ("32B", True),
+    ("32B", False),
+    ("32B", False, {"fsdp": 8, "tensor": 4}, 4),
+    ("235B-A22B", False),
+    ("235B-A22B", False, {"fsdp": 16, "pipeline": 8, "expert": 8}, 8, "separate"),
+]
+
+
+def row(name, lora, parallel=None, tensor=1, placement="auto"):
+    demand = demand_of(
+        qwen3(name),
+        PROMPT_TOKENS,
+        prompts_per_step=32,
+        rollout={"max_new_tokens": NEW_TOKENS, "tensor": tensor},
+        trainer={"parallel": parallel or {}},
+        lora={} if lora else None,
+        placement=placement,
+    )
+    if parallel is None:
+        found = suggest(demand, make_layout(demand.job, math.inf, assume_vllm=True), CARD)
+        demand = replace(demand, job=found.job)
+    job, (layout, memory) = demand.job, plan_cluster(demand, math.inf, CARD)
+    sizes = (memory.gpu_bytes["trainer"], memory.gpu_bytes["rollout"], memory.peak_bytes)
+    gpus = f"{layout.gpus}{'*' * (parallel is None)}{', separate' * (not layout.colocated)}"
+    return [
+        *(name, "LoRA" if lora else "all", gpus, job.trainer.parallel.describe(), job.rollout.tensor),
+        *(f"{memory.trainer_budget:,}", memory.checkpointing, memory.offload),
+        *(f"{size / GIB:.1f}" for size in sizes),
+    ]
+
+
+def table():
+    rows = [HEADER, ["---"] * len(HEADER), *(row(*case) for case in CASES)]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in rows)
+
+
+if __name__ == "__main__":
+    print(table())

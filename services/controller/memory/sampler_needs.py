@@ -1,0 +1,43 @@
+"""The bytes of tensors on one rank of a sampler."""
+
+import math
+
+from protocol.errors import BadInput
+from protocol.job import Precision
+from services.controller.memory.demand import GIB, Demand
+from services.controller.memory.engine_needs import value_bytes
+
+_CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
+_MAX_SEQUENCES = 512
+_PREFILL_TOKENS = 8192
+_GRAPHS = 0.5 * GIB
+
+
+class SamplerNeeds:
+    def __init__(self, demand: Demand, precision: Precision) -> None:
+        job, shape, value = demand.job, demand.shape, value_bytes(precision)
+        rollout, held_out = job.rollout, demand.held_out_prompts
+        groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
+        self.max_sequences = min(_MAX_SEQUENCES, max(groups * job.algorithm.group_size, min(held_out, 128)))
+
+        per_token = shape.cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
+        prompts = min(max(groups, held_out), self.max_sequences)
+        tokens = prompts * demand.longest_prompt + self.max_sequences * (
+            rollout.max_new_tokens + _CACHE_BLOCK
+        )
+        self.least_cache = (demand.max_length + 2 * _CACHE_BLOCK) * per_token
+        self.full_cache = max(tokens * per_token, self.least_cache)
+        if rollout.cache_gib is not None:
+            if rollout.cache_gib * GIB < self.least_cache:
+                raise BadInput(
+                    f"rollout.cache_gib must be {self.least_cache / GIB:.3g} or more to hold one sample"
+                )
+            self.least_cache = self.full_cache = rollout.cache_gib * GIB
+
+        # Sleep frees the weights, the cache and what the allocator has cached; CUDA graphs stay.
+        logits = self.max_sequences * shape.vocabulary
+        self.asleep = _GRAPHS + 4 * logits
+        # A prefill's activations, and a full batch's logits with their float32 copies.
+        prefill = 2 * _PREFILL_TOKENS * value * demand.block_values
+        self.weights = shape.parameters * value / rollout.tensor
+        self.awake = self.asleep + self.weights + prefill + 12 * logits

@@ -1,0 +1,162 @@
+"""Memory plans for models and cards that a test machine does not have."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from transformers import AutoConfig
+from typer.testing import CliRunner
+
+from benchmarks import layouts
+from benchmarks.shapes import demand_of, qwen3
+from protocol.errors import BadInput
+from protocol.job_file import dump_job, load_job
+from services.cli import summary
+from services.cli.main import app
+from services.controller.layout import make_layout
+from services.controller.memory import GIB, H100_GIB, plan_cluster, plan_memory
+from services.controller.memory.engine_needs import EngineNeeds
+from services.plan import make_plan
+from tests.services.jobs import tiny_job
+from tests.tiny import FAMILIES, STRANGERS
+
+KL = {"algorithm": {"kl_coef": 0.1}}
+
+
+def planned(name, card_gib=H100_GIB, gpus=1, **settings):
+    return plan_cluster(demand_of(qwen3(name), 128, **settings), gpus, int(card_gib * GIB))[1]
+
+
+def training_gib(name, checkpointing="selective", **trainer):
+    demand = demand_of(qwen3(name), 128, trainer=trainer)
+    return EngineNeeds(demand, demand.job.trainer, "bfloat16").training(16384, checkpointing) / GIB
+
+
+def test_the_estimate_lies_just_above_the_peak_measured_on_an_h100():
+    assert 24.3 <= planned("0.6B", trainer={"token_budget": 15_400}).trainer_tensor_bytes / GIB <= 1.1 * 23.8
+
+
+@pytest.mark.parametrize(
+    ("name", "card_gib", "settings", "expected"),
+    [
+        ("0.6B", H100_GIB, KL, (False, "none", "selective")),
+        ("0.6B", H100_GIB, {"trainer": {"compile": False}}, (False, "none", "none")),
+        ("0.6B", H100_GIB, {"trainer": {"offload": "optimizer"}}, (True, "optimizer", "selective")),
+        ("0.6B", 24, {}, (True, "none", "selective")),
+        ("0.6B", 27, {"rollout": {"max_staleness": 1}}, (False, "none", "full")),
+        ("4B", H100_GIB, {}, (True, "none", "full")),
+        ("4B", H100_GIB, {"prompts_per_step": 64}, (True, "optimizer", "full")),
+        ("8B", H100_GIB, {"lora": {}} | KL, (True, "none", "selective")),
+        ("8B", 48, {"lora": {}, "prompts_per_step": 64}, (True, "all", "selective")),
+        ("8B", 44, {"lora": {}, "prompts_per_step": 64} | KL, (True, "optimizer", "full")),
+        ("8B", H100_GIB, {"trainer": {"cpu_offload": True}}, (False, "none", "selective")),
+    ],
+)
+def test_memory_is_saved_only_as_far_as_needed(name, card_gib, settings, expected):
+    memory = planned(name, card_gib, **settings)
+    assert (memory.sleep, memory.offload, memory.checkpointing) == expected
+    assert max(memory.gpu_bytes.values()) <= memory.peak_bytes < card_gib * GIB
+    assert memory.trainer_budget >= 4096
+
+
+@pytest.mark.parametrize("axis", ["fsdp", "tensor", "context", "pipeline"])
+def test_each_axis_lowers_a_rank_s_memory_but_replicas_do_not(axis):
+    two, four = (training_gib("8B", parallel={axis: degree}) for degree in (2, 4))
+    assert two / 2 < four < two < training_gib("8B")
+    assert training_gib("8B", parallel={axis: 2, "replicate": 2}) == two
+
+
+def test_each_memory_setting_shows_in_the_estimate():
+    sharded = {"parallel": {"fsdp": 8}}
+    usual = training_gib("8B", **sharded)
+    assert training_gib("8B", "full", **sharded) < usual < training_gib("8B", "none", **sharded)
+    assert training_gib("8B", reshard_after_forward=False, **sharded) > usual + 10
+    assert training_gib("8B", cpu_offload=True, **sharded) < usual - 15
+    together, spread = (training_gib("235B-A22B", parallel={"fsdp": 64, "expert": n}) for n in (1, 8))
+    assert spread < together - 10
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *STRANGERS])
+def test_every_family_gets_a_plan(family):
+    config = AutoConfig.for_model(family, num_hidden_layers=4)
+    demand = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")
+    _, memory = plan_cluster(demand, 65, 1000 * GIB)
+    assert memory.gpu_bytes["rollout"] > 2 * demand.shape.parameters
+    assert memory.gpu_bytes["trainer"] > 16 * demand.shape.parameters / 64
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "settings", "message"),
+    [
+        ("8B", 1, {}, "does not fit 79.1 GiB .* needs 14.* 2 GPUs with .* 1 GPU and 122 GiB of host memory"),
+        ("4B", 8, KL, "reference 10.* 2 GPUs with `trainer.parallel.fsdp=2 reference.parallel.fsdp=2`$"),
+        ("8B", 8, {"trainer": {"parallel": {"fsdp": 16}}}, "GPUs is 8, and the job needs 16"),
+        ("0.6B", 1, {"trainer": {"token_budget": 900_000}}, "1 GPU with `trainer.token_budget=null`$"),
+        ("235B-A22B", 8, {}, "trainer.parallel.expert=8 rollout.tensor=8"),
+    ],
+)
+def test_a_refusal_gives_overrides_that_fit(tmp_path, name, gpus, settings, message):
+    demand, card = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
+    with pytest.raises(BadInput, match=message) as refusal:
+        plan_cluster(demand, gpus, card)
+    (tmp_path / "job.yaml").write_text(dump_job(demand.job))
+    options = re.findall(r"(\d+) GPUs? [^`]*`([^`]+)`", str(refusal.value).partition("It would fit")[2])
+    assert options
+    for count, overrides in options:
+        job = load_job(tmp_path / "job.yaml", overrides.split())
+        assert plan_cluster(replace(demand, job=job), int(count), card)[0].gpus == int(count)
+
+
+def test_a_job_that_nothing_fits_is_told_so():
+    with pytest.raises(BadInput, match="No layout of up to 512 such GPUs fits"):
+        planned("32B", 2)
+
+
+def test_a_run_plans_for_its_own_device(tmp_path, tiny):
+    plan = make_plan(tiny_job(tmp_path, tiny(), device="auto", lora={"rank": 4}))
+    on_cpu = plan_memory(plan, make_layout(plan.job, 0), None)
+    assert (on_cpu.checkpointing, on_cpu.offload, on_cpu.gpu_bytes) == ("none", "none", {})
+    with pytest.raises(BadInput, match=r"does not fit 3 GiB .* It would fit 2 GPUs"):
+        plan_memory(plan, make_layout(plan.job, 1), 3 * GIB)
+
+
+@pytest.fixture
+def check(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(summary, "visible_gpus", list)
+    (tmp_path / "job.yaml").write_text(dump_job(tiny_job(tmp_path, tiny(), device="auto", **KL)))
+
+    def run(*arguments):
+        command = ["check", str(tmp_path / "job.yaml"), *arguments]
+        return " ".join(CliRunner().invoke(app, command, catch_exceptions=False).output.split())
+
+    return run
+
+
+def test_check_prints_each_role_s_memory_on_a_cluster(check):
+    printed = check("--gpus", "4", "--gpu-gib", "40", "trainer.parallel.fsdp=4")
+    assert "on the cluster 4 GPUs, colocated" in printed
+    for role in ("trainer", "reference", "rollout"):
+        assert re.search(rf"{role} memory \d+\.\d GiB per GPU", printed)
+    assert "of 40.0 GiB" in printed
+
+
+def test_not_fitting_this_machine_is_only_a_warning(check):
+    assert "warning on this machine, the number of GPUs is 0" in check("device=cuda")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--gpus 2 trainer.parallel.fsdp=4", "GPUs is 2, and the job needs 4. It would fit 1 GPU"),
+        ("--gpu-gib 1", "does not fit 1 GiB"),
+        ("--gpu-gib nan", "--gpu-gib must be above 0"),
+        ("--gpus 1 device=cpu", "no effect on a job with device: cpu"),
+    ],
+)
+def test_check_refuses_what_a_named_cluster_cannot_run(check, arguments, message):
+    with pytest.raises(BadInput, match=message):
+        check(*arguments.split())
+
+
+def test_the_manual_s_table_is_the_calculated_one(pytestconfig):
+    assert f"\n\n{layouts.table()}\n\n" in (pytestconfig.rootpath / "docs/memory.md").read_text()
