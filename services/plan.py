@@ -6,9 +6,11 @@ from itertools import islice
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
-from protocol.messages import ModelSource, Row
+from protocol.messages import LoraSetup, ModelSource, Row
 from services.data.prompts import PromptSet, encode_prompts
 from services.data.rows import read_rows
+from services.feasibility import check_layouts
+from services.lora import resolve_lora
 from services.pretrained import Pretrained, open_pretrained
 from workers.rewards.builtin import final_number, numeric
 from workers.rewards.scorer import Scorer
@@ -24,6 +26,7 @@ class Plan:
     held_out: PromptSet
     steps: int
     warnings: list[str]
+    lora: LoraSetup | None = None
 
     @property
     def longest_prompt(self) -> int:
@@ -49,11 +52,14 @@ def make_plan(job: JobSpec, revision: str | None = None) -> Plan:
     warnings = _check_rewards(scorer, train_rows + held_out_rows)
 
     model = open_pretrained(ModelSource(name=job.model, revision=revision))
+    check_layouts(job, model.shape)
+    lora = job.lora and resolve_lora(job.lora, model.shape)
     limit = _prompt_limit(job, model.shape.context)
     train = encode_prompts(train_rows, model.tokenizer, job.data, limit)
     held_out = encode_prompts(held_out_rows, model.tokenizer, job.data, limit)
     steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
-    plan = Plan(job, model, train, held_out, steps, warnings + _data_warnings(job, train, held_out, limit))
+    warnings += _data_warnings(job, train, held_out, limit)
+    plan = Plan(job, model, train, held_out, steps, warnings, lora)
     _check_sizes(plan)
     return plan
 
@@ -102,23 +108,13 @@ def _data_warnings(job: JobSpec, train: PromptSet, held_out: PromptSet, limit: i
 
 
 def _check_sizes(plan: Plan) -> None:
-    job, shape = plan.job, plan.model.shape
+    job = plan.job
     for role, engine in (("trainer", job.trainer), ("reference", job.reference)):
         if engine.token_budget is not None and engine.token_budget < plan.longest_trained:
             raise BadInput(
                 f"{role}.token_budget: {engine.token_budget} cannot hold the longest sample, "
                 f"which may take {plan.longest_trained} tokens"
             )
-    tensor = job.rollout.tensor
-    if (
-        shape.heads % tensor
-        or shape.feed_forward % tensor
-        or (shape.kv_heads % tensor and tensor % shape.kv_heads)
-    ):
-        raise BadInput(
-            f"rollout.tensor: {tensor} does not divide the model's {shape.heads} heads, "
-            f"{shape.kv_heads} key-value heads and feed-forward width of {shape.feed_forward}"
-        )
     steps = {
         "optimizer.warmup_steps": job.optimizer.warmup_steps,
         "trainer.profile_step": job.trainer.profile_step,

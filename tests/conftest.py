@@ -1,33 +1,20 @@
 import functools
-import importlib
 import os
 import platform
 
 import pytest
 from hypothesis import settings
 
+from tests.kernels import interpret_kernels_without_a_gpu
 from workers.hardware import visible_gpus
 
-KERNEL_MODULES = [
-    "triton.experimental.gluon",
-    "workers.engine.attention_kernels",
-    "workers.engine.rotary_kernels",
-    "workers.engine.softmax_kernels",
-    "workers.engine.sum_kernel",
-    "workers.sync.checksum_kernel",
-]
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # Tests start their own clusters, never someone else's.
-    if not visible_gpus():
-        # Triton decides as it defines each kernel, its own too. Child processes must not inherit this.
-        os.environ["TRITON_INTERPRET"] = "1"
-        for module in KERNEL_MODULES:
-            importlib.import_module(module)
-        del os.environ["TRITON_INTERPRET"]
+    interpret_kernels_without_a_gpu()
 
 
 def pytest_runtest_setup(item):

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import traceback
 import uuid
+from multiprocessing.connection import wait
 
 import torch
 
 from protocol.messages import Rendezvous
+from tests.kernels import interpret_kernels_without_a_gpu
 from workers.rendezvous import join_process_group, open_store
 
 DEADLINE = 300
@@ -20,6 +22,11 @@ def join(address, device, rank, ranks):
 
 class Ranks:
     def __init__(self, count, device):
+        self._count, self._device = count, device
+        self._spawn()
+
+    def _spawn(self):
+        count, device = self._count, self._device
         self._store, address = open_store("127.0.0.1")
         context = multiprocessing.get_context("spawn")
         self._pipes, far_ends = zip(*(context.Pipe() for _ in range(count)), strict=True)
@@ -31,17 +38,22 @@ class Ranks:
             process.start()
 
     def start(self, function, *args):
+        if not self._pipes:
+            self._spawn()
         for pipe in self._pipes:
             pipe.send((function, args))
 
     def results(self):
-        replies = []
-        for pipe in self._pipes:
-            assert pipe.poll(DEADLINE), "a rank hangs"
-            failure, result = pipe.recv()
-            assert not failure, failure
-            replies.append(result)
-        return replies
+        replies = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+            ready = wait(waiting, DEADLINE)
+            pipe = (ready or waiting)[0]
+            failure, replies[pipe] = pipe.recv() if ready else ("a rank hangs", None)
+            if failure:  # Its peers may wait in a collective, and would spoil every later test.
+                self.close()
+                self._pipes = ()
+                raise AssertionError(failure)
+        return [replies[pipe] for pipe in self._pipes]
 
     def run(self, function, *args):
         """The result of each rank."""
@@ -57,6 +69,7 @@ class Ranks:
 def _serve(pipe, address, device, rank, ranks):
     os.environ["NCCL_HOSTID"] = uuid.uuid4().hex  # lets ranks share one card
     torch.set_num_threads(1)
+    interpret_kernels_without_a_gpu()
     join(address, device, rank, ranks)
     while True:
         function, args = pipe.recv()

@@ -1,4 +1,5 @@
 import re
+from typing import get_args
 
 import pytest
 
@@ -9,8 +10,13 @@ from protocol.spec import Spec
 
 def keys(model):
     for name, field in model.model_fields.items():
-        is_section = isinstance(field.annotation, type) and issubclass(field.annotation, Spec)
-        yield from keys(field.annotation) if is_section else [name]
+        kinds = (
+            (field.annotation, *get_args(field.annotation))
+            if type(None) in get_args(field.annotation)
+            else [field.annotation]
+        )
+        sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Spec)]
+        yield from keys(sections[0]) if sections else [name]
 
 
 @pytest.mark.parametrize(("page", "model"), [("job-file.md", JobSpec), ("runs.md", StepMetrics)])

@@ -43,6 +43,7 @@ VARIANTS = {
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": False},
     "qwen3-tied": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3-scaled": {"model_type": "qwen3", "tie_word_embeddings": True, "rope_parameters": YARN_ROPE},
+    "qwen3-deep": {"model_type": "qwen3", "tie_word_embeddings": True, "num_hidden_layers": 5},
     "mistral": {"model_type": "mistral", "sliding_window": 4},
     "qwen2": {
         "model_type": "qwen2",
@@ -52,6 +53,7 @@ VARIANTS = {
         "max_window_layers": 1,
     },
     "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 4, "norm_topk_prob": True, **EXPERTS},
+    "qwen3_moe-unrouted": {"model_type": "qwen3_moe", "num_experts": 2, **EXPERTS},
     "qwen3_moe-mixed": {"model_type": "qwen3_moe", "num_experts": 4, "mlp_only_layers": [0], **EXPERTS},
 }
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -81,6 +83,7 @@ STRANGERS = {
     | {"lm_head_multiplier": 0.7},
     "gpt2": {},
     "gpt_neox": {},
+    "gptj": {"rotary_dim": 8},
     "stablelm": {"head_dim": 16},
     "phi": {},
 }

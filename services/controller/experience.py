@@ -52,7 +52,9 @@ class Experience:
         # The actor takes one group at a time, and a call's deadline runs while it waits in line there.
         self._reward_slots = asyncio.Semaphore(4)
         self._pool = RolloutPool(roles.rollout)
-        self._reference = ReferenceQueue(roles.reference) if roles.reference else None
+        self._reference = (
+            ReferenceQueue(roles.reference or roles.trainer) if plan.job.needs_reference else None
+        )
 
     def start_training_rollout(self, draws: list[Draw]) -> Rollout:
         return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, self._reference)

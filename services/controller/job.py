@@ -4,7 +4,7 @@ import asyncio
 
 from protocol.errors import JobFailed
 from protocol.job import Precision
-from protocol.messages import ExportRequest, StateRequest
+from protocol.messages import StateRequest
 from protocol.records import JobStatus, StepMetrics
 from services.cluster import ray_cluster
 from services.controller.alarms import Alarms
@@ -61,6 +61,11 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
             journal.event("warning", "plan", warning)
         journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
         async with start_roles(plan, layout, memory, reservation, journal.folder.logs) as roles:
+            if reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked):
+                message = (
+                    f"this '{plan.model.shape.family}' model runs one sequence to a row, which is slower"
+                )
+                journal.event("warning", "unpacked", f"{message}: {reason}")
             if resume.checkpoint:
                 await roles.trainer.call(
                     TrainerActor.load, StateRequest(folder=resume.checkpoint / "trainer")
@@ -73,8 +78,10 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
                 journal.finish("cancelled", "cancelled; the same command resumes from here")
                 return
             _refuse_untrained(journal.folder)
+            await sync.make_room_to_train()  # Offloaded weights come back for the export.
             await _export(plan, layout, roles, journal.folder)
-    journal.finish("succeeded", f"finished; the model is in {journal.folder.model}")
+    adapter = f", and its adapter in {journal.folder.adapter}" if plan.lora else ""
+    journal.finish("succeeded", f"finished; the model is in {journal.folder.model}{adapter}")
 
 
 def _refuse_untrained(folder: RunFolder) -> None:
@@ -85,5 +92,5 @@ def _refuse_untrained(folder: RunFolder) -> None:
 async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:
     wanted = plan.job.checkpoint.export_precision
     precision: Precision = layout.precision if wanted == "auto" else wanted
-    with exporting(plan, precision, folder) as staging:
-        await roles.trainer.call(TrainerActor.export, ExportRequest(folder=staging, precision=precision))
+    with exporting(plan, precision, folder) as request:
+        await roles.trainer.call(TrainerActor.export, request)

@@ -8,7 +8,10 @@ from workers.actors.model_actors import ReferenceActor
 
 
 class ReferenceQueue:
-    """Groups that finish while the reference is busy go together in its next call."""
+    """Groups that finish while the reference is busy go together in its next call.
+
+    Under LoRA, `ranks` are the trainer's, which answer the same call.
+    """
 
     def __init__(self, ranks: ActorGroup) -> None:
         self._ranks = ranks

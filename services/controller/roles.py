@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from protocol.engines import EngineSpec
 from protocol.errors import JobFailed
-from protocol.job import Device, EngineSpec, JobSpec
+from protocol.job import Device, JobSpec
 from protocol.messages import EngineSetup, Message, Rendezvous, RewardSetup, SamplerSetup, TrainerSetup
 from services.cluster import USER_HOME
 from services.controller.actor_group import ActorGroup
-from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat
+from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat, compiles
 from services.controller.memory import MemoryPlan
 from services.controller.placement import Reservation
 from services.plan import Plan
@@ -45,7 +46,7 @@ VLLM_ENVIRONMENT = {
 @dataclass(frozen=True)
 class Roles:
     trainer: ActorGroup
-    reference: ActorGroup  # empty without a KL term
+    reference: ActorGroup  # empty without a KL term, and under LoRA
     rollout: ActorGroup
     reward: ActorGroup
 
@@ -63,12 +64,19 @@ async def start_roles(
             stack.callback(groups[role].kill)
         roles = Roles(**groups)
         policy = engine_setup(plan, layout, job.trainer, memory.trainer_budget)
+        own = {
+            "checkpointing": memory.checkpointing,
+            "reshard_after_forward": job.trainer.reshard_after_forward,
+        }
+        policy = policy.model_copy(update=own | {"lora": plan.lora})
         trainer = TrainerSetup(engine=policy, algorithm=job.algorithm, optimizer=job.optimizer)
         reference = engine_setup(plan, layout, job.reference, memory.reference_budget)
         starts = [_start_ranks(roles.trainer, TrainerActor.start, trainer, layout.device, job)]
-        if memory.offload:  # The sampler's cache takes the memory that a new optimizer's moments begin in.
+        if memory.offload != "none":  # The sampler's cache takes the memory that a new trainer begins in.
             await starts.pop()
             await roles.trainer.call(TrainerActor.offload_optimizer)
+            if memory.offload == "all":
+                await roles.trainer.call(TrainerActor.offload_weights)
             await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(
             *starts,
@@ -96,7 +104,9 @@ def engine_setup(plan: Plan, layout: Layout, spec: EngineSpec, token_budget: int
         token_budget=token_budget,
         temperature=plan.job.rollout.temperature,
         share_prompts=spec.share_prompts,
-        compile=on_gpu if spec.compile is None else spec.compile,
+        compile=compiles(spec, plan.model.shape, layout.device),
+        cpu_offload=spec.cpu_offload,
+        seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
         deterministic=plan.job.deterministic,
     )

@@ -38,6 +38,8 @@ class WeightSync:
                 for replica, join in enumerate(joins)
             ),
         )
+        if self._memory.offload == "all":  # The first sync brings the trainer's weights back.
+            await self.make_room_to_train()
 
     async def make_room_to_train(self) -> None:
         """The next `publish` wakes the replicas."""
@@ -46,15 +48,19 @@ class WeightSync:
 
     async def publish(self, version: int) -> float:
         """Returns once every replica has proven `version` and serves it, with the widest probe gap."""
-        if self._memory.offload:
+        moves_weights = self._memory.offload == "all"
+        if self._memory.offload != "none":
             await self._trainer.call(TrainerActor.offload_optimizer)
         if self._memory.sleep:
             await self._trainer.call(TrainerActor.release_memory)
-        update = WeightUpdate(version=version)
+        update = WeightUpdate(version=version, wake_cache=not moves_weights)
         proofs: list[WeightProof]
         proofs, _ = await asyncio.gather(
             self._trainer.call(TrainerActor.send_weights, update),
             self._rollout.call(RolloutActor.receive_weights, update),
         )
+        if moves_weights:  # The replicas' caches wake in their place.
+            await self._trainer.call(TrainerActor.offload_weights)
+            await self._trainer.call(TrainerActor.release_memory)
         results: list[ProofResult] = await self._rollout.call(RolloutActor.prove, proofs[0])
         return max(result.probe_gap for result in results)

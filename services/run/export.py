@@ -9,16 +9,18 @@ from pathlib import Path
 import yaml
 
 from protocol.job import Precision
+from protocol.messages import ExportRequest
 from protocol.records import EvalRecord
+from services.lora import ADAPTER_CONFIG, peft_config
 from services.plan import Plan
 from services.run.files import read_records, replacing_folder
 from services.run.folder import RunFolder
 
 
 @contextmanager
-def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[Path]:
-    with replacing_folder(folder.model) as staging:
-        yield staging
+def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[ExportRequest]:
+    with replacing_folder(folder.model) as staging, _exporting_adapter(plan, folder) as adapter:
+        yield ExportRequest(folder=staging, precision=precision, adapter_folder=adapter)
         config = json.loads((plan.model.folder / "config.json").read_bytes())
         config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
         (staging / "config.json").write_text(json.dumps(config, indent=2))
@@ -27,6 +29,17 @@ def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[P
         plan.model.tokenizer.save_pretrained(staging)
         card = _model_card(plan, precision, read_records(folder.evals, EvalRecord))
         (staging / "README.md").write_text(card, encoding="utf-8")
+
+
+@contextmanager
+def _exporting_adapter(plan: Plan, folder: RunFolder) -> Iterator[Path | None]:
+    if plan.lora is None:
+        yield None
+        return
+    with replacing_folder(folder.adapter) as staging:
+        yield staging
+        config = peft_config(plan.lora, plan.model.shape, plan.model.source)
+        (staging / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord]) -> str:
@@ -47,6 +60,8 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
+    if plan.lora:
+        facts["LoRA"] = f"rank {plan.lora.rank} on {len(plan.lora.targets)} layers, merged in"
     for record in evaluations[:1] + evaluations[1:][-1:]:
         if record.reward_mean is not None:
             facts[f"Held-out reward at step {record.step}"] = (

@@ -27,6 +27,7 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.adapter = path / "adapter"  # Within model/, transformers would load it in place of the model.
         self.logs = path / "logs"
         self.traces = path / "traces"
 
@@ -50,6 +51,7 @@ class RunFolder:
             self.status,
             self.checkpoints,
             self.model,
+            self.adapter,
         )
         if taken := next((path for path in ours if path.exists()), None):
             raise BadInput(

@@ -10,6 +10,7 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job
 from protocol.records import CheckpointManifest, JobStatus
+from services.lora import lora_fingerprint
 from services.plan import Plan
 from services.run.checkpoints import newest_usable
 from services.run.files import read_record, replace_text
@@ -22,6 +23,7 @@ _NEED_STEPS = (
     "data.eval:",
     "data.train: changed",
     "eval.",
+    "lora.",
     "optimizer.",
     "prompts_per_step:",
     "reward:",
@@ -70,6 +72,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         model_fingerprint=plan.model.fingerprint,
         data_fingerprint=plan.train.fingerprint,
         answers_fingerprint=plan.train.answers_fingerprint,
+        adapter_fingerprint=plan.lora and lora_fingerprint(plan.lora),
         file_sizes={},
     )
 
@@ -92,6 +95,7 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     saved = newest.manifest
     differences = {
         "another model": saved.model_fingerprint != plan.model.fingerprint,
+        "other 'lora' settings": saved.adapter_fingerprint != (plan.lora and lora_fingerprint(plan.lora)),
         "other prompts in data.train": saved.data_fingerprint != plan.train.fingerprint,
         f"seed: {saved.seed}": saved.seed != plan.job.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
@@ -123,7 +127,7 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
 
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in new.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and old[key] is not None:
             yield from _changes(old[key], value, f"{prefix}{key}.")
         elif value != old[key] and key != "output":
             yield f"{prefix}{key}: {value} (it was {old[key]})"

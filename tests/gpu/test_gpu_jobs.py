@@ -1,12 +1,10 @@
-"""Tiny jobs on one GPU, in bfloat16, with CUDA vLLM."""
-
-from dataclasses import replace
+"""Small jobs on one GPU, in bfloat16, with CUDA vLLM."""
 
 import pytest
+import torch
 
+from benchmarks.memory import random_model
 from services.cluster import ray_cluster
-from services.controller import job as job_module
-from services.controller.memory import plan_memory
 from tests.services.jobs import records, run_job, tiny_job
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -21,14 +19,25 @@ def run_on_gpu(folder, model, **settings):
     return records(folder / "run", "metrics")
 
 
-def test_a_sampler_that_sleeps_wakes_with_the_trained_weights(tmp_path, tiny, monkeypatch):
-    def as_on_a_small_card(*arguments):
-        return replace(plan_memory(*arguments), sleep=True, offload=True)
-
-    monkeypatch.setattr(job_module, "plan_memory", as_on_a_small_card)
-    metrics = run_on_gpu(tmp_path, tiny("qwen3-tied"))
+def test_a_sampler_with_experts_sleeps_and_wakes_with_the_trained_weights(tmp_path, tiny):
+    metrics = run_on_gpu(tmp_path, tiny("qwen3_moe"), trainer={"offload": "all"})
     assert max(step["logprob_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
     assert "fall asleep" in (tmp_path / "run/logs/rollout-0.log").read_text()
+
+
+def test_on_a_card_that_is_really_full_roles_take_turns_by_themselves(tmp_path):
+    """It needs the card to itself."""
+    model = random_model("0.6B")
+    torch.cuda.empty_cache()
+    _ballast = torch.empty(torch.cuda.mem_get_info()[0] - 18 * 2**30, dtype=torch.uint8, device="cuda")
+    (tmp_path / "parity.py").write_text("def parity(completion_ids):\n    return sum(completion_ids) % 2\n")
+    settings = {"rollout": {"max_new_tokens": 256}, "prompts_per_step": 32, "optimizer": {"lr": 1e-6}}
+    job = tiny_job(tmp_path, model, rows=64, device="cuda", steps=2, reward="parity.py:parity", **settings)
+    with ray_cluster(num_cpus=4, num_gpus=1):
+        assert run_job(job).state == "succeeded"
+    (layout,) = (event for event in records(tmp_path / "run", "events") if event["kind"] == "layout")
+    assert "the sampler sleeps during training; the optimizer is offloaded" in layout["message"]
+    assert all(step["updates"] and step["logprob_gap"] < 0.1 for step in records(tmp_path / "run", "metrics"))
 
 
 def test_overlapped_sampling_over_nccl(tmp_path, tiny):

@@ -27,7 +27,8 @@ def runs(tmp_path_factory, tiny):
     straight, resumed = (tiny_job(folder, tiny(), **SETTINGS) for folder in folders)
 
     def taking_turns_if_resumed(plan, *arguments):
-        return replace(plan_memory(plan, *arguments), sleep=plan.job == resumed, offload=plan.job == resumed)
+        memory = plan_memory(plan, *arguments)
+        return replace(memory, sleep=True, offload="all") if plan.job == resumed else memory
 
     # Two jobs that start at once must not collide.
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:

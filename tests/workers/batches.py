@@ -59,5 +59,11 @@ def whole(tensors):
     }
 
 
+def of_all_stages(tensors):
+    stages = [None] * dist.get_world_size()
+    dist.all_gather_object(stages, whole(tensors))
+    return {name: tensor for stage in stages for name, tensor in stage.items()}
+
+
 def gradients(engine):
-    return whole({name: parameter.grad for name, parameter in engine.parameters.items()})
+    return of_all_stages({name: parameter.grad for name, parameter in engine.parameters.items()})

@@ -1,6 +1,7 @@
 import pytest
 import torch.distributed as dist
 
+from protocol.engines import ParallelSpec
 from tests.ranks import Ranks, join
 from workers.rendezvous import open_store
 
@@ -19,3 +20,25 @@ def two_ranks(device):
     ranks = Ranks(2, device)
     yield ranks
     ranks.close()
+
+
+@pytest.fixture(scope="package")
+def four_ranks(device):
+    ranks = Ranks(4, device)
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture
+def on(request):
+    """on("fsdp=2 tensor=2", function, *args) calls function(*args, that layout) on each of its ranks."""
+
+    def run(text, function, *args):
+        layout = ParallelSpec(**dict(part.split("=") for part in text.split()))
+        if layout.ranks == 1:
+            return [function(*args, layout)]
+        return request.getfixturevalue({2: "two_ranks", 4: "four_ranks"}[layout.ranks]).run(
+            function, *args, layout
+        )
+
+    return run

@@ -2,6 +2,6 @@
 
 import torch.distributed.fsdp
 
-# torchtitan imports this name, which torch 2.11 lacks, for a function that is not used here.
-if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
-    vars(torch.distributed.fsdp)["DataParallelMeshDims"] = type("DataParallelMeshDims", (), {})
+# torchtitan uses two names that torch 2.11 lacks, both for features that are off here.
+vars(torch.distributed.fsdp).setdefault("DataParallelMeshDims", type("DataParallelMeshDims", (), {}))
+vars(torch.compiler).setdefault("_is_non_strict_tracing", lambda: False)

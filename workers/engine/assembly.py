@@ -1,10 +1,11 @@
 """From a config to one rank's decoder: adapted, split, compiled and sharded before it takes any memory."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from protocol.engines import Checkpointing
 from protocol.messages import EngineSetup
 from workers.engine.compiling import compiled, recomputing
 from workers.engine.decoder import Decoder
@@ -55,22 +56,24 @@ def assemble(
 
 
 def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> None:
-    blocks = decoder.blocks()
+    # Plain attention has loops that depend on the row, and so breaks a graph.
+    in_graph, mode = setup.compile and setup.kernels == "triton", setup.checkpointing
+    outer: dict[torch.nn.Module, Checkpointing] = {}
+    for block in decoder.blocks():
+        # Routing has sizes that depend on the data, so a block with experts compiles its attention alone.
+        routes = getattr(block, "moe_enabled", False)
+        part = block.get_submodule("attention") if routes else block
+        if in_graph and not (routes and mode == "full"):
+            part.forward = recomputing(part.forward, mode, setup, in_graph=True)
+        if setup.compile:
+            part.forward = compiled(part.forward, setup)
+        if routes and mode == "selective":  # The experts' own FSDP hooks would upset a selective policy.
+            experts = block.get_submodule("moe.routed_experts")
+            experts.forward = recomputing(experts.forward, "full", setup)
+        elif routes or not in_graph:
+            outer[block] = mode
     for unit in units:
-        forward: Callable[..., Any] = unit.forward
-        is_block, routes = unit in blocks, getattr(unit, "moe_enabled", False)
-        # Routing has sizes that depend on the data, and plain attention has such loops.
-        is_one_graph = is_block and setup.compile and setup.kernels == "triton" and not routes
-        if is_one_graph:
-            forward = recomputing(forward, setup, in_graph=True)
-        if is_block and setup.compile:
-            if routes:
-                attention = unit.get_submodule("attention")
-                attention.forward = compiled(attention.forward, setup)
-            else:
-                forward = compiled(forward, setup)
         if mesh.tensor.size > 1 or mesh.expert.size > 1:
-            forward = on_own_shards(unit, units, forward)
-        unit.forward = (
-            recomputing(forward, setup, in_graph=False) if is_block and not is_one_graph else forward
-        )
+            unit.forward = on_own_shards(unit, units, unit.forward)
+        # Outermost, so that the second forward pass finds the shards in place too.
+        unit.forward = recomputing(unit.forward, outer.get(unit, "none"), setup)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from protocol.engines import Checkpointing
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout
 
@@ -34,12 +35,14 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
     return run
 
 
-def recomputing(forward: Callable[..., Any], setup: EngineSetup, *, in_graph: bool) -> Callable[..., Any]:
+def recomputing(
+    forward: Callable[..., Any], mode: Checkpointing, setup: EngineSetup, *, in_graph: bool = False
+) -> Callable[..., Any]:
     """`selective` keeps what is costly to make again: in a graph, a third less memory for 2% more time."""
-    if setup.checkpointing == "none":
+    if mode == "none":
         return forward
     policy = {}
-    if setup.checkpointing == "selective":
+    if mode == "selective":
         costly = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
         if setup.kernels == "triton":
             costly += [torch.ops.paceline.rotary_attention.default, torch.ops.paceline.tree_attention.default]

@@ -92,4 +92,4 @@ def _summed(hidden: torch.Tensor, linear: torch.nn.Linear, split: RowSplit) -> t
 
 
 def _with_update(out: torch.Tensor, hidden: torch.Tensor, linear: torch.nn.Linear) -> torch.Tensor:
-    return out + linear.update(hidden) if isinstance(linear, AdaptedLinear) else out
+    return linear.add_update(out, hidden) if isinstance(linear, AdaptedLinear) else out

@@ -16,13 +16,15 @@ class AdaptedLinear(torch.nn.Linear):
         self.lora_B = torch.nn.Parameter(torch.empty(base.out_features, lora.rank, device="meta"))
         self._scale, self._dropout = lora.scale, lora.dropout
 
-    def update(self, hidden: torch.Tensor) -> torch.Tensor:
+    def add_update(self, out: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         if self._dropout and self.training:
             hidden = F.dropout(hidden, self._dropout)
-        return F.linear(F.linear(hidden, self.lora_A) * self._scale, self.lora_B)
+        narrow = F.linear(hidden, self.lora_A).flatten(0, -2) * self._scale
+        # As one operation, selective checkpointing keeps the sum and not both of its terms.
+        return torch.addmm(out.flatten(0, -2), narrow, self.lora_B.T).view(out.shape)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return super().forward(hidden) + self.update(hidden)
+        return self.add_update(super().forward(hidden), hidden)
 
 
 def first_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:

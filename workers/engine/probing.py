@@ -42,7 +42,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
     if shape.family in PACKED_FAMILIES:
         decoder.pack(True)
         return None
-    if not decoder.model._supports_attention_backend:
+    if not decoder.model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     if long_range := next((key for key in _LONG_RANGE if getattr(config, key, None)), None):
         return f"its '{long_range}' cannot be checked on short sequences"

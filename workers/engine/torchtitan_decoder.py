@@ -4,6 +4,7 @@ Every family is built as Qwen3, with or without its query and key norms. torchti
 complex pairs, which would need permuted weights on every load and sync, and which torch.compile cannot fuse.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ _HUGGING_FACE_NAMES = {
     "w3": "up_proj",
     "w2": "down_proj",
 }
+# torchtitan's router asks for float32 by autocast, which only a GPU has.
+warnings.filterwarnings("ignore", "In CPU autocast", module="torchtitan")
 _WITHOUT_NAME = ("model", "qkv_linear", "router", "routed_experts")
 
 

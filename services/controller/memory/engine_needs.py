@@ -129,8 +129,8 @@ class EngineNeeds:
             return self._block_bytes * (1 if is_fused else _UNFUSED)
         # A compiler sees that the backward pass never reads the block's last product.
         products = (2 if is_fused else 3) * shape.hidden + 2 * demand.census.feed_forward
-        adapters = demand.census.adapted_outputs  # kept beside the products that they are added to
-        return self._per_token(products + 2 * demand.attention_values + demand.routed_values + adapters)
+        adapters = 0 if is_fused else demand.census.adapted_outputs  # Uncompiled, every product is kept.
+        return self._per_token(products + 2 * demand.attention_values + adapters)  # Experts are recomputed.
 
     def _per_token(self, values: float) -> float:
         return self._value * values / (self._parallel.tensor * self._parallel.context)

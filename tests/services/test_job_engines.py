@@ -1,0 +1,66 @@
+"""Whole jobs with LoRA, with other layouts for each role, and on a family that cannot be packed."""
+
+from collections import Counter
+
+import pytest
+import torch
+from peft import PeftModel
+from torch.testing import assert_close
+
+from protocol.errors import BadInput
+from tests.services.jobs import live_actors, records, run_job, tiny_job, trainer_state
+from tests.workers import reference
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def run_with_kl(folder, model, **settings):
+    """Checks that the sampler follows the policy away from the reference; returns the actors that ran."""
+    actors = Counter()
+    job = tiny_job(folder, model, steps=5, algorithm={"kl_coef": 0.02}, **settings)
+    status = run_job(job, {1: lambda _: actors.update(actor["ActorClassName"] for actor in live_actors())})
+    metrics = records(folder / "run", "metrics")
+    assert (status.state, len(metrics)) == ("succeeded", 5)
+    assert max(max(step["logprob_gap"], step["probe_gap"]) for step in metrics) < 1e-4
+    assert metrics[0]["kl"] < 1e-8
+    assert metrics[-1]["kl"] > 1e-2
+    return actors
+
+
+@pytest.mark.vllm
+@pytest.mark.vllm_cpu
+def test_lora_reaches_vllm_needs_no_reference_actor_and_exports_both_forms(tmp_path, tiny):
+    base, run = tiny("qwen2"), tmp_path / "run"
+    settings = {
+        "trainer": {"parallel": {"pipeline": 2}},
+        "rollout": {"engine": "vllm"},
+        "optimizer": {"lr": 0.01},
+    }
+    actors = run_with_kl(tmp_path, base, lora={"rank": 4}, **settings)
+    assert (actors["TrainerActor"], actors["ReferenceActor"]) == (2, 0)
+    assert all(".lora_" in name for name in trainer_state(run / "checkpoints/step-000005"))
+
+    ids = torch.arange(10, 30)[None]
+    merged, adapted = (
+        reference.load(run / "model"),
+        PeftModel.from_pretrained(reference.load(base), run / "adapter"),
+    )
+    assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
+    assert (merged(ids).logits - reference.load(base)(ids).logits).abs().mean() > 0.05
+
+    for changed in ({"lora": {"rank": 8}}, {}):
+        with pytest.raises(BadInput, match="holds a run with other 'lora' settings"):
+            run_job(tiny_job(tmp_path, base, steps=6, **settings, **changed))
+
+
+def test_trainer_and_reference_take_their_own_layouts_of_a_model_with_experts(tmp_path, tiny):
+    layouts = {"trainer": {"parallel": {"expert": 2}}, "reference": {"parallel": {"context": 2}}}
+    actors = run_with_kl(tmp_path, tiny("qwen3_moe"), **layouts)
+    assert (actors["TrainerActor"], actors["ReferenceActor"]) == (2, 2)
+
+
+@pytest.mark.full
+def test_a_recurrent_hybrid_trains_one_sequence_to_a_row_and_says_so(tmp_path, tiny):
+    run_with_kl(tmp_path, tiny("falcon_h1"), trainer={"parallel": {"fsdp": 2}})
+    (warning,) = (event for event in records(tmp_path / "run", "events") if event["kind"] == "unpacked")
+    assert "packed sequences differ from each alone" in warning["message"]

@@ -1,0 +1,158 @@
+"""Each family against its own transformers implementation, run one sample at a time."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from protocol.engines import ParallelSpec
+from protocol.errors import BadInput
+from protocol.messages import ExportRequest, TrainRequest
+from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
+from tests.workers import reference
+from tests.workers.batches import batch_of, engine_setup, random_batch
+from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
+from tests.workers.test_trainer import batch_at, make_trainer
+from workers.algorithms.grpo import GrpoLoss
+from workers.engine.engine import Engine
+from workers.engine.probing import PACKED_FAMILIES
+from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+LISTED = [*TORCHTITAN_FAMILIES, *FAMILIES]
+LOSS = GrpoLoss(SPEC, 0)
+
+
+def exported(folder, target, precision="float32", settings=None):
+    """Takes one step; returns the scores that the export must give."""
+    trainer = make_trainer(folder, **settings or {})
+    trainer.train(TrainRequest(step=1, lr=0.01), batch_at(1))
+    trainer.export(ExportRequest(folder=target, precision=precision))
+    shutil.copy(folder / "config.json", target)
+    return trainer.engine.score(batch_at(2)).logprob
+
+
+@pytest.mark.parametrize("family", [*LISTED, *STRANGERS])
+def test_logprobs_and_gradients_match_on_one_rank_and_under_fsdp(tiny, two_ranks, family):
+    folder, batch = tiny(family), random_batch(groups=3)
+    alone = passes(folder, batch, LOSS, {"token_budget": 64}, ParallelSpec())
+    shared = two_ranks.run(passes, folder, batch, LOSS, {"checkpointing": "full"}, ParallelSpec(fsdp=2))
+    copied = two_ranks.run(passes, folder, batch, LOSS, {}, ParallelSpec(replicate=2))
+    assert_matches_transformers([alone, *shared, *copied], folder, batch)
+
+
+@pytest.mark.parametrize("family", [*LISTED, *STRANGERS])
+def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tiny, tmp_path, family):
+    scores = exported(tiny(family), tmp_path)
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny(family), tmp_path))
+    assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
+    model, problems = AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(problems.values())
+    assert_close(scores, reference.scores(model, batch_at(2))[0], atol=1e-4, rtol=0)
+    assert (scores - reference.scores(reference.load(tiny(family)), batch_at(2))[0]).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("family", [*LISTED, "falcon_h1"])
+def test_the_triton_kernels_give_the_same(tiny, device, family):
+    """On a GPU, with Liger's layers."""
+    if device == "cpu" and family not in ("mistral", "gemma2", "gpt_oss", "deepseek_v3"):
+        pytest.skip("Triton's interpreter is slow, and these four use all that the kernels can do")
+    batch, settings = (
+        random_batch(groups=1, prompt=(6, 6)),
+        {"kernels": "triton", "checkpointing": "selective"},
+    )
+    result = passes(tiny(family), batch, LOSS, settings, ParallelSpec())
+    assert_matches_transformers([result], tiny(family), batch, tolerance=1e-4 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "gemma2", "gemma3_text", "cohere2", "gpt_oss"])
+def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of_4(tiny, family):
+    batch = batch_of(([11, 12, 13, 14, 15, 16], [[20, 21, 22], [30], [40, 41, 42, 43, 44]]))
+    engine = Engine(engine_setup(tiny(family)), trainable=False)
+    expected, _ = reference.scores(reference.load(tiny(family)), batch)
+    assert_close(engine.score(batch).logprob, expected, atol=1e-4, rtol=0)
+    assert (expected - reference.scores(make_model(family, sliding_window=99), batch)[0]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("falcon_h1", "packed sequences differ from each alone"),
+        ("gptj", "its attention cannot be replaced"),
+        ("phi", None),
+        ("gpt_neox", None),
+        ("stablelm", None),
+        ("gpt2", None),
+    ],
+)
+def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, family, reason, precision):
+    engine = Engine(engine_setup(tiny(family), precision=precision), trainable=True)
+    done = engine.backward(random_batch(groups=1, size=4, prompt=(10, 10), completion=(3, 3)), LOSS)
+    assert (engine.why_unpacked, done.tokens) == (reason, 4 * 12 if reason else 10 + 4 * 2)
+
+
+def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):
+    folder, batch = save_model(tmp_path, "llama", hidden_act="gelu"), random_batch()
+    assert not ModelShape.of(AutoConfig.from_pretrained(folder)).on_torchtitan
+    assert_matches_transformers([passes(folder, batch, LOSS, {}, ParallelSpec())], folder, batch)
+
+
+def test_logits_that_the_head_cannot_reproduce_are_refused(tiny, monkeypatch):
+    kind = type(make_model("phi"))
+    forward = kind.forward
+
+    def shifted(self, **inputs):
+        output = forward(self, **inputs)
+        output.logits = output.logits.relu()
+        return output
+
+    monkeypatch.setattr(kind, "forward", shifted)
+    with pytest.raises(BadInput, match="'phi' model changes its logits"):
+        Engine(engine_setup(tiny("phi")), trainable=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "kept", "layout"),
+    [
+        ("qwen3_moe", "mlp.gate.weight", {"expert": 2}),
+        ("deepseek_v3", "e_score_correction_bias", {"fsdp": 2}),
+    ],
+)
+def test_what_a_checkpoint_keeps_in_float32_is_exported_so(tiny, two_ranks, tmp_path, family, kept, layout):
+    folder, target = shutil.copytree(tiny(family), tmp_path / "base"), tmp_path / "export"
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: x if name.endswith(kept) else x.bfloat16() for name, x in weights.items()},
+        folder / "model.safetensors",
+    )
+    target.mkdir()
+    two_ranks.run(
+        exported, folder, target, "bfloat16", {"precision": "bfloat16", "parallel": ParallelSpec(**layout)}
+    )
+    after = load_file(target / "model.safetensors")
+    assert {name for name, x in after.items() if x.dtype == torch.float32} == {
+        name for name in weights if name.endswith(kept)
+    }
+    assert all(not torch.equal(x, x.bfloat16().float()) for name, x in after.items() if name.endswith(kept))
+
+
+def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
+    rows = re.findall(
+        r"^\| (`.*?`) \| (torchtitan|transformers) \|",
+        (pytestconfig.rootpath / "docs/models.md").read_text(),
+        re.M,
+    )
+    listed = {
+        engine: {name for names, own in rows if own == engine for name in re.findall(r"`(\w+)`", names)}
+        for _, engine in rows
+    }
+    assert listed == {"torchtitan": set(TORCHTITAN_FAMILIES), "transformers": {*FAMILIES, *STRANGERS}}
+    assert set(PACKED_FAMILIES) == set(FAMILIES)
+    assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_FAMILIES)
