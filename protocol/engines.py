@@ -69,13 +69,13 @@ class EngineSpec(Spec):
     """`auto` takes Paceline's Triton attention and head, and Liger's layers, on a GPU; `torch` takes plain
     PyTorch."""
     cpu_offload: bool = False
-    """Keep parameters, gradients and optimizer state on the host, and send each block to the GPU as it runs."""
+    """Keep parameters, gradients and optimizer state on the host. Each block visits the GPU as it runs."""
 
 
 class TrainerSpec(EngineSpec):
     activation_checkpointing: Literal["auto", Checkpointing] = "auto"
-    """What the backward pass computes again: `selective` keeps matrix products and attention, `full` only each
-    block's input. `auto` takes `selective` for compiled blocks, and `full` where memory needs it."""
+    """What the backward pass computes again: `selective` keeps matrix products and attention, `full` only
+    each block's input. `auto` takes `selective` for compiled blocks, and `full` where memory needs it."""
     offload: Literal["auto", Offload] = "auto"
     """What waits on the host while a sampler on the same GPU works. `auto` takes the least that fits."""
     reshard_after_forward: bool | None = None

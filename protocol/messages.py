@@ -1,7 +1,7 @@
 """What the controller and its actors say to each other. Tensors travel beside these, as batches."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
@@ -188,22 +188,31 @@ class JoinSync(Message):
 
 class WeightUpdate(Message):
     version: int
+    wake_cache: bool = True  # If not, a sleeping sampler wakes its cache only when asked for its proof.
 
 
 class ShardChecksum(Message):
     name: str
     offset: tuple[int, int]  # of the shard's first row and column in the whole tensor
     value: int
+    in_bfloat16: bool
 
 
 SHARD_CHECKSUMS = TypeAdapter(list[ShardChecksum])  # vLLM's RPC carries them as JSON.
+
+
+class Checksum(NamedTuple):
+    """Of one whole tensor."""
+
+    exact: int
+    rounded: int  # of a copy in bfloat16 where the link's precision allows one, else the same
 
 
 class WeightProof(Message):
     """The trainer's account of one version, which each replica's live model must match."""
 
     version: int
-    checksums: dict[str, int]
+    checksums: dict[str, Checksum]
     probe_logprobs: list[float]
 
 

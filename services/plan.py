@@ -53,7 +53,7 @@ def make_plan(job: JobSpec, revision: str | None = None) -> Plan:
 
     model = open_pretrained(ModelSource(name=job.model, revision=revision))
     check_layouts(job, model.shape)
-    lora = job.lora and resolve_lora(job.lora, model.shape)
+    lora = resolve_lora(job.lora, model.shape) if job.lora else None
     limit = _prompt_limit(job, model.shape.context)
     train = encode_prompts(train_rows, model.tokenizer, job.data, limit)
     held_out = encode_prompts(held_out_rows, model.tokenizer, job.data, limit)

@@ -16,9 +16,9 @@ from workers.stored_tensors import Stored, first_rows, stored_tensors
 _FINGERPRINT_ROWS = 4
 # Checkpoints hold the fingerprint, so the order of its tensors must never change.
 _FINGERPRINT_ORDER = (
-    "input_layernorm post_attention_layernorm q_norm k_norm q_proj k_proj v_proj o_proj "
-    "gate_proj up_proj down_proj norm lm_head"
-).split()
+    *("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"),
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "norm", "lm_head"),
+)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.messages import WeightProof
+from protocol.messages import Checksum, WeightProof
 from workers.sync.checksum_kernel import keyed_sums
-from workers.sync.checksums import mismatches, shard_checksums
+from workers.sync.checksums import mismatches, shard_checksums, whole_checksums
 from workers.sync.proof import check_proof
 from workers.sync.transfer import SyncError
 
@@ -15,7 +15,7 @@ def matrix(shape=(12, 10), dtype=torch.bfloat16, device="cpu"):
 
 
 def checksum(tensor):
-    return shard_checksums([("w", tensor, (0, 0))])[0].value
+    return whole_checksums({"w": tensor}, tensor.dtype)["w"]
 
 
 @given(row=st.integers(0, 11), column=st.integers(0, 9), bit=st.integers(0, 14))
@@ -42,9 +42,37 @@ def test_shards_add_up_only_in_their_right_places(device, dtype, axis):
     assert mismatches(expected, shard_checksums([("w", second, (0, 0)), ("w", first, offset)])) == ["w"]
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3, 4)])
+def test_any_number_of_axes_is_summed(device, shape):
+    tensor = matrix(shape, device=device)
+    changed = tensor.clone()
+    changed.view(-1)[-1] *= 2
+    assert checksum(tensor.cpu()) == checksum(tensor) != checksum(changed)
+
+
+def test_stacked_matrices_add_up_from_transposed_copies(device):
+    stacked = matrix((3, 4, 5), device=device)
+    shards = [("w", part.T, (4 * index, 0)) for index, part in enumerate(stacked.mT.contiguous())]
+    assert mismatches({"w": checksum(stacked)}, shard_checksums(shards)) == []
+
+
+def test_a_wider_or_narrower_copy_is_proven_exactly():
+    def is_proven(sent, held, precision=torch.bfloat16):
+        return not mismatches(whole_checksums({"w": sent}, precision), shard_checksums([("w", held, (0, 0))]))
+
+    narrow, wide = matrix(), matrix(dtype=torch.float32)
+    assert is_proven(narrow, narrow.float())
+    assert not is_proven(narrow, narrow.float() * (1 + 2**-20))
+    assert is_proven(wide, wide) and is_proven(wide, wide.bfloat16())
+    assert not is_proven(wide, wide.bfloat16().float())  # It had room for all the bits.
+    assert not is_proven(wide, wide.bfloat16() * (1 + 2**-7))
+    assert not is_proven(wide, wide.bfloat16(), precision=torch.float32)
+
+
 def test_the_kernel_wraps_around_like_exact_arithmetic(device):
     keys = torch.randint(-(2**62), 2**62, (2, 400), generator=torch.Generator().manual_seed(0))
     blocks = [(matrix((37, 300)), (3, 50)), (matrix((5, 1), torch.float32), (0, 0)), (matrix(), (9, 0))]
+    blocks.append((matrix((300, 11)).T, (7, 60)))
 
     def exact(values, offset):
         bits = values.view({2: torch.int16, 4: torch.int32}[values.itemsize]).numpy().astype(object)
@@ -64,7 +92,7 @@ def test_every_copy_of_a_replicated_tensor_must_agree():
 
 
 def test_a_tensor_that_either_side_lacks_is_named():
-    assert mismatches({"a": 1}, shard_checksums([("b", matrix(), (0, 0))])) == ["a", "b"]
+    assert mismatches({"a": Checksum(1, 1)}, shard_checksums([("b", matrix(), (0, 0))])) == ["a", "b"]
 
 
 @pytest.mark.parametrize("probe", [[-1.0, -2.1], [-1.0, float("nan")]])

@@ -1,97 +1,60 @@
 """Each sampler behind its gate, fed by a real trainer on two ranks."""
 
 import asyncio
-import os
-import uuid
-from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from protocol.engines import ParallelSpec
 from protocol.job import OptimizerSpec
-from protocol.messages import (
-    GroupRequest,
-    JoinSync,
-    ModelSource,
-    SampleRequest,
-    SamplerSetup,
-    SyncLink,
-    TensorSpec,
-    TrainRequest,
-)
-from services.controller.roles import VLLM_ENVIRONMENT
+from protocol.messages import TrainRequest
 from tests.workers import reference
-from tests.workers.batches import whole
+from tests.workers.rig import STOP_IDS, Rig, gap
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.model_shape import ModelShape
-from workers.rendezvous import open_store
-from workers.rollout.replica import Replica
 from workers.rollout.transformers_sampler import TransformersSampler
 from workers.sync.source import WeightSource
 from workers.sync.transfer import SyncError
 
-STOP_IDS = [2]
 LONG_PROMPT = [3 + index % 90 for index in range(300)]  # more than two blocks of any prefix cache
 _rank = {}  # the state of a trainer process
 
 
-def _start_trainer(folder, link):
-    _rank["trainer"] = make_trainer(folder, optimizer=OptimizerSpec())
+def _start_trainer(folder, parallel, link):
+    _rank["trainer"] = make_trainer(folder, optimizer=OptimizerSpec(), parallel=parallel)
     _rank["source"] = WeightSource(_rank["trainer"].engine, link, dist.get_rank())
 
 
 def _train(step, lr):
     _rank["trainer"].train(TrainRequest(step=step, lr=lr), batch_at(step))
-    return whole(_rank["trainer"].engine.parameters)
+    return {name: tensor.cpu().clone() for name, tensor in _rank["trainer"].engine.weights(torch.float32)}
 
 
 def _publish(version):
     return _rank["source"].publish(version)
 
 
-class Rig:
-    def __init__(self, replica, ranks, folder):
-        self.replica, self._ranks, self.version = replica, ranks, 0
-        self.base, self.policy = reference.load(folder), reference.load(folder)
+class TrainerRig(Rig):
+    def __init__(self, folder, ranks, parallel):
+        super().__init__(folder)
+        self._ranks, self._parallel = ranks, parallel
+        self.base = reference.load(folder)
 
-    async def on_trainer(self, function, *args):
-        return (await asyncio.to_thread(self._ranks.run, function, *args))[0]
+    async def connect(self, link):
+        await self._on_trainer(_start_trainer, self.folder, self._parallel, link)
+
+    async def publish(self):
+        return await self._on_trainer(_publish, self.version)
 
     async def train(self, lr=0.01):
         self.version += 1
-        self.policy.load_state_dict(await self.on_trainer(_train, self.version, lr), strict=False)
+        weights, state = await self._on_trainer(_train, self.version, lr), self.policy.state_dict()
+        for stored in self.stored:
+            stored.of(state[stored.tensor]).copy_(weights[stored.name])
 
-    async def receive(self):
-        calls = (self.on_trainer(_publish, self.version), self.replica.receive_weights(self.version))
-        return (await asyncio.gather(*calls))[0]
-
-    async def sync(self):
-        return self.replica.prove(await self.receive())
-
-    async def sample(self, prompts, seeds=(1, 2), tokens=6, temperature=1.0):
-        groups = [GroupRequest(key=key, prompt_ids=ids, seeds=list(seeds)) for key, ids in enumerate(prompts)]
-        request = SampleRequest(groups=groups, max_new_tokens=tokens, temperature=temperature)
-        finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
-        return [finished[key] for key in range(len(prompts))]
-
-    async def withhold(self, name):
-        from tests.workers.faulty_worker import Withholding
-
-        sampler = self.replica.sampler
-        if isinstance(sampler, TransformersSampler):
-            sampler._receiver = Withholding(getattr(sampler._receiver, "receiver", sampler._receiver), name)
-        else:
-            await sampler.engine.collective_rpc("set_faults", args=(name,))
-
-
-def start_sampler(setup):
-    if setup.engine == "transformers":
-        return TransformersSampler(setup)
-    from workers.rollout.vllm_sampler import VllmSampler
-
-    return VllmSampler(setup, extension="tests.workers.faulty_worker.FaultyLoader")
+    async def _on_trainer(self, function, *args):
+        return (await asyncio.to_thread(self._ranks.run, function, *args))[0]
 
 
 @pytest.fixture(scope="module")
@@ -104,62 +67,20 @@ def run():
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(("transformers", "llama-biased", 1, "shared"), id="transformers"),
-        pytest.param(("vllm", "qwen3-tied", 1, "shared"), id="vllm", marks=pytest.mark.vllm),
-        pytest.param(("vllm", "llama", 2, "broadcast"), id="vllm-two-ranks", marks=pytest.mark.vllm),
+        pytest.param(("transformers", "llama-biased", "fsdp", 1), id="transformers"),
+        pytest.param(("transformers", "qwen3_moe", "tensor", 1), id="transformers-experts"),
+        pytest.param(("vllm", "qwen3-tied", "fsdp", 1), id="vllm", marks=pytest.mark.vllm),
+        pytest.param(("vllm", "qwen3_moe", "expert", 2), id="vllm-two-ranks-experts", marks=pytest.mark.vllm),
+        pytest.param(
+            ("vllm", "llama", "tensor", 2), id="vllm-two-ranks", marks=[pytest.mark.vllm, pytest.mark.full]
+        ),
     ],
 )
 def rig(request, run, tiny, two_ranks, device):
-    engine, variant, tensor, way = request.param
-    if tensor > 1 and device == "cuda" and torch.cuda.device_count() < tensor:
-        pytest.skip("needs two GPUs")
-    folder = tiny(variant)
-    setup = SamplerSetup(
-        model=ModelSource(name=str(folder)),
-        engine=engine,
-        device=device,
-        precision="float32",
-        tensor=tensor,
-        max_length=512,
-        max_sequences=64,
-        cache_bytes=2**26,
-        can_sleep=device == "cuda",
-        stop_ids=STOP_IDS,
-    )
-    _store, address = open_store("127.0.0.1")
-    shapes = ModelShape.of(reference.load(folder).config).tensors()
-    link = SyncLink(
-        address=address,
-        transport="ipc" if way == "shared" else {"cpu": "gloo", "cuda": "nccl"}[device],
-        receivers=tensor,
-        tensors=[TensorSpec(name=name, shape=shape) for name, shape in shapes.items()],
-        precision="float32",
-        bucket_bytes=2**16,
-        probe_ids=list(range(10, 30)),
-        timeout=120,
-    )
-
-    async def start():
-        rig = Rig(Replica(start_sampler(setup)), two_ranks, folder)
-        stack.callback(lambda: run(rig.replica.sampler.close()))
-        await asyncio.gather(
-            rig.on_trainer(_start_trainer, folder, link),
-            rig.replica.join_sync(JoinSync(link=link, first_receiver=0)),
-        )
-        await rig.sync()
-        return rig
-
-    local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_HOSTID": uuid.uuid4().hex}
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        for name, value in (VLLM_ENVIRONMENT | local | {"OMP_NUM_THREADS": "1"}).items():
-            patch.setenv(name, value)
-        patch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
-        yield run(start())
-
-
-def gap(batch, model, temperature=1.0):
-    with torch.no_grad():
-        return (batch.tokens.sampler_logprob - reference.scores(model, batch, temperature)[0]).abs()
+    engine, variant, layout, tensor = request.param
+    rig = TrainerRig(tiny(variant), two_ranks, ParallelSpec(**{layout: 2}))
+    with rig.serving(run, engine, device, tensor, shared=tensor == 1):
+        yield rig
 
 
 @pytest.fixture
@@ -197,20 +118,35 @@ def test_a_stop_token_is_kept_and_a_capped_sample_gets_none(run, rig):
 
 def test_after_each_sync_a_cached_prompt_follows_the_trainer_and_leaves_the_base(run, rig, device, tolerance):
     run(rig.sample([LONG_PROMPT]))
-    for _ in range(3):
+    for _ in range(5):
         run(rig.train())
         if device == "cuda":
             run(rig.replica.sleep())
         proof = run(rig.sync())
         (batch,) = run(rig.sample([LONG_PROMPT]))
-        assert proof.tensors == len(rig.policy.state_dict())  # a tied head too
+        assert proof.tensors == len(rig.stored) + rig.policy.config.tie_word_embeddings
         assert gap(batch, rig.policy).max() < tolerance
         assert gap(batch, rig.base).mean() > 0.1
         assert_close(batch.tokens.policy_version, torch.full_like(batch.tokens.policy_version, rig.version))
 
 
+@pytest.mark.parametrize("wake_cache", [True, False])
+def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig, tolerance, wake_cache):
+    engine = getattr(rig.replica.sampler, "engine", None)
+    run(rig.sample([LONG_PROMPT]))
+    run(rig.replica.sleep())
+    run(rig.train())
+    proof = run(rig.receive(wake_cache))
+    assert not engine or run(engine.is_sleeping()) != wake_cache
+    run(rig.replica.prove(proof))
+    (batch,) = run(rig.sample([LONG_PROMPT]))
+    assert gap(batch, rig.policy).max() < tolerance
+    assert batch.tokens.policy_version.unique().tolist() == [rig.version]
+
+
 def test_a_withheld_tensor_fails_the_sync_by_name_and_nothing_is_served(run, rig):
-    name = "model.layers.1.self_attn.k_proj.weight"
+    has_experts = any(stored.expert for stored in rig.stored)
+    name = f"model.layers.1.{'mlp.experts.2.up_proj' if has_experts else 'self_attn.k_proj'}.weight"
 
     async def scenario():
         await rig.train(lr=1e-6)

@@ -60,6 +60,22 @@ def test_every_tensor_reaches_every_receiver_through_reused_buckets(link):
                 torch.testing.assert_close(model.result(), expected, atol=0, rtol=0)
 
 
+def test_one_bucket_carries_both_dtypes_and_any_number_of_axes(link):
+    shapes = {"scale": (), "odd": (3,), "bias": (5,), "stacked": (2, 3, 4)}
+    tensors = [TensorSpec(name=k, shape=v, keeps_float32=k in ("scale", "bias")) for k, v in shapes.items()]
+    link = link.model_copy(
+        update={"tensors": tensors, "precision": "bfloat16", "bucket_bytes": 2**10, "receivers": 1}
+    )
+    sent = {
+        t.name: torch.randn(t.shape).to(torch.float32 if t.keeps_float32 else torch.bfloat16) for t in tensors
+    }
+    with ThreadPoolExecutor() as threads:
+        buckets = threads.submit(lambda: list(WeightReceiver(link, CPU, 0, shapes).receive()))
+        WeightSender(link, CPU, rank=0).send(sent.items())
+    (bucket,) = buckets.result()
+    torch.testing.assert_close(dict(bucket), sent, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [([*SHAPES][:-1], "has no place for norm"), ([*SHAPES, "experts.4"], "does not send experts.4")],

@@ -20,10 +20,10 @@ class RolloutActor(LoggingActor):
         await self._replica.join_sync(join)
 
     async def receive_weights(self, update: WeightUpdate) -> None:
-        await self._replica.receive_weights(update.version)
+        await self._replica.receive_weights(update.version, update.wake_cache)
 
     async def prove(self, expected: WeightProof) -> ProofResult:
-        return self._replica.prove(expected)
+        return await self._replica.prove(expected)
 
     async def sleep(self) -> None:
         await self._replica.sleep()

@@ -80,7 +80,8 @@ def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -
     settings = _settings(q.device, dim, q.itemsize, group)
     block, step, pack, warps, stages = settings[2 if for_keys else kernel is kernels.query_gradient_kernel]
     strides = (q.stride(1) // dim, k.stride(1) // dim)
-    constants = kernels.Constants(heads, group, dim, *strides, *pattern[2:], block, step, pack)
+    scoring = (pattern.scale, pattern.window, pattern.soft_cap)
+    constants = kernels.Constants(heads, group, dim, *strides, *scoring, block, step, pack)
     table = pattern.tiles[int(for_keys)]
     grid = (heads // (group if for_keys else pack), table.shape[0] * kernels.TILE.value // block)
     launch(kernel, grid, (q, k, *others, table), length, C=constants, num_warps=warps, num_stages=stages)

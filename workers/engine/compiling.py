@@ -41,7 +41,7 @@ def recomputing(
     """`selective` keeps what is costly to make again: in a graph, a third less memory for 2% more time."""
     if mode == "none":
         return forward
-    policy = {}
+    policy: dict[str, Any] = {}
     if mode == "selective":
         costly = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
         if setup.kernels == "triton":

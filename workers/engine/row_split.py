@@ -46,18 +46,18 @@ class RowSplit:
         if kv_heads < self.context:  # Several ranks then need the same one.
             k, v = (x.repeat_interleave(self.context // kv_heads, 1) for x in (k, v))
         shares = torch.cat([x.unflatten(1, (self.context, -1)).transpose(0, 1) for x in (q, k, v)], 2)
-        return self._trade(shares).flatten(0, 1)[None]
+        return _trade(shares, self._context_group).flatten(0, 1)[None]
 
     def heads_for_tokens(self, out: torch.Tensor) -> torch.Tensor:
         """[1, L, heads / context, dim] -> [1, L / context, heads, dim]"""
         if self._context_group is None:
             return out
-        return self._trade(out[0].unflatten(0, (self.context, -1))).transpose(0, 1).flatten(1, 2)[None]
+        shares = _trade(out[0].unflatten(0, (self.context, -1)), self._context_group)
+        return shares.transpose(0, 1).flatten(1, 2)[None]
 
-    def _trade(self, shares: torch.Tensor) -> torch.Tensor:
-        return _arrived(
-            collectives.all_to_all_single_autograd(shares.contiguous(), None, None, self._context_group)
-        )
+
+def _trade(shares: torch.Tensor, group: torch.distributed.ProcessGroup) -> torch.Tensor:
+    return _arrived(collectives.all_to_all_single_autograd(shares.contiguous(), None, None, group))
 
 
 def _gather(hidden: torch.Tensor, group: torch.distributed.ProcessGroup | None) -> torch.Tensor:

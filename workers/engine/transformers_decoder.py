@@ -79,7 +79,7 @@ class TransformersDecoder(Decoder):
 def _without_weights(config: Any) -> Any:
     """Parameters go to the meta device. Buffers, such as rotary frequencies, get their real values."""
 
-    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+    def to_meta(_module: torch.nn.Module, _name: str, parameter: torch.nn.Parameter) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(to_meta):

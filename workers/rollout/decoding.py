@@ -1,5 +1,6 @@
-"""Batched decoding on a transformers model, one token at a time, with a key-value cache."""
+"""Batched decoding on a transformers model, one token at a time, with its key-value or recurrent cache."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,12 @@ import torch
 
 from protocol.batch import Completion
 from protocol.messages import SampleRequest
+
+
+def tolerates_padding(model: Any) -> bool:
+    """Recurrent layers zero their padded inputs, which a projection's bias turns into a signal again."""
+    linears = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
+    return not model._is_stateful or all(linear.bias is None for linear in linears)
 
 
 class Decoding:
@@ -21,6 +28,7 @@ class Decoding:
         self.completions = [Completion([], [], [], truncated=True) for _ in self._prompts]
         self.unfinished = list(range(len(self._prompts)))
         self._cache: Any = None
+        self._has_attention = "cache_params" not in inspect.signature(model.forward).parameters
         self._cache_version: int | None = None
 
     @torch.no_grad()
@@ -63,15 +71,14 @@ class Decoding:
         return self._forward(self._tensor([self.completions[sample].ids[-1:] for sample in self.unfinished]))
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self._cache = output.past_key_values
+        inputs: dict[str, Any]
+        if self._has_attention:
+            positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            inputs = {"attention_mask": self._mask, "position_ids": positions, "past_key_values": self._cache}
+        else:
+            inputs = {"attention_mask": self._mask[:, -ids.shape[1] :], "cache_params": self._cache}
+        output = self._model(input_ids=ids, use_cache=True, logits_to_keep=1, **inputs)
+        self._cache = output.past_key_values if self._has_attention else output.cache_params
         return output.logits[:, -1].float()
 
     def _draw(self, logits: torch.Tensor) -> tuple[list[int], list[float]]:
@@ -85,7 +92,7 @@ class Decoding:
         return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
 
     def _keep(self, rows: list[int]) -> None:
-        self._cache.batch_select_indices(self._tensor(rows))
+        self._cache.reorder_cache(self._tensor(rows))  # the one selection that recurrent states follow too
         self._mask = self._mask[rows]
 
     def _tensor(self, values: list) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """A sampler behind a gate: no sample leaves unless the weights that made it have been proven."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, ShardChecksum, WeightProof
 from workers.rollout.sampler import FinishedGroups, Sampler
 from workers.sync.proof import check_proof
+from workers.sync.transfer import SyncError
 
 
 def start_sampler(setup: SamplerSetup) -> Sampler:
@@ -23,7 +25,8 @@ class Replica:
         self.sampler = sampler
         self._proven = asyncio.Event()
         self._shards: list[ShardChecksum] = []
-        self._probe: list[float] = []
+        self._probe: list[float] | None = None
+        self._has_served = False
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         await self._until_proven()
@@ -35,19 +38,37 @@ class Replica:
         self._link = join.link
         await self.sampler.join_sync(join)
 
-    async def receive_weights(self, version: int) -> None:
+    async def receive_weights(self, version: int, wake_cache: bool = True) -> None:
         self._proven.clear()
-        self._shards = await self.sampler.receive_weights(version)
-        self._probe = await self.sampler.probe(self._link.probe_ids)
+        self._probe = None
+        with self._advising():
+            self._shards = await self.sampler.receive_weights(version, wake_cache)
+            if wake_cache:  # while the trainer runs its own probe
+                self._probe = await self.sampler.probe(self._link.probe_ids)
 
-    def prove(self, expected: WeightProof) -> ProofResult:
-        result = check_proof(expected, self._shards, self._probe, self._link.precision)
+    async def prove(self, expected: WeightProof) -> ProofResult:
+        with self._advising():
+            if self._probe is None:
+                await self.sampler.wake_cache()
+                self._probe = await self.sampler.probe(self._link.probe_ids)
+            result = check_proof(expected, self._shards, self._probe, self._link.precision)
+        self._has_served = True
         self._proven.set()
         return result
 
     async def sleep(self) -> None:
         self._proven.clear()
         await self.sampler.sleep()
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """When the first sync fails, the likely cause is a family that this sampler holds differently."""
+        try:
+            yield
+        except Exception as error:
+            if self._has_served or not self.sampler.advice:
+                raise
+            raise SyncError(str(error).rstrip(". ") + self.sampler.advice) from error
 
     async def _until_proven(self) -> None:
         while not self._proven.is_set():  # The next sync may begin before a woken waiter runs.

@@ -10,16 +10,21 @@ FinishedGroups = dict[int, Batch]  # by the request's key
 
 
 class Sampler(Protocol):
+    advice: str  # ends the message when its first weights cannot be proven
+
     def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         """Groups as they finish. Ids stay as sampled: a stop token is kept, and none is added."""
 
     async def join_sync(self, join: JoinSync) -> None: ...
 
-    async def receive_weights(self, version: int) -> list[ShardChecksum]:
+    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
         """Load the next sync, forget all that older weights computed, and read checksums from the model.
 
         Requests in flight go on under the new weights.
         """
+
+    async def wake_cache(self) -> None:
+        """Finish a `receive_weights` that left the cache asleep. Until then nothing can run."""
 
     async def probe(self, ids: list[int]) -> list[float]:
         """Log-probs of `ids[1:]`, by the same path that samples."""

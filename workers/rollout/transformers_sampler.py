@@ -1,34 +1,55 @@
-"""The sampler for machines without vLLM."""
+"""The sampler for machines without vLLM, and for models that it cannot serve."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM
-from transformers.utils.logging import disable_progress_bar
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from protocol.batch import Batch
 from protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
 from workers.model_files import model_folder
 from workers.model_shape import ModelShape
-from workers.rollout.decoding import Decoding
+from workers.rollout.decoding import Decoding, tolerates_padding
 from workers.rollout.sampler import FinishedGroups
+from workers.stored_tensors import stored_tensors
 from workers.sync.checksums import shard_checksums
 from workers.sync.transfer import WeightReceiver
 
 Result = TypeVar("Result")
 
 
+def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
+    """Even version 0 comes from the trainer, so its weights are neither read nor initialized."""
+    # PyTorch's fused attention drops a cap on the scores without a word.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    with torch.device(device), no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
+        )
+    model.tie_weights()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        is_delicate = any(part in name for part in model._keep_in_fp32_modules_strict or ())
+        tensor.data = torch.zeros_like(tensor, dtype=torch.float32 if is_delicate else None)
+    return model.eval().requires_grad_(False)
+
+
 class TransformersSampler:
+    advice = ""
+
     def __init__(self, setup: SamplerSetup) -> None:
-        disable_progress_bar()
         self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.precision)
-        self.model = AutoModelForCausalLM.from_pretrained(model_folder(setup.model), dtype=self._dtype)
-        self.model.to(setup.device).requires_grad_(False)
+        folder = model_folder(setup.model)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self._shape = ModelShape.of(config)
+        self._stored = stored_tensors(folder, config)
+        self.model = blank_model(config, self._dtype, setup.device)
+        self._pads = tolerates_padding(self.model)
         self._version = 0
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
@@ -41,21 +62,27 @@ class TransformersSampler:
             yield finished
 
     async def join_sync(self, join: JoinSync) -> None:
-        names = [name for name, _ in self.model.named_parameters()]
+        names = [stored.name for stored in self._stored]
         self._receiver = await self._run(
             lambda: WeightReceiver(join.link, self.model.device, join.first_receiver, names)
         )
 
-    async def receive_weights(self, version: int) -> list[ShardChecksum]:
+    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
         def receive() -> list[ShardChecksum]:
-            parameters = dict(self.model.named_parameters(remove_duplicate=False))
+            state = self.model.state_dict()
+            views = {stored.name: stored.of(state[stored.tensor]) for stored in self._stored}
             for tensors in self._receiver.receive():
                 for name, tensor in tensors:
-                    parameters[name].copy_(tensor)
+                    views[name].copy_(tensor)
             self._version = version
-            return shard_checksums([(name, tensor, (0, 0)) for name, tensor in parameters.items()])
+            if self._shape.tied:
+                views[self._shape.head] = state[self._shape.head]
+            return shard_checksums([(name, tensor, (0, 0)) for name, tensor in views.items()])
 
         return await self._run(receive)
+
+    async def wake_cache(self) -> None:
+        """Each request brings its own."""
 
     async def probe(self, ids: list[int]) -> list[float]:
         def score() -> list[float]:
@@ -83,13 +110,15 @@ class TransformersSampler:
         }
 
     def _fitting_the_cache(self, request: SampleRequest) -> Iterator[list[GroupRequest]]:
-        tokens = self._setup.cache_bytes // (
-            ModelShape.of(self.model.config).cache_values * self._dtype.itemsize
-        )
+        tokens = self._setup.cache_bytes // max(1, self._shape.cache_values * self._dtype.itemsize)
         length = max(len(group.prompt_ids) for group in request.groups) + request.max_new_tokens
         samples = min(self._setup.max_sequences, tokens // length)
         count = max(1, samples // max(len(group.seeds) for group in request.groups))
-        return (request.groups[first : first + count] for first in range(0, len(request.groups), count))
+        alike: dict[int, list[GroupRequest]] = {}
+        for group in request.groups:
+            alike.setdefault(0 if self._pads else len(group.prompt_ids), []).append(group)
+        for groups in alike.values():
+            yield from (groups[first : first + count] for first in range(0, len(groups), count))
 
     async def _run(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -23,6 +23,7 @@ from protocol.messages import (
 )
 from workers.model_files import model_folder
 from workers.rollout.sampler import FinishedGroups
+from workers.sync.transfer import SyncError
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -50,7 +51,11 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
     }
     if setup.device == "cpu":
         return common | {"enforce_eager": True}
-    return common | {"enable_sleep_mode": setup.can_sleep, "compilation_config": dict(GPU_GRAPHS)}
+    return common | {
+        "enable_sleep_mode": setup.can_sleep,
+        "compilation_config": dict(GPU_GRAPHS),
+        "moe_backend": "triton",  # The others reorder the experts' weights, which defeats the proof.
+    }
 
 
 def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:
@@ -69,15 +74,19 @@ def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) 
 
 
 class VllmSampler:
+    advice = ". If vLLM cannot serve this model, set `rollout.engine: transformers`"
+
     def __init__(
         self, setup: SamplerSetup, extension: str = "workers.rollout.vllm_worker.WeightLoader"
     ) -> None:
         self._setup = setup
-        self.engine = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(**engine_arguments(setup), worker_extension_cls=extension)
-        )
+        arguments = AsyncEngineArgs(**engine_arguments(setup), worker_extension_cls=extension)
+        try:
+            self.engine = AsyncLLM.from_engine_args(arguments)
+        except Exception as error:
+            raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
         self._in_flight = 0
-        self._asleep = False
+        self._asleep: set[str] = set()  # vLLM's tags
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         pending = {asyncio.create_task(self._sample_group(request, group)) for group in request.groups}
@@ -93,22 +102,24 @@ class VllmSampler:
 
     async def join_sync(self, join: JoinSync) -> None:
         await self.engine.collective_rpc("exit_with_process", args=(os.getpid(),))
-        await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
+        refusals = await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
+        if refusal := next(filter(None, refusals), None):
+            raise SyncError(refusal + self.advice)
 
-    async def receive_weights(self, version: int) -> list[ShardChecksum]:
-        if self._asleep:
-            await self.engine.wake_up()
-            self._asleep = False
-        if paused := self._in_flight > 0:
+    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
+        await self._wake({"weights", "kv_cache"} if wake_cache else {"weights"})
+        self._version, self._paused = version, self._in_flight > 0
+        if self._paused:
             await self.engine.pause_generation(mode="keep", clear_cache=False)
         ranks = await self.engine.collective_rpc("receive_weights")
-        # Running requests start their caches over too, so each token comes from one version alone.
-        if not await self.engine.reset_prefix_cache(reset_running_requests=paused):
-            raise RuntimeError("vLLM kept keys and values that older weights computed")
-        await self.engine.update_weight_version(str(version))
-        if paused:
-            await self.engine.resume_generation()
+        if not self._asleep:
+            await self._resume()
         return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
+
+    async def wake_cache(self) -> None:
+        if self._asleep:
+            await self._wake({"kv_cache"})
+            await self._resume()
 
     async def probe(self, ids: list[int]) -> list[float]:
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
@@ -118,10 +129,23 @@ class VllmSampler:
 
     async def sleep(self) -> None:
         await self.engine.sleep(level=2)
-        self._asleep = True
+        self._asleep = {"weights", "kv_cache"}
 
     async def close(self) -> None:
         self.engine.shutdown()
+
+    async def _wake(self, tags: set[str]) -> None:
+        if tags := tags & self._asleep:
+            await self.engine.wake_up(None if len(tags) > 1 else list(tags))  # None wakes all.
+            self._asleep -= tags
+
+    async def _resume(self) -> None:
+        # Running requests start their caches over too, so each token comes from one version alone.
+        if not await self.engine.reset_prefix_cache(reset_running_requests=self._paused):
+            raise RuntimeError("vLLM kept keys and values that older weights computed")
+        await self.engine.update_weight_version(str(self._version))
+        if self._paused:
+            await self.engine.resume_generation()
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         parameters = (sampling_parameters(request, seed, self._setup.stop_ids) for seed in group.seeds)

@@ -2,27 +2,24 @@
 
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import psutil
 import torch
-from vllm.model_executor.layers.linear import (
-    LinearBase,
-    MergedColumnParallelLinear,
-    QKVParallelLinear,
-    RowParallelLinear,
-)
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 
 from protocol.messages import SHARD_CHECKSUMS, JoinSync
-from workers.model_shape import HEAD
-from workers.sync.checksums import Shard, shard_checksums
-from workers.sync.transfer import WeightReceiver
+from workers.rollout.vllm_shards import LiveModel, head_of
+from workers.sync.checksums import shard_checksums
+from workers.sync.transfer import SyncError, WeightReceiver
 
 # On a CPU, vLLM repacks linear weights and empties the parameters, which could then be neither loaded nor
 # read back. It imports this module before it builds the model.
 LinearBase._cpu_skip_gemm_dispatch = True
+# GPT-OSS's loader zeroes this in place on all ranks but the first, and they may share one bucket.
+_OVERWRITTEN = ".experts.down_proj_bias"
 
 
 class WeightLoader:
@@ -42,50 +39,55 @@ class WeightLoader:
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def join_sync(self, message: str) -> None:
-        join = JoinSync.model_validate_json(message)
-        names = {name for name, _, _ in live_shards(self.model_runner.get_model())}
-        if self.model_config.hf_config.tie_word_embeddings:
-            names.remove(HEAD)
-        self._weight_receiver = WeightReceiver(join.link, self.device, join.first_receiver + self.rank, names)
+    def join_sync(self, message: str) -> str | None:
+        """Returns why it cannot, if so: vLLM's RPC would bury an exception's message."""
+        join, model = JoinSync.model_validate_json(message), self.model_runner.get_model()
+        self._latent_attention = [module for module in model.modules() if isinstance(module, MLAAttention)]
+        # On a GPU, the Triton backend computes with experts as they are loaded.
+        self._packed_experts = [
+            module
+            for module in model.modules()
+            if isinstance(module, RoutedExperts) and self.device.type == "cpu"
+        ]
+        tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
+        self._live_model = LiveModel(model, join.link.tensors, tied)
+        try:
+            self._weight_receiver = WeightReceiver(
+                join.link, self.device, join.first_receiver + self.rank, self._live_model.names
+            )
+        except SyncError as error:
+            return str(error)
+        return None
 
     @torch.no_grad()
     def receive_weights(self) -> str:
         model = self.model_runner.get_model()
+        for experts in self._packed_experts:
+            _unpack(experts)
         for tensors in self._weight_receiver.receive():
-            model.load_weights(tensors)
+            model.load_weights(
+                [
+                    (name, tensor.clone() if name.endswith(_OVERWRITTEN) else tensor)
+                    for name, tensor in tensors
+                ]
+            )
         self.renew_derived_weights()
-        return SHARD_CHECKSUMS.dump_json(shard_checksums(list(live_shards(model)))).decode()
+        checksums = shard_checksums(self._live_model.shards())
+        for experts in self._packed_experts:  # This replaces what was just read, so no older copy survives.
+            experts.quant_method.moe_kernel.fused_experts.process_weights_after_loading(experts)
+        return SHARD_CHECKSUMS.dump_json(checksums).decode()
 
     def renew_derived_weights(self) -> None:
+        for attention in self._latent_attention:  # in place, where CUDA graphs expect them
+            attention.process_weights_after_loading(self.model_config.dtype)
         if self.device.type == "cpu":  # The head computes with a packed copy there.
-            head = self.model_runner.get_model().lm_head
+            head = head_of(self.model_runner.get_model())
             head.quant_method.process_weights_after_loading(head)
 
 
-def live_shards(model: Any) -> Iterator[Shard]:
-    """This rank's part of each Hugging Face tensor, found without the loader that it is meant to check."""
-    for path, module in model.named_modules(remove_duplicate=False):
-        parent, _, own_name = path.rpartition(".")
-        for kind in ("weight", "bias"):
-            if (tensor := module._parameters.get(kind)) is None:
-                continue
-            if isinstance(module, QKVParallelLinear | MergedColumnParallelLinear):
-                names = model.packed_modules_mapping[own_name]
-                parts = tensor.split([size // module.tp_size for size in module.output_sizes])
-                # With more ranks than key-value heads, neighbouring ranks hold the same head.
-                kv_rank = module.tp_rank // getattr(module, "num_kv_head_replicas", 1)
-                for name, part, rank in zip(names, parts, (module.tp_rank, kv_rank, kv_rank), strict=False):
-                    yield f"{parent}.{name}.{kind}", part, (rank * len(part), 0)
-            elif isinstance(module, RowParallelLinear) and kind == "weight":
-                yield f"{path}.{kind}", tensor, (0, module.tp_rank * tensor.shape[1])
-            elif isinstance(module, VocabParallelEmbedding):
-                indices = module.shard_indices  # The vocabulary is padded.
-                if indices.num_org_elements:
-                    yield (
-                        f"{path}.{kind}",
-                        tensor[: indices.num_org_elements],
-                        (indices.org_vocab_start_index, 0),
-                    )
-            else:
-                yield f"{path}.{kind}", tensor, (0, 0)
+def _unpack(experts: Any) -> None:
+    """Swaps the CPU's padded and packed matrices for blank ones in the layout that vLLM's loader writes."""
+    config = experts.moe_config
+    count, hidden, inner = config.num_local_experts, config.hidden_dim, config.intermediate_size_per_partition
+    experts.w13_weight.data = experts.w13_weight.new_zeros(count, 2 * inner, hidden)
+    experts.w2_weight.data = experts.w2_weight.new_zeros(count, hidden, inner)

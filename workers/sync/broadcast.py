@@ -57,4 +57,4 @@ class Broadcast:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         options.asyncOp = True
-        return self._group.broadcast([self._bucket(index).view(torch.uint8)], options)
+        return self._group.broadcast([self._bucket(index)], options)

@@ -9,6 +9,7 @@ from triton.language import tensor as Array  # a pointer, a block or a scalar
 
 _ROWS, _COLUMNS = 8, 256
 _PROGRAMS = {"cuda": 512, "cpu": 2}  # per tensor
+_GRID_LIMIT = 65535  # of a launch's second axis
 
 
 @triton.jit
@@ -45,9 +46,18 @@ def _checksums_kernel(
 
 
 def keyed_sums(blocks: Sequence[tuple[torch.Tensor, tuple[int, int]]], keys: torch.Tensor) -> list[int]:
-    """Each block is a contiguous matrix with its offset."""
-    entries = [(matrix.data_ptr(), matrix.itemsize, *matrix.shape, *offset) for matrix, offset in blocks]
-    totals = keys.new_zeros(len(blocks))
-    grid = (_PROGRAMS[keys.device.type], len(blocks))
-    _checksums_kernel[grid](keys.new_tensor(entries), *keys, totals, _ROWS, _COLUMNS)
+    """Each block is a matrix with its offset. It is contiguous, or its transpose is."""
+    count, entries = keys.shape[1], []
+    for matrix, (row, column) in blocks:
+        height, width = matrix.shape
+        # The column keys follow the row keys in memory, so each table's pointer reaches the other too.
+        place = (
+            (height, width, row, column)
+            if matrix.is_contiguous()
+            else (width, height, count + column, row - count)
+        )
+        entries.append((matrix.data_ptr(), matrix.itemsize, *place))
+    table, totals = keys.new_tensor(entries), keys.new_zeros(len(blocks))
+    for rows, sums in zip(table.split(_GRID_LIMIT), totals.split(_GRID_LIMIT), strict=True):
+        _checksums_kernel[_PROGRAMS[keys.device.type], len(rows)](rows, *keys, sums, _ROWS, _COLUMNS)
     return totals.tolist()

@@ -2,24 +2,31 @@
 
 A matrix's checksum is the sum of bits[i, j] * row_key[i] * column_key[j], modulo 2**64. Keys are odd, so
 a change to any one element always shows; they differ by position, so a shard in the wrong place shows too.
+The bits are those of each value as a float32, so a widened copy has its original's checksum.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from protocol.messages import ShardChecksum
+from protocol.messages import Checksum, ShardChecksum
 
 Shard = tuple[str, torch.Tensor, tuple[int, int]]  # name, values, offset in the whole tensor
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """A vector counts as one column. Of more axes, all but the last count as rows."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
+
+
 def checksums(shards: Sequence[Shard]) -> list[int]:
-    """The shards lie on one device. A vector counts as one column."""
-    blocks = [(tensor.detach().contiguous().view(len(tensor), -1), offset) for _, tensor, offset in shards]
+    """The shards lie on one device."""
+    blocks = [(_as_matrix(tensor), offset) for _, tensor, offset in shards]
     reach = max(
         start + size for matrix, offset in blocks for start, size in zip(offset, matrix.shape, strict=True)
     )
@@ -30,32 +37,58 @@ def checksums(shards: Sequence[Shard]) -> list[int]:
         sums = keyed_sums(blocks, keys)
     else:
         sums = [_keyed_sum(matrix, offset, keys.numpy()) for matrix, offset in blocks]
-    return [value % 2**64 for value in sums]
+    # A bfloat16 is the upper half of a float32.
+    return [
+        (value << 8 * (4 - matrix.itemsize)) % 2**64 for value, (matrix, _) in zip(sums, blocks, strict=True)
+    ]
+
+
+def whole_checksums(tensors: Mapping[str, torch.Tensor], precision: torch.dtype) -> dict[str, Checksum]:
+    """A sampler may round a tensor that is wider than its `precision`, so such a one is summed both ways."""
+    wider = {name: tensor.to(precision) for name, tensor in tensors.items() if tensor.dtype != precision}
+    sums = checksums([(name, tensor, (0, 0)) for name, tensor in (*tensors.items(), *wider.items())])
+    rounded = dict(zip(wider, sums[len(tensors) :], strict=True))
+    return {
+        name: Checksum(exact, rounded.get(name, exact)) for name, exact in zip(tensors, sums, strict=False)
+    }
 
 
 def shard_checksums(shards: Sequence[Shard]) -> list[ShardChecksum]:
     return [
-        ShardChecksum(name=name, offset=offset, value=value)
-        for (name, _, offset), value in zip(shards, checksums(shards), strict=True)
+        ShardChecksum(name=name, offset=offset, value=value, in_bfloat16=tensor.dtype == torch.bfloat16)
+        for (name, tensor, offset), value in zip(shards, checksums(shards), strict=True)
     ]
 
 
-def mismatches(expected: Mapping[str, int], shards: Iterable[ShardChecksum]) -> list[str]:
+def mismatches(expected: Mapping[str, Checksum], shards: Iterable[ShardChecksum]) -> list[str]:
     """Names whose shards do not add up, or whose copies of one shard disagree, or that one side lacks."""
     copies: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
+    rounded = set()
     for shard in shards:
         copies[shard.name][shard.offset].add(shard.value)
+        if shard.in_bfloat16:
+            rounded.add(shard.name)
 
     def matches(name: str) -> bool:
         values = copies[name].values()
-        agree = bool(values) and all(len(same_shard) == 1 for same_shard in values)
-        return agree and sum(map(sum, values)) % 2**64 == expected.get(name)
+        if name not in expected or not values or any(len(same_shard) > 1 for same_shard in values):
+            return False
+        whole = expected[name]
+        return sum(map(sum, values)) % 2**64 == (whole.rounded if name in rounded else whole.exact)
 
     return [name for name in {**expected, **copies} if not matches(name)]
 
 
+def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype not in (torch.bfloat16, torch.float32):
+        tensor = tensor.float()
+    if tensor.ndim != 2:
+        tensor = tensor.reshape(matrix_shape(tensor.shape))
+    return tensor if tensor.is_contiguous() or tensor.T.is_contiguous() else tensor.contiguous()
+
+
 def _keyed_sum(matrix: torch.Tensor, offset: tuple[int, int], keys: np.ndarray) -> int:
-    bits = matrix.view(_INTEGERS[matrix.itemsize]).numpy()
+    bits = matrix.detach().view(_INTEGERS[matrix.itemsize]).numpy()
     row_keys, column_keys = (keys[axis, offset[axis] :][: bits.shape[axis]] for axis in (0, 1))
     # einsum widens a buffer at a time, which stays in the cache.
     return int(np.einsum("ij,j->i", bits, column_keys) @ row_keys)

@@ -66,7 +66,7 @@ class SharedInlet:
         self._store.set(f"device/{receiver}", _identity(device))
         handle = self._store.get(f"buffers/{receiver}")
         if device.type == "cuda":
-            self._buffers = _import_cuda(plan, device, handle)
+            self._buffers = _import_cuda(device, handle)
         else:
             self._buffers = _mapped_buffers(plan, handle.decode())
             self._store.set(f"mapped/{receiver}", "1")
@@ -103,11 +103,11 @@ def _export_cuda(buffers: torch.Tensor) -> str:
     return json.dumps([part.hex() if isinstance(part, bytes) else part for part in handle])
 
 
-def _import_cuda(plan: BucketPlan, device: torch.device, exported: bytes) -> torch.Tensor:
+def _import_cuda(device: torch.device, exported: bytes) -> torch.Tensor:
     handle = [bytes.fromhex(part) if isinstance(part, str) else part for part in json.loads(exported)]
     storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *handle)
-    return torch.empty(0, dtype=plan.dtype, device=device).set_(storage).view(2, -1)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(2, -1)
 
 
 def _mapped_buffers(plan: BucketPlan, path: str) -> torch.Tensor:
-    return torch.from_file(path, shared=True, size=2 * max(plan.sizes), dtype=plan.dtype).view(2, -1)
+    return torch.from_file(path, shared=True, size=2 * max(plan.sizes), dtype=torch.uint8).view(2, -1)

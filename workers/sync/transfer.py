@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from protocol.messages import SyncLink
+from protocol.messages import Checksum, SyncLink
 from workers.sync.broadcast import Broadcast
 from workers.sync.buckets import BucketPlan, Slot
-from workers.sync.checksums import checksums
+from workers.sync.checksums import whole_checksums
 from workers.sync.shared_memory import SharedInlet, SharedOutlet
 
 NamedTensor = tuple[str, torch.Tensor]
@@ -29,18 +29,16 @@ class WeightSender:
         elif rank == 0:
             self._outlet = Broadcast(link, self.plan, device, rank=0)
 
-    def send(self, weights: Iterable[NamedTensor]) -> dict[str, int]:
+    def send(self, weights: Iterable[NamedTensor]) -> dict[str, Checksum]:
         """Returns checksums taken from `weights` themselves, before any bucket could corrupt them."""
         weights = iter(weights)
         buckets = self._outlet.outgoing() if self._outlet else [None] * len(self.plan.slots)
-        sums: dict[str, int] = {}
-        for bucket, slots in zip(buckets, self.plan.slots, strict=True):
+        sums: dict[str, Checksum] = {}
+        for index, (bucket, slots) in enumerate(zip(buckets, self.plan.slots, strict=True)):
             tensors = {slot.name: _take(weights, slot) for slot in slots}
             if bucket is not None:
-                torch._foreach_copy_([slot.view(bucket) for slot in slots], list(tensors.values()))
-            sums |= zip(
-                tensors, checksums([(name, tensor, (0, 0)) for name, tensor in tensors.items()]), strict=True
-            )
+                _copy(self.plan.views(index, bucket), list(tensors.values()))
+            sums |= whole_checksums(tensors, self.plan.dtype)
             del tensors  # before the next are gathered
         if surplus := next(weights, None):
             raise SyncError(f"{surplus[0]} is not among the link's tensors")
@@ -51,7 +49,17 @@ def _take(weights: Iterator[NamedTensor], slot: Slot) -> torch.Tensor:
     name, tensor = next(weights, None) or ("nothing", torch.empty(0))
     if (name, tensor.shape) != (slot.name, slot.shape):
         raise SyncError(f"expected {slot.name} {slot.shape}, got {name} {tuple(tensor.shape)}")
-    return tensor
+    return tensor if tensor.dtype == slot.dtype else tensor.to(slot.dtype)
+
+
+@torch.no_grad()
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """One launch per dtype. Mixed lists would take one per tensor."""
+    for dtype in {source.dtype for source in sources}:
+        torch._foreach_copy_(
+            [target for target in targets if target.dtype == dtype],
+            [source for source in sources if source.dtype == dtype],
+        )
 
 
 class WeightReceiver:
@@ -72,8 +80,10 @@ class WeightReceiver:
 
     def receive(self) -> Iterator[list[NamedTensor]]:
         """A bucket's tensors at a time. Copy them out before asking for more: the memory is reused."""
-        for bucket, slots in zip(self._inlet.incoming(), self._plan.slots, strict=True):
-            yield [(slot.name, slot.view(bucket)) for slot in slots]
+        for index, (bucket, slots) in enumerate(zip(self._inlet.incoming(), self._plan.slots, strict=True)):
+            yield [
+                (slot.name, view) for slot, view in zip(slots, self._plan.views(index, bucket), strict=True)
+            ]
 
 
 def list_names(names: Iterable[str]) -> str:

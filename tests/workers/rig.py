@@ -1,0 +1,126 @@
+"""A real sampler behind its gate, linked to whatever stands in for the trainer."""
+
+import asyncio
+import os
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from protocol.messages import (
+    GroupRequest,
+    JoinSync,
+    ModelSource,
+    SampleRequest,
+    SamplerSetup,
+    SyncLink,
+    TensorSpec,
+)
+from services.controller.roles import VLLM_ENVIRONMENT
+from tests.workers import reference
+from workers.rendezvous import open_store
+from workers.rollout.replica import Replica
+from workers.rollout.transformers_sampler import TransformersSampler
+from workers.stored_tensors import stored_tensors
+
+STOP_IDS = [2]
+
+
+class Rig:
+    """Subclasses `connect` and `publish`, and keep `policy` at the weights that they publish."""
+
+    stop_ids = STOP_IDS
+
+    def __init__(self, folder):
+        self.folder, self.version = folder, 0
+        self.policy = reference.load(folder)
+        self.stored = stored_tensors(folder, self.policy.config)
+
+    @contextmanager
+    def serving(self, run, engine, device, tensor=1, shared=True, precision="float32"):
+        if tensor > 1 and device == "cuda" and torch.cuda.device_count() < tensor:
+            pytest.skip("needs two GPUs")
+        setup = SamplerSetup(
+            model=ModelSource(name=str(self.folder)),
+            engine=engine,
+            device=device,
+            precision=precision,
+            tensor=tensor,
+            max_length=512,
+            max_sequences=64,
+            cache_bytes=2**26,
+            can_sleep=device == "cuda",
+            stop_ids=self.stop_ids,
+        )
+        _store, address = open_store("127.0.0.1")
+        link = SyncLink(
+            address=address,
+            transport="ipc" if shared else {"cpu": "gloo", "cuda": "nccl"}[device],
+            receivers=tensor,
+            tensors=[
+                TensorSpec(name=s.name, shape=s.shape, keeps_float32=s.keeps_float32) for s in self.stored
+            ],
+            precision=precision,
+            bucket_bytes=2**16,
+            probe_ids=list(range(10, 30)),
+            timeout=60,
+        )
+
+        async def start():
+            self.replica = Replica(_start_sampler(setup))
+
+        async def join():
+            await asyncio.gather(
+                self.connect(link), self.replica.join_sync(JoinSync(link=link, first_receiver=0))
+            )
+            await self.sync()
+
+        local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_HOSTID": uuid.uuid4().hex}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (VLLM_ENVIRONMENT | local | {"OMP_NUM_THREADS": "1"}).items():
+                patch.setenv(name, value)
+            patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+            run(start())
+            try:
+                run(join())
+                yield self
+            finally:
+                del _store  # Ends the wait of a sender whose receiver refused.
+                run(self.replica.sampler.close())
+
+    async def receive(self, wake_cache=True):
+        calls = self.publish(), self.replica.receive_weights(self.version, wake_cache)
+        return (await asyncio.gather(*calls))[0]
+
+    async def sync(self):
+        return await self.replica.prove(await self.receive())
+
+    async def sample(self, prompts, seeds=(1, 2), tokens=6, temperature=1.0):
+        groups = [GroupRequest(key=key, prompt_ids=ids, seeds=list(seeds)) for key, ids in enumerate(prompts)]
+        request = SampleRequest(groups=groups, max_new_tokens=tokens, temperature=temperature)
+        finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
+        return [finished[key] for key in range(len(prompts))]
+
+    async def withhold(self, name):
+        from tests.workers.faulty_worker import Withholding
+
+        sampler = self.replica.sampler
+        if isinstance(sampler, TransformersSampler):
+            sampler._receiver = Withholding(getattr(sampler._receiver, "receiver", sampler._receiver), name)
+        else:
+            await sampler.engine.collective_rpc("set_faults", args=(name,))
+
+
+def gap(batch, model, temperature=1.0):
+    with torch.no_grad():
+        return (batch.tokens.sampler_logprob - reference.scores(model, batch, temperature)[0]).abs()
+
+
+def _start_sampler(setup):
+    if setup.engine == "transformers":
+        return TransformersSampler(setup)
+    from workers.rollout.vllm_sampler import VllmSampler
+
+    return VllmSampler(setup, extension="tests.workers.faulty_worker.FaultyLoader")
