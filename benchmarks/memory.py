@@ -3,6 +3,7 @@
 Each size has its own process. They build their models and compile side by side, then take the card in turn.
 """
 
+import argparse
 import json
 import os
 import shutil
@@ -157,12 +158,12 @@ def print_row(cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def main(names):
+def main(names, gpu_gib):
     """Rows are printed as they come, and one size's failure does not cost the others."""
     if unknown := set(names) - set(LORA):
         sys.exit(f"no size is called {min(unknown)}; choose from {', '.join(LORA)}")
     gpus = visible_gpus()[:1]
-    card_bytes = inspect_gpus(gpus).gpu_bytes if gpus else 0
+    card_bytes = int(gpu_gib * 2**30) or (inspect_gpus(gpus).gpu_bytes if gpus else 0)
     environment = os.environ | {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "GLOO_SOCKET_IFNAME": "lo"}
     header = ["Shape", "Trains", "Row", "Checkpointing", "Estimate, GiB", "Peak, GiB", "Ratio"]
     header += ["Reserved, GiB", "Losses", "Gradient norms"]
@@ -187,4 +188,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--gpu-gib", type=float, default=0, help="plan as for a smaller card")
+    main(**vars(parser.parse_args()))

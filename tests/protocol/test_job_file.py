@@ -60,7 +60,7 @@ def test_every_missing_key_is_named(load):
         ("name: ../up", "name: use up to 100 letters"),
         ('output: "a\\0b"', "output: use text without NUL"),
         ("algorithm: {name: ppo}", "algorithm.name: input should be 'grpo'"),
-        ("trainer: {parallel: {tensor: 2}}", "tensor: 2 is not supported"),
+        ("trainer: {parallel: {fsdp: 3, expert: 2}}", "expert: 2 must divide"),
         ("eval: {every: 5}", "data.eval names no held-out rows"),
         ("reference: {token_budget: 64}", "no reference runs"),
         ("steps: 1\nsteps: 2", "line 5: 'steps' is given twice"),

@@ -30,7 +30,7 @@ def run_with_kl(folder, model, **settings):
 @pytest.mark.vllm
 @pytest.mark.vllm_cpu
 def test_lora_reaches_vllm_needs_no_reference_actor_and_exports_both_forms(tmp_path, tiny):
-    base, run = tiny("qwen2"), tmp_path / "run"
+    base, run = tiny("qwen3-tied"), tmp_path / "run"
     settings = {
         "trainer": {"parallel": {"pipeline": 2}},
         "rollout": {"engine": "vllm"},

@@ -32,8 +32,19 @@ def training_gib(name, checkpointing="selective", **trainer):
     return EngineNeeds(demand, demand.job.trainer, "bfloat16").training(16384, checkpointing) / GIB
 
 
-def test_the_estimate_lies_just_above_the_peak_measured_on_an_h100():
-    assert 24.3 <= planned("0.6B", trainer={"token_budget": 15_400}).trainer_tensor_bytes / GIB <= 1.1 * 23.8
+@pytest.mark.parametrize(
+    ("name", "lora", "budget", "checkpointing", "peak_gib"),
+    [
+        ("0.6B", None, 16_384, "selective", 24.8),
+        ("4B", None, 10_752, "full", 73.4),
+        ("8B", {}, 10_240, "selective", 49.6),
+    ],
+)
+def test_the_estimate_lies_just_above_the_peaks_that_the_benchmark_measured(
+    name, lora, budget, checkpointing, peak_gib
+):
+    trainer = {"token_budget": budget, "activation_checkpointing": checkpointing}
+    assert 1 <= planned(name, 139, lora=lora, trainer=trainer).trainer_tensor_bytes / GIB / peak_gib <= 1.1
 
 
 @pytest.mark.parametrize(
@@ -46,9 +57,9 @@ def test_the_estimate_lies_just_above_the_peak_measured_on_an_h100():
         ("0.6B", 27, {"rollout": {"max_staleness": 1}}, (False, "none", "full")),
         ("4B", H100_GIB, {}, (True, "none", "full")),
         ("4B", H100_GIB, {"prompts_per_step": 64}, (True, "optimizer", "full")),
-        ("8B", H100_GIB, {"lora": {}} | KL, (True, "none", "selective")),
+        ("8B", H100_GIB, {"lora": {}} | KL, (False, "none", "selective")),
         ("8B", 48, {"lora": {}, "prompts_per_step": 64}, (True, "all", "selective")),
-        ("8B", 44, {"lora": {}, "prompts_per_step": 64} | KL, (True, "optimizer", "full")),
+        ("8B", 44, {"lora": {}, "prompts_per_step": 64} | KL, (True, "optimizer", "selective")),
         ("8B", H100_GIB, {"trainer": {"cpu_offload": True}}, (False, "none", "selective")),
     ],
 )

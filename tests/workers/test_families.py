@@ -1,7 +1,9 @@
 """Each family against its own transformers implementation, run one sample at a time."""
 
+import inspect
 import re
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -58,16 +60,16 @@ def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tin
     assert (scores - reference.scores(reference.load(tiny(family)), batch_at(2))[0]).abs().mean() > 0.01
 
 
+@pytest.mark.parametrize("checkpointing", ["selective", pytest.param("none", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", [*LISTED, "falcon_h1"])
-def test_the_triton_kernels_give_the_same(tiny, device, family):
+def test_the_triton_kernels_give_the_same(tiny, device, family, checkpointing):
     """On a GPU, with Liger's layers."""
     if device == "cpu" and family not in ("mistral", "gemma2", "gpt_oss", "deepseek_v3"):
         pytest.skip("Triton's interpreter is slow, and these four use all that the kernels can do")
-    batch, settings = (
-        random_batch(groups=1, prompt=(6, 6)),
-        {"kernels": "triton", "checkpointing": "selective"},
-    )
-    result = passes(tiny(family), batch, LOSS, settings, ParallelSpec())
+    batch = random_batch(groups=1, prompt=(6, 6))
+    settings = {"kernels": "triton", "checkpointing": checkpointing}
+    with patch.dict(vars(inspect.getmodule(reference.load(tiny(family))))):  # Liger replaces its rotation.
+        result = passes(tiny(family), batch, LOSS, settings, ParallelSpec())
     assert_matches_transformers([result], tiny(family), batch, tolerance=1e-4 if device == "cpu" else 1e-2)
 
 
@@ -88,7 +90,7 @@ def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of
         ("gptj", "its attention cannot be replaced"),
         ("phi", None),
         ("gpt_neox", None),
-        ("stablelm", None),
+        ("stablelm", "packed sequences differ from each alone"),
         ("gpt2", None),
     ],
 )

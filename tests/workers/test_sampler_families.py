@@ -25,6 +25,11 @@ LATENT = {
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
 }
+FOR_VLLM = {
+    "deepseek_v3": LATENT,
+    "gpt_oss": {"intermediate_size": 128},
+    "qwen2": {"use_sliding_window": False},  # It refuses a window on only some of this family's layers.
+}
 
 
 class PlainRig(Rig):
@@ -127,8 +132,7 @@ def test_float32_tensors_of_a_bfloat16_model_are_proven_as_the_sampler_holds_the
     + [(family, 2) for family in ("mistral", "qwen2", "phi3", "gpt_oss", "deepseek_v3")],
 )
 def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
-    changes = {"deepseek_v3": LATENT, "gpt_oss": {"intermediate_size": 128}}.get(family, {})
-    folder = save_model(tmp_path, family, **changes)
+    folder = save_model(tmp_path, family, **FOR_VLLM.get(family, {}))
     with PlainRig(folder, device).serving(run, "vllm", device, tensor) as rig:
         follows_changed_weights(run, rig, 1e-2 if device == "cuda" else 1e-4)
 

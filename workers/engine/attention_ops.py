@@ -79,9 +79,8 @@ def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -
     group, for_keys = heads // k.shape[2], kernel is kernels.key_gradient_kernel
     settings = _settings(q.device, dim, q.itemsize, group)
     block, step, pack, warps, stages = settings[2 if for_keys else kernel is kernels.query_gradient_kernel]
-    strides = (q.stride(1) // dim, k.stride(1) // dim)
-    scoring = (pattern.scale, pattern.window, pattern.soft_cap)
-    constants = kernels.Constants(heads, group, dim, *strides, *scoring, block, step, pack)
+    sizes = (heads, group, dim, q.stride(1) // dim, k.stride(1) // dim)
+    constants = kernels.Constants(*sizes, pattern.scale, pattern.window, pattern.soft_cap, block, step, pack)
     table = pattern.tiles[int(for_keys)]
     grid = (heads // (group if for_keys else pack), table.shape[0] * kernels.TILE.value // block)
     launch(kernel, grid, (q, k, *others, table), length, C=constants, num_warps=warps, num_stages=stages)

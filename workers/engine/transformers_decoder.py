@@ -1,5 +1,6 @@
 """Any causal language model, on its transformers implementation, with Paceline's attention and head."""
 
+import sys
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class TransformersDecoder(Decoder):
         self._own_attention = "eager" if has_cap else self.model.config._attn_implementation
         self.pack(False)
         if setup.kernels == "triton" and setup.device == "cuda":
-            _apply_liger(self.model, setup)
+            _apply_liger(self.model, shape, setup)
         head = self.model.get_output_embeddings()
         head.forward = self._capture
         if shape.tied:
@@ -86,12 +87,18 @@ def _without_weights(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def _apply_liger(model: Any, setup: EngineSetup) -> None:
+def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    # Its rotation overwrites the projections, which selective checkpointing would then rotate again.
-    rotation = {"rope": False} if setup.checkpointing == "selective" else {}
-    _apply_liger_kernel_to_instance(model, cross_entropy=False, fused_linear_cross_entropy=False, **rotation)
+    unwanted = ["cross_entropy", "fused_linear_cross_entropy"]
+    if setup.checkpointing == "selective":  # It overwrites the projections, which are then rotated again.
+        unwanted.append("rope")
+    if shape.experts:  # Its experts spend minutes tuning themselves, and sum in no fixed order.
+        unwanted.append("swiglu")
+    family = vars(sys.modules[type(model).__module__])
+    classes = {name: value for name, value in family.items() if isinstance(value, type)}
+    _apply_liger_kernel_to_instance(model, **dict.fromkeys(unwanted, False))
+    family.update(classes)  # It swaps them too, for every later model of this process.
 
 
 def _attention(

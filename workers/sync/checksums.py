@@ -88,7 +88,7 @@ def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _keyed_sum(matrix: torch.Tensor, offset: tuple[int, int], keys: np.ndarray) -> int:
-    bits = matrix.detach().view(_INTEGERS[matrix.itemsize]).numpy()
+    bits = np.from_dlpack(matrix.detach().view(_INTEGERS[matrix.itemsize]))  # `numpy()` would bar offloading
     row_keys, column_keys = (keys[axis, offset[axis] :][: bits.shape[axis]] for axis in (0, 1))
     # einsum widens a buffer at a time, which stays in the cache.
     return int(np.einsum("ij,j->i", bits, column_keys) @ row_keys)

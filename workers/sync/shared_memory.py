@@ -29,6 +29,8 @@ class SharedOutlet:
         is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
         neighbours = [r for r in range(link.receivers) if store.get(f"device/{r}").decode() == here]
         self.receivers = neighbours if is_first else []
+        # torch's store wakes a connection for every queue that it ever waited on, so each has its own.
+        self._releases = {receiver: connect_store(link.address, link.timeout) for receiver in self.receivers}
         if not self.receivers:
             return
         if device.type == "cuda":
@@ -55,8 +57,8 @@ class SharedOutlet:
             self._await_release()
 
     def _await_release(self) -> None:
-        for receiver in self.receivers:
-            self._store.queue_pop(f"released/{receiver}")
+        for receiver, store in self._releases.items():
+            store.queue_pop(f"released/{receiver}")
 
 
 class SharedInlet:
