@@ -47,18 +47,14 @@ def measure(work, repeats):
 def in_own_process(module, *arguments):
     """What `python -m module` hands to `report`. Whole systems do not share a process, or its GPU memory."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    done = subprocess.run(
-        command,
-        env=os.environ | LOOPBACK,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        check=False,
-    )
-    (SCRATCH / f"{module}.log").write_text(done.stdout)
-    results = [line.partition(RESULT)[2] for line in done.stdout.splitlines() if RESULT in line]
+    log = SCRATCH / f"{module}.log"
+    print(f"running {module}; its log is {log}", file=sys.stderr, flush=True)
+    with log.open("w") as file:
+        subprocess.run(command, env=os.environ | LOOPBACK, stdout=file, stderr=subprocess.STDOUT, check=False)
+    output = log.read_text()
+    results = [line.partition(RESULT)[2] for line in output.splitlines() if RESULT in line]
     if not results:
-        raise RuntimeError(f"{module} failed:\n{done.stdout[-6000:]}")
+        raise RuntimeError(f"{module} failed:\n{output[-6000:]}")
     return json.loads(results[-1])
 
 

@@ -125,7 +125,7 @@ def make_model(variant, seed=0, **changes):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(1 + 0.2 * noise if "norm" in name else 0.12 * noise)
+            parameter.copy_(1 + 0.2 * noise if "norm" in name or ".ln_" in name else 0.12 * noise)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))
