@@ -45,7 +45,7 @@ def row(name, lora, parallel=None, tensor=1, placement="auto"):
     gpus = f"{layout.gpus}{'*' * (parallel is None)}{', separate' * (not layout.colocated)}"
     return [
         *(name, "LoRA" if lora else "all", gpus, job.trainer.parallel.describe(), job.rollout.tensor),
-        *(f"{memory.trainer_budget:,}", memory.checkpointing, memory.offload),
+        *(f"{memory.trainer_budget:,}", memory.checkpointing, memory.offloading),
         *(f"{size / GIB:.1f}" for size in sizes),
     ]
 

@@ -55,9 +55,7 @@ def write_model(config, folder):
 
     shutil.rmtree(folder, ignore_errors=True)
     config.save_pretrained(folder)
-    write_safetensors(
-        ((name, tensor(shape)) for name, shape in ModelShape.of(config).tensors().items()), folder
-    )
+    write_safetensors(((name, tensor(shape)) for name, shape in ModelShape.of(config).shapes.items()), folder)
     return folder
 
 

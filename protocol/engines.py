@@ -1,5 +1,6 @@
 """The `trainer`, `reference` and `lora` sections of a job."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -40,6 +41,11 @@ class ParallelSpec(Spec):
     @property
     def ranks(self) -> int:
         return self.data_ranks * self.context * self.tensor * self.pipeline
+
+    @property
+    def expert_ranks(self) -> int:
+        """Tensor-parallel ranks hold whole experts too: an expert's matrices are too small to split well."""
+        return math.lcm(self.expert, self.tensor)
 
     def describe(self) -> str:
         return " x ".join(f"{axis} {degree}" for axis, degree in self if degree > 1) or "one rank"

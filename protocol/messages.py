@@ -195,7 +195,7 @@ class ShardChecksum(Message):
     name: str
     offset: tuple[int, int]  # of the shard's first row and column in the whole tensor
     value: int
-    in_bfloat16: bool
+    in_bfloat16: bool = False
 
 
 SHARD_CHECKSUMS = TypeAdapter(list[ShardChecksum])  # vLLM's RPC carries them as JSON.

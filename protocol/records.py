@@ -148,5 +148,6 @@ class CheckpointManifest(Record):
     model_fingerprint: str
     data_fingerprint: str  # of the prompts' tokens
     answers_fingerprint: str  # of all else in their rows
+    adapter: ModelSource | None = None  # that LoRA started from
     adapter_fingerprint: str | None = None  # of LoRA's structure and starting adapter
     file_sizes: dict[str, int]

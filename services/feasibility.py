@@ -1,12 +1,11 @@
 """Refusing layouts and memory settings that a model or a device cannot honour, on any cluster."""
 
-import math
-
 from protocol.engines import EngineSpec, ParallelSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec
 from workers.model_shape import ModelShape
 
+BEYOND_VLLM = ("falcon_h1", "gpt2")  # It holds their weights in forms that cannot be read back.
 _TORCHTITAN_AXES = ("tensor", "context", "pipeline", "expert")
 
 
@@ -16,6 +15,11 @@ def check_layouts(job: JobSpec, shape: ModelShape) -> None:
             _check_parallel(f"{role}.parallel", engine.parallel, shape)
         else:
             _check_transformers_engine(role, engine, shape)
+    if job.rollout.needs_vllm and shape.family in BEYOND_VLLM:
+        raise BadInput(
+            f"the 'rollout' settings need vLLM, whose '{shape.family}' weights cannot be proven; "
+            "leave rollout.engine, tensor and cache_gib unset"
+        )
     _check_sampler(job.rollout.tensor, shape)
     check_offload(job, on_cpu=job.device == "cpu", separate=job.placement == "separate")
 
@@ -77,7 +81,7 @@ def _check_parallel(key: str, parallel: ParallelSpec, shape: ModelShape) -> None
         raise BadInput(
             f"{key}.expert: {parallel.expert} needs experts, and this '{shape.family}' model has none"
         )
-    if shape.experts % (spread := math.lcm(parallel.expert, tensor)):
+    if shape.experts % (spread := parallel.expert_ranks):
         raise BadInput(
             f"{key} spreads each layer's experts over {spread} ranks (expert: {parallel.expert}, "
             f"tensor: {tensor}), which does not divide the model's {shape.experts} experts"

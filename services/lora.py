@@ -25,26 +25,14 @@ _USUAL_RANK = 16
 _PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dropout": "lora_dropout"}
 # PEFT's variants that compute something else, or that belong to changed base weights.
 _PEFT_VARIANTS = (
-    *(
-        "use_dora",
-        "use_qalora",
-        "use_bdlora",
-        "lora_bias",
-        "rank_pattern",
-        "alpha_pattern",
-        "layer_replication",
-    ),
-    *(
-        "target_parameters",
-        "trainable_token_indices",
-        "alora_invocation_tokens",
-        "arrow_config",
-        "loftq_config",
-    ),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern"),
+    *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
+    *("arrow_config", "loftq_config"),
 )
 
 
-def resolve_lora(spec: LoraSpec, shape: ModelShape) -> LoraSetup:
+def resolve_lora(spec: LoraSpec, shape: ModelShape, revision: str | None = None) -> LoraSetup:
+    """`revision` is the Hub commit of the starting adapter."""
     given = spec.model_dump(include=set(_PEFT_KEYS), exclude_none=True)
     in_full = _in_full(spec.train_in_full or [], shape)
     if spec.adapter is None:
@@ -53,7 +41,8 @@ def resolve_lora(spec: LoraSpec, shape: ModelShape) -> LoraSetup:
             **usual | given, targets=_targets(spec.targets, in_full, shape), train_in_full=in_full
         )
 
-    folder = fetch("adapter", ModelSource(name=spec.adapter), ADAPTER_CONFIG, with_weights=True)
+    source = ModelSource(name=spec.adapter, revision=revision)
+    folder = fetch("adapter", source, ADAPTER_CONFIG, with_weights=True)
     try:
         stored = _read_adapter(folder, shape)
     except BadInput as error:
@@ -66,10 +55,9 @@ def resolve_lora(spec: LoraSpec, shape: ModelShape) -> LoraSetup:
             raise BadInput(
                 f"lora.{key} is {getattr(spec, key)}, but the adapter was made with {own}; leave it unset"
             )
-    source = pinned(ModelSource(name=spec.adapter), folder)
     in_full = sorted({*in_full, *stored.train_in_full})
     _refuse_overlap(stored.targets, in_full)
-    return stored.model_copy(update=given | {"adapter": source, "train_in_full": in_full})
+    return stored.model_copy(update=given | {"adapter": pinned(source, folder), "train_in_full": in_full})
 
 
 def lora_fingerprint(lora: LoraSetup) -> str:
@@ -120,7 +108,7 @@ def _targets(names: list[str] | None, in_full: list[str], shape: ModelShape) -> 
 
 
 def _in_full(names: list[str], shape: ModelShape) -> list[str]:
-    parts = [name.split(".") for name in (*shape.tensors(), shape.head)]
+    parts = [name.split(".") for name in (*shape.shapes, shape.head)]
     modules = sorted({".".join(path[:length]) for path in parts for length in range(1, len(path))})
     for name in names:
         if not _matching([name], modules):
@@ -174,7 +162,7 @@ def _read_adapter(folder: Path, shape: ModelShape) -> LoraSetup:
 
 
 def _check_tensors(tensors: dict[str, torch.Tensor], lora: LoraSetup, shape: ModelShape) -> None:
-    shapes, names = trained_shapes(shape, lora), peft_names(shape, lora)
+    shapes, names = shape.shapes | trained_shapes(shape, lora), peft_names(shape, lora)
     embedding, head = (
         tensors.get(PEFT_PREFIX + name, torch.empty(0)) for name in (shape.embedding, shape.head)
     )
@@ -195,7 +183,7 @@ def _refuse_overlap(targets: list[str], in_full: list[str]) -> None:
 def _adaptable(shape: ModelShape) -> list[str]:
     def is_bypassed(linear: str) -> bool:
         """Mamba's fused kernels read these weights without calling the layer."""
-        return _last(linear) in ("out_proj", "dt_proj") and f"{_module(linear)}.A_log" in shape.tensors()
+        return _last(linear) in ("out_proj", "dt_proj") and f"{_module(linear)}.A_log" in shape.shapes
 
     return [
         linear for linear in shape.linears if _is_within(linear, shape.blocks) and not is_bypassed(linear)

@@ -44,7 +44,7 @@ class Plan:
         return ids[: max(2, min(self.train.longest + self.job.rollout.max_new_tokens - 1, 32))]
 
 
-def make_plan(job: JobSpec, revision: str | None = None) -> Plan:
+def make_plan(job: JobSpec, revision: str | None = None, adapter_revision: str | None = None) -> Plan:
     """The cheap checks come first."""
     scorer = Scorer(job.reward)
     train_rows = list(read_rows(job.data.train))
@@ -53,7 +53,7 @@ def make_plan(job: JobSpec, revision: str | None = None) -> Plan:
 
     model = open_pretrained(ModelSource(name=job.model, revision=revision))
     check_layouts(job, model.shape)
-    lora = resolve_lora(job.lora, model.shape) if job.lora else None
+    lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
     limit = _prompt_limit(job, model.shape.context)
     train = encode_prompts(train_rows, model.tokenizer, job.data, limit)
     held_out = encode_prompts(held_out_rows, model.tokenizer, job.data, limit)

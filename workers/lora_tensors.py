@@ -9,7 +9,7 @@ FACTORS = ("lora_A", "lora_B")
 
 def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
     """By name: each target's two factors, then the tensors of modules that are trained in full."""
-    shapes, trained = shape.tensors(), {}
+    shapes, trained = shape.shapes, {}
     for target in lora.targets:
         outputs, inputs = shapes[f"{target}.weight"]
         trained[f"{target}.lora_A"], trained[f"{target}.lora_B"] = (lora.rank, inputs), (outputs, lora.rank)
@@ -19,10 +19,13 @@ def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
 
 
 def peft_names(shape: ModelShape, lora: LoraSetup) -> dict[str, str]:
-    """From each key of the adapter's file to the tensor that it holds. PEFT keeps a tied head apart."""
-    names = {
-        PEFT_PREFIX + name + ".weight" * name.endswith(FACTORS): name for name in trained_shapes(shape, lora)
-    }
+    """From each key of the adapter's file to the tensor that it holds.
+
+    PEFT keeps a tied head apart, and saves a module with its buffers.
+    """
+    modules = tuple(f"{module}." for module in lora.train_in_full)
+    held = [*trained_shapes(shape, lora), *sorted(name for name in shape.buffers if name.startswith(modules))]
+    names = {PEFT_PREFIX + name + ".weight" * name.endswith(FACTORS): name for name in held}
     if shape.tied and shape.embedding in names.values():
         names[PEFT_PREFIX + shape.head] = shape.embedding
     return names

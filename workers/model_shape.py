@@ -40,7 +40,7 @@ class ModelShape:
     blocks: tuple[str, ...]
     linears: tuple[str, ...]
     buffers: frozenset[str]  # tensors that are stored, but never trained
-    shapes: dict[str, Shape]
+    shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -87,7 +87,6 @@ class ModelShape:
         )
 
     def tensors(self) -> dict[str, Shape]:
-        """A tied head has no entry. A layer's experts are stacked, on the first axis."""
         return self.shapes
 
     @property
@@ -118,9 +117,10 @@ class ModelShape:
     def is_expert(self, tensor: str) -> bool:
         return bool(self.experts) and ".experts." in tensor
 
-    def forward_flops(self, tokens: int, attended_pairs: int, targets: int) -> int:
-        """Matrix arithmetic of a forward pass; `attended_pairs` are summed over layers."""
-        blocks = 2 * self.active_block_parameters * tokens + 4 * self.heads * self.head_dim * attended_pairs
+    def forward_flops(self, tokens: int, attended_pairs: float, targets: int) -> int:
+        """Matrix arithmetic of a forward pass; `attended_pairs` are the mean over layers."""
+        attention = 4 * self.heads * self.head_dim * round(self.layers * attended_pairs)
+        blocks = 2 * self.active_block_parameters * tokens + attention
         return blocks + 2 * self.vocabulary * self.hidden * targets
 
 

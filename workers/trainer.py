@@ -23,7 +23,7 @@ from workers.model_files import ADAPTER_WEIGHTS
 class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
-        self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel)
+        self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
         self._algorithm = setup.algorithm
         self._moments_away, self._weights_away = Offload(), Offload()
 
@@ -74,6 +74,8 @@ class Trainer:
     def offload_optimizer(self) -> None:
         """Until the next step."""
         self._moments_away.move_out(self.optimizer.moments())
+
+    offload = offload_optimizer
 
     def offload_weights(self) -> None:
         """Until the next step, or `restore_weights`."""

@@ -82,9 +82,9 @@ def serve(
 
 def _plan(job: JobSpec) -> "Plan":
     from services.plan import make_plan
-    from services.run.resume import pinned_revision
+    from services.run.resume import pinned_adapter_revision, pinned_revision
 
-    return make_plan(job, pinned_revision(job))
+    return make_plan(job, pinned_revision(job), pinned_adapter_revision(job))
 
 
 def _run(job: JobSpec) -> None:

@@ -57,7 +57,7 @@ def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
     """A job may be meant for a cluster, so not fitting here is no error."""
     gpus = visible_gpus()
     try:
-        layout = make_layout(plan.job, len(gpus))
+        layout = make_layout(plan.job, len(gpus), family=plan.model.shape.family)
         if layout.gpus and not gpus:
             raise BadInput(
                 f"the number of GPUs is 0, and the job needs {layout.gpus}; --gpus N checks it for a cluster"

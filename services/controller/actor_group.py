@@ -30,7 +30,10 @@ class ActorGroup:
         return await self._within_deadline(reply, rank, method.__name__)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
-        """On every rank. The first failure ends the wait: its peers may hang in a collective."""
+        """On every rank. The first failure ends the wait: its peers may hang in a collective.
+
+        No other call comes between its submissions, so ranks meet concurrent calls in one order.
+        """
         if len(self) > 1:
             args = tuple(map(ray.put, args))  # serialised once
         return await asyncio.gather(*(self.call_one(rank, method, *args) for rank in range(len(self))))

@@ -4,7 +4,7 @@ import asyncio
 
 from protocol.errors import JobFailed
 from protocol.job import Precision
-from protocol.messages import StateRequest
+from protocol.messages import ExportRequest, StateRequest
 from protocol.records import JobStatus, StepMetrics
 from services.cluster import ray_cluster
 from services.controller.alarms import Alarms
@@ -16,7 +16,7 @@ from services.controller.placement import cluster_gpus, reserve
 from services.controller.roles import Roles, start_roles
 from services.controller.weight_sync import WeightSync
 from services.plan import Plan
-from services.run.export import exporting
+from services.run.export import exporting, exporting_adapter
 from services.run.files import read_lines
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
@@ -45,7 +45,7 @@ def run_plan(plan: Plan, observer: Observer | None = None) -> JobStatus:
 
 async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> None:
     job = plan.job
-    layout = make_layout(job, cluster_gpus())
+    layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
 
     def on_wait(message: str) -> None:
         inbox.show(journal.set_status(state="queued"))
@@ -92,5 +92,6 @@ def _refuse_untrained(folder: RunFolder) -> None:
 async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:
     wanted = plan.job.checkpoint.export_precision
     precision: Precision = layout.precision if wanted == "auto" else wanted
-    with exporting(plan, precision, folder) as request:
+    with exporting(plan, precision, folder) as model, exporting_adapter(plan, folder) as adapter:
+        request = ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
         await roles.trainer.call(TrainerActor.export, request)

@@ -1,6 +1,7 @@
 """Resolving a job's `auto` settings against what a cluster has, and seating every actor in a bundle."""
 
 import importlib.util
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,7 +9,7 @@ from typing import Literal, NamedTuple
 from protocol.engines import EngineSpec
 from protocol.errors import BadInput
 from protocol.job import Device, JobSpec, Precision, SamplerName, Transport
-from services.feasibility import check_offload
+from services.feasibility import BEYOND_VLLM, check_offload
 from workers.model_shape import ModelShape
 
 Role = Literal["trainer", "reference", "rollout", "reward"]
@@ -35,7 +36,7 @@ class Layout:
     bundles: list[Resources]
     seats: dict[Role, list[Seat]]
     warnings: list[str]
-    cluster_gpus: float
+    cluster_gpus: float = math.inf
 
     @property
     def gpus(self) -> int:
@@ -60,7 +61,7 @@ def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
     return device == "cuda" and shape.on_torchtitan if spec.compile is None else spec.compile
 
 
-def make_layout(job: JobSpec, cluster_gpus: float, *, assume_vllm: bool = False) -> Layout:
+def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_vllm: bool = False) -> Layout:
     """`assume_vllm` is for a cluster that is only asked about, whose packages are not this machine's."""
     device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
     precision: Precision = (
@@ -73,7 +74,7 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, assume_vllm: bool = False)
     }
     colocated = _is_colocated(job, counts, device, cluster_gpus)
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
-    sampler, warnings = _choose_sampler(job, device, assume_vllm)
+    sampler, warnings = _choose_sampler(job, family, device, assume_vllm)
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(
@@ -100,7 +101,9 @@ def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster
     return can_share and not (job.rollout.max_staleness and has_room_apart)
 
 
-def _choose_sampler(job: JobSpec, device: Device, assume_vllm: bool) -> tuple[SamplerName, list[str]]:
+def _choose_sampler(
+    job: JobSpec, family: str, device: Device, assume_vllm: bool
+) -> tuple[SamplerName, list[str]]:
     has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
@@ -109,6 +112,8 @@ def _choose_sampler(job: JobSpec, device: Device, assume_vllm: bool) -> tuple[Sa
     # vLLM's official build cannot run on a CPU, so being installed is no reason to take it there.
     if job.rollout.engine == "transformers" or job.deterministic or device == "cpu":
         return "transformers", []
+    if family in BEYOND_VLLM:
+        return "transformers", [f"sampling with transformers, as vLLM's '{family}' weights cannot be proven"]
     if has_vllm:
         return "vllm", []
     return "transformers", [

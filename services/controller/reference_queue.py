@@ -4,7 +4,7 @@ import asyncio
 
 from protocol.batch import Batch, Scores
 from services.controller.actor_group import ActorGroup
-from workers.actors.model_actors import ReferenceActor
+from workers.actors.model_actors import RankActor
 
 
 class ReferenceQueue:
@@ -26,7 +26,7 @@ class ReferenceQueue:
             batches, self._waiting = self._waiting, []
             if not batches:
                 return
-            scores: Scores = (await self._ranks.call(ReferenceActor.score, Batch.joined(batches)))[0]
+            scores: Scores = (await self._ranks.call(RankActor.score, Batch.joined(batches)))[0]
             logprobs = scores.logprob.split([len(batch.tokens) for batch in batches])
             for batch, logprob in zip(batches, logprobs, strict=True):
                 batch.tokens.reference_logprob = logprob

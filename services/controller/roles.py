@@ -72,10 +72,10 @@ async def start_roles(
         trainer = TrainerSetup(engine=policy, algorithm=job.algorithm, optimizer=job.optimizer)
         reference = engine_setup(plan, layout, job.reference, memory.reference_budget)
         starts = [_start_ranks(roles.trainer, TrainerActor.start, trainer, layout.device, job)]
-        if memory.offload != "none":  # The sampler's cache takes the memory that a new trainer begins in.
+        if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
             await starts.pop()
             await roles.trainer.call(TrainerActor.offload_optimizer)
-            if memory.offload == "all":
+            if memory.offloading == "all":
                 await roles.trainer.call(TrainerActor.offload_weights)
             await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(

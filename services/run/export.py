@@ -9,7 +9,6 @@ from pathlib import Path
 import yaml
 
 from protocol.job import Precision
-from protocol.messages import ExportRequest
 from protocol.records import EvalRecord
 from services.lora import ADAPTER_CONFIG, peft_config
 from services.plan import Plan
@@ -18,9 +17,9 @@ from services.run.folder import RunFolder
 
 
 @contextmanager
-def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[ExportRequest]:
-    with replacing_folder(folder.model) as staging, _exporting_adapter(plan, folder) as adapter:
-        yield ExportRequest(folder=staging, precision=precision, adapter_folder=adapter)
+def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[Path]:
+    with replacing_folder(folder.model) as staging:
+        yield staging
         config = json.loads((plan.model.folder / "config.json").read_bytes())
         config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
         (staging / "config.json").write_text(json.dumps(config, indent=2))
@@ -32,7 +31,7 @@ def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[E
 
 
 @contextmanager
-def _exporting_adapter(plan: Plan, folder: RunFolder) -> Iterator[Path | None]:
+def exporting_adapter(plan: Plan, folder: RunFolder) -> Iterator[Path | None]:
     if plan.lora is None:
         yield None
         return

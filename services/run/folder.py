@@ -15,8 +15,8 @@ from services.run.files import read_record, replace_text
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, has_adapter: bool = False) -> None:
+        self.path, self._has_adapter = path, has_adapter
         self.info = path / "run.json"
         self.job = path / "job.yaml"
         self.applied_job = path / ".applied.yaml"  # A copy to compare with, as people edit and run job.yaml.
@@ -34,7 +34,7 @@ class RunFolder:
     @classmethod
     def of(cls, job: JobSpec) -> Self:
         assert job.output is not None, "resolve_paths sets it"
-        return cls(Path(job.output))
+        return cls(Path(job.output), has_adapter=job.lora is not None)
 
     def check(self) -> RunInfo | None:
         """The run that is here, if any. Refuses a place that holds something else."""
@@ -51,7 +51,7 @@ class RunFolder:
             self.status,
             self.checkpoints,
             self.model,
-            self.adapter,
+            *[self.adapter] * self._has_adapter,
         )
         if taken := next((path for path in ours if path.exists()), None):
             raise BadInput(

@@ -72,6 +72,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         model_fingerprint=plan.model.fingerprint,
         data_fingerprint=plan.train.fingerprint,
         answers_fingerprint=plan.train.answers_fingerprint,
+        adapter=plan.lora and plan.lora.adapter,
         adapter_fingerprint=plan.lora and lora_fingerprint(plan.lora),
         file_sizes={},
     )
@@ -79,9 +80,19 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
 
 def pinned_revision(job: JobSpec) -> str | None:
     """The Hub commit that the run in `job.output` began from, if there is one."""
+    saved = _newest_manifest(job)
+    return saved.model.revision if saved and saved.model.name == job.model else None
+
+
+def pinned_adapter_revision(job: JobSpec) -> str | None:
+    adapter = saved.adapter if (saved := _newest_manifest(job)) else None
+    return adapter.revision if adapter and job.lora and adapter.name == job.lora.adapter else None
+
+
+def _newest_manifest(job: JobSpec) -> CheckpointManifest | None:
     folder = RunFolder.of(job)
     newest = newest_usable(folder.checkpoints) if folder.check() else None
-    return newest.manifest.model.revision if newest and newest.manifest.model.name == job.model else None
+    return newest.manifest if newest else None
 
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:

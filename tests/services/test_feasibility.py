@@ -67,3 +67,8 @@ def test_the_sampler_has_its_own_rule():
 def test_a_useless_offload_needs_no_cluster_to_be_refused(setting):
     with pytest.raises(BadInput, match=r"trainer\.offload: all"):
         demand_of(DENSE, 8, trainer={"offload": "all"}, **setting)
+
+
+def test_vllm_is_refused_for_a_family_that_it_cannot_prove():
+    with pytest.raises(BadInput, match="need vLLM, whose 'gpt2' weights cannot be proven"):
+        check(AutoConfig.for_model("gpt2", n_layer=1), "rollout", {"engine": "vllm"})

@@ -53,6 +53,19 @@ def test_lora_reaches_vllm_needs_no_reference_actor_and_exports_both_forms(tmp_p
             run_job(tiny_job(tmp_path, base, steps=6, **settings, **changed))
 
 
+def test_lora_is_its_own_reference_on_two_ranks_while_sampling_overlaps_training(tmp_path, tiny):
+    settings = {
+        "trainer": {"parallel": {"fsdp": 2}},
+        "rollout": {"max_staleness": 1},
+        "precision": "bfloat16",
+    }
+    job = tiny_job(tmp_path, tiny(), steps=5, algorithm={"kl_coef": 0.02}, lora={"rank": 4}, **settings)
+    assert run_job(job).state == "succeeded"
+    metrics = records(tmp_path / "run", "metrics")
+    assert {step["staleness"] for step in metrics} == {0, 1}
+    assert metrics[0]["kl"] < 1e-3 < metrics[-1]["kl"]
+
+
 def test_trainer_and_reference_take_their_own_layouts_of_a_model_with_experts(tmp_path, tiny):
     layouts = {"trainer": {"parallel": {"expert": 2}}, "reference": {"parallel": {"context": 2}}}
     actors = run_with_kl(tmp_path, tiny("qwen3_moe"), **layouts)

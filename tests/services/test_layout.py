@@ -38,6 +38,12 @@ def test_overlapped_sampling_gets_its_own_gpus_where_there_are_enough(job):
     assert len({(seat.bundle, seat.gpus) for seat in together.seats["trainer"]}) == 4
 
 
+def test_a_family_that_vllm_cannot_prove_samples_with_transformers(job):
+    layout = make_layout(job(), 1, family="falcon_h1")
+    assert (make_layout(job(), 1, family="phi3").sampler, layout.sampler) == ("vllm", "transformers")
+    assert "'falcon_h1' weights cannot be proven" in layout.warnings[0]
+
+
 def test_without_vllm_a_gpu_job_says_how_to_get_it(job, monkeypatch):
     monkeypatch.setattr(layout_module.importlib.util, "find_spec", lambda name: None)
     on_gpu, on_cpu = make_layout(job(), 1), make_layout(job(), 0)

@@ -65,7 +65,7 @@ def test_the_estimate_lies_just_above_the_peaks_that_the_benchmark_measured(
 )
 def test_memory_is_saved_only_as_far_as_needed(name, card_gib, settings, expected):
     memory = planned(name, card_gib, **settings)
-    assert (memory.sleep, memory.offload, memory.checkpointing) == expected
+    assert (memory.sleep, memory.offloading, memory.checkpointing) == expected
     assert max(memory.gpu_bytes.values()) <= memory.peak_bytes < card_gib * GIB
     assert memory.trainer_budget >= 4096
 
@@ -85,6 +85,15 @@ def test_each_memory_setting_shows_in_the_estimate():
     assert training_gib("8B", cpu_offload=True, **sharded) < usual - 15
     together, spread = (training_gib("235B-A22B", parallel={"fsdp": 64, "expert": n}) for n in (1, 8))
     assert spread < together - 10
+
+
+def test_experts_that_no_axis_divides_evenly_are_counted_on_the_fullest_rank():
+    def resting(ranks):
+        demand = demand_of(AutoConfig.for_model("mixtral"), 128, trainer={"parallel": {"fsdp": ranks}})
+        return EngineNeeds(demand, demand.job.trainer, "bfloat16").resting() / GIB
+
+    assert resting(16) == pytest.approx(resting(8) / 2, rel=0.02)
+    assert resting(24) == pytest.approx(resting(8), rel=0.03)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *STRANGERS])
@@ -126,7 +135,7 @@ def test_a_job_that_nothing_fits_is_told_so():
 def test_a_run_plans_for_its_own_device(tmp_path, tiny):
     plan = make_plan(tiny_job(tmp_path, tiny(), device="auto", lora={"rank": 4}))
     on_cpu = plan_memory(plan, make_layout(plan.job, 0), None)
-    assert (on_cpu.checkpointing, on_cpu.offload, on_cpu.gpu_bytes) == ("none", "none", {})
+    assert (on_cpu.checkpointing, on_cpu.offloading, on_cpu.gpu_bytes) == ("none", "none", {})
     with pytest.raises(BadInput, match=r"does not fit 3 GiB .* It would fit 2 GPUs"):
         plan_memory(plan, make_layout(plan.job, 1), 3 * GIB)
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from protocol.engines import LoraSpec
 from protocol.errors import BadInput, JobFailed
 from protocol.job_file import load_job
 from protocol.messages import ModelSource
@@ -16,7 +17,7 @@ from services.run.export import exporting
 from services.run.files import append_records, read_record, read_records, replace_text
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
-from services.run.resume import Position, find_resume, manifest_at, pinned_revision
+from services.run.resume import Position, find_resume, manifest_at, pinned_adapter_revision, pinned_revision
 from tests.services.records import metrics, sample
 
 
@@ -176,6 +177,23 @@ def test_a_resume_reads_the_hub_commit_that_the_run_began_from(plan):
     assert pinned_revision(job) is None
     run(dataclasses.replace(made, job=job, model=model), stop_after=2)
     assert (pinned_revision(job), pinned_revision(made.job)) == ("abc", None)
+
+
+def test_a_starting_adapter_is_pinned_likewise(plan, folder):
+    made = plan("lora.rank=2")
+    job = made.job.model_copy(update={"lora": LoraSpec(adapter="org/adapter")})
+    pinned = {"adapter": ModelSource(name="org/adapter", revision="abc")}
+    folder.create()
+    with journal_in(folder).checkpoint(manifest_at(Position(1, 2), made).model_copy(update=pinned), keep=1):
+        pass
+    assert (pinned_adapter_revision(job), pinned_adapter_revision(made.job)) == ("abc", None)
+
+
+def test_a_folder_called_adapter_is_in_the_way_of_lora_only(plan, folder):
+    folder.adapter.mkdir(parents=True)
+    assert RunFolder.of(plan().job).check() is None
+    with pytest.raises(BadInput, match="would overwrite its adapter"):
+        RunFolder.of(plan("lora.rank=2").job).check()
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tests.workers.test_trainer import batch_at, make_trainer
 from workers.algorithms.grpo import GrpoLoss
 from workers.engine.engine import Engine
 from workers.engine.probing import PACKED_FAMILIES
+from workers.engine.transformers_decoder import _apply_liger
 from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -104,6 +105,31 @@ def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):
     folder, batch = save_model(tmp_path, "llama", hidden_act="gelu"), random_batch()
     assert not ModelShape.of(AutoConfig.from_pretrained(folder)).on_torchtitan
     assert_matches_transformers([passes(folder, batch, LOSS, {}, ParallelSpec())], folder, batch)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "replaced"),
+    [
+        ("llama", {"hidden_act": "gelu"}, {"rope"}),
+        ("gemma2", {}, {"mlp", "rope"}),
+        ("gemma2", {"hidden_activation": "relu"}, {"rope"}),
+        ("phi3", {"partial_rotary_factor": 0.5}, {"mlp"}),
+    ],
+)
+def test_liger_replaces_only_layers_that_compute_the_same(tmp_path, family, changes, replaced):
+    model = make_model(family, **changes)
+    code = vars(inspect.getmodule(model))
+    with patch.dict(code):
+        _apply_liger(model, ModelShape.of(model.config), engine_setup(tmp_path))
+        layers = {"mlp": model.model.layers[0].mlp.forward, "rope": code["apply_rotary_pos_emb"]}
+        assert not any("liger" in kind.__module__ for kind in code.values() if isinstance(kind, type))
+    assert {name for name, layer in layers.items() if "liger" in layer.__module__} == replaced
+
+
+def test_stacked_experts_are_split_over_more_ranks_than_there_are_experts(on, tmp_path):
+    for family in ("mixtral", "gpt_oss"):
+        folder, batch = save_model(tmp_path / family, family, num_local_experts=2), random_batch()
+        assert_matches_transformers(on("fsdp=4", passes, folder, batch, LOSS, {}), folder, batch)
 
 
 def test_logits_that_the_head_cannot_reproduce_are_refused(tiny, monkeypatch):

@@ -32,6 +32,8 @@ CASES = [
     ("fsdp=2 tensor=2", "qwen3"),
     ("pipeline=2 context=2", "qwen3-tied"),
     ("fsdp=4 expert=2", "qwen3_moe"),
+    ("fsdp=4", "qwen3_moe-unrouted"),  # fewer experts than ranks
+    ("fsdp=4 expert=2", "qwen3_moe-unrouted"),
     ("context=4", "qwen3"),
     ("tensor=2 context=2", "qwen2"),
     ("pipeline=2 tensor=2", "qwen3-tied"),
@@ -170,10 +172,11 @@ def work(folder, layout):
     return done.tokens, done.flops, sum(local(tensor).numel() for tensor in engine.store.tensors())
 
 
-@pytest.mark.parametrize("layout", ["pipeline=2 context=2", "fsdp=2 tensor=2", "fsdp=4 expert=2"])
+@pytest.mark.parametrize("layout", ["pipeline=2 context=2", "fsdp=2 tensor=2", "fsdp=4", "fsdp=4 expert=2"])
 def test_work_is_counted_once_and_each_rank_holds_its_share_of_the_model(on, tiny, layout):
-    *counts, size = work(tiny("qwen3_moe"), ParallelSpec())
-    for *own_counts, own_size in on(layout, work, tiny("qwen3_moe")):
+    folder = tiny("qwen3_moe-unrouted")  # with two experts
+    *counts, size = work(folder, ParallelSpec())
+    for *own_counts, own_size in on(layout, work, folder):
         assert own_counts == counts
         assert own_size < 0.26 * size
 
@@ -198,6 +201,7 @@ def train(folder, steps, load, save, settings, layout):
         ("fsdp=2 tensor=2", "pipeline=2 context=2", "qwen3-tied"),
         ("pipeline=2", "fsdp=2 replicate=2", "qwen2"),
         ("fsdp=4 expert=2", "pipeline=2 tensor=2", "qwen3_moe"),
+        ("fsdp=4 expert=2", "fsdp=4", "qwen3_moe-unrouted"),
     ],
 )
 def test_a_checkpoint_of_one_layout_resumes_under_another(on, tiny, tmp_path, first, then, variant):

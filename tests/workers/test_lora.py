@@ -133,6 +133,38 @@ def test_layouts_agree_and_the_reference_is_the_starting_adapter_with_untrained_
     assert_close(*policies, atol=1e-3, rtol=0)
 
 
+def test_a_router_that_is_trained_in_full_takes_its_buffers_along(on, tiny, tmp_path):
+    folder = tiny("glm4_moe")
+    lora = lora_of(folder, targets=["q_proj"], train_in_full=["gate"])
+    assert_exports_match(on, "", folder, tmp_path, lora, reference.load(folder))
+    assert lora_of(folder, adapter=str(tmp_path / "adapter")).train_in_full == lora.train_in_full
+
+
+def merged_in_both_precisions(folder, lora, layout):
+    trainer = make_trainer(folder, lora=lora, parallel=layout, precision="bfloat16")
+
+    def weights(dtype):
+        tensors = (tensor for name, tensor in trainer.engine.weights(dtype) if "proj" in name)
+        return torch.cat([tensor.flatten().float().cpu() for tensor in tensors])
+
+    base = weights(torch.float32)
+    assert torch.equal(weights(torch.bfloat16), base)
+    trainer.train(TrainRequest(step=1, lr=3e-5), batch_at(1))
+    return base, weights(torch.float32), weights(torch.bfloat16)
+
+
+def test_an_update_below_bfloat16s_resolution_reaches_the_merged_weights(on, tiny):
+    folder = tiny("qwen3")
+    (base, exact, merged), other = on("fsdp=2", merged_in_both_precisions, folder, lora_of(folder))
+
+    def delivered(weights):
+        return ((weights - base) @ (exact - base) / (exact - base).square().sum()).item()
+
+    assert delivered(exact.bfloat16().float()) < 0.3
+    assert delivered(merged) == pytest.approx(1, abs=0.05)
+    assert torch.equal(merged, other[2])
+
+
 def test_only_the_adapter_has_float32_weights_and_optimizer_state(tiny):
     trainer = make_trainer(tiny("qwen3"), lora=lora_of(tiny("qwen3"), rank=2), precision="bfloat16")
     trained = sum(tensor.numel() for tensor in trainer.engine.parameters.values())

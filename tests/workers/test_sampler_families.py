@@ -8,14 +8,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MambaConfig
 
 from protocol.messages import WeightProof
-from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, save_model
+from services.feasibility import BEYOND_VLLM
+from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model
 from tests.workers.rig import Rig, gap
 from workers.model_shape import ModelShape
 from workers.sync.transfer import SyncError, WeightSender
 
 PROMPTS = [[5, 6, 7], [8], list(range(20, 45)), [9, 10, 11]]
 # vLLM's kernels for latent attention exist only at DeepSeek's own sizes.
-# It also reads two keys that published configs have, and transformers does without.
+# The other keys are as in published configs: without them, it differs from transformers.
 LATENT = {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
@@ -24,11 +25,12 @@ LATENT = {
     "head_dim": 64,
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
+    "rope_parameters": YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1},
 }
 FOR_VLLM = {
     "deepseek_v3": LATENT,
     "gpt_oss": {"intermediate_size": 128},
-    "qwen2": {"use_sliding_window": False},  # It refuses a window on only some of this family's layers.
+    "qwen2": {"use_sliding_window": False, "hidden_size": 128},  # It refuses a window on only some layers.
 }
 
 
@@ -139,7 +141,7 @@ def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
 
 @pytest.mark.full
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["falcon_h1", "gpt2"])
+@pytest.mark.parametrize("family", BEYOND_VLLM)
 def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(run, tiny, device, family):
     with (
         pytest.raises((SyncError, RuntimeError), match=r"set `rollout\.engine: transformers`"),

@@ -42,6 +42,14 @@ class RankActor(LoggingActor):
     def join_ranks(self, rendezvous: Rendezvous) -> None:
         join_process_group(rendezvous)
 
+    def score(self, batch: Batch) -> Scores | None:
+        """The reference's scores, from the first rank only."""
+        scores = self._reference_scores(batch)
+        return scores if dist.get_rank() == 0 else None
+
+    def _reference_scores(self, batch: Batch) -> Scores:
+        raise NotImplementedError
+
     def release_memory(self) -> None:
         """Hand the allocator's spare blocks to the other roles on this GPU."""
         torch.cuda.empty_cache()
@@ -51,9 +59,8 @@ class ReferenceActor(RankActor):
     def start(self, setup: EngineSetup) -> None:
         self._engine = Engine(setup, trainable=False)
 
-    def score(self, batch: Batch) -> Scores | None:
-        scores = self._engine.score(batch)
-        return scores if dist.get_rank() == 0 else None
+    def _reference_scores(self, batch: Batch) -> Scores:
+        return self._engine.score(batch)
 
 
 class TrainerActor(RankActor):
@@ -63,10 +70,9 @@ class TrainerActor(RankActor):
     def why_unpacked(self) -> str | None:
         return self._trainer.engine.why_unpacked
 
-    def score(self, batch: Batch) -> Scores | None:
+    def _reference_scores(self, batch: Batch) -> Scores:
         """Under LoRA, these ranks stand in for the reference's."""
-        scores = self._trainer.score_as_reference(batch)
-        return scores if dist.get_rank() == 0 else None
+        return self._trainer.score_as_reference(batch)
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         return self._trainer.train(request, batch)

@@ -32,6 +32,7 @@ from workers.engine.weights import Weights
 from workers.lora_tensors import trained_shapes
 from workers.model_files import model_folder
 from workers.model_shape import ModelShape
+from workers.splitting import uses_fsdp
 from workers.stored_tensors import stored_tensors
 
 
@@ -58,11 +59,11 @@ class Engine:
         config = AutoConfig.from_pretrained(folder)
         self.shape, self.stored = shape, stored = ModelShape.of(config), stored_tensors(folder, config)
         self._mesh = mesh = Mesh()
-        if setup.parallel.ranks > 1 or setup.cpu_offload:
+        if uses_fsdp(setup.parallel, cpu_offload=setup.cpu_offload):
             self._mesh = mesh = make_mesh(setup.parallel, setup.device, has_experts=bool(shape.experts))
         trained, precise = set[str](), set[str]()
         if trainable:
-            trained = set(trained_shapes(shape, setup.lora) if setup.lora else shape.tensors())
+            trained = set(trained_shapes(shape, setup.lora) if setup.lora else shape.shapes)
             precise = trained | {part.tensor for part in stored if part.keeps_float32}
         self._model = assemble(config, shape, mesh, setup, trained, precise)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
@@ -158,18 +159,14 @@ class Engine:
 
     def _work(self, row: Row) -> tuple[int, int]:
         """Tokens and arithmetic of a row's forward and backward pass."""
-        tokens = pairs = 0
+        shape, tokens, pairs = self.shape, 0, 0.0
         if self._mesh.context.rank == 0:  # The others differ only in their targets.
             tokens = len(row.ids) - row.padding
-            pairs = sum(
-                count * row.attended_pairs(window) for window, count in Counter(self.shape.windows).items()
-            )
+            layers = Counter(shape.windows)
+            pairs = sum(layers[window] * row.pairs_within(window) for window in layers) / shape.layers
         passes = 2 if self.setup.lora else 3  # Frozen weights take no gradient.
-        matrices, attention = (
-            self.shape.forward_flops(tokens, 0, len(row.targets)),
-            self.shape.forward_flops(0, pairs, 0),
-        )
-        return tokens, passes * matrices + 3 * attention
+        matrices = shape.forward_flops(tokens, 0, len(row.targets))
+        return tokens, passes * matrices + 3 * shape.forward_flops(0, pairs, 0)
 
     def _gather(self, batch: Batch, outputs: list[Output]) -> Scores:
         """From rows back to the batch's order."""

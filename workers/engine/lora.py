@@ -33,3 +33,18 @@ def first_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(seed ^ zlib.crc32(name.encode()))
     return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+
+
+def dithered_(merged: torch.Tensor, name: str) -> torch.Tensor:
+    """A float32 matrix in bfloat16, rounded without bias and the same way on every rank and in every sync.
+
+    A base lies on bfloat16's grid, so rounding to the nearest would drop most of a young adapter's update.
+    """
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    rows, columns = (
+        (torch.randint(-(2**31), 2**31, (size,), generator=generator).int() | 1).to(merged.device)
+        for size in merged.shape
+    )
+    noise = torch.outer(rows, columns).bitwise_right_shift_(16).bitwise_and_(0xFFFF)  # a hash of the place
+    merged.view(torch.int32).add_(noise).bitwise_and_(~0xFFFF)  # A bfloat16 is the upper half of a float32.
+    return merged.bfloat16()

@@ -1,7 +1,6 @@
 """A rank's place in a layout, on torchtitan's device meshes."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -54,8 +53,7 @@ def make_mesh(parallel: ParallelSpec, device: Device, *, has_experts: bool) -> M
         cp=parallel.context,
         tp=parallel.tensor,
         pp=parallel.pipeline,
-        # Tensor-parallel ranks hold whole experts: an expert's matrices are too small to split well.
-        ep=math.lcm(parallel.expert, parallel.tensor) if has_experts else 1,
+        ep=parallel.expert_ranks if has_experts else 1,
         world_size=parallel.ranks,
         spmd_backend=SPMD_BACKEND,
     )

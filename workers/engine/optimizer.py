@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.adamw import adamw
 
-from protocol.engines import ParallelSpec
 from protocol.job import OptimizerSpec
 from workers.engine.shards import distinct_shards, local
 
@@ -25,12 +24,10 @@ def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
 class Optimizer:
     """It works on plain local shards: DTensors on different meshes could not share a fused kernel."""
 
-    def __init__(
-        self, parameters: Mapping[str, torch.Tensor], spec: OptimizerSpec, parallel: ParallelSpec
-    ) -> None:
-        self._parameters, self._spec, self._ranks = parameters, spec, parallel.ranks
+    def __init__(self, parameters: Mapping[str, torch.Tensor], spec: OptimizerSpec, stages: int = 1) -> None:
+        self._parameters, self._spec, self._ranks = parameters, spec, dist.get_world_size()
         # A shard that several ranks of a stage hold must count once in the norm.
-        stage_ranks = parallel.ranks // parallel.pipeline
+        stage_ranks = self._ranks // stages
         self._shares = {name: distinct_shards(tensor) / stage_ranks for name, tensor in parameters.items()}
         # Made now, not at the first step: a checkpoint needs somewhere to load into, and memory that is
         # short should fail at once.
@@ -55,9 +52,7 @@ class Optimizer:
             if limit is not None and norm > limit:
                 torch._foreach_mul_(list(gradients.values()), limit / (norm + 1e-6))
             for decays in (True, False):
-                group = {
-                    name: gradient for name, gradient in gradients.items() if (gradient.ndim > 1) == decays
-                }
+                group = {name: g for name, g in gradients.items() if _is_matrix(name, g) == decays}
                 self._update(group, lr, self._spec.weight_decay * decays)
         for parameter in self._parameters.values():
             parameter.grad = None
@@ -102,3 +97,7 @@ class Optimizer:
             eps=self._spec.eps,
             maximize=False,
         )
+
+
+def _is_matrix(name: str, tensor: torch.Tensor) -> bool:
+    return tensor.ndim > 1 and not name.endswith("bias")  # Experts' biases are stacked.

@@ -1,6 +1,7 @@
 """Spreading a model's parameters over ranks: by tensor, by expert, then by FSDP2."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from protocol.messages import EngineSetup
 from workers.engine.decoder import Decoder
 from workers.engine.layers import StackedExperts
 from workers.engine.mesh import Mesh
+from workers.engine.shards import local
+from workers.splitting import fsdp_axis, reshards
 
 # The axis that tensor parallelism splits, by module and parameter. All else is whole on each rank.
 _BY_OUTPUT, _BY_INPUT = {"weight": 0, "bias": 0, "lora_B": 0}, {"weight": 1, "lora_A": 1}
@@ -68,15 +71,22 @@ def apply_fsdp(units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> 
     policies: dict[str, Any] = {"mp_policy": precision}
     if setup.cpu_offload:
         policies["offload_policy"] = CPUOffloadPolicy(pin_memory=setup.device == "cuda")
-    reshards = mesh.pipeline.size == 1 if setup.reshard_after_forward is None else setup.reshard_after_forward
+    frees = reshards(setup.parallel, setup.reshard_after_forward)
     for unit in units:
+        ranks = mesh.expert_fsdp if isinstance(unit, StackedExperts) else mesh.fsdp
+        assert ranks is not None
         fully_shard(
             unit,
-            mesh=mesh.expert_fsdp if isinstance(unit, StackedExperts) else mesh.fsdp,
-            reshard_after_forward=reshards and unit is not units[-1],  # The head's backward pass comes next.
+            mesh=ranks,
+            shard_placement_fn=partial(_fsdp_placement, ranks.shape[-1]),
+            reshard_after_forward=frees and unit is not units[-1],  # The head's backward pass comes next.
             **policies,
         ).set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
     disable_fsdp_gradient_division(units[-1])
+
+
+def _fsdp_placement(ranks: int, parameter: torch.nn.Parameter) -> Shard:
+    return Shard(fsdp_axis(local(parameter).shape, ranks))
 
 
 def _of_gradient(placement: Placement) -> Placement:

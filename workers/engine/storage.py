@@ -39,9 +39,12 @@ def load_stored(
 def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
     if part.expert is None:
         shard.copy_(file.get_slice(part.name)[where] if where else file.get_tensor(part.name))
-    elif where[0].start <= part.expert < where[0].stop:  # Stacked experts are only split between experts.
-        rows = slice(part.first_row, part.first_row + part.shape[0])
-        shard[part.expert - where[0].start, rows].copy_(file.get_tensor(part.name))
+        return
+    experts, rows, _ = where
+    first, last = max(rows.start, part.first_row), min(rows.stop, part.first_row + part.shape[0])
+    if experts.start <= part.expert < experts.stop and first < last:
+        values = file.get_slice(part.name)[first - part.first_row : last - part.first_row]
+        shard[part.expert - experts.start, first - rows.start : last - rows.start].copy_(values)
 
 
 def save_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:

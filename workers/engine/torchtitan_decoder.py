@@ -23,7 +23,7 @@ from workers.engine.mesh import Mesh
 from workers.engine.rotary import Rotary, Rotations
 from workers.engine.row_split import RowSplit
 from workers.model_shape import ModelShape
-from workers.stages import stage_layers
+from workers.splitting import stage_layers
 
 _HUGGING_FACE_NAMES = {
     "tok_embeddings": "embed_tokens",
@@ -109,7 +109,7 @@ def _block_config(config: Any, shape: ModelShape, layer: int) -> Qwen3Transforme
     """With the sizes, biases and norms that transformers gives this layer."""
 
     def size(name: str) -> tuple[int, ...]:
-        return shape.tensors().get(f"{shape.blocks[layer]}.{name}", ())
+        return shape.shapes.get(f"{shape.blocks[layer]}.{name}", ())
 
     def linear(name: str) -> Linear.Config:
         outputs, inputs = size(f"{name}.weight")

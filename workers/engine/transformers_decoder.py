@@ -91,10 +91,17 @@ def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     unwanted = ["cross_entropy", "fused_linear_cross_entropy"]
-    if setup.checkpointing == "selective":  # It overwrites the projections, which are then rotated again.
+    config = model.config
+    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
+    is_partial = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) != 1
+    # Its rotation turns whole heads, in place: selective checkpointing would rotate them again.
+    if is_partial or setup.checkpointing == "selective":
         unwanted.append("rope")
-    if shape.experts:  # Its experts spend minutes tuning themselves, and sum in no fixed order.
+    # It takes a family's usual activation for granted. Its experts tune for minutes, and sum in any order.
+    if activation not in ("silu", "swish") or shape.experts:
         unwanted.append("swiglu")
+    if activation != "gelu_pytorch_tanh":
+        unwanted.append("geglu")
     family = vars(sys.modules[type(model).__module__])
     classes = {name: value for name, value in family.items() if isinstance(value, type)}
     _apply_liger_kernel_to_instance(model, **dict.fromkeys(unwanted, False))

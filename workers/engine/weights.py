@@ -10,13 +10,13 @@ import torch.distributed as dist
 from protocol.messages import EngineSetup, LoraSetup
 from workers.engine import shards, storage
 from workers.engine.decoder import Decoder
-from workers.engine.lora import first_factor
+from workers.engine.lora import dithered_, first_factor
 from workers.engine.master_weights import MasterWeights
 from workers.engine.mesh import Mesh
 from workers.lora_tensors import FACTORS, peft_names, trained_shapes
 from workers.model_files import ADAPTER_WEIGHTS, model_folder
 from workers.model_shape import ModelShape
-from workers.stages import stage_layers
+from workers.splitting import stage_layers
 from workers.stored_tensors import Stored
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
@@ -34,7 +34,7 @@ class Weights:
     ) -> None:
         self._shape, self._stored, self._mesh, self._lora = shape, stored, mesh, setup.lora
         self._device = torch.device(setup.device)
-        self._shapes = shape.tensors() | (trained_shapes(shape, setup.lora) if setup.lora else {})
+        self._shapes = shape.shapes | (trained_shapes(shape, setup.lora) if setup.lora else {})
         named = (*decoder.named_parameters(), *decoder.named_buffers())
         working = {decoder.hugging_face_name(path): tensor for path, tensor in named}
         self._working = {name: working[name] for name in self._shapes if name in working}
@@ -107,7 +107,9 @@ class Weights:
         if owner != pipeline.rank:
             tensor = torch.empty(self._shapes[name], dtype=dtype, device=self._device)
         elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._best:
-            tensor = self._with_update(module, self._lora).to(dtype)
+            tensor = self._with_update(module, self._lora)
+            is_on_grid = self._best[name].dtype == dtype == torch.bfloat16
+            tensor = dithered_(tensor, name) if is_on_grid else tensor.to(dtype)
         else:
             is_cast = self._working[name].dtype == dtype
             tensor = shards.whole((self._working if is_cast else self._best)[name], self._device, dtype)

@@ -17,7 +17,7 @@ class Sampler(Protocol):
 
     async def join_sync(self, join: JoinSync) -> None: ...
 
-    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
+    async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         """Load the next sync, forget all that older weights computed, and read checksums from the model.
 
         Requests in flight go on under the new weights.

@@ -67,7 +67,7 @@ class TransformersSampler:
             lambda: WeightReceiver(join.link, self.model.device, join.first_receiver, names)
         )
 
-    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
+    async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         def receive() -> list[ShardChecksum]:
             state = self.model.state_dict()
             views = {stored.name: stored.of(state[stored.tensor]) for stored in self._stored}

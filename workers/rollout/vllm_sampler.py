@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+from transformers import AutoConfig
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
@@ -31,8 +32,10 @@ PREFILL_TOKENS = 8192
 
 
 def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+    folder = model_folder(setup.model, with_weights=False)
     common = {
-        "model": str(model_folder(setup.model, with_weights=False)),
+        "model": str(folder),
+        "hf_overrides": _as_in_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False)),
         "dtype": setup.precision,
         "load_format": "dummy",  # Even version 0 comes from the trainer, so the disk's weights never serve.
         "skip_tokenizer_init": True,
@@ -56,6 +59,12 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "compilation_config": dict(GPU_GRAPHS),
         "moe_backend": "triton",  # The others reorder the experts' weights, which defeats the proof.
     }
+
+
+def _as_in_transformers(config: Any) -> dict[str, Any]:
+    if config.model_type == "cohere2" and config.sliding_window:
+        return {"sliding_window": config.sliding_window - 1}  # vLLM widens this family's window by one.
+    return {}
 
 
 def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:
@@ -106,7 +115,7 @@ class VllmSampler:
         if refusal := next(filter(None, refusals), None):
             raise SyncError(refusal + self.advice)
 
-    async def receive_weights(self, version: int, wake_cache: bool) -> list[ShardChecksum]:
+    async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         await self._wake({"weights", "kv_cache"} if wake_cache else {"weights"})
         self._version, self._paused = version, self._in_flight > 0
         if self._paused:

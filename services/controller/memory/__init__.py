@@ -20,7 +20,7 @@ def plan_memory(plan: Plan, layout: Layout, card_bytes: int | None) -> MemoryPla
 
 def plan_cluster(demand: Demand, gpus: float, card_bytes: int) -> tuple[Layout, MemoryPlan]:
     """For a cluster that is only asked about. It is taken to have vLLM."""
-    layout = make_layout(demand.job, gpus, assume_vllm=True)
+    layout = make_layout(demand.job, gpus, family=demand.shape.family, assume_vllm=True)
     return layout, _fit(demand, layout, card_bytes)
 
 

@@ -34,6 +34,7 @@ class Census:
     rest: Counts
     trained: int
     feed_forward: int  # the widest that a token meets in one block, over all of its experts
+    expert_rows: int  # what divides the second axis of all stacked experts
     largest_tensor: int
     largest_piece: int  # in a bucket, where each expert travels alone
     largest_adapted: int
@@ -63,6 +64,7 @@ class Census:
             rest=parts["rest"],
             trained=sum(sizes[name] for name in trained),
             feed_forward=max(dense, max(met.values(), default=0) // (3 * shape.hidden)),
+            expert_rows=math.gcd(*(dims[1] for name, dims in shape.shapes.items() if shape.is_expert(name))),
             largest_tensor=max(sizes.values()),
             largest_piece=max(
                 size // shape.experts if shape.is_expert(name) else size for name, size in sizes.items()

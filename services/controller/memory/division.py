@@ -7,7 +7,7 @@ If the trainer's rows are too short, it recomputes whole blocks.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from protocol.engines import Checkpointing, EngineSpec, Offload
 from protocol.errors import BadInput
@@ -37,13 +37,18 @@ class MemoryPlan:
     cache_bytes: int
     max_sequences: int
     max_length: int
-    checkpointing: Checkpointing
     sleep: bool = False
-    offload: Offload = "none"
+    _: KW_ONLY
+    offloading: Offload = "none"
+    checkpointing: Checkpointing = "none"
     # Estimates, on GPUs only. Roles that take turns do not peak together.
     gpu_bytes: dict[Role, int] = field(default_factory=dict)  # each role's peak, with its CUDA context
     peak_bytes: int = 0  # on the fullest GPU
     trainer_tensor_bytes: int = 0  # what a step's `peak_memory_gib` measures
+
+    @property
+    def offload(self) -> bool:
+        return self.offloading != "none"
 
     def describe(self) -> str:
         moved = {"optimizer": "the optimizer is offloaded", "all": "weights and optimizer are offloaded"}
@@ -51,7 +56,7 @@ class MemoryPlan:
             f"{self.trainer_budget:,} tokens per micro-batch, {self.cache_bytes / GIB:.2f} GiB of cache",
             f"{self.checkpointing} activation checkpointing" * (self.checkpointing != "none"),
             "the sampler sleeps during training" * self.sleep,
-            moved.get(self.offload),
+            moved.get(self.offloading),
         ]
         return "; ".join(filter(None, parts))
 
@@ -165,7 +170,7 @@ class _Card:
             max_length=self._demand.max_length,
             checkpointing=checkpointing,
             sleep=sleep,
-            offload=offload,
+            offloading=offload,
             gpu_bytes={role: int(size) for role, size in roles.items() if size},
             peak_bytes=int(peak),
             trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cached_property
 from typing import NamedTuple
 
 from protocol.engines import Checkpointing, EngineSpec, Offload, TrainerSpec
@@ -9,7 +10,7 @@ from protocol.job import Precision
 from services.controller.layout import compiles
 from services.controller.memory.demand import GIB, Counts, Demand
 from workers.engine.head import CHUNK_BYTES
-from workers.stages import stage_layers
+from workers.splitting import fsdp_axis, reshards, stage_layers, uses_fsdp
 
 _WORKSPACES = 0.5 * GIB  # cuBLAS's, the batch, and the allocator's rounding
 _PROBE_TOKENS = 32
@@ -43,9 +44,9 @@ class EngineNeeds:
         self._demand, self._spec, self._parallel = demand, spec, spec.parallel
         self._value = value_bytes(precision)
         self._trains = isinstance(spec, TrainerSpec)
-        self._has_fsdp = spec.parallel.ranks > 1 or spec.cpu_offload
-        reshards = spec.reshard_after_forward if isinstance(spec, TrainerSpec) else None
-        self._reshards = spec.parallel.pipeline == 1 if reshards is None else reshards
+        self._has_fsdp = uses_fsdp(spec.parallel, cpu_offload=spec.cpu_offload)
+        wanted = spec.reshard_after_forward if isinstance(spec, TrainerSpec) else None
+        self._reshards = reshards(spec.parallel, wanted)
         runs = stage_layers(demand.shape.layers, spec.parallel.pipeline)
         self._stages = [self._stage(layers, index) for index, layers in enumerate(runs)]
 
@@ -68,7 +69,7 @@ class EngineNeeds:
         """A sync gathers one tensor at a time, and ends with a short probe. It needs the weights in place."""
         census = self._demand.census
         whole = self._has_fsdp * (4 + self._value) * census.largest_tensor
-        merged = (8 + self._value) * census.largest_adapted
+        merged = (12 + self._value) * census.largest_adapted
         moved: Offload = "optimizer" if offload == "all" else offload
         return max(self.resting(moved) + max(whole, merged), self.scoring(_PROBE_TOKENS, moved))
 
@@ -156,11 +157,22 @@ class EngineNeeds:
             head=self._share(census.head) if is_last else None,
         )
 
+    @cached_property
+    def _expert_padding(self) -> float:
+        """Where FSDP cannot cut the experts evenly, it pads them to the fullest rank's share."""
+        parallel, demand = self._parallel, self._demand
+        experts = demand.shape.experts // parallel.expert_ranks
+        ranks = parallel.shards * parallel.context * parallel.tensor // parallel.expert_ranks
+        if not experts or not ranks or fsdp_axis((experts, demand.census.expert_rows, 1), ranks):
+            return 1.0
+        return math.ceil(experts / ranks) * ranks / experts
+
     def _share(self, counts: Counts) -> _Share:
         parallel = self._parallel
-        ways = {"whole": 1, "tensor": parallel.tensor, "expert": math.lcm(parallel.expert, parallel.tensor)}
+        ways = {"whole": 1, "tensor": parallel.tensor, "expert": parallel.expert_ranks}
         trained = frozen = gathered = gathered_trained = 0.0
-        for kind, count in counts.items():
+        for kind, exact in counts.items():
+            count = exact * (self._expert_padding if kind.split == "expert" else 1)
             stored = count / (
                 parallel.shards * parallel.context * (1 if kind.split == "whole" else parallel.tensor)
             )

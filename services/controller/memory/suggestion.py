@@ -120,7 +120,8 @@ class _Search:
         try:
             job = _changed(self._job, changes)
             check_layouts(job, self._demand.shape)
-            layout = make_layout(job, self._layout.cluster_gpus, assume_vllm=self._layout.sampler == "vllm")
+            gpus, has_vllm = self._layout.cluster_gpus, self._layout.sampler == "vllm"
+            layout = make_layout(job, gpus, family=self._demand.shape.family, assume_vllm=has_vllm)
             divide_card(replace(self._demand, job=job), layout, self._card_bytes)
         except (BadInput, ValidationError):
             return None
