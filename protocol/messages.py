@@ -201,11 +201,14 @@ class ShardChecksum(Message):
 SHARD_CHECKSUMS = TypeAdapter(list[ShardChecksum])  # vLLM's RPC carries them as JSON.
 
 
-class Checksum(NamedTuple):
-    """Of one whole tensor."""
+class WideChecksum(NamedTuple):
+    """Of a tensor that is wider than the link's precision, which a sampler may keep or round."""
 
     exact: int
-    rounded: int  # of a copy in bfloat16 where the link's precision allows one, else the same
+    rounded: int
+
+
+Checksum = int | WideChecksum  # of one whole tensor
 
 
 class WeightProof(Message):

@@ -183,7 +183,7 @@ def test_a_starting_adapter_is_pinned_likewise(plan, folder):
     made = plan("lora.rank=2")
     job = made.job.model_copy(update={"lora": LoraSpec(adapter="org/adapter")})
     pinned = {"adapter": ModelSource(name="org/adapter", revision="abc")}
-    folder.create()
+    run(made, stop_after=1)
     with journal_in(folder).checkpoint(manifest_at(Position(1, 2), made).model_copy(update=pinned), keep=1):
         pass
     assert (pinned_adapter_revision(job), pinned_adapter_revision(made.job)) == ("abc", None)

@@ -95,7 +95,7 @@ class Rig:
         return (await asyncio.gather(*calls))[0]
 
     async def sync(self):
-        return await self.replica.prove(await self.receive())
+        return self.replica.prove(await self.receive())
 
     async def sample(self, prompts, seeds=(1, 2), tokens=6, temperature=1.0):
         groups = [GroupRequest(key=key, prompt_ids=ids, seeds=list(seeds)) for key, ids in enumerate(prompts)]

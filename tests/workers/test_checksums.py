@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.messages import Checksum, WeightProof
+from protocol.messages import WeightProof
 from workers.sync.checksum_kernel import keyed_sums
 from workers.sync.checksums import mismatches, shard_checksums, whole_checksums
 from workers.sync.proof import check_proof
@@ -92,7 +92,7 @@ def test_every_copy_of_a_replicated_tensor_must_agree():
 
 
 def test_a_tensor_that_either_side_lacks_is_named():
-    assert mismatches({"a": Checksum(1, 1)}, shard_checksums([("b", matrix(), (0, 0))])) == ["a", "b"]
+    assert mismatches({"a": 1}, shard_checksums([("b", matrix(), (0, 0))])) == ["a", "b"]
 
 
 @pytest.mark.parametrize("probe", [[-1.0, -2.1], [-1.0, float("nan")]])

@@ -138,7 +138,8 @@ def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig,
     run(rig.train())
     proof = run(rig.receive(wake_cache))
     assert not engine or run(engine.is_sleeping()) != wake_cache
-    run(rig.replica.prove(proof))
+    run(rig.replica.wake_cache())
+    rig.replica.prove(proof)
     (batch,) = run(rig.sample([LONG_PROMPT]))
     assert gap(batch, rig.policy).max() < tolerance
     assert batch.tokens.policy_version.unique().tolist() == [rig.version]

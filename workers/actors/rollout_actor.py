@@ -23,7 +23,8 @@ class RolloutActor(LoggingActor):
         await self._replica.receive_weights(update.version, update.wake_cache)
 
     async def prove(self, expected: WeightProof) -> ProofResult:
-        return await self._replica.prove(expected)
+        await self._replica.wake_cache()
+        return self._replica.prove(expected)
 
     async def sleep(self) -> None:
         await self._replica.sleep()

@@ -52,6 +52,7 @@ class Output(NamedTuple):
 class Engine:
     def __init__(self, setup: EngineSetup, *, trainable: bool) -> None:
         self.setup, self.device = setup, torch.device(setup.device)
+        self.dtype: torch.dtype = getattr(torch, setup.precision)
         if setup.deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             torch.use_deterministic_algorithms(True)
@@ -68,7 +69,7 @@ class Engine:
         self._model = assemble(config, shape, mesh, setup, trained, precise)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
         self._adapters = [module for module in self._model.modules() if isinstance(module, AdaptedLinear)]
-        self._pipeline = Pipeline(mesh, shape.hidden, getattr(torch, setup.precision), self.device)
+        self._pipeline = Pipeline(mesh, shape.hidden, self.dtype, self.device)
         self.store = Weights(self._model, shape, stored, mesh, setup, precise)
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
 

@@ -25,7 +25,7 @@ class Replica:
         self.sampler = sampler
         self._proven = asyncio.Event()
         self._shards: list[ShardChecksum] = []
-        self._probe: list[float] | None = None
+        self._probe: list[float] = []
         self._has_served = False
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -40,17 +40,21 @@ class Replica:
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> None:
         self._proven.clear()
-        self._probe = None
+        self._probe = []
         with self._advising():
             self._shards = await self.sampler.receive_weights(version, wake_cache)
-            if wake_cache:  # while the trainer runs its own probe
-                self._probe = await self.sampler.probe(self._link.probe_ids)
+        if wake_cache:  # The probe then runs beside the trainer's.
+            await self.wake_cache()
 
-    async def prove(self, expected: WeightProof) -> ProofResult:
-        with self._advising():
-            if self._probe is None:
+    async def wake_cache(self) -> None:
+        """And run the probe. It must precede the proof, where `receive_weights` has not done it."""
+        if not self._probe:
+            with self._advising():
                 await self.sampler.wake_cache()
                 self._probe = await self.sampler.probe(self._link.probe_ids)
+
+    def prove(self, expected: WeightProof) -> ProofResult:
+        with self._advising():
             result = check_proof(expected, self._shards, self._probe, self._link.precision)
         self._has_served = True
         self._proven.set()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from protocol.messages import Checksum, ShardChecksum
+from protocol.messages import Checksum, ShardChecksum, WideChecksum
 
 Shard = tuple[str, torch.Tensor, tuple[int, int]]  # name, values, offset in the whole tensor
 _INTEGERS = {2: torch.int16, 4: torch.int32}
@@ -44,12 +44,12 @@ def checksums(shards: Sequence[Shard]) -> list[int]:
 
 
 def whole_checksums(tensors: Mapping[str, torch.Tensor], precision: torch.dtype) -> dict[str, Checksum]:
-    """A sampler may round a tensor that is wider than its `precision`, so such a one is summed both ways."""
     wider = {name: tensor.to(precision) for name, tensor in tensors.items() if tensor.dtype != precision}
     sums = checksums([(name, tensor, (0, 0)) for name, tensor in (*tensors.items(), *wider.items())])
     rounded = dict(zip(wider, sums[len(tensors) :], strict=True))
     return {
-        name: Checksum(exact, rounded.get(name, exact)) for name, exact in zip(tensors, sums, strict=False)
+        name: WideChecksum(exact, rounded[name]) if name in rounded else exact
+        for name, exact in zip(tensors, sums, strict=False)
     }
 
 
@@ -74,7 +74,9 @@ def mismatches(expected: Mapping[str, Checksum], shards: Iterable[ShardChecksum]
         if name not in expected or not values or any(len(same_shard) > 1 for same_shard in values):
             return False
         whole = expected[name]
-        return sum(map(sum, values)) % 2**64 == (whole.rounded if name in rounded else whole.exact)
+        if isinstance(whole, WideChecksum):
+            whole = whole.rounded if name in rounded else whole.exact
+        return sum(map(sum, values)) % 2**64 == whole
 
     return [name for name in {**expected, **copies} if not matches(name)]
 
