@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -11,9 +12,10 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from protocol.messages import SHARD_CHECKSUMS, JoinSync
+from workers.model_shape import TORCHTITAN_FAMILIES
 from workers.rollout.vllm_shards import LiveModel, head_of
 from workers.sync.checksums import shard_checksums
-from workers.sync.transfer import SyncError, WeightReceiver
+from workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all
 
 # On a CPU, vLLM repacks linear weights and empties the parameters, which could then be neither loaded nor
 # read back. It imports this module before it builds the model.
@@ -29,6 +31,7 @@ class WeightLoader:
     rank: int
     model_runner: Any
     model_config: Any
+    parallel_config: Any
 
     def exit_with_process(self, pid: int) -> None:
         """A worker that outlived its killed actor would keep the GPU's memory."""
@@ -51,6 +54,7 @@ class WeightLoader:
         ]
         tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
         self._live_model = LiveModel(model, join.link.tensors, tied)
+        self._has_loaded = False
         try:
             self._weight_receiver = WeightReceiver(
                 join.link, self.device, join.first_receiver + self.rank, self._live_model.names
@@ -61,21 +65,36 @@ class WeightLoader:
 
     @torch.no_grad()
     def receive_weights(self) -> str:
-        model = self.model_runner.get_model()
         for experts in self._packed_experts:
             _unpack(experts)
+        load = self._copier() if self._can_copy() else self._load
         for tensors in self._weight_receiver.receive():
-            model.load_weights(
-                [
-                    (name, tensor.clone() if name.endswith(_OVERWRITTEN) else tensor)
-                    for name, tensor in tensors
-                ]
-            )
+            load(tensors)
+        self._has_loaded = True
         self.renew_derived_weights()
         checksums = shard_checksums(self._live_model.shards())
         for experts in self._packed_experts:  # This replaces what was just read, so no older copy survives.
             experts.quant_method.moe_kernel.fused_experts.process_weights_after_loading(experts)
         return SHARD_CHECKSUMS.dump_json(checksums).decode()
+
+    def _load(self, tensors: list[NamedTensor]) -> None:
+        self.model_runner.get_model().load_weights(
+            [(name, tensor.clone() if name.endswith(_OVERWRITTEN) else tensor) for name, tensor in tensors]
+        )
+
+    def _can_copy(self) -> bool:
+        """vLLM's loader spends longer in Python than a small model's weights take to copy.
+
+        It does nothing but copy for these families, and the first sync's proof has shown where to.
+        """
+        is_plain = self.model_config.hf_config.model_type in TORCHTITAN_FAMILIES
+        return self._has_loaded and is_plain and self.parallel_config.tensor_parallel_size == 1
+
+    def _copier(self) -> Callable[[list[NamedTensor]], None]:
+        places = {name: place for name, place, _ in self._live_model.shards()}
+        return lambda tensors: copy_all(
+            [places[name] for name, _ in tensors], [tensor for _, tensor in tensors]
+        )
 
     def renew_derived_weights(self) -> None:
         for attention in self._latent_attention:  # in place, where CUDA graphs expect them

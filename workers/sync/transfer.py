@@ -1,5 +1,6 @@
 """The two ends of a weight sync. Neither holds more than three buckets' worth beside its model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -37,7 +38,7 @@ class WeightSender:
         for index, (bucket, slots) in enumerate(zip(buckets, self.plan.slots, strict=True)):
             tensors = {slot.name: _take(weights, slot) for slot in slots}
             if bucket is not None:
-                _copy(self.plan.views(index, bucket), list(tensors.values()))
+                copy_all(self.plan.views(index, bucket), list(tensors.values()))
             sums |= whole_checksums(tensors, self.plan.dtype)
             del tensors  # before the next are gathered
         if surplus := next(weights, None):
@@ -53,13 +54,13 @@ def _take(weights: Iterator[NamedTensor], slot: Slot) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One launch per dtype. Mixed lists would take one per tensor."""
-    for dtype in {source.dtype for source in sources}:
-        torch._foreach_copy_(
-            [target for target in targets if target.dtype == dtype],
-            [source for source in sources if source.dtype == dtype],
-        )
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """One launch per pair of dtypes. Mixed lists would take one per tensor."""
+    alike = defaultdict(list)
+    for target, source in zip(targets, sources, strict=True):
+        alike[target.dtype, source.dtype].append((target, source))
+    for pairs in alike.values():
+        torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 class WeightReceiver:
