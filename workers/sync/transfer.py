@@ -1,7 +1,7 @@
 """The two ends of a weight sync. Neither holds more than three buckets' worth beside its model."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import torch
 
@@ -56,11 +56,10 @@ def _take(weights: Iterator[NamedTensor], slot: Slot) -> torch.Tensor:
 @torch.no_grad()
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One launch per pair of dtypes. Mixed lists would take one per tensor."""
-    alike = defaultdict(list)
-    for target, source in zip(targets, sources, strict=True):
-        alike[target.dtype, source.dtype].append((target, source))
-    for pairs in alike.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+    kinds = [(target.dtype, source.dtype) for target, source in zip(targets, sources, strict=True)]
+    for kind in set(kinds):
+        is_alike = [each == kind for each in kinds]
+        torch._foreach_copy_(list(compress(targets, is_alike)), list(compress(sources, is_alike)))
 
 
 class WeightReceiver:
