@@ -78,7 +78,7 @@ def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[s
     return {theirs: getattr(lora, ours) for ours, theirs in _PEFT_KEYS.items()} | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name if base.revision else Path(base.name).name,
+        "base_model_name_or_path": base.name,
         "revision": base.revision,
         "target_modules": _shortest_names(lora.targets, shape),
         "modules_to_save": saved or None,
@@ -100,7 +100,8 @@ def _targets(names: list[str] | None, in_full: list[str], shape: ModelShape) -> 
             if _matching([name], [_module(shape.embedding), _module(shape.head)]):
                 hint = "name it in lora.train_in_full"
             elif shape.experts:
-                hint = f"routed experts and their routers take no adapter; {hint}"
+                adaptable = ", ".join(sorted({_last(linear) for linear in linears}))
+                hint = f"routed experts and their routers take no adapter, so choose from {adaptable}"
             raise BadInput(f"lora.targets: '{name}' matches no linear layer in the model's blocks; {hint}")
     targets = _matching(names or (), linears)
     _refuse_overlap(targets, in_full)
@@ -167,7 +168,10 @@ def _check_tensors(tensors: dict[str, torch.Tensor], lora: LoraSetup, shape: Mod
         tensors.get(PEFT_PREFIX + name, torch.empty(0)) for name in (shape.embedding, shape.head)
     )
     if shape.tied and not torch.equal(embedding, head):
-        raise BadInput("unties the model's embedding and head, which Paceline keeps as one")
+        raise BadInput(
+            "unties the model's embedding and head, which Paceline keeps as one; "
+            "merge it with PEFT, and name the result as 'model'"
+        )
     for key in {**names, **tensors}:
         found = tuple(tensors[key].shape) if key in tensors else "absent"
         expected = shapes[names[key]] if key in names else "absent"
@@ -193,7 +197,8 @@ def _adaptable(shape: ModelShape) -> list[str]:
 def _shortest_names(targets: list[str], shape: ModelShape) -> list[str]:
     """`q_proj` where that means just these layers, as people and other tools expect."""
     short = sorted({_last(target) for target in targets})
-    return short if _matching(short, shape.linears) == targets else targets
+    # PEFT would take the short names to mean routed experts too.
+    return short if not shape.experts and _matching(short, shape.linears) == targets else targets
 
 
 def _untied(modules: Iterable[str], shape: ModelShape) -> list[str]:

@@ -44,14 +44,20 @@ class Plan:
         return ids[: max(2, min(self.train.longest + self.job.rollout.max_new_tokens - 1, 32))]
 
 
-def make_plan(job: JobSpec, revision: str | None = None, adapter_revision: str | None = None) -> Plan:
-    """The cheap checks come first."""
+def make_plan(
+    job: JobSpec,
+    revision: str | None = None,
+    adapter_revision: str | None = None,
+    *,
+    with_weights: bool = True,
+) -> Plan:
+    """The cheap checks come first. A plan without weights can be described, but not run."""
     scorer = Scorer(job.reward)
     train_rows = list(read_rows(job.data.train))
     held_out_rows = list(islice(read_rows(job.data.eval), job.eval.prompts))
     warnings = _check_rewards(scorer, train_rows + held_out_rows)
 
-    model = open_pretrained(ModelSource(name=job.model, revision=revision))
+    model = open_pretrained(ModelSource(name=job.model, revision=revision), with_weights=with_weights)
     check_layouts(job, model.shape)
     lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
     limit = _prompt_limit(job, model.shape.context)

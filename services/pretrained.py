@@ -28,14 +28,16 @@ class Pretrained:
     shape: ModelShape
     tokenizer: Any
     stop_ids: list[int]
-    fingerprint: str  # of the first rows of every tensor
+    fingerprint: str  # of the first rows of every tensor; empty if the weights were not read
 
 
-def open_pretrained(source: ModelSource) -> Pretrained:
+def open_pretrained(source: ModelSource, *, with_weights: bool = True) -> Pretrained:
     # The settings come first: an unsupported model should not cost its download.
     name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
     config, shape, tokenizer, stop_ids = _read_settings(name, folder)
     source = pinned(source, folder)
+    if not with_weights:
+        return Pretrained(source, folder, shape, tokenizer, stop_ids, "")
     folder = fetch("model", source, "config.json", with_weights=True)
     try:
         stored = stored_tensors(folder, config)

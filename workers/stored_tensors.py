@@ -73,7 +73,7 @@ def first_rows(files: list[Path], names: set[str], count: int) -> dict[str, byte
     """Of those of `names` that the files hold, as float32."""
     rows = {}
     for path in files:
-        with safe_open(path, "pt") as file:
+        with _opened(path) as file:
             for name in names.intersection(file.keys()):
                 tensor = file.get_slice(name)
                 start = tensor[: min(count, tensor.get_shape()[0])] if tensor.get_shape() else torch.empty(0)
@@ -81,10 +81,17 @@ def first_rows(files: list[Path], names: set[str], count: int) -> dict[str, byte
     return rows
 
 
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except RuntimeError:  # A file larger than the host's memory cannot be mapped.
+        return safe_open(path, "pt", backend="pread")
+
+
 def _headers(folder: Path) -> Iterator[tuple[str, tuple[Shape, str, Path]]]:
     try:
         for path in weight_files(folder):
-            with safe_open(path, "pt") as file:
+            with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     tensor = file.get_slice(name)
                     yield name, (tuple(tensor.get_shape()), tensor.get_dtype(), path)

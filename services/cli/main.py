@@ -59,10 +59,11 @@ def check(
     """Validate a job, its data, reward and model, and print the plan with each role's GPU memory.
 
     With --gpus or --gpu-gib it plans for that cluster, not this machine, and refuses a job that does not fit.
+    It then needs no weights.
     """
     if gpu_gib is not None and not 0 < gpu_gib <= 10**6:
         raise BadInput(f"--gpu-gib must be above 0 and at most 1,000,000, not {gpu_gib:g}")
-    plan = _plan(load_job(job, overrides or ()))
+    plan = _plan(load_job(job, overrides or ()), with_weights=not (gpus or gpu_gib))
     from services.cli.summary import plan_summary
 
     Console().print(plan_summary(plan, gpus, gpu_gib))
@@ -80,11 +81,11 @@ def serve(
     serve_api(host, port, state.absolute())
 
 
-def _plan(job: JobSpec) -> "Plan":
+def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
     from services.plan import make_plan
     from services.run.resume import pinned_adapter_revision, pinned_revision
 
-    return make_plan(job, pinned_revision(job), pinned_adapter_revision(job))
+    return make_plan(job, pinned_revision(job), pinned_adapter_revision(job), with_weights=with_weights)
 
 
 def _run(job: JobSpec) -> None:

@@ -8,6 +8,7 @@ from protocol.errors import BadInput
 from services.cli.text import plain
 from services.controller.layout import Layout, make_layout
 from services.controller.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
+from services.controller.memory.division import host_bytes
 from services.plan import Plan
 from services.run.folder import RunFolder
 from services.run.resume import find_resume
@@ -50,7 +51,8 @@ def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Li
         raise BadInput("--gpus and --gpu-gib have no effect on a job with device: cpu")
     card_bytes = int((gpu_gib or H100_GIB) * GIB)
     layout, memory = plan_cluster(Demand.of(plan), gpus or math.inf, card_bytes)
-    return _lines("on the cluster", plan, layout, memory, card_bytes), layout.warnings
+    unread = [("weights", "not read; check without --gpus and --gpu-gib to verify them")]
+    return _lines("on the cluster", plan, layout, memory, card_bytes) + unread, layout.warnings
 
 
 def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
@@ -82,4 +84,7 @@ def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, card_byte
     for role, size in memory.gpu_bytes.items():
         lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
     fullest = f"{memory.peak_bytes / GIB:.1f} of {card_bytes / GIB:.1f} GiB at its peak, by estimate"
-    return [*lines, ("fullest GPU", fullest)]
+    lines.append(("fullest GPU", fullest))
+    if host := host_bytes(Demand.of(plan), layout, memory):
+        lines.append(("host memory", f"{host / GIB:,.1f} GiB of offloaded state, over all nodes"))
+    return lines

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from protocol.job import Precision
+from protocol.messages import ModelSource
 from protocol.records import EvalRecord
 from services.lora import ADAPTER_CONFIG, peft_config
 from services.plan import Plan
@@ -48,9 +49,7 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
     if source.revision:
         header["base_model"] = source.name
     facts = {
-        "Base model": f"{source.name} at {source.revision[:12]}"
-        if source.revision
-        else Path(source.name).name,
+        "Base model": _public_name(source),
         "Algorithm": job.algorithm.name,
         "Its settings": ", ".join(f"{key} {value}" for key, value in job.algorithm if key != "name"),
         "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
@@ -59,8 +58,12 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
-    if plan.lora:
-        facts["LoRA"] = f"rank {plan.lora.rank} on {len(plan.lora.targets)} layers, merged in"
+    if lora := plan.lora:
+        facts["LoRA"] = f"rank {lora.rank} on {len(lora.targets)} linear modules, merged in"
+        if lora.train_in_full:
+            facts["Trained in full"] = ", ".join(lora.train_in_full)
+        if lora.adapter:
+            facts["Starting adapter"] = _public_name(lora.adapter)
     for record in evaluations[:1] + evaluations[1:][-1:]:
         if record.reward_mean is not None:
             facts[f"Held-out reward at step {record.step}"] = (
@@ -68,3 +71,7 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
             )
     lines = "".join(f"- {name}: {value}\n" for name, value in facts.items())
     return f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"
+
+
+def _public_name(source: ModelSource) -> str:
+    return f"{source.name} at {source.revision[:12]}" if source.revision else Path(source.name).name

@@ -105,8 +105,9 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         return Resume()
     saved = newest.manifest
     differences = {
-        "another model": saved.model_fingerprint != plan.model.fingerprint,
-        "other 'lora' settings": saved.adapter_fingerprint != (plan.lora and lora_fingerprint(plan.lora)),
+        "another model": plan.model.fingerprint not in (saved.model_fingerprint, ""),
+        "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
+        != (plan.lora and lora_fingerprint(plan.lora)),
         "other prompts in data.train": saved.data_fingerprint != plan.train.fingerprint,
         f"seed: {saved.seed}": saved.seed != plan.job.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,

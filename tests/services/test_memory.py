@@ -1,6 +1,7 @@
 """Memory plans for models and cards that a test machine does not have."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -158,6 +159,16 @@ def test_check_prints_each_role_s_memory_on_a_cluster(check):
     for role in ("trainer", "reference", "rollout"):
         assert re.search(rf"{role} memory \d+\.\d GiB per GPU", printed)
     assert "of 40.0 GiB" in printed
+
+
+def test_a_cluster_s_plan_needs_no_weights_and_counts_offloaded_state(check, tiny, tmp_path):
+    bare = shutil.copytree(tiny(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    qwen3("4B").save_pretrained(bare)
+    printed = check("--gpus", "2", f"model={bare}", "trainer.parallel.fsdp=2", "trainer.offload=optimizer")
+    assert "weights not read" in printed
+    assert "host memory 30.0 GiB" in printed  # two float32 moments for each of 4.02 billion parameters
+    with pytest.raises(BadInput, match="no readable safetensors weights"):
+        check(f"model={bare}")
 
 
 def test_not_fitting_this_machine_is_only_a_warning(check):

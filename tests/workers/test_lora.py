@@ -113,6 +113,7 @@ def assert_exports_match(on, layout, folder, target, lora, start_model):
     return policy
 
 
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
     "family", [*TORCHTITAN_FAMILIES, *FAMILIES, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"]
 )

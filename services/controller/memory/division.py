@@ -94,8 +94,18 @@ def divide_card(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
     raise DoesNotFit(
         f"the job does not fit {card_bytes / GIB:.3g} GiB of free GPU memory, of which "
         f"{max(0, usable(card_bytes)) / GIB:.1f} are usable: with {least.trainer_budget:,} tokens per "
-        f"micro-batch its fullest GPU needs {least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles})"
+        f"micro-batch and trainer.parallel at {job.trainer.parallel.describe()}, its fullest GPU needs "
+        f"{least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles})"
     )
+
+
+def host_bytes(demand: Demand, layout: Layout, memory: MemoryPlan) -> int:
+    """Of all offloaded state together. LoRA's base, like a reference, is one frozen copy of the model."""
+    job, frozen = demand.job, value_bytes(layout.precision) * demand.shape.parameters
+    per_trained = 16 if job.trainer.cpu_offload else {"none": 0, "optimizer": 8, "all": 12}[memory.offloading]
+    trainer = per_trained * demand.census.trained + bool(job.lora and per_trained > 8) * frozen
+    reference = job.reference.cpu_offload * frozen
+    return job.trainer.parallel.replicate * trainer + job.reference.parallel.replicate * reference
 
 
 def _checkpointings(demand: Demand, layout: Layout) -> list[Checkpointing]:

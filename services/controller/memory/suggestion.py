@@ -13,8 +13,8 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from services.controller.layout import Layout, count_gpus, make_layout
 from services.controller.memory.demand import GIB, Demand
-from services.controller.memory.division import divide_card, usable
-from services.controller.memory.engine_needs import EngineNeeds, value_bytes
+from services.controller.memory.division import divide_card, host_bytes, usable
+from services.controller.memory.engine_needs import EngineNeeds
 from services.controller.memory.sampler_needs import SamplerNeeds
 from services.feasibility import check_layouts
 
@@ -35,6 +35,7 @@ class Suggestion(NamedTuple):
     job: JobSpec
     gpus: int
     changes: Changes
+    host_bytes: int
 
     @property
     def overrides(self) -> str:
@@ -53,7 +54,7 @@ def advice(demand: Demand, layout: Layout, card_bytes: int) -> str:
     if not best or best.gpus > layout.cluster_gpus:
         slow = suggest(demand, layout, card_bytes, cpu_offload=True)
         if slow and slow.gpus <= layout.cluster_gpus:
-            host = f"{_host_bytes(demand, layout) / GIB:,.0f} GiB of host memory"
+            host = f"{slow.host_bytes / GIB:,.0f} GiB of host memory"
             options.append(f"{count_gpus(slow.gpus)} and {host}, more slowly, with `{slow.overrides}`")
     if not options:
         return (
@@ -122,10 +123,11 @@ class _Search:
             check_layouts(job, self._demand.shape)
             gpus, has_vllm = self._layout.cluster_gpus, self._layout.sampler == "vllm"
             layout = make_layout(job, gpus, family=self._demand.shape.family, assume_vllm=has_vllm)
-            divide_card(replace(self._demand, job=job), layout, self._card_bytes)
+            demand = replace(self._demand, job=job)
+            memory = divide_card(demand, layout, self._card_bytes)
         except (BadInput, ValidationError):
             return None
-        return Suggestion(job, layout.gpus, changes)
+        return Suggestion(job, layout.gpus, changes, host_bytes(demand, layout, memory))
 
     def _parallels(self, ranks: int) -> Iterator[ParallelSpec]:
         """FSDP alone comes first, but experts are spread where they can be: gathering them all costs most."""
@@ -156,14 +158,6 @@ class _Search:
         demand = replace(self._demand, job=self._job.model_copy(update={"rollout": rollout}))
         needs = SamplerNeeds(demand, self._layout.precision)
         return needs.awake + needs.least_cache < usable(self._card_bytes)
-
-
-def _host_bytes(demand: Demand, layout: Layout) -> int:
-    """Under `cpu_offload`. LoRA's base, like a reference, is one frozen copy of the model."""
-    has_frozen_copy = bool(demand.job.lora or demand.job.needs_reference)
-    return (
-        16 * demand.census.trained + has_frozen_copy * value_bytes(layout.precision) * demand.shape.parameters
-    )
 
 
 def _setting(job: JobSpec, key: str) -> Any:
