@@ -14,7 +14,7 @@ from services.controller.experience import Group, training_batch
 from services.controller.memory import GPU_BUDGET
 from services.controller.reports import sample_records
 from services.data.order import draws
-from workers.engine.attention_kernels import tiles
+from workers.engine.attention_ops import tiles
 from workers.engine.packing import Packer
 
 JOB = JobSpec(model="unused", data={"train": "unused"}, reward="exact")

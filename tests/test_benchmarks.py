@@ -7,6 +7,13 @@ import sys
 import pytest
 
 
+def test_every_benchmark_imports(pytestconfig):
+    names = [f"benchmarks.{path.stem}" for path in (pytestconfig.rootpath / "benchmarks").glob("[a-z]*.py")]
+    command = [sys.executable, "-c", f"import {', '.join(names)}"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "last_row"), [("overhead", "| All |"), ("step", "| Ratio per token |")])
 def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
