@@ -75,7 +75,7 @@ async def start_roles(
         if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
             await starts.pop()
             await roles.trainer.call(TrainerActor.offload_optimizer)
-            if memory.offloading == "all":
+            if memory.offload_weights:
                 await roles.trainer.call(TrainerActor.offload_weights)
             await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(

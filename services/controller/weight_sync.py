@@ -38,7 +38,7 @@ class WeightSync:
                 for replica, join in enumerate(joins)
             ),
         )
-        if self._memory.offloading == "all":  # The first sync brings the trainer's weights back.
+        if self._memory.offload_weights:  # The first sync brings the trainer's weights back.
             await self.make_room_to_train()
 
     async def make_room_to_train(self) -> None:
@@ -48,7 +48,7 @@ class WeightSync:
 
     async def publish(self, version: int) -> float:
         """Returns once every replica has proven `version` and serves it, with the widest probe gap."""
-        moves_weights = self._memory.offloading == "all"
+        moves_weights = self._memory.offload_weights
         if self._memory.offload:
             await self._trainer.call(TrainerActor.offload_optimizer)
         if self._memory.sleep:

@@ -16,7 +16,7 @@ def paceline(tmp_path):
     (tmp_path / "train.jsonl").write_text(json.dumps({"prompt": "[/b]\x1b[2J 1+1=", "answer": 2}))
     (tmp_path / "job.yaml").write_text("model: ./gpt\ndata: {train: train.jsonl}\nreward: numeric\n")
     (tmp_path / "gpt").mkdir()
-    (tmp_path / "gpt" / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "gpt" / "config.json").write_text('{"model_type": "gpt9"}')
     (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "COLUMNS": "200"}
     environment.pop("FORCE_COLOR", None)
@@ -35,7 +35,7 @@ def paceline(tmp_path):
         (["job.yaml", "stepz=3"], "job.yaml: unknown key 'stepz'; did you mean 'steps'?"),
         (["job.yaml", "[/b]\x1b[2J=3"], r"unknown key '[/b]\x1b[2J'"),
         (["job.yaml", "data.train=absent.jsonl"], "absent.jsonl does not exist"),
-        (["job.yaml"], "is of type 'gpt2'; Paceline trains llama and qwen3"),
+        (["job.yaml"], "is of type 'gpt9', which transformers does not have"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2_before_ray(paceline, tmp_path, arguments, message):

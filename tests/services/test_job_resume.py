@@ -28,7 +28,9 @@ def runs(tmp_path_factory, tiny):
 
     def taking_turns_if_resumed(plan, *arguments):
         memory = plan_memory(plan, *arguments)
-        return replace(memory, sleep=True, offload="all") if plan.job == resumed else memory
+        return (
+            replace(memory, sleep=True, offload=True, offload_weights=True) if plan.job == resumed else memory
+        )
 
     # Two jobs that start at once must not collide.
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:

@@ -7,7 +7,7 @@ If the trainer's rows are too short, it recomputes whole blocks.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 
 from protocol.engines import Checkpointing, EngineSpec, Offload
 from protocol.errors import BadInput
@@ -38,8 +38,8 @@ class MemoryPlan:
     max_sequences: int
     max_length: int
     sleep: bool = False
-    _: KW_ONLY
-    offloading: Offload = "none"
+    offload: bool = False  # the optimizer's moments
+    offload_weights: bool = False  # too
     checkpointing: Checkpointing = "none"
     # Estimates, on GPUs only. Roles that take turns do not peak together.
     gpu_bytes: dict[Role, int] = field(default_factory=dict)  # each role's peak, with its CUDA context
@@ -47,8 +47,8 @@ class MemoryPlan:
     trainer_tensor_bytes: int = 0  # what a step's `peak_memory_gib` measures
 
     @property
-    def offload(self) -> bool:
-        return self.offloading != "none"
+    def offloading(self) -> Offload:
+        return "all" if self.offload_weights else "optimizer" if self.offload else "none"
 
     def describe(self) -> str:
         moved = {"optimizer": "the optimizer is offloaded", "all": "weights and optimizer are offloaded"}
@@ -180,7 +180,8 @@ class _Card:
             max_length=self._demand.max_length,
             checkpointing=checkpointing,
             sleep=sleep,
-            offloading=offload,
+            offload=offload != "none",
+            offload_weights=offload == "all",
             gpu_bytes={role: int(size) for role, size in roles.items() if size},
             peak_bytes=int(peak),
             trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),
