@@ -51,4 +51,6 @@ $(BIN)/uv:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) $(PRODUCT) --group dev --group peers $(TEST_VLLM)
+	@# verl pins other versions of everything and ships a package called `tests`, so it lies apart.
+	$(INSTALL) --no-deps --target .venv/verl verl==0.9.1
 	@touch $@

@@ -4,7 +4,7 @@ Shapes: G groups, P prompt tokens, S samples, T completion tokens.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ class Tokens(TensorClass):
     advantage: torch.Tensor | None = None
     old_logprob: torch.Tensor | None = None  # before the step's first update; unset if there is only one
     loss_weight: torch.Tensor | None = None  # the token's share of the update's loss
+    old_value: torch.Tensor | None = None  # the critic's, before the step's first update
+    value_target: torch.Tensor | None = None
+    is_desirable: torch.Tensor | None = None  # the label of the token's row
 
 
 def filled(field: torch.Tensor | None) -> torch.Tensor:
@@ -45,6 +48,27 @@ class Scores(TensorClass):
 
     logprob: torch.Tensor
     entropy: torch.Tensor
+    value: torch.Tensor | None = None  # A scalar head gives only this: of all that precedes the token.
+    divergence: torch.Tensor | None = None  # from a teacher
+
+
+class Lesson(TensorClass):
+    """[M] What a teacher makes of the M tokens in the loss mask: its states, or else its top k."""
+
+    hidden: torch.Tensor | None = None  # [M, D] before its head
+    top_ids: torch.Tensor | None = None  # [M, k]
+    top_logprobs: torch.Tensor | None = None  # [M, k + 1]; the last is of all other tokens together
+
+    @classmethod
+    def joined(cls, lessons: list[Any]) -> Any:
+        return torch.cat(lessons)
+
+
+class TeacherHead(NamedTuple):
+    weight: torch.Tensor  # [V, D]
+    bias: torch.Tensor | None
+    logit_scale: float
+    soft_cap: float | None
 
 
 class Batch(TensorClass):
@@ -54,6 +78,7 @@ class Batch(TensorClass):
     completion_lengths: torch.Tensor  # [S]
     truncated: torch.Tensor  # [S]
     tokens: Tokens
+    lesson: Lesson | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -77,6 +102,12 @@ class Batch(TensorClass):
         )
 
     @classmethod
+    def of_given(cls, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Self:
+        """A group that no sampler made."""
+        given = [Completion(list(ids), [0.0] * len(ids), [0] * len(ids), False) for ids in completions]
+        return cls.of_group(prompt, given)
+
+    @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         return cls(
             prompt_ids=torch.cat([batch.prompt_ids for batch in batches]),
@@ -85,6 +116,7 @@ class Batch(TensorClass):
             completion_lengths=torch.cat([batch.completion_lengths for batch in batches]),
             truncated=torch.cat([batch.truncated for batch in batches]),
             tokens=torch.cat([batch.tokens for batch in batches]),
+            lesson=None if batches[0].lesson is None else Lesson.joined([batch.lesson for batch in batches]),
         )
 
     def per_token(self, per_sample: torch.Tensor) -> torch.Tensor:
@@ -94,6 +126,39 @@ class Batch(TensorClass):
     def group_of_samples(self) -> torch.Tensor:
         """[S]"""
         return torch.repeat_interleave(self.group_sizes)
+
+    def sample_of_tokens(self) -> torch.Tensor:
+        """[T]"""
+        return torch.repeat_interleave(self.completion_lengths)
+
+    def per_sample(self, per_token: torch.Tensor) -> torch.Tensor:
+        """[T] -> [S], summed"""
+        totals = per_token.new_zeros(len(self.completion_lengths))
+        return totals.index_add_(0, self.sample_of_tokens(), per_token)
+
+    def to_be_judged(self) -> Self:
+        """With one more token to each sample, whose value under a scalar head is the whole sample's."""
+        ends = self.completion_lengths.cumsum(0).numpy()
+        ids = torch.from_numpy(np.insert(self.tokens.ids.numpy(), ends, 0))
+        is_added = torch.from_numpy(np.insert(np.zeros(len(self.tokens), bool), ends, True))
+        zeros = torch.zeros(len(ids))
+        tokens = Tokens(
+            ids=ids,
+            loss_mask=is_added,
+            sampler_logprob=zeros,
+            policy_version=zeros.int(),
+            batch_size=ids.shape,
+        )
+        return self.replace(tokens=tokens, completion_lengths=self.completion_lengths + 1)
+
+    def within(self, vocabulary: int) -> Self:
+        """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""
+        return self.replace(tokens=self.tokens.replace(ids=self.tokens.ids.clamp(max=vocabulary - 1)))
+
+    @property
+    def longest(self) -> int:
+        """Of a sample with its prompt."""
+        return int((self.prompt_lengths[self.group_of_samples()] + self.completion_lengths).max())
 
     def completion_ids(self) -> list[list[int]]:
         return [ids.tolist() for ids in self.tokens.ids.split(self.completion_lengths.tolist())]

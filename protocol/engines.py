@@ -1,10 +1,11 @@
-"""The `trainer`, `reference` and `lora` sections of a job."""
+"""The `trainer`, `reference`, `critic`, `reward_model` and `lora` sections of a job."""
 
 import math
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from protocol.optimizer import CriticOptimizerSpec
 from protocol.spec import Spec, Text, as_list
 
 MAX_RANKS = 4096
@@ -78,15 +79,25 @@ class EngineSpec(Spec):
     """Keep parameters, gradients and optimizer state on the host. Each block visits the GPU as it runs."""
 
 
-class TrainerSpec(EngineSpec):
+class LearnerSpec(EngineSpec):
     activation_checkpointing: Literal["auto", Checkpointing] = "auto"
     """What the backward pass computes again: `selective` keeps matrix products and attention, `full` only
     each block's input. `auto` takes `selective` for compiled blocks, and `full` where memory needs it."""
-    offload: Literal["auto", Offload] = "auto"
-    """What waits on the host while a sampler on the same GPU works. `auto` takes the least that fits."""
     reshard_after_forward: bool | None = None
     """Whether FSDP frees a block's gathered weights until the backward pass. Unset, it does, except in a
     pipeline."""
+
+    @model_validator(mode="after")
+    def _check_resharding(self) -> Self:
+        is_sharded = self.parallel.shards * self.parallel.context > 1 or self.cpu_offload
+        if self.reshard_after_forward is not None and not is_sharded:
+            raise ValueError("reshard_after_forward has no effect until parallel.fsdp is above 1")
+        return self
+
+
+class TrainerSpec(LearnerSpec):
+    offload: Literal["auto", Offload] = "auto"
+    """What waits on the host while a sampler on the same GPU works. `auto` takes the least that fits."""
     profile_step: int | None = Field(None, ge=1)
     """Write a profiler trace of this step's update to `traces/` in the run folder."""
 
@@ -94,9 +105,6 @@ class TrainerSpec(EngineSpec):
     def _check(self) -> Self:
         if self.cpu_offload and self.offload not in ("auto", "none"):
             raise ValueError(f"offload: {self.offload} has nothing to move while cpu_offload is on")
-        is_sharded = self.parallel.shards * self.parallel.context > 1 or self.cpu_offload
-        if self.reshard_after_forward is not None and not is_sharded:
-            raise ValueError("reshard_after_forward has no effect until parallel.fsdp is above 1")
         return self
 
 
@@ -115,3 +123,10 @@ class LoraSpec(Spec):
     """Modules whose own weights are trained, named likewise."""
     adapter: Text | None = None
     """A PEFT adapter to start from: a folder or a Hub id. Unset keys then take its values."""
+
+
+class CriticSpec(LearnerSpec):
+    model: Text | None = None
+    """A language model or a reward model to start from, with the policy's tokenizer. Unset, `model`."""
+    optimizer: CriticOptimizerSpec = CriticOptimizerSpec()
+    lora: LoraSpec | None = None

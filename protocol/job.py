@@ -2,16 +2,19 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
-from protocol.algorithms import AlgorithmSpec, GrpoSpec
-from protocol.engines import EngineSpec, LoraSpec, TrainerSpec
+from protocol.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
+from protocol.algorithms.online import PolicyGradientSpec
+from protocol.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
 from protocol.engines import ParallelSpec as ParallelSpec
+from protocol.optimizer import OptimizerSpec as OptimizerSpec
 from protocol.spec import Spec, Text, as_list
 
 BUILTIN_DATA = "builtin:"
-Beta = Annotated[float, Field(ge=0, lt=1)]
 Device = Literal["cpu", "cuda"]
+EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
 SamplerName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
@@ -29,13 +32,15 @@ class DataSpec(Spec):
     """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt. Unset, it is what the model's context leaves beside `rollout.max_new_tokens`."""
+    max_tokens: int | None = Field(None, ge=2)
+    """For offline algorithms, the longest prompt and completion together. Unset, the model's context."""
     overlong: Literal["refuse", "drop"] = "refuse"
-    """What to do with a longer prompt. Dropped rows are counted. No prompt is ever cut."""
+    """What to do with a longer row. Dropped rows are counted. No row is ever cut."""
 
 
 class RewardSpec(Spec):
     name: Text
-    """A built-in reward, or `file.py:function`."""
+    """A built-in reward, `file.py:function`, or a reward model's folder or Hub id, which has a slash."""
     weight: float = 1.0
     """Its share of the summed reward."""
 
@@ -44,34 +49,10 @@ class RewardSpec(Spec):
     def _from_name(cls, given: Any) -> Any:
         return {"name": given} if isinstance(given, str) else given
 
-
-class OptimizerSpec(Spec):
-    lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """Decay rates of the first and second moments."""
-    eps: float = Field(1e-8, gt=0)
-    """Added to the root of the second moment."""
-    weight_decay: float = Field(0.0, ge=0)
-    """Decoupled weight decay, on matrices only."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
-    """Gradients are scaled down to this norm. `null` turns clipping off."""
-    warmup_steps: int = Field(0, ge=0)
-    """Steps over which the rate rises linearly to `lr`."""
-    warmup_ratio: float = Field(0.0, ge=0, le=1)
-    """The same, as a share of `steps`, rounded up."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
-    min_lr_ratio: float = Field(0.0, ge=0, le=1)
-    """The floor that the rate falls to, as a share of `lr`."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.warmup_steps and self.warmup_ratio:
-            raise ValueError("give warmup_steps or warmup_ratio, not both")
-        if self.min_lr_ratio and self.schedule == "constant":
-            raise ValueError("min_lr_ratio needs a linear or cosine schedule")
-        return self
+    @property
+    def is_model(self) -> bool:
+        _, slash, last = self.name.rpartition("/")
+        return bool(slash) and ":" not in last and not last.endswith(".py")
 
 
 class RolloutSpec(Spec):
@@ -146,9 +127,12 @@ class JobSpec(Spec):
     model: Text
     """A Hugging Face Hub id or a folder, with safetensors weights."""
     data: DataSpec
-    reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(min_length=1, max_length=64)
-    """`numeric`, `exact`, `file.py:function`, or a list of `{name, weight}`."""
     algorithm: AlgorithmSpec = GrpoSpec()
+    reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(
+        default_factory=list, max_length=64, validate_default=True
+    )
+    """`numeric`, `exact`, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
+    require it."""
     steps: int | None = Field(None, ge=1, le=10**9)
     """Steps to train. Unset, enough for one pass over the rows."""
     prompts_per_step: int = Field(8, ge=1, le=10**6)
@@ -157,6 +141,8 @@ class JobSpec(Spec):
     rollout: RolloutSpec = RolloutSpec()
     trainer: TrainerSpec = TrainerSpec()
     reference: EngineSpec = EngineSpec()
+    critic: CriticSpec = CriticSpec()
+    reward_model: EngineSpec = EngineSpec()
     lora: LoraSpec | None = None
     device: Literal["auto", Device] = "auto"
     """`auto` takes GPUs where the cluster has any."""
@@ -178,26 +164,108 @@ class JobSpec(Spec):
 
     @property
     def needs_reference(self) -> bool:
-        return self.algorithm.kl_coef > 0
+        return self.algorithm.needs_reference
+
+    @property
+    def is_own_reference(self) -> bool:
+        """Under LoRA, the trainer's ranks serve as the reference, unless that is a teacher."""
+        return self.needs_reference and self.lora is not None and not self.teacher
 
     @property
     def reference_ranks(self) -> int:
-        """Under LoRA, the trainer's ranks serve as the reference."""
-        return self.reference.parallel.ranks if self.needs_reference and not self.lora else 0
+        return self.reference.parallel.ranks if self.needs_reference and not self.is_own_reference else 0
+
+    @property
+    def has_critic(self) -> bool:
+        return isinstance(self.algorithm, PpoSpec)
+
+    @property
+    def teacher(self) -> str | None:
+        return self.algorithm.teacher if isinstance(self.algorithm, DistillSpec) else None
+
+    @property
+    def model_reward(self) -> RewardSpec | None:
+        return next((part for part in self.reward if part.is_model), None)
+
+    @property
+    def function_rewards(self) -> list[RewardSpec]:
+        return [part for part in self.reward if not part.is_model]
+
+    def engines(self) -> dict[EngineRole, EngineSpec]:
+        """Of the roles that get an engine of their own."""
+        wanted: list[tuple[EngineRole, EngineSpec, object]] = [
+            ("trainer", self.trainer, True),
+            ("reference", self.reference, self.reference_ranks),
+            ("critic", self.critic, self.has_critic),
+            ("reward_model", self.reward_model, self.model_reward),
+        ]
+        return {role: spec for role, spec, runs in wanted if runs}
+
+    @field_validator("reward")
+    @classmethod
+    def _require_reward(cls, reward: list[RewardSpec], info: ValidationInfo) -> list[RewardSpec]:
+        if not reward and isinstance(info.data.get("algorithm"), PolicyGradientSpec):
+            raise PydanticKnownError("missing")
+        if sum(part.is_model for part in reward) > 1:
+            raise ValueError("a job takes one reward model at most")
+        return reward
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.algorithm.minibatches > self.prompts_per_step:
+        self._refuse_idle_sections()
+        self._check_algorithm()
+        self._check_rollout()
+        return self
+
+    def _refuse_idle_sections(self) -> None:
+        name, runs = self.algorithm.name, self.engines()
+        no_reference = f"{name} needs no reference"
+        if self.is_own_reference:
+            no_reference = "under LoRA the trainer's own ranks are the reference"
+        elif isinstance(self.algorithm, PolicyGradientSpec):
+            no_reference = "no reference runs while algorithm.kl_coef is 0"
+        is_offline, no_sampler = not self.algorithm.is_online, f"{name} on a dataset samples nothing"
+        idle = [
+            ("eval", self.eval != EvalSpec() and not self.data.eval, "data.eval names no held-out rows"),
+            ("reference", self.reference != EngineSpec() and "reference" not in runs, no_reference),
+            ("critic", self.critic != CriticSpec() and "critic" not in runs, "only ppo has a critic"),
+            (
+                "reward_model",
+                self.reward_model != EngineSpec() and "reward_model" not in runs,
+                "'reward' names no reward model; this section only lays one out",
+            ),
+            ("reward", is_offline and self.reward, no_sampler),
+            ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
+            ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
+            ("trainer.offload", is_offline and self.trainer.offload in ("optimizer", "all"), no_sampler),
+            (
+                "data.max_tokens",
+                not is_offline and self.data.max_tokens,
+                "the limits of an online job are data.max_prompt_tokens and rollout.max_new_tokens",
+            ),
+        ]
+        for key, is_idle, reason in idle:
+            if is_idle:
+                raise ValueError(f"'{key}' is set, but {reason}")
+
+    def _check_algorithm(self) -> None:
+        algorithm = self.algorithm
+        algorithm.check_effects(has_stale_tokens=self.rollout.max_staleness > 0)
+        if algorithm.passes[1] > self.prompts_per_step:
             raise ValueError("algorithm.minibatches cannot exceed prompts_per_step")
+        if isinstance(algorithm, KtoSpec) and self.prompts_per_step == 1:
+            raise ValueError(
+                "kto needs prompts_per_step above 1: its baseline swaps completions between rows"
+            )
+        ramp = algorithm.overlong_tokens if isinstance(algorithm, PolicyGradientSpec) else None
+        if ramp and ramp > self.rollout.max_new_tokens:
+            raise ValueError("algorithm.overlong_tokens cannot exceed rollout.max_new_tokens")
+
+    def _check_rollout(self) -> None:
         if self.deterministic and (self.rollout.engine == "vllm" or self.rollout.max_staleness):
             raise ValueError("deterministic needs the transformers sampler and rollout.max_staleness: 0")
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
             raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the sampler")
-        algorithm, usual = self.algorithm, GrpoSpec()
-        if algorithm.clip != usual.clip and algorithm.epochs * algorithm.minibatches == 1:
-            raise ValueError("algorithm.clip has no effect until algorithm.epochs or minibatches is above 1")
-        if algorithm.importance_cap != usual.importance_cap and not self.rollout.max_staleness:
-            raise ValueError("algorithm.importance_cap has no effect while rollout.max_staleness is 0")
         unusable = {
             "ipc": self.placement == "separate",
             "nccl": self.device == "cpu",
@@ -206,16 +274,9 @@ class JobSpec(Spec):
         if unusable.get(transport := self.sync.transport):
             roles = "separate roles" if transport == "ipc" else f"roles on {self.device}"
             raise ValueError(f"sync.transport: {transport} cannot link {roles}")
-        if self.eval != EvalSpec() and not self.data.eval:
-            raise ValueError("'eval' is set, but data.eval names no held-out rows")
-        if self.reference != EngineSpec() and not self.needs_reference:
-            raise ValueError("'reference' is set, but no reference runs while algorithm.kl_coef is 0")
-        if self.reference != EngineSpec() and self.lora:
-            raise ValueError("'reference' is set, but under LoRA the trainer's own ranks are the reference")
         if (offload := self.trainer.offload) in ("optimizer", "all") and self.rollout.max_staleness:
             raise ValueError(
                 f"trainer.offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
             )
-        if offload == "all" and self.lora and self.needs_reference:
+        if offload == "all" and self.is_own_reference:
             raise ValueError("trainer.offload: all would remove the weights that serve as LoRA's reference")
-        return self

@@ -3,15 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from protocol.engines import LoraSpec
 from protocol.errors import BadInput
-from protocol.job import BUILTIN_DATA, JobSpec
+from protocol.job import BUILTIN_DATA, JobSpec, RewardSpec
 from protocol.text_files import open_text
 
 MAX_CHARACTERS = 2**18
@@ -59,26 +61,36 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
     def sources(names: list[str]) -> list[str]:
         return [name if name.startswith(BUILTIN_DATA) else absolute(name) for name in names]
 
-    def reward(name: str) -> str:
+    def function(name: str) -> str:
         file, colon, function = name.rpartition(":")
         return f"{absolute(file)}:{function}" if colon else name
 
     def folder_or_hub_id(name: str) -> str:
         is_path = name.startswith((".", "/", "~")) or os.path.exists(absolute(name))  # noqa: PTH110
-        return absolute(name) if is_path else name
+        is_hub_id = not is_path and name.count("/") <= 1
+        return name if is_hub_id else absolute(name)
 
-    lora = job.lora
-    if lora and lora.adapter:
-        lora = lora.model_copy(update={"adapter": folder_or_hub_id(lora.adapter)})
-    data = {"train": sources(job.data.train), "eval": sources(job.data.eval)}
-    return job.model_copy(
-        update={
-            "model": folder_or_hub_id(job.model),
-            "lora": lora,
-            "data": job.data.model_copy(update=data),
-            "reward": [part.model_copy(update={"name": reward(part.name)}) for part in job.reward],
-            "output": absolute(job.output or f"runs/{job.name}"),
-        }
+    def changed(section: Any, **ways: Callable[[Any], Any]) -> Any:
+        values = {key: getattr(section, key, None) for key in ways}
+        return section.model_copy(
+            update={key: ways[key](value) for key, value in values.items() if value is not None}
+        )
+
+    def lora(section: LoraSpec) -> LoraSpec:
+        return changed(section, adapter=folder_or_hub_id)
+
+    def rewards(parts: list[RewardSpec]) -> list[RewardSpec]:
+        return [changed(part, name=folder_or_hub_id if part.is_model else function) for part in parts]
+
+    return changed(
+        job.model_copy(update={"output": job.output or f"runs/{job.name}"}),
+        model=folder_or_hub_id,
+        data=partial(changed, train=sources, eval=sources),
+        algorithm=partial(changed, teacher=folder_or_hub_id, loss=function, advantage=function),
+        reward=rewards,
+        critic=partial(changed, model=folder_or_hub_id, lora=lora),
+        lora=lora,
+        output=absolute,
     )
 
 
@@ -188,6 +200,8 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     for name in sections:
         if settings.get(name) is None:
             settings[name] = {}
+        if name == "algorithm" and isinstance(settings[name], str):
+            settings[name] = {"name": settings[name]}
         settings = settings[name]
         if not isinstance(settings, dict):
             raise BadInput(f"override '{override}': '{name}' has no keys of its own")

@@ -56,12 +56,21 @@ class LoraSetup(Message):
         return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
+class Teaching(Message):
+    """What a teacher and its student agree on."""
+
+    vocabulary: int  # the logits that teacher and student both have
+    temperature: float
+    top_k: int | None = None
+
+
 class EngineSetup(Message):
     model: ModelSource
     parallel: ParallelSpec = ParallelSpec()
     device: Device
     precision: Precision
     token_budget: int
+    stretches_budget: bool = False  # for a longer sample, as another tokenizer may make
     temperature: float = 1.0
     share_prompts: bool = True
     compile: bool = False
@@ -70,6 +79,8 @@ class EngineSetup(Message):
     cpu_offload: bool = False
     reshard_after_forward: bool | None = None
     lora: LoraSetup | None = None
+    scalar_head: bool = False
+    teaching: Teaching | None = None
     seed: int = 0
     deterministic: bool = False
 
@@ -78,6 +89,7 @@ class TrainerSetup(Message):
     engine: EngineSetup
     algorithm: AlgorithmSpec
     optimizer: OptimizerSpec
+    max_new_tokens: int = 1  # the constant of `aggregation: constant`
 
 
 class SamplerSetup(Message):
@@ -152,6 +164,18 @@ class TrainResult(Message):
     seconds: float
     mfu: float | None
     peak_memory_gib: float
+
+
+class Tally(NamedTuple):
+    """A mean that can be joined with others."""
+
+    total: float
+    weight: float
+
+
+class EvalResult(Message):
+    loss: Tally
+    loss_metrics: dict[str, Tally]
 
 
 # Weight sync

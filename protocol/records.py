@@ -52,17 +52,23 @@ class StepMetrics(Record):
     skipped: str | None
     """Why an update was skipped: `no_tokens` or `non_finite_gradient`."""
     reward_mean: float | None
-    """Over scored samples."""
+    """Over scored samples, before any penalty."""
     reward_std: float | None
     """Over scored samples."""
     rewards: dict[str, float | None]
     """The mean of each reward by name, before weighting."""
     eval_reward: float | None
     """Mean reward of greedy completions of held-out prompts, on steps that evaluate."""
+    eval_loss: float | None = None
+    """The loss on held-out rows, for offline algorithms and distillation."""
+    eval_accuracy: float | None = None
+    """`accuracy` on held-out rows."""
     unscored: int
     """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
-    no_signal_share: float
-    """Share of groups whose advantages are all 0."""
+    no_signal_share: float | None
+    """Share of sampled groups whose rewards are all equal. Without a group baseline, a step is one group."""
+    refills: int | None = None
+    """Rounds of sampling beyond the step's first."""
     truncated_share: float
     """Share of samples that reached `rollout.max_new_tokens`."""
     completion_length: float
@@ -70,17 +76,40 @@ class StepMetrics(Record):
     entropy: float | None = None
     """Mean over trained tokens, in nats."""
     kl: float | None = None
-    """Mean k3 estimate against the reference."""
+    """Mean estimate against the reference, by `kl_estimator`. For KTO, its baseline."""
     clip_fraction: float | None = None
     """Share of trained tokens whose ratio was clipped."""
     logprob_gap: float | None = None
     """Mean absolute difference between the sampler's and the trainer's log-probs of trained tokens."""
-    probe_gap: float
+    value_loss: float | None = None
+    """The critic's `loss`."""
+    value_grad_norm: float | None = None
+    """Its `grad_norm`."""
+    value_clip_fraction: float | None = None
+    """Share of trained tokens whose value was clipped."""
+    value_mean: float | None = None
+    """Over trained tokens, before the step's updates."""
+    explained_variance: float | None = None
+    """1 - variance(target - value) / variance(target), likewise."""
+    nll: float | None = None
+    """Negative log-likelihood per trained token; of pairs, per chosen token."""
+    divergence: float | None = None
+    """From the teacher, per trained token."""
+    chosen_reward: float | None = None
+    """Mean implicit reward or score of chosen or desirable answers."""
+    rejected_reward: float | None = None
+    """The same, of the others."""
+    reward_margin: float | None = None
+    """Their difference."""
+    accuracy: float | None = None
+    """Share of pairs whose chosen answer has the higher reward. For KTO, of rows whose reward has the sign
+    of their label. A tie counts half."""
+    probe_gap: float | None
     """The same difference on the fixed tokens of this step's sync proof, for the worst replica."""
     staleness: int
     """Age in steps of the oldest token."""
     tokens_sampled: int
-    """Completion tokens."""
+    """Completion tokens; offline, those of the rows."""
     tokens_computed: int
     """Tokens in the trainer's forward and backward passes; a shared prompt counts once per micro-batch."""
     tokens_per_second: float
@@ -125,6 +154,8 @@ class EvalRecord(Record):
     prompts: int
     unscored: int
     truncated_share: float
+    loss: float | None = None
+    metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
 
 
 class Event(Record):
@@ -135,6 +166,13 @@ class Event(Record):
     level: Literal["info", "warning", "error"]
     kind: str
     message: str
+
+
+class PinnedModel(Record):
+    source: ModelSource
+    fingerprint: str
+    adapter: ModelSource | None = None
+    adapter_fingerprint: str | None = None
 
 
 class CheckpointManifest(Record):
@@ -150,4 +188,5 @@ class CheckpointManifest(Record):
     answers_fingerprint: str  # of all else in their rows
     adapter: ModelSource | None = None  # that LoRA started from
     adapter_fingerprint: str | None = None  # of LoRA's structure and starting adapter
+    others: dict[str, PinnedModel] = {}  # teacher, critic and reward model, by role
     file_sizes: dict[str, int]

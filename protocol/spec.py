@@ -1,6 +1,6 @@
 """The base of every section of a job file."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -19,7 +19,8 @@ class Spec(BaseModel):
     @classmethod
     def explain_unknown(cls, key: str) -> str:
         for name, field in cls.model_fields.items():
-            if key in getattr(field.annotation, "model_fields", ()):
+            kinds = (field.annotation, *get_args(field.annotation))
+            if any(key in getattr(kind, "model_fields", ()) for kind in kinds):
                 return f"unknown key '{key}'; did you mean '{name}.{key}'?"
         return f"unknown key '{key}'; {suggestion(key, cls.model_fields)}"
 

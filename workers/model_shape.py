@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from protocol.errors import BadInput
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
 TORCHTITAN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -43,7 +44,7 @@ class ModelShape:
     shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
 
     @classmethod
-    def of(cls, config: Any) -> Self:
+    def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
         """From a transformers config. Refuses whatever the engine would compute differently."""
         _refuse_unsupported(config)
         model = skeleton(config)
@@ -64,7 +65,7 @@ class ModelShape:
                 f"a '{config.model_type}' model shares weights between layers, which is not supported"
             )
         heads = _size(config, "num_attention_heads")
-        return cls(
+        shape = cls(
             family=config.model_type,
             on_torchtitan=_fits_torchtitan(config),
             hidden=head.in_features,
@@ -85,6 +86,20 @@ class ModelShape:
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
         )
+        return shape._with_scalar_head(paths[head]) if scalar_head else shape
+
+    def _with_scalar_head(self, old_head: str) -> Self:
+        shapes = {name: size for name, size in self.shapes.items() if not name.startswith(f"{old_head}.")}
+        return replace(self, head=SCORE, tied=False, shapes=shapes | {SCORE: (1, self.hidden)})
+
+    @property
+    def scalar_head(self) -> bool:
+        return self.head == SCORE
+
+    @property
+    def outputs(self) -> int:
+        """Of the head, per token."""
+        return 1 if self.scalar_head else self.vocabulary
 
     def tensors(self) -> dict[str, Shape]:
         return self.shapes
@@ -121,7 +136,7 @@ class ModelShape:
         """Matrix arithmetic of a forward pass; `attended_pairs` are the mean over layers."""
         attention = 4 * self.heads * self.head_dim * round(self.layers * attended_pairs)
         blocks = 2 * self.active_block_parameters * tokens + attention
-        return blocks + 2 * self.vocabulary * self.hidden * targets
+        return blocks + 2 * self.outputs * self.hidden * targets
 
 
 def skeleton(config: Any) -> Any:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from protocol.errors import BadInput
 from workers.model_files import weight_files
-from workers.model_shape import Shape, skeleton
+from workers.model_shape import SCORE, Shape, skeleton
 
 # Older releases of transformers saved these caches.
 _HARMLESS = [r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$"]
@@ -36,8 +36,11 @@ class Stored(NamedTuple):
         return whole[self.expert, self.first_row : self.first_row + self.shape[0]]
 
 
-def stored_tensors(folder: Path, config: Any) -> list[Stored]:
-    """In the order of the model's tensors, which they cover exactly. A tied head is left out."""
+def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> list[Stored]:
+    """In the order of the model's tensors, which they cover exactly. A tied head is left out.
+
+    A scalar head takes the language model's place, and is listed even if the files lack it.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, rename_source_key
 
@@ -51,6 +54,14 @@ def stored_tensors(folder: Path, config: Any) -> list[Stored]:
     is_mixed = any(kind in ("BF16", "F16") for _, kind, _ in headers.values())
 
     parts: dict[str, list[Stored]] = {name: [] for name in expected if first_names[expected[name]] == name}
+    if scalar_head:
+        head = model.get_output_embeddings()
+        path = next(name for name, module in model.named_modules() if module is head)
+        parts = {name: [] for name in parts if not name.startswith(f"{path}.")} | {SCORE: []}
+        expected[SCORE] = torch.empty(1, head.in_features, device="meta")
+        headers.setdefault(SCORE, ((1, head.in_features), "", weight_files(folder)[0]))
+    elif SCORE in headers:
+        raise BadInput("is a reward model or a classifier, and has no head to predict tokens with")
     for name, (shape, kind, file) in headers.items():
         tensor, pattern = name, None
         if name not in expected:

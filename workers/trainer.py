@@ -10,9 +10,10 @@ from statistics import fmean
 import torch
 import torch.distributed as dist
 
-from protocol.batch import Batch, Scores
-from protocol.messages import ExportRequest, TrainerSetup, TrainRequest, TrainResult
-from workers.algorithms.grpo import GrpoLoss
+from protocol.batch import Batch, Scores, Tokens, filled
+from protocol.messages import EvalResult, ExportRequest, Tally, TrainerSetup, TrainRequest, TrainResult
+from workers.algorithms.objective import Objective, Report
+from workers.algorithms.registry import make_objective
 from workers.engine import meters, storage
 from workers.engine.engine import Engine, Pass
 from workers.engine.offload import Offload
@@ -24,7 +25,7 @@ class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
         self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
-        self._algorithm = setup.algorithm
+        self._setup = setup
         self._moments_away, self._weights_away = Offload(), Offload()
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
@@ -32,7 +33,7 @@ class Trainer:
         # For LoRA's dropout. Seeded by the step, so that a resumed run draws the same.
         torch.manual_seed(hash((self.engine.setup.seed, request.step, dist.get_rank())))
         meters.reset_peak_memory(self.engine.device)
-        loss = GrpoLoss(self._algorithm, version=request.step - 1)
+        objective, (epochs, _) = self._objective(version=request.step - 1), self._setup.algorithm.passes
         passes: list[Pass] = []
         norms: list[float] = []
         metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
@@ -40,14 +41,16 @@ class Trainer:
         with meters.trace(request.trace_folder, self.engine.device):
             started = time.perf_counter()
             # Only tokens that are trained after the weights have moved need a pass for their old log-probs.
-            later = self.engine.score(batch, tokens.loss_mask & ~masks[0]).logprob if masks[1:] else 0
-            for mask in masks * self._algorithm.epochs:
-                tokens.loss_weight = mask / mask.sum()
+            later: torch.Tensor | int = 0
+            if masks[1:] and not self.engine.shape.scalar_head:
+                later = self.engine.score(batch, tokens.loss_mask & ~masks[0]).logprob
+            for mask in masks * epochs:
+                loss = objective.for_update(batch, mask, self.engine.score)
                 passes.append(self.engine.backward(batch, loss))
                 norms.append(self.optimizer.step(request.lr))
                 scores = passes[-1].scores
-                for name, values in loss.metrics(scores.logprob, scores.entropy, tokens).items():
-                    metrics[name].append(values[mask])
+                for name, values in _report(loss, scores, batch).items():
+                    metrics[name].append(values)
                 if tokens.old_logprob is None:
                     tokens.old_logprob = scores.logprob + later
             meters.wait_for(self.engine.device)
@@ -65,6 +68,17 @@ class Trainer:
             seconds=seconds,
             mfu=meters.utilization(flops_per_card / seconds, self.engine.device),
             peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
+        )
+
+    def evaluate(self, batch: Batch) -> EvalResult:
+        """The loss and its metrics, as if `batch` were one update."""
+        objective, mask = self._objective(version=0), batch.tokens.loss_mask
+        loss = objective.for_update(batch, mask, self.engine.score)
+        scores, weight = self.engine.score_for(batch, loss), loss.divisor(batch, loss.shares(batch, mask))
+        report = _report(loss, scores, batch)
+        return EvalResult(
+            loss=Tally(weight * loss.total(*_trained(scores, batch)).item(), weight),
+            loss_metrics={name: Tally(values.sum().item(), len(values)) for name, values in report.items()},
         )
 
     def score_as_reference(self, batch: Batch) -> Scores:
@@ -101,6 +115,12 @@ class Trainer:
         if request.adapter_folder:
             storage.write_file(adapter, request.adapter_folder / ADAPTER_WEIGHTS)
 
+    def _objective(self, version: int) -> Objective:
+        setup = self._setup
+        return make_objective(
+            setup.algorithm, version, setup.max_new_tokens, scalar_head=setup.engine.scalar_head
+        )
+
     def _move_back(self) -> None:
         self._weights_away.move_back()
         self._moments_away.move_back()
@@ -114,10 +134,21 @@ class Trainer:
 
     def _minibatch_masks(self, batch: Batch) -> list[torch.Tensor]:
         """[T] each, without empty ones. Groups are dealt out in turn; their order is already random."""
-        count = self._algorithm.minibatches
+        _, count = self._setup.algorithm.passes
         minibatch = batch.per_token(batch.group_of_samples() % count)
         masks = (batch.tokens.loss_mask & (minibatch == index) for index in range(count))
         return [mask for mask in masks if mask.any()]
+
+
+def _trained(scores: Scores, batch: Batch) -> tuple[Scores, Tokens, torch.Tensor]:
+    places = filled(batch.tokens.loss_weight).nonzero()[:, 0]
+    if len(places) == len(scores):
+        return scores, batch.tokens, batch.sample_of_tokens()
+    return scores[places], batch.tokens[places], batch.sample_of_tokens()[places]
+
+
+def _report(loss: Objective, scores: Scores, batch: Batch) -> Report:
+    return loss.report(*_trained(scores, batch))
 
 
 def _finite_mean(values: list[float]) -> float | None:

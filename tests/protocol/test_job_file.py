@@ -59,7 +59,7 @@ def test_every_missing_key_is_named(load):
         ("optimizer:", "optimizer: this key has no value"),
         ("name: ../up", "name: use up to 100 letters"),
         ('output: "a\\0b"', "output: use text without NUL"),
-        ("algorithm: {name: ppo}", "algorithm.name: input should be 'grpo'"),
+        ("algorithm: {name: pppo}", "unknown algorithm 'pppo'; did you mean 'ppo'?"),
         ("trainer: {parallel: {fsdp: 3, expert: 2}}", "expert: 2 must divide"),
         ("eval: {every: 5}", "data.eval names no held-out rows"),
         ("reference: {token_budget: 64}", "no reference runs"),

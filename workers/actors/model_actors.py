@@ -1,15 +1,20 @@
-"""One rank of the trainer or of the reference. Every rank of a group gets every call."""
+"""One rank of a model: trained (policy, critic) or not (reference, teacher, reward model).
+
+Every rank of a group gets every call. Tensors come back from the first rank only.
+"""
 
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from ray.util import get_node_ip_address
 
-from protocol.batch import Batch, Scores
+from protocol.batch import Batch, Lesson, Scores, TeacherHead
 from protocol.messages import (
     Address,
     EngineSetup,
+    EvalResult,
     ExportRequest,
     Rendezvous,
     StateRequest,
@@ -28,6 +33,12 @@ from workers.rendezvous import join_process_group, open_store
 from workers.sync.source import WeightSource
 from workers.trainer import Trainer
 
+Result = TypeVar("Result")
+
+
+def _from_first_rank(result: Result) -> Result | None:
+    return result if dist.get_rank() == 0 else None
+
 
 class RankActor(LoggingActor):
     def __init__(self, log: Path) -> None:
@@ -43,9 +54,7 @@ class RankActor(LoggingActor):
         join_process_group(rendezvous)
 
     def score(self, batch: Batch) -> Scores | None:
-        """The reference's scores, from the first rank only."""
-        scores = self._reference_scores(batch)
-        return scores if dist.get_rank() == 0 else None
+        return _from_first_rank(self._reference_scores(batch))
 
     def _reference_scores(self, batch: Batch) -> Scores:
         raise NotImplementedError
@@ -62,6 +71,12 @@ class ReferenceActor(RankActor):
     def _reference_scores(self, batch: Batch) -> Scores:
         return self._engine.score(batch)
 
+    def teach(self, batch: Batch) -> Lesson | None:
+        return self._engine.teach(batch)
+
+    def teacher_head(self) -> TeacherHead | None:
+        return _from_first_rank(self._engine.teacher_head())
+
 
 class TrainerActor(RankActor):
     def start(self, setup: TrainerSetup) -> None:
@@ -76,6 +91,15 @@ class TrainerActor(RankActor):
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         return self._trainer.train(request, batch)
+
+    def evaluate(self, batch: Batch) -> EvalResult:
+        return self._trainer.evaluate(batch)
+
+    def values(self, batch: Batch) -> Scores | None:
+        return _from_first_rank(self._trainer.engine.score(batch))
+
+    def learn_from(self, head: TeacherHead) -> None:
+        self._trainer.engine.learn_from(head)
 
     def offload_optimizer(self) -> None:
         self._trainer.offload_optimizer()

@@ -1,1 +1,1 @@
-"""Advantage functions and losses, one file per algorithm."""
+"""Advantages and losses in plain PyTorch, one file per algorithm. `registry` ties them to the job's names."""

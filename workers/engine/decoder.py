@@ -6,10 +6,15 @@ from typing import TypeVar
 import torch
 
 from workers.engine.attention import Layout
+from workers.model_shape import ModelShape
 
 Result = TypeVar("Result")
 # (hidden states [N, D], the head's weight, its bias) -> whatever the caller wants of them
 Readout = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result]
+
+
+def empty_scalar_head(shape: ModelShape) -> torch.nn.Linear:
+    return torch.nn.Linear(shape.hidden, 1, bias=False, device="meta")
 
 
 class Decoder(torch.nn.Module):

@@ -5,29 +5,31 @@ Every rank gets the whole batch, computes its own part of it, and returns the wh
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
-from protocol.batch import Batch, Scores, filled
+from protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
 from protocol.messages import EngineSetup
 from workers.engine.assembly import assemble
-from workers.engine.decoder import Readout
 from workers.engine.head import Head
 from workers.engine.lora import AdaptedLinear
-from workers.engine.loss import Loss
+from workers.engine.loss import Linear, Loss
 from workers.engine.mesh import Mesh, make_mesh
 from workers.engine.micro_batches import MicroBatch, micro_batch, own_rows
 from workers.engine.packing import Row
 from workers.engine.pipeline import Pipeline
 from workers.engine.probing import probe
+from workers.engine.readouts import Reader, Reading, TokenReader, ValueReader
 from workers.engine.softmax import Softmax, SplitSoftmax
+from workers.engine.teaching import StudentReader, TeacherReader
 from workers.engine.transformers_decoder import TransformersDecoder
+from workers.engine.vocabulary import Vocabulary
 from workers.engine.weights import Weights
 from workers.lora_tensors import trained_shapes
 from workers.model_files import model_folder
@@ -45,8 +47,7 @@ class Pass(NamedTuple):
 
 class Output(NamedTuple):
     row: Row
-    loss: torch.Tensor | None
-    scores: torch.Tensor  # [2, N] log-probs and entropies
+    reading: Reading
 
 
 class Engine:
@@ -58,7 +59,8 @@ class Engine:
             torch.use_deterministic_algorithms(True)
         folder = model_folder(setup.model)
         config = AutoConfig.from_pretrained(folder)
-        self.shape, self.stored = shape, stored = ModelShape.of(config), stored_tensors(folder, config)
+        self.shape = shape = ModelShape.of(config, scalar_head=setup.scalar_head)
+        self.stored = stored = stored_tensors(folder, config, scalar_head=setup.scalar_head)
         self._mesh = mesh = Mesh()
         if uses_fsdp(setup.parallel, cpu_offload=setup.cpu_offload):
             self._mesh = mesh = make_mesh(setup.parallel, setup.device, has_experts=bool(shape.experts))
@@ -73,6 +75,7 @@ class Engine:
         self.store = Weights(self._model, shape, stored, mesh, setup, precise)
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
 
+        self._teacher: TeacherHead | None = None
         self.why_unpacked: str | None = None  # set where each row must hold one sequence
         self._logit_transform: tuple[float, float | None] = (1.0, None)
         if isinstance(self._model, TransformersDecoder):
@@ -85,26 +88,61 @@ class Engine:
     def score(
         self, batch: Batch, mask: torch.Tensor | None = None, temperature: float | None = None
     ) -> Scores:
-        """Log-probs and entropy of the tokens in `mask`, which defaults to the loss mask."""
-        head = self._head(temperature or self.setup.temperature)
+        """Of the tokens in `mask`, which defaults to the loss mask."""
+        mask, reader = batch.tokens.loss_mask if mask is None else mask, self._reader(None, temperature)
+        return self._gather(batch, self._run(batch, mask, reader), reader.fields)
 
-        def readout(
-            micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-        ) -> tuple:
-            return None, *head.scores(hidden, weight, bias, micro.targets)[:2]
-
-        outputs = self._run(batch, batch.tokens.loss_mask if mask is None else mask, readout)
-        return self._gather(batch, outputs)
+    @torch.no_grad()
+    def score_for(self, batch: Batch, loss: Loss) -> Scores:
+        """All that `loss` reads, of the tokens that have a `loss_weight`."""
+        mask = filled(batch.tokens.loss_weight) != 0
+        reader = self._reader(loss if self.setup.teaching else None)
+        return self._gather(batch, self._run(batch, mask, reader), reader.fields)
 
     def backward(self, batch: Batch, loss: Loss) -> Pass:
         """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
+        if loss.level == "pair" and (self.why_unpacked or not self.setup.share_prompts):
+            return self._backward_apart(batch, loss)
         outputs = self._accumulate(batch, loss)
         sums = torch.zeros(3, dtype=torch.float64)
         if outputs:
-            sums[0] = torch.stack([filled(output.loss) for output in outputs]).sum().item()
+            sums[0] = torch.stack([filled(output.reading.loss) for output in outputs]).sum().item()
             sums[1:] = torch.tensor([self._work(output.row) for output in outputs]).sum(0)
         total, tokens, flops = self._sum_over_ranks(sums).tolist()
-        return Pass(total, self._gather(batch, outputs), int(tokens), int(flops))
+        return Pass(total, self._gather(batch, outputs, self._reader(loss).fields), int(tokens), int(flops))
+
+    @torch.no_grad()
+    def teach(self, batch: Batch) -> Lesson | None:
+        """For the tokens in the loss mask, on the first rank only."""
+        assert self.setup.teaching is not None
+        reader = TeacherReader(self._head(1.0), self.setup.teaching, self._vocabulary())
+        own = [
+            (output.row.token_indices, {name: field.cpu() for name, field in output.reading.fields.items()})
+            for output in self._run(batch, batch.tokens.loss_mask, reader)
+        ]
+        by_rank: list[Any] = [own]
+        if self.setup.parallel.ranks > 1:
+            by_rank *= self.setup.parallel.ranks
+            dist.gather_object(own, by_rank if dist.get_rank() == 0 else None)
+        if dist.get_rank() > 0:
+            return None
+        rows = [row for rows in by_rank for row in rows]
+        lesson = Lesson.joined([Lesson(**fields, batch_size=indices.shape) for indices, fields in rows])
+        return lesson[torch.cat([indices for indices, _ in rows]).argsort()]
+
+    def teacher_head(self) -> TeacherHead:
+        """All ranks must call it together."""
+        return TeacherHead(*self.store.head(self.dtype), *self._logit_transform)
+
+    def learn_from(self, head: TeacherHead) -> None:
+        """Keeps this rank's rows of it."""
+        if self._mesh.is_last_stage:
+            ids = self._vocabulary().ids
+            weight, bias = (
+                None if whole is None else whole[ids.start : ids.stop].to(self.device, self.dtype, copy=True)
+                for whole in head[:2]
+            )
+            self._teacher = head._replace(weight=filled(weight), bias=bias)
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor of `stored` in turn, whole. All ranks must iterate together."""
@@ -121,37 +159,56 @@ class Engine:
             softmax = SplitSoftmax.of(softmax, self._mesh.tensor.group, self.shape.vocabulary)
         return Head(softmax)
 
+    def _vocabulary(self) -> Vocabulary:
+        assert self.setup.teaching is not None
+        return Vocabulary.of(self.shape.vocabulary, self.setup.teaching.vocabulary, self._mesh.tensor)
+
+    def _reader(self, loss: Loss | None, temperature: float | None = None) -> Reader:
+        if self.shape.scalar_head:
+            return ValueReader(self._mesh.tensor.size, loss)
+        head = self._head(temperature or self.setup.temperature)
+        if loss is not None and self.setup.teaching:
+            return StudentReader(head, self.setup.teaching, self._vocabulary(), self._teacher, loss)
+        return TokenReader(head, loss)
+
     def _accumulate(self, batch: Batch, loss: Loss) -> list[Output]:
-        readout = partial(_loss_readout, self._head(self.setup.temperature), loss)
-        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, readout, loss)
+        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, self._reader(loss), loss)
         self.store.sum_tied_gradient()
         return outputs
 
+    def _backward_apart(self, batch: Batch, loss: Loss) -> Pass:
+        """Where a pair cannot share a row, a first pass finds the loss's slope in each token's score."""
+        scores, mask = self.score_for(batch, loss), filled(batch.tokens.loss_weight) != 0
+        kind = "value" if self.shape.scalar_head else "logprob"
+        fields = {name: field[mask] for name, field in scores.items()}
+        fields[kind].requires_grad_()
+        total = loss(**fields, tokens=batch.tokens[mask], samples=batch.sample_of_tokens()[mask])
+        slopes = torch.zeros(len(mask)).masked_scatter(mask, torch.autograd.grad(total, fields[kind])[0])
+        done = self.backward(batch.replace(tokens=batch.tokens.replace(loss_weight=slopes)), Linear())
+        return done._replace(loss=total.item(), scores=scores)
+
     def _run(
-        self, batch: Batch, mask: torch.Tensor, readout: Callable[..., tuple], loss: Loss | None = None
+        self, batch: Batch, mask: torch.Tensor, reader: Reader, loss: Loss | None = None
     ) -> list[Output]:
         """The micro-batch loop, which does not wait for the device. Each output comes from one rank only."""
         mesh, outputs = self._mesh, []
 
         def stage(micro: MicroBatch, inputs: torch.Tensor) -> torch.Tensor:
-            bound: Readout[tuple] = partial(readout, micro)
-            result = self._model(inputs, micro.layout, micro.sources, bound)
+            result = self._model(inputs, micro.layout, micro.sources, partial(reader, micro))
             if not mesh.is_last_stage:
                 return result
-            value, *scores = result
+            total, fields = result
             if mesh.tensor.rank == 0:
-                outputs.append(
-                    Output(micro.row, None if value is None else value.detach(), torch.stack(scores).detach())
-                )
-            return scores[0] if value is None else value
+                outputs.append(Output(micro.row, Reading(None if total is None else total.detach(), fields)))
+            return inputs if total is None else total  # Only a backward pass reads it.
 
         self.store.refresh()
         for adapter in self._adapters:
             adapter.train(loss is not None)
-        whole_samples = loss is not None and loss.level != "token"
-        rows = own_rows(
-            batch, mask, self.setup, mesh, packs=not self.why_unpacked, whole_samples=whole_samples
-        )
+        if self.setup.teaching or self.shape.scalar_head:
+            batch = batch.within(self.shape.vocabulary)
+        level = "token" if loss is None else loss.level
+        rows = own_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
         self._pipeline.run(
             (micro_batch(batch, row, self.setup) for row in rows), stage, backward=loss is not None
         )
@@ -169,14 +226,16 @@ class Engine:
         matrices = shape.forward_flops(tokens, 0, len(row.targets))
         return tokens, passes * matrices + 3 * shape.forward_flops(0, pairs, 0)
 
-    def _gather(self, batch: Batch, outputs: list[Output]) -> Scores:
+    def _gather(self, batch: Batch, outputs: list[Output], names: tuple[str, ...]) -> Scores:
         """From rows back to the batch's order."""
-        scores = torch.zeros(2, len(batch.tokens))
+        scores = torch.zeros(len(names), len(batch.tokens))
         if outputs:
             places = torch.cat([output.row.token_indices for output in outputs])
-            scores[:, places] = torch.cat([output.scores for output in outputs], 1).cpu()
-        logprob, entropy = self._sum_over_ranks(scores)
-        return Scores(logprob=logprob.clone(), entropy=entropy.clone(), batch_size=logprob.shape)
+            joined = [torch.cat([output.reading.fields[name] for output in outputs]) for name in names]
+            scores[:, places] = torch.stack(joined).cpu()
+        fields = {name: row.clone() for name, row in zip(names, self._sum_over_ranks(scores), strict=True)}
+        unread = {name: torch.zeros(len(batch.tokens)) for name in TokenReader.fields if name not in names}
+        return Scores(**fields, **unread, batch_size=batch.tokens.batch_size)
 
     def _sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
         if self.setup.parallel.ranks > 1:
@@ -187,21 +246,3 @@ class Engine:
         # FSDP keeps some gathered weights for a backward pass; they would go stale at the next update.
         for unit in self._fsdp_units:
             unit.reshard()
-
-
-def _loss_readout(
-    head: Head,
-    loss: Loss,
-    micro: MicroBatch,
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-) -> tuple:
-    def chunk_loss(part: slice, logprob: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-        return loss(logprob, entropy, micro.tokens[part], micro.samples[part])
-
-    # A row with nothing to train takes this way too: it gives zero gradients without asking the loss.
-    if loss.level == "token" or not len(hidden):
-        return head.loss(hidden, weight, bias, micro.targets, chunk_loss, trains_entropy=loss.trains_entropy)
-    logprob, entropy, *_ = head.scores(hidden, weight, bias, micro.targets)
-    return chunk_loss(slice(None), logprob, entropy), logprob.detach(), entropy.detach()

@@ -81,7 +81,7 @@ class Head:
                 yield part, torch.addmm(bias, hidden[part], weight.T, out=logits)
 
 
-class _Gradients:
+class Gradients:
     """Turns chunks of the logits' gradient into those of hidden, weight and bias. Sums are in float32."""
 
     def __init__(
@@ -136,7 +136,7 @@ class _Loss(torch.autograd.Function):
         trains_entropy: bool,
         head: Head,
     ) -> tuple[torch.Tensor, ...]:
-        ctx.gradients = _Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
+        ctx.gradients = Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
         total = hidden.new_zeros((), dtype=torch.float32)
         logprobs, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for part, logits in head.logits(hidden, weight, bias):
@@ -196,7 +196,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, *gradients_out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets, top_logits, top_ids, *statistics = ctx.saved_tensors
         d_logprob, d_entropy, d_top, _ = gradients_out
-        softmax, gradients = ctx.head.softmax, _Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
+        softmax, gradients = ctx.head.softmax, Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
         if d_logprob is None:
             d_logprob = torch.zeros_like(statistics[0])
         d_all = d_logprob if d_top is None else d_logprob + d_top.sum(1)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from protocol.batch import Batch, Tokens
+from protocol.batch import Batch, Lesson, Tokens
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout, tree_masks
+from workers.engine.loss import Level
 from workers.engine.mesh import Mesh
 from workers.engine.packing import Packer, Row
 
@@ -26,27 +27,27 @@ class MicroBatch:
     targets: torch.Tensor
     samples: torch.Tensor
     tokens: Tokens
+    lesson: Lesson | None = None
 
 
 def own_rows(
-    batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, whole_samples: bool
+    batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, level: Level
 ) -> Iterator[Row]:
     """Lazily, so that each is laid out while the device still works on the one before.
 
     Context-parallel ranks get the same rows, each with its share of the targets.
     """
-    packer, stages = Packer(batch, mask), mesh.pipeline.size
+    packer, stages = Packer(batch, mask, whole_groups=level == "pair"), mesh.pipeline.size
+    budget = max(setup.token_budget, batch.longest) if setup.stretches_budget else setup.token_budget
     if packs:
         wanted = 1 if stages == 1 else _ROWS_PER_STAGE * stages
-        plan = packer.plan(
-            setup.token_budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted
-        )
+        plan = packer.plan(budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted)
     else:
-        plan = packer.plan_alone(setup.token_budget, mesh.data.size)
+        plan = packer.plan_alone(budget, mesh.data.size)
     multiple = math.lcm(_ROW_MULTIPLE[setup.device], 2 * mesh.tensor.size * mesh.context.size)
     for trees in plan[mesh.data.rank]:
         yield packer.row(trees, multiple).share(
-            mesh.context.rank, mesh.context.size, whole_samples=whole_samples
+            mesh.context.rank, mesh.context.size, whole_samples=level != "token", in_pairs=level == "pair"
         )
 
 
@@ -63,6 +64,9 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         from workers.engine.attention_ops import tiles
 
         layout = Layout(send(tiles(row.segments)), send(row.positions))
+    lesson = None
+    if batch.lesson is not None:
+        lesson = batch.lesson[batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1].apply(send)
     return MicroBatch(
         row=row,
         ids=send(row.ids),
@@ -71,4 +75,5 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         targets=send(row.targets),
         samples=send(row.samples),
         tokens=batch.tokens[row.token_indices].apply(send),
+        lesson=lesson,
     )

@@ -48,14 +48,15 @@ class Row:
         seen = self.positions[: len(self.ids) - self.padding] + 1
         return int((seen.clamp(max=window) if window else seen).sum())
 
-    def share(self, rank: int, ranks: int, *, whole_samples: bool) -> Self:
+    def share(self, rank: int, ranks: int, *, whole_samples: bool, in_pairs: bool = False) -> Self:
         """The same row with one rank's run of the trained tokens."""
         if ranks == 1:
             return self
         count = len(self.targets)
         cuts = np.array([rank, rank + 1]) * count // ranks
         if whole_samples:
-            starts = np.append(np.flatnonzero(np.diff(self.samples.numpy(), prepend=-1)), count)
+            owners = self.samples.numpy() // (2 if in_pairs else 1)
+            starts = np.append(np.flatnonzero(np.diff(owners, prepend=-1)), count)
             cuts = starts[np.searchsorted(starts, cuts)]
         fields = ("sources", "targets", "samples", "token_indices")
         return replace(self, **{field: getattr(self, field)[slice(*cuts)] for field in fields})
@@ -64,7 +65,8 @@ class Row:
 class Packer:
     """Packs the samples of `batch` that have a token in `mask` ([T]). Every rank makes the same plan."""
 
-    def __init__(self, batch: Batch, mask: torch.Tensor) -> None:
+    def __init__(self, batch: Batch, mask: torch.Tensor, *, whole_groups: bool = False) -> None:
+        self._whole_groups = whole_groups
         self._prompt_ids = batch.prompt_ids.numpy()
         self._prompt_bounds = _bounds(batch.prompt_lengths)
         self._ids = batch.tokens.ids.numpy()
@@ -150,9 +152,10 @@ class Packer:
                 if not self._is_used[sample]:
                     continue
                 length = self._token_bounds[sample + 1] - self._token_bounds[sample] - 1
-                if prompt + length > budget:
-                    raise ValueError(f"a sample of {prompt + length} tokens exceeds the budget of {budget}")
-                if samples and size + length > limit:
+                unit, least = ("group", size) if self._whole_groups else ("sample", prompt)
+                if least + length > budget:
+                    raise ValueError(f"a {unit} of {least + length} tokens exceeds the budget of {budget}")
+                if samples and size + length > limit and not self._whole_groups:
                     trees.append(Tree(group, samples, size))
                     samples, size = [], prompt
                 samples.append(sample)

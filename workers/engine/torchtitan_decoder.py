@@ -17,7 +17,7 @@ from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 
 from workers.engine.attention import Layout, PackedAttention
-from workers.engine.decoder import Decoder, Readout, Result
+from workers.engine.decoder import Decoder, Readout, Result, empty_scalar_head
 from workers.engine.layers import SplitAttention, SplitFeedForward, StackedExperts
 from workers.engine.mesh import Mesh
 from workers.engine.rotary import Rotary, Rotations
@@ -60,8 +60,9 @@ class TorchtitanDecoder(Decoder):
             model.tok_embeddings.tp_group = mesh.tensor.group
         if not (mesh.is_first_stage or (mesh.is_last_stage and shape.tied)):
             model.tok_embeddings = None
-        if shape.tied or not mesh.is_last_stage:
+        if shape.tied or shape.scalar_head or not mesh.is_last_stage:
             model.lm_head = None
+        model.score = empty_scalar_head(shape) if shape.scalar_head and mesh.is_last_stage else None
         if not mesh.is_last_stage:
             model.norm = None
         for module in model.modules():
@@ -75,7 +76,7 @@ class TorchtitanDecoder(Decoder):
 
     def hugging_face_name(self, name: str) -> str:
         parts = [_HUGGING_FACE_NAMES.get(part, part) for part in name.split(".") if part not in _WITHOUT_NAME]
-        return ".".join(parts if parts[:1] == ["lm_head"] else ["model", *parts])
+        return ".".join(parts if parts[:1] in (["lm_head"], ["score"]) else ["model", *parts])
 
     def forward(
         self, inputs: torch.Tensor, layout: Layout, sources: torch.Tensor, readout: Readout[Result]
@@ -91,7 +92,7 @@ class TorchtitanDecoder(Decoder):
         if not self._mesh.is_last_stage:
             return hidden
         hidden = split.gather_row(model.norm(hidden))[0].index_select(0, sources)
-        return readout(hidden, (model.lm_head or model.tok_embeddings).weight, None)
+        return readout(hidden, (model.score or model.lm_head or model.tok_embeddings).weight, None)
 
 
 def _model_config(config: Any, shape: ModelShape) -> Qwen3Model.Config:

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from protocol.errors import BadInput
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout, packed_attention
-from workers.engine.decoder import Decoder, Readout, Result
+from workers.engine.decoder import Decoder, Readout, Result, empty_scalar_head
 from workers.engine.softmax import Softmax
 from workers.model_shape import ModelShape, blocks_of
 
@@ -34,7 +34,9 @@ class TransformersDecoder(Decoder):
             _apply_liger(self.model, shape, setup)
         head = self.model.get_output_embeddings()
         head.forward = self._capture
-        if shape.tied:
+        if shape.scalar_head:
+            self.model.score, head.bias = empty_scalar_head(shape), None
+        if shape.tied or shape.scalar_head:
             del head.weight
             head.weight = torch.empty(
                 0, dtype=getattr(torch, setup.precision)
@@ -56,7 +58,7 @@ class TransformersDecoder(Decoder):
     ) -> Result:
         packing = {"position_ids": layout.positions[None], "row_layout": layout} if self.packs else {}
         self._marked_logits = self.model(input_ids=inputs[None], use_cache=False, **packing).logits
-        head = self.model.get_output_embeddings()
+        head = self.model.score if self._shape.scalar_head else self.model.get_output_embeddings()
         weight = (self.model.get_input_embeddings() if self._shape.tied else head).weight
         return readout(self._captured.pop()[0].index_select(0, sources).to(weight.dtype), weight, head.bias)
 

@@ -15,7 +15,7 @@ from workers.engine.master_weights import MasterWeights
 from workers.engine.mesh import Mesh
 from workers.lora_tensors import FACTORS, peft_names, trained_shapes
 from workers.model_files import ADAPTER_WEIGHTS, model_folder
-from workers.model_shape import ModelShape
+from workers.model_shape import SCORE, ModelShape
 from workers.splitting import stage_layers
 from workers.stored_tensors import Stored
 
@@ -100,6 +100,13 @@ class Weights:
         for key, name in peft_names(self._shape, self._lora).items():
             yield key, self._whole(name, torch.float32, merge=False)
 
+    def head(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Likewise the head's weight and bias, on the host."""
+        shape = self._shape
+        weight = self._whole(shape.embedding if shape.tied else shape.head, dtype, merge=False).cpu()
+        bias = shape.head.removesuffix("weight") + "bias"
+        return weight, self._whole(bias, dtype, merge=False).cpu() if bias in shape.shapes else None
+
     def _whole(self, name: str, dtype: torch.dtype, *, merge: bool) -> torch.Tensor:
         pipeline = self._mesh.pipeline
         owner = self._stage_of(name) if pipeline.size > 1 else 0
@@ -143,7 +150,9 @@ class Weights:
 
     @torch.no_grad()
     def _load(self, setup: EngineSetup) -> None:
-        storage.load_stored(self._best, self._stored)
+        if (score := self._best.get(SCORE)) is not None:  # Small, so that values start near 0.
+            shards.local(score).copy_(first_factor(SCORE, score.shape, setup.seed)[shards.region(score)] / 4)
+        storage.load_stored(self._best, self._stored, may_lack=self._shape.scalar_head)
         if setup.lora is None:
             return
         for name, tensor in self._best.items():

@@ -1,0 +1,64 @@
+"""The contract of a user's own loss or advantage, which every job checks before it starts."""
+
+import torch
+
+from protocol.algorithms.base import Algorithm
+from protocol.algorithms.online import GroupSpec
+from protocol.batch import Batch, Scores
+from protocol.errors import BadInput, JobFailed
+from workers.algorithms.objective import Objective
+from workers.algorithms.own_functions import own_advantages, own_function
+from workers.algorithms.registry import make_objective
+
+# A mixed group, one without signal, and one of which a single sample was scored.
+_GROUPS = ([1.0, 0.0, 0.0, 0.5], [0.35] * 4, [1.0])
+
+
+def check_contract(spec: Algorithm) -> None:
+    """Raises `BadInput` unless the functions that `spec` names can be trained with."""
+    for key, reference in spec.files().items():
+        try:
+            if key == "loss":
+                _check_loss(make_objective(spec), own_function(reference).name)
+            elif isinstance(spec, GroupSpec):
+                for rewards in _GROUPS:
+                    own_advantages(spec, rewards, [3, 1, 4, 2][: len(rewards)])
+        except (BadInput, JobFailed) as error:
+            raise BadInput(f"algorithm.{key}: {error}") from None
+
+
+def _check_loss(loss: Objective, name: str) -> None:
+    batch = Batch.joined([Batch.of_given([0], [[0] * a, [0] * b]) for a, b in ((3, 1), (2, 4), (1, 2))])
+    tokens, samples, generator = batch.tokens, batch.sample_of_tokens(), torch.Generator().manual_seed(0)
+    logprob, entropy, *noise = torch.rand(5, len(tokens), generator=generator) + 0.5
+    logprob = (-logprob).requires_grad_()
+    tokens.old_logprob, tokens.sampler_logprob, tokens.reference_logprob = (
+        logprob.detach() + 0.3 * (each - 1) for each in noise
+    )
+    tokens.advantage = batch.per_token(torch.tensor([1.0, -0.5, 0.0, 2.0, -1.5, 0.25]))
+    scores = Scores(logprob=logprob, entropy=entropy.requires_grad_(), batch_size=logprob.shape)
+
+    def in_parts(keys: torch.Tensor) -> torch.Tensor:
+        """Each token's term, then the slopes of their sum."""
+        parts = [keys == key for key in keys.unique()]
+        terms = torch.cat([loss.terms(scores[part], tokens[part], samples[part]) for part in parts])
+        slopes = (
+            torch.autograd.grad(terms.sum(), logprob, allow_unused=True)[0] if terms.requires_grad else None
+        )
+        if slopes is None or not slopes.any():
+            raise BadInput(f"{name} has no gradient in the policy's log-probs")
+        return torch.stack([terms.detach(), slopes])
+
+    whole = in_parts(torch.zeros_like(samples))
+    if not whole.isfinite().all():
+        raise BadInput(f"{name} gives NaN or infinity, in value or gradient, on ordinary inputs")
+    unit, keys = {
+        "token": ("token", torch.arange(len(samples))),
+        "sequence": ("sample", samples),
+        "pair": ("pair", samples // 2),
+    }[loss.level]
+    if not torch.allclose(whole, in_parts(keys), rtol=1e-4, atol=1e-5):
+        raise BadInput(
+            f"in {name}, one {unit}'s loss depends on the others or on chance, so micro-batches would change "
+            "the result; leave means to Paceline" + ", or ask for 'sample_sum'" * (unit == "token")
+        )

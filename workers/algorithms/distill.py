@@ -1,0 +1,38 @@
+"""Distillation: a divergence from the teacher's distribution at each token, and the token's likelihood."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from protocol.algorithms import DistillSpec
+from protocol.batch import Scores, Tokens, filled
+from workers.algorithms.objective import Objective, Report
+
+
+@dataclass(frozen=True)
+class DistillLoss(Objective):
+    spec: DistillSpec
+
+    def divergence_terms(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """Of log-probs, entry by entry. The head sums them over the vocabulary, wherever that lies."""
+        if self.spec.divergence == "forward_kl":
+            return _kl_terms(teacher, student)
+        if self.spec.divergence == "reverse_kl":
+            return _kl_terms(student, teacher)
+        beta = self.spec.beta
+        mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        return beta * _kl_terms(teacher, mixture) + (1 - beta) * _kl_terms(student, mixture)
+
+    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        return self.spec.soft_weight * filled(scores.divergence) - self.spec.hard_weight * scores.logprob
+
+    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+        report = {"divergence": filled(scores.divergence), "nll": -scores.logprob, "entropy": scores.entropy}
+        if self.spec.is_online:
+            report["logprob_gap"] = (scores.logprob - tokens.sampler_logprob).abs()
+        return report
+
+
+def _kl_terms(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return first.exp() * (first - second)

@@ -1,0 +1,142 @@
+"""A user's own loss or advantage. It takes, by name, whichever of the offered values it asks for."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from protocol.algorithms.online import GroupSpec
+from protocol.batch import Scores, Tokens, filled
+from protocol.errors import BadInput, JobFailed, suggestion
+from workers.algorithms.dpo import DpoLoss
+from workers.algorithms.objective import Objective
+from workers.algorithms.pairs import sums
+from workers.algorithms.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
+from workers.algorithms.runs import Runs
+from workers.algorithms.sft import SftLoss
+from workers.engine.loss import Level
+from workers.plugins import describe_failure, load_function
+
+
+class OwnFunction(NamedTuple):
+    reference: str
+    function: Callable[..., Any]
+    parameters: dict[str, bool]  # whether each is required
+
+    @property
+    def name(self) -> str:
+        return Path(self.reference).name
+
+    def __call__(self, **offered: Any) -> Any:
+        if missing := next((n for n, needed in self.parameters.items() if needed and n not in offered), None):
+            hint = (
+                "set algorithm.kl_coef" if missing == "reference_logprob" and "advantage" in offered else None
+            )
+            raise BadInput(
+                f"{self.name} asks for '{missing}', which this job does not offer; "
+                f"{hint or suggestion(missing, offered)}"
+            )
+        try:
+            return self.function(**{name: offered[name] for name in self.parameters if name in offered})
+        except (Exception, SystemExit) as error:
+            file = self.reference.rpartition(":")[0]
+            raise JobFailed(f"{self.name} raised {describe_failure(error, file)}") from error
+
+    def tensor_like(self, like: torch.Tensor, unit: str, **offered: Any) -> torch.Tensor:
+        result = self(**offered)
+        if not isinstance(result, torch.Tensor) or result.shape != like.shape:
+            found = f"shape {list(result.shape)}" if isinstance(result, torch.Tensor) else f"{result!r:.60}"
+            raise JobFailed(
+                f"{self.name} must return a tensor with one loss per {unit}, unreduced, not {found}"
+            )
+        return result
+
+
+@functools.cache
+def own_function(reference: str) -> OwnFunction:
+    function = load_function(reference)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise BadInput(f"{reference} has no signature to read; wrap it in a Python function") from None
+    if unnamed := [p for p in parameters if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]:
+        raise BadInput(
+            f"{reference} is given only what it asks for by name, so it cannot take '{unnamed[0]}'"
+        )
+    return OwnFunction(reference, function, {p.name: p.default is p.empty for p in parameters})
+
+
+def own_advantages(spec: GroupSpec, rewards: list[float], lengths: list[int]) -> list[float]:
+    """Of a group's scored samples."""
+    assert spec.advantage is not None
+    function = own_function(spec.advantage)
+    result = function(rewards=torch.tensor(rewards, dtype=torch.float64), lengths=torch.tensor(lengths))
+    try:
+        advantages = torch.as_tensor(result, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        advantages = torch.empty(0)
+    if advantages.shape != (len(rewards),) or not advantages.isfinite().all():
+        raise JobFailed(
+            f"{function.name} must return one finite number per reward; "
+            f"for {rewards!r:.80} it gave {result!r:.80}"
+        )
+    return advantages.tolist()
+
+
+class _ByToken(Objective):
+    @property
+    def function(self) -> OwnFunction:
+        return own_function(self.spec.loss)
+
+    @property
+    def level(self) -> Level:
+        return "sequence" if "sample_sum" in self.function.parameters else super().level
+
+    @property
+    def trains_entropy(self) -> bool:
+        return "entropy" in self.function.parameters or super().trains_entropy
+
+    def _losses(self, scores: Scores, samples: torch.Tensor, **more: torch.Tensor) -> torch.Tensor:
+        # Copies, so that a function which works in place changes nothing that others read.
+        offered = {"logprob": scores.logprob, "entropy": scores.entropy} | more
+        copies = {name: values.clone() for name, values in offered.items()}
+        return self.function.tensor_like(samples, "token", **copies, sample_sum=Runs(samples).sum)
+
+
+class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
+    """In place of the clipped objective. Importance weights, KL, entropy and aggregation still apply."""
+
+    def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
+        more = {
+            "old_logprob": old_logprob(scores, tokens),
+            "sampler_logprob": tokens.sampler_logprob,
+            "advantage": filled(tokens.advantage),
+        }
+        if self.spec.kl_coef:
+            more["reference_logprob"] = filled(tokens.reference_logprob)
+        return Surrogate(self._losses(scores, samples, **more), None)
+
+
+class OwnSftLoss(_ByToken, SftLoss):
+    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        return self._losses(scores, samples)
+
+
+@dataclass(frozen=True)
+class OwnPairLoss(DpoLoss):
+    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        per_token = {
+            "logprob": scores.logprob,
+            "reference_logprob": filled(tokens.reference_logprob),
+            "length": torch.ones_like(scores.logprob),
+        }
+        offered = {
+            f"{side}_{name}": total
+            for name, values in per_token.items()
+            for side, total in sums(values, samples)._asdict().items()
+        }
+        return own_function(self.spec.loss).tensor_like(samples, "pair", **offered, beta=self.spec.beta)
