@@ -149,7 +149,9 @@ class Batch(TensorClass):
             policy_version=zeros.int(),
             batch_size=ids.shape,
         )
-        return self.replace(tokens=tokens, completion_lengths=self.completion_lengths + 1)
+        return type(self)(
+            **dict(self.items()) | {"tokens": tokens, "completion_lengths": self.completion_lengths + 1}
+        )
 
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""

@@ -13,6 +13,7 @@ from protocol.optimizer import OptimizerSpec as OptimizerSpec
 from protocol.spec import Spec, Text, as_list
 
 BUILTIN_DATA = "builtin:"
+MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
@@ -172,6 +173,11 @@ class JobSpec(Spec):
         return self.needs_reference and self.lora is not None and not self.teacher
 
     @property
+    def trainer_scores_beside_sampler(self) -> bool:
+        """As its own reference, or to compare held-out samples with a teacher's."""
+        return self.algorithm.is_online and (self.is_own_reference or bool(self.teacher and self.data.eval))
+
+    @property
     def reference_ranks(self) -> int:
         return self.reference.parallel.ranks if self.needs_reference and not self.is_own_reference else 0
 
@@ -208,6 +214,8 @@ class JobSpec(Spec):
             raise PydanticKnownError("missing")
         if sum(part.is_model for part in reward) > 1:
             raise ValueError("a job takes one reward model at most")
+        if any(part.is_model for part in reward) and any(p.name.endswith(f":{MODEL_REWARD}") for p in reward):
+            raise ValueError(f"the reward model is logged as '{MODEL_REWARD}', so rename that function")
         return reward
 
     @model_validator(mode="after")
@@ -278,5 +286,6 @@ class JobSpec(Spec):
             raise ValueError(
                 f"trainer.offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
             )
-        if offload == "all" and self.is_own_reference:
-            raise ValueError("trainer.offload: all would remove the weights that serve as LoRA's reference")
+        if offload == "all" and self.trainer_scores_beside_sampler:
+            use = "evaluate the student" if self.teacher else "serve as LoRA's reference"
+            raise ValueError(f"trainer.offload: all would remove the weights that {use}")

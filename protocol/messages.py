@@ -143,6 +143,7 @@ class Reward(Message):
     total: float | None  # None: unscored
     parts: dict[str, float | None]
     error: str | None = None
+    abstains: bool = False  # Every part gave None, and none failed.
 
 
 # Training
@@ -158,7 +159,7 @@ class TrainResult(Message):
     loss: float | None  # None, like the norm, where it was not finite or nothing was trained
     grad_norm: float | None
     updates: int  # that were applied
-    skipped: Literal["no_tokens", "non_finite_gradient"] | None
+    skipped: Literal["no_tokens", "non_finite_gradient", "critic_warmup"] | None
     loss_metrics: dict[str, float]
     tokens_computed: int
     seconds: float

@@ -50,7 +50,7 @@ class StepMetrics(Record):
     updates: int
     """Optimizer updates that were applied."""
     skipped: str | None
-    """Why an update was skipped: `no_tokens` or `non_finite_gradient`."""
+    """Why an update was skipped: `no_tokens`, `non_finite_gradient` or `critic_warmup`."""
     reward_mean: float | None
     """Over scored samples, before any penalty."""
     reward_std: float | None
@@ -144,6 +144,7 @@ class SampleRecord(Record):
     tokens: int
     truncated: bool
     policy_version: int  # of its oldest token
+    filtered: bool = False  # A refill left its group out of the step.
 
 
 class EvalRecord(Record):

@@ -1,20 +1,26 @@
 """Refusing layouts and memory settings that a model or a device cannot honour, on any cluster."""
 
+from collections.abc import Mapping
+
 from protocol.engines import EngineSpec, ParallelSpec
 from protocol.errors import BadInput
-from protocol.job import JobSpec
+from protocol.job import EngineRole, JobSpec
 from workers.model_shape import ModelShape
 
 BEYOND_VLLM = ("falcon_h1", "gpt2")  # It holds their weights in forms that cannot be read back.
 _TORCHTITAN_AXES = ("tensor", "context", "pipeline", "expert")
 
 
-def check_layouts(job: JobSpec, shape: ModelShape) -> None:
-    for role, engine in _engines(job):
-        if shape.on_torchtitan:
-            _check_parallel(f"{role}.parallel", engine.parallel, shape)
+def check_layouts(
+    job: JobSpec, shape: ModelShape, others: Mapping[EngineRole, ModelShape] | None = None
+) -> None:
+    """`others` are the shapes of roles that are no copy of the policy."""
+    for role, engine in job.engines().items():
+        own = (others or {}).get(role, shape)
+        if own.on_torchtitan:
+            _check_parallel(f"{role}.parallel", engine.parallel, own)
         else:
-            _check_transformers_engine(role, engine, shape)
+            _check_transformers_engine(role, engine, own)
     if job.rollout.needs_vllm and shape.family in BEYOND_VLLM:
         raise BadInput(
             f"the 'rollout' settings need vLLM, whose '{shape.family}' weights cannot be proven; "
@@ -25,7 +31,7 @@ def check_layouts(job: JobSpec, shape: ModelShape) -> None:
 
 
 def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
-    for role, engine in _engines(job):
+    for role, engine in job.engines().items():
         if engine.cpu_offload and on_cpu:
             raise BadInput(f"{role}.cpu_offload has no effect on the CPU, where all is on the host already")
     if (offload := job.trainer.offload) in ("auto", "none"):
@@ -39,10 +45,6 @@ def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
             f"trainer.offload: {offload} makes room for a sampler on the trainer's GPUs, "
             "and this job's roles are placed on separate ones"
         )
-
-
-def _engines(job: JobSpec) -> list[tuple[str, EngineSpec]]:
-    return [("trainer", job.trainer), ("reference", job.reference)]
 
 
 def _check_transformers_engine(role: str, engine: EngineSpec, shape: ModelShape) -> None:

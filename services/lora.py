@@ -34,7 +34,7 @@ _PEFT_VARIANTS = (
 def resolve_lora(spec: LoraSpec, shape: ModelShape, revision: str | None = None) -> LoraSetup:
     """`revision` is the Hub commit of the starting adapter."""
     given = spec.model_dump(include=set(_PEFT_KEYS), exclude_none=True)
-    in_full = _in_full(spec.train_in_full or [], shape)
+    in_full = _in_full([*(spec.train_in_full or []), *[_module(shape.head)] * shape.scalar_head], shape)
     if spec.adapter is None:
         usual = {"rank": _USUAL_RANK, "alpha": 2 * (spec.rank or _USUAL_RANK)}
         return LoraSetup(
@@ -77,7 +77,7 @@ def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[s
         saved.append(_module(shape.head))
     return {theirs: getattr(lora, ours) for ours, theirs in _PEFT_KEYS.items()} | {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if shape.scalar_head else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "target_modules": _shortest_names(lora.targets, shape),

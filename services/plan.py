@@ -1,19 +1,24 @@
 """All that can be known of a job without a cluster. Whatever is wrong with it fails here, as `BadInput`."""
 
 import math
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from protocol.algorithms import PpoSpec
 from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.messages import LoraSetup, ModelSource, Row
-from services.data.prompts import PromptSet, encode_prompts
-from services.data.rows import read_rows
+from protocol.job import EngineRole, JobSpec
+from protocol.messages import LoraSetup, ModelSource, Row, Teaching
+from protocol.records import PinnedModel
+from services.data.examples import joined
+from services.data.passages import ExampleEncoder
+from services.data.prompts import PromptSet
+from services.data_plan import encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
+from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
-from workers.rewards.builtin import final_number, numeric
-from workers.rewards.scorer import Scorer
+from workers.algorithms.contract import check_contract
 
 _PROBE_TEXT = "The river rose in spring, and by May it had covered 12 of the 30 fields along the old road."
 
@@ -27,21 +32,44 @@ class Plan:
     steps: int
     warnings: list[str]
     lora: LoraSetup | None = None
+    others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
+    teaching: Teaching | None = None
+
+    def model_of(self, role: EngineRole) -> RoleModel:
+        return self.others.get(role) or RoleModel(self.model, self.lora if role == "trainer" else None)
 
     @property
     def longest_prompt(self) -> int:
         return max(self.train.longest, self.held_out.longest)
 
-    @property
+    @cached_property
     def longest_trained(self) -> int:
-        """The most places that one sample can take in a row."""
-        return max(self.train.longest + self.job.rollout.max_new_tokens - 1, len(self.probe_ids))
+        """The most places that one sample, or one pair, can take in a row."""
+        job = self.job
+        if job.algorithm.is_online:
+            prompt = (
+                self.longest_prompt if job.teacher else self.train.longest
+            )  # Held-out samples are taught.
+            return max(prompt + job.rollout.max_new_tokens - 1, len(self.probe_ids))
+        passages = [
+            passage for rows in (self.train, self.held_out) for p in rows.prompts for passage in p.passages
+        ]
+        if job.algorithm.row_kind == "labelled":  # KTO's baseline gives each prompt another row's completion.
+            completion = max(len(passage.completions[0]) for passage in passages)
+            return min(self.longest_prompt + completion, job.data.max_tokens or self.model.shape.context)
+        if job.algorithm.row_kind == "pair" and not job.trainer.share_prompts:
+            return max(passage.longest for passage in passages)
+        return max(len(passage.prompt) + sum(map(len, passage.completions)) for passage in passages)
 
     @property
     def probe_ids(self) -> list[int]:
         """Ordinary text, on which bfloat16 noise is least. It is no longer than a sample can be."""
         ids = self.model.tokenizer(_PROBE_TEXT)["input_ids"]
         return ids[: max(2, min(self.train.longest + self.job.rollout.max_new_tokens - 1, 32))]
+
+    @property
+    def critic_warmup(self) -> int:
+        return self.job.algorithm.critic_warmup if isinstance(self.job.algorithm, PpoSpec) else 0
 
 
 def make_plan(
@@ -50,81 +78,57 @@ def make_plan(
     adapter_revision: str | None = None,
     *,
     with_weights: bool = True,
+    pins: Mapping[str, PinnedModel] | None = None,
 ) -> Plan:
     """The cheap checks come first. A plan without weights can be described, but not run."""
-    scorer = Scorer(job.reward)
-    train_rows = list(read_rows(job.data.train))
-    held_out_rows = list(islice(read_rows(job.data.eval), job.eval.prompts))
-    warnings = _check_rewards(scorer, train_rows + held_out_rows)
+    check_contract(job.algorithm)
+    rows = read_job_rows(job)
 
-    model = open_pretrained(ModelSource(name=job.model, revision=revision), with_weights=with_weights)
-    check_layouts(job, model.shape)
+    source, scalar_head = ModelSource(name=job.model, revision=revision), job.algorithm.trains_scalar_head
+    model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
+    others = open_others(job, model, pins or {}, with_weights=with_weights)
+    check_layouts(job, model.shape, {role: other.pretrained.shape for role, other in others.items()})
     lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
-    limit = _prompt_limit(job, model.shape.context)
-    train = encode_prompts(train_rows, model.tokenizer, job.data, limit)
-    held_out = encode_prompts(held_out_rows, model.tokenizer, job.data, limit)
+    teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
+
+    readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
+    train, held_out, warnings = encode_job_rows(
+        job, rows, model.tokenizer, min(reader.shape.context for reader in readers)
+    )
     steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
-    warnings += _data_warnings(job, train, held_out, limit)
-    plan = Plan(job, model, train, held_out, steps, warnings, lora)
+    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching)
     _check_sizes(plan)
+    _check_reward_model(plan, rows.train[0])
     return plan
-
-
-def _check_rewards(scorer: Scorer, rows: list[tuple[str, Row]]) -> list[str]:
-    for function in scorer.functions:
-        for where, row in rows:
-            function.check_row(row, where)
-    if not any(function.function is numeric for function in scorer.functions):
-        return []
-    unusable = [where for where, row in rows if final_number(row.answer or "") is None]
-    if len(unusable) == len(rows):
-        raise BadInput(f"{unusable[0]}: no answer holds a number, so the 'numeric' reward would always be 0")
-    return [
-        f"{len(unusable):,} answers hold no number and always score 0, first at {w}" for w in unusable[:1]
-    ]
-
-
-def _prompt_limit(job: JobSpec, context: int) -> int:
-    wanted, new_tokens = job.data.max_prompt_tokens, job.rollout.max_new_tokens
-    if (wanted or 1) + new_tokens > context:
-        prompt = f"data.max_prompt_tokens: {wanted}" if wanted else "a prompt"
-        raise BadInput(
-            f"rollout.max_new_tokens: {new_tokens} and {prompt} exceed the model's context of {context}"
-        )
-    return wanted or context - new_tokens
-
-
-def _data_warnings(job: JobSpec, train: PromptSet, held_out: PromptSet, limit: int) -> list[str]:
-    warnings = [
-        f"dropped {prompts.dropped:,} rows of data.{name} with prompts over {limit:,} tokens"
-        for name, prompts in (("train", train), ("eval", held_out))
-        if prompts.dropped
-    ]
-    if len(train.prompts) < job.prompts_per_step:
-        warnings.append(
-            f"data.train has {len(train.prompts)} rows, fewer than prompts_per_step: {job.prompts_per_step}; "
-            "each step wraps around and repeats rows"
-        )
-    trained = {prompt.ids.tobytes() for prompt in train.prompts} if held_out.prompts else set()
-    if leaked := sum(prompt.ids.tobytes() in trained for prompt in held_out.prompts):
-        warnings.append(
-            f"{leaked:,} of the {len(held_out.prompts):,} prompts of data.eval are in data.train too"
-        )
-    return warnings
 
 
 def _check_sizes(plan: Plan) -> None:
     job = plan.job
-    for role, engine in (("trainer", job.trainer), ("reference", job.reference)):
-        if engine.token_budget is not None and engine.token_budget < plan.longest_trained:
+    unit = "pair" if job.algorithm.row_kind == "pair" else "sample"
+    for role, engine in job.engines().items():
+        if role != "reward_model" and (engine.token_budget or math.inf) < plan.longest_trained:
             raise BadInput(
-                f"{role}.token_budget: {engine.token_budget} cannot hold the longest sample, "
+                f"{role}.token_budget: {engine.token_budget} cannot hold the longest {unit}, "
                 f"which may take {plan.longest_trained} tokens"
             )
+    if (policy_steps := plan.steps - plan.critic_warmup) < 1:
+        raise BadInput(
+            f"algorithm.critic_warmup: {plan.critic_warmup} takes all of the job's {plan.steps} steps"
+        )
     steps = {
-        "optimizer.warmup_steps": job.optimizer.warmup_steps,
-        "trainer.profile_step": job.trainer.profile_step,
+        "optimizer.warmup_steps": (job.optimizer.warmup_steps, policy_steps),
+        "critic.optimizer.warmup_steps": (job.critic.optimizer.warmup_steps, plan.steps),
+        "trainer.profile_step": (job.trainer.profile_step, plan.steps),
     }
-    for key, step in steps.items():
-        if (step or 0) > plan.steps:
-            raise BadInput(f"{key}: {step} exceeds the job's {plan.steps} steps")
+    for key, (step, most) in steps.items():
+        if (step or 0) > most:
+            raise BadInput(f"{key}: {step} exceeds the job's {most} steps")
+    if (job.trainer.profile_step or math.inf) <= plan.critic_warmup:
+        raise BadInput("trainer.profile_step lies within algorithm.critic_warmup, where the policy rests")
+
+
+def _check_reward_model(plan: Plan, first_row: tuple[str, Row]) -> None:
+    if judge := plan.others.get("reward_model"):
+        where, row = first_row
+        example = joined(row.prompt, ["."], chat=plan.job.data.chat)
+        ExampleEncoder(judge.pretrained.tokenizer).sequences(example, f"the reward model, on {where}")

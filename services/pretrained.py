@@ -10,7 +10,7 @@ from typing import Any
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
 from workers.model_files import model_folder, weight_files
-from workers.model_shape import ModelShape
+from workers.model_shape import SCORE, ModelShape
 from workers.stored_tensors import Stored, first_rows, stored_tensors
 
 _FINGERPRINT_ROWS = 4
@@ -29,22 +29,30 @@ class Pretrained:
     tokenizer: Any
     stop_ids: list[int]
     fingerprint: str  # of the first rows of every tensor; empty if the weights were not read
+    has_new_head: bool = False  # a scalar one that the files lack
+    pad_id: int | None = None  # which a sequence classifier looks past
 
 
-def open_pretrained(source: ModelSource, *, with_weights: bool = True) -> Pretrained:
+def open_pretrained(
+    source: ModelSource, *, with_weights: bool = True, scalar_head: bool = False
+) -> Pretrained:
     # The settings come first: an unsupported model should not cost its download.
     name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
-    config, shape, tokenizer, stop_ids = _read_settings(name, folder)
+    config, shape, tokenizer, stop_ids = _read_settings(name, folder, scalar_head)
     source = pinned(source, folder)
     if not with_weights:
         return Pretrained(source, folder, shape, tokenizer, stop_ids, "")
     folder = fetch("model", source, "config.json", with_weights=True)
     try:
-        stored = stored_tensors(folder, config)
-        fingerprint = _fingerprint(folder, shape, stored)
+        stored = stored_tensors(folder, config, scalar_head=scalar_head)
+        rows = first_rows(
+            weight_files(folder), {part.name for part in stored} | {shape.head}, _FINGERPRINT_ROWS
+        )
+        fingerprint = _fingerprint(rows, shape, stored)
     except BadInput as error:
         raise BadInput(f"model '{name}' {error}") from None
-    return Pretrained(source, folder, shape, tokenizer, stop_ids, fingerprint)
+    is_new, pad_id = scalar_head and SCORE not in rows, getattr(config, "pad_token_id", None)
+    return Pretrained(source, folder, shape, tokenizer, stop_ids, fingerprint, is_new, pad_id)
 
 
 def pinned(source: ModelSource, folder: Path) -> ModelSource:
@@ -68,7 +76,7 @@ def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) 
     return folder
 
 
-def _read_settings(name: str, folder: Path) -> tuple[Any, ModelShape, Any, list[int]]:
+def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, ModelShape, Any, list[int]]:
     from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
     try:
@@ -82,7 +90,7 @@ def _read_settings(name: str, folder: Path) -> tuple[Any, ModelShape, Any, list[
             raise BadInput(f"model '{name}' has no tokenizer files")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         shape, tokenizer = (
-            ModelShape.of(config),
+            ModelShape.of(config, scalar_head=scalar_head),
             AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
         )
         generation = folder / "generation_config.json"
@@ -100,8 +108,7 @@ def _read_settings(name: str, folder: Path) -> tuple[Any, ModelShape, Any, list[
     return config, shape, tokenizer, sorted(token for token in stop_ids if token is not None)
 
 
-def _fingerprint(folder: Path, shape: ModelShape, stored: list[Stored]) -> str:
-    rows = first_rows(weight_files(folder), {part.name for part in stored} | {shape.head}, _FINGERPRINT_ROWS)
+def _fingerprint(rows: dict[str, bytes], shape: ModelShape, stored: list[Stored]) -> str:
     embedding = next(part.name for part in stored if part.tensor == shape.embedding)
     if shape.tied and rows.get(shape.head, rows[embedding]) != rows[embedding]:
         raise BadInput(f"stores its own {shape.head}, but its config says tie_word_embeddings: true")
@@ -113,5 +120,5 @@ def _fingerprint(folder: Path, shape: ModelShape, stored: list[Stored]) -> str:
         section = -1 if part.tensor == shape.embedding else int(layer) if layer else shape.layers
         return section, kind, part.name.endswith("bias"), part.name
 
-    digests = (hashlib.sha256(rows[part.name]).digest() for part in sorted(stored, key=place))
+    digests = (hashlib.sha256(rows.get(part.name, b"")).digest() for part in sorted(stored, key=place))
     return hashlib.sha256(b"".join(digests)).hexdigest()

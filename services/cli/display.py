@@ -61,9 +61,16 @@ class Display(Observer):
             self._console.print(plain(event.message, "dim"), soft_wrap=True)
 
     def on_evaluation(self, record: EvalRecord) -> None:
-        line = (
-            f"held-out reward at step {record.step}: {_number(record.reward_mean)} ({record.prompts} prompts)"
-        )
+        figures = {
+            "reward": record.reward_mean,
+            "loss": record.loss,
+            "accuracy": record.metrics.get("accuracy"),
+        }
+        (name, value), *others = [item for item in figures.items() if item[1] is not None] or [
+            ("reward", None)
+        ]
+        rest = "".join(f", {other} {figure:.3f}" for other, figure in others)
+        line = f"held-out {name} at step {record.step}: {_number(value)}{rest} ({record.prompts} prompts)"
         self._console.print(plain(line, "bold green"))
 
     def on_samples(self, samples: list[SampleRecord]) -> None:
@@ -73,6 +80,13 @@ class Display(Observer):
 
     def on_metrics(self, metrics: StepMetrics) -> None:
         values = {"reward": metrics.reward_mean, "entropy": metrics.entropy, "kl": metrics.kl}
+        if metrics.no_signal_share is None:  # A policy gradient's loss says little; the others' says most.
+            values = {
+                "loss": metrics.loss,
+                "accuracy": metrics.accuracy,
+                "margin": metrics.reward_margin,
+            } | values
+        values["explained variance"] = metrics.explained_variance
         shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
         phases = ", ".join(
             f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
@@ -91,19 +105,22 @@ def sample_table(samples: list[SampleRecord]) -> Table:
         *(Column(name, justify="right") for name in ("reward", "advantage")),
         box=box.SIMPLE_HEAD,
     )
+    has_rewards = any(sample.reward is not None for sample in samples)  # A student needs neither.
+    has_advantages = any(sample.advantage is not None for sample in samples)
     by_signal = sorted(
         groups.values(), key=lambda group: -sum(abs(sample.advantage or 0) for sample in group)
     )
     for group in by_signal[:_TABLE_GROUPS]:
-        worst, *_, best = sorted(group, key=lambda sample: sample.advantage or 0)
+        ranked = sorted(group, key=lambda sample: sample.advantage or 0)
+        worst, best = ranked[0], ranked[-1]
         prompt = best.prompt if isinstance(best.prompt, str) else best.prompt[-1]["content"]
-        for sample, heading in ((best, prompt), (worst, "")):
+        for sample, heading in ((best, prompt), (worst, ""))[: len(group)]:
             table.add_row(
                 plain(heading, limit=160),
                 plain(sample.completion, limit=240),
                 plain(sample.answer or "" if heading else "", limit=40),
-                _number(sample.reward),
-                _number(sample.advantage, "+.2f"),
+                _number(sample.reward) if has_rewards else "",
+                _number(sample.advantage, "+.2f") if has_advantages else "",
             )
     return table
 

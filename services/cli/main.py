@@ -83,9 +83,10 @@ def serve(
 
 def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
     from services.plan import make_plan
-    from services.run.resume import pinned_adapter_revision, pinned_revision
+    from services.run.resume import pinned_adapter_revision, pinned_others, pinned_revision
 
-    return make_plan(job, pinned_revision(job), pinned_adapter_revision(job), with_weights=with_weights)
+    revisions = pinned_revision(job), pinned_adapter_revision(job)
+    return make_plan(job, *revisions, with_weights=with_weights, pins=pinned_others(job))
 
 
 def _run(job: JobSpec) -> None:

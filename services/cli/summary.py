@@ -9,7 +9,9 @@ from services.cli.text import plain
 from services.controller.layout import Layout, make_layout
 from services.controller.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
 from services.controller.memory.division import host_bytes
+from services.models import TITLES
 from services.plan import Plan
+from services.pretrained import Pretrained
 from services.run.folder import RunFolder
 from services.run.resume import find_resume
 from workers.hardware import inspect_gpus, visible_gpus
@@ -19,20 +21,18 @@ Lines = list[tuple[str, str]]
 
 def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = None) -> Table:
     """For a cluster of that size if either is given, else for this machine."""
-    job, shape, folder = plan.job, plan.model.shape, RunFolder.of(plan.job)
+    job, folder = plan.job, RunFolder.of(plan.job)
     rows, resume = len(plan.train.prompts), find_resume(folder, plan)
     machine, warnings = _on_cluster(plan, gpus, gpu_gib) if gpus or gpu_gib else _on_this_machine(plan)
     start = f"resumes after step {resume.position.step}" if resume.checkpoint else "starts at step 0"
-    batch = f"{job.prompts_per_step} prompts x {job.algorithm.group_size} samples"
+    batch = f"{job.prompts_per_step} rows"
+    if job.algorithm.is_online:
+        batch = f"{job.prompts_per_step} prompts x {job.algorithm.samples_per_prompt} samples"
     lines = [
-        ("model", f"{job.model} ({shape.parameters / 1e6:,.1f}M parameters, context {shape.context:,})"),
+        ("model", _describe(plan.model)),
+        *((TITLES[role], _describe(other.pretrained)) for role, other in plan.others.items()),
         ("data", f"{rows:,} training and {len(plan.held_out.prompts):,} held-out rows"),
-        (
-            "longest prompt",
-            f"{plan.longest_prompt:,} tokens, and up to {job.rollout.max_new_tokens:,} new ones",
-        ),
-        ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
-        ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward)),
+        *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
@@ -44,6 +44,37 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
     for name, text in lines:
         table.add_row(name, plain(text, "yellow" if name == "warning" else "", limit=600))
     return table
+
+
+def _describe(model: Pretrained) -> str:
+    size = f"{model.shape.parameters / 1e6:,.1f}M parameters, context {model.shape.context:,}"
+    return f"{model.source.name} ({size})"
+
+
+def _prompt_lines(plan: Plan) -> Lines:
+    job = plan.job
+    return [
+        (
+            "longest prompt",
+            f"{plan.longest_prompt:,} tokens, and up to {job.rollout.max_new_tokens:,} new ones",
+        ),
+        ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
+        ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward) or "none"),
+    ]
+
+
+def _example_lines(plan: Plan) -> Lines:
+    """What is trained, as the model will see it."""
+    decode, passage = plan.model.tokenizer.decode, plan.train.prompts[0].passages[0]
+    completions = (
+        passage.completions if passage.trained is None else [passage.completions[0][passage.trained]]
+    )
+    names = ("its chosen", "its rejected") if len(completions) == 2 else ("its trained part",)
+    return [
+        ("longest row", f"{plan.longest_trained:,} tokens in a micro-batch"),
+        ("first prompt", decode(passage.prompt)),
+        *zip(names, map(decode, completions), strict=True),
+    ]
 
 
 def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Lines, list[str]]:
@@ -76,11 +107,8 @@ def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, card_byte
     if card_bytes is None:
         return lines
     job = plan.job
-    parts = {
-        "trainer": job.trainer.parallel.describe(),
-        "reference": job.reference.parallel.describe(),
-        "rollout": f"tensor {job.rollout.tensor}, with its cache",
-    }
+    parts: dict[str, str] = {role: engine.parallel.describe() for role, engine in job.engines().items()}
+    parts["rollout"] = f"tensor {job.rollout.tensor}, with its cache"
     for role, size in memory.gpu_bytes.items():
         lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
     fullest = f"{memory.peak_bytes / GIB:.1f} of {card_bytes / GIB:.1f} GiB at its peak, by estimate"

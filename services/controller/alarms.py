@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from protocol.job import Precision
 from protocol.records import StepMetrics
@@ -13,7 +13,7 @@ STALE_GAP_LIMIT = 0.5  # Past this, importance weights are mostly at their cap o
 NO_SIGNAL_STEPS = 5
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
-    "no_tokens": "every sample was unscored or masked",
+    "no_tokens": "every sample was unscored, masked or filtered",
     "non_finite_gradient": "the gradient was not finite",
 }
 
@@ -23,9 +23,9 @@ class Alarms:
         self._gap_limit = GAP_LIMIT[precision]
         self._streaks: Counter[str] = Counter()
 
-    def check(self, metrics: StepMetrics, reward_errors: list[str]) -> Iterator[tuple[str, str]]:
+    def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[str, str]]:
         """(kind, message) of each warning that this step raises."""
-        if metrics.skipped:
+        if metrics.skipped in _SKIP_REASONS:
             yield "skipped_update", f"skipped an update: {_SKIP_REASONS[metrics.skipped]}"
         if self._rings("reward_error", bool(reward_errors)):
             yield "reward_error", f"{len(reward_errors)} samples are unscored: {reward_errors[0]}"
@@ -36,8 +36,9 @@ class Alarms:
                 f"no reward signal for {steps} steps: within every group, all rewards are equal",
             )
         gap = metrics.logprob_gap
-        if gap is None:  # Either nothing was trained, or it was not finite.
-            gap = 0.0 if metrics.skipped == "no_tokens" else math.inf
+        if gap is None:  # Either nothing was sampled or trained, or it was not finite.
+            is_idle = metrics.probe_gap is None or metrics.skipped in ("no_tokens", "critic_warmup")
+            gap = 0.0 if is_idle else math.inf
         limit = STALE_GAP_LIMIT if metrics.staleness else self._gap_limit
         if self._rings("logprob_gap", gap > limit):
             weights = (

@@ -6,18 +6,22 @@ from typing import NamedTuple
 
 import torch
 
+from protocol.algorithms.online import PolicyGradientSpec
 from protocol.batch import Batch
 from protocol.errors import JobFailed
 from protocol.job import JobSpec
 from protocol.messages import GroupRequest, Reward, RewardRequest, Row, SampleRequest
+from services.controller.judging import Judges
 from services.controller.reference_queue import ReferenceQueue
 from services.controller.roles import Roles
 from services.controller.rollout_pool import RolloutPool
+from services.controller.scoring_queue import ScoringQueue
 from services.data.order import Draw
 from services.data.prompts import Prompt
 from services.plan import Plan
-from workers.actors.reward_actor import RewardActor
-from workers.algorithms.grpo import group_advantages
+from workers.actors.model_actors import TrainerActor
+from workers.algorithms.advantages import sample_advantages, set_advantages
+from workers.algorithms.dapo import has_signal
 
 
 class Group(NamedTuple):
@@ -27,6 +31,11 @@ class Group(NamedTuple):
     completions: list[str]
     rewards: list[Reward]
     advantages: list[float | None]
+    is_filtered: bool = False  # left out by a refill
+
+    @property
+    def has_signal(self) -> bool:
+        return has_signal(reward.total for reward in self.rewards)
 
 
 @dataclass
@@ -48,24 +57,25 @@ class Rollout:
 
 class Experience:
     def __init__(self, plan: Plan, roles: Roles) -> None:
-        self._plan, self._job, self._rewards = plan, plan.job, roles.reward
-        # The actor takes one group at a time, and a call's deadline runs while it waits in line there.
-        self._reward_slots = asyncio.Semaphore(4)
-        self._pool = RolloutPool(roles.rollout)
-        self._reference = (
-            ReferenceQueue(roles.reference or roles.trainer) if plan.job.needs_reference else None
-        )
+        self._plan, self._job = plan, plan.job
+        self._pool, self._judges = RolloutPool(roles.rollout), Judges(plan, roles)
+        self._reference = ReferenceQueue(roles.reference or roles.trainer, is_teacher=bool(plan.job.teacher))
+        self._critic = ScoringQueue(roles.critic, TrainerActor.values)
 
     def start_training_rollout(self, draws: list[Draw]) -> Rollout:
-        return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, self._reference)
+        return self._start(self._plan.train.prompts, draws, trains=True)
 
     def start_evaluation(self) -> Rollout:
         prompts = self._plan.held_out.prompts
-        return self._start(prompts, [Draw(0, row, [0]) for row in range(len(prompts))], 0.0, None)
+        return self._start(prompts, [Draw(0, row, [0]) for row in range(len(prompts))], trains=False)
 
-    def _start(
-        self, prompts: list[Prompt], draws: list[Draw], temperature: float, reference: ReferenceQueue | None
-    ) -> Rollout:
+    async def add_values(self, groups: list[Group]) -> None:
+        """Groups that were sampled ahead wait for this: the critic has changed since they finished."""
+        if self._job.rollout.max_staleness:
+            await asyncio.gather(*(self._add_values(group.batch) for group in groups))
+
+    def _start(self, prompts: list[Prompt], draws: list[Draw], *, trains: bool) -> Rollout:
+        temperature = self._job.rollout.temperature if trains else 0.0
         groups = [
             GroupRequest(key=key, prompt_ids=prompts[draw.row].ids.tolist(), seeds=draw.seeds)
             for key, draw in enumerate(draws)
@@ -78,7 +88,7 @@ class Experience:
 
         def score(key: int, batch: Batch) -> None:
             scoring[key] = asyncio.create_task(
-                self._score(draws[key], prompts[draws[key].row].row, batch, reference)
+                self._score(draws[key], prompts[draws[key].row].row, batch, trains)
             )
 
         async def sample() -> None:
@@ -89,22 +99,28 @@ class Experience:
 
         return Rollout(asyncio.create_task(sample()), scoring)
 
-    async def _score(self, draw: Draw, row: Row, batch: Batch, reference: ReferenceQueue | None) -> Group:
+    async def _score(self, draw: Draw, row: Row, batch: Batch, trains: bool) -> Group:
         ids, truncated = batch.completion_ids(), batch.truncated.tolist()
         without_stop = [
             tokens if is_cut else tokens[:-1] for tokens, is_cut in zip(ids, truncated, strict=True)
         ]
         texts = self._plan.model.tokenizer.batch_decode(without_stop, skip_special_tokens=True)
         request = RewardRequest(row=row, completions=texts, completion_ids=ids, truncated=truncated)
-        rewards, _ = await asyncio.gather(
-            self._reward(request), reference.score(batch) if reference else asyncio.sleep(0)
-        )
-        advantages = group_advantages([reward.total for reward in rewards], self._job.algorithm)
+        job, passes = self._job, []
+        if job.teacher or (trains and job.needs_reference):
+            passes.append(self._reference.score(batch))
+        if trains and not job.rollout.max_staleness:
+            passes.append(self._add_values(batch))
+        rewards, _ = await asyncio.gather(self._judges.score(request), asyncio.gather(*passes))
+        advantages: list[float | None] = [None] * len(rewards)
+        if trains and isinstance(job.algorithm, PolicyGradientSpec):
+            totals = [reward.total for reward in rewards]
+            advantages = sample_advantages(totals, batch, job.algorithm, job.rollout.max_new_tokens)
         return Group(draw, row, batch, texts, rewards, advantages)
 
-    async def _reward(self, request: RewardRequest) -> list[Reward]:
-        async with self._reward_slots:
-            return await self._rewards.call_one(0, RewardActor.score, request)
+    async def _add_values(self, batch: Batch) -> None:
+        if self._job.has_critic:
+            batch.tokens.old_value = (await self._critic.result(batch)).value
 
 
 def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
@@ -116,13 +132,18 @@ def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
 
 
 def training_batch(groups: list[Group], job: JobSpec, step: int) -> Batch:
+    # If all were filtered, one stands in with its tokens masked, and the update is reported as skipped.
+    groups = [group for group in groups if not group.is_filtered] or groups[:1]
     batch = Batch.joined([group.batch for group in groups])
-    advantages = [advantage for group in groups for advantage in group.advantages]
-    is_trained = torch.tensor([advantage is not None for advantage in advantages])
-    if job.algorithm.mask_truncated:
-        is_trained &= ~batch.truncated
-    batch.tokens.advantage = batch.per_token(torch.tensor([advantage or 0.0 for advantage in advantages]))
-    batch.tokens.loss_mask &= batch.per_token(is_trained)
+    if isinstance(job.algorithm, PolicyGradientSpec):
+        advantages = [advantage for group in groups for advantage in group.advantages]
+        is_trained = torch.tensor([a is not None and not groups[0].is_filtered for a in advantages])
+        if job.algorithm.mask_truncated:
+            is_trained &= ~batch.truncated
+        batch.tokens.loss_mask &= batch.per_token(is_trained)
+        set_advantages(
+            batch, torch.tensor([a or 0.0 for a in advantages], dtype=torch.float64), job.algorithm
+        )
     if (age := staleness(batch, step)) > job.rollout.max_staleness:
         raise JobFailed(f"step {step} got tokens from {age} steps ago, past rollout.max_staleness")
     return batch

@@ -4,12 +4,13 @@ import asyncio
 
 from protocol.errors import JobFailed
 from protocol.job import Precision
-from protocol.messages import ExportRequest, StateRequest
+from protocol.messages import ExportRequest
 from protocol.records import JobStatus, StepMetrics
 from services.cluster import ray_cluster
 from services.controller.alarms import Alarms
 from services.controller.inbox import Inbox, open_inbox
 from services.controller.layout import Layout, make_layout
+from services.controller.learners import Learners
 from services.controller.loop import Loop
 from services.controller.memory import plan_memory
 from services.controller.placement import cluster_gpus, reserve
@@ -67,9 +68,7 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
                 )
                 journal.event("warning", "unpacked", f"{message}: {reason}")
             if resume.checkpoint:
-                await roles.trainer.call(
-                    TrainerActor.load, StateRequest(folder=resume.checkpoint / "trainer")
-                )
+                await Learners(plan, roles).load(resume.checkpoint)
             sync = WeightSync(roles, memory)
             await sync.connect(plan, layout)
             inbox.show(journal.set_status(state="running"))

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 from protocol.engines import EngineSpec
 from protocol.errors import BadInput
-from protocol.job import Device, JobSpec, Precision, SamplerName, Transport
+from protocol.job import Device, EngineRole, JobSpec, Precision, SamplerName, Transport
 from services.feasibility import BEYOND_VLLM, check_offload
 from workers.model_shape import ModelShape
 
-Role = Literal["trainer", "reference", "rollout", "reward"]
+Role = Literal[EngineRole, "rollout", "reward"]
 Resources = dict[str, float]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
@@ -50,7 +50,8 @@ class Layout:
         placement = "colocated" if self.colocated else "separate"
         where = f"{count_gpus(self.gpus)}, {placement}" if self.gpus else "CPU"
         roles = ", ".join(f"{len(seats)} {role}" for role, seats in self.seats.items() if seats)
-        return f"{where}, {self.precision}; actors: {roles}; {self.sampler} samples; sync by {self.transport}"
+        sampling = f"; {self.sampler} samples; sync by {self.transport}" if self.seats["rollout"] else ""
+        return f"{where}, {self.precision}; actors: {roles}{sampling}"
 
 
 def count_gpus(gpus: float) -> str:
@@ -67,11 +68,9 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
     precision: Precision = (
         job.precision if job.precision != "auto" else "bfloat16" if device == "cuda" else "float32"
     )
-    counts: dict[Role, int] = {
-        "trainer": job.trainer.parallel.ranks,
-        "reference": job.reference_ranks,
-        "rollout": job.rollout.replicas,
-    }
+    counts: dict[Role, int] = {"trainer": 0, "reference": 0}
+    counts.update((role, engine.parallel.ranks) for role, engine in job.engines().items())
+    counts["rollout"] = job.rollout.replicas if job.algorithm.is_online else 0
     colocated = _is_colocated(job, counts, device, cluster_gpus)
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
     sampler, warnings = _choose_sampler(job, family, device, assume_vllm)
@@ -80,7 +79,7 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
         warnings.append(
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
-    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated)
+    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, scores=bool(job.function_rewards))
     return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings, cluster_gpus)
 
 
@@ -97,7 +96,7 @@ def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster
         )
     if job.placement != "auto":
         return job.placement == "colocated"
-    has_room_apart = cluster_gpus >= counts["trainer"] + counts["reference"] + sampler_gpus
+    has_room_apart = cluster_gpus >= sum(counts.values()) - counts["rollout"] + sampler_gpus
     return can_share and not (job.rollout.max_staleness and has_room_apart)
 
 
@@ -110,7 +109,12 @@ def _choose_sampler(
     if job.rollout.needs_vllm:
         return "vllm", []
     # vLLM's official build cannot run on a CPU, so being installed is no reason to take it there.
-    if job.rollout.engine == "transformers" or job.deterministic or device == "cpu":
+    if (
+        job.rollout.engine == "transformers"
+        or job.deterministic
+        or device == "cpu"
+        or not job.algorithm.is_online
+    ):
         return "transformers", []
     if family in BEYOND_VLLM:
         return "transformers", [f"sampling with transformers, as vLLM's '{family}' weights cannot be proven"]
@@ -134,18 +138,19 @@ def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transpor
 
 
 def _seat(
-    counts: dict[Role, int], tensor: int, device: Device, colocated: bool
+    counts: dict[Role, int], tensor: int, device: Device, colocated: bool, *, scores: bool
 ) -> tuple[list[Resources], dict[Role, list[Seat]]]:
     """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
     seats: dict[Role, list[Seat]] = {role: [] for role in counts}
     gpus: list[int] = []  # per bundle
     if device == "cuda" and colocated:
-        total = max(counts["trainer"], counts["reference"])
+        engines: dict[Role, int] = {role: count for role, count in counts.items() if role != "rollout"}
+        total, claim = max(engines.values()), min(SHARED_GPU, 1 / len(counts))
         gpus = [min(tensor, total - first) for first in range(0, total, tensor)]
-        for role in ("trainer", "reference"):
-            seats[role] = [Seat(rank // tensor, SHARED_GPU, (rank % tensor,)) for rank in range(counts[role])]
+        for role, count in engines.items():
+            seats[role] = [Seat(rank // tensor, claim, (rank % tensor,)) for rank in range(count)]
         seats["rollout"] = [
-            Seat(replica, SHARED_GPU, tuple(range(tensor))) for replica in range(counts["rollout"])
+            Seat(replica, claim, tuple(range(tensor))) for replica in range(counts["rollout"])
         ]
     else:
         for role, count in counts.items():
@@ -154,10 +159,10 @@ def _seat(
                 Seat(0 if colocated else len(gpus) + i, width, tuple(range(width))) for i in range(count)
             ]
             gpus = [0] if colocated else gpus + [width] * count
-    seats["reward"] = [Seat(len(gpus))]
+    seats["reward"] = [Seat(len(gpus))] * scores
     actors = Counter(seat.bundle for role_seats in seats.values() for seat in role_seats)
     bundles = [
         {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
-        for index, width in enumerate([*gpus, 0])
+        for index, width in enumerate(gpus + [0] * scores)
     ]
     return bundles, seats

@@ -1,26 +1,24 @@
-"""The loop: sample, score, train, sync, save.
+"""The loop of every algorithm: take a scored batch, train, sync, evaluate, save.
 
-Who waits on whom: step N trains weights of version N - 1, on samples that were requested once version
-N - 1 - max_staleness was served. At 0, sampler and trainer take turns. Above it, later steps' samples
-are made while this one trains, and each sync lands between two of their tokens.
+Who waits on whom: a step waits for its source, which may work ahead; then for the learners; then until
+every sampler has proven the new weights. A sync lands between two tokens of any samples under way.
 """
 
-from collections import deque
-
-from protocol.messages import StateRequest, TrainRequest, TrainResult
 from protocol.records import EvalRecord
 from services.controller.alarms import Alarms
-from services.controller.experience import Experience, Rollout, reward_errors, training_batch
+from services.controller.dataset_source import DatasetSource
 from services.controller.inbox import Inbox
-from services.controller.reports import Stopwatch, eval_record, sample_records, step_metrics
+from services.controller.learners import Learners
+from services.controller.reports import sample_records
 from services.controller.roles import Roles
+from services.controller.sampled_source import SampledSource
+from services.controller.source import Source
+from services.controller.step_metrics import step_metrics
+from services.controller.stopwatch import Stopwatch
 from services.controller.weight_sync import WeightSync
-from services.data.order import draws
 from services.plan import Plan
 from services.run.journal import Journal
 from services.run.resume import Position, manifest_at
-from workers.actors.model_actors import TrainerActor
-from workers.engine.optimizer import learning_rate
 
 
 class Loop:
@@ -34,11 +32,11 @@ class Loop:
         journal: Journal,
         start: Position,
     ) -> None:
-        self._plan, self._job, self._trainer, self._sync = plan, plan.job, roles.trainer, sync
+        self._plan, self._job, self._learners, self._sync = plan, plan.job, Learners(plan, roles), sync
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
-        self._experience = Experience(plan, roles)
-        self._done = self._requested = start
-        self._rollouts: deque[Rollout] = deque()
+        kind = SampledSource if plan.job.algorithm.is_online else DatasetSource
+        self._source: Source = kind(plan, roles, start.prompts_taken)
+        self._done = start
 
     async def run(self) -> bool:
         """True after the last step; False if a command cancelled the job."""
@@ -55,66 +53,43 @@ class Loop:
                 if "cancel" in commands:
                     return False
         finally:
-            for rollout in self._rollouts:
-                rollout.cancel()
+            self._source.cancel()
         return True
 
     async def _step(self, step: int) -> None:
-        job, clock = self._job, Stopwatch()
-        self._request_samples(until=min(step + job.rollout.max_staleness, self._plan.steps))
-        with clock("sample"):
-            await self._rollouts[0].sampled
-        with clock("score"):
-            groups = await self._rollouts.popleft().groups()
-            errors = reward_errors(groups, must_score=True)
+        clock, probe_gap = Stopwatch(), None
+        material = await self._source.material(step, clock)
         with clock("train"):
-            batch = training_batch(groups, job, step)
-            traces = (
-                self._journal.folder.traces / f"step-{step}" if step == job.trainer.profile_step else None
-            )
-            request = TrainRequest(
-                step=step, lr=learning_rate(job.optimizer, step, self._plan.steps), trace_folder=traces
-            )
             await self._sync.make_room_to_train()
-            results: list[TrainResult] = await self._trainer.call(TrainerActor.train, request, batch)
-        with clock("sync"):
-            probe_gap = await self._sync.publish(step)
-        self._journal.samples(sample_records(step, groups))
+            update = await self._learners.train(step, material.batch, self._journal.folder.traces)
+        if material.groups:
+            with clock("sync"):
+                probe_gap = await self._sync.publish(step)
+            self._journal.samples(sample_records(step, material.groups))
         with clock("eval"):
             evaluation = await self._evaluate(step)
-        metrics = step_metrics(request, groups, batch, results, probe_gap, evaluation, clock)
+        metrics = step_metrics(self._job, step, material, update, probe_gap, evaluation, clock)
         self._journal.metrics(metrics)
-        for kind, message in self._alarms.check(metrics, errors):
+        for kind, message in self._alarms.check(metrics, material.reward_errors):
             self._journal.event("warning", kind, message, step)
-        self._done = self._done.after_step(job.prompts_per_step)
-
-    def _request_samples(self, until: int) -> None:
-        job, rows = self._job, len(self._plan.train.prompts)
-        while self._requested.step < until:
-            drawn = draws(
-                job.seed, rows, self._requested.prompts_taken, job.prompts_per_step, job.algorithm.group_size
-            )
-            self._rollouts.append(self._experience.start_training_rollout(drawn))
-            self._requested = self._requested.after_step(job.prompts_per_step)
+        self._done = self._done.after_step(material.rows_taken)
 
     async def _evaluate(self, step: int) -> EvalRecord | None:
         if not self._plan.held_out.prompts or not self._is_due(self._job.eval.every, step):
             return None
-        groups = await self._experience.start_evaluation().groups()
-        # Later on, a failed evaluation is not worth the steps since the last checkpoint.
-        if errors := reward_errors(groups, must_score=step == 0):
+        record, errors = await self._source.evaluate(step)
+        if errors:
             message = f"{len(errors)} held-out samples are unscored: {errors[0]}"
             self._journal.event("warning", "reward_error", message, step)
-        record = eval_record(step, groups)
         self._journal.evaluation(record)
         return record
 
     async def _save(self) -> None:
-        """Samples that run ahead are not saved: the position is that of the last trained step."""
+        """What runs ahead is not saved: the position is that of the last trained step."""
         with self._journal.checkpoint(
             manifest_at(self._done, self._plan), self._job.checkpoint.keep
         ) as folder:
-            await self._trainer.call(TrainerActor.save, StateRequest(folder=folder / "trainer"))
+            await self._learners.save(folder)
 
     def _is_due(self, every: int, step: int) -> bool:
         return step % every == 0 or step == self._plan.steps

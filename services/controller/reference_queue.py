@@ -1,32 +1,22 @@
-"""Reference log-probs for groups as they finish."""
+"""What a loss needs of the reference, or of the teacher."""
 
-import asyncio
-
-from protocol.batch import Batch, Scores
+from protocol.batch import Batch
 from services.controller.actor_group import ActorGroup
-from workers.actors.model_actors import RankActor
+from services.controller.scoring_queue import ScoringQueue
+from workers.actors.model_actors import RankActor, ReferenceActor
 
 
-class ReferenceQueue:
-    """Groups that finish while the reference is busy go together in its next call.
+class ReferenceQueue(ScoringQueue):
+    """Under LoRA, `ranks` are the trainer's, which answer the reference's call too."""
 
-    Under LoRA, `ranks` are the trainer's, which answer the same call.
-    """
+    def __init__(self, ranks: ActorGroup, *, is_teacher: bool = False) -> None:
+        super().__init__(ranks, ReferenceActor.teach if is_teacher else RankActor.score)
+        self._is_teacher = is_teacher
 
-    def __init__(self, ranks: ActorGroup) -> None:
-        self._ranks = ranks
-        self._waiting: list[Batch] = []
-        self._turn = asyncio.Lock()  # Ranks must meet their calls in one order.
-
-    async def score(self, group: Batch) -> None:
-        """Fills in its `reference_logprob`."""
-        self._waiting.append(group)
-        await asyncio.sleep(0)  # Groups that finished together get in line together.
-        async with self._turn:
-            batches, self._waiting = self._waiting, []
-            if not batches:
-                return
-            scores: Scores = (await self._ranks.call(RankActor.score, Batch.joined(batches)))[0]
-            logprobs = scores.logprob.split([len(batch.tokens) for batch in batches])
-            for batch, logprob in zip(batches, logprobs, strict=True):
-                batch.tokens.reference_logprob = logprob
+    async def score(self, group: Batch, *, alone: bool = False) -> None:
+        """Fills in its `lesson` or its `reference_logprob`."""
+        result = await (self.result_alone(group) if alone else self.result(group))
+        if self._is_teacher:
+            group.lesson = result
+        else:
+            group.tokens.reference_logprob = result.logprob

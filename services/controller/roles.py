@@ -3,15 +3,15 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from protocol.engines import EngineSpec
+from protocol.engines import EngineSpec, LearnerSpec
 from protocol.errors import JobFailed
-from protocol.job import Device, JobSpec
+from protocol.job import Device, EngineRole, JobSpec
 from protocol.messages import EngineSetup, Message, Rendezvous, RewardSetup, SamplerSetup, TrainerSetup
 from services.cluster import USER_HOME
 from services.controller.actor_group import ActorGroup
@@ -23,9 +23,11 @@ from workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from workers.actors.reward_actor import RewardActor
 from workers.actors.rollout_actor import RolloutActor
 
-_ACTORS: dict[Role, type] = {
+_ACTORS: dict[Role, Any] = {
     "trainer": TrainerActor,
     "reference": ReferenceActor,
+    "critic": TrainerActor,
+    "reward_model": ReferenceActor,
     "rollout": RolloutActor,
     "reward": RewardActor,
 }
@@ -45,10 +47,14 @@ VLLM_ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Roles:
+    """A role that the job does not need is an empty group."""
+
     trainer: ActorGroup
-    reference: ActorGroup  # empty without a KL term, and under LoRA
+    reference: ActorGroup  # or the teacher
     rollout: ActorGroup
     reward: ActorGroup
+    critic: ActorGroup
+    reward_model: ActorGroup
 
 
 @asynccontextmanager
@@ -58,32 +64,32 @@ async def start_roles(
     job = plan.job
     with ExitStack() as stack:
         groups: dict[str, ActorGroup] = {}
-        for role, seats in layout.seats.items():
-            options = [_actor_options(role, seat, plan, layout, reservation) for seat in seats]
-            groups[role] = ActorGroup(role, _ACTORS[role], options, logs, job.timeouts.start)
+        for role, actor in _ACTORS.items():
+            options = [
+                _actor_options(role, seat, plan, layout, reservation) for seat in layout.seats.get(role, ())
+            ]
+            groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
         roles = Roles(**groups)
-        policy = engine_setup(plan, layout, job.trainer, memory.trainer_budget)
-        own = {
-            "checkpointing": memory.checkpointing,
-            "reshard_after_forward": job.trainer.reshard_after_forward,
-        }
-        policy = policy.model_copy(update=own | {"lora": plan.lora})
-        trainer = TrainerSetup(engine=policy, algorithm=job.algorithm, optimizer=job.optimizer)
-        reference = engine_setup(plan, layout, job.reference, memory.reference_budget)
-        starts = [_start_ranks(roles.trainer, TrainerActor.start, trainer, layout.device, job)]
+        starts = [
+            _start_ranks(groups[role], _role_setup(plan, layout, memory, role), layout.device, job)
+            for role in job.engines()
+        ]
         if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
-            await starts.pop()
+            await starts.pop(0)
             await roles.trainer.call(TrainerActor.offload_optimizer)
             if memory.offload_weights:
                 await roles.trainer.call(TrainerActor.offload_weights)
             await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(
             *starts,
-            _start_ranks(roles.reference, ReferenceActor.start, reference, layout.device, job),
             roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
-            roles.reward.call(RewardActor.start, RewardSetup(rewards=job.reward)),
+            roles.reward.call(RewardActor.start, RewardSetup(rewards=job.function_rewards)),
         )
+        if plan.teaching and plan.teaching.top_k is None:
+            head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
+            await roles.trainer.call(TrainerActor.learn_from, head)
+            del head  # This frame lives as long as the job.
         for group in groups.values():
             group.deadline = job.timeouts.call
         try:
@@ -94,18 +100,41 @@ async def start_roles(
                 await roles.rollout.call(RolloutActor.close)
 
 
-def engine_setup(plan: Plan, layout: Layout, spec: EngineSpec, token_budget: int) -> EngineSetup:
-    on_gpu = layout.device == "cuda"
+def _role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole) -> Message:
+    job, spec = plan.job, plan.job.engines()[role]
+    engine = engine_setup(plan, layout, spec, memory.budget_of(role), role)
+    if not isinstance(spec, LearnerSpec):
+        return engine
+    own = {
+        "checkpointing": memory.checkpointing if role == "trainer" else memory.critic_checkpointing,
+        "reshard_after_forward": spec.reshard_after_forward,
+    }
+    return TrainerSetup(
+        engine=engine.model_copy(update=own),
+        algorithm=job.algorithm,
+        optimizer=job.optimizer if role == "trainer" else job.critic.optimizer,
+        max_new_tokens=job.rollout.max_new_tokens,
+    )
+
+
+def engine_setup(
+    plan: Plan, layout: Layout, spec: EngineSpec, token_budget: int, role: EngineRole = "reference"
+) -> EngineSetup:
+    on_gpu, model = layout.device == "cuda", plan.model_of(role)
     return EngineSetup(
-        model=plan.model.source,
+        model=model.pretrained.source,
         parallel=spec.parallel,
         device=layout.device,
         precision=layout.precision,
         token_budget=token_budget,
+        stretches_budget=role == "reward_model",
         temperature=plan.job.rollout.temperature,
         share_prompts=spec.share_prompts,
-        compile=compiles(spec, plan.model.shape, layout.device),
+        compile=compiles(spec, model.pretrained.shape, layout.device),
         cpu_offload=spec.cpu_offload,
+        lora=model.lora,
+        scalar_head=model.pretrained.shape.scalar_head,
+        teaching=None if role == "reward_model" else plan.teaching,
         seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
         deterministic=plan.job.deterministic,
@@ -127,11 +156,7 @@ def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetu
     )
 
 
-async def _start_ranks(
-    group: ActorGroup, start: Callable, setup: Message, device: Device, job: JobSpec
-) -> None:
-    if not group:
-        return
+async def _start_ranks(group: ActorGroup, setup: Message, device: Device, job: JobSpec) -> None:
     address = await group.call_one(0, RankActor.open_store)
     meetings = (
         Rendezvous(
@@ -140,7 +165,7 @@ async def _start_ranks(
         for rank in range(len(group))
     )
     await asyncio.gather(*(group.call_one(each.rank, RankActor.join_ranks, each) for each in meetings))
-    await group.call(start, setup)
+    await group.call(_ACTORS[group.role].start, setup)
 
 
 def _actor_options(
@@ -148,6 +173,8 @@ def _actor_options(
 ) -> dict[str, Any]:
     # Ray would give an actor one thread. On a CPU, the ranks of the role whose turn it is share all cores.
     ranks = len(layout.seats[role]) * (plan.job.rollout.tensor if role == "rollout" else 1)
+    if role in ("trainer", "critic"):  # These two have their turns together.
+        ranks = len(layout.seats["trainer"]) + len(layout.seats.get("critic", ()))
     threads = max(1, reservation.node_cpus[seat.bundle] // ranks)
     gpu_ids = [reservation.hardware[seat.bundle].gpu_ids[gpu] for gpu in seat.gpus]
     environment = {
@@ -158,7 +185,7 @@ def _actor_options(
     }
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
-    if role in ("trainer", "reference"):
+    if role not in ("rollout", "reward"):
         environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
         environment |= VLLM_ENVIRONMENT

@@ -16,6 +16,8 @@ class WeightSync:
         self._trainer, self._rollout, self._memory = roles.trainer, roles.rollout, memory
 
     async def connect(self, plan: Plan, layout: Layout) -> None:
+        if not self._rollout:
+            return
         offer: SyncOffer = await self._trainer.call_one(0, TrainerActor.offer_sync)
         tensor = plan.job.rollout.tensor
         link = SyncLink(
@@ -46,8 +48,10 @@ class WeightSync:
         if self._memory.sleep:
             await self._rollout.call(RolloutActor.sleep)
 
-    async def publish(self, version: int) -> float:
+    async def publish(self, version: int) -> float | None:
         """Returns once every replica has proven `version` and serves it, with the widest probe gap."""
+        if not self._rollout:
+            return None
         moves_weights = self._memory.offload_weights
         if self._memory.offload:
             await self._trainer.call(TrainerActor.offload_optimizer)

@@ -1,4 +1,4 @@
-"""From rows to token ids. This is the only place where text becomes tokens."""
+"""From rows to token ids. `passages` does the same for rows with given completions."""
 
 import hashlib
 import json
@@ -16,9 +16,27 @@ from protocol.job import DataSpec
 from protocol.messages import Row
 
 
+class Passage(NamedTuple):
+    prompt: np.ndarray
+    completions: tuple[np.ndarray, ...]
+    trained: np.ndarray | None = None  # which of the completions' tokens; None is all
+
+    @property
+    def longest(self) -> int:
+        return len(self.prompt) + max(map(len, self.completions))
+
+
 class Prompt(NamedTuple):
     row: Row
     ids: np.ndarray
+    passages: tuple[Passage, ...] = ()  # for offline algorithms, like the label
+    label: bool | None = None
+
+    def as_bytes(self) -> bytes:
+        parts = [self.ids] if not self.passages else []
+        for prompt, completions, trained in self.passages:
+            parts += [prompt, *completions, *([] if trained is None else [trained])]
+        return b"".join(np.append(part, -1).astype("<i4").tobytes() for part in parts)
 
 
 @dataclass
@@ -35,23 +53,22 @@ class PromptSet:
         """Changes if a resumed run would meet other prompts, or these in another order."""
         digest = hashlib.sha256()
         for prompt in self.prompts:
-            digest.update(np.append(prompt.ids, -1).astype("<i4").tobytes())
+            digest.update(prompt.as_bytes())
         return digest.hexdigest()
 
     @cached_property
     def answers_fingerprint(self) -> str:
         digest = hashlib.sha256()
         for prompt in self.prompts:
-            digest.update(
-                json.dumps([prompt.row.answer, prompt.row.columns], sort_keys=True, default=str).encode()
-            )
+            answer = prompt.row.answer if prompt.label is None else prompt.label
+            digest.update(json.dumps([answer, prompt.row.columns], sort_keys=True, default=str).encode())
         return digest.hexdigest()
 
 
 def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSpec, limit: int) -> PromptSet:
     result, rows = PromptSet(), iter(rows)
     # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
-    opening = _opening_ids(tokenizer)
+    opening = opening_ids(tokenizer)
     while chunk := list(islice(rows, 1024)):
         texts = [_render(row, tokenizer, spec, where) for where, row in chunk]
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -77,19 +94,23 @@ def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSp
 def _render(row: Row, tokenizer: Any, spec: DataSpec, where: str) -> str:
     if isinstance(row.prompt, str) and not spec.chat:
         return row.prompt
-    if not tokenizer.chat_template:
-        raise BadInput(f"{where}: this prompt needs a chat template, and the model has none")
     turns = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     is_begun = turns[-1]["role"] == "assistant"
+    return render_turns(
+        turns, tokenizer, where, add_generation_prompt=not is_begun, continue_final_message=is_begun
+    )
+
+
+def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **ending: bool) -> str:
+    if not tokenizer.chat_template:
+        raise BadInput(f"{where}: this prompt needs a chat template, and the model has none")
     try:
-        return tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=not is_begun, continue_final_message=is_begun
-        )
+        return tokenizer.apply_chat_template(turns, tokenize=False, **ending)
     except (TemplateError, ValueError, TypeError) as error:
         raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}") from None
 
 
-def _opening_ids(tokenizer: Any) -> list[int]:
+def opening_ids(tokenizer: Any) -> list[int]:
     """Without any closing token, such as EOS, which would end the text that the model is to continue."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]

@@ -5,28 +5,35 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from protocol.errors import BadInput
 from protocol.job import BUILTIN_DATA
 from protocol.messages import Row
-from services.data.formats import WrittenNumber, read_records
+from services.data.formats import Records, WrittenNumber, read_records
 from services.data.tasks import builtin_rows
+
+Turns = list[dict[str, Any]]
 
 
 def read_rows(sources: Sequence[str]) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, as in "train.jsonl, line 3", for messages."""
+    for where, record in read_sources(sources):
+        yield where, _to_row(record, where)
+
+
+def read_sources(sources: Sequence[str]) -> Records:
+    """Each record with its place, as in "train.jsonl, line 3", for messages."""
     for source in sources:
         if source.startswith(BUILTIN_DATA):
-            yield from (
-                (f"{source}, row {number}", row) for number, row in enumerate(builtin_rows(source), 1)
-            )
+            for number, row in enumerate(builtin_rows(source), 1):
+                yield f"{source}, row {number}", {"prompt": row.prompt, "answer": row.answer} | row.columns
             continue
         for path in _files(source):
             where = None
             for where, record in read_records(path):
-                yield where, _to_row(record, where)
+                yield where, record
             if where is None:
                 raise BadInput(f"{path} has no rows")
 
@@ -45,36 +52,37 @@ def _files(source: str) -> list[Path]:
     return [root / match for match in matches]
 
 
-def _to_row(record: dict[str, Any], where: str) -> Row:
-    def take(name: str) -> Any:
-        keys = [key for key in record if key.strip().lower() == name]
-        if len(keys) > 1:
-            raise BadInput(f"{where}: the columns {keys} could each be '{name}'")
-        return record.pop(keys[0]) if keys else None
+def take_column(record: dict[str, Any], name: str, where: str) -> Any:
+    """Removes it from `record`."""
+    keys = [key for key in record if key.strip().lower() == name]
+    if len(keys) > 1:
+        raise BadInput(f"{where}: the columns {keys} could each be '{name}'")
+    return record.pop(keys[0]) if keys else None
 
-    columns = ", ".join(record)
+
+def _to_row(record: dict[str, Any], where: str) -> Row:
+    columns, take = ", ".join(record), partial(take_column, record, where=where)
     if (prompt := take("prompt")) is None and (prompt := take("question")) is None:
         raise BadInput(f"{where}: no value for 'prompt' or 'question' (the columns are: {columns:.200})")
-    answer = _as_text(take("answer"), where)
-    return Row(prompt=_checked_prompt(prompt, where), answer=answer, columns=_plain(record))
+    answer = as_text(take("answer"), where)
+    if not isinstance(prompt, str):
+        prompt = checked_turns(prompt, f"{where}: a prompt")
+    elif not prompt.strip():
+        raise BadInput(f"{where}: the prompt is empty")
+    return Row(prompt=prompt, answer=answer, columns=_plain(record))
 
 
-def _checked_prompt(prompt: Any, where: str) -> str | list[dict[str, Any]]:
-    if isinstance(prompt, str):
-        if not prompt.strip():
-            raise BadInput(f"{where}: the prompt is empty")
-        return prompt
-
+def checked_turns(turns: Any, subject: str) -> Turns:
     def is_turn(turn: Any) -> bool:
         return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
 
-    if not (isinstance(prompt, list) and prompt and all(map(is_turn, prompt))):
-        raise BadInput(f"{where}: a prompt is text, or a list of {{role, content}} with text in both")
+    if not (isinstance(turns, list) and turns and all(map(is_turn, turns))):
+        raise BadInput(f"{subject} is text, or a list of {{role, content}} with text in both")
     # Parquet gives every turn every key; a template would take a null `tool_calls` for a real one.
-    return [{key: value for key, value in _plain(turn).items() if value is not None} for turn in prompt]
+    return [{key: value for key, value in _plain(turn).items() if value is not None} for turn in turns]
 
 
-def _as_text(answer: Any, where: str) -> str | None:
+def as_text(answer: Any, where: str) -> str | None:
     if answer is None or isinstance(answer, str):
         return answer
     if isinstance(answer, bool):

@@ -1,7 +1,9 @@
 """Built-in tasks, generated the same way on every machine."""
 
 import random
+import re
 from collections.abc import Callable
+from functools import partial
 
 from protocol.errors import BadInput, suggestion
 from protocol.job import BUILTIN_DATA
@@ -24,9 +26,26 @@ def _ages() -> list[Row]:
     return list(rows.values())
 
 
+def _with_answers(row: Row, number: int, form: str) -> Row:
+    """For offline algorithms. A wrong answer is another person's age."""
+    others = [age for age in re.findall(r"\d+", str(row.prompt)) if age != row.answer]
+    right, wrong = f" {row.answer}", f" {others[number // 2 % 2]}"
+    columns = {
+        "completions": {"completion": right},
+        "pairs": {"chosen": right, "rejected": wrong},
+        "labelled": {"completion": wrong if number % 2 else right, "label": not number % 2},
+    }
+    return Row(prompt=row.prompt, columns=columns[form])
+
+
+def _ages_as(rows: slice, form: str) -> list[Row]:
+    return [_with_answers(row, number, form) if form else row for number, row in enumerate(_ages()[rows])]
+
+
 _TASKS: dict[str, Callable[[], list[Row]]] = {
-    f"{BUILTIN_DATA}ages/test": lambda: _ages()[:_TEST_ROWS],
-    f"{BUILTIN_DATA}ages/train": lambda: _ages()[_TEST_ROWS:],
+    f"{BUILTIN_DATA}ages/{split}-{form}".removesuffix("-"): partial(_ages_as, rows, form)
+    for split, rows in (("test", slice(_TEST_ROWS)), ("train", slice(_TEST_ROWS, None)))
+    for form in ("", "completions", "pairs", "labelled")
 }
 
 

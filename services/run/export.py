@@ -1,5 +1,6 @@
 """The exported model: all but its weights, which the trainer writes."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from protocol.job import Precision
 from protocol.messages import ModelSource
 from protocol.records import EvalRecord
 from services.lora import ADAPTER_CONFIG, peft_config
+from services.models import TITLES
 from services.plan import Plan
+from services.pretrained import Pretrained
 from services.run.files import read_records, replacing_folder
 from services.run.folder import RunFolder
 
@@ -23,10 +26,15 @@ def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[P
         yield staging
         config = json.loads((plan.model.folder / "config.json").read_bytes())
         config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-        (staging / "config.json").write_text(json.dumps(config, indent=2))
-        if (generation := plan.model.folder / "generation_config.json").exists():
+        tokenizer = plan.model.tokenizer
+        if plan.model.shape.scalar_head:
+            tokenizer = copy.deepcopy(tokenizer)
+            config |= _classifier_settings(plan.model)
+            tokenizer.pad_token_id = config["pad_token_id"]
+        elif (generation := plan.model.folder / "generation_config.json").exists():
             shutil.copyfile(generation, staging / generation.name)
-        plan.model.tokenizer.save_pretrained(staging)
+        (staging / "config.json").write_text(json.dumps(config, indent=2))
+        tokenizer.save_pretrained(staging)
         card = _model_card(plan, precision, read_records(folder.evals, EvalRecord))
         (staging / "README.md").write_text(card, encoding="utf-8")
 
@@ -42,22 +50,41 @@ def exporting_adapter(plan: Plan, folder: RunFolder) -> Iterator[Path | None]:
         (staging / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
+def _classifier_settings(model: Pretrained) -> dict[str, object]:
+    """transformers scores at the last token that is no padding, so padding must never end a text."""
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSES,
+    )
+
+    tokenizer, family = model.tokenizer, model.shape.family
+    candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids)
+    return {
+        "architectures": [CLASSES[family]] if family in CLASSES else None,
+        "id2label": {"0": "reward"},
+        "label2id": {"reward": 0},
+        "pad_token_id": next((i for i in candidates if i is not None and i not in model.stop_ids), None),
+    }
+
+
 def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord]) -> str:
     """People publish this folder, so it names files without their paths."""
     job, source = plan.job, plan.model.source
     header: dict[str, object] = {"library_name": "transformers", "tags": ["paceline", job.algorithm.name]}
     if source.revision:
         header["base_model"] = source.name
+    settings = job.algorithm.model_dump(exclude={"name", "teacher"})
+    settings |= {key: Path(name).name for key, name in job.algorithm.files().items()}
     facts = {
         "Base model": _public_name(source),
         "Algorithm": job.algorithm.name,
-        "Its settings": ", ".join(f"{key} {value}" for key, value in job.algorithm if key != "name"),
+        "Its settings": ", ".join(f"{key} {value}" for key, value in settings.items() if value is not None),
         "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
         "Peak learning rate": job.optimizer.lr,
         "Training rows": f"{len(plan.train.prompts):,}",
         "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
+    facts |= {TITLES[role].capitalize(): _public_name(m.pretrained.source) for role, m in plan.others.items()}
     if lora := plan.lora:
         facts["LoRA"] = f"rank {lora.rank} on {len(lora.targets)} linear modules, merged in"
         if lora.train_in_full:
@@ -69,7 +96,10 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
             facts[f"Held-out reward at step {record.step}"] = (
                 f"{record.reward_mean:.3f} (greedy, {record.prompts} prompts)"
             )
-    lines = "".join(f"- {name}: {value}\n" for name, value in facts.items())
+        for name, figure in (("loss", record.loss), ("accuracy", record.metrics.get("accuracy"))):
+            if figure is not None:
+                facts[f"Held-out {name} at step {record.step}"] = f"{figure:.3f} ({record.prompts} rows)"
+    lines = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value != "")
     return f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job
-from protocol.records import CheckpointManifest, JobStatus
+from protocol.records import CheckpointManifest, JobStatus, PinnedModel
 from services.lora import lora_fingerprint
+from services.models import TITLES
 from services.plan import Plan
 from services.run.checkpoints import newest_usable
 from services.run.files import read_record, replace_text
@@ -20,6 +21,8 @@ from services.run.journal import Journal
 # With no step left these would do nothing, except mislabel the exported model.
 _NEED_STEPS = (
     "algorithm.",
+    "critic.lora.",
+    "critic.optimizer.",
     "data.eval:",
     "data.train: changed",
     "eval.",
@@ -27,6 +30,7 @@ _NEED_STEPS = (
     "optimizer.",
     "prompts_per_step:",
     "reward:",
+    "the ",
     "rollout.max_new_tokens:",
     "rollout.max_staleness:",
     "rollout.temperature:",
@@ -74,6 +78,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         answers_fingerprint=plan.train.answers_fingerprint,
         adapter=plan.lora and plan.lora.adapter,
         adapter_fingerprint=plan.lora and lora_fingerprint(plan.lora),
+        others={role: model.pinned() for role, model in plan.others.items()},
         file_sizes={},
     )
 
@@ -87,6 +92,10 @@ def pinned_revision(job: JobSpec) -> str | None:
 def pinned_adapter_revision(job: JobSpec) -> str | None:
     adapter = saved.adapter if (saved := _newest_manifest(job)) else None
     return adapter.revision if adapter and job.lora and adapter.name == job.lora.adapter else None
+
+
+def pinned_others(job: JobSpec) -> dict[str, PinnedModel]:
+    return saved.others if (saved := _newest_manifest(job)) else {}
 
 
 def _newest_manifest(job: JobSpec) -> CheckpointManifest | None:
@@ -104,8 +113,17 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
             )
         return Resume()
     saved = newest.manifest
+    applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
+    before, now = applied.algorithm, plan.job.algorithm
+    if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (before, now)}) > 1:
+        raise BadInput(
+            f"{folder.path} holds a run of {before.name}, which {now.name} cannot go on from; "
+            "choose another output for a new run, and name that run's model folder as 'model'"
+        )
+    others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}
     differences = {
         "another model": plan.model.fingerprint not in (saved.model_fingerprint, ""),
+        "another critic.model or critic.lora": others.pop("critic", False),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != (plan.lora and lora_fingerprint(plan.lora)),
         "other prompts in data.train": saved.data_fingerprint != plan.train.fingerprint,
@@ -116,11 +134,14 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         raise BadInput(
             f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
         )
-    applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
     changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
     if saved.answers_fingerprint != plan.train.answers_fingerprint:
         changes.append("data.train: changed answers or columns")
-    if plan.job.steps is None and saved.prompts_taken != saved.step * plan.job.prompts_per_step:
+    changes += [f"the {TITLES[role]}'s new weights" for role, differs in others.items() if differs]
+    is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
+    if before.refills or now.refills:  # Refills take rows too.
+        is_off_grid = applied.prompts_per_step != plan.job.prompts_per_step
+    if plan.job.steps is None and is_off_grid:
         raise BadInput(
             f"{folder.path} holds a run with another prompts_per_step, so one pass over the rows is not "
             f"{plan.steps} steps; set 'steps' ({saved.step} are done, on {saved.prompts_taken:,} rows)"
@@ -137,8 +158,16 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     )
 
 
+def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
+    if saved is None or saved.adapter_fingerprint != now.adapter_fingerprint:
+        return True
+    return now.fingerprint not in (saved.fingerprint, "")
+
+
 def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in new.items():
+        if key not in old:  # It came with another algorithm.
+            continue
         if isinstance(value, dict) and old[key] is not None:
             yield from _changes(old[key], value, f"{prefix}{key}.")
         elif value != old[key] and key != "output":

@@ -13,7 +13,7 @@ from protocol.job import JobSpec
 from protocol.job_file import MAX_CHARACTERS, MAX_VALUES, dump_job, load_job
 
 ROOT = Path(__file__).parents[2]
-SHIPPED = [ROOT / "services/cli/quickstart.yaml", *sorted(ROOT.glob("examples/*.yaml"))]
+SHIPPED = [ROOT / "services/cli/quickstart.yaml", *sorted(ROOT.glob("examples/**/*.yaml"))]
 MINIMAL = "model: org/model\ndata: {train: train.jsonl}\nreward: numeric\n"
 
 

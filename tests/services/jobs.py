@@ -1,6 +1,8 @@
 """Tiny jobs, and what they leave in their run folders."""
 
 import json
+import random
+import string
 
 import ray
 import torch
@@ -57,6 +59,34 @@ def tiny_job(folder, model, rows=12, **settings):
     for key, value in settings.items():
         defaults[key] = defaults.get(key, {}) | value if isinstance(value, dict) else value
     return resolve_paths(JobSpec.model_validate(defaults), folder)
+
+
+def offline_job(folder, model, algorithm, **settings):
+    """Its rows serve every offline algorithm: lower-case answers are wanted, and upper-case ones are not."""
+    draw = random.Random(0)
+
+    def row(number):
+        good, bad = (
+            "".join(draw.choices(letters, k=draw.randint(2, 6)))
+            for letters in (string.ascii_lowercase, string.ascii_uppercase)
+        )
+        answers = {"chosen": good, "rejected": bad, "completion": bad if number % 2 else good}
+        return json.dumps({"prompt": f"row {number}:", **answers, "label": not number % 2}) + "\n"
+
+    for name, numbers in (("train", range(200)), ("test", range(200, 270))):
+        (folder / f"{name}-answers.jsonl").write_text("".join(map(row, numbers)))
+    defaults = {
+        "model": str(model),
+        "data": {"train": "train-answers.jsonl", "eval": "test-answers.jsonl"},
+        "algorithm": algorithm,
+        "steps": 25,
+        "prompts_per_step": 16,
+        "optimizer": {"lr": 3e-3},
+        "device": "cpu",
+        "timeouts": {"start": 400, "call": 200},
+        "output": "run",
+    }
+    return resolve_paths(JobSpec.model_validate(defaults | settings), folder)
 
 
 class AtStep(Observer):

@@ -92,7 +92,8 @@ class Scorer:
             parts[function.name] = _if_finite(value)
             if value is not None:
                 weighted.append(function.weight * value)
-        return Reward(total=_if_finite(sum(weighted)) if weighted else None, parts=parts, error=error)
+        total = _if_finite(sum(weighted)) if weighted else None
+        return Reward(total=total, parts=parts, error=error, abstains=not weighted)
 
 
 def _parameters(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:

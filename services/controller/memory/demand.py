@@ -3,10 +3,10 @@
 import math
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
-from protocol.job import JobSpec
+from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup
 from services.feasibility import has_dense_layers
 from services.plan import Plan
@@ -39,6 +39,10 @@ class Census:
     largest_piece: int  # in a bucket, where each expert travels alone
     largest_adapted: int
     adapted_outputs: float  # numbers per token and block that come out of adapters
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.largest_adapted > 0
 
     @classmethod
     def of(cls, shape: ModelShape, lora: LoraSetup | None) -> Self:
@@ -91,6 +95,7 @@ class Demand:
     longest_trained: int
     max_length: int  # of a sample with its prompt
     held_out_prompts: int = 0
+    others: dict[EngineRole, tuple[ModelShape, Census]] = field(default_factory=dict)  # as in `Plan`
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -103,7 +108,15 @@ class Demand:
             longest_trained=plan.longest_trained,
             max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
             held_out_prompts=len(plan.held_out.prompts),
+            others={
+                role: (model.pretrained.shape, Census.of(model.pretrained.shape, model.lora))
+                for role, model in plan.others.items()
+            },
         )
+
+    def of_role(self, role: EngineRole) -> Self:
+        shape, census = self.others.get(role, (self.shape, self.census))
+        return replace(self, shape=shape, census=census)
 
     @property
     def attention_values(self) -> int:

@@ -8,9 +8,13 @@ If the trainer's rows are too short, it recomputes whole blocks.
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
 
-from protocol.engines import Checkpointing, EngineSpec, Offload
+from protocol.algorithms import DistillSpec
+from protocol.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
 from protocol.errors import BadInput
+from protocol.job import EngineRole
 from services.controller.layout import Layout, Role, compiles
 from services.controller.memory.demand import GIB, Demand
 from services.controller.memory.engine_needs import EngineNeeds, value_bytes
@@ -41,6 +45,8 @@ class MemoryPlan:
     offload: bool = False  # the optimizer's moments
     offload_weights: bool = False  # too
     checkpointing: Checkpointing = "none"
+    other_budgets: dict[EngineRole, int] = field(default_factory=dict)  # of a critic and a reward model
+    critic_checkpointing: Checkpointing = "none"
     # Estimates, on GPUs only. Roles that take turns do not peak together.
     gpu_bytes: dict[Role, int] = field(default_factory=dict)  # each role's peak, with its CUDA context
     peak_bytes: int = 0  # on the fullest GPU
@@ -50,10 +56,16 @@ class MemoryPlan:
     def offloading(self) -> Offload:
         return "all" if self.offload_weights else "optimizer" if self.offload else "none"
 
+    def budget_of(self, role: EngineRole) -> int:
+        return {"trainer": self.trainer_budget, "reference": self.reference_budget, **self.other_budgets}[
+            role
+        ]
+
     def describe(self) -> str:
         moved = {"optimizer": "the optimizer is offloaded", "all": "weights and optimizer are offloaded"}
         parts = [
-            f"{self.trainer_budget:,} tokens per micro-batch, {self.cache_bytes / GIB:.2f} GiB of cache",
+            f"{self.trainer_budget:,} tokens per micro-batch"
+            + f", {self.cache_bytes / GIB:.2f} GiB of cache" * bool(self.max_sequences),
             f"{self.checkpointing} activation checkpointing" * (self.checkpointing != "none"),
             "the sampler sleeps during training" * self.sleep,
             moved.get(self.offloading),
@@ -76,16 +88,19 @@ def divide_host(demand: Demand, layout: Layout) -> MemoryPlan:
         max_sequences=sampler.max_sequences,
         max_length=demand.max_length,
         checkpointing=_checkpointings(demand, layout)[0],
+        other_budgets={role: spec.token_budget or usual for role, spec in _extras(demand).items()},
+        critic_checkpointing=_checkpointings(demand, layout, "critic")[0],
     )
 
 
 def divide_card(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
     job, card = demand.job, _Card(demand, layout, card_bytes)
-    plans = [
-        card.plan(checkpointing, card.budget(job.reference, tokens))
-        for checkpointing in _checkpointings(demand, layout)
-        for tokens in (GPU_BUDGET, _FAIR_BUDGET)
-    ]
+    # What the other roles get, the most first.
+    shares: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
+    if job.has_critic:
+        fast, *slow = _checkpointings(demand, layout, "critic")
+        shares = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
+    plans = [card.plan(own, *share) for own in _checkpointings(demand, layout) for share in shares]
     if fitting := [plan for plan in plans if plan.peak_bytes <= usable(card_bytes)]:
         fair = card.budget(job.trainer, _FAIR_BUDGET)
         return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
@@ -101,19 +116,38 @@ def divide_card(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
 
 def host_bytes(demand: Demand, layout: Layout, memory: MemoryPlan) -> int:
     """Of all offloaded state together. LoRA's base, like a reference, is one frozen copy of the model."""
-    job, frozen = demand.job, value_bytes(layout.precision) * demand.shape.parameters
-    per_trained = 16 if job.trainer.cpu_offload else {"none": 0, "optimizer": 8, "all": 12}[memory.offloading]
-    trainer = per_trained * demand.census.trained + bool(job.lora and per_trained > 8) * frozen
-    reference = job.reference.cpu_offload * frozen
-    return job.trainer.parallel.replicate * trainer + job.reference.parallel.replicate * reference
+    total = 0
+    for role, spec in demand.job.engines().items():
+        own = demand.of_role(role)
+        frozen = value_bytes(layout.precision) * own.shape.parameters
+        size = spec.cpu_offload * frozen
+        if isinstance(spec, LearnerSpec):
+            moved = {"none": 0, "optimizer": 8, "all": 12}[memory.offloading] if role == "trainer" else 0
+            per_trained = 16 if spec.cpu_offload else moved
+            size = per_trained * own.census.trained + (own.census.is_adapted and per_trained > 8) * frozen
+        total += spec.parallel.replicate * size
+    return total
 
 
-def _checkpointings(demand: Demand, layout: Layout) -> list[Checkpointing]:
+def _checkpointings(demand: Demand, layout: Layout, role: EngineRole = "trainer") -> list[Checkpointing]:
     """The fastest first."""
-    trainer = demand.job.trainer
-    if trainer.activation_checkpointing != "auto":
-        return [trainer.activation_checkpointing]
-    return ["selective" if compiles(trainer, demand.shape, layout.device) else "none", "full"]
+    spec = demand.job.trainer if role == "trainer" else demand.job.critic
+    if spec.activation_checkpointing != "auto":
+        return [spec.activation_checkpointing]
+    return ["selective" if compiles(spec, demand.of_role(role).shape, layout.device) else "none", "full"]
+
+
+def _extras(demand: Demand) -> dict[EngineRole, EngineSpec]:
+    return {role: spec for role, spec in demand.job.engines().items() if role in ("critic", "reward_model")}
+
+
+def _taught_values(demand: Demand) -> float:
+    """A student rank's copy of the teacher's head, and the teacher's states for two rows."""
+    job = demand.job
+    if not isinstance(job.algorithm, DistillSpec) or job.algorithm.top_k:
+        return 0
+    teacher, budget = demand.of_role("reference").shape, max(GPU_BUDGET, demand.longest_trained)
+    return teacher.hidden * (teacher.vocabulary / job.trainer.parallel.tensor + 2 * budget)
 
 
 class _Card:
@@ -121,16 +155,22 @@ class _Card:
         self._demand, self._layout, self._room = demand, layout, usable(card_bytes)
         self._job = job = demand.job
         self._trainer = EngineNeeds(demand, job.trainer, layout.precision)
-        self._reference = EngineNeeds(demand, job.reference, layout.precision)
+        self._others: dict[EngineRole, tuple[EngineSpec, EngineNeeds]] = {
+            role: (spec, EngineNeeds(demand.of_role(role), spec, layout.precision))
+            for role, spec in job.engines().items()
+            if role != "trainer"
+        }
         self._sampler = sampler = SamplerNeeds(demand, layout.precision)
         self._good_cache = max(min(sampler.full_cache, card_bytes * _GOOD_CACHE_SHARE), sampler.least_cache)
 
         value = value_bytes(layout.precision)
         bucket = max(job.sync.bucket_mib * 2**20, value * demand.census.largest_piece)
-        self._buckets = 2 * min(bucket, value * demand.shape.parameters)
-        by_nccl = layout.transport == "nccl"
+        samples = job.algorithm.is_online
+        self._buckets = samples * 2 * min(bucket, value * demand.shape.parameters)
+        by_nccl = samples and layout.transport == "nccl"
         self._trainer_base = _process(job.trainer.parallel.ranks > 1 or by_nccl) + self._buckets
-        sampler_base = _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
+        self._trainer_base += value * _taught_values(demand)
+        sampler_base = samples * _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
         self._awake = sampler_base + sampler.awake
         self._asleep = sampler_base + sampler.asleep
 
@@ -138,13 +178,13 @@ class _Card:
         """What gives each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
         return spec.token_budget or max(tokens * spec.parallel.context, self._demand.longest_trained)
 
-    def plan(self, checkpointing: Checkpointing, reference_budget: int) -> MemoryPlan:
+    def plan(
+        self, checkpointing: Checkpointing, others_tokens: int, critic_checkpointing: Checkpointing
+    ) -> MemoryPlan:
         """The best use of the card or, if there is none, the least."""
         job, shared = self._job, self._layout.colocated
-        reference = 0.0
-        if job.reference_ranks:
-            reference = _process(job.reference_ranks > 1) + self._reference.scoring(reference_budget)
-        room = self._room - shared * reference
+        others = {role: self._peak(role, others_tokens, critic_checkpointing) for role in self._others}
+        room = self._room - shared * sum(others.values())
         sleep = shared and self._sleeps(checkpointing, room)
         frees_memory = sleep and self._layout.sampler == "vllm"
         beside = self._asleep if frees_memory else self._awake + self._good_cache
@@ -153,9 +193,13 @@ class _Card:
         def overflows(budget: int) -> bool:
             if self._trainer_base + self._trainer.training(budget, checkpointing) + shared * beside > room:
                 return True
-            # As its own reference, the trainer scores rows of this length beside a sampler that is awake.
+            # The trainer may score rows of this length beside a sampler that is awake.
             sampler = self._awake + self._sampler.least_cache
-            return shared and self._is_own_reference and self._waiting(offloads[-1], budget) + sampler > room
+            return (
+                shared
+                and self._job.trainer_scores_beside_sampler
+                and self._waiting(offloads[-1], budget) + sampler > room
+            )
 
         budget = self._largest_budget(overflows)
         training = self._trainer_base + self._trainer.training(budget, checkpointing)
@@ -165,16 +209,20 @@ class _Card:
         cache_room = int(room - self._awake - shared * waiting)
         cache = max(min(self._sampler.full_cache, cache_room), self._sampler.least_cache)
         sampling = self._awake + cache
-        peak = max(training, sampling, reference)
+        peak = max(training, sampling, *others.values())
         if shared:
             syncing = (
                 self._trainer_base + self._trainer.sending(offload) + self._asleep + self._sampler.weights
             )
-            peak = reference + max(training + self._asleep, waiting + sampling, syncing)
-        roles: dict[Role, float] = {"trainer": training, "reference": reference, "rollout": sampling}
+            peak = sum(others.values()) + max(training + self._asleep, waiting + sampling, syncing)
+        roles: dict[Any, float] = {"trainer": training, **others, "rollout": sampling}
         return MemoryPlan(
             trainer_budget=budget,
-            reference_budget=reference_budget,
+            reference_budget=self.budget(job.reference, others_tokens),
+            other_budgets={
+                role: self.budget(spec, others_tokens) for role, spec in _extras(self._demand).items()
+            },
+            critic_checkpointing=critic_checkpointing,
             cache_bytes=int(cache),
             max_sequences=self._sampler.max_sequences,
             max_length=self._demand.max_length,
@@ -186,6 +234,13 @@ class _Card:
             peak_bytes=int(peak),
             trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),
         )
+
+    def _peak(self, role: EngineRole, tokens: int, checkpointing: Checkpointing) -> float:
+        """Of a role that keeps its memory throughout."""
+        spec, needs = self._others[role]
+        budget = self.budget(spec, tokens)
+        tensors = needs.training(budget, checkpointing) if role == "critic" else needs.scoring(budget)
+        return _process(spec.parallel.ranks > 1) + tensors
 
     def _sleeps(self, checkpointing: Checkpointing, room: float) -> bool:
         if self._job.trainer.offload in ("optimizer", "all"):
@@ -208,7 +263,9 @@ class _Card:
             return [job.trainer.offload]
         if not sleep or job.trainer.cpu_offload:
             return ["none"]
-        return ["none", "optimizer"] if self._is_own_reference else ["none", "optimizer", "all"]
+        return (
+            ["none", "optimizer"] if self._job.trainer_scores_beside_sampler else ["none", "optimizer", "all"]
+        )
 
     def _suffices(self, offload: Offload, budget: int, room: float) -> bool:
         return self._waiting(offload, budget) + self._awake + self._good_cache <= room
@@ -217,12 +274,8 @@ class _Card:
         """The most that a trainer rank holds while the sampler has its cache."""
         # Only under `all` does the cache stay asleep until a sync ends.
         held = self._trainer.resting(offload) if offload == "all" else self._trainer.sending(offload)
-        scoring = self._trainer.scoring(budget, offload) if self._is_own_reference else 0
+        scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_beside_sampler else 0
         return self._trainer_base + max(held, scoring)
-
-    @property
-    def _is_own_reference(self) -> bool:
-        return self._job.needs_reference and not self._job.reference_ranks
 
 
 def _process(has_peers: bool) -> float:

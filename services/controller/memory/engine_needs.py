@@ -1,19 +1,21 @@
-"""The bytes of tensors on the fullest rank of a trainer or a reference, in each phase of a step."""
+"""The bytes of tensors on the fullest rank of an engine, in each phase of a step."""
 
 import math
 from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
-from protocol.engines import Checkpointing, EngineSpec, Offload, TrainerSpec
+from protocol.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
 from protocol.job import Precision
 from services.controller.layout import compiles
 from services.controller.memory.demand import GIB, Counts, Demand
 from workers.engine.head import CHUNK_BYTES
+from workers.engine.teaching import SLICE_LOGITS
 from workers.splitting import fsdp_axis, reshards, stage_layers, uses_fsdp
 
 _WORKSPACES = 0.5 * GIB  # cuBLAS's, the batch, and the allocator's rounding
 _PROBE_TOKENS = 32
+_SLICE_COPIES = 16  # float32 temporaries of a divergence and its gradient
 _UNFUSED = 1.3  # Eager layers keep float32 copies and intermediate results.
 
 
@@ -43,9 +45,9 @@ class EngineNeeds:
     def __init__(self, demand: Demand, spec: EngineSpec, precision: Precision) -> None:
         self._demand, self._spec, self._parallel = demand, spec, spec.parallel
         self._value = value_bytes(precision)
-        self._trains = isinstance(spec, TrainerSpec)
+        self._trains = isinstance(spec, LearnerSpec)
         self._has_fsdp = uses_fsdp(spec.parallel, cpu_offload=spec.cpu_offload)
-        wanted = spec.reshard_after_forward if isinstance(spec, TrainerSpec) else None
+        wanted = spec.reshard_after_forward if isinstance(spec, LearnerSpec) else None
         self._reshards = reshards(spec.parallel, wanted)
         runs = stage_layers(demand.shape.layers, spec.parallel.pipeline)
         self._stages = [self._stage(layers, index) for index, layers in enumerate(runs)]
@@ -56,7 +58,7 @@ class EngineNeeds:
     def scoring(self, budget: int, offload: Offload = "none") -> float:
         activations = budget * (self._block_bytes + self._hidden_bytes)
         # LoRA's trained tensors are set aside while their step-0 values score.
-        aside = 4 if self._demand.job.lora and not self._spec.cpu_offload else 0
+        aside = 4 if self._demand.census.is_adapted and not self._spec.cpu_offload else 0
         return activations + max(
             self._state(stage, offload)
             + aside * stage.everything.trained
@@ -95,7 +97,7 @@ class EngineNeeds:
         if self._spec.cpu_offload or offload == "all":
             return _WORKSPACES
         working = self._value if self._value < 4 and not self._has_fsdp else 0
-        step_zero = 4 if self._demand.job.lora else 0
+        step_zero = 4 if self._demand.census.is_adapted else 0
         per_trained = 4 + working + step_zero + (8 if offload == "none" else 0)
         return _WORKSPACES + per_trained * stage.everything.trained + self._value * stage.everything.frozen
 
@@ -107,9 +109,10 @@ class EngineNeeds:
         return self._value * (stage.root.gathered + blocks * stage.block.gathered)
 
     def _logits(self, budget: int) -> float:
-        row = self._value * self._demand.shape.vocabulary / self._parallel.tensor
+        row = self._value * self._demand.shape.outputs / self._parallel.tensor
         temporaries = 5 if self._spec.kernels == "torch" else 1  # two float32 copies
-        return temporaries * min(CHUNK_BYTES["cuda"], budget * row)
+        slices = _SLICE_COPIES * 4 * SLICE_LOGITS["cuda"] if self._demand.job.teacher else 0
+        return temporaries * min(CHUNK_BYTES["cuda"], budget * row) + slices
 
     @property
     def _hidden_bytes(self) -> float:

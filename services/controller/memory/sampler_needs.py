@@ -1,4 +1,4 @@
-"""The bytes of tensors on one rank of a sampler."""
+"""The bytes of tensors on one rank of a sampler. An offline job has none."""
 
 import math
 
@@ -16,9 +16,15 @@ _GRAPHS = 0.5 * GIB
 class SamplerNeeds:
     def __init__(self, demand: Demand, precision: Precision) -> None:
         job, shape, value = demand.job, demand.shape, value_bytes(precision)
+        if not job.algorithm.is_online:
+            self.max_sequences = 0
+            self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
+            return
         rollout, held_out = job.rollout, demand.held_out_prompts
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
-        self.max_sequences = min(_MAX_SEQUENCES, max(groups * job.algorithm.group_size, min(held_out, 128)))
+        self.max_sequences = min(
+            _MAX_SEQUENCES, max(groups * job.algorithm.samples_per_prompt, min(held_out, 128))
+        )
 
         per_token = shape.cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)

@@ -27,6 +27,10 @@ _AUTOMATIC: Changes = {
     "trainer.offload": "auto",
     "trainer.reshard_after_forward": None,
     "reference.token_budget": None,
+    "critic.token_budget": None,
+    "critic.activation_checkpointing": "auto",
+    "critic.reshard_after_forward": None,
+    "reward_model.token_budget": None,
     "rollout.cache_gib": None,
 }
 
@@ -84,7 +88,7 @@ class _Search:
     def __init__(self, demand: Demand, layout: Layout, card_bytes: int, cpu_offload: bool) -> None:
         self._demand, self._layout, self._card_bytes = demand, layout, card_bytes
         self._job = job = demand.job
-        self._roles = roles = ("trainer", "reference") if job.reference_ranks else ("trainer",)
+        self._roles = roles = list(job.engines())
         self._eased = _AUTOMATIC | {f"{role}.cpu_offload": True for role in roles if cpu_offload}
         self._sampler_widths = [tensor for tensor in _WITHIN_NODE if self._holds_sampler(tensor)]
 
@@ -97,7 +101,7 @@ class _Search:
         for placement in (job.placement, "colocated" if job.placement == "separate" else "separate"):
             attempts = (
                 self.attempt(
-                    {f"{role}.parallel.{axis}": degree for role in self._roles for axis, degree in parallel}
+                    self._laid_out(parallel)
                     | {"rollout.tensor": tensor, "placement": placement}
                     | {"rollout.replicas": min(job.rollout.replicas, max(1, ranks // tensor))}
                 )
@@ -105,6 +109,17 @@ class _Search:
             )
             if found := next(filter(None, attempts), None):
                 yield found
+
+    def _laid_out(self, parallel: ParallelSpec) -> Changes:
+        """Another model than the policy may split differently, so it takes FSDP over as many ranks."""
+        changes: Changes = {}
+        for role in self._roles:
+            is_like_policy = (
+                not self._job.critic.model if role == "critic" else role not in self._demand.others
+            )
+            own = parallel if is_like_policy else ParallelSpec(fsdp=parallel.ranks)
+            changes |= {f"{role}.parallel.{axis}": degree for axis, degree in own}
+        return changes
 
     def attempt(self, changes: Changes) -> Suggestion | None:
         return self._fitting(changes | self._eased)
@@ -120,7 +135,9 @@ class _Search:
         changes = {key: value for key, value in changes.items() if _setting(self._job, key) != value}
         try:
             job = _changed(self._job, changes)
-            check_layouts(job, self._demand.shape)
+            check_layouts(
+                job, self._demand.shape, {role: own[0] for role, own in self._demand.others.items()}
+            )
             gpus, has_vllm = self._layout.cluster_gpus, self._layout.sampler == "vllm"
             layout = make_layout(job, gpus, family=self._demand.shape.family, assume_vllm=has_vllm)
             demand = replace(self._demand, job=job)

@@ -1,0 +1,10 @@
+# CISPO: a clipped ratio only weighs its token's gradient.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: "builtin:ages/train", eval: "builtin:ages/test"}
+reward: numeric
+algorithm: {name: cispo, group_size: 8, minibatches: 2}
+steps: 30
+prompts_per_step: 4
+optimizer: {lr: 1e-5}
+rollout: {max_new_tokens: 4}
+eval: {every: 5}

@@ -1,0 +1,54 @@
+"""Batches from the completions in a dataset. The reference scores the next one while this one trains."""
+
+import asyncio
+from collections import deque
+
+from protocol.batch import Batch
+from services.controller.reference_queue import ReferenceQueue
+from services.controller.reports import loss_record
+from services.controller.roles import Roles
+from services.controller.source import EVAL_ROWS, Evaluation, Material
+from services.controller.stopwatch import Stopwatch
+from services.data.given_batches import given_batch
+from services.data.order import draws
+from services.data.prompts import Prompt
+from services.plan import Plan
+from workers.actors.model_actors import TrainerActor
+
+
+class DatasetSource:
+    def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
+        self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
+        self._reference = ReferenceQueue(roles.reference or roles.trainer, is_teacher=bool(plan.job.teacher))
+        self._rows_requested = rows_taken
+        self._ahead: deque[asyncio.Task[Batch]] = deque()
+        self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change
+
+    async def material(self, step: int, clock: Stopwatch) -> Material:
+        job, rows = self._job, self._plan.train.prompts
+        while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
+            drawn = draws(job.seed, len(rows), self._rows_requested, job.prompts_per_step, 0)
+            self._ahead.append(asyncio.create_task(self._batch([rows[draw.row] for draw in drawn])))
+            self._rows_requested += job.prompts_per_step
+        with clock("score"):
+            return Material(await self._ahead.popleft(), job.prompts_per_step)
+
+    async def evaluate(self, step: int) -> Evaluation:
+        rows, results = self._plan.held_out.prompts, []
+        for first in range(0, len(rows), EVAL_ROWS):
+            if (batch := self._held_out.get(first)) is None:
+                batch = await self._batch(rows[first : first + EVAL_ROWS])
+            if batch.lesson is None:  # Those are too large to keep.
+                self._held_out[first] = batch
+            results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
+        return Evaluation(loss_record(step, len(rows), results))
+
+    def cancel(self) -> None:
+        for task in self._ahead:
+            task.cancel()
+
+    async def _batch(self, rows: list[Prompt]) -> Batch:
+        batch = given_batch(rows, self._job.algorithm, self._plan.longest_trained)
+        if self._job.needs_reference:
+            await self._reference.score(batch, alone=True)
+        return batch

@@ -1,0 +1,83 @@
+"""Batches from the policy's own samples.
+
+A round is `prompts_per_step` rows. Step N trains weights of version N - 1, on a round that was requested
+once version N - 1 - max_staleness was served. At 0, sampler and trainer take turns. Above it, later rounds
+are sampled while this one trains. A refill takes the next round early, so rows keep their order.
+"""
+
+from collections import deque
+
+from protocol.algorithms.online import ReturnSpec
+from protocol.batch import Batch, filled
+from services.controller.experience import Experience, Group, Rollout, reward_errors, training_batch
+from services.controller.reports import eval_record
+from services.controller.roles import Roles
+from services.controller.source import EVAL_ROWS, Evaluation, Material
+from services.controller.stopwatch import Stopwatch
+from services.data.order import draws
+from services.plan import Plan
+from workers.actors.model_actors import TrainerActor
+
+
+class SampledSource:
+    def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
+        self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
+        self._experience = Experience(plan, roles)
+        self._rows_requested = rows_taken
+        self._rounds: deque[Rollout] = deque()
+
+    async def material(self, step: int, clock: Stopwatch) -> Material:
+        job, wanted = self._job, self._job.prompts_per_step
+        groups = await self._next_round(step, clock)
+        if refills := job.algorithm.refills:
+            while sum(group.has_signal for group in groups) < wanted and len(groups) <= refills * wanted:
+                groups += await self._next_round(step, clock)
+            kept = [place for place, group in enumerate(groups) if group.has_signal][:wanted]
+            groups = [group._replace(is_filtered=place not in kept) for place, group in enumerate(groups)]
+        with clock("score"):
+            errors = reward_errors(groups, must_score=True)
+            await self._experience.add_values(groups)
+        with clock("train"):
+            batch = training_batch(groups, job, step)
+        if isinstance(job.algorithm, ReturnSpec):
+            groups = _with_mean_advantages(groups, batch)
+        return Material(batch, len(groups), groups, errors)
+
+    async def evaluate(self, step: int) -> Evaluation:
+        groups, results = await self._experience.start_evaluation().groups(), []
+        # Later on, a failed evaluation is not worth the steps since the last checkpoint.
+        errors = reward_errors(groups, must_score=step == 0)
+        for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):
+            batch = Batch.joined([group.batch for group in groups[first : first + EVAL_ROWS]])
+            results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
+        return Evaluation(eval_record(step, groups, results), errors)
+
+    def cancel(self) -> None:
+        for rollout in self._rounds:
+            rollout.cancel()
+
+    async def _next_round(self, step: int, clock: Stopwatch) -> list[Group]:
+        job, rows = self._job, len(self._plan.train.prompts)
+        while len(self._rounds) <= min(job.rollout.max_staleness, self._plan.steps - step):
+            drawn = draws(
+                job.seed, rows, self._rows_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
+            )
+            self._rounds.append(self._experience.start_training_rollout(drawn))
+            self._rows_requested += job.prompts_per_step
+        with clock("sample"):
+            await self._rounds[0].sampled
+        with clock("score"):
+            return await self._rounds.popleft().groups()
+
+
+def _with_mean_advantages(groups: list[Group], batch: Batch) -> list[Group]:
+    """For the records, where each token has its own."""
+    means = iter((batch.per_sample(filled(batch.tokens.advantage)) / batch.completion_lengths).tolist())
+    return [
+        group._replace(
+            advantages=[
+                None if own is None else mean for own, mean in zip(group.advantages, means, strict=False)
+            ]
+        )
+        for group in groups
+    ]

@@ -1,0 +1,112 @@
+"""One line of `metrics.jsonl`."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from protocol.algorithms.online import GroupSpec, PolicyGradientSpec
+from protocol.batch import Batch, filled
+from protocol.job import JobSpec
+from protocol.messages import TrainResult
+from protocol.records import EvalRecord, StepMetrics
+from services.controller.experience import Group, staleness
+from services.controller.learners import Update
+from services.controller.reports import mean_of_present, with_margin
+from services.controller.source import Material
+from services.controller.stopwatch import Stopwatch
+from workers.algorithms.dapo import has_signal
+from workers.algorithms.ppo import explained_variance
+
+Fields = dict[str, Any]  # of `StepMetrics`
+
+
+def step_metrics(
+    job: JobSpec,
+    step: int,
+    material: Material,
+    update: Update,
+    probe_gap: float | None,
+    evaluation: EvalRecord | None,
+    clock: Stopwatch,
+) -> StepMetrics:
+    result, seconds, batch = update.policy[0], clock.step_seconds, material.batch
+    fields = _of_samples(job, material.groups) if material.groups else _of_rows(job, batch)
+    if update.critic:
+        fields |= _of_critic(update.critic, batch)
+    return StepMetrics(
+        step=step,
+        loss=result.loss,
+        grad_norm=result.grad_norm,
+        lr=update.lr,
+        updates=result.updates,
+        skipped=result.skipped or (update.critic and update.critic.skipped),
+        **fields,
+        **with_margin(result.loss_metrics),
+        eval_reward=evaluation and evaluation.reward_mean,
+        eval_loss=evaluation and evaluation.loss,
+        eval_accuracy=evaluation and evaluation.metrics.get("accuracy"),
+        probe_gap=probe_gap,
+        staleness=staleness(batch, step) if material.groups else 0,
+        tokens_computed=result.tokens_computed,
+        tokens_per_second=fields["tokens_sampled"] / seconds,
+        train_tokens_per_second=result.tokens_computed / result.seconds,
+        mfu=result.mfu,
+        peak_memory_gib=max(rank.peak_memory_gib for rank in update.policy),
+        step_seconds=seconds,
+        phase_seconds=clock.phases,
+        trainer_seconds=result.seconds,
+    )
+
+
+def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
+    """Over all that were sampled. Without the filtered groups, a reward would never seem to rise."""
+    rewards, algorithm = [reward for group in groups for reward in group.rewards], job.algorithm
+    scored = [reward.total for reward in rewards if reward.total is not None]
+    tokens = sum(len(group.batch.tokens) for group in groups)
+    no_signal = None
+    if isinstance(algorithm, GroupSpec) or getattr(algorithm, "group_baseline", False):
+        no_signal = fmean(not group.has_signal for group in groups)
+    elif isinstance(algorithm, PolicyGradientSpec):
+        no_signal = float(not has_signal(scored))
+    return {
+        "reward_mean": mean_of_present(scored),
+        "reward_std": float(np.std(scored)) if scored else None,
+        "rewards": {
+            name: mean_of_present(reward.parts[name] for reward in rewards) for name in rewards[0].parts
+        },
+        "unscored": len(rewards) - len(scored) if job.reward else 0,
+        "no_signal_share": no_signal,
+        "refills": len(groups) // job.prompts_per_step - 1 if algorithm.refills else None,
+        "truncated_share": sum(int(group.batch.truncated.sum()) for group in groups) / len(rewards),
+        "completion_length": tokens / len(rewards),
+        "tokens_sampled": tokens,
+    }
+
+
+def _of_rows(job: JobSpec, batch: Batch) -> Fields:
+    lengths = batch.completion_lengths - int(job.algorithm.trains_scalar_head)  # See `to_be_judged`.
+    if job.algorithm.row_kind == "labelled":
+        lengths = lengths[::2]
+    unsampled: Fields = {
+        "reward_mean": None,
+        "reward_std": None,
+        "rewards": {},
+        "unscored": 0,
+        "no_signal_share": None,
+    }
+    sizes = {"completion_length": lengths.float().mean().item(), "tokens_sampled": int(lengths.sum())}
+    return {**unsampled, **sizes, "truncated_share": 0.0}
+
+
+def _of_critic(result: TrainResult, batch: Batch) -> Fields:
+    tokens = batch.tokens
+    values, targets = (filled(field)[tokens.loss_mask] for field in (tokens.old_value, tokens.value_target))
+    return {
+        "value_loss": result.loss,
+        "value_grad_norm": result.grad_norm,
+        "value_mean": values.mean().item() if len(values) else None,
+        "explained_variance": explained_variance(values, targets),
+        **result.loss_metrics,
+    }

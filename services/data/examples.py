@@ -1,0 +1,114 @@
+"""The rows of offline algorithms: a prompt with given completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from protocol.algorithms.base import RowKind
+from protocol.errors import BadInput
+from services.data.rows import Turns, as_text, checked_turns, read_sources, take_column
+
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_FORMS = {
+    "completion": "'messages', 'text', or a 'prompt' with a 'completion' or an 'answer'",
+    "pair": "'chosen' and 'rejected'",
+    "labelled": "'prompt', 'completion' and 'label'",
+}
+
+
+class Example(NamedTuple):
+    """All text, or all turns. An empty prompt is whatever the completions' tokens start with."""
+
+    prompt: str | Turns
+    completions: list[Any]  # one; or chosen, then rejected
+    label: bool | None = None
+
+
+def read_examples(sources: Sequence[str], kind: RowKind, *, chat: bool) -> Iterator[tuple[str, Example]]:
+    for where, record in read_sources(sources):
+        yield where, _to_example(record, kind, chat, where)
+
+
+def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: bool) -> Example:
+    """Text beside turns, or under `chat`, becomes the user's or the assistant's turn."""
+    if not chat and all(isinstance(part, str) for part in (prompt, *completions)):
+        return Example(prompt, list(completions))
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    begun = turns[-1]["content"] if turns[-1]["role"] == "assistant" else None
+
+    def replies(completion: str | Turns) -> Turns:
+        if isinstance(completion, str):  # It continues a turn that the prompt has begun.
+            return [{"role": "assistant", "content": (begun or "") + completion}]
+        return turns[len(asked) :] + completion
+
+    asked = turns if begun is None else turns[:-1]
+    return Example(asked, [replies(completion) for completion in completions])
+
+
+def _to_example(record: dict[str, Any], kind: RowKind, chat: bool, where: str) -> Example:
+    lacking = f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(record):.200})"
+
+    def take(*names: str) -> Any:
+        """The first of these columns that has a value."""
+        for name in names:
+            value = take_column(record, name, where)
+            if isinstance(value, list | dict):
+                return checked_turns(value, f"{where}: '{name}'")
+            if (text := as_text(value, where)) is not None:
+                if not text.strip():
+                    raise BadInput(f"{where}: '{name}' is empty")
+                return text
+        return None
+
+    label = _label(take_column(record, "label", where), where) if kind == "labelled" else None
+    prompt = take("prompt", "question")
+    if kind == "pair":
+        completions = [take("chosen"), take("rejected")]
+    else:
+        whole = take("messages") if kind == "completion" else None
+        completions = [whole or (prompt and take("completion", "answer"))]
+        if whole or not completions[0]:
+            prompt, completions = (
+                None,
+                [whole or (take("text") if kind == "completion" and not prompt else None)],
+            )
+    if None in completions or (kind == "labelled" and label is None):
+        raise BadInput(lacking)
+    if len({type(completion) for completion in completions}) > 1:
+        raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
+    return _with_prompt(prompt, completions, chat, where)._replace(label=label)
+
+
+def _with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:
+    if isinstance(completions[0], str):
+        if prompt is None and chat:
+            raise BadInput(f"{where}: data.chat needs a 'prompt' to make the user's turn of")
+        return joined(prompt or "", completions, chat=chat)
+    if prompt is not None and not all(_repeats(prompt, turns) for turns in completions):
+        example = joined(prompt, completions, chat=True)
+    else:
+        # A pair's prompt is all that its sides share; a single conversation's ends at the first reply.
+        shared = 0
+        for same_place in zip(*(turns[:-1] for turns in completions), strict=False):
+            is_reply = same_place[0]["role"] == "assistant" and shared > 0
+            if same_place[0] != same_place[-1] or (is_reply and len(completions) == 1):
+                break
+            shared += 1
+        example = Example(completions[0][:shared], [turns[shared:] for turns in completions])
+    if not example.prompt:
+        raise BadInput(f"{where}: no turn comes before the answer, or the two sides differ in their first")
+    if not all(any(turn["role"] == "assistant" for turn in turns) for turns in example.completions):
+        raise BadInput(f"{where}: no turn of the 'assistant' follows the prompt, so nothing would be trained")
+    return example
+
+
+def _repeats(prompt: str | Turns, turns: Turns) -> bool:
+    """Many sets give whole conversations beside a prompt."""
+    return (
+        turns[0]["role"] in ("user", "system") if isinstance(prompt, str) else turns[: len(prompt)] == prompt
+    )
+
+
+def _label(value: Any, where: str) -> bool | None:
+    if value is not None and str(value).strip().lower() not in _LABELS:
+        raise BadInput(f"{where}: 'label' is true or false, or 1 or 0, not {value!r:.60}")
+    return None if value is None else _LABELS[str(value).strip().lower()]
