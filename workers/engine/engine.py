@@ -21,7 +21,7 @@ from workers.engine.head import Head
 from workers.engine.lora import AdaptedLinear
 from workers.engine.loss import Linear, Loss
 from workers.engine.mesh import Mesh, make_mesh
-from workers.engine.micro_batches import MicroBatch, micro_batch, own_rows
+from workers.engine.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
 from workers.engine.packing import Row
 from workers.engine.pipeline import Pipeline
 from workers.engine.probing import probe
@@ -101,7 +101,7 @@ class Engine:
 
     def backward(self, batch: Batch, loss: Loss) -> Pass:
         """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
-        if loss.level == "pair" and (self.why_unpacked or not self.setup.share_prompts):
+        if loss.level == "pair" and (self.why_unpacked or not groups_fit(batch, self.setup)):
             return self._backward_apart(batch, loss)
         outputs = self._accumulate(batch, loss)
         sums = torch.zeros(3, dtype=torch.float64)

@@ -30,6 +30,12 @@ class MicroBatch:
     lesson: Lesson | None = None
 
 
+def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
+    """Whether each group can lie in one row, with its prompt once."""
+    sizes = batch.prompt_lengths.index_add(0, batch.group_of_samples(), batch.completion_lengths - 1)
+    return setup.share_prompts and int(sizes.max()) <= _budget(batch, setup)
+
+
 def own_rows(
     batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, level: Level
 ) -> Iterator[Row]:
@@ -38,7 +44,7 @@ def own_rows(
     Context-parallel ranks get the same rows, each with its share of the targets.
     """
     packer, stages = Packer(batch, mask, whole_groups=level == "pair"), mesh.pipeline.size
-    budget = max(setup.token_budget, batch.longest) if setup.stretches_budget else setup.token_budget
+    budget = _budget(batch, setup)
     if packs:
         wanted = 1 if stages == 1 else _ROWS_PER_STAGE * stages
         plan = packer.plan(budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted)
@@ -77,3 +83,7 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         tokens=batch.tokens[row.token_indices].apply(send),
         lesson=lesson,
     )
+
+
+def _budget(batch: Batch, setup: EngineSetup) -> int:
+    return max(setup.token_budget, batch.longest) if setup.stretches_budget else setup.token_budget
