@@ -54,8 +54,9 @@ class TeacherReader(_Side):
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Reading:
-        if (top_k := self.teaching.top_k) is None:
+        if self.teaching.top_k is None:
             return Reading(None, {"hidden": hidden})
+        top_k = min(self.teaching.top_k, self.teaching.vocabulary)
         ids = micro.targets.new_empty(len(hidden), top_k)
         top = hidden.new_empty(len(hidden), top_k + 1, dtype=torch.float32)
         for part, logits in self.chunks(hidden, weight, bias):

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from workers.engine.mesh import Axis
 
+_ABSENT = -1e9  # a log-prob; minus infinity would give gradients of NaN
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -53,10 +55,12 @@ class Vocabulary:
         """[N, k + 1] The log-probs of `ids` [N, k], and last that of all other tokens together."""
         columns = ids - self.ids.start
         is_mine = (columns >= 0) & (columns < len(self.ids))
-        columns = columns.clamp(0, len(self.ids) - 1)
+        if not self.ids:  # This rank holds nothing but padding.
+            logprobs = torch.nn.functional.pad(logprobs, (0, 1), value=_ABSENT)
+        columns = columns.clamp(0, logprobs.shape[1] - 1)
         picked = self._over_ranks(logprobs.gather(1, columns) * is_mine)
         # Summed from the others: 1 minus the picked ones would be mere rounding where they hold nearly all.
-        others = logprobs.scatter_add(1, columns, is_mine * -1e9)
+        others = logprobs.scatter_add(1, columns, is_mine * _ABSENT)
         return torch.cat([picked, self.logsumexp(others)[:, None]], 1)
 
     def _over_ranks(self, values: torch.Tensor) -> torch.Tensor:
