@@ -3,7 +3,7 @@
 import torch
 
 from protocol.algorithms.base import Algorithm
-from protocol.algorithms.online import GroupSpec
+from protocol.algorithms.online import GroupSpec, PolicyGradientSpec
 from protocol.batch import Batch, Scores
 from protocol.errors import BadInput, JobFailed
 from workers.algorithms.objective import Objective
@@ -19,12 +19,18 @@ def check_contract(spec: Algorithm) -> None:
     for key, reference in spec.files().items():
         try:
             if key == "loss":
-                _check_loss(make_objective(spec), own_function(reference).name)
+                _check_loss(_alone(spec), own_function(reference).name)
             elif isinstance(spec, GroupSpec):
                 for rewards in _GROUPS:
                     own_advantages(spec, rewards, [3, 1, 4, 2][: len(rewards)])
         except (BadInput, JobFailed) as error:
             raise BadInput(f"algorithm.{key}: {error}") from None
+
+
+def _alone(spec: Algorithm) -> Objective:
+    """Without a KL term, whose gradient would hide that the function has none."""
+    is_online = isinstance(spec, PolicyGradientSpec)
+    return make_objective(spec.model_copy(update={"kl_in": "reward"}) if is_online else spec)
 
 
 def _check_loss(loss: Objective, name: str) -> None:
@@ -42,14 +48,15 @@ def _check_loss(loss: Objective, name: str) -> None:
         """Each token's term, then the slopes of their sum."""
         parts = [keys == key for key in keys.unique()]
         terms = torch.cat([loss.terms(scores[part], tokens[part], samples[part]) for part in parts])
-        slopes = (
-            torch.autograd.grad(terms.sum(), logprob, allow_unused=True)[0] if terms.requires_grad else None
-        )
-        if slopes is None or not slopes.any():
-            raise BadInput(f"{name} has no gradient in the policy's log-probs")
+        try:
+            slopes = torch.autograd.grad(terms.sum() + 0 * logprob.sum(), logprob)[0]
+        except RuntimeError as error:
+            raise BadInput(f"{name} cannot be differentiated: {str(error).partition(':')[0]}") from None
         return torch.stack([terms.detach(), slopes])
 
     whole = in_parts(torch.zeros_like(samples))
+    if not whole[1].any():
+        raise BadInput(f"{name} has no gradient in the policy's log-probs")
     if not whole.isfinite().all():
         raise BadInput(f"{name} gives NaN or infinity, in value or gradient, on ordinary inputs")
     unit, keys = {
@@ -61,4 +68,10 @@ def _check_loss(loss: Objective, name: str) -> None:
         raise BadInput(
             f"in {name}, one {unit}'s loss depends on the others or on chance, so micro-batches would change "
             "the result; leave means to Paceline" + ", or ask for 'sample_sum'" * (unit == "token")
+        )
+    tokens.old_logprob = tokens.sampler_logprob = tokens.reference_logprob = logprob.detach()
+    if not in_parts(torch.zeros_like(samples)).isfinite().all():
+        raise BadInput(
+            f"{name} gives NaN or infinity, in value or gradient, where the policy still equals the old one "
+            "and the reference, as it does in a job's first update"
         )
