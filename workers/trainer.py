@@ -73,6 +73,8 @@ class Trainer:
     def evaluate(self, batch: Batch) -> EvalResult:
         """The loss and its metrics, as if `batch` were one update."""
         objective, mask = self._objective(version=0), batch.tokens.loss_mask
+        if not mask.any():
+            return EvalResult(loss=Tally(0.0, 0.0), loss_metrics={})
         loss = objective.for_update(batch, mask, self.engine.score)
         scores, weight = self.engine.score_for(batch, loss), loss.divisor(batch, loss.shares(batch, mask))
         report = _report(loss, scores, batch)

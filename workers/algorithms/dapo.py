@@ -1,5 +1,6 @@
 """What DAPO adds to GRPO, besides its higher upper clip. Any online algorithm can take these."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -15,4 +16,4 @@ def overlong_penalties(lengths: torch.Tensor, spec: PolicyGradientSpec, max_new_
 
 def has_signal(rewards: Iterable[float | None]) -> bool:
     """Of rewards as they were scored: penalties alone would make nearly every group differ."""
-    return len(set(rewards) - {None}) > 1
+    return len({reward for reward in rewards if reward is not None and math.isfinite(reward)}) > 1

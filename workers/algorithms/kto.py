@@ -34,7 +34,7 @@ class KtoLoss(Objective):
         super().for_update(batch, mask, score)
         swapped = mask & (batch.sample_of_tokens() % 2 == 1)
         drift = (score(batch, swapped).logprob - filled(batch.tokens.reference_logprob))[swapped].sum()
-        rows = batch.per_sample(swapped.long()).count_nonzero()
+        rows = batch.per_sample(swapped.long()).count_nonzero().clamp(min=1)
         return replace(self, baseline=(drift / rows).clamp(min=0).item())
 
     def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:

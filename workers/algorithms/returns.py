@@ -21,6 +21,7 @@ def generalised_advantages(
 
 
 def whitened(advantages: torch.Tensor) -> torch.Tensor:
-    if len(advantages) < 2:
+    # Equal ones give exactly 0: the division would blow up the rounding in their mean.
+    if (advantages == advantages[:1]).all():
         return torch.zeros_like(advantages)
     return (advantages - advantages.mean()) * (advantages.var() + 1e-8).rsqrt()
