@@ -90,7 +90,10 @@ class ModelShape:
 
     def _with_scalar_head(self, old_head: str) -> Self:
         shapes = {name: size for name, size in self.shapes.items() if not name.startswith(f"{old_head}.")}
-        return replace(self, head=SCORE, tied=False, shapes=shapes | {SCORE: (1, self.hidden)})
+        linears = tuple(name for name in self.linears if name != old_head)
+        return replace(
+            self, head=SCORE, tied=False, linears=linears, shapes=shapes | {SCORE: (1, self.hidden)}
+        )
 
     @property
     def scalar_head(self) -> bool:
