@@ -47,7 +47,7 @@ def measure(work, repeats):
 def in_own_process(module, *arguments):
     """What `python -m module` hands to `report`. Whole systems do not share a process, or its GPU memory."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    log = SCRATCH / f"{module}.log"
+    log = SCRATCH / f"{module}-{time.strftime('%H%M%S')}.log"
     print(f"running {module}; its log is {log}", file=sys.stderr, flush=True)
     with log.open("w") as file:
         subprocess.run(command, env=os.environ | LOOPBACK, stdout=file, stderr=subprocess.STDOUT, check=False)

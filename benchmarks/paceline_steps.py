@@ -34,8 +34,8 @@ class Clock(Observer):
 
 
 if __name__ == "__main__":
-    job = load_job(Path(sys.argv[1]), [f"output={tempfile.mkdtemp()}"])
-    clock = Clock(job.steps)
-    with suppress(KeyboardInterrupt):
+    with tempfile.TemporaryDirectory() as output, suppress(KeyboardInterrupt):
+        job = load_job(Path(sys.argv[1]), [f"output={output}"])
+        clock = Clock(job.steps)
         run_plan(make_plan(job), clock)
     report(clock.steps)

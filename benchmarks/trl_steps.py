@@ -3,7 +3,6 @@
 import functools
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.measuring import report
+from benchmarks.measuring import SCRATCH, report
 from protocol.job_file import load_job
 from protocol.messages import RewardRequest, Row
 from services.data.rows import read_rows
@@ -67,7 +66,7 @@ def main(job, settings):
         vllm_generation.LLM = functools.wraps(plain)(lambda **given: plain(**given | tuned))
     samples = job.prompts_per_step * job.algorithm.group_size
     config = GRPOConfig(
-        output_dir=tempfile.mkdtemp(),
+        output_dir=str(SCRATCH / "trl"),
         max_steps=job.steps,
         num_generations=job.algorithm.group_size,
         gradient_accumulation_steps=samples // settings["per_device_train_batch_size"],

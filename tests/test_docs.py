@@ -3,6 +3,7 @@ from typing import get_args
 
 import pytest
 
+from protocol.algorithms import ALGORITHMS
 from protocol.job import JobSpec
 from protocol.records import StepMetrics
 from protocol.spec import Spec
@@ -19,7 +20,14 @@ def keys(model):
         yield from keys(sections[0]) if sections else [name]
 
 
-@pytest.mark.parametrize(("page", "model"), [("job-file.md", JobSpec), ("runs.md", StepMetrics)])
+PAGES = [
+    ("job-file.md", JobSpec),
+    ("runs.md", StepMetrics),
+    *(("algorithms.md", s) for s in ALGORITHMS.values()),
+]
+
+
+@pytest.mark.parametrize(("page", "model"), PAGES)
 def test_every_key_is_in_the_manual(pytestconfig, page, model):
-    named = re.findall(r"`(?:\w+\.)*(\w+)`", (pytestconfig.rootpath / "docs" / page).read_text())
+    named = re.findall(r"`(?:\w+\.)*(\w+)[`:]", (pytestconfig.rootpath / "docs" / page).read_text())
     assert not set(keys(model)) - set(named)

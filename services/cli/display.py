@@ -105,8 +105,7 @@ def sample_table(samples: list[SampleRecord]) -> Table:
         *(Column(name, justify="right") for name in ("reward", "advantage")),
         box=box.SIMPLE_HEAD,
     )
-    has_rewards = any(sample.reward is not None for sample in samples)  # A student needs neither.
-    has_advantages = any(sample.advantage is not None for sample in samples)
+    has_advantages = any(sample.advantage is not None for sample in samples)  # A student has none.
     by_signal = sorted(
         groups.values(), key=lambda group: -sum(abs(sample.advantage or 0) for sample in group)
     )
@@ -119,7 +118,7 @@ def sample_table(samples: list[SampleRecord]) -> Table:
                 plain(heading, limit=160),
                 plain(sample.completion, limit=240),
                 plain(sample.answer or "" if heading else "", limit=40),
-                _number(sample.reward) if has_rewards else "",
+                _number(sample.reward),
                 _number(sample.advantage, "+.2f") if has_advantages else "",
             )
     return table

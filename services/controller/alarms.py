@@ -13,7 +13,7 @@ STALE_GAP_LIMIT = 0.5  # Past this, importance weights are mostly at their cap o
 NO_SIGNAL_STEPS = 5
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
-    "no_tokens": "every sample was unscored, masked or filtered",
+    "no_tokens": "every sample was unscored or masked, or its group was filtered",
     "non_finite_gradient": "the gradient was not finite",
 }
 

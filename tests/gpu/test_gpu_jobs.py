@@ -1,11 +1,14 @@
 """Small jobs on one GPU, in bfloat16, with CUDA vLLM."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from benchmarks.memory import random_model
 from services.cluster import ray_cluster
-from tests.services.jobs import records, run_job, tiny_job
+from tests.services.jobs import offline_job, records, run_job, tiny_job
+from tests.tiny import save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -44,3 +47,37 @@ def test_overlapped_sampling_over_nccl(tmp_path, tiny):
     metrics = run_on_gpu(tmp_path, tiny("llama"), rollout={"max_staleness": 1}, sync={"transport": "nccl"})
     assert {step["staleness"] for step in metrics} == {0, 1}
     assert max(step["probe_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
+
+
+def held_out(job):
+    """Before and after."""
+    with ray_cluster(num_cpus=4, num_gpus=1):
+        assert run_job(job).state == "succeeded"
+    first, *_, last = records(Path(job.output), "evals")
+    return first, last
+
+
+def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):
+    settings = {
+        "algorithm": {"name": "ppo", "group_size": 8, "critic_warmup": 2, "kl_coef": 0.001},
+        "critic": {"lora": {}, "optimizer": {"lr": 3e-3}},
+    }
+    before, after = held_out(
+        tiny_job(tmp_path, tiny(), device="cuda", steps=30, prompts_per_step=4, lora={}, **settings)
+    )
+    assert before["reward_mean"] < 0.8 < after["reward_mean"]
+
+
+def test_a_student_learns_from_its_own_samples(tmp_path, tiny):
+    teacher = save_model(tmp_path / "teacher", "qwen3", seed=1, hidden_size=128, vocab_size=128)
+    algorithm = {"name": "distill", "teacher": str(teacher), "source": "student"}
+    before, after = held_out(
+        tiny_job(tmp_path, tiny(), 90, device="cuda", algorithm=algorithm, steps=30, prompts_per_step=4)
+    )
+    assert after["loss"] < 0.6 * before["loss"]
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward_model"])
+def test_pairs_are_learnt(tmp_path, tiny, name):
+    before, after = held_out(offline_job(tmp_path, tiny(), name, device="cuda"))
+    assert before["metrics"]["accuracy"] < 0.9 < after["metrics"]["accuracy"]

@@ -110,10 +110,10 @@ def records(run, name):
     return [json.loads(line) for line in (run / f"{name}.jsonl").read_text().splitlines()]
 
 
-def trainer_state(checkpoint):
-    stored = dcp.FileSystemReader(checkpoint / "trainer").read_metadata().state_dict_metadata
+def trainer_state(checkpoint, role="trainer"):
+    stored = dcp.FileSystemReader(checkpoint / role).read_metadata().state_dict_metadata
     state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
-    dcp.load(state, checkpoint_id=checkpoint / "trainer", no_dist=True)
+    dcp.load(state, checkpoint_id=checkpoint / role, no_dist=True)
     return state
 
 

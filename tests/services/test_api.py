@@ -250,7 +250,7 @@ class TestWithToken:
     def test_the_schema_is_typed_and_no_page_needs_a_cdn(self, server):
         schema = server.client.get("/openapi.json").json()
         request = schema["components"]["schemas"]["JobRequest"]
-        assert request["required"] == ["model", "data", "reward"]
+        assert request["required"] == ["model", "data"]
         assert "output" not in request["properties"]
         assert "HTTPValidationError" not in schema["components"]["schemas"]
         for operation in (operation for path in schema["paths"].values() for operation in path.values()):

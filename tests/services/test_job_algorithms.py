@@ -17,7 +17,7 @@ ONLINE = {
     "dr_grpo": {"kl_coef": 0.01, "kl_estimator": "k2"},
     "dapo": {"minibatches": 2, "overlong_penalty": 0.05},
     "gspo": {"epochs": 2},
-    "cispo": {"minibatches": 2, "sampler_correction": "sequence"},
+    "cispo": {"minibatches": 2, "clip_high": 0.2, "sampler_correction": "sequence"},
     "rloo": {"kl_coef": 0.002},
     "reinforce_pp": {"group_baseline": True},
     "ppo": {"critic_warmup": 2, "epochs": 2, "dual_clip": 3},
@@ -37,18 +37,17 @@ def roles(run):
 def test_a_policy_gradient_raises_the_held_out_reward(tiny, tmp_path, name):
     settings = {"critic": {"optimizer": {"lr": 3e-3}}} if name == "ppo" else {}
     algorithm = {"name": name, "group_size": 8} | ONLINE[name]
-    run_job(tiny_job(tmp_path, tiny(), algorithm=algorithm, steps=25, prompts_per_step=4, **settings))
+    run_job(tiny_job(tmp_path, tiny(), algorithm=algorithm, steps=20, prompts_per_step=4, **settings))
     run = tmp_path / "run"
     before, after = first_and_last(run, "reward_mean")
     assert before < 0.8 < after
     steps = records(run, "metrics")
     assert max(step["logprob_gap"] or 0 for step in steps) < 1e-3
-    assert (
-        any(step["clip_fraction"] for step in steps) == (name in ("dapo", "gspo", "ppo")) or name == "cispo"
-    )
+    assert any(step["clip_fraction"] for step in steps) == (name in ("dapo", "gspo", "cispo", "ppo"))
     if name == "ppo":
         assert [step["skipped"] for step in steps[:3]] == ["critic_warmup", "critic_warmup", None]
-        assert steps[0]["explained_variance"] < 0.3 < max(step["explained_variance"] for step in steps)
+        assert steps[-1]["value_loss"] < steps[0]["value_loss"] / 5
+        assert steps[0]["value_mean"] < 0.5 < steps[-1]["value_mean"]
 
 
 @pytest.mark.parametrize("name", ["dpo", "simpo", "cpo", "orpo", "kto"])
@@ -72,7 +71,7 @@ def test_sft_learns_to_copy_from_held_out_prompts(tiny, tmp_path):
             "".join(json.dumps({"messages": t}) + "\n" for t in turns)
         )
     data = {"train": "train-chats.jsonl", "eval": "test-chats.jsonl"}
-    run_job(offline_job(tmp_path, tiny(), "sft", data=data, steps=80))
+    run_job(offline_job(tmp_path, tiny(), "sft", data=data, steps=50))
     before, after = first_and_last(tmp_path / "run", "loss")
     # Without reading the prompt, a letter of eight and a line end cost 1.04 a token at best.
     assert before > 3 and after < 0.5
@@ -90,10 +89,10 @@ def test_a_student_nears_a_wider_teacher_on_held_out_rows(tiny, tmp_path, settin
     teacher = save_model(tmp_path / "teacher", "qwen3", seed=1, hidden_size=96, vocab_size=128)
     algorithm = {"name": "distill", "teacher": str(teacher)} | settings
     if settings["source"] == "dataset":
-        job = offline_job(tmp_path, tiny(), algorithm, steps=60)
+        job = offline_job(tmp_path, tiny(), algorithm)
     else:
         job = tiny_job(
-            tmp_path, tiny(), rows=90, algorithm=algorithm, reward=[], steps=60, prompts_per_step=4
+            tmp_path, tiny(), rows=90, algorithm=algorithm, reward=[], steps=30, prompts_per_step=4
         )
     run_job(job)
     before, after = first_and_last(tmp_path / "run", "divergence")

@@ -7,6 +7,7 @@ from protocol.batch import Batch
 from protocol.messages import JoinSync, SampleRequest, ShardChecksum
 
 FinishedGroups = dict[int, Batch]  # by the request's key
+PREFILL_TOKENS = 8192  # that vLLM computes at once
 
 
 class Sampler(Protocol):

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
@@ -23,12 +24,11 @@ from protocol.messages import (
     ShardChecksum,
 )
 from workers.model_files import model_folder
-from workers.rollout.sampler import FinishedGroups
+from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
 from workers.sync.transfer import SyncError
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-PREFILL_TOKENS = 8192
 
 
 def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
@@ -62,9 +62,11 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
 
 
 def _as_in_transformers(config: Any) -> dict[str, Any]:
+    # vLLM picks a class by this list. Where a config has none, it would build an embedding model.
+    overrides: dict[str, Any] = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]}
     if config.model_type == "cohere2" and config.sliding_window:
-        return {"sliding_window": config.sliding_window - 1}  # vLLM widens this family's window by one.
-    return {}
+        overrides["sliding_window"] = config.sliding_window - 1  # vLLM widens this family's window by one.
+    return overrides
 
 
 def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:

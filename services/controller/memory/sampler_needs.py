@@ -6,10 +6,10 @@ from protocol.errors import BadInput
 from protocol.job import Precision
 from services.controller.memory.demand import GIB, Demand
 from services.controller.memory.engine_needs import value_bytes
+from workers.rollout.sampler import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
 _MAX_SEQUENCES = 512
-_PREFILL_TOKENS = 8192
 _GRAPHS = 0.5 * GIB
 
 
@@ -44,6 +44,6 @@ class SamplerNeeds:
         logits = self.max_sequences * shape.vocabulary
         self.asleep = _GRAPHS + 4 * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
-        prefill = 2 * _PREFILL_TOKENS * value * demand.block_values
+        prefill = 2 * PREFILL_TOKENS * value * demand.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + 12 * logits

@@ -1,0 +1,45 @@
+import re
+
+import pytest
+from pydantic import ValidationError
+
+from protocol.algorithms import ALGORITHMS
+from protocol.job import JobSpec
+
+
+def job(algorithm, **settings):
+    return JobSpec.model_validate({"model": "m", "data": {"train": "t"}, "algorithm": algorithm} | settings)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_survives_its_own_dump(name):
+    algorithm = {"name": name, "teacher": "t"} if name == "distill" else name
+    is_rewarded = "kl_coef" in ALGORITHMS[name].model_fields
+    made = job(algorithm, reward=["exact"] * is_rewarded)
+    assert JobSpec.model_validate(made.model_dump(mode="json")) == made
+    assert (made.algorithm.name, made.algorithm.is_online) == (name, is_rewarded)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        ({"name": "grpo", "beta": 0.1}, {}, "'beta' is no setting of grpo, but of dpo"),
+        ({"name": "dpo", "betta": 0.1}, {}, "did you mean 'beta'?"),
+        ({"name": "dpo", "loss": "hing"}, {}, "did you mean 'hinge'?"),
+        ({"name": "dpo", "loss": "ipo", "label_smoothing": 0.1}, {}, "no effect on any loss but sigmoid"),
+        ("dpo", {"reward": "exact"}, "dpo on a dataset samples nothing"),
+        ("sft", {"rollout": {"max_new_tokens": 9}}, "sft on a dataset samples nothing"),
+        ("simpo", {"reference": {"token_budget": 9}}, "simpo needs no reference"),
+        ("kto", {"prompts_per_step": 1}, "kto needs prompts_per_step above 1"),
+        ("ppo", {}, "Field required"),
+        ("grpo", {"reward": "exact", "critic": {"token_budget": 9}}, "only ppo has a critic"),
+        ("grpo", {"reward": ["a/b", "c/d"]}, "one reward model at most"),
+        ({"name": "dapo", "dual_clip": 3}, {"reward": "exact"}, "until algorithm.epochs or minibatches"),
+        ({"name": "rloo", "kl_in": "loss"}, {"reward": "exact"}, "no effect while algorithm.kl_coef is 0"),
+        ({"name": "reinforce_pp", "group_baseline": True}, {"reward": "exact"}, "group_size above 1"),
+        ({"name": "distill", "teacher": "t", "beta": 0.1}, {}, "on any divergence but jsd"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(algorithm, settings, message):
+    with pytest.raises(ValidationError, match=re.escape(message)):
+        job(algorithm, **settings)
