@@ -35,10 +35,7 @@ def draw(axes, folder):
     axes.plot([e.step for e in evaluations], [held_out(e)[name] for e in evaluations], "o-", label="held out")
     axes.set(title=job.algorithm.name, xlabel="step", ylabel=LABELS[name], ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    seconds = sum(step.step_seconds for step in steps) / len(steps)
-    return [
-        [job.algorithm.name, key, f"{first[key]:.3f}", f"{last[key]:.3f}", f"{seconds:.1f}"] for key in first
-    ]
+    return [[job.algorithm.name, key, f"{first[key]:.3f}", f"{last[key]:.3f}"] for key in first]
 
 
 def main(picture, *runs):
@@ -51,7 +48,7 @@ def main(picture, *runs):
     ]
     panels[0, 0].legend(frameon=False)
     figure.savefig(picture, metadata={"Date": None, "Creator": None})
-    print_table(["Job", "Held out", "Before", "After", "Seconds a step"], rows)
+    print_table(["Job", "Held out", "Before", "After"], rows)
 
 
 if __name__ == "__main__":

@@ -71,9 +71,8 @@ def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):
 def test_a_student_learns_from_its_own_samples(tmp_path, tiny):
     teacher = save_model(tmp_path / "teacher", "qwen3", seed=1, hidden_size=128, vocab_size=128)
     algorithm = {"name": "distill", "teacher": str(teacher), "source": "student"}
-    before, after = held_out(
-        tiny_job(tmp_path, tiny(), 90, device="cuda", algorithm=algorithm, steps=30, prompts_per_step=4)
-    )
+    job = offline_job(tmp_path, tiny(), algorithm, device="cuda", rollout={"max_new_tokens": 6})
+    before, after = held_out(job)
     assert after["loss"] < 0.6 * before["loss"]
 
 

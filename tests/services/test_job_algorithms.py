@@ -81,20 +81,15 @@ def test_sft_learns_to_copy_from_held_out_prompts(tiny, tmp_path):
     "settings",
     [
         {"source": "dataset", "divergence": "forward_kl", "hard_weight": 0.01},
-        {"source": "student", "divergence": "jsd", "top_k": 20, "group_size": 4},
+        {"source": "student", "divergence": "jsd", "top_k": 20, "group_size": 2},
     ],
     ids=["dataset", "student"],
 )
 def test_a_student_nears_a_wider_teacher_on_held_out_rows(tiny, tmp_path, settings):
     teacher = save_model(tmp_path / "teacher", "qwen3", seed=1, hidden_size=96, vocab_size=128)
     algorithm = {"name": "distill", "teacher": str(teacher)} | settings
-    if settings["source"] == "dataset":
-        job = offline_job(tmp_path, tiny(), algorithm)
-    else:
-        job = tiny_job(
-            tmp_path, tiny(), rows=90, algorithm=algorithm, reward=[], steps=30, prompts_per_step=4
-        )
-    run_job(job)
+    sampling = {"rollout": {"max_new_tokens": 6}} if settings["source"] == "student" else {}
+    run_job(offline_job(tmp_path, tiny(), algorithm, **sampling))
     before, after = first_and_last(tmp_path / "run", "divergence")
     assert after < 0.6 * before
     assert "reward" not in roles(tmp_path / "run")

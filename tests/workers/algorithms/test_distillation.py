@@ -1,6 +1,8 @@
 """A real teacher and student against Liger's loss, and against TRL's divergence on float64 logits."""
 
 import functools
+import inspect
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -186,7 +188,8 @@ def test_chunks_and_slices_change_nothing(on, tiny, wide, device, monkeypatch, s
 )
 def test_the_triton_kernels_give_the_same(on, tiny, wide, layout, variant, spec):
     student, teacher, batch = tiny(variant), wide(padding=27), given(1)
-    updates = distilled(on, student, teacher, spec, batch, layout, kernels="triton", token_budget=64)
+    with patch.dict(vars(inspect.getmodule(reference.load(student)))):  # Liger replaces its rotation.
+        updates = distilled(on, student, teacher, spec, batch, layout, kernels="triton", token_budget=64)
     assert_matches(updates, derived(student, teacher, spec, batch))
 
 
