@@ -1,59 +1,27 @@
 """The job spec: everything that a user can say about a run."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
 from protocol.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from protocol.algorithms.online import PolicyGradientSpec
+from protocol.data import BUILTIN_DATA as BUILTIN_DATA
+from protocol.data import DataSpec as DataSpec
 from protocol.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
 from protocol.engines import ParallelSpec as ParallelSpec
 from protocol.optimizer import OptimizerSpec as OptimizerSpec
+from protocol.rewards import RewardSpec as RewardSpec
+from protocol.rewards import ScoringSpec
 from protocol.spec import Spec, Text, as_list
 
-BUILTIN_DATA = "builtin:"
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
 SamplerName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
-
-
-Sources = Annotated[list[Text], BeforeValidator(as_list)]
-
-
-class DataSpec(Spec):
-    train: Sources = Field(min_length=1)
-    """JSONL or parquet files, globs, or a built-in task such as `builtin:ages/train`."""
-    eval: Sources = Field(default_factory=list)
-    """Held-out rows, in the same forms."""
-    chat: bool = False
-    """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
-    """The longest prompt. Unset, it is what the model's context leaves beside `rollout.max_new_tokens`."""
-    max_tokens: int | None = Field(None, ge=2)
-    """For offline algorithms, the longest prompt and completion together. Unset, the model's context."""
-    overlong: Literal["refuse", "drop"] = "refuse"
-    """What to do with a longer row. Dropped rows are counted. No row is ever cut."""
-
-
-class RewardSpec(Spec):
-    name: Text
-    """A built-in reward, `file.py:function`, or a reward model's folder or Hub id, which has a slash."""
-    weight: float = 1.0
-    """Its share of the summed reward."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
-
-    @property
-    def is_model(self) -> bool:
-        _, slash, last = self.name.rpartition("/")
-        return bool(slash) and ":" not in last and not last.endswith(".py")
 
 
 class RolloutSpec(Spec):
@@ -134,6 +102,7 @@ class JobSpec(Spec):
     )
     """`numeric`, `exact`, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
     require it."""
+    scoring: ScoringSpec = ScoringSpec()
     steps: int | None = Field(None, ge=1, le=10**9)
     """Steps to train. Unset, enough for one pass over the rows."""
     prompts_per_step: int = Field(8, ge=1, le=10**6)
@@ -243,6 +212,7 @@ class JobSpec(Spec):
                 "'reward' names no reward model; this section only lays one out",
             ),
             ("reward", is_offline and self.reward, no_sampler),
+            ("scoring", self.scoring != ScoringSpec() and not self.reward, "the job has no reward"),
             ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
             ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
             ("trainer.offload", is_offline and self.trainer.offload in ("optimizer", "all"), no_sampler),

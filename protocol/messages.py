@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 from protocol.algorithms import AlgorithmSpec
 from protocol.engines import Checkpointing, ParallelSpec
 from protocol.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
+from protocol.rewards import ScoringSpec
 
 
 class Message(BaseModel):
@@ -107,6 +108,7 @@ class SamplerSetup(Message):
 
 class RewardSetup(Message):
     rewards: list[RewardSpec]
+    scoring: ScoringSpec = ScoringSpec()
 
 
 # Sampling and scoring
@@ -137,6 +139,7 @@ class RewardRequest(Message):
     completions: list[str]
     completion_ids: list[list[int]]
     truncated: list[bool]
+    turns: list[list[dict[str, Any]]] | None = None  # all after the prompt, where episodes have several
 
 
 class Reward(Message):
@@ -144,6 +147,8 @@ class Reward(Message):
     parts: dict[str, float | None]
     error: str | None = None
     abstains: bool = False  # Every part gave None, and none failed.
+    unparsed: bool = False  # A built-in reward found no answer in the completion.
+    traceback: str | None = None  # of `error`
 
 
 # Training

@@ -40,11 +40,13 @@ def read_job_rows(job: JobSpec) -> Rows:
     return Rows(train, held_out, _check_rewards(scorer, train + held_out))
 
 
-def encode_job_rows(job: JobSpec, rows: Rows, tokenizer: Any, context: int) -> Data:
-    """`context` is the shortest among the models that read these tokens."""
+def encode_job_rows(
+    job: JobSpec, rows: Rows, tokenizer: Any, context: int, tools: list[dict[str, Any]] | None = None
+) -> Data:
+    """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
     if (kind := job.algorithm.row_kind) is None:
         limit = _prompt_limit(job, context)
-        train, held_out = (encode_prompts(part, tokenizer, job.data, limit) for part in rows[:2])
+        train, held_out = (encode_prompts(part, tokenizer, job.data, limit, tools) for part in rows[:2])
         too_long = f"with prompts over {limit:,} tokens"
     else:
         if (limit := job.data.max_tokens or context) > context:

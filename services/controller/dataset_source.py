@@ -10,7 +10,6 @@ from services.controller.roles import Roles
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
 from services.data.given_batches import given_batch
-from services.data.order import draws
 from services.data.prompts import Prompt
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
@@ -27,7 +26,7 @@ class DatasetSource:
     async def material(self, step: int, clock: Stopwatch) -> Material:
         job, rows = self._job, self._plan.train.prompts
         while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
-            drawn = draws(job.seed, len(rows), self._rows_requested, job.prompts_per_step, 0)
+            drawn = self._plan.train.draws(job.seed, self._rows_requested, job.prompts_per_step, 0)
             self._ahead.append(asyncio.create_task(self._batch([rows[draw.row] for draw in drawn])))
             self._rows_requested += job.prompts_per_step
         with clock("score"):

@@ -26,7 +26,7 @@ class Judges:
         if self._model is None:
             return await self._by_functions(request)
         both = await asyncio.gather(self._by_functions(request), self._model.score(request))
-        return [_summed(*parts) for parts in zip(*both, strict=True)]
+        return [summed(*parts) for parts in zip(*both, strict=True)]
 
     async def _by_functions(self, request: RewardRequest) -> list[Reward]:
         if not self._functions:
@@ -78,7 +78,7 @@ class RewardModel:
         return Reward(total=None, parts={MODEL_REWARD: None}, error=error)
 
 
-def _summed(functions: Reward, model: Reward) -> Reward:
+def summed(functions: Reward, model: Reward) -> Reward:
     first = 0.0 if functions.abstains else functions.total
     total = None if first is None or model.total is None else first + model.total
     return Reward(total=total, parts=functions.parts | model.parts, error=functions.error or model.error)

@@ -84,7 +84,9 @@ async def start_roles(
         await asyncio.gather(
             *starts,
             roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
-            roles.reward.call(RewardActor.start, RewardSetup(rewards=job.function_rewards)),
+            roles.reward.call(
+                RewardActor.start, RewardSetup(rewards=job.function_rewards, scoring=job.scoring)
+            ),
         )
         if plan.teaching and plan.teaching.top_k is None:
             head, *_ = await roles.reference.call(ReferenceActor.teacher_head)

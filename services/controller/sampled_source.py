@@ -14,7 +14,6 @@ from services.controller.reports import eval_record
 from services.controller.roles import Roles
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
-from services.data.order import draws
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
 
@@ -57,10 +56,10 @@ class SampledSource:
             rollout.cancel()
 
     async def _next_round(self, step: int, clock: Stopwatch) -> list[Group]:
-        job, rows = self._job, len(self._plan.train.prompts)
+        job = self._job
         while len(self._rounds) <= min(job.rollout.max_staleness, self._plan.steps - step):
-            drawn = draws(
-                job.seed, rows, self._rows_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
+            drawn = self._plan.train.draws(
+                job.seed, self._rows_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
             )
             self._rounds.append(self._experience.start_training_rollout(drawn))
             self._rows_requested += job.prompts_per_step

@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
+from services.data.order import Draw, draws
 
 
 class Passage(NamedTuple):
@@ -48,6 +49,10 @@ class PromptSet:
     def longest(self) -> int:
         return max((len(prompt.ids) for prompt in self.prompts), default=0)
 
+    def draws(self, seed: int, start: int, count: int, group_size: int) -> list[Draw]:
+        """The `count` rows that follow the first `start` in the seeded order."""
+        return draws(seed, len(self.prompts), start, count, group_size)
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes if a resumed run would meet other prompts, or these in another order."""
@@ -65,12 +70,18 @@ class PromptSet:
         return digest.hexdigest()
 
 
-def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSpec, limit: int) -> PromptSet:
+def encode_prompts(
+    rows: Iterable[tuple[str, Row]],
+    tokenizer: Any,
+    spec: DataSpec,
+    limit: int,
+    tools: list[dict[str, Any]] | None = None,
+) -> PromptSet:
     result, rows = PromptSet(), iter(rows)
     # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
     opening = opening_ids(tokenizer)
     while chunk := list(islice(rows, 1024)):
-        texts = [_render(row, tokenizer, spec, where) for where, row in chunk]
+        texts = [_render(row, tokenizer, spec, where, tools) for where, row in chunk]
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for (where, row), ids in zip(chunk, encoded, strict=True):
             if isinstance(row.prompt, str) and not spec.chat and ids[: len(opening)] != opening:
@@ -91,21 +102,26 @@ def encode_prompts(rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSp
     return result
 
 
-def _render(row: Row, tokenizer: Any, spec: DataSpec, where: str) -> str:
+def _render(row: Row, tokenizer: Any, spec: DataSpec, where: str, tools: list[dict[str, Any]] | None) -> str:
     if isinstance(row.prompt, str) and not spec.chat:
         return row.prompt
     turns = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     is_begun = turns[-1]["role"] == "assistant"
     return render_turns(
-        turns, tokenizer, where, add_generation_prompt=not is_begun, continue_final_message=is_begun
+        turns,
+        tokenizer,
+        where,
+        tools=tools,
+        add_generation_prompt=not is_begun,
+        continue_final_message=is_begun,
     )
 
 
-def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **ending: bool) -> str:
+def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **options: Any) -> str:
     if not tokenizer.chat_template:
         raise BadInput(f"{where}: this prompt needs a chat template, and the model has none")
     try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, **ending)
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
     except (TemplateError, ValueError, TypeError) as error:
         raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}") from None
 
