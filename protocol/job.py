@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from pydantic_core import PydanticKnownError
 
 from protocol.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
+from protocol.algorithms.base import OwnFunction
 from protocol.algorithms.online import PolicyGradientSpec
 from protocol.data import BUILTIN_DATA as BUILTIN_DATA
 from protocol.data import DataSpec as DataSpec
@@ -17,6 +18,7 @@ from protocol.rewards import ScoringSpec
 from protocol.spec import Spec, Text, as_list
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
+ENVIRONMENT_REWARD = "environment"
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
@@ -32,13 +34,38 @@ class RolloutSpec(Spec):
     tensor: int = Field(1, ge=1, le=64)
     """Tensor-parallel ranks of each vLLM replica."""
     max_new_tokens: int = Field(512, ge=1)
-    """The longest completion."""
+    """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Sampler, trainer and reference all divide their logits by it. From 0.01 to 2, as in vLLM."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
     cache_gib: float | None = Field(None, gt=0)
     """vLLM's key-value cache per rank. Unset, it is derived from the model and the card."""
+    tools: Annotated[list[OwnFunction], BeforeValidator(as_list)] = Field(
+        default_factory=list, max_length=128
+    )
+    """Typed functions that the model may call, each named as `file.py:function`."""
+    environment: OwnFunction | None = None
+    """A `file.py:Class` with `reset` and `step`, which answers every turn that calls no tool."""
+    max_turns: int = Field(8, ge=1, le=1000)
+    """The model's turns in one episode."""
+    max_observation_tokens: int = Field(512, ge=1)
+    """A longer result or observation is cut, and marked so."""
+    call_seconds: float = Field(30, gt=0, le=1e5)
+    """For one call of a tool or of the environment."""
+    episode_seconds: float = Field(600, gt=0, le=1e6)
+    """An episode that is older than this begins no further turn."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        for key in ("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"):
+            if not self.has_episodes and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect without tools or an environment")
+        return self
 
     @property
     def needs_vllm(self) -> bool:
@@ -97,18 +124,18 @@ class JobSpec(Spec):
     """A Hugging Face Hub id or a folder, with safetensors weights."""
     data: DataSpec
     algorithm: AlgorithmSpec = GrpoSpec()
+    rollout: RolloutSpec = RolloutSpec()
     reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(
         default_factory=list, max_length=64, validate_default=True
     )
     """`numeric`, `exact`, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
-    require it."""
+    require it, unless an environment rewards them."""
     scoring: ScoringSpec = ScoringSpec()
     steps: int | None = Field(None, ge=1, le=10**9)
     """Steps to train. Unset, enough for one pass over the rows."""
     prompts_per_step: int = Field(8, ge=1, le=10**6)
     """Rows per step."""
     optimizer: OptimizerSpec = OptimizerSpec()
-    rollout: RolloutSpec = RolloutSpec()
     trainer: TrainerSpec = TrainerSpec()
     reference: EngineSpec = EngineSpec()
     critic: CriticSpec = CriticSpec()
@@ -129,6 +156,8 @@ class JobSpec(Spec):
     """Seeds the order of rows and every sample."""
     deterministic: bool = False
     """Give bit-identical runs. It needs the transformers sampler and `rollout.max_staleness: 0`."""
+    show_columns: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list, max_length=8)
+    """Columns of the data to show in the terminal's sample table, and to keep in `samples.jsonl`."""
     output: Text | None = None
     """The run folder. Unset, it is `runs/NAME`."""
 
@@ -163,6 +192,10 @@ class JobSpec(Spec):
         return next((part for part in self.reward if part.is_model), None)
 
     @property
+    def is_rewarded(self) -> bool:
+        return bool(self.reward or self.rollout.environment)
+
+    @property
     def function_rewards(self) -> list[RewardSpec]:
         return [part for part in self.reward if not part.is_model]
 
@@ -179,7 +212,12 @@ class JobSpec(Spec):
     @field_validator("reward")
     @classmethod
     def _require_reward(cls, reward: list[RewardSpec], info: ValidationInfo) -> list[RewardSpec]:
-        if not reward and isinstance(info.data.get("algorithm"), PolicyGradientSpec):
+        may_have_environment = getattr(info.data.get("rollout"), "environment", True)
+        if (
+            not reward
+            and not may_have_environment
+            and isinstance(info.data.get("algorithm"), PolicyGradientSpec)
+        ):
             raise PydanticKnownError("missing")
         if sum(part.is_model for part in reward) > 1:
             raise ValueError("a job takes one reward model at most")
@@ -212,8 +250,9 @@ class JobSpec(Spec):
                 "'reward' names no reward model; this section only lays one out",
             ),
             ("reward", is_offline and self.reward, no_sampler),
-            ("scoring", self.scoring != ScoringSpec() and not self.reward, "the job has no reward"),
+            ("scoring", self.scoring != ScoringSpec() and not self.is_rewarded, "the job has no reward"),
             ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
+            ("show_columns", is_offline and self.show_columns, no_sampler),
             ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
             ("trainer.offload", is_offline and self.trainer.offload in ("optimizer", "all"), no_sampler),
             (
@@ -244,6 +283,10 @@ class JobSpec(Spec):
             raise ValueError("deterministic needs the transformers sampler and rollout.max_staleness: 0")
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
             raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the sampler")
+        if self.rollout.has_episodes and self.model_reward:
+            raise ValueError(
+                "a reward model reads one reply, so it cannot score episodes with tools or an environment"
+            )
         unusable = {
             "ipc": self.placement == "separate",
             "nccl": self.device == "cpu",

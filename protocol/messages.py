@@ -118,6 +118,7 @@ class GroupRequest(Message):
     key: int  # comes back with the group's samples
     prompt_ids: list[int]
     seeds: list[int]  # one per sample
+    max_new_tokens: int | None = None  # if fewer than the request's
 
 
 class SampleRequest(Message):
@@ -132,6 +133,22 @@ class Row(Message):
     prompt: str | list[dict[str, Any]]
     answer: str | None = None
     columns: dict[str, Any] = {}  # all the others
+
+    def column(self, name: str) -> Any:
+        """`extra_info.level` reaches into a column. None if there is no such value."""
+        value: Any = {"answer": self.answer} | self.columns
+        for key in [name] if name in value else name.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    def column_names(self) -> list[str]:
+        nested = (
+            f"{name}.{key}"
+            for name, value in self.columns.items()
+            if isinstance(value, dict)
+            for key in value
+        )
+        return ["answer", *self.columns, *nested]
 
 
 class RewardRequest(Message):

@@ -65,6 +65,14 @@ class StepMetrics(Record):
     """`accuracy` on held-out rows."""
     unscored: int
     """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
+    unparsed: int | None = None
+    """Samples in which a built-in reward found no answer. They score as wrong ones do."""
+    turns: float | None = None
+    """The model's turns per episode."""
+    tool_calls: float | None = None
+    """Per episode."""
+    tool_failure_share: float | None = None
+    """Share of tool calls that were malformed, raised or ran out of time."""
     no_signal_share: float | None
     """Share of sampled groups whose rewards are all equal. Without a group baseline, a step is one group."""
     refills: int | None = None
@@ -145,6 +153,9 @@ class SampleRecord(Record):
     truncated: bool
     policy_version: int  # of its oldest token
     filtered: bool = False  # A refill left its group out of the step.
+    rewards: dict[str, float | None] = {}  # by name, before weighting
+    turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
+    columns: dict[str, Any] = {}  # those in `show_columns`
 
 
 class EvalRecord(Record):

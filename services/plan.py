@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from protocol.algorithms import PpoSpec
-from protocol.errors import BadInput
+from protocol.errors import BadInput, suggestion
 from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup, ModelSource, Row, Teaching
 from protocol.records import PinnedModel
@@ -19,6 +19,9 @@ from services.lora import resolve_lora
 from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
 from workers.algorithms.contract import check_contract
+from workers.episodes.dialogue import Dialogue
+from workers.episodes.environment import EnvironmentClass
+from workers.episodes.tools import load_tools
 
 _PROBE_TEXT = "The river rose in spring, and by May it had covered 12 of the 30 fields along the old road."
 
@@ -34,6 +37,7 @@ class Plan:
     lora: LoraSetup | None = None
     others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
     teaching: Teaching | None = None
+    dialogue: Dialogue | None = None  # for episodes
 
     def model_of(self, role: EngineRole) -> RoleModel:
         return self.others.get(role) or RoleModel(self.model, self.lora if role == "trainer" else None)
@@ -82,7 +86,11 @@ def make_plan(
 ) -> Plan:
     """The cheap checks come first. A plan without weights can be described, but not run."""
     check_contract(job.algorithm)
+    if job.rollout.has_episodes:  # They are conversations.
+        job = job.model_copy(update={"data": job.data.model_copy(update={"chat": True})})
+    tools = [tool.schema for tool in load_tools(job.rollout.tools).values()]
     rows = read_job_rows(job)
+    _check_first_row(job, rows.train[0])
 
     source, scalar_head = ModelSource(name=job.model, revision=revision), job.algorithm.trains_scalar_head
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
@@ -91,12 +99,17 @@ def make_plan(
     lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
+    dialogue = None
+    if job.rollout.has_episodes:
+        dialogue = Dialogue(
+            model.tokenizer, model.stop_ids, tools, has_environment=bool(job.rollout.environment)
+        )
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
     train, held_out, warnings = encode_job_rows(
-        job, rows, model.tokenizer, min(reader.shape.context for reader in readers)
+        job, rows, model.tokenizer, min(reader.shape.context for reader in readers), tools or None
     )
     steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
-    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching)
+    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue)
     _check_sizes(plan)
     _check_reward_model(plan, rows.train[0])
     return plan
@@ -125,6 +138,17 @@ def _check_sizes(plan: Plan) -> None:
             raise BadInput(f"{key}: {step} exceeds the job's {most} steps")
     if (job.trainer.profile_step or math.inf) <= plan.critic_warmup:
         raise BadInput("trainer.profile_step lies within algorithm.critic_warmup, where the policy rests")
+
+
+def _check_first_row(job: JobSpec, first_row: tuple[str, Row]) -> None:
+    where, row = first_row
+    if job.rollout.environment:
+        EnvironmentClass.load(job.rollout.environment).arguments(row, 0, where)
+    for name in job.show_columns:
+        if name not in row.column_names():
+            raise BadInput(
+                f"show_columns: {where} has no column '{name}'; {suggestion(name, row.column_names())}"
+            )
 
 
 def _check_reward_model(plan: Plan, first_row: tuple[str, Row]) -> None:

@@ -3,7 +3,6 @@
 from types import TracebackType
 from typing import Self
 
-from rich import box
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -13,14 +12,14 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
-from rich.table import Column, Table
 
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from services.cli.sample_table import number
+from services.cli.sample_table import sample_table as sample_table
 from services.cli.text import plain
 from services.run.journal import Observer
 
 TABLE_EVERY = 10
-_TABLE_GROUPS = 3
 
 
 class Display(Observer):
@@ -70,7 +69,7 @@ class Display(Observer):
             ("reward", None)
         ]
         rest = "".join(f", {other} {figure:.3f}" for other, figure in others)
-        line = f"held-out {name} at step {record.step}: {_number(value)}{rest} ({record.prompts} prompts)"
+        line = f"held-out {name} at step {record.step}: {number(value)}{rest} ({record.prompts} prompts)"
         self._console.print(plain(line, "bold green"))
 
     def on_samples(self, samples: list[SampleRecord]) -> None:
@@ -86,43 +85,10 @@ class Display(Observer):
                 "accuracy": metrics.accuracy,
                 "margin": metrics.reward_margin,
             } | values
-        values["explained variance"] = metrics.explained_variance
+        values |= {"explained variance": metrics.explained_variance, "turns": metrics.turns}
         shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
         phases = ", ".join(
             f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
         )
         line = plain(f"step {metrics.step:>{len(str(self._steps))}}  {shown}  {metrics.step_seconds:.1f} s ")
         self._console.print(line + plain(f"({phases})", "dim"), soft_wrap=True)
-
-
-def sample_table(samples: list[SampleRecord]) -> Table:
-    """The best and the worst sample of the groups that differ most: what the step learns from."""
-    groups: dict[tuple[int, int], list[SampleRecord]] = {}
-    for sample in samples:
-        groups.setdefault((sample.epoch, sample.row), []).append(sample)
-    table = Table(
-        *(Column(name, overflow="fold") for name in ("prompt", "completion", "expected")),
-        *(Column(name, justify="right") for name in ("reward", "advantage")),
-        box=box.SIMPLE_HEAD,
-    )
-    has_advantages = any(sample.advantage is not None for sample in samples)  # A student has none.
-    by_signal = sorted(
-        groups.values(), key=lambda group: -sum(abs(sample.advantage or 0) for sample in group)
-    )
-    for group in by_signal[:_TABLE_GROUPS]:
-        ranked = sorted(group, key=lambda sample: sample.advantage or 0)
-        worst, best = ranked[0], ranked[-1]
-        prompt = best.prompt if isinstance(best.prompt, str) else best.prompt[-1]["content"]
-        for sample, heading in ((best, prompt), (worst, ""))[: len(group)]:
-            table.add_row(
-                plain(heading, limit=160),
-                plain(sample.completion, limit=240),
-                plain(sample.answer or "" if heading else "", limit=40),
-                _number(sample.reward),
-                _number(sample.advantage, "+.2f") if has_advantages else "",
-            )
-    return table
-
-
-def _number(value: float | None, form: str = ".3f") -> str:
-    return "unscored" if value is None else format(value, form)

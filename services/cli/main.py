@@ -11,6 +11,8 @@ from rich.console import Console
 from protocol.errors import BadInput, JobFailed
 from protocol.job import JobSpec
 from protocol.job_file import load_job
+from services.cli.arguments import JobFile, Overrides
+from services.cli.eval import evaluate
 from services.cli.text import plain
 
 if TYPE_CHECKING:
@@ -23,10 +25,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=10 or optimizer.lr=1e-5.")
-]
 
 
 @app.command()
@@ -67,6 +65,9 @@ def check(
     from services.cli.summary import plan_summary
 
     Console().print(plan_summary(plan, gpus, gpu_gib))
+
+
+app.command("eval")(evaluate)
 
 
 @app.command()

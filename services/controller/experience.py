@@ -1,6 +1,7 @@
 """From rows to scored groups. Each group is scored as it finishes, while the others still sample."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from protocol.batch import Batch
 from protocol.errors import JobFailed
 from protocol.job import JobSpec
 from protocol.messages import GroupRequest, Reward, RewardRequest, Row, SampleRequest
-from services.controller.judging import Judges
+from services.controller.episode import Episode
+from services.controller.episode_runner import EpisodeRunner
+from services.controller.judging import Judges, summed
 from services.controller.reference_queue import ReferenceQueue
+from services.controller.reward_failures import failure
 from services.controller.roles import Roles
 from services.controller.rollout_pool import RolloutPool
 from services.controller.scoring_queue import ScoringQueue
@@ -32,6 +36,7 @@ class Group(NamedTuple):
     rewards: list[Reward]
     advantages: list[float | None]
     is_filtered: bool = False  # left out by a refill
+    episodes: Sequence[Episode] = ()
 
     @property
     def has_signal(self) -> bool:
@@ -61,62 +66,91 @@ class Experience:
         self._pool, self._judges = RolloutPool(roles.rollout), Judges(plan, roles)
         self._reference = ReferenceQueue(roles.reference or roles.trainer, is_teacher=bool(plan.job.teacher))
         self._critic = ScoringQueue(roles.critic, TrainerActor.values)
+        self._episodes = EpisodeRunner(plan, roles, self._pool) if plan.dialogue else None
 
     def start_training_rollout(self, draws: list[Draw]) -> Rollout:
-        return self._start(self._plan.train.prompts, draws, trains=True)
+        return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, trains=True)
 
     def start_evaluation(self) -> Rollout:
         prompts = self._plan.held_out.prompts
-        return self._start(prompts, [Draw(0, row, [0]) for row in range(len(prompts))], trains=False)
+        return self.start_trial(prompts, [Draw(0, row, [row]) for row in range(len(prompts))], 0.0)
+
+    def start_trial(self, prompts: Sequence[Prompt], draws: list[Draw], temperature: float) -> Rollout:
+        return self._start(prompts, draws, temperature, trains=False)
 
     async def add_values(self, groups: list[Group]) -> None:
         """Groups that were sampled ahead wait for this: the critic has changed since they finished."""
         if self._job.rollout.max_staleness:
             await asyncio.gather(*(self._add_values(group.batch) for group in groups))
 
-    def _start(self, prompts: list[Prompt], draws: list[Draw], *, trains: bool) -> Rollout:
-        temperature = self._job.rollout.temperature if trains else 0.0
-        groups = [
-            GroupRequest(key=key, prompt_ids=prompts[draw.row].ids.tolist(), seeds=draw.seeds)
-            for key, draw in enumerate(draws)
-        ]
-        request = SampleRequest(
-            groups=groups, max_new_tokens=self._job.rollout.max_new_tokens, temperature=temperature
-        )
+    def _start(
+        self, rows: Sequence[Prompt], draws: list[Draw], temperature: float, *, trains: bool
+    ) -> Rollout:
+        prompts = [rows[draw.row] for draw in draws]
         scoring: dict[int, asyncio.Task[Group]] = {}
-        held_back: dict[int, Batch] = {}
+        held_back: dict[int, tuple[Batch, Sequence[Episode]]] = {}
 
-        def score(key: int, batch: Batch) -> None:
+        def score(key: int, batch: Batch, episodes: Sequence[Episode]) -> None:
             scoring[key] = asyncio.create_task(
-                self._score(draws[key], prompts[draws[key].row].row, batch, trains)
+                self._score(draws[key], prompts[key].row, batch, episodes, trains)
             )
 
-        async def sample() -> None:
+        def on_group(key: int, batch: Batch, episodes: Sequence[Episode] = ()) -> None:
             # Which groups share a reference pass changes its last bits, so timing must not decide that.
-            await self._pool.sample(request, held_back.__setitem__ if self._job.deterministic else score)
+            if self._job.deterministic:
+                held_back[key] = batch, episodes
+            else:
+                score(key, batch, episodes)
+
+        async def sample() -> None:
+            if self._episodes:
+                await self._episodes.play(prompts, draws, temperature, on_group)
+            else:
+                await self._pool.sample(self._request(prompts, draws, temperature), on_group)
             for key in sorted(held_back):
-                score(key, held_back[key])
+                score(key, *held_back[key])
 
         return Rollout(asyncio.create_task(sample()), scoring)
 
-    async def _score(self, draw: Draw, row: Row, batch: Batch, trains: bool) -> Group:
-        ids, truncated = batch.completion_ids(), batch.truncated.tolist()
-        without_stop = [
-            tokens if is_cut else tokens[:-1] for tokens, is_cut in zip(ids, truncated, strict=True)
+    def _request(self, prompts: list[Prompt], draws: list[Draw], temperature: float) -> SampleRequest:
+        groups = [
+            GroupRequest(key=key, prompt_ids=prompts[key].ids.tolist(), seeds=draw.seeds)
+            for key, draw in enumerate(draws)
         ]
-        texts = self._plan.model.tokenizer.batch_decode(without_stop, skip_special_tokens=True)
-        request = RewardRequest(row=row, completions=texts, completion_ids=ids, truncated=truncated)
+        return SampleRequest(
+            groups=groups, max_new_tokens=self._job.rollout.max_new_tokens, temperature=temperature
+        )
+
+    async def _score(
+        self, draw: Draw, row: Row, batch: Batch, episodes: Sequence[Episode], trains: bool
+    ) -> Group:
+        ids, truncated, turns = batch.completion_ids(), batch.truncated.tolist(), None
+        if episodes:  # The last reply alone: a tool's output must not pass for the model's answer.
+            texts, turns = (
+                ["".join(each.replies[-1:]) for each in episodes],
+                [each.turns for each in episodes],
+            )
+        else:
+            without_stop = [own if is_cut else own[:-1] for own, is_cut in zip(ids, truncated, strict=True)]
+            texts = self._plan.model.tokenizer.batch_decode(without_stop, skip_special_tokens=True)
+        request = RewardRequest(
+            row=row, completions=texts, completion_ids=ids, truncated=truncated, turns=turns
+        )
         job, passes = self._job, []
         if job.teacher or (trains and job.needs_reference):
             passes.append(self._reference.score(batch))
         if trains and not job.rollout.max_staleness:
             passes.append(self._add_values(batch))
         rewards, _ = await asyncio.gather(self._judges.score(request), asyncio.gather(*passes))
+        if job.rollout.environment:
+            rewards = [
+                summed(r, each.environment_reward()) for r, each in zip(rewards, episodes, strict=True)
+            ]
         advantages: list[float | None] = [None] * len(rewards)
         if trains and isinstance(job.algorithm, PolicyGradientSpec):
             totals = [reward.total for reward in rewards]
             advantages = sample_advantages(totals, batch, job.algorithm, job.rollout.max_new_tokens)
-        return Group(draw, row, batch, texts, rewards, advantages)
+        return Group(draw, row, batch, texts, rewards, advantages, episodes=episodes)
 
     async def _add_values(self, batch: Batch) -> None:
         if self._job.has_critic:
@@ -127,7 +161,7 @@ def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
     rewards = [reward for group in groups for reward in group.rewards]
     errors = [reward.error for reward in rewards if reward.error]
     if must_score and len(errors) == len(rewards):
-        raise JobFailed(f"all {len(rewards)} samples failed to score: {errors[0]}")
+        raise failure(f"all {len(rewards)} samples failed to score", rewards[0])
     return errors
 
 
@@ -150,4 +184,6 @@ def training_batch(groups: list[Group], job: JobSpec, step: int) -> Batch:
 
 
 def staleness(batch: Batch, step: int) -> int:
-    return step - 1 - int(batch.tokens.policy_version.min())
+    """Of what is trained: an episode that never began has no version."""
+    versions = batch.tokens.policy_version[batch.tokens.loss_mask]
+    return step - 1 - int(versions.min()) if len(versions) else 0

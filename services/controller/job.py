@@ -53,9 +53,7 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
         journal.event("warning", "waiting", message)
 
     async with reserve(layout.bundles, job.timeouts.start, on_wait) as reservation:
-        memory = plan_memory(
-            plan, layout, min((card.gpu_bytes for card in reservation.hardware.values()), default=None)
-        )
+        memory = plan_memory(plan, layout, reservation.card_bytes)
         inbox.show(journal.set_status(state="starting"))
         resume.apply(journal, plan)
         for warning in (*plan.warnings, *layout.warnings):

@@ -12,7 +12,7 @@ from protocol.job import Device, EngineRole, JobSpec, Precision, SamplerName, Tr
 from services.feasibility import BEYOND_VLLM, check_offload
 from workers.model_shape import ModelShape
 
-Role = Literal[EngineRole, "rollout", "reward"]
+Role = Literal[EngineRole, "rollout", "reward", "world"]
 Resources = dict[str, float]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
@@ -79,8 +79,13 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
         warnings.append(
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
-    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, scores=bool(job.function_rewards))
+    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
     return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings, cluster_gpus)
+
+
+def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
+    """Those that run a user's code."""
+    return {"reward": bool(job.function_rewards), "world": job.rollout.has_episodes}
 
 
 def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:
@@ -138,7 +143,7 @@ def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transpor
 
 
 def _seat(
-    counts: dict[Role, int], tensor: int, device: Device, colocated: bool, *, scores: bool
+    counts: dict[Role, int], tensor: int, device: Device, colocated: bool, cpu_roles: dict[Role, bool]
 ) -> tuple[list[Resources], dict[Role, list[Seat]]]:
     """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
     seats: dict[Role, list[Seat]] = {role: [] for role in counts}
@@ -159,10 +164,10 @@ def _seat(
                 Seat(0 if colocated else len(gpus) + i, width, tuple(range(width))) for i in range(count)
             ]
             gpus = [0] if colocated else gpus + [width] * count
-    seats["reward"] = [Seat(len(gpus))] * scores
+    seats |= {role: [Seat(len(gpus))] * runs for role, runs in cpu_roles.items()}
     actors = Counter(seat.bundle for role_seats in seats.values() for seat in role_seats)
     bundles = [
         {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
-        for index, width in enumerate(gpus + [0] * scores)
+        for index, width in enumerate(gpus + [0] * any(cpu_roles.values()))
     ]
     return bundles, seats

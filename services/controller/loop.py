@@ -65,7 +65,7 @@ class Loop:
         if material.groups:
             with clock("sync"):
                 probe_gap = await self._sync.publish(step)
-            self._journal.samples(sample_records(step, material.groups))
+            self._journal.samples(sample_records(step, material.groups, self._job.show_columns))
         with clock("eval"):
             evaluation = await self._evaluate(step)
         metrics = step_metrics(self._job, step, material, update, probe_gap, evaluation, clock)

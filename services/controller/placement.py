@@ -24,6 +24,11 @@ class Reservation:
     node_cpus: list[int]  # by bundle
     hardware: dict[int, Hardware]  # by bundle, for those with GPUs
 
+    @property
+    def card_bytes(self) -> int | None:
+        """Free on the fullest GPU; None on the CPU."""
+        return min((card.gpu_bytes for card in self.hardware.values()), default=None)
+
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self.group, bundle)
 

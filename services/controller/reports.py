@@ -4,16 +4,22 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from pydantic_core import to_jsonable_python
+
 from protocol.messages import EvalResult, Tally
 from protocol.records import EvalRecord, SampleRecord
 from services.controller.experience import Group
 
 
-def sample_records(step: int, groups: Sequence[Group]) -> list[SampleRecord]:
+def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = ()) -> list[SampleRecord]:
     records = []
     for group in groups:
         lengths, truncated = group.batch.completion_lengths.numpy(), group.batch.truncated.tolist()
         oldest_versions = group.batch.tokens.policy_version.numpy()[lengths.cumsum() - lengths]
+        shown = {
+            name: to_jsonable_python(group.row.column(name), fallback=str, bytes_mode="hex")
+            for name in columns
+        }
         records += [
             SampleRecord(
                 step=step,
@@ -29,6 +35,9 @@ def sample_records(step: int, groups: Sequence[Group]) -> list[SampleRecord]:
                 truncated=truncated[index],
                 policy_version=oldest_versions[index],
                 filtered=group.is_filtered,
+                rewards=group.rewards[index].parts,
+                turns=group.episodes[index].turns if group.episodes else None,
+                columns=shown,
             )
             for index, completion in enumerate(group.completions)
         ]

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from protocol.engines import EngineSpec, LearnerSpec
+from protocol.episodes import WorldSetup
 from protocol.errors import JobFailed
-from protocol.job import Device, EngineRole, JobSpec
+from protocol.job import Device, EngineRole, JobSpec, SamplerName
 from protocol.messages import EngineSetup, Message, Rendezvous, RewardSetup, SamplerSetup, TrainerSetup
 from services.cluster import USER_HOME
 from services.controller.actor_group import ActorGroup
@@ -22,6 +23,7 @@ from services.plan import Plan
 from workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from workers.actors.reward_actor import RewardActor
 from workers.actors.rollout_actor import RolloutActor
+from workers.actors.world_actor import WorldActor
 
 _ACTORS: dict[Role, Any] = {
     "trainer": TrainerActor,
@@ -30,6 +32,7 @@ _ACTORS: dict[Role, Any] = {
     "reward_model": ReferenceActor,
     "rollout": RolloutActor,
     "reward": RewardActor,
+    "world": WorldActor,
 }
 _CLOSE_SECONDS = 5
 _ALLOCATOR = {
@@ -55,13 +58,15 @@ class Roles:
     reward: ActorGroup
     critic: ActorGroup
     reward_model: ActorGroup
+    world: ActorGroup  # tools and environments
+    sampler: SamplerName
 
 
 @asynccontextmanager
 async def start_roles(
     plan: Plan, layout: Layout, memory: MemoryPlan, reservation: Reservation, logs: Path
 ) -> AsyncIterator[Roles]:
-    job = plan.job
+    job, rollout = plan.job, plan.job.rollout
     with ExitStack() as stack:
         groups: dict[str, ActorGroup] = {}
         for role, actor in _ACTORS.items():
@@ -70,7 +75,7 @@ async def start_roles(
             ]
             groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
-        roles = Roles(**groups)
+        roles = Roles(**groups, sampler=layout.sampler)
         starts = [
             _start_ranks(groups[role], _role_setup(plan, layout, memory, role), layout.device, job)
             for role in job.engines()
@@ -83,6 +88,12 @@ async def start_roles(
             await roles.trainer.call(TrainerActor.release_memory)
         await asyncio.gather(
             *starts,
+            roles.world.call(
+                WorldActor.start,
+                WorldSetup(
+                    tools=rollout.tools, environment=rollout.environment, seconds=rollout.call_seconds
+                ),
+            ),
             roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
             roles.reward.call(
                 RewardActor.start, RewardSetup(rewards=job.function_rewards, scoring=job.scoring)
@@ -187,7 +198,7 @@ def _actor_options(
     }
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
-    if role not in ("rollout", "reward"):
+    if role not in ("rollout", "reward", "world"):
         environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
         environment |= VLLM_ENVIRONMENT

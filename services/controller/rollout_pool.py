@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from protocol.batch import Batch
 from protocol.messages import GroupRequest, SampleRequest
@@ -10,12 +11,22 @@ from services.controller.actor_group import ActorGroup
 from workers.actors.rollout_actor import RolloutActor
 
 
+@dataclass
+class Homes:
+    """Keeps each run of `size` keys on one replica, which has their earlier turns in its cache."""
+
+    size: int = 1
+    replicas: dict[int, int] = field(default_factory=dict)
+
+
 class RolloutPool:
     def __init__(self, replicas: ActorGroup) -> None:
         self._replicas = replicas
         self._loads = [0] * len(replicas)  # tokens that unfinished groups hold or may still add
 
-    async def sample(self, request: SampleRequest, on_group: Callable[[int, Batch], None]) -> None:
+    async def sample(
+        self, request: SampleRequest, on_group: Callable[[int, Batch], None], homes: Homes | None = None
+    ) -> None:
         """A group goes whole to the least loaded replica, whose prefix cache then serves all its samples."""
 
         def load(group: GroupRequest) -> int:
@@ -30,8 +41,9 @@ class RolloutPool:
                     on_group(key, batch)
 
         shares: dict[int, list[GroupRequest]] = defaultdict(list)
+        homes = homes or Homes()
         for group in request.groups:
-            replica = self._loads.index(min(self._loads))
+            replica = homes.replicas.setdefault(group.key // homes.size, self._loads.index(min(self._loads)))
             self._loads[replica] += load(group)
             shares[replica].append(group)
         await asyncio.gather(*(run(replica, groups) for replica, groups in shares.items()))

@@ -11,6 +11,7 @@ from protocol.algorithms.online import ReturnSpec
 from protocol.batch import Batch, filled
 from services.controller.experience import Experience, Group, Rollout, reward_errors, training_batch
 from services.controller.reports import eval_record
+from services.controller.reward_failures import FailureWatch
 from services.controller.roles import Roles
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
@@ -22,6 +23,7 @@ class SampledSource:
     def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
         self._experience = Experience(plan, roles)
+        self._failures = FailureWatch(plan.job.scoring.max_failure_share)
         self._rows_requested = rows_taken
         self._rounds: deque[Rollout] = deque()
 
@@ -35,6 +37,7 @@ class SampledSource:
             groups = [group._replace(is_filtered=place not in kept) for place, group in enumerate(groups)]
         with clock("score"):
             errors = reward_errors(groups, must_score=True)
+            self._failures.check([reward for group in groups for reward in group.rewards])
             await self._experience.add_values(groups)
         with clock("train"):
             batch = training_batch(groups, job, step)
@@ -71,7 +74,8 @@ class SampledSource:
 
 def _with_mean_advantages(groups: list[Group], batch: Batch) -> list[Group]:
     """For the records, where each token has its own."""
-    means = iter((batch.per_sample(filled(batch.tokens.advantage)) / batch.completion_lengths).tolist())
+    trained = batch.per_sample(batch.tokens.loss_mask.float()).clamp(min=1)
+    means = iter((batch.per_sample(filled(batch.tokens.advantage)) / trained).tolist())
     return [
         group._replace(
             advantages=[

@@ -11,6 +11,7 @@ from protocol.batch import Batch, filled
 from protocol.job import JobSpec
 from protocol.messages import TrainResult
 from protocol.records import EvalRecord, StepMetrics
+from services.controller.episode import Episode
 from services.controller.experience import Group, staleness
 from services.controller.learners import Update
 from services.controller.reports import mean_of_present, with_margin
@@ -33,6 +34,8 @@ def step_metrics(
 ) -> StepMetrics:
     result, seconds, batch = update.policy[0], clock.step_seconds, material.batch
     fields = _of_samples(job, material.groups) if material.groups else _of_rows(job, batch)
+    if episodes := [episode for group in material.groups for episode in group.episodes]:
+        fields |= _of_episodes(job, episodes)
     if update.critic:
         fields |= _of_critic(update.critic, batch)
     return StepMetrics(
@@ -64,7 +67,8 @@ def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
     """Over all that were sampled. Without the filtered groups, a reward would never seem to rise."""
     rewards, algorithm = [reward for group in groups for reward in group.rewards], job.algorithm
     scored = [reward.total for reward in rewards if reward.total is not None]
-    tokens = sum(len(group.batch.tokens) for group in groups)
+    tokens = sum(int(group.batch.tokens.loss_mask.sum()) for group in groups)  # without observations
+    names = dict.fromkeys(name for reward in rewards for name in reward.parts)
     no_signal = None
     if isinstance(algorithm, GroupSpec) or getattr(algorithm, "group_baseline", False):
         no_signal = fmean(not group.has_signal for group in groups)
@@ -73,15 +77,23 @@ def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
     return {
         "reward_mean": mean_of_present(scored),
         "reward_std": float(np.std(scored)) if scored else None,
-        "rewards": {
-            name: mean_of_present(reward.parts[name] for reward in rewards) for name in rewards[0].parts
-        },
-        "unscored": len(rewards) - len(scored) if job.reward else 0,
+        "rewards": {name: mean_of_present(reward.parts.get(name) for reward in rewards) for name in names},
+        "unscored": len(rewards) - len(scored) if job.is_rewarded else 0,
+        "unparsed": sum(reward.unparsed for reward in rewards),
         "no_signal_share": no_signal,
         "refills": len(groups) // job.prompts_per_step - 1 if algorithm.refills else None,
         "truncated_share": sum(int(group.batch.truncated.sum()) for group in groups) / len(rewards),
         "completion_length": tokens / len(rewards),
         "tokens_sampled": tokens,
+    }
+
+
+def _of_episodes(job: JobSpec, episodes: list[Episode]) -> Fields:
+    calls, failed = sum(each.calls for each in episodes), sum(each.failed_calls for each in episodes)
+    return {
+        "turns": fmean(len(each.replies) for each in episodes),
+        "tool_calls": calls / len(episodes) if job.rollout.tools else None,
+        "tool_failure_share": failed / calls if calls else None,
     }
 
 

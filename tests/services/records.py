@@ -10,5 +10,6 @@ def metrics(step=1, **changes):
 
 
 def sample(step=1, **changes):
+    required = [name for name, field in SampleRecord.model_fields.items() if field.is_required()]
     ordinary = {"step": step, "prompt": "2+2=", "completion": "4", "answer": "4"}
-    return SampleRecord(**dict.fromkeys(SampleRecord.model_fields, 0) | ordinary | changes)
+    return SampleRecord(**dict.fromkeys(required, 0) | ordinary | changes)

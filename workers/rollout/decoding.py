@@ -23,6 +23,9 @@ class Decoding:
     def __init__(self, model: Any, request: SampleRequest, stop_ids: Collection[int]) -> None:
         self._model, self._request, self._stop_ids = model, request, stop_ids
         self._prompts = [group.prompt_ids for group in request.groups for _ in group.seeds]
+        self._limits = [
+            group.max_new_tokens or request.max_new_tokens for group in request.groups for _ in group.seeds
+        ]
         # A sample draws from its own generator, so it does not depend on its neighbours in the batch.
         self._generators = [np.random.default_rng(seed) for group in request.groups for seed in group.seeds]
         self.completions = [Completion([], [], [], truncated=True) for _ in self._prompts]
@@ -45,7 +48,7 @@ class Decoding:
             completion.versions.append(version)
             if token in self._stop_ids:
                 self.completions[sample] = completion._replace(truncated=False)
-            elif len(completion.ids) < self._request.max_new_tokens:
+            elif len(completion.ids) < self._limits[sample]:
                 continuing.append(place)
         if 0 < len(continuing) < len(self.unfinished):
             self._keep(continuing)

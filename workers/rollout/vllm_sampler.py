@@ -159,6 +159,8 @@ class VllmSampler:
             await self.engine.resume_generation()
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
+        if group.max_new_tokens:
+            request = request.model_copy(update={"max_new_tokens": group.max_new_tokens})
         parameters = (sampling_parameters(request, seed, self._setup.stop_ids) for seed in group.seeds)
         outputs = await asyncio.gather(*(self._generate(group.prompt_ids, each) for each in parameters))
         completions = [self._completion(output.outputs[0]) for output in outputs]

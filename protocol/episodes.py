@@ -1,0 +1,43 @@
+"""What the controller and the actor that runs tools and environments say to each other."""
+
+from typing import Any
+
+from protocol.messages import Message, Row
+
+Turn = dict[str, Any]  # as chat templates take it
+
+
+class WorldSetup(Message):
+    tools: list[str]
+    environment: str | None
+    seconds: float  # for each call
+
+
+class EpisodeStart(Message):
+    episode: str
+    row: Row
+    seed: int  # the same within a group, so that its episodes can be compared
+
+
+class ToolCall(Message):
+    name: str = ""
+    arguments: dict[str, Any] = {}
+    problem: str | None = None  # why it could not be read
+
+    def as_message(self) -> dict[str, Any]:
+        return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+class Action(Message):
+    episode: str
+    text: str
+    calls: list[ToolCall] = []
+
+
+class Reaction(Message):
+    turns: list[Turn] = []
+    reward: float = 0.0
+    is_over: bool = False
+    failed_calls: int = 0
+    error: str | None = None  # of the environment
+    traceback: str | None = None

@@ -1,0 +1,109 @@
+"""`paceline eval`: accuracy and pass@k."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from protocol.errors import BadInput, suggestion
+from protocol.job_file import load_job
+from services.cli.arguments import JobFile, Overrides
+from services.cli.text import plain
+
+if TYPE_CHECKING:
+    from services.controller.evaluation import Trial
+
+Figures = dict[str, float | None]
+
+
+def evaluate(
+    job: JobFile,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=1, max=1024, help="Per row. One is greedy.")] = 1,
+    by: Annotated[str | None, typer.Option(help="A column to break the figures down by.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A checkpoint of this job, in place of its model.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="The least reward that counts as right.")] = 1.0,
+    out: Annotated[Path | None, typer.Option(help="A new JSONL file for every sample.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+) -> None:
+    """Sample and score a job's held-out rows, or else its training rows. model=... evaluates any model."""
+    spec, errors = load_job(job, overrides or ()), Console(stderr=True)
+    if out and (out.exists() or not out.absolute().parent.is_dir()):
+        raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
+    from services.controller import evaluation
+    from services.run.files import append_records
+
+    checkpoint = checkpoint and checkpoint.absolute()
+    with errors.status("evaluating"):
+        plan = evaluation.plan_evaluation(spec, samples, checkpoint)
+        if by is not None:
+            known = {
+                name for p in plan.held_out.prompts or plan.train.prompts for name in p.row.column_names()
+            }
+            if by not in known:
+                raise BadInput(f"--by: no row has the column '{by}'; {suggestion(by, known)}")
+        trials = evaluation.evaluate(
+            plan, samples, checkpoint, lambda text: errors.print(plain(text, "yellow"))
+        )
+    if out:
+        append_records(out, (sample for trial in trials for sample in trial.samples))
+    slices = breakdown(trials, by, threshold)
+    if not as_json:
+        Console().print(_table(slices, by or ""))
+    for value, each in slices if as_json else ():
+        print(json.dumps({"slice": value} | each))
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def breakdown(
+    trials: Sequence["Trial"], column: str | None, threshold: float
+) -> list[tuple[str | None, Figures]]:
+    """By each value of the column, and last, under None, of all rows."""
+    slices: dict[str, list[Trial]] = {}
+    for trial in trials:
+        if column is not None:
+            slices.setdefault(_as_text(trial.row.column(column)), []).append(trial)
+    ordered = sorted(
+        slices.items(), key=lambda item: (len(item[0]) if item[0].isdecimal() else math.inf, item[0])
+    )
+    return [(value, _figures(part, threshold)) for value, part in (*ordered, (None, trials))]
+
+
+def _figures(trials: Sequence["Trial"], threshold: float) -> Figures:
+    """An unscored sample counts as wrong."""
+    rewards = [[sample.reward for sample in trial.samples] for trial in trials]
+    scored, count = [r for row in rewards for r in row if r is not None], len(rewards[0])
+    right = [sum(r is not None and r >= threshold for r in row) for row in rewards]
+    figures: Figures = {"rows": len(trials), "reward": fmean(scored) if scored else None}
+    for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
+        figures["accuracy" if k == 1 else f"pass@{k}"] = fmean(pass_at(k, count, each) for each in right)
+    truncated = sum(sample.truncated for trial in trials for sample in trial.samples)
+    return figures | {"truncated": truncated, "unscored": count * len(trials) - len(scored)}
+
+
+def _table(slices: list[tuple[str | None, Figures]], column: str) -> Table:
+    headings = (Column(name, justify="right") for name in slices[0][1])
+    table = Table(Column(plain(column)), *headings, box=box.SIMPLE_HEAD)
+    for value, figures in slices:
+        cells = (
+            "" if f is None else f"{f:,}" if isinstance(f, int) else f"{f:.3f}" for f in figures.values()
+        )
+        table.add_row(plain("all", "bold") if value is None else plain(value, limit=60), *cells)
+    return table
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,72 @@
+"""One episode's tokens and turns. Tokens are only ever appended, and only sampled ones are trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from protocol.batch import Batch, Completion
+from protocol.episodes import Reaction, Turn
+from protocol.job import ENVIRONMENT_REWARD
+from protocol.messages import Reward
+from services.data.passages import shared_length
+
+
+@dataclass
+class Episode:
+    ids: list[int]  # with the prompt, like the next two
+    logprobs: list[float]
+    versions: list[int | None]  # None for a token that was given
+    turns: list[Turn] = field(default_factory=list)  # after the prompt
+    is_cut: bool = False  # by a limit on tokens, turns or time
+    reward: float = 0.0  # the environment's
+    calls: int = 0
+    failed_calls: int = 0
+    failure: Reaction | None = None
+
+    @classmethod
+    def after(cls, prompt: list[int]) -> "Episode":
+        return cls(list(prompt), [0.0] * len(prompt), [None] * len(prompt))
+
+    def add_sampled(self, turn: Batch) -> None:
+        self.ids += turn.tokens.ids.tolist()
+        self.logprobs += turn.tokens.sampler_logprob.tolist()
+        self.versions += turn.tokens.policy_version.tolist()
+
+    def add_given(self, ids: list[int]) -> None:
+        self.ids += ids
+        self.logprobs += [0.0] * len(ids)
+        self.versions += [None] * len(ids)
+
+    @property
+    def replies(self) -> list[str]:
+        return [turn["content"] for turn in self.turns if turn["role"] == "assistant"]
+
+    def environment_reward(self) -> Reward:
+        if self.failure:
+            error, traceback = self.failure.error, self.failure.traceback
+            return Reward(total=None, parts={ENVIRONMENT_REWARD: None}, error=error, traceback=traceback)
+        return Reward(total=self.reward, parts={ENVIRONMENT_REWARD: self.reward})
+
+
+def episode_group(episodes: Sequence[Episode], longest_prompt: int) -> Batch:
+    """Its prompt is what all episodes were given first. An environment may have begun each differently."""
+    starts = [episode.ids[: _given(episode)] for episode in episodes]
+    shared = min(shared_length(starts), longest_prompt, min(len(episode.ids) for episode in episodes) - 1)
+    completions, is_sampled = [], []
+    for episode in episodes:
+        versions = episode.versions[shared:]
+        oldest = next((version for version in versions if version is not None), 0)
+        filled = [oldest if version is None else version for version in versions]
+        completions.append(
+            Completion(episode.ids[shared:], episode.logprobs[shared:], filled, episode.is_cut)
+        )
+        is_sampled += [version is not None for version in versions]
+    batch = Batch.of_group(episodes[0].ids[:shared], completions)
+    batch.tokens.loss_mask = torch.tensor(is_sampled)
+    return batch
+
+
+def _given(episode: Episode) -> int:
+    sampled = (place for place, version in enumerate(episode.versions) if version is not None)
+    return next(sampled, len(episode.ids))

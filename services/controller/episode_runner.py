@@ -1,0 +1,140 @@
+"""Playing episodes, all at once: sample a turn, let the world react, and append what it says."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from protocol.batch import Batch
+from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall
+from protocol.messages import GroupRequest, Row
+from services.controller.episode import Episode, episode_group
+from services.controller.roles import Roles
+from services.controller.rollout_pool import Homes, RolloutPool
+from services.controller.turn_queue import TurnQueue
+from services.data.order import Draw
+from services.data.prompts import Prompt
+from services.plan import Plan
+from workers.actors.world_actor import WorldActor
+
+
+class EpisodeRunner:
+    def __init__(self, plan: Plan, roles: Roles, pool: RolloutPool) -> None:
+        assert plan.dialogue is not None
+        self._spec, self._dialogue = plan.job.rollout, plan.dialogue
+        self._world, self._pool, self._in_step = roles.world, pool, roles.sampler == "transformers"
+
+    async def play(
+        self,
+        prompts: Sequence[Prompt],
+        draws: Sequence[Draw],
+        temperature: float,
+        on_group: Callable[[int, Batch, list[Episode]], None],
+    ) -> None:
+        """One prompt for each draw."""
+        size = len(draws[0].seeds)
+        queue = TurnQueue(self._pool, temperature, Homes(size), size * len(draws), in_step=self._in_step)
+
+        async def group(key: int, prompt: Prompt, draw: Draw) -> None:
+            episodes = await asyncio.gather(
+                *(self._episode(queue, key * size + i, prompt, draw, i) for i in range(size))
+            )
+            on_group(key, episode_group(episodes, len(prompt.ids)), episodes)
+
+        groups = [
+            asyncio.create_task(group(key, *each))
+            for key, each in enumerate(zip(prompts, draws, strict=True))
+        ]
+        try:
+            await asyncio.gather(*groups)
+        finally:
+            queue.cancel()
+            for task in groups:
+                task.cancel()
+
+    async def _episode(self, queue: TurnQueue, key: int, prompt: Prompt, draw: Draw, index: int) -> Episode:
+        spec, name, started = self._spec, uuid.uuid4().hex, time.monotonic()
+        end = len(prompt.ids) + spec.max_new_tokens
+        episode = await self._begin(name, prompt, draw.seeds[0], end)
+        for number in range(0 if episode.failure else spec.max_turns):
+            seeds, room = [_turn_seed(draw.seeds[index], number)], end - len(episode.ids)
+            sampled = await queue.sample(
+                GroupRequest(key=key, prompt_ids=episode.ids, seeds=seeds, max_new_tokens=room)
+            )
+            episode.add_sampled(sampled)
+            episode.is_cut = bool(sampled.truncated)
+            turn, calls = self._dialogue.read(sampled.tokens.ids.tolist(), is_whole=not episode.is_cut)
+            episode.turns.append(turn)
+            if episode.is_cut or not (calls or spec.environment):
+                break
+            is_last = number + 1 == spec.max_turns or time.monotonic() - started > spec.episode_seconds
+            # A tool's result would go unread after the last turn. An environment's reward still counts.
+            reaction = (
+                Reaction() if calls and is_last else await self._react(episode, name, turn["content"], calls)
+            )
+            if reaction.is_over:
+                break
+            episode.is_cut = is_last or not self._observe(episode, reaction, end)
+            if episode.is_cut:
+                break
+        queue.leave()
+        if spec.environment:
+            await self._world.call_one(0, WorldActor.end, name)
+        return episode
+
+    async def _begin(self, name: str, prompt: Prompt, seed: int, end: int) -> Episode:
+        ids, reaction = prompt.ids.tolist(), Reaction()
+        if self._spec.environment:
+            start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
+            reaction = await self._world.call_one(0, WorldActor.begin, start)
+        if reaction.turns:
+            longer = self._dialogue.prompt_ids(_as_turns(prompt.row), reaction.turns[0]["content"])
+            if len(longer) >= end:
+                reaction = Reaction(
+                    error="the environment's first observation takes all of rollout.max_new_tokens"
+                )
+            else:
+                ids = longer
+        episode = Episode.after(ids)
+        if reaction.error:
+            episode.failure = reaction
+            episode.add_given(ids[-1:])  # A sample has at least one token.
+        else:
+            episode.turns += reaction.turns
+        return episode
+
+    async def _react(self, episode: Episode, name: str, text: str, calls: list[ToolCall]) -> Reaction:
+        reaction = await self._world.call_one(
+            0, WorldActor.react, Action(episode=name, text=text, calls=calls)
+        )
+        episode.reward += reaction.reward
+        episode.calls += len(reaction.turns) if calls else 0
+        episode.failed_calls += reaction.failed_calls
+        if reaction.error:
+            episode.failure = reaction
+        return reaction
+
+    def _observe(self, episode: Episode, reaction: Reaction, end: int) -> bool:
+        """False if it would leave no room for a reply."""
+        most = self._spec.max_observation_tokens
+        turns = [
+            turn | {"content": self._dialogue.shortened(turn["content"], most)} for turn in reaction.turns
+        ]
+        ids = self._dialogue.observation_ids(turns)
+        if len(episode.ids) + len(ids) >= end:
+            return False
+        episode.add_given(ids)
+        episode.turns += turns
+        return True
+
+
+def _as_turns(row: Row) -> list[dict]:
+    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+
+
+def _turn_seed(seed: int, turn: int) -> int:
+    return int(
+        np.random.SeedSequence(seed, spawn_key=(turn,)).generate_state(1, np.uint64)[0] >> np.uint64(1)
+    )

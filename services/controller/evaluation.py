@@ -1,0 +1,99 @@
+"""Sampling and scoring held-out rows without training: `paceline eval`."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from protocol.algorithms import GrpoSpec
+from protocol.engines import CriticSpec, EngineSpec
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.messages import Row
+from protocol.records import CheckpointManifest, SampleRecord
+from services.cluster import ray_cluster
+from services.controller.experience import Experience, reward_errors
+from services.controller.layout import make_layout
+from services.controller.learners import Learners
+from services.controller.memory import plan_memory
+from services.controller.placement import cluster_gpus, reserve
+from services.controller.reports import sample_records
+from services.controller.roles import start_roles
+from services.controller.weight_sync import WeightSync
+from services.data.order import Draw, draws
+from services.lora import lora_fingerprint
+from services.plan import Plan, make_plan
+from services.run.checkpoints import MANIFEST
+from services.run.files import read_record
+from services.run.folder import RunFolder
+
+_SAMPLES_AT_ONCE = 1024
+
+
+class Trial(NamedTuple):
+    row: Row
+    samples: list[SampleRecord]
+
+
+def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan:
+    """Of the job, only what samples and scores is kept."""
+    if not job.algorithm.is_online or not (job.reward or job.rollout.environment):
+        raise BadInput(
+            "eval needs a job with prompts and a reward; add overrides such as algorithm=grpo reward=exact"
+        )
+    bare = {
+        "algorithm": GrpoSpec(group_size=max(2, samples)),
+        "reference": EngineSpec(),
+        "critic": CriticSpec(),
+        "prompts_per_step": max(1, 256 // max(2, samples)),
+    }
+    job = job.model_copy(update=bare)
+    if checkpoint is None:
+        return make_plan(job)
+    if not (checkpoint / MANIFEST).is_file():
+        raise BadInput(
+            f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
+        )
+    saved = read_record(checkpoint / MANIFEST, CheckpointManifest)
+    revision = saved.model.revision if saved.model.name == job.model else None
+    plan = make_plan(job, revision, saved.adapter.revision if saved.adapter else None)
+    if (saved.model_fingerprint, saved.adapter_fingerprint) != (
+        plan.model.fingerprint,
+        plan.lora and lora_fingerprint(plan.lora),
+    ):
+        raise BadInput(f"{checkpoint} is of another 'model' or other 'lora' settings than this job's")
+    return plan
+
+
+def evaluate(plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]) -> list[Trial]:
+    """One sample to a row is greedy. Several are drawn at `rollout.temperature`."""
+    with ray_cluster():
+        return asyncio.run(_evaluate(plan, samples, checkpoint, say))
+
+
+async def _evaluate(
+    plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
+) -> list[Trial]:
+    job, trials = plan.job, []
+    prompts = plan.held_out.prompts or plan.train.prompts
+    layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
+    logs = RunFolder.of(job).logs / "eval"
+    logs.mkdir(parents=True, exist_ok=True)
+    async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
+        memory = plan_memory(plan, layout, reservation.card_bytes)
+        async with start_roles(plan, layout, memory, reservation, logs) as roles:
+            if checkpoint:
+                await Learners(plan, roles).load(checkpoint)
+            sync, experience = WeightSync(roles, memory), Experience(plan, roles)
+            await sync.connect(plan, layout)
+            await sync.publish(0)
+            seeds = {draw.row: draw.seeds for draw in draws(job.seed, len(prompts), 0, len(prompts), samples)}
+            size = max(1, _SAMPLES_AT_ONCE // samples)
+            for first in range(0, len(prompts), size):
+                drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
+                temperature = job.rollout.temperature if samples > 1 else 0.0
+                groups = await experience.start_trial(prompts, drawn, temperature).groups()
+                if errors := reward_errors(groups, must_score=True):
+                    say(f"{len(errors)} samples are unscored: {errors[0]}")
+                trials += [Trial(group.row, sample_records(0, [group], job.show_columns)) for group in groups]
+    return trials

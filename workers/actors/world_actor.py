@@ -1,0 +1,19 @@
+"""Runs the job's tools and environments, for all episodes at once."""
+
+from protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
+from workers.actors.logging_actor import LoggingActor
+from workers.episodes.world import World
+
+
+class WorldActor(LoggingActor):
+    async def start(self, setup: WorldSetup) -> None:
+        self._world = World(setup)
+
+    async def begin(self, start: EpisodeStart) -> Reaction:
+        return await self._world.begin(start)
+
+    async def react(self, action: Action) -> Reaction:
+        return await self._world.react(action)
+
+    async def end(self, episode: str) -> None:
+        await self._world.end(episode)

@@ -1,0 +1,1 @@
+"""Rollouts of several turns: tools, environments, and the tokens between two turns."""
