@@ -87,6 +87,7 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         model=folder_or_hub_id,
         data=partial(changed, train=sources, eval=sources),
         algorithm=partial(changed, teacher=folder_or_hub_id, loss=function, advantage=function),
+        rollout=partial(changed, tools=lambda names: list(map(function, names)), environment=function),
         reward=rewards,
         critic=partial(changed, model=folder_or_hub_id, lora=lora),
         lora=lora,

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
-from protocol.messages import Row
 from services.data.examples import read_examples
 from services.data.passages import encode_examples
 from services.data.prompts import PromptSet, encode_prompts
 from services.data.rows import read_rows
-from workers.rewards.builtin import final_number, numeric
-from workers.rewards.scorer import Scorer
+from services.reward_plan import check_rewards
 
 
 class Rows(NamedTuple):
@@ -31,13 +29,13 @@ class Data(NamedTuple):
 
 def read_job_rows(job: JobSpec) -> Rows:
     """It needs no model, so it comes first."""
-    scorer, kind = Scorer(job.function_rewards), job.algorithm.row_kind
+    kind = job.algorithm.row_kind
 
     def read(sources: list[str]) -> Iterator[tuple[str, Any]]:
         return read_rows(sources) if kind is None else read_examples(sources, kind, chat=job.data.chat)
 
     train, held_out = list(read(job.data.train)), list(islice(read(job.data.eval), job.eval.prompts))
-    return Rows(train, held_out, _check_rewards(scorer, train + held_out))
+    return Rows(train, held_out, check_rewards(job, train + held_out))
 
 
 def encode_job_rows(
@@ -61,20 +59,6 @@ def encode_job_rows(
         if prompts.dropped
     ]
     return Data(train, held_out, [*rows.warnings, *warnings, *_warnings(job, train, held_out)])
-
-
-def _check_rewards(scorer: Scorer, rows: list[tuple[str, Row]]) -> list[str]:
-    for function in scorer.functions:
-        for where, row in rows:
-            function.check_row(row, where)
-    if not any(function.function is numeric for function in scorer.functions):
-        return []
-    unusable = [where for where, row in rows if final_number(row.answer or "") is None]
-    if len(unusable) == len(rows):
-        raise BadInput(f"{unusable[0]}: no answer holds a number, so the 'numeric' reward would always be 0")
-    return [
-        f"{len(unusable):,} answers hold no number and always score 0, first at {w}" for w in unusable[:1]
-    ]
 
 
 def _prompt_limit(job: JobSpec, context: int) -> int:
