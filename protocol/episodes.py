@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from protocol.messages import Message, Row
 
 Turn = dict[str, Any]  # as chat templates take it
@@ -21,7 +23,7 @@ class EpisodeStart(Message):
 
 class ToolCall(Message):
     name: str = ""
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] = Field(default_factory=dict)
     problem: str | None = None  # why it could not be read
 
     def as_message(self) -> dict[str, Any]:
@@ -31,11 +33,11 @@ class ToolCall(Message):
 class Action(Message):
     episode: str
     text: str
-    calls: list[ToolCall] = []
+    calls: list[ToolCall] = Field(default_factory=list)
 
 
 class Reaction(Message):
-    turns: list[Turn] = []
+    turns: list[Turn] = Field(default_factory=list)
     reward: float = 0.0
     is_over: bool = False
     failed_calls: int = 0

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from protocol.algorithms import GrpoSpec
-from protocol.engines import CriticSpec, EngineSpec
+from protocol.engines import CriticSpec, EngineSpec, LoraSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.messages import Row
@@ -21,7 +23,7 @@ from services.controller.reports import sample_records
 from services.controller.roles import start_roles
 from services.controller.weight_sync import WeightSync
 from services.data.order import Draw, draws
-from services.lora import lora_fingerprint
+from services.lora import lora_fingerprint, resolve_lora
 from services.plan import Plan, make_plan
 from services.run.checkpoints import MANIFEST
 from services.run.files import read_record
@@ -37,7 +39,7 @@ class Trial(NamedTuple):
 
 def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan:
     """Of the job, only what samples and scores is kept."""
-    if not job.algorithm.is_online or not (job.reward or job.rollout.environment):
+    if not job.algorithm.is_online or not job.is_rewarded:
         raise BadInput(
             "eval needs a job with prompts and a reward; add overrides such as algorithm=grpo reward=exact"
         )
@@ -49,7 +51,7 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
     }
     job = job.model_copy(update=bare)
     if checkpoint is None:
-        return make_plan(job)
+        return _frozen(make_plan(job))
     if not (checkpoint / MANIFEST).is_file():
         raise BadInput(
             f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
@@ -62,6 +64,17 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
         plan.lora and lora_fingerprint(plan.lora),
     ):
         raise BadInput(f"{checkpoint} is of another 'model' or other 'lora' settings than this job's")
+    return plan
+
+
+def _frozen(plan: Plan) -> Plan:
+    """The trainer only hands its weights to the samplers. Under an empty adapter, it plans no more memory."""
+    if plan.lora:
+        return plan
+    with suppress(BadInput):  # Some families have no layer to adapt.
+        lora = LoraSpec(rank=1)
+        job = plan.job.model_copy(update={"lora": lora})
+        return replace(plan, job=job, lora=resolve_lora(lora, plan.model.shape))
     return plan
 
 

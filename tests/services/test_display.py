@@ -65,6 +65,25 @@ def test_the_table_shows_the_best_and_worst_sample_of_the_groups_with_most_signa
     assert "flat2" not in screen.getvalue()
 
 
+def test_the_table_shows_turns_reasoning_calls_each_reward_and_chosen_columns(display, screen):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    turns = [
+        {"role": "assistant", "content": "<think>Add.</think>", "tool_calls": [call]},
+        {"role": "tool", "content": MARKED_UP},
+        {"role": "assistant", "content": "Four."},
+    ]
+    display.on_samples([sample(turns=turns, rewards={"exact": 1, "judge": None}, columns={"level": "easy"})])
+    shown = [
+        "thinks: Add.",
+        "call: add(a=2)",
+        f"tool: {AS_SHOWN}",
+        "model: Four.",
+        "exact 1.00",
+        "judge unscored",
+    ]
+    assert [text for text in (*shown, "level", "easy") if text not in screen.getvalue()] == []
+
+
 @pytest.mark.parametrize(("step", "is_shown"), [(1, True), (2, False), (10, True), (25, True)])
 def test_a_table_comes_first_last_and_now_and_then(display, screen, step, is_shown):
     display.on_samples([sample(step, reward=None, advantage=None, answer=None)] * 2)

@@ -41,11 +41,11 @@ class Dialogue:
         return self._encode(self._render([*turns[:-1], last], opens=True))
 
     def read(self, ids: list[int], *, is_whole: bool) -> tuple[Turn, list[ToolCall]]:
-        """A sampled turn. What it writes within its reasoning, or in a turn that was cut off, calls nothing."""
+        """A sampled turn. Its reasoning calls nothing, and neither does a turn that was cut off."""
         text = self._tokenizer.decode(ids[:-1] if is_whole else ids)
         reasoning, closer, reply = text.rpartition("</think>")
         calls: list[ToolCall] = []
-        if self._reader and is_whole:
+        if self._reader and is_whole and "<think>" not in reply:
             reply, calls = self._reader(reply, self._tools)
         content = self._special.sub("", reasoning + closer + reply)
         turn: Turn = {"role": "assistant", "content": content.rstrip() if calls else content}
@@ -86,10 +86,10 @@ class Dialogue:
         text = self._render(
             [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_PROBE.as_message()]}]
         )
-        ids = self._encode(text.partition(_ASKED)[2])
-        # The assistant's turn lies between the last two stop tokens, after a header.
-        stops = [-1, *(place for place, token in enumerate(ids) if token in self._stop_ids), len(ids)]
-        written = self._tokenizer.decode(ids[stops[-3] + 1 : stops[-2]]) if len(stops) > 2 else ""
+        before, said, after = text.partition(_ASKED)[2].partition(_SAID)
+        for stop in self._stop_ids:
+            after = after.partition(self._tokenizer.decode([stop]))[0]
+        written = before + said + after  # after a header, which the tagged forms look past
         for reader in READERS:
             for body in (written, written[written.find("{") :]):
                 if reader(body, self._tools)[1] == [_PROBE]:

@@ -1,0 +1,173 @@
+"""Episodes token by token: Qwen3's template and the real world, with a sampler that says what it is told."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from protocol.batch import Batch, Completion
+from protocol.episodes import WorldSetup
+from protocol.job import RolloutSpec
+from protocol.messages import Row
+from services.controller.episode_runner import EpisodeRunner
+from services.data.order import Draw
+from services.data.prompts import Prompt
+from tests.workers.episodes.templates import dialogue_of, ids_of
+from workers.episodes.tools import load_tools
+from workers.episodes.world import World
+
+CODE = """
+def double(n: int) -> int:
+    return 2 * n
+
+def essay() -> str:
+    return "x" * 5000
+
+class Game:
+    def reset(self, answer):
+        self.secret = int(answer)
+        return f"It has {len(answer)} digit."
+
+    def step(self, reply):
+        return ("Right.", 1, True) if int(reply[-1]) == self.secret else ("Again.", -0.25, False)
+"""
+CALL = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name": "double", "arguments": {"n": 21}}\n</tool_call>'
+RESULT = "\n<|im_start|>user\n<tool_response>\n42\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+END = "<|im_end|>"
+
+
+class Script:
+    """Stands for the rollout pool. Each turn comes from the next version of the weights."""
+
+    def __init__(self, tokenizer, scripts):
+        self._tokenizer, self._scripts = tokenizer, scripts
+        self.seen = [[] for _ in scripts]
+
+    async def sample(self, request, on_group, homes):
+        for turn in request.groups:
+            seen = self.seen[turn.key]
+            whole = ids_of(self._tokenizer, self._scripts[turn.key][len(seen)] + END)
+            ids = whole[: turn.max_new_tokens]
+            completion = Completion(ids, [-1.0] * len(ids), [3 + len(seen)] * len(ids), ids != whole)
+            seen.append(turn.prompt_ids + ids)
+            on_group(turn.key, Batch.of_group(turn.prompt_ids, [completion]))
+
+
+@pytest.fixture(params=["vllm", "transformers"])
+def play(request, tmp_path):
+    (file := tmp_path / "world.py").write_text(CODE)
+
+    def play(*scripts, tools=(), environment=None, answer="7", **limits):
+        named = {
+            "tools": [f"{file}:{t}" for t in tools],
+            "environment": environment and f"{file}:{environment}",
+        }
+        world, spec = World(WorldSetup(**named, seconds=60)), RolloutSpec(**named, **limits)
+        schemas = [tool.schema for tool in load_tools(spec.tools).values()]
+        dialogue, tokenizer = dialogue_of("qwen3", schemas, bool(environment))
+        row = Row(prompt=[{"role": "user", "content": "Go."}], answer=answer)
+        ids = tokenizer.apply_chat_template(
+            row.prompt, tools=schemas or None, add_generation_prompt=True, return_dict=False
+        )
+        actor = SimpleNamespace(call_one=lambda _, method, message: getattr(world, method.__name__)(message))
+        pool, groups = Script(tokenizer, scripts), []
+        runner = EpisodeRunner(
+            SimpleNamespace(job=SimpleNamespace(rollout=spec), dialogue=dialogue),
+            SimpleNamespace(world=actor, sampler=request.param),
+            pool,
+        )
+        draw = Draw(0, 0, list(range(len(scripts))))
+        asyncio.run(
+            runner.play([Prompt(row, np.array(ids))], [draw], 1.0, lambda *group: groups.append(group))
+        )
+        ((_, batch, episodes),) = groups
+        masks = batch.tokens.loss_mask.split(batch.completion_lengths.tolist())
+        parts = list(
+            zip(map(np.array, batch.completion_ids()), (mask.numpy() for mask in masks), strict=True)
+        )
+        return SimpleNamespace(
+            batch=batch,
+            episodes=episodes,
+            seen=pool.seen,
+            trained=[tokenizer.decode(ids[mask]) for ids, mask in parts],
+            given=[tokenizer.decode(ids[~mask]) for ids, mask in parts],
+            tokenizer=tokenizer,
+        )
+
+    return play
+
+
+def test_a_tools_output_is_masked_and_episodes_of_any_length_share_their_prompt(play):
+    played = play([CALL, "42"], ["No idea."], [CALL, CALL, "42"], tools=["double"])
+    assert played.trained == [f"{CALL}{END}42{END}", f"No idea.{END}", f"{CALL}{END}{CALL}{END}42{END}"]
+    assert played.given == [RESULT, "", RESULT * 2]
+    assert [(each.calls, each.replies[-1]) for each in played.episodes] == [
+        (1, "42"),
+        (0, "No idea."),
+        (2, "42"),
+    ]
+    assert not played.batch.truncated.any()
+    tokens = played.batch.tokens
+    assert tokens.sampler_logprob.tolist() == (-tokens.loss_mask.float()).tolist()
+    assert set(tokens.policy_version.tolist()) == {3, 4, 5}
+
+
+def test_trained_ids_are_those_sampled_though_the_template_would_drop_earlier_reasoning(play):
+    played = play(["<think>\nHm.\n</think>\n\n3", "7"], environment="Game")
+    ((first, second),), batch = played.seen, played.batch
+    assert second[: len(first)] == first
+    assert batch.prompt_ids.tolist() + batch.completion_ids()[0] == second
+    assert "Hm." in played.trained[0]
+    turns = [{"role": "user", "content": "Go."}, *played.episodes[0].turns[1:]]
+    assert "Hm." not in played.tokenizer.apply_chat_template(turns, tokenize=False)
+
+
+def test_an_environment_opens_answers_and_rewards(play):
+    played = play(["1", "2", "7"], ["7"], environment="Game")
+    assert [episode.environment_reward().total for episode in played.episodes] == [0.5, 1]
+    assert played.trained == [f"1{END}2{END}7{END}", f"7{END}"]
+    assert f"Go.\n\nIt has 1 digit.{END}" in played.tokenizer.decode(played.seen[1][0])
+
+
+def test_a_malformed_call_is_answered_and_the_episode_goes_on(play):
+    played = play(["<tool_call>{oops</tool_call>", CALL, "42"], tools=["double"])
+    assert "Error: the tool call is malformed" in played.given[0]
+    assert (played.episodes[0].calls, played.episodes[0].failed_calls) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "trained"),
+    [
+        ({"max_turns": 2}, f"{CALL}{END}" * 2),
+        ({"episode_seconds": 1e-9}, CALL + END),
+        ({"max_new_tokens": 10}, CALL[:10]),
+        ({"max_new_tokens": len(CALL) + 20}, CALL + END),  # The result would not fit.
+    ],
+    ids=["turns", "time", "tokens", "no room"],
+)
+def test_a_limit_ends_an_episode_as_truncated(play, limit, trained):
+    played = play([CALL] * 9, tools=["double"], **limit)
+    assert (played.trained, played.batch.truncated.tolist()) == ([trained], [True])
+    assert played.batch.tokens.loss_mask[-1]
+    assert len(played.batch.tokens) <= limit.get("max_new_tokens", 512)
+
+
+def test_the_last_allowed_turn_still_earns_its_reward(play):
+    played = play(["1", "7"], ["1", "2"], environment="Game", max_turns=2)
+    assert [episode.reward for episode in played.episodes] == [0.75, -0.5]
+    assert played.batch.truncated.tolist() == [False, True]
+
+
+def test_a_long_result_is_cut(play):
+    call = '<tool_call>{"name": "essay"}</tool_call>'
+    assert "\nxxxxx [cut]\n" in play([call, "Done."], tools=["essay"], max_observation_tokens=5).given[0]
+
+
+def test_a_failing_environment_leaves_its_episode_unscored(play):
+    broken, whole = (each.environment_reward() for each in play(["x"], ["7"], environment="Game").episodes)
+    assert (broken.total, whole.total) == (None, 1)
+    assert "Game.step raised ValueError" in broken.error
+    unborn = play(["7"], ["7"], environment="Game", answer="seven")
+    assert unborn.trained == ["", ""]
+    assert "Game.reset raised" in unborn.episodes[0].environment_reward().error

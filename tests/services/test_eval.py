@@ -1,0 +1,30 @@
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+
+from protocol.messages import Row
+from services.cli.eval import breakdown, pass_at
+from services.controller.evaluation import Trial
+from tests.services.records import sample
+
+
+@pytest.mark.parametrize("right", range(7))
+def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_sample(right):
+    outcomes = [True] * right + [False] * (6 - right)
+    for k in range(1, 7):
+        assert pass_at(k, 6, right) == pytest.approx(fmean(map(any, combinations(outcomes, k))))
+
+
+def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_wrong():
+    rewards = [(10, [1, 0.5]), (9, [None, 0]), (10, [1, 1])]
+    trials = [
+        Trial(Row(prompt="?", columns={"info": {"level": level}}), [sample(reward=r) for r in own])
+        for level, own in rewards
+    ]
+    slices = breakdown(trials, "info.level", 1.0)
+    assert [(name, each["accuracy"], each["pass@2"], each["unscored"]) for name, each in slices] == [
+        ("9", 0, 0, 1),
+        ("10", 0.75, 1, 0),
+        (None, 0.5, 2 / 3, 1),
+    ]
