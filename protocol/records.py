@@ -80,7 +80,7 @@ class StepMetrics(Record):
     truncated_share: float
     """Share of samples that reached `rollout.max_new_tokens`."""
     completion_length: float
-    """Mean tokens per sample."""
+    """Mean tokens per sample, without what tools and environments say."""
     entropy: float | None = None
     """Mean over trained tokens, in nats."""
     kl: float | None = None
