@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from tensordict import TensorClass
 
+from protocol.visuals import Scenes, Visual
+
 
 class Completion(NamedTuple):
     """One sample as a sampler hands it over. The lists have one entry per token."""
@@ -79,6 +81,7 @@ class Batch(TensorClass):
     truncated: torch.Tensor  # [S]
     tokens: Tokens
     lesson: Lesson | None = None
+    scenes: Scenes | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -109,6 +112,7 @@ class Batch(TensorClass):
 
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
+        visuals = [each for batch in batches for each in batch.visuals_by_group()]
         return cls(
             prompt_ids=torch.cat([batch.prompt_ids for batch in batches]),
             prompt_lengths=torch.cat([batch.prompt_lengths for batch in batches]),
@@ -117,7 +121,16 @@ class Batch(TensorClass):
             truncated=torch.cat([batch.truncated for batch in batches]),
             tokens=torch.cat([batch.tokens for batch in batches]),
             lesson=None if batches[0].lesson is None else Lesson.joined([batch.lesson for batch in batches]),
+            scenes=Scenes(tuple(visuals)) if any(visuals) else None,
         )
+
+    def show(self, visuals: Sequence[Visual]) -> None:
+        """For a batch of one group."""
+        if visuals:
+            self.scenes = Scenes((tuple(visuals),))
+
+    def visuals_by_group(self) -> Sequence[tuple[Visual, ...]]:
+        return self.scenes.by_group if self.scenes else [()] * len(self.group_sizes)
 
     def per_token(self, per_sample: torch.Tensor) -> torch.Tensor:
         """[S] -> [T]"""
@@ -149,9 +162,8 @@ class Batch(TensorClass):
             policy_version=zeros.int(),
             batch_size=ids.shape,
         )
-        return type(self)(
-            **dict(self.items()) | {"tokens": tokens, "completion_lengths": self.completion_lengths + 1}
-        )
+        changed = {"tokens": tokens, "completion_lengths": self.completion_lengths + 1, "scenes": self.scenes}
+        return type(self)(**dict(self.items()) | changed)
 
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""

@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, InstanceOf, TypeAdapter
 
 from protocol.algorithms import AlgorithmSpec
 from protocol.engines import Checkpointing, ParallelSpec
 from protocol.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
 from protocol.rewards import ScoringSpec
+from protocol.visuals import Kind, Visual
+
+BAN = -100.0  # the strongest bias that vLLM puts on a logit
 
 
 class Message(BaseModel):
@@ -82,6 +85,8 @@ class EngineSetup(Message):
     lora: LoraSetup | None = None
     scalar_head: bool = False
     teaching: Teaching | None = None
+    trains_tower: bool = True
+    banned_ids: list[int] = []  # as the sampler has them
     seed: int = 0
     deterministic: bool = False
 
@@ -104,6 +109,7 @@ class SamplerSetup(Message):
     cache_bytes: int
     can_sleep: bool = False
     stop_ids: list[int]
+    banned_ids: list[int] = []  # their logits are lowered by `BAN`
 
 
 class RewardSetup(Message):
@@ -118,6 +124,7 @@ class GroupRequest(Message):
     key: int  # comes back with the group's samples
     prompt_ids: list[int]
     seeds: list[int]  # one per sample
+    visuals: list[InstanceOf[Visual]] = []
     max_new_tokens: int | None = None  # if fewer than the request's
 
 
@@ -125,6 +132,16 @@ class SampleRequest(Message):
     groups: list[GroupRequest]
     max_new_tokens: int
     temperature: float  # 0 is greedy
+
+
+class Media(NamedTuple):
+    """An image or a video, as a row names it."""
+
+    kind: Kind
+    sources: tuple[str | bytes, ...]  # one file, or each frame's: a path, a URI or its content
+    folder: str  # that relative paths lie in
+    is_frames: bool = False
+    fps: float | None = None  # of those frames
 
 
 class Row(Message):

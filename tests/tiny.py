@@ -77,6 +77,11 @@ FAMILIES = {
     | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
     | ROUTED,
 }
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID_EXPERTS = {"num_experts": 4, "shared_expert_intermediate_size": 64} | EXPERTS
+FAMILIES |= {"qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | HYBRID_EXPERTS}
 # Families that Paceline knows nothing of.
 STRANGERS = {
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -126,6 +131,8 @@ def make_model(variant, seed=0, **changes):
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.2 * noise if "norm" in name or ".ln_" in name else 0.12 * noise)
+            if "linear_attn" in name:  # So that its convolution and its memory both reach far.
+                parameter.mul_(4 if "conv1d" in name else 1).sub_(2 * name.endswith("A_log"))
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.copy_(0.1 * torch.randn(buffer.shape, generator=generator))

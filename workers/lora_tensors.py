@@ -18,6 +18,13 @@ def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
     return trained | {name: shapes[name] for name in in_full}
 
 
+def learned_shapes(shape: ModelShape, lora: LoraSetup | None, trains_tower: bool) -> dict[str, Shape]:
+    """With or without LoRA, which names a tower that it trains among its own modules."""
+    if lora:
+        return trained_shapes(shape, lora)
+    return {name: size for name, size in shape.shapes.items() if trains_tower or not shape.is_in_tower(name)}
+
+
 def peft_names(shape: ModelShape, lora: LoraSetup) -> dict[str, str]:
     """From each key of the adapter's file to the tensor that it holds.
 

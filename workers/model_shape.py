@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from protocol.errors import BadInput
+from workers.vision.families import FAMILIES, auto_model, family_of
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -42,15 +43,22 @@ class ModelShape:
     linears: tuple[str, ...]
     buffers: frozenset[str]  # tensors that are stored, but never trained
     shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
+    convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
+    tower: tuple[str, ...] = ()  # the modules that see, in a vision-language model
+    placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
+    tower_values: int = 0  # that its blocks keep for the backward pass, per placeholder
 
     @classmethod
     def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
         """From a transformers config. Refuses whatever the engine would compute differently."""
         _refuse_unsupported(config)
-        model = skeleton(config)
+        model, vision, family = skeleton(config), family_of(config), config.model_type
+        config = config.get_text_config()
         paths = {module: name for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        blocks = tuple(paths[block] for block in blocks_of(model))
+        blocks = tuple(
+            paths[block] for block in blocks_of(model.get_submodule(vision.language_model if vision else ""))
+        )
         if not blocks or not isinstance(head, torch.nn.Linear):
             raise BadInput(f"a '{config.model_type}' model has no list of blocks or no linear head")
         tied, parameters = (
@@ -66,8 +74,8 @@ class ModelShape:
             )
         heads = _size(config, "num_attention_heads")
         shape = cls(
-            family=config.model_type,
-            on_torchtitan=_fits_torchtitan(config),
+            family=family,
+            on_torchtitan=not vision and _fits_torchtitan(config),
             hidden=head.in_features,
             feed_forward=_size(config, "intermediate_size"),
             heads=heads,
@@ -85,7 +93,14 @@ class ModelShape:
             linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
+            convolution=config.linear_conv_kernel_dim if family.startswith("qwen3_5") else 0,
         )
+        if vision:
+            depth = len(blocks_of(model.get_submodule(vision.tower[0])))
+            # Each block's input, and all that one block makes while it is computed again.
+            values = vision.pieces_per_token * vision.config.vision_config.hidden_size * (depth + 32)
+            ids = tuple(vision.placeholders.values())
+            shape = replace(shape, tower=vision.tower, placeholders=ids, tower_values=values)
         return shape._with_scalar_head(paths[head]) if scalar_head else shape
 
     def _with_scalar_head(self, old_head: str) -> Self:
@@ -132,6 +147,9 @@ class ModelShape:
         """Numbers that a sampler caches per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
+    def is_in_tower(self, tensor: str) -> bool:
+        return tensor.startswith(tuple(f"{module}." for module in self.tower))
+
     def is_expert(self, tensor: str) -> bool:
         return bool(self.experts) and ".experts." in tensor
 
@@ -143,10 +161,8 @@ class ModelShape:
 
 
 def skeleton(config: Any) -> Any:
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        return auto_model(config).from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
@@ -160,14 +176,15 @@ def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
 def _refuse_unsupported(config: Any) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    sees = config.model_type in FAMILIES
+    if not sees and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
         raise BadInput(f"a '{config.model_type}' model is no causal language model")
     unsupported = {
         "quantized weights": getattr(config, "quantization_config", None),
-        "parts for images or sound": config.get_text_config() is not config,
+        "parts for images or sound": not sees and config.get_text_config() is not config,
         "attention in both directions": getattr(config, "use_bidirectional_attention", False)
         or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
-        "'dynamic' rope scaling": _rope(config).get("rope_type") == "dynamic",
+        "'dynamic' rope scaling": _rope(config.get_text_config()).get("rope_type") == "dynamic",
     }
     if features := [name for name, present in unsupported.items() if present]:
         raise BadInput(f"the model uses {' and '.join(features)}, which Paceline does not support")

@@ -1,11 +1,14 @@
 """The plain way to the same numbers: transformers, one sample at a time, with all logits and autograd."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
+
+from workers.vision.families import auto_model
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    kind = auto_model(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def scores(model, batch, temperature=1.0):

@@ -32,6 +32,7 @@ class Rig:
     """Subclasses `connect` and `publish`, and keep `policy` at the weights that they publish."""
 
     stop_ids = STOP_IDS
+    banned_ids = ()
 
     def __init__(self, folder):
         self.folder, self.version = folder, 0
@@ -53,6 +54,7 @@ class Rig:
             cache_bytes=2**26,
             can_sleep=device == "cuda",
             stop_ids=self.stop_ids,
+            banned_ids=self.banned_ids,
         )
         _store, address = open_store("127.0.0.1")
         link = SyncLink(

@@ -14,7 +14,9 @@ from workers.engine.mesh import Mesh
 from workers.engine.sharding import apply_fsdp, fsdp_units, on_own_shards, split_parameters
 from workers.engine.torchtitan_decoder import TorchtitanDecoder
 from workers.engine.transformers_decoder import TransformersDecoder
+from workers.engine.vision_decoder import VisionDecoder
 from workers.model_shape import ModelShape
+from workers.vision.families import family_of
 
 
 def assemble(
@@ -29,11 +31,13 @@ def assemble(
     if setup.kernels == "triton":
         from workers.engine import rotary_kernels  # noqa: F401 - It registers the operators.
     device, dtype = torch.device(setup.device), getattr(torch, setup.precision)
-    decoder = (
-        TorchtitanDecoder(config, shape, mesh, device)
-        if shape.on_torchtitan
-        else TransformersDecoder(config, shape, setup)
-    )
+    decoder: Decoder
+    if shape.on_torchtitan:
+        decoder = TorchtitanDecoder(config, shape, mesh, device)
+    elif family := family_of(config):
+        decoder = VisionDecoder(config, shape, setup, family)
+    else:
+        decoder = TransformersDecoder(config, shape, setup)
     if setup.lora:
         targets = set(setup.lora.targets)
         for path, module in list(decoder.named_modules()):

@@ -1,11 +1,11 @@
 """What the engine needs of a model, whoever implements it."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from workers.engine.attention import Layout
+from workers.engine.micro_batches import MicroBatch
 from workers.model_shape import ModelShape
 
 Result = TypeVar("Result")
@@ -27,8 +27,12 @@ class Decoder(torch.nn.Module):
         """Of one of its modules or tensors."""
         raise NotImplementedError
 
+    def layout_of(self, micro: MicroBatch) -> Any:
+        """What its layers need to know of a row."""
+        return micro.layout
+
     def forward(
-        self, inputs: torch.Tensor, layout: Layout, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: Any, sources: torch.Tensor, readout: Readout[Result]
     ) -> Result | torch.Tensor:
         """From ids [L] to the readout of the states at `sources`; between stages, states [1, L, D].
 

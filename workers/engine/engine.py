@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
 from protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
-from protocol.messages import EngineSetup
+from protocol.messages import BAN, EngineSetup
 from workers.engine.assembly import assemble
 from workers.engine.head import Head
 from workers.engine.lora import AdaptedLinear
@@ -31,7 +31,7 @@ from workers.engine.teaching import StudentReader, TeacherReader
 from workers.engine.transformers_decoder import TransformersDecoder
 from workers.engine.vocabulary import Vocabulary
 from workers.engine.weights import Weights
-from workers.lora_tensors import trained_shapes
+from workers.lora_tensors import learned_shapes
 from workers.model_files import model_folder
 from workers.model_shape import ModelShape
 from workers.splitting import uses_fsdp
@@ -66,7 +66,7 @@ class Engine:
             self._mesh = mesh = make_mesh(setup.parallel, setup.device, has_experts=bool(shape.experts))
         trained, precise = set[str](), set[str]()
         if trainable:
-            trained = set(trained_shapes(shape, setup.lora) if setup.lora else shape.shapes)
+            trained = set(learned_shapes(shape, setup.lora, setup.trains_tower))
             precise = trained | {part.tensor for part in stored if part.keeps_float32}
         self._model = assemble(config, shape, mesh, setup, trained, precise)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
@@ -76,6 +76,10 @@ class Engine:
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
 
         self._teacher: TeacherHead | None = None
+        self._ban: torch.Tensor | None = None  # a bias for the head, which has none in these families
+        if setup.banned_ids and not shape.scalar_head:
+            self._ban = torch.zeros(shape.vocabulary, dtype=self.dtype, device=self.device)
+            self._ban[setup.banned_ids] = BAN
         self.why_unpacked: str | None = None  # set where each row must hold one sequence
         self._logit_transform: tuple[float, float | None] = (1.0, None)
         if isinstance(self._model, TransformersDecoder):
@@ -88,9 +92,12 @@ class Engine:
     def score(
         self, batch: Batch, mask: torch.Tensor | None = None, temperature: float | None = None
     ) -> Scores:
-        """Of the tokens in `mask`, which defaults to the loss mask."""
+        """Of the tokens in `mask`, which defaults to the loss mask.
+
+        As they were sampled; at a given `temperature`, as the bare model has them.
+        """
         mask, reader = batch.tokens.loss_mask if mask is None else mask, self._reader(None, temperature)
-        return self._gather(batch, self._run(batch, mask, reader), reader.fields)
+        return self._gather(batch, self._run(batch, mask, reader, bans=temperature is None), reader.fields)
 
     @torch.no_grad()
     def score_for(self, batch: Batch, loss: Loss) -> Scores:
@@ -132,7 +139,8 @@ class Engine:
 
     def teacher_head(self) -> TeacherHead:
         """All ranks must call it together."""
-        return TeacherHead(*self.store.head(self.dtype), *self._logit_transform)
+        weight, bias = self.store.head(self.dtype)
+        return TeacherHead(weight, bias if self._ban is None else self._ban.cpu(), *self._logit_transform)
 
     def learn_from(self, head: TeacherHead) -> None:
         """Keeps this rank's rows of it."""
@@ -188,13 +196,16 @@ class Engine:
         return done._replace(loss=total.item(), scores=scores)
 
     def _run(
-        self, batch: Batch, mask: torch.Tensor, reader: Reader, loss: Loss | None = None
+        self, batch: Batch, mask: torch.Tensor, reader: Reader, loss: Loss | None = None, *, bans: bool = True
     ) -> list[Output]:
         """The micro-batch loop, which does not wait for the device. Each output comes from one rank only."""
         mesh, outputs = self._mesh, []
 
+        def read(micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> Reading:
+            return reader(micro, hidden, weight, self._ban if bans and self._ban is not None else bias)
+
         def stage(micro: MicroBatch, inputs: torch.Tensor) -> torch.Tensor:
-            result = self._model(inputs, micro.layout, micro.sources, partial(reader, micro))
+            result = self._model(inputs, self._model.layout_of(micro), micro.sources, partial(read, micro))
             if not mesh.is_last_stage:
                 return result
             total, fields = result

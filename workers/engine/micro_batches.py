@@ -1,13 +1,14 @@
 """From a batch to one rank's rows on its device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from protocol.batch import Batch, Lesson, Tokens
 from protocol.messages import EngineSetup
+from protocol.visuals import Visual
 from workers.engine.attention import Layout, tree_masks
 from workers.engine.loss import Level
 from workers.engine.mesh import Mesh
@@ -28,6 +29,7 @@ class MicroBatch:
     samples: torch.Tensor
     tokens: Tokens
     lesson: Lesson | None = None
+    scenes: Sequence[tuple[Visual, ...]] = ()  # by tree; on the host too
 
 
 def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
@@ -70,7 +72,7 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         from workers.engine.attention_ops import tiles
 
         layout = Layout(send(tiles(row.segments)), send(row.positions))
-    lesson = None
+    lesson, scenes = None, batch.visuals_by_group()
     if batch.lesson is not None:
         lesson = batch.lesson[batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1].apply(send)
     return MicroBatch(
@@ -82,6 +84,7 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         samples=send(row.samples),
         tokens=batch.tokens[row.token_indices].apply(send),
         lesson=lesson,
+        scenes=[scenes[group] for group in row.groups],
     )
 
 

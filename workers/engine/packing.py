@@ -33,6 +33,7 @@ class Row:
     positions: torch.Tensor  # [L] within the token's own sequence
     segments: list[Segment]  # they cover the row; padding is a segment of its own
     padding: int
+    groups: list[int]  # of each tree
     # One entry per trained token. A prompt's last position is the source of several.
     sources: torch.Tensor  # [N] the place in the row that predicts it
     targets: torch.Tensor  # [N] its id
@@ -135,6 +136,7 @@ class Packer:
             positions=torch.from_numpy(np.concatenate(positions)),
             segments=segments,
             padding=padding,
+            groups=[tree.group for tree in trees],
             sources=torch.from_numpy(np.concatenate(sources)),
             targets=torch.from_numpy(self._ids[indices]),
             samples=torch.from_numpy(np.concatenate(samples)),

@@ -9,11 +9,13 @@ from workers.engine.micro_batches import micro_batch
 from workers.engine.packing import Packer
 from workers.engine.transformers_decoder import TransformersDecoder
 from workers.model_shape import ModelShape
+from workers.vision.families import FAMILIES as VISION_FAMILIES
 
 # Tests hold these against transformers, windows included.
 PACKED_FAMILIES = (
     *("gemma", "gemma2", "gemma3_text", "phi3", "cohere", "cohere2", "granite", "olmo2", "smollm3"),
-    *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3"),
+    *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"),
+    *VISION_FAMILIES,
 )
 # Settings of attention that only shows on sequences longer than a probe.
 _LONG_RANGE = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "index_topk")
@@ -24,14 +26,17 @@ _ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
 def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -> str | None:
     """Runs the model, and leaves it packing if it can. Otherwise, returns why not. All ranks take part."""
     generator = torch.Generator().manual_seed(0)
-    prompt, first, second, other = torch.randint(shape.vocabulary, (4, 6), generator=generator).tolist()
+    ids = torch.randint(shape.vocabulary, (4, 6), generator=generator)
+    prompt, first, second, other = ids.where(~torch.isin(ids, torch.tensor(shape.placeholders)), 0).tolist()
 
     def last_states(*completions: list[int]) -> torch.Tensor:
         """Those that predict the last completion, where all share one row."""
         batch = Batch.of_group(prompt, [Completion(ids, [0.0] * 6, [0] * 6, False) for ids in completions])
         packer = Packer(batch, batch.tokens.loss_mask)
         micro = micro_batch(batch, packer.row(packer.plan(64, ranks=1)[0][0]), setup)
-        return decoder(micro.ids, micro.layout, micro.sources, lambda hidden, *_: hidden.float())[-6:]
+        return decoder(micro.ids, decoder.layout_of(micro), micro.sources, lambda hidden, *_: hidden.float())[
+            -6:
+        ]
 
     def differ(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
         error = ((a - b).norm() / a.norm()).nan_to_num(1.0).cpu()

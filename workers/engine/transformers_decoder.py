@@ -1,37 +1,55 @@
 """Any causal language model, on its transformers implementation, with Paceline's attention and head."""
 
+import importlib.util
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
 from protocol.errors import BadInput
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout, packed_attention
 from workers.engine.decoder import Decoder, Readout, Result, empty_scalar_head
+from workers.engine.delta_net import Recurrence, packed_delta_net
+from workers.engine.micro_batches import MicroBatch
 from workers.engine.softmax import Softmax
-from workers.model_shape import ModelShape, blocks_of
+from workers.model_shape import ModelShape
+from workers.vision.families import auto_model
+from workers.vision.sight import Sight
 
 _PACKED = "paceline_packed"
 # The head is replaced by these logits. What the model then returns shows its logit scale and its cap.
 _MARKS = (2.0**-12, 2.0**30, -7.0, 3.0, 19.0)
 
 
+class Surroundings(NamedTuple):
+    attention: Layout
+    recurrence: Recurrence | None = None
+    sight: Sight | None = None
+
+
 class TransformersDecoder(Decoder):
     def __init__(self, config: Any, shape: ModelShape, setup: EngineSetup) -> None:
         super().__init__()
         self.model = _without_weights(config)
+        self._text_config = self.model.config.get_text_config()
         self._shape, self._captured = shape, list[torch.Tensor]()
         self._marks = self._marked_logits = torch.tensor([[_MARKS]], device=setup.device)
         # PyTorch's fused attention drops a cap on scores without a word.
         has_cap = getattr(config, "attn_logit_softcapping", None)
-        self._own_attention = "eager" if has_cap else self.model.config._attn_implementation
+        self._own_attention = "eager" if has_cap else self._text_config._attn_implementation
         self.pack(False)
-        if setup.kernels == "triton" and setup.device == "cuda":
+        if has_kernels := setup.kernels == "triton" and setup.device == "cuda":
             _apply_liger(self.model, shape, setup)
+        for block in self.blocks() if shape.convolution else ():
+            if layer := getattr(block, "linear_attn", None):
+                layer.forward = partial(
+                    _delta_net, layer, has_kernels and bool(importlib.util.find_spec("fla"))
+                )
         head = self.model.get_output_embeddings()
         head.forward = self._capture
         if shape.scalar_head:
@@ -45,22 +63,30 @@ class TransformersDecoder(Decoder):
     def pack(self, packs: bool) -> None:
         """Otherwise the model uses its own attention, and a row must hold one sequence."""
         self.packs = packs
-        self.model.config._attn_implementation = _PACKED if packs else self._own_attention
+        self._text_config._attn_implementation = _PACKED if packs else self._own_attention
 
     def blocks(self) -> list[torch.nn.Module]:
-        return list(blocks_of(self.model))
+        return [self.model.get_submodule(name) for name in self._shape.blocks]
 
     def hugging_face_name(self, name: str) -> str:
         return name.removeprefix("model.")
 
+    def layout_of(self, micro: MicroBatch) -> Surroundings:
+        if not (width := self._shape.convolution):
+            return Surroundings(micro.layout)
+        return Surroundings(micro.layout, Recurrence.of(micro.row.segments, width, micro.ids.device))
+
     def forward(
-        self, inputs: torch.Tensor, layout: Layout, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: Surroundings, sources: torch.Tensor, readout: Readout[Result]
     ) -> Result:
-        packing = {"position_ids": layout.positions[None], "row_layout": layout} if self.packs else {}
+        packing = {"position_ids": layout.attention.positions[None], "row": layout} if self.packs else {}
         self._marked_logits = self.model(input_ids=inputs[None], use_cache=False, **packing).logits
+        return self._read(self._captured.pop(), sources, readout)
+
+    def _read(self, hidden: torch.Tensor, sources: torch.Tensor, readout: Readout[Result]) -> Result:
         head = self.model.score if self._shape.scalar_head else self.model.get_output_embeddings()
         weight = (self.model.get_input_embeddings() if self._shape.tied else head).weight
-        return readout(self._captured.pop()[0].index_select(0, sources).to(weight.dtype), weight, head.bias)
+        return readout(hidden[0].index_select(0, sources).to(weight.dtype), weight, head.bias)
 
     def logit_transform(self) -> tuple[float, float | None]:
         """The scale and the cap that the last forward pass put on the head's output."""
@@ -86,18 +112,18 @@ def _without_weights(config: Any) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(to_meta):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return auto_model(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     unwanted = ["cross_entropy", "fused_linear_cross_entropy"]
-    config = model.config
+    config = model.config.get_text_config()
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     is_partial = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) != 1
     # Its rotation turns whole heads, in place: selective checkpointing would rotate them again.
-    if is_partial or setup.checkpointing == "selective":
+    if is_partial or shape.tower or setup.checkpointing == "selective":
         unwanted.append("rope")
     # It takes a family's usual activation for granted. Its experts tune for minutes, and sum in any order.
     if activation not in ("silu", "swish") or shape.experts:
@@ -110,6 +136,14 @@ def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     family.update(classes)  # It swaps them too, for every later model of this process.
 
 
+def _delta_net(
+    layer: Any, fla: bool, hidden_states: torch.Tensor, row: Surroundings | None = None, **inputs: Any
+) -> torch.Tensor:
+    if row is None or row.recurrence is None:
+        return type(layer).forward(layer, hidden_states, **inputs)
+    return packed_delta_net(layer, hidden_states, row.recurrence, fla=fla)
+
+
 def _attention(
     _module: torch.nn.Module,
     q: torch.Tensor,
@@ -117,7 +151,7 @@ def _attention(
     v: torch.Tensor,
     mask: torch.Tensor | None,
     *,
-    row_layout: Layout | None = None,
+    row: Surroundings | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -127,13 +161,13 @@ def _attention(
     """transformers' interface: [1, heads, L, dim] in, and [1, L, heads, dim] out."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     width = v.shape[3]
-    if row_layout is None or mask is not None or width > q.shape[3]:
+    if row is None or mask is not None or width > q.shape[3]:
         # The start-up probe then stops packing. An exception here would leave FSDP in mid-pass.
         return v.new_zeros(*q.shape[:3], width), None
     if width < q.shape[3]:  # Latent attention has narrower values than keys.
         v = F.pad(v, (0, q.shape[3] - width))
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
-    out = packed_attention(q, k, v, row_layout, scale, sliding_window or 0, softcap or 0.0, s_aux)
+    out = packed_attention(q, k, v, row.attention, scale, sliding_window or 0, softcap or 0.0, s_aux)
     return out[..., :width].contiguous(), None
 
 

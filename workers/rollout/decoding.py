@@ -1,14 +1,14 @@
 """Batched decoding on a transformers model, one token at a time, with its key-value or recurrent cache."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from protocol.batch import Completion
-from protocol.messages import SampleRequest
+from protocol.messages import BAN, SampleRequest
 
 
 def tolerates_padding(model: Any) -> bool:
@@ -20,7 +20,10 @@ def tolerates_padding(model: Any) -> bool:
 class Decoding:
     """`completions` follow the request's samples in order, and grow with each `advance`."""
 
-    def __init__(self, model: Any, request: SampleRequest, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, model: Any, request: SampleRequest, stop_ids: Collection[int], banned_ids: Sequence[int] = ()
+    ) -> None:
+        self._banned_ids = list(banned_ids)
         self._model, self._request, self._stop_ids = model, request, stop_ids
         self._prompts = [group.prompt_ids for group in request.groups for _ in group.seeds]
         self._limits = [
@@ -56,18 +59,29 @@ class Decoding:
 
     def _prefill(self) -> torch.Tensor:
         """Each distinct sequence once, padded on the left; its cache is then copied to its samples."""
-        distinct: dict[tuple[int, ...], int] = {}
+        distinct: dict[Hashable, tuple[int, int]] = {}  # its row, and a sample that has it
         rows = [
-            distinct.setdefault((*self._prompts[sample], *self.completions[sample].ids), len(distinct))
-            for sample in self.unfinished
+            distinct.setdefault(self._identity(each), (len(distinct), each))[0] for each in self.unfinished
         ]
-        longest = max(map(len, distinct))
-        ids = self._tensor([[0] * (longest - len(tokens)) + list(tokens) for tokens in distinct])
-        self._mask = self._tensor([[0] * (longest - len(tokens)) + [1] * len(tokens) for tokens in distinct])
+        samples = [sample for _, sample in distinct.values()]
+        sequences = [self._tokens(sample) for sample in samples]
+        longest = max(map(len, sequences))
+        ids = self._tensor([[0] * (longest - len(tokens)) + tokens for tokens in sequences])
+        self._mask = self._tensor([[0] * (longest - len(tokens)) + [1] * len(tokens) for tokens in sequences])
         self._cache = None
-        logits = self._forward(ids)
+        logits = self._begin(ids, samples)
         self._keep(rows)
         return logits[rows]
+
+    def _tokens(self, sample: int) -> list[int]:
+        return self._prompts[sample] + self.completions[sample].ids
+
+    def _identity(self, sample: int) -> Hashable:
+        return tuple(self._tokens(sample))
+
+    def _begin(self, ids: torch.Tensor, samples: list[int]) -> torch.Tensor:
+        """With one sample for each row."""
+        return self._forward(ids)
 
     def _decode(self) -> torch.Tensor:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
@@ -85,6 +99,7 @@ class Decoding:
         return output.logits[:, -1].float()
 
     def _draw(self, logits: torch.Tensor) -> tuple[list[int], list[float]]:
+        logits[:, self._banned_ids] += BAN
         logprobs = (logits / (self._request.temperature or 1.0)).log_softmax(1)
         if self._request.temperature == 0:
             tokens = logprobs.argmax(1, keepdim=True)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
 from protocol.batch import Batch
@@ -16,9 +16,11 @@ from workers.model_files import model_folder
 from workers.model_shape import ModelShape
 from workers.rollout.decoding import Decoding, tolerates_padding
 from workers.rollout.sampler import FinishedGroups
+from workers.rollout.vision_decoding import VisionDecoding
 from workers.stored_tensors import stored_tensors
 from workers.sync.checksums import shard_checksums
 from workers.sync.transfer import WeightReceiver
+from workers.vision.families import auto_model, family_of
 
 Result = TypeVar("Result")
 
@@ -28,7 +30,7 @@ def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     # PyTorch's fused attention drops a cap on the scores without a word.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     with torch.device(device), no_init_weights():
-        model = AutoModelForCausalLM.from_config(
+        model = auto_model(config).from_config(
             config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
         )
     model.tie_weights()
@@ -49,7 +51,8 @@ class TransformersSampler:
         self._shape = ModelShape.of(config)
         self._stored = stored_tensors(folder, config)
         self.model = blank_model(config, self._dtype, setup.device)
-        self._pads = tolerates_padding(self.model)
+        self._family = family = family_of(config)
+        self._pads = tolerates_padding(self.model.get_submodule(family.language_model if family else ""))
         self._version = 0
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
@@ -100,7 +103,8 @@ class TransformersSampler:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _decode(self, request: SampleRequest) -> FinishedGroups:
-        decoding = Decoding(self.model, request, set(self._setup.stop_ids))
+        given = self.model, request, set(self._setup.stop_ids), self._setup.banned_ids
+        decoding = VisionDecoding(*given, self._family) if self._family else Decoding(*given)
         while decoding.unfinished:
             await self._run(lambda: decoding.advance(self._version))
         completions = iter(decoding.completions)

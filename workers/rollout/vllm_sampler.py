@@ -3,11 +3,15 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+import torch
 from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
@@ -16,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from protocol.batch import Batch, Completion
 from protocol.messages import (
+    BAN,
     SHARD_CHECKSUMS,
     GroupRequest,
     JoinSync,
@@ -25,7 +30,9 @@ from protocol.messages import (
 )
 from workers.model_files import model_folder
 from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
+from workers.rollout.vllm_visuals import seeing_prompts
 from workers.sync.transfer import SyncError
+from workers.vision.families import family_of
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -33,9 +40,10 @@ GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
     folder = model_folder(setup.model, with_weights=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     common = {
         "model": str(folder),
-        "hf_overrides": _as_in_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False)),
+        "hf_overrides": _as_in_transformers(config),
         "dtype": setup.precision,
         "load_format": "dummy",  # Even version 0 comes from the trainer, so the disk's weights never serve.
         "skip_tokenizer_init": True,
@@ -52,6 +60,9 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "scheduling_policy": "priority",
         "disable_log_stats": True,
     }
+    if family_of(config):
+        # Its processor needs the tokenizer to size the encoder's cache. Its trial run would take huge images.
+        common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
     if setup.device == "cpu":
         return common | {"enforce_eager": True}
     return common | {
@@ -62,19 +73,25 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
 
 
 def _as_in_transformers(config: Any) -> dict[str, Any]:
+    classes = (
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if family_of(config) else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
     # vLLM picks a class by this list. Where a config has none, it would build an embedding model.
-    overrides: dict[str, Any] = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]}
+    overrides: dict[str, Any] = {"architectures": [classes[config.model_type]]}
     if config.model_type == "cohere2" and config.sliding_window:
         overrides["sliding_window"] = config.sliding_window - 1  # vLLM widens this family's window by one.
     return overrides
 
 
-def sampling_parameters(request: SampleRequest, seed: int, stop_ids: list[int]) -> SamplingParams:
+def sampling_parameters(
+    request: SampleRequest, seed: int, stop_ids: list[int], banned_ids: Sequence[int] = ()
+) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_new_tokens,
         temperature=request.temperature,
         seed=seed,
         stop_token_ids=stop_ids,
+        logit_bias=dict.fromkeys(banned_ids, BAN) or None,
         ignore_eos=True,  # `stop_ids` alone decide, as for every sampler.
         logprobs=0,  # the sampled token's only
         flat_logprobs=True,
@@ -96,6 +113,7 @@ class VllmSampler:
             self.engine = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
+        self._family = family_of(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
         self._in_flight = 0
         self._asleep: set[str] = set()  # vLLM's tags
 
@@ -134,7 +152,9 @@ class VllmSampler:
 
     async def probe(self, ids: list[int]) -> list[float]:
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        output = await self._generate(ids, parameters, priority=-1)  # ahead of any waiting samples
+        output = await self._generate(
+            tokens_input(ids), parameters, priority=-1
+        )  # ahead of any waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         return [logprobs[token].logprob for token, logprobs in scored]
 
@@ -154,6 +174,8 @@ class VllmSampler:
         # Running requests start their caches over too, so each token comes from one version alone.
         if not await self.engine.reset_prefix_cache(reset_running_requests=self._paused):
             raise RuntimeError("vLLM kept keys and values that older weights computed")
+        if self._family:
+            await self.engine.reset_encoder_cache()
         await self.engine.update_weight_version(str(self._version))
         if self._paused:
             await self.engine.resume_generation()
@@ -161,13 +183,26 @@ class VllmSampler:
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         if group.max_new_tokens:
             request = request.model_copy(update={"max_new_tokens": group.max_new_tokens})
-        parameters = (sampling_parameters(request, seed, self._setup.stop_ids) for seed in group.seeds)
-        outputs = await asyncio.gather(*(self._generate(group.prompt_ids, each) for each in parameters))
+        setup = self._setup
+        whole = bare = tokens_input(group.prompt_ids)
+        if self._family and group.visuals:
+            dtype = getattr(torch, setup.precision)
+            whole, bare = seeing_prompts(self._family, group.prompt_ids, group.visuals, dtype)
+
+        async def sample(prompt: Any, seed: int) -> Any:
+            parameters = sampling_parameters(request, seed, setup.stop_ids, setup.banned_ids)
+            output = await self._generate(prompt, parameters)
+            has_lost_pixels = prompt is not whole and output.outputs[0].finish_reason == "error"
+            return await sample(whole, seed) if has_lost_pixels else output
+
+        outputs = await asyncio.gather(
+            *(sample(bare if i else whole, seed) for i, seed in enumerate(group.seeds))
+        )
         completions = [self._completion(output.outputs[0]) for output in outputs]
         return group.key, Batch.of_group(group.prompt_ids, completions)
 
-    async def _generate(self, ids: list[int], parameters: SamplingParams, priority: int = 0) -> Any:
-        outputs = self.engine.generate(tokens_input(ids), parameters, uuid.uuid4().hex, priority=priority)
+    async def _generate(self, prompt: Any, parameters: SamplingParams, priority: int = 0) -> Any:
+        outputs = self.engine.generate(prompt, parameters, uuid.uuid4().hex, priority=priority)
         return [output async for output in outputs][-1]
 
     def _completion(self, output: Any) -> Completion:

@@ -86,6 +86,8 @@ class LiveModel:
         parent, _, own_name = path.rpartition(".")
         parts = module._parameters[kind].split([size // module.tp_size for size in module.output_sizes])
         names = getattr(self._model, "packed_modules_mapping", {}).get(own_name, ())
+        if own_name == "in_proj_qkvz" and len(names) == 2 and module.tp_size == 1:  # Qwen3.5 stores z apart.
+            parts = module._parameters[kind].split([sum(module.output_sizes[:3]), module.output_sizes[3]])
         if not names and own_name == "gate_up_proj":  # Some families with experts do not declare it.
             names = ("gate_proj", "up_proj")
         if f"{path}.{kind}" not in self._offered and len(names) == len(parts):
@@ -134,8 +136,9 @@ class LiveModel:
 
 def head_of(model: Any) -> Any:
     """Some families compute their logits with the embedding itself."""
-    if hasattr(model, "lm_head"):
-        return model.lm_head
+    for owner in (model, getattr(model, "language_model", None)):
+        if hasattr(owner, "lm_head"):
+            return owner.lm_head
     return [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)][-1]
 
 

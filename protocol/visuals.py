@@ -1,0 +1,32 @@
+"""An image or a video as a model's processor has cut it up. It travels beside its group's token ids."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Kind = Literal["image", "video"]
+
+
+@dataclass(frozen=True, eq=False)
+class Visual:
+    kind: Kind
+    key: str  # a hash of the pixels
+    pixels: (
+        np.ndarray
+    )  # [pieces, ...] bytes, a quarter of what the model reads; a piece is channel by channel
+    mean: tuple[float, ...]  # by channel, like the next
+    deviation: tuple[float, ...]
+    grid: tuple[int, int, int]  # its placeholders in time (or tiles), height and width
+    seconds: float = 0.0  # from one step in time to the next
+
+    @property
+    def tokens(self) -> int:
+        return self.grid[0] * self.grid[1] * self.grid[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Scenes:
+    """Each group's visuals, in the order of their placeholders. A TensorDict leaves this class alone."""
+
+    by_group: tuple[tuple[Visual, ...], ...]

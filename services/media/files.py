@@ -1,0 +1,70 @@
+"""The bytes behind a path, a data URI or an address."""
+
+import base64
+import binascii
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from protocol.errors import BadInput
+
+MAX_BYTES = 2**28
+_FETCH_SECONDS = 30
+
+
+def describe(source: str | bytes) -> str:
+    is_inline = isinstance(source, bytes) or source.startswith("data:")
+    return "the file within the row" if is_inline else f"{source!s:.200}"
+
+
+def file_bytes(source: str | bytes, folder: str, *, allow_remote: bool) -> bytes:
+    """A relative path lies in `folder`."""
+    if isinstance(source, bytes):
+        content = source
+    elif source.startswith("data:"):
+        content = _inline(source)
+    elif source.lower().startswith(("http://", "https://")):
+        if not allow_remote:
+            raise BadInput("it is remote; set vision.allow_remote: true to fetch such addresses")
+        content = _fetched(source)
+    else:
+        content = _local(
+            Path(folder, unquote(urlsplit(source).path) if source.startswith("file://") else source)
+        )
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"it is larger than a file may be ({MAX_BYTES // 2**20} MiB)")
+    return content
+
+
+def _inline(uri: str) -> bytes:
+    header, _, body = uri.partition(",")
+    try:
+        return base64.b64decode(body + "==") if header.endswith(";base64") else unquote_to_bytes(body)
+    except (binascii.Error, ValueError):
+        raise BadInput("its base64 is broken") from None
+
+
+def _local(path: Path) -> bytes:
+    try:
+        if not path.is_file():  # A pipe or a device might never end.
+            raise BadInput(f"there is no file {path}")
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"it cannot be read: {error}") from None
+
+
+def _fetched(address: str) -> bytes:
+    import httpx
+
+    content = bytearray()
+    try:
+        with httpx.stream("GET", address, timeout=_FETCH_SECONDS, follow_redirects=True) as reply:
+            if not reply.is_success:
+                raise BadInput(f"its server answers {reply.status_code}")
+            for chunk in reply.iter_bytes():
+                content += chunk
+                if len(content) > MAX_BYTES:
+                    break
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BadInput(f"it cannot be fetched: {error}") from None
+    return bytes(content)

@@ -1,0 +1,145 @@
+"""The model's own processor, which cuts a picture up and says what stands for it among the tokens.
+
+This is the only place where placeholders are expanded. Samplers and trainer get the same ids and pixels.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from protocol.errors import BadInput
+from protocol.messages import Media
+from protocol.vision import VisionSpec
+from protocol.visuals import Visual
+from services.media.decoding import Clip, decode_image, decode_video, frame_indices
+from services.media.files import describe, file_bytes
+from workers.vision.families import Family
+
+_RAW = {"do_rescale": False, "do_normalize": False}
+
+
+class Viewer:
+    def __init__(self, folder: Path, family: Family, spec: VisionSpec) -> None:
+        from transformers import AutoProcessor
+
+        try:
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            images = self.processor.image_processor
+        except Exception as error:  # transformers raises many unrelated kinds.
+            raise BadInput(f"cannot read the model's processor: {error}") from None
+        self.family, self._spec = family, spec
+        self._expansions: dict[tuple, np.ndarray] = {}  # by what they depend on
+        if spec.max_pixels and family.has_axes:
+            images.size = _bounds(images.size, spec.max_pixels)
+        elif spec.max_pixels:
+            tile = images.max_image_size["longest_edge"]
+            tiles = min(math.isqrt(spec.max_pixels) // tile, images.size["longest_edge"] // tile)
+            images.size, images.do_image_splitting = {"longest_edge": tile * max(1, tiles)}, tiles > 1
+
+    def expansions(self, media: Sequence[Media], where: str) -> list[np.ndarray]:
+        """The ids that take each one's placeholder's place. Every file is decoded, and so checked."""
+        found = []
+        for item in media:
+            with _naming(item, where):
+                seen = self._decode(item)
+                size = (seen.frames.shape, *seen[2:]) if isinstance(seen, Clip) else seen.size
+                if size not in self._expansions:
+                    self._expansions[size] = self._process(seen).ids
+            found.append(self._expansions[size])
+        return found
+
+    def visuals(self, media: Sequence[Media], where: str) -> list[Visual]:
+        found = []
+        for item in media:
+            with _naming(item, where):
+                found.append(self._process(self._decode(item)).visual)
+        return found
+
+    def _decode(self, item: Media) -> Image.Image | Clip:
+        spec = self._spec
+
+        def content(source: str | bytes) -> bytes:
+            return file_bytes(source, item.folder, allow_remote=spec.allow_remote)
+
+        if item.kind not in self.family.placeholders:
+            raise BadInput(f"a '{self.family.config.model_type}' model takes no {item.kind}")
+        if item.kind == "image":
+            return decode_image(content(item.sources[0]))
+        if not item.is_frames:
+            return decode_video(content(item.sources[0]), spec.fps, spec.max_frames)
+        rate = item.fps or spec.fps
+        indices = frame_indices(len(item.sources), rate, rate, spec.max_frames)
+        frames = [decode_image(content(item.sources[index])) for index in indices]
+        if len({frame.size for frame in frames}) > 1:
+            raise BadInput("its frames differ in size")
+        return Clip(np.stack(frames), indices, len(item.sources), rate)
+
+    def _process(self, seen: Image.Image | Clip) -> "_Processed":
+        processor, is_video = self.processor, isinstance(seen, Clip)
+        part = processor.video_processor if is_video else processor.image_processor
+        inputs: dict[str, Any] = {
+            "text": [processor.image_token],
+            "images": [seen],
+            "images_kwargs": dict(_RAW),
+        }
+        if isinstance(seen, Clip):
+            inputs = {
+                "text": [processor.video_token],
+                "videos": [seen.frames],
+                "videos_kwargs": self._of(seen),
+            }
+        try:
+            output = processor(**inputs, text_kwargs={"add_special_tokens": False})
+        except ValueError as error:
+            raise BadInput(f"the model's processor refuses it: {error}") from None
+        ids = np.array(output["input_ids"][0], np.int32)
+        pixels = np.asarray(output["pixel_values_videos" if is_video else "pixel_values"])
+        if self.family.has_axes:
+            time, height, width = output["video_grid_thw" if is_video else "image_grid_thw"][0].tolist()
+            grid = time, height // part.merge_size, width // part.merge_size
+        else:
+            pixels, side = pixels[0], math.isqrt(processor.image_seq_len)
+            grid = len(pixels), side, side
+        pixels = np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)
+        visual = Visual(
+            kind="video" if is_video else "image",
+            key=hashlib.sha256(pixels.data).hexdigest() + str(grid),
+            pixels=pixels,
+            mean=tuple(part.image_mean),
+            deviation=tuple(part.image_std),
+            grid=grid,
+            seconds=float(output.get("second_per_grid_ts", [0])[0]),
+        )
+        return _Processed(visual, ids)
+
+    def _of(self, clip: Clip) -> dict[str, Any]:
+        metadata = {"total_num_frames": clip.total, "fps": clip.fps, "frames_indices": list(clip.indices)}
+        options = _RAW | {"do_sample_frames": False, "video_metadata": [metadata]}
+        if most := self._spec.max_pixels:  # Newer processors count a video's pixels over all its frames.
+            most *= len(clip.frames) if self.family.splits_video else 1
+            options["size"] = _bounds(self.processor.video_processor.size, most)
+        return options
+
+
+class _Processed(NamedTuple):
+    visual: Visual
+    ids: np.ndarray
+
+
+def _bounds(size: Any, most: int) -> dict[str, int]:
+    """Qwen's processors call their least and most pixels so."""
+    return {"shortest_edge": min(size["shortest_edge"], most), "longest_edge": most}
+
+
+@contextmanager
+def _naming(item: Media, where: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{where}: cannot use the {item.kind} {describe(item.sources[0])}: {error}") from None

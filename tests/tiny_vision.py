@@ -1,0 +1,100 @@
+"""Tiny random vision-language models with their real processors, on the character tokenizer."""
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.tiny import BOS, EOS, HYBRID, HYBRID_EXPERTS, make_tokenizer
+
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+TEXT = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 104,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+GATED = HYBRID | {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}}
+TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 64}
+TOWER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+LEARNED_GRID = {"num_position_embeddings": 16, "deepstack_visual_indexes": []}
+SEEING = {
+    "qwen3_5": (GATED, TOWER | LEARNED_GRID),
+    "qwen3_5_moe": (GATED | HYBRID_EXPERTS, TOWER | LEARNED_GRID),
+    "qwen3_vl": ({"rope_parameters": ROPE}, TOWER | LEARNED_GRID | {"deepstack_visual_indexes": [0]}),
+    "qwen2_5_vl": (
+        {"num_attention_heads": 2, "rope_parameters": ROPE | {"mrope_interleaved": False}},
+        TOWER | {"window_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2},
+    ),
+    "idefics3": (
+        {"model_type": "llama"},
+        {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+        | {"patch_size": 16, "image_size": 64},
+    ),
+}
+
+
+def template(image, video=""):
+    return (
+        "{{ bos_token }}{% for turn in messages %}{{ turn.role[0] }}:"
+        "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
+        f"{{{{ {{'image': '{image}', 'video': '{video}'}}.get(part.type, part.text) }}}}"
+        "{% endfor %}{% endif %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    )
+
+
+def make_processor(family):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(SMOL_TOKENS if family == "idefics3" else QWEN_TOKENS, special_tokens=True)
+    if family == "idefics3":
+        tokenizer.chat_template = template("<image>")
+        images = transformers.Idefics3ImageProcessor(
+            size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
+        )
+        return transformers.Idefics3Processor(images, tokenizer, 4, chat_template=tokenizer.chat_template)
+    start, end, *pads = QWEN_TOKENS
+    tokenizer.chat_template = template(*(start + pad + end for pad in pads))
+    cut = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 32 * 32, "longest_edge": 512 * 512}}
+    kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    if family == "qwen2_5_vl":
+        kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
+    images = transformers.Qwen2VLImageProcessor(**cut)
+    return kind(images, tokenizer, videos(**cut), chat_template=tokenizer.chat_template)
+
+
+def save_seeing_model(folder, family, seed=0):
+    processor, (text, tower) = make_processor(family), SEEING[family]
+    own = {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": EOS}
+    if family != "idefics3":
+        names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+        own = dict(zip(names, processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+    is_tied = {"tie_word_embeddings": family == "qwen3_5"}
+    config = AutoConfig.for_model(
+        family, text_config=TEXT | text | is_tied, vision_config=tower, **own | is_tied
+    )
+    model, generator = AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if "norm" in name or "ln_q" in name:
+                parameter += 0.2 * noise  # Some families count from 0, and some from 1.
+            else:
+                parameter.copy_((0.5 if "conv1d" in name else 0.03 if "patch_emb" in name else 0.12) * noise)
+                parameter -= 2 * name.endswith("A_log")  # a long memory
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def picture(seed, height=64, width=64):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))

@@ -1,0 +1,102 @@
+"""Groups with images and video: once as Paceline makes them, and once by transformers' processor alone."""
+
+import functools
+import io
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoProcessor
+
+from protocol.batch import Batch
+from protocol.messages import Media
+from protocol.vision import VisionSpec
+from services.media.markers import expanded
+from services.media.viewer import Viewer
+from tests.tiny_vision import picture
+from workers.vision.families import family_of
+
+
+class Scene(NamedTuple):
+    ids: list[int]
+    visuals: list
+    theirs: dict  # the processor's output
+
+
+@functools.cache
+def viewer_of(folder):
+    return Viewer(folder, family_of(AutoConfig.from_pretrained(folder)), VisionSpec())
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def scene(folder, *parts, seed=0):
+    """Each part is text, an image's (height, width), or a video's (frames, height, width) at 2 a second."""
+    viewer, content, media, images, videos = viewer_of(folder), [], [], [], []
+    for number, part in enumerate(parts, 100 * seed):
+        if isinstance(part, str):
+            content.append({"type": "text", "text": part})
+            continue
+        kind, count = ("video", part[0]) if len(part) == 3 else ("image", 1)
+        frames = [picture((number, frame), *part[-2:]) for frame in range(count)]
+        content.append({"type": kind})
+        media.append(Media(kind, tuple(map(png, frames)), "", kind == "video"))
+        videos.append(np.stack(frames)) if kind == "video" else images.append(frames[0])
+    processor = _processor(folder)
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = {"images": images} if images else {}
+    if videos:
+        times = [
+            {"total_num_frames": len(v), "fps": 2, "frames_indices": list(range(len(v)))} for v in videos
+        ]
+        inputs |= {"videos": videos, "do_sample_frames": False, "video_metadata": times}
+    theirs = dict(processor(text=[text], **inputs, add_special_tokens=False, return_tensors="pt"))
+    marked = np.array(processor.tokenizer.encode(text, add_special_tokens=False))
+    ids = expanded(marked, viewer.family.placeholders.values(), iter(viewer.expansions(media, "a row")))
+    return Scene(ids.tolist(), viewer.visuals(media, "a row"), theirs)
+
+
+def mixed_scenes(folder):
+    """Text alone, one image, two, and where the family takes it, video."""
+    parts = [["Hi"], [(64, 64), "What?"], ["a", (64, 128), "b", (96, 32), "c"]]
+    if "video" in viewer_of(folder).family.placeholders:
+        parts += [[(4, 64, 32), "Then?"], [(32, 32), "and", (2, 32, 96)]]
+    return [scene(folder, *each, seed=seed) for seed, each in enumerate(parts)]
+
+
+def batch_of_scenes(scenes, size=2):
+    """With all that GRPO's loss reads."""
+    draw, groups = random.Random(0), []
+    for each in scenes:
+        completions = [draw.choices(range(3, 99), k=draw.randint(1, 7)) for _ in range(size)]
+        groups.append(Batch.of_given(each.ids, completions))
+        groups[-1].show(each.visuals)
+    batch, generator = Batch.joined(groups), torch.Generator().manual_seed(0)
+    tokens = batch.tokens
+    tokens.advantage = batch.per_token(torch.randn(len(batch.truncated), generator=generator))
+    tokens.loss_weight = tokens.loss_mask / tokens.loss_mask.sum()
+    return batch
+
+
+def logprobs_alone(model, scenes, batch, banned=(), temperature=1.0):
+    """[T] by transformers, one sample at a time."""
+    logprobs = []
+    for group, ids in zip(batch.group_of_samples(), batch.completion_ids(), strict=True):
+        inputs, new = dict(scenes[group].theirs), torch.tensor([ids])
+        inputs.pop("attention_mask"), inputs.pop("video_metadata", None)
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], new], 1)
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], 0 * new], 1)
+        logits = model(**inputs, use_cache=False).logits[0, -len(ids) - 1 : -1]
+        logits = logits.index_fill(1, torch.tensor(banned, dtype=torch.long), -torch.inf) / temperature
+        logprobs.append(logits.log_softmax(1).gather(1, new.T)[:, 0])
+    return torch.cat(logprobs)
+
+
+@functools.cache
+def _processor(folder):
+    return AutoProcessor.from_pretrained(folder)

@@ -1,0 +1,102 @@
+"""Packed rows with images and video, against each sample run alone through transformers."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from protocol.algorithms import GrpoSpec
+from protocol.engines import ParallelSpec
+from tests.tiny_vision import SEEING
+from tests.workers import reference
+from tests.workers.batches import batch_of, engine_setup, gradients
+from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
+from workers.algorithms.grpo import GrpoLoss
+from workers.engine.engine import Engine
+from workers.vision.families import Qwen
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+
+def backward(folder, batch, settings, parallel):
+    engine = Engine(engine_setup(folder, parallel=parallel, **settings), trainable=True)
+    return engine.backward(batch, GrpoLoss(GrpoSpec(), 0)).scores.logprob, gradients(engine)
+
+
+def assert_as_alone(results, folder, scenes, batch, **sampling):
+    model = reference.load(folder)
+    expected = logprobs_alone(model, scenes, batch, **sampling)
+    (-expected * batch.tokens.advantage).mean().backward()
+    for logprobs, found in results:
+        assert_close(logprobs, expected.detach(), atol=1e-4, rtol=0)
+        wanted = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        # No softmax feels the bias of its keys, and a tower that saw nothing gets zeros.
+        wanted = {
+            name: grad for name, grad in wanted.items() if not name.endswith("k_proj.bias") or "lang" in name
+        }
+        assert all(found[name].abs().max() < 1e-6 for name in found.keys() - wanted.keys())
+        reference.assert_same_tensors({name: found[name] for name in wanted}, wanted, 3e-4)
+
+
+@pytest.mark.parametrize("family", SEEING)
+def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, family):
+    folder, scenes = tiny(family), mixed_scenes(tiny(family))
+    batch = batch_of_scenes(scenes)
+    tight = {"token_budget": batch.longest, "checkpointing": "full"}
+    results = [
+        backward(folder, batch, {"token_budget": 1024}, ParallelSpec()),
+        backward(folder, batch, {"token_budget": 1024, "share_prompts": False}, ParallelSpec()),
+        *two_ranks.run(backward, folder, batch, tight, ParallelSpec(fsdp=2)),
+    ]
+    assert_as_alone(results, folder, scenes, batch)
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [([(64, 64)], ["text"]), (["longer text"], [(32, 32)]), (["a"], ["b"]), ([(64, 64)], [(2, 32, 32)])],
+    ids=["first", "second", "neither", "image and video"],
+)
+def test_sharded_ranks_stay_in_step_whatever_each_of_them_sees(tiny, two_ranks, sides):
+    folder = tiny("qwen3_5")
+    scenes = [scene(folder, *parts) for parts in sides]
+    batch = batch_of_scenes(scenes)
+    assert_as_alone(two_ranks.run(backward, folder, batch, {}, ParallelSpec(fsdp=2)), folder, scenes, batch)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_text"])
+def test_attention_state_and_convolution_restart_in_packed_lengths_5_2_and_7(tiny, family):
+    batch = batch_of(
+        ([11, 12], [[13, 14, 15, 16]]), ([21], [[22, 23]]), ([31, 32, 33], [[34, 35, 36, 37, 38]])
+    )
+    engine = Engine(engine_setup(tiny(family)), trainable=False)
+    assert engine.why_unpacked is None
+    assert_close(
+        engine.score(batch).logprob,
+        reference.scores(reference.load(tiny(family)), batch)[0],
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_groups_image_is_encoded_once(tiny, shares):
+    batch = batch_of_scenes([scene(tiny("qwen3_5"), (64, 64))], size=4)
+    with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
+        backward(tiny("qwen3_5"), batch, {"share_prompts": shares}, ParallelSpec())
+    assert [len(call.args[2]) for call in features.call_args_list] == [1]
+
+
+def test_a_frozen_tower_has_no_gradients_and_banned_ids_no_probability(tiny):
+    folder, banned = tiny("qwen3_5"), [101, 102]
+    scenes = mixed_scenes(folder)
+    batch, settings = (
+        batch_of_scenes(scenes),
+        {"trains_tower": False, "banned_ids": banned, "temperature": 0.7},
+    )
+    logprobs, found = backward(folder, batch, settings, ParallelSpec())
+    with torch.no_grad():
+        expected = logprobs_alone(reference.load(folder), scenes, batch, banned, 0.7)
+    assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    assert found
+    assert not [name for name in found if "visual" in name]

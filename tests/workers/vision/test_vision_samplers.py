@@ -1,0 +1,73 @@
+"""Both samplers on images and video. A transformers model stands in for the trainer."""
+
+import asyncio
+
+import pytest
+import torch
+
+from protocol.batch import Batch
+from protocol.messages import GroupRequest, SampleRequest
+from tests.tiny_vision import SEEING
+from tests.workers.test_sampler_families import PlainRig
+from tests.workers.vision.scenes import logprobs_alone, mixed_scenes
+
+ON_VLLM = [pytest.mark.vllm, pytest.mark.full]
+
+
+class SeeingRig(PlainRig):
+    def __init__(self, folder, device):
+        super().__init__(folder, device)
+        self.banned_ids = list(self._shape.placeholders)
+
+    @torch.no_grad()
+    def favour_placeholders(self):
+        """One of the two is then the likeliest token nearly everywhere."""
+        head = self.policy.get_output_embeddings().weight
+        for token, sign in zip(self.banned_ids, (1, -1), strict=False):
+            head[token] = sign * 10 * head[50]
+
+    @torch.no_grad()
+    def change_the_tower(self):
+        self.version += 1
+        for name, tensor in self.policy.named_parameters():
+            tensor *= 1.3 if self._shape.is_in_tower(name) else 1
+
+    async def sample_scenes(self, scenes):
+        groups = [
+            GroupRequest(key=key, prompt_ids=each.ids, visuals=each.visuals, seeds=[1, 2, 3])
+            for key, each in enumerate(scenes)
+        ]
+        request = SampleRequest(groups=groups, max_new_tokens=5, temperature=0.8)
+        finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
+        return Batch.joined([finished[key] for key in range(len(scenes))])
+
+
+@pytest.mark.parametrize(
+    ("engine", "family"),
+    [
+        *(("transformers", family) for family in SEEING),
+        pytest.param("vllm", "idefics3", marks=pytest.mark.vllm),
+        *(pytest.param("vllm", family, marks=ON_VLLM) for family in SEEING if family != "idefics3"),
+    ],
+)
+def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engine, family):
+    rig, scenes = SeeingRig(tiny(family), device), mixed_scenes(tiny(family))
+    if (engine, family) == ("vllm", "qwen2_5_vl"):
+        scenes = scenes[:3]  # without video
+    is_exact = engine == "transformers" or not family.startswith("qwen3_5")  # Its kernels need bfloat16.
+    rig.favour_placeholders()
+
+    def gap(batch):
+        with torch.no_grad():
+            expected = logprobs_alone(rig.policy, scenes, batch, rig.banned_ids, 0.8)
+        return (batch.tokens.sampler_logprob - expected).abs().mean()
+
+    precision, limit = ("float32", 1e-4) if is_exact else ("bfloat16", 0.06)
+    with asyncio.Runner() as runner, rig.serving(runner.run, engine, device, precision=precision):
+        before = runner.run(rig.sample_scenes(scenes))
+        assert gap(before) < limit
+        rig.change_the_tower()
+        runner.run(rig.sync())
+        after = runner.run(rig.sample_scenes(scenes))
+    assert gap(after) < limit < gap(before) / 3
+    assert not set(rig.banned_ids) & {*before.tokens.ids.tolist(), *after.tokens.ids.tolist()}

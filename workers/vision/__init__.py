@@ -1,0 +1,1 @@
+"""Images and video on their way into a language model, for the engine and the transformers sampler alike."""

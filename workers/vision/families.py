@@ -1,0 +1,110 @@
+"""What differs between families of vision-language models."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from protocol.visuals import Kind, Visual
+
+
+class Family:
+    tower: ClassVar[tuple[str, ...]]  # the modules between pixels and the language model
+    language_model: ClassVar[str]
+    has_axes: ClassVar[bool] = False  # rotary positions in time, height and width
+    splits_video: ClassVar[bool] = False  # into frames, with text between them
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.placeholders: dict[Kind, int] = {"image": config.image_token_id}
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        """[placeholders, D] each: the first replaces embeddings, and others are added after early layers."""
+        raise NotImplementedError
+
+    def time_step(self, visual: Visual) -> int:
+        """In positions."""
+        return 1
+
+    @property
+    def pieces_per_token(self) -> int:
+        """The tower's own tokens behind one placeholder."""
+        raise NotImplementedError
+
+
+class SmolVlm(Family):
+    tower = ("model.vision_model", "model.connector")
+    language_model = "model.text_model"
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        tiles = normalised(visuals, model.get_input_embeddings().weight)
+        return [model.model.connector(model.model.vision_model(tiles).last_hidden_state).flatten(0, 1)]
+
+    @property
+    def pieces_per_token(self) -> int:
+        return self.config.scale_factor**2
+
+
+class Qwen(Family):
+    tower = ("model.visual",)
+    language_model = "model.language_model"
+    has_axes = True
+    splits_video = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.placeholders["video"] = config.video_token_id
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        patches = normalised(visuals, model.get_input_embeddings().weight)
+        grids = torch.tensor([self.patch_grid(visual) for visual in visuals], device=patches.device)
+        output = model.model.visual(patches, grid_thw=grids)
+        return [output.pooler_output, *getattr(output, "deepstack_features", ())]
+
+    def patch_grid(self, visual: Visual) -> tuple[int, int, int]:
+        (time, height, width), merge = visual.grid, self.config.vision_config.spatial_merge_size
+        return time, height * merge, width * merge
+
+    @property
+    def pieces_per_token(self) -> int:
+        return self.config.vision_config.spatial_merge_size**2
+
+
+class Qwen25(Qwen):
+    splits_video = False
+
+    def time_step(self, visual: Visual) -> int:
+        return self.config.vision_config.tokens_per_second * int(visual.seconds)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": SmolVlm,
+    "qwen2_5_vl": Qwen25,
+    "qwen3_vl": Qwen,
+    "qwen3_5": Qwen,
+    "qwen3_5_moe": Qwen,
+}
+
+
+def family_of(config: Any) -> Family | None:
+    """None for a model that reads only text."""
+    return FAMILIES[config.model_type](config) if config.model_type in FAMILIES else None
+
+
+def auto_model(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
+
+
+def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:
+    """All their pieces end to end, as the processor would have given them."""
+
+    def values(visual: Visual) -> torch.Tensor:
+        pixels = torch.tensor(visual.pixels, device=like.device)
+        mean, deviation = (
+            255 * torch.tensor(each, device=like.device)[:, None] for each in (visual.mean, visual.deviation)
+        )
+        return ((pixels.view(len(pixels), len(mean), -1) - mean) / deviation).view_as(pixels).to(like.dtype)
+
+    return torch.cat([values(visual) for visual in visuals])
