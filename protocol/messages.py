@@ -109,6 +109,10 @@ class SamplerSetup(Message):
 class RewardSetup(Message):
     rewards: list[RewardSpec]
     scoring: ScoringSpec = ScoringSpec()
+    chat: bool = False  # A text prompt is sent as a user's turn.
+    steps: int = 1
+    max_new_tokens: int | None = None
+    start_seconds: float = 1800  # for a process to load the rewards
 
 
 # Sampling and scoring
@@ -157,6 +161,7 @@ class RewardRequest(Message):
     completion_ids: list[list[int]]
     truncated: list[bool]
     turns: list[list[dict[str, Any]]] | None = None  # all after the prompt, where episodes have several
+    step: int = 0  # steps done by the weights that sampled
 
 
 class Reward(Message):

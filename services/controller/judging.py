@@ -18,8 +18,9 @@ from workers.actors.reward_actor import RewardActor
 class Judges:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self._functions = roles.reward
-        # The actor takes one group at a time, and a call's deadline runs while it waits in line there.
-        self._function_slots = asyncio.Semaphore(4)
+        # Enough groups to keep the pool busy and no more: a call's deadline runs while it waits there.
+        scoring = plan.job.scoring
+        self._function_slots = asyncio.Semaphore(max(2 * scoring.processes, scoring.concurrency))
         self._model = RewardModel(plan, roles) if roles.reward_model else None
 
     async def score(self, request: RewardRequest) -> list[Reward]:
@@ -81,4 +82,11 @@ class RewardModel:
 def summed(functions: Reward, model: Reward) -> Reward:
     first = 0.0 if functions.abstains else functions.total
     total = None if first is None or model.total is None else first + model.total
-    return Reward(total=total, parts=functions.parts | model.parts, error=functions.error or model.error)
+    failed = functions if functions.error else model
+    return Reward(
+        total=total,
+        parts=functions.parts | model.parts,
+        error=failed.error,
+        traceback=failed.traceback,
+        unparsed=functions.unparsed or model.unparsed,
+    )

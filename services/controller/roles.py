@@ -13,13 +13,14 @@ from protocol.engines import EngineSpec, LearnerSpec
 from protocol.episodes import WorldSetup
 from protocol.errors import JobFailed
 from protocol.job import Device, EngineRole, JobSpec, SamplerName
-from protocol.messages import EngineSetup, Message, Rendezvous, RewardSetup, SamplerSetup, TrainerSetup
+from protocol.messages import EngineSetup, Message, Rendezvous, SamplerSetup, TrainerSetup
 from services.cluster import USER_HOME
 from services.controller.actor_group import ActorGroup
 from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat, compiles
 from services.controller.memory import MemoryPlan
 from services.controller.placement import Reservation
 from services.plan import Plan
+from services.reward_plan import reward_setup
 from workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from workers.actors.reward_actor import RewardActor
 from workers.actors.rollout_actor import RolloutActor
@@ -95,9 +96,7 @@ async def start_roles(
                 ),
             ),
             roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
-            roles.reward.call(
-                RewardActor.start, RewardSetup(rewards=job.function_rewards, scoring=job.scoring)
-            ),
+            roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
         )
         if plan.teaching and plan.teaching.top_k is None:
             head, *_ = await roles.reference.call(ReferenceActor.teacher_head)

@@ -177,7 +177,7 @@ def test_an_async_reward_keeps_one_event_loop(scorer):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def f(completions, **rest): ...", "must have a parameter called 'completion'"),
+        ("def f(response, **rest): ...", "must have a parameter called 'completion'"),
         ("def f(answer, /, completion): ...", "called with named arguments"),
         ("f = max", "no signature"),
     ],
@@ -191,7 +191,7 @@ def test_a_reward_that_cannot_be_called_is_refused_at_once(scorer, source, messa
     ("names", "message"),
     [
         (["numerical"], "did you mean 'numeric'"),
-        (["mine.py"], "file.py:function"),
+        (["mine"], "file.py:function"),
         (["exact"] * 2, "two rewards"),
     ],
 )

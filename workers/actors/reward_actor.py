@@ -1,13 +1,14 @@
-"""Runs the job's reward functions, so that a user's code is outside the controller and under a deadline."""
+"""Holds the pool of processes that run the job's reward functions. They end when this actor does."""
 
 from protocol.messages import Reward, RewardRequest, RewardSetup
 from workers.actors.logging_actor import LoggingActor
-from workers.rewards.scorer import Scorer
+from workers.rewards.pool import RewardPool
 
 
 class RewardActor(LoggingActor):
-    def start(self, setup: RewardSetup) -> None:
-        self._scorer = Scorer(setup.rewards)
+    async def start(self, setup: RewardSetup) -> None:
+        self._pool = RewardPool(setup)
+        await self._pool.start()
 
-    def score(self, request: RewardRequest) -> list[Reward]:
-        return self._scorer.score(request)
+    async def score(self, request: RewardRequest) -> list[Reward]:
+        return await self._pool.score(request)

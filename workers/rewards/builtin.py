@@ -1,60 +1,129 @@
-"""The rewards that a job can name without a file."""
+"""The rewards that a job can name without a file. Each takes one sample's fields by name."""
 
+import operator
 import re
 from collections.abc import Callable
-from fractions import Fraction
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-_MAX_DIGITS = 200
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_JOINER = "\N{INVISIBLE PLUS}"  # between the parts of a mixed number
-_MIXED_NUMBER = re.compile(r"(?<=\d) ?(?=\\[dt]?frac\{\d+\}\{\d+\})")
-# A minus counts only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-\$?)?(?:(?P<whole>\d+){_JOINER})?(?P<top>{_DECIMAL})"
-    rf"(?:[eE](?P<power>[-+]?\d+))?(?:/(?P<bottom>{_DECIMAL}))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", ",\\!": ",", "\\$": "$"}
-_HASHES, _BOX = "####", "\\boxed{"
+from protocol.errors import BadInput
+from protocol.rewards import BySourceOptions, ChoiceOptions, LengthOptions, RegexOptions, RewardSpec
+from workers.rewards import maths
+from workers.rewards.calls import UNPARSED, Context
+from workers.rewards.choices import chosen_letter
+from workers.rewards.numbers import final_number as final_number
 
-
-def final_number(text: str) -> Fraction | None:
-    """The number after the last `####` or in the last `\\boxed{}`; without either, the last number."""
-    for spelling, usual in _SPELLINGS.items():
-        text = text.replace(spelling, usual)
-    text = _LATEX_FRACTION.sub(r"\1/\2", _MIXED_NUMBER.sub(_JOINER, text))
-    # The later mark wins: `####` also opens a Markdown heading, above the answer.
-    if text.rfind(_HASHES) > text.rfind(_BOX):
-        match = _NUMBER.search(text.rpartition(_HASHES)[2])
-    elif _BOX in text:
-        match = _NUMBER.search(_up_to_closing_brace(text.rpartition(_BOX)[2]))
-    else:
-        match = next(reversed(list(_NUMBER.finditer(text))), None)
-    if match is None or len(match[0]) > _MAX_DIGITS or abs(power := int(match["power"] or 0)) > _MAX_DIGITS:
-        return None
-    top, bottom = (Fraction(part.replace(",", "")) for part in (match["top"], match["bottom"] or "1"))
-    if not bottom:
-        return None
-    size = int(match["whole"] or 0) + top * Fraction(10) ** power / bottom
-    return -size if match["minus"] else size
+# The values of `data_source` that verl's scripts write.
+_SOURCES = {
+    "openai/gsm8k": "numeric",
+    "lighteval/MATH": "math",
+    "DigitalLearningGmbH/MATH-lighteval": "math",
+    "HuggingFaceH4/MATH-500": "math",
+    "math": "math",
+    "math_dapo": "math",
+    "math_dapo_reasoning": "math",
+}
+_AIME = re.compile(r"aime|[^/]+/(?i:aime)(?![a-zA-Z])")
 
 
-def numeric(completion: str, answer: str) -> float:
-    number = final_number(completion)
-    return float(number is not None and number == final_number(answer))
+@dataclass(frozen=True)
+class Match:
+    """1 where the completion and the row give the same answer."""
+
+    sought: str  # for messages
+    read: Callable[[str], Any]  # None where there is none
+    read_answer: Callable[[str], Any]
+    are_equal: Callable[[Any, Any], bool] = operator.eq
+
+    def __call__(self, completion: str, answer: str) -> float:
+        if (given := self.read(completion)) is None:
+            return UNPARSED
+        expected = self.read_answer(answer)
+        return float(expected is not None and self.are_equal(given, expected))
 
 
-def exact(completion: str, answer: str) -> float:
-    return float(completion.strip() == answer.strip() != "")
+def _stripped(text: str) -> str | None:
+    return text.strip() or None
 
 
-def _up_to_closing_brace(text: str) -> str:
-    depth = 0
-    for brace in re.finditer(r"[{}]", text):
-        depth += 1 if brace[0] == "{" else -1
-        if depth < 0:
-            return text[: brace.start()]
-    return ""  # The box was cut off, and its number may have been too.
+def _choice(options: ChoiceOptions) -> Match:
+    read = partial(chosen_letter, letters=options.letters)
+    return Match("letter of a choice", read, read)
 
 
-BUILTIN_REWARDS: dict[str, Callable[..., float]] = {"numeric": numeric, "exact": exact}
+numeric = Match("number", final_number, final_number)
+exact = Match("text", _stripped, _stripped)
+math = Match("mathematical expression", maths.final_expression, maths.expected_expression, maths.are_equal)
+choice = _choice(ChoiceOptions())
+MATCHES = {"numeric": numeric, "exact": exact, "math": math, "choice": choice}
+
+
+class BySource:
+    def __init__(self, options: BySourceOptions) -> None:
+        self._sources: dict[str, str] = {**_SOURCES, **options.sources}
+
+    def __call__(self, completion: str, answer: str, data_source: Any) -> float:
+        return self.match_for(data_source)(completion, answer)
+
+    def match_for(self, source: Any) -> Match:
+        source = str(source)
+        if name := self._sources.get(source, _AIME.match(source) and "math"):
+            return MATCHES[name]
+        raise BadInput(
+            f"'by_source' knows no data_source {source!r:.80}; name its reward in the option 'sources' "
+            f"(known: {', '.join(self._sources)}, aime*)"
+        )
+
+
+def builtin_reward(spec: RewardSpec, context: Context) -> Callable[..., Any]:
+    options = spec.builtin_options()
+    if spec.name in ("math", "by_source") or getattr(options, "compare", None) == "math":
+        maths.warm_up()
+    match spec.name:
+        case "choice":
+            return _choice(options)
+        case "regex":
+            return _regex(options)
+        case "length":
+            return _length(options, context.max_new_tokens)
+        case "by_source":
+            return BySource(options)
+        case "judge":
+            from workers.rewards.judge import Judge  # httpx is slow to import.
+
+            return Judge(options, context.seconds)
+    return MATCHES[spec.name]
+
+
+def _regex(options: RegexOptions) -> Callable[..., float]:
+    pattern = re.compile(options.pattern)
+
+    def is_found(completion: str) -> float:
+        return float(pattern.search(completion) is not None)
+
+    if options.compare is None:
+        return is_found
+    inner = MATCHES[options.compare]
+
+    def read(completion: str) -> Any:
+        found = pattern.findall(completion)
+        return inner.read(found[-1]) if found else None
+
+    return Match(inner.sought, read, inner.read_answer, inner.are_equal)
+
+
+def _length(options: LengthOptions, max_new_tokens: int | None) -> Callable[..., float]:
+    free, most = options.free_tokens, options.max_tokens or max_new_tokens
+    if most is None:
+        raise BadInput("reward 'length' needs the option 'max_tokens' outside a job")
+    if max_new_tokens and free >= max_new_tokens:
+        raise BadInput(
+            f"reward 'length' would always be 0: free_tokens: {free} is not below "
+            f"rollout.max_new_tokens: {max_new_tokens}"
+        )
+
+    def penalty(completion_ids: list[int]) -> float:
+        return max(-1.0, min(0.0, (free - len(completion_ids)) / (most - free)))
+
+    return penalty

@@ -1,0 +1,85 @@
+"""What a reward is called with, and what comes of it. Plain tuples: a reward process imports little."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from protocol.rewards import RewardSpec
+
+Turns = list[dict[str, Any]]
+
+
+class Context(NamedTuple):
+    """What rewards know of their job."""
+
+    chat: bool = False
+    steps: int = 1
+    max_new_tokens: int | None = None
+    seconds: float = 60
+
+
+class Sample(NamedTuple):
+    completion: str
+    completion_ids: list[int]
+    truncated: bool
+    turns: Turns | None = None
+
+    def as_turns(self) -> Turns:
+        return [{"role": "assistant", "content": self.completion}] if self.turns is None else self.turns
+
+
+class Group(NamedTuple):
+    """A row, with some of its samples."""
+
+    prompt: str | Turns
+    answer: str | None
+    columns: dict[str, Any]
+    samples: list[Sample]
+    step: int = 0
+
+    def only(self, places: Sequence[int]) -> Self:
+        return self._replace(samples=[self.samples[place] for place in places])
+
+
+class Outcome(NamedTuple):
+    """Of one reward for one sample."""
+
+    value: float | None = None  # None without an error: the reward does not apply
+    extras: Mapping[str, float] = {}
+    unparsed: bool = False
+    error: str | None = None  # follows the reward's name in a sentence
+    traceback: str | None = None
+    timed_out: bool = False
+
+    @classmethod
+    def past_limit(cls, seconds: float, traceback: str | None) -> Self:
+        error = f"timed out after {seconds:g} s (scoring.seconds)"
+        return cls(error=error, traceback=traceback, timed_out=True)
+
+
+class Unparsed(float):
+    """The 0 that a built-in reward gives where it finds no answer."""
+
+
+UNPARSED = Unparsed(0)
+
+
+class Traits(NamedTuple):
+    """How a loaded reward is to be called."""
+
+    takes_group: bool
+    is_async: bool
+    seconds: float
+
+
+class Load(NamedTuple):
+    """A reward process's first message. It answers with each reward's traits, or with why it cannot."""
+
+    rewards: list[RewardSpec]
+    context: Context
+    overlaps: bool
+
+
+class Call(NamedTuple):
+    key: int  # comes back with the outcomes
+    reward: int
+    group: Group

@@ -1,0 +1,131 @@
+"""One of a job's reward functions, loaded and called in this process."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from protocol.errors import BadInput, suggestion
+from protocol.rewards import BUILTIN_OPTIONS, RewardSpec
+from workers.plugins import describe_failure, load_function
+from workers.rewards.builtin import builtin_reward
+from workers.rewards.calls import Context, Group, Outcome, Sample, Traits
+from workers.rewards.conventions import Fields, convention_of
+from workers.rewards.signature import Signature
+
+_CALLERS = (__file__, str(Path(__file__).with_name("conventions.py")))
+
+
+class RewardFunction:
+    def __init__(self, spec: RewardSpec, context: Context) -> None:
+        self.name = spec.logged_as
+        self._file, colon, name = spec.name.rpartition(":")
+        if not colon and name not in BUILTIN_OPTIONS:
+            hint = suggestion(name, BUILTIN_OPTIONS)
+            raise BadInput(f"reward: unknown reward '{name}' (your own is named file.py:function); {hint}")
+        self.function = load_function(spec.name) if colon else builtin_reward(spec, context)
+        self.signature = Signature.of(self.function, name)
+        self.convention = convention_of(self.signature, name)(self.signature, context)
+        self._options = self.signature.typed(spec.options, self.name) if colon else {}
+        if taken := set(self._options) & set(self.convention.reserved):
+            raise BadInput(f"reward '{self.name}' gets '{min(taken)}' from each sample, so it is no option")
+        seconds = context.seconds if colon else getattr(self.function, "longest_call", context.seconds)
+        self.traits = Traits(self.convention.takes_group, _is_async(self.function), seconds)
+
+    def check_rows(self, rows: Sequence[tuple[str, Group]]) -> None:
+        """Refuses rows that lack a field which the function needs."""
+        convention = self.convention
+        needed = self.signature.required - {*self._options}
+        if convention.fills_gaps:
+            needed -= {*convention.reserved}
+        offers = ((where, {*convention.fields(row, Sample("", [], False))}) for where, row in rows)
+        if convention.fills_gaps and rows:
+            in_any = set().union(*(offered for _, offered in offers))
+            self._refuse_lack(needed, in_any, rows[0][0], "every row")
+        for where, offered in offers:
+            self._refuse_lack(needed, offered, where, "this row")
+
+    def call(self, group: Group) -> list[Outcome]:
+        """A plain function runs outside any event loop, so it may start its own."""
+        if self.traits.is_async:
+            return _event_loop().run_until_complete(self.call_async(group))
+        scoring = self.convention.score(self._invoke, group)
+        try:
+            scoring.send(None)  # It awaits only `_invoke`, which never suspends for a plain function.
+        except StopIteration as end:
+            return end.value
+        except KeyboardInterrupt:
+            raise
+        except BaseException as failure:
+            return [self._failed(failure)] * len(group.samples)
+        raise AssertionError("a plain reward was suspended")
+
+    async def call_async(self, group: Group) -> list[Outcome]:
+        limit = asyncio.timeout(self.traits.seconds)
+        try:
+            async with limit:
+                return await self.convention.score(self._invoke, group)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as failure:
+            if limit.expired():
+                outcome = Outcome.past_limit(self.traits.seconds, _trace(failure.__cause__ or failure))
+            else:
+                outcome = self._failed(failure)
+            return [outcome] * len(group.samples)
+
+    async def _invoke(self, fields: Fields) -> Any:
+        value = self.function(**fields | copy.deepcopy(self._options))
+        if not inspect.isawaitable(value):
+            return value
+        return await value if self.traits.is_async else _event_loop().run_until_complete(value)
+
+    def _failed(self, failure: BaseException) -> Outcome:
+        error = describe_failure(failure, self._file)
+        return Outcome(error=f"raised {_printable(error, 1000)}", traceback=_trace(failure))
+
+    def _refuse_lack(self, needed: set[str], offered: set[str], where: str, subject: str) -> None:
+        if missing := needed - offered:
+            raise BadInput(
+                f"{where}: reward '{self.name}' needs '{min(missing)}', which {subject} lacks "
+                f"(it offers: {', '.join(sorted(offered)):.300})"
+            )
+
+
+def load_rewards(specs: Sequence[RewardSpec], context: Context) -> list[RewardFunction]:
+    names = [spec.logged_as for spec in specs]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(
+            f"reward: two rewards are called '{repeated}'; each is logged by name, so give one a 'label'"
+        )
+    return [RewardFunction(spec, context) for spec in specs]
+
+
+def _is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls: a client that a reward keeps between them is bound to the loop that it first met."""
+    return asyncio.new_event_loop()
+
+
+def _trace(failure: BaseException) -> str:
+    """From the reward's own frame on."""
+    frames = failure.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename in _CALLERS:
+        frames = frames.tb_next
+    return _printable("".join(traceback.format_exception(type(failure), failure, frames)), 8000)
+
+
+def _printable(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,122 @@
+"""Scoring in processes that can be killed.
+
+A call of a plain function has a process to itself. Calls of async functions share one more. Where several
+samples share a failure, each is tried alone, so that only those at fault stay unscored.
+"""
+
+import asyncio
+from typing import Self
+
+from protocol.errors import BadInput
+from protocol.messages import Reward, RewardRequest, RewardSetup
+from workers.rewards.calls import Group, Load, Outcome, Traits
+from workers.rewards.process import ProcessLost, RewardProcess
+from workers.rewards.scorer import combined, context_of, group_of
+
+_GRACE_SECONDS = 2
+
+
+class RewardPool:
+    def __init__(self, setup: RewardSetup) -> None:
+        self._setup = setup
+        self._traits: list[Traits] = []
+        self._processes: list[RewardProcess] = []
+        self._idle: list[RewardProcess] = []
+        self._shared: RewardProcess | None = None
+        self._starting_shared = asyncio.Lock()
+        self._turns_alone = asyncio.Semaphore(setup.scoring.processes)
+        self._turns_together = [asyncio.Semaphore(setup.scoring.concurrency) for _ in setup.rewards]
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Raises `BadInput` if a reward cannot be loaded. Further processes start as they are needed."""
+        self._idle.append(await self._new_process(overlaps=False))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(process.end() for process in self._processes))
+
+    async def score(self, request: RewardRequest) -> list[Reward]:
+        group = group_of(request)
+        outcomes = await asyncio.gather(
+            *(self._outcomes(reward, group) for reward in range(len(self._traits)))
+        )
+        return combined(self._setup.rewards, outcomes, len(group.samples))
+
+    async def _outcomes(self, reward: int, group: Group) -> list[Outcome]:
+        if not self._traits[reward].takes_group or len(group.samples) <= 1:
+            return await self._one_by_one(reward, group)
+        outcomes = await self._call(reward, group)
+        if not outcomes[0].error:
+            return outcomes
+        outcomes = await self._one_by_one(reward, group)
+        # The others go together again: such a reward may compare samples with each other.
+        if len(sound := [place for place, outcome in enumerate(outcomes) if not outcome.error]) > 1:
+            for place, outcome in zip(sound, await self._call(reward, group.only(sound)), strict=True):
+                outcomes[place] = outcome
+        return outcomes
+
+    async def _one_by_one(self, reward: int, group: Group) -> list[Outcome]:
+        calls = (self._call(reward, group.only([place])) for place in range(len(group.samples)))
+        return [outcome for (outcome,) in await asyncio.gather(*calls)]
+
+    async def _call(self, reward: int, group: Group) -> list[Outcome]:
+        try:
+            if not self._traits[reward].is_async:
+                return await self._call_alone(reward, group)
+            async with self._turns_together[reward]:
+                try:
+                    return await self._call_together(reward, group)
+                except ProcessLost:  # Any of the calls in it may have been the cause.
+                    return await self._call_alone(reward, group)
+        except ProcessLost as lost:
+            outcome = lost.outcome
+        except (BadInput, OSError) as error:
+            outcome = Outcome(error=f"got no new process: {error}")
+        return [outcome] * len(group.samples)
+
+    async def _call_alone(self, reward: int, group: Group) -> list[Outcome]:
+        traits = self._traits[reward]
+        async with self._turns_alone:
+            self._idle = [process for process in self._idle if process.is_usable]
+            process = self._idle.pop() if self._idle else await self._new_process(overlaps=False)
+            try:
+                outcomes = await process.call(reward, group, traits.seconds, _GRACE_SECONDS * traits.is_async)
+            except asyncio.CancelledError:
+                process.end()
+                raise
+            if outcomes[0].timed_out:
+                await process.end()
+            else:
+                self._idle.append(process)
+            return outcomes
+
+    async def _call_together(self, reward: int, group: Group) -> list[Outcome]:
+        async with self._starting_shared:
+            if self._shared is None or not self._shared.is_usable:
+                self._shared = await self._new_process(overlaps=True)
+            process = self._shared
+        outcomes = await process.call(reward, group, self._traits[reward].seconds, _GRACE_SECONDS)
+        # A cancelled call may have left threads or children running. Its process goes after its last call.
+        if outcomes[0].timed_out and process is self._shared:
+            self._shared = None
+        if process is not self._shared and process.is_idle:
+            await process.end()
+        return outcomes
+
+    async def _new_process(self, *, overlaps: bool) -> RewardProcess:
+        setup, process = self._setup, RewardProcess(self._setup.scoring.memory_gib)
+        self._processes = [*(each for each in self._processes if not each.is_gone), process]
+        self._traits = await process.load(
+            Load(setup.rewards, context_of(setup), overlaps), setup.start_seconds
+        )
+        return process

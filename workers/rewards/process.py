@@ -1,0 +1,118 @@
+"""The pool's handle on one reward process."""
+
+import asyncio
+import itertools
+import json
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from protocol.errors import BadInput
+from workers.rewards.calls import Call, Group, Load, Outcome, Traits
+from workers.rewards.wire import framed, receive_message
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+
+
+class ProcessLost(Exception):
+    """The process has ended, or was ended, without answering. `outcome` says why."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class RewardProcess:
+    def __init__(self, memory_gib: float) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-u", _KEEPER, json.dumps([theirs.fileno(), memory_gib, sys.path])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the pool's owner.
+            )
+        self._keys = itertools.count()
+        self._waiting: dict[int, asyncio.Future[list[Outcome] | None]] = {}
+        self._writer: asyncio.StreamWriter | None = None
+        self._ending: asyncio.Task[Outcome] | None = None
+
+    @property
+    def is_usable(self) -> bool:
+        return self._ending is None
+
+    @property
+    def is_gone(self) -> bool:
+        return self._ending is not None and self._ending.done()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    async def load(self, load: Load, seconds: float) -> list[Traits]:
+        reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._writer.write(framed(load))
+        try:
+            async with asyncio.timeout(seconds):
+                reply = await receive_message(reader)
+        except TimeoutError:
+            reply = f"the rewards did not load within {seconds:g} s\n{(await self.end()).traceback or ''}"
+        except (EOFError, OSError):
+            ending = await self.end()
+            reply = f"loading the rewards {ending.error}\n{ending.traceback or ''}"
+        if isinstance(reply, str):
+            await self.end()
+            raise BadInput(reply.rstrip())
+        self._listening = asyncio.create_task(self._listen(reader))
+        return reply
+
+    async def call(self, reward: int, group: Group, seconds: float, grace: float = 0) -> list[Outcome]:
+        """`grace` lets an async reward report its own timeout."""
+        if self._writer is None or not self.is_usable:
+            raise ProcessLost(await self.end())
+        key = next(self._keys)
+        self._writer.write(framed(Call(key, reward, group)))
+        reply = self._waiting[key] = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(seconds + grace):
+                outcomes = await reply
+        except TimeoutError:
+            raise ProcessLost(Outcome.past_limit(seconds, (await self.end()).traceback)) from None
+        finally:
+            del self._waiting[key]
+        if outcomes is None:
+            raise ProcessLost(await self.end())
+        return outcomes
+
+    def end(self) -> "asyncio.Future[Outcome]":
+        """Done when the process and all that it started are gone."""
+        if self._ending is None:
+            self._ending = asyncio.create_task(self._end())
+        return asyncio.shield(self._ending)
+
+    async def _end(self) -> Outcome:
+        report, _ = await asyncio.to_thread(self._keeper.communicate)  # Closing its input tells the keeper.
+        if self._writer:
+            self._writer.transport.abort()
+        else:
+            self._socket.close()
+        for reply in self._waiting.values():
+            if not reply.done():
+                reply.set_result(None)
+        stack, _, ending = report.decode(errors="replace").rpartition("\n")
+        return Outcome(error=ending or "lost its process", traceback=_own_frames(stack) or None)
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                key, outcomes = await receive_message(reader)
+                if (reply := self._waiting.get(key)) and not reply.done():
+                    reply.set_result(outcomes)
+        self.end()
+
+
+def _own_frames(stack: str) -> str:
+    """faulthandler lists the latest call first, so ours come after the reward's."""
+    return stack.partition(f'  File "{Path(__file__).with_name("function.py")}"')[0].strip()

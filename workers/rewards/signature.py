@@ -1,0 +1,92 @@
+"""What a reward function asks for."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from protocol.errors import BadInput, suggestion
+
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,99})")
+_DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Signature:
+    named: dict[str, inspect.Parameter]
+    takes_anything: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str) -> Self:
+        if inspect.isclass(function):
+            raise BadInput(f"reward '{name}' is a class; make an instance in the file, and name that")
+        try:
+            signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise BadInput(
+                f"reward '{name}' has no signature to read; wrap it in a Python function"
+            ) from None
+        try:
+            parameters = inspect.signature(function, eval_str=True).parameters.values()
+        except Exception:  # An annotation names what only a type checker imports.
+            parameters = signature.parameters.values()
+        if any(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
+            raise BadInput(
+                f"reward '{name}' is called with named arguments; remove the / from its parameters"
+            )
+        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        return cls(named, any(p.kind == p.VAR_KEYWORD for p in parameters))
+
+    @property
+    def required(self) -> set[str]:
+        return {name for name, parameter in self.named.items() if parameter.default is parameter.empty}
+
+    def accepts(self, name: str) -> bool:
+        return self.takes_anything or name in self.named
+
+    def typed(self, options: dict[str, Any], name: str) -> dict[str, Any]:
+        """Options arrive as text. Each takes its parameter's type, or else the one that it looks like."""
+        result = {}
+        for key, text in options.items():
+            if not self.accepts(key):
+                raise BadInput(f"reward '{name}' takes no option '{key}'; {suggestion(key, self.named)}")
+            try:
+                result[key] = _typed(text, self.named.get(key))
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].lower()
+                raise BadInput(f"reward '{name}', option '{key}': {problem}, not {text!r:.80}") from None
+        return result
+
+
+def _typed(text: Any, parameter: inspect.Parameter | None) -> Any:
+    if parameter is None or text is None:
+        return _guessed(text)
+    kind = parameter.annotation
+    if kind in (parameter.empty, Any) or isinstance(kind, str):
+        return text if isinstance(parameter.default, str) else _guessed(text)
+    try:
+        adapter = TypeAdapter(kind)
+        adapter.rebuild()
+    except (PydanticUserError, NameError):
+        return _guessed(text)
+    try:  # First, so that a bare `dict` or `list` holds numbers.
+        return adapter.validate_python(_guessed(text))
+    except ValidationError:
+        return adapter.validate_python(text)
+
+
+def _guessed(text: Any) -> Any:
+    if isinstance(text, dict):
+        return {key: _guessed(item) for key, item in text.items()}
+    if isinstance(text, list):
+        return [_guessed(item) for item in text]
+    if text is None:
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
