@@ -4,7 +4,7 @@ import re
 
 from workers.rewards.marks import marked_answer
 
-_DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_$`{}]|</?answer>")
+_DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_$`{}]")
 _ANNOUNCEMENT = re.compile(r"\b(?:answer|choice|option)(?:\s+(?:is|would be)\b\s*:?|\s*:)", re.IGNORECASE)
 _LEADING = re.compile(
     r"\s*(?:(?i:option|choice)\s+)?[(\[]?([A-Za-z])(?![\w'\N{RIGHT SINGLE QUOTATION MARK}])"
@@ -18,7 +18,7 @@ def chosen_letter(text: str, letters: str) -> str | None:
     """The marked or last announced letter; else one that opens the text, or the only one in brackets."""
     if (marked := marked_answer(text)) is not None and (letter := _leading(_plain(marked), letters)):
         return letter
-    text = _plain(text)
+    text = _plain(text.rpartition("</think>")[2].replace("<answer>", " answer: ").replace("</answer>", "\n"))
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
         if _LEADING.match(rest := text[announcement.end() :][:200]):
             return _leading(rest, letters)

@@ -10,7 +10,10 @@ from workers.rewards.marks import BOX, last_mark, marked_answer
 
 _ANSWER_LINE = re.compile(r"\banswer[* ]*:[*\s]*([^\n]+)", re.IGNORECASE)  # as DAPO's prompts ask
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
-_PROSE = re.compile(r"(?<!\\)\$|\\[(\[]|\s[a-zA-Z]{3}|[a-zA-Z]{3}[\s:]|[a-zA-Z]{2}\s+[a-zA-Z]{2}|\bis\b")
+_PROSE = re.compile(
+    r"(?<!\\)\$|\\[(\[]"  # delimiters
+    r"|[a-zA-Z]{2}[,.]?\s+-?\w|\d\s+[a-zA-Z]{3}|[a-zA-Z]{3}:|\bis\b"  # a word beside a word or a number
+)
 _STEP_SECONDS = 5
 
 
@@ -22,8 +25,10 @@ def final_expression(text: str) -> list[Any] | None:
         return _parsed(text)  # It joins neighbouring boxes into one set.
     if lines := _ANSWER_LINE.findall(text):
         text = lines[-1]
-    elif marked is not None and "\n" not in marked.strip():  # Else the hashes opened a heading.
-        text = marked
+    elif marked is not None:
+        first, _, later = marked.strip().partition("\n")
+        is_heading = later and re.match(r"[\d.* ]*[a-zA-Z]{3}", first)
+        text = later if is_heading else first
     if not (text := text.strip().strip("*").removesuffix(".").strip("* ")):
         return None
     # Outside delimiters, math-verify would read `x + 1` as 1, and `\sqrt{2}` not at all.
@@ -42,7 +47,7 @@ def are_equal(given: list[Any], expected: list[Any]) -> bool:
     from math_verify import verify
 
     return any(
-        _attempt(verify, right, reading, timeout_seconds=_alarm_seconds())
+        _attempt(verify, right, reading, timeout_seconds=_alarm_seconds(_STEP_SECONDS))
         for right in expected
         for reading in given
     )
@@ -61,7 +66,7 @@ def _parsed(text: str) -> list[Any] | None:
 
     warm_up()
     targets = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
-    return _attempt(parse, text, targets, parsing_timeout=_alarm_seconds()) or None
+    return _attempt(parse, text, targets, parsing_timeout=_alarm_seconds(_STEP_SECONDS)) or None
 
 
 def _attempt(step: Callable[..., Any], *arguments: Any, **limit: int | None) -> Any:
@@ -76,5 +81,5 @@ def _attempt(step: Callable[..., Any], *arguments: Any, **limit: int | None) -> 
         return None
 
 
-def _alarm_seconds(seconds: int = _STEP_SECONDS) -> int | None:
+def _alarm_seconds(seconds: int) -> int | None:
     return seconds if threading.current_thread() is threading.main_thread() else None

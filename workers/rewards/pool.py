@@ -23,6 +23,7 @@ class RewardPool:
         self._processes: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
         self._shared: RewardProcess | None = None
+        self._is_closed = False
         self._starting_shared = asyncio.Lock()
         self._turns_alone = asyncio.Semaphore(setup.scoring.processes)
         self._turns_together = [asyncio.Semaphore(setup.scoring.concurrency) for _ in setup.rewards]
@@ -43,6 +44,7 @@ class RewardPool:
         self._idle.append(await self._new_process(overlaps=False))
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(process.end() for process in self._processes))
 
     async def score(self, request: RewardRequest) -> list[Reward]:
@@ -114,6 +116,8 @@ class RewardPool:
         return outcomes
 
     async def _new_process(self, *, overlaps: bool) -> RewardProcess:
+        if self._is_closed:
+            raise OSError("the pool is closed")
         setup, process = self._setup, RewardProcess(self._setup.scoring.memory_gib)
         self._processes = [*(each for each in self._processes if not each.is_gone), process]
         self._traits = await process.load(

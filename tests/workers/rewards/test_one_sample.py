@@ -1,18 +1,12 @@
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from protocol.errors import BadInput
 from protocol.job import RewardSpec
-from protocol.messages import RewardRequest, Row
-from workers.rewards.builtin import exact, final_number, numeric
+from tests.workers.rewards.requests import request
 from workers.rewards.scorer import Scorer
-
-ROW = Row(prompt="2 + 2?", answer="4", columns={"tests": ["a", "b"]})
 
 
 @pytest.fixture
@@ -25,86 +19,12 @@ def scorer(tmp_path):
     return scorer
 
 
-def score(scorer, *completions, row=ROW):
-    count = len(completions)
-    request = RewardRequest(
-        row=row, completions=completions, completion_ids=[[7, 2]] * count, truncated=[False] * count
-    )
-    return scorer.score(request)
+def score(scorer, *completions):
+    return scorer.score(request(*completions))
 
 
 def totals(scorer, *completions):
     return [reward.total for reward in score(scorer, *completions)]
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("1,080", "1080", 1),
-        ("1080", "1,080", 1),
-        ("27.0", "27", 1),
-        ("-3", "3", 0),
-        ("0.5", "0", 0),
-        ("0", "0", 1),
-        ("", "0", 0),
-        ("", "", 0),
-        ("no idea", "no number", 0),
-        ("So she has 72.", "48/2 = <<48/2=24>>24\n#### 72", 1),
-        ("5", "1e-5", 0),
-        ("9007199254740993", "9007199254740992", 0),
-    ],
-)
-def test_numeric_compares_values(completion, answer, reward):
-    assert numeric(completion, answer) == reward
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("3 then 4, so 7.", "7"),
-        ("$1,234,567.50", "1234567.5"),
-        ("1,2,3", "3"),
-        ("about .5", "0.5"),
-        ("10-3", "3"),
-        ("x = -$3", "-3"),
-        ("\N{MINUS SIGN}3", "-3"),
-        ("it is \N{EN DASH}3", "-3"),
-        ("3/4", "0.75"),
-        ("1/1,000", "0.001"),
-        ("1/2.5", "0.4"),
-        ("2.5e-3", "0.0025"),
-        ("3eggs", "3"),
-        ("#### 5 apples in 2 bags", "5"),
-        (r"\boxed{1} or \boxed{\text{only }2} of 3", "2"),
-        (r"\boxed{-\dfrac{1}{2}}", "-0.5"),
-        (r"\boxed{2\frac{1}{2}}", "2.5"),
-        (r"-2 \frac{1}{2}", "-2.5"),
-        (r"\boxed{\$1{,}080}", "1080"),
-        (r"\boxed{1,\!080}", "1080"),
-        ("#### Step 1\nAdd them.\n\\boxed{72}", "72"),
-        ("\\boxed{1}\n#### 2", "2"),
-        (r"so \boxed{12", None),
-        ("7 ####", None),
-        ("1/0", None),
-        ("1e999999999", None),
-        pytest.param("9" * 5000, None, id="5000 digits"),
-    ],
-)
-def test_the_final_number_is_read_as_a_person_would(text, number):
-    assert final_number(text) == (number and Fraction(number))
-
-
-@given(st.lists(st.sampled_from([*"019٣²-.,/$e {}", "####", "\\boxed{", "\\frac{1}{2}"])).map("".join))
-def test_any_text_matches_itself_exactly_when_it_holds_a_number(text):
-    assert numeric(text, text) == (final_number(text) is not None)
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [(" Paris\n", "Paris", 1), ("paris", "Paris", 0), ("27.0", "27", 0), ("0", "0", 1), ("", " ", 0)],
-)
-def test_exact_ignores_only_outer_space(completion, answer, reward):
-    assert exact(completion, answer) == reward
 
 
 def test_a_right_answer_scores_off_the_main_thread():
@@ -180,6 +100,7 @@ def test_an_async_reward_keeps_one_event_loop(scorer):
         ("def f(response, **rest): ...", "must have a parameter called 'completion'"),
         ("def f(answer, /, completion): ...", "called with named arguments"),
         ("f = max", "no signature"),
+        ("class f:\n  def __call__(self, completion): ...", "make an instance"),
     ],
 )
 def test_a_reward_that_cannot_be_called_is_refused_at_once(scorer, source, message):
@@ -198,3 +119,19 @@ def test_a_reward_that_cannot_be_called_is_refused_at_once(scorer, source, messa
 def test_unknown_and_repeated_names_are_refused(names, message):
     with pytest.raises(BadInput, match=message):
         Scorer([RewardSpec(name=name) for name in names])
+
+
+def test_turns_are_those_of_the_episode_or_else_the_one_reply(scorer):
+    turns = [{"role": role, "content": "x"} for role in ("assistant", "tool", "assistant")]
+    counting = scorer("def f(completion, turns): return len(turns) + (turns[-1]['content'] == completion)")
+    assert counting.score(request("x", turns=[turns]))[0].total == 4
+    assert totals(counting, "y") == [2]
+
+
+def test_a_plain_reward_may_run_an_event_loop_or_return_a_coroutine(scorer):
+    source = """
+        import asyncio
+        def f(completion): return asyncio.run(asyncio.sleep(0, 3))
+        def g(completion): return asyncio.sleep(0, 4)
+    """
+    assert score(scorer(source, f=1, g=1), "x")[0].parts == {"f": 3, "g": 4}

@@ -1,0 +1,211 @@
+"""`paceline score`: the rewards of given completions."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from itertools import chain, groupby, islice
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+import yaml
+from pydantic import ValidationError
+from rich.console import Console
+
+from protocol.errors import BadInput
+from protocol.job_file import describe_problems
+from protocol.messages import Reward, RewardRequest, RewardSetup, Row
+from protocol.rewards import RewardSpec, ScoringSpec
+from services.cli.text import plain
+
+if TYPE_CHECKING:
+    from workers.rewards.function import RewardFunction
+    from workers.rewards.pool import RewardPool
+
+_DEFAULTS = ScoringSpec()
+_ROWS_AT_ONCE = 1024
+_PROMPT_COLUMNS = {"prompt", "question", "problem", "instruction", "messages", "conversations"}
+
+
+class Given(NamedTuple):
+    where: str
+    row: Row  # without the fields below
+    completion: str
+    ids: list[int] | None
+    truncated: bool
+    turns: list[dict[str, Any]] | None
+
+
+def score(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows that hold a 'completion'.")],
+    reward: Annotated[
+        list[str],
+        typer.Option(
+            help="A built-in name, file.py:function or {name: ..., options: ...}. Repeat it to sum."
+        ),
+    ],
+    chat: Annotated[bool, typer.Option("--chat", help="As data.chat in a job.")] = False,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A model folder or Hub id, for rewards that count tokens.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="For one call of a reward.")] = _DEFAULTS.seconds,
+    memory_gib: Annotated[float, typer.Option(help="For one reward process.")] = _DEFAULTS.memory_gib,
+    processes: Annotated[int, typer.Option(help="Plain calls at once.")] = _DEFAULTS.processes,
+    concurrency: Annotated[int, typer.Option(help="Async calls at once.")] = _DEFAULTS.concurrency,
+) -> None:
+    """Score rows that hold a completion. Prints one JSON object a line, with 'reward'."""
+    import asyncio
+
+    from services.reward_plan import load_checked
+
+    limits = {
+        "seconds": seconds,
+        "memory_gib": memory_gib,
+        "processes": processes,
+        "concurrency": concurrency,
+    }
+    try:
+        scoring = ScoringSpec.model_validate(limits)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadInput(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg'].lower()}") from None
+    setup = RewardSetup(rewards=[_reward_spec(text) for text in reward], scoring=scoring, chat=chat)
+    given = _read(file) if tokenizer is None else _tokenized(_read(file), tokenizer)
+    chunks = iter(lambda: list(islice(given, _ROWS_AT_ONCE)), [])
+    first = next(chunks)
+    with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
+        functions = load_checked(setup, [(each.where, each.row) for each in first])
+    _check_tokens(setup, functions, first)
+    try:
+        asyncio.run(_score_all(setup, functions, chain([first], chunks)))
+    except BrokenPipeError:  # The reader has seen enough. Python would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _reward_spec(text: str) -> RewardSpec:
+    try:
+        # The base loader keeps scalars as text, as a job file does.
+        spec = RewardSpec.model_validate(yaml.load(text, yaml.BaseLoader) if text.startswith("{") else text)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"--reward: not valid YAML: {getattr(error, 'problem', 'too deep')}") from None
+    except ValidationError as error:
+        raise BadInput(f"--reward: {describe_problems(error.errors())}") from None
+    if spec.is_model:
+        raise BadInput(f"--reward: '{spec.name}' names a reward model, which runs only in a job")
+    file, colon, function = spec.name.rpartition(":")
+    absolute = os.path.abspath(os.path.expanduser(file))  # noqa: PTH100, PTH111
+    return spec.model_copy(update={"name": f"{absolute}:{function}"}) if colon else spec
+
+
+def _read(file: str) -> Iterator[Given]:
+    from services.data.rows import as_text, checked_turns, take_column
+
+    for where, row in _rows(file):
+        columns, turns = dict(row.columns), None
+        completion, ids, truncated = (
+            take_column(columns, name, where) for name in ("completion", "completion_ids", "truncated")
+        )
+        if completion is None:
+            raise BadInput(f"{where}: no value for 'completion' (the columns are: {', '.join(columns):.200})")
+        if isinstance(completion, list | dict):
+            turns = checked_turns(completion, f"{where}: a completion")
+            completion = next((turn["content"] for turn in turns[::-1] if turn["role"] == "assistant"), "")
+        if ids is not None and not (isinstance(ids, list) and all(isinstance(each, int) for each in ids)):
+            raise BadInput(f"{where}: 'completion_ids' is a list of integers, not {ids!r:.60}")
+        row, is_cut = row.model_copy(update={"columns": columns}), str(truncated).lower() in ("true", "1")
+        yield Given(where, row, as_text(completion, where) or "", ids, is_cut, turns)
+
+
+def _rows(file: str) -> Iterator[tuple[str, Row]]:
+    """As a job reads them, but the prompt may be absent."""
+    from services.data.rows import as_text, read_rows, read_sources, take_column
+
+    _, first = next(iter(read_sources([file])))
+    if _PROMPT_COLUMNS & {name.strip().lower() for name in first}:
+        yield from read_rows([file])
+        return
+    for where, record in read_sources([file]):
+        row = Row(prompt="", answer=as_text(take_column(record, "answer", where), where), columns=record)
+        if row.answer is None and isinstance(
+            truth := row.column("reward_model.ground_truth"), str | int | float
+        ):
+            row = row.model_copy(update={"answer": as_text(truth, where)})
+        yield where, row
+
+
+def _tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"--tokenizer: cannot load '{model}': {str(error).splitlines()[0]}") from None
+    for each in given:
+        if each.ids is None:
+            each = each._replace(ids=tokenizer.encode(each.completion, add_special_tokens=False))
+        yield each
+
+
+def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: list[Given]) -> None:
+    """TRL's rewards often name `completion_ids` without reading them, so only a warning is due."""
+    if all(each.ids is not None for each in given):
+        return
+    cure = "give --tokenizer, or a 'completion_ids' column"
+    for spec, function in zip(setup.rewards, functions, strict=True):
+        if spec.name == "length":
+            raise BadInput(f"reward '{function.name}' counts tokens; {cure}")
+        if "completion_ids" in function.signature.named:
+            _warn(f"reward '{function.name}' gets empty completion_ids; if it reads them, {cure}")
+
+
+async def _score_all(
+    setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list[Given]]
+) -> None:
+    from services.controller.reward_failures import WINDOW, failure
+    from services.reward_plan import check_rows
+    from workers.rewards.pool import RewardPool
+
+    count, failures, example = 0, 0, None
+    strict = [function for function in functions if not function.convention.fills_gaps]
+    async with RewardPool(setup) as pool:
+        for chunk in chunks:
+            check_rows(strict, [(each.where, each.row) for each in chunk])
+            for count, reward in enumerate(await _score_chunk(pool, chunk), count + 1):  # noqa: B020
+                sys.stdout.write(json.dumps(_record(count, reward)) + "\n")
+                if reward.error:
+                    failures, example = failures + 1, example or reward
+            sys.stdout.flush()
+    if example is None:
+        return
+    summary = f"{failures:,} of {count:,} rows failed to score"
+    if failures == count or (count >= WINDOW and failures >= setup.scoring.max_failure_share * count):
+        raise failure(summary, example)
+    _warn(f"{summary}: {example.error}")
+
+
+async def _score_chunk(pool: "RewardPool", chunk: list[Given]) -> list[Reward]:
+    """Neighbours that differ only in their completions are a group, as in a job."""
+    import asyncio
+
+    requests = []
+    for (row, is_text), members in groupby(chunk, lambda each: (each.row, each.turns is None)):
+        group = list(members)
+        request = RewardRequest(
+            row=row,
+            completions=[each.completion for each in group],
+            completion_ids=[each.ids or [] for each in group],
+            truncated=[each.truncated for each in group],
+            turns=None if is_text else [each.turns or [] for each in group],
+        )
+        requests.append(request)
+    return list(chain.from_iterable(await asyncio.gather(*map(pool.score, requests))))
+
+
+def _record(number: int, reward: Reward) -> dict[str, Any]:
+    record = {"row": number, "reward": reward.total, "rewards": reward.parts, "unparsed": reward.unparsed}
+    return record | ({"error": reward.error} if reward.error else {})
+
+
+def _warn(text: str) -> None:
+    Console(stderr=True).print(plain("warning: ", "yellow") + plain(text), soft_wrap=True)

@@ -1,0 +1,281 @@
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from protocol.errors import BadInput
+from protocol.messages import Row
+from protocol.rewards import RewardSpec
+from tests.workers.rewards.requests import request, totals
+from workers.rewards import maths
+from workers.rewards.builtin import choice, exact, final_number, math, numeric
+from workers.rewards.calls import Context
+from workers.rewards.choices import chosen_letter
+from workers.rewards.scorer import Scorer
+
+PIECES = [*"AB c019-.,/$(){}*:\n", "####", "\\boxed{", "Answer: ", " or ", "\\frac{1}{2}"]
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
+
+
+@pytest.fixture(autouse=True)
+def patient_math_verify(monkeypatch):
+    monkeypatch.setattr(maths, "_STEP_SECONDS", 300)
+
+
+def scored(name, answer, *completions, columns=None, **options):
+    row = Row(prompt="?", answer=answer, columns=columns or {})
+    return Scorer([RewardSpec(name=name, options=options)]).score(request(*completions, row=row))
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("1,080", "1080", 1),
+        ("1080", "1,080", 1),
+        ("27.0", "27", 1),
+        ("-3", "3", 0),
+        ("0.5", "0", 0),
+        ("0", "0", 1),
+        ("", "0", 0),
+        ("", "", 0),
+        ("no idea", "no number", 0),
+        ("So she has 72.", "48/2 = <<48/2=24>>24\n#### 72", 1),
+        ("5", "1e-5", 0),
+        ("9007199254740993", "9007199254740992", 0),
+    ],
+)
+@pytest.mark.parametrize("match", [numeric, math], ids=["numeric", "math"])
+def test_numbers_are_compared_by_value(match, completion, answer, reward):
+    assert match(completion, answer) == reward
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 then 4, so 7.", "7"),
+        ("$1,234,567.50", "1234567.5"),
+        ("1,2,3", "3"),
+        ("about .5", "0.5"),
+        ("10-3", "3"),
+        ("x = -$3", "-3"),
+        ("\N{MINUS SIGN}3", "-3"),
+        ("it is \N{EN DASH}3", "-3"),
+        ("3/4", "0.75"),
+        ("1/1,000", "0.001"),
+        ("1/2.5", "0.4"),
+        ("2.5e-3", "0.0025"),
+        ("3eggs", "3"),
+        ("#### 5 apples in 2 bags", "5"),
+        (r"\boxed{1} or \boxed{\text{only }2} of 3", "2"),
+        (r"\boxed{-\dfrac{1}{2}}", "-0.5"),
+        (r"\boxed{2\frac{1}{2}}", "2.5"),
+        (r"-2 \frac{1}{2}", "-2.5"),
+        (r"\boxed{\$1{,}080}", "1080"),
+        (r"\boxed{1,\!080}", "1080"),
+        ("#### Step 1\nAdd them.\n\\boxed{72}", "72"),
+        ("\\boxed{1}\n#### 2", "2"),
+        (r"so \boxed{12", None),
+        ("7 ####", None),
+        ("1/0", None),
+        ("1e999999999", None),
+        pytest.param("9" * 5000, None, id="5000 digits"),
+    ],
+)
+def test_the_final_number_is_read_as_a_person_would(text, number):
+    assert final_number(text) == (number and Fraction(number))
+
+
+@given(st.lists(st.sampled_from([*"019٣²-.,/$e {}", "####", "\\boxed{", "\\frac{1}{2}"])).map("".join))
+def test_any_text_matches_itself_exactly_when_it_holds_a_number(text):
+    assert numeric(text, text) == (final_number(text) is not None)
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [(" Paris\n", "Paris", 1), ("paris", "Paris", 0), ("27.0", "27", 0), ("0", "0", 1), ("", " ", 0)],
+)
+def test_exact_ignores_only_outer_space(completion, answer, reward):
+    assert exact(completion, answer) == reward
+
+
+@given(
+    st.integers(-(10**15), 10**15),
+    st.sampled_from(["{}", "{:,}", "{}.0", "{:,}.00"]),
+    st.sampled_from(
+        ["{}", "3 and 4 give {}.", "#### {}\n2 checks agree", "7 is wrong: \\boxed{{{}}}, in 2 steps"]
+    ),
+)
+def test_an_integer_is_found_however_it_is_written_and_framed(number, spelling, frame):
+    text = frame.format(spelling.format(number))
+    assert (numeric(text, str(number)), numeric(text, str(number + 1))) == (1, 0)
+
+
+@given(st.fractions(-1000, 1000, max_denominator=100), st.sampled_from(["{}/{}", "\\frac{{{}}}{{{}}}"]))
+def test_a_fraction_is_found_in_a_box(number, spelling):
+    text = f"With 5 parts, it is $\\boxed{{{spelling.format(number.numerator, number.denominator)}}}$."
+    assert final_number(text) == number
+    assert (math(text, str(number)), math(text, str(number + 1))) == (1, 0)
+
+
+@given(TEXTS, st.integers(0, 10**6))
+def test_nothing_before_the_last_mark_changes_the_number(before, number):
+    assert final_number(f"{before}\n#### {number}") == final_number(f"{before}\\boxed{{{number}}}") == number
+
+
+@given(TEXTS, TEXTS, st.sampled_from([numeric, exact, choice]))
+def test_any_two_texts_score_0_or_1_either_way_round(first, second, match):
+    assert match(first, second) == match(second, first) in (0, 1)
+
+
+@given(TEXTS, st.sampled_from("ABCD"))
+def test_a_boxed_letter_wins_over_all_before_it(before, letter):
+    assert chosen_letter(f"{before} \\boxed{{{letter}}}", "ABCD") == letter
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        (r"so \boxed{\frac{1}{2}}", "0.5", 1),
+        (r"It is $\frac12$", r"\frac{1}{2}", 1),
+        (r"**Answer:** $2\sqrt{3}$.", r"\sqrt{12}", 1),
+        ("3 cases.\nAnswer: 25", "025", 1),
+        ("1+x", "x + 1", 1),
+        ("x + 1", "1", 0),
+        (r"\boxed{1}", "abc + 1", 0),
+        (r"\boxed{\{1,2\}}", r"\{2,1\}", 1),
+        (r"\boxed{[2,5)}", "[2,5]", 0),
+        (r"\boxed{\text{Evelyn}}", r"\text{Evelyn}", 1),
+        (r"\boxed{New York}", "New York", 1),
+        (r"\boxed{4}", r"As $2+2=4$, we get $\boxed{4}$ in 1 step.", 1),
+        (r"\boxed{1}, \boxed{2}", "2", 0),
+        ("#### 72\nThat took 3 steps", "72", 1),
+        ("#### Step 1\nWe get 72", "72", 1),
+        (r"12, so \boxed{12", "12", 0),
+    ],
+)
+def test_math_compares_expressions(completion, answer, reward):
+    assert math(completion, answer) == reward
+
+
+def test_math_that_cannot_be_worked_out_is_a_failure_and_not_a_wrong_answer(monkeypatch):
+    monkeypatch.setattr(maths, "_STEP_SECONDS", 1)
+    (reward,) = scored("math", "4", r"\boxed{9^{9^{9^{9}}}}")
+    assert reward.total is None
+    assert "math-verify gave up after 1 s" in reward.error
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("B", "B"),
+        (" b.", "B"),
+        ("(C) Paris", "C"),
+        ("D. 42", "D"),
+        ("B\nAs Paris is the capital.", "B"),
+        ("A is wrong, so the answer is **C**.", "C"),
+        ("Answer: A\nNo wait. Answer: (D)", "D"),
+        ("The answer is A because it is", "A"),
+        ("The correct answer is option B: Paris", "B"),
+        ("Answer: B, I think", "B"),
+        ("<answer>C</answer>", "C"),
+        ("<think>A or B?</think>\n<answer>C</answer>", "C"),
+        (r"\boxed{\text{B}}", "B"),
+        ("#### A", "A"),
+        ("So (B) it must be", "B"),
+        ("A cat", None),
+        ("I think so", None),
+        ("The answer is a cat", None),
+        ("Answer: I don't know", None),
+        ("The answer is A or B", None),
+        ("Answer: (A), (B)", None),
+        ("A) 1\nB) 2\nC) 3", None),
+        ("e.g. Paris", None),
+        ("Answer: Z", None),
+        ("", None),
+    ],
+)
+def test_the_chosen_letter_is_read_as_a_person_would(text, letter):
+    assert chosen_letter(text, "ABCDEFGHIJ") == letter
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "answer", "completions"),
+    [
+        ("numeric", {}, "4", ["4", "5", "no idea"]),
+        ("exact", {}, "x", ["x", "y", " "]),
+        ("math", {}, "4", ["2^2", "5", "no idea"]),
+        ("choice", {"letters": "ABCD"}, "b", ["B", "C", "E"]),
+        (
+            "regex",
+            {"pattern": "<a>(.*?)</a>", "compare": "numeric"},
+            "4",
+            ["<a>1</a><a>4.0</a> 9", "<a>5</a>", "4"],
+        ),
+        ("regex", {"pattern": "yes|no", "compare": "exact"}, "no", ["I say no!", "yes", "maybe"]),
+    ],
+)
+def test_an_unparsed_answer_is_told_from_a_wrong_one(name, options, answer, completions):
+    rewards = scored(name, answer, *completions, **options)
+    assert [(reward.total, reward.unparsed) for reward in rewards] == [(1, False), (0, False), (0, True)]
+
+
+def test_a_pattern_alone_checks_the_format_and_needs_no_answer():
+    rewards = scored("regex", None, "<think>\n</think>", "4", pattern="(?s)^<think>.*</think>")
+    assert [(reward.total, reward.unparsed) for reward in rewards] == [(1, False), (0, False)]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, [0, -0.25, -0.5, -1]), ({"free_tokens": 2, "max_tokens": 6}, [0, 0, -0.5, -1])],
+)
+def test_the_length_penalty_falls_in_a_line(options, expected):
+    scorer = Scorer([RewardSpec(name="length", options=options)], Context(max_new_tokens=8))
+    assert totals(scorer.score(request(*"abcd", completion_ids=[[1] * n for n in (0, 2, 4, 8)]))) == expected
+
+
+def test_a_length_penalty_that_could_never_apply_is_refused():
+    with pytest.raises(BadInput, match="always be 0"):
+        Scorer([RewardSpec(name="length", options={"free_tokens": 8})], Context(max_new_tokens=8))
+
+
+@pytest.mark.parametrize(
+    ("source", "reward"),
+    [
+        ("openai/gsm8k", 0),
+        ("DigitalLearningGmbH/MATH-lighteval", 1),
+        ("HuggingFaceH4/MATH-500", 1),
+        ("math_dapo", 1),
+        ("aime24", 1),
+        ("Maxwell-Jia/AIME_2024", 1),
+        ("mine", 1),
+        ("codeforces", None),
+    ],
+)
+def test_the_data_source_picks_the_scorer(source, reward):
+    columns, sources = {"data_source": source}, {"mine": "math"}
+    assert totals(scored("by_source", "4", r"\boxed{2^2}", columns=columns, sources=sources)) == [reward]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"name": "numeric", "options": {"pattern": "x"}}, "'numeric' takes no options"),
+        ({"name": "regex"}, "pattern: this key is required"),
+        ({"name": "regex", "pattern": "x"}, "did you mean 'options: {pattern"),
+        ({"name": "regex", "options": {"patern": "x"}}, "did you mean 'pattern'"),
+        ({"name": "regex", "options": {"pattern": "("}}, "no regular expression"),
+        ({"name": "regex", "options": {"pattern": "(a)(b)", "compare": "exact"}}, "one group"),
+        ({"name": "length", "options": {"free_tokens": 9, "max_tokens": 9}}, "must be below"),
+        ({"name": "choice", "options": {"letters": "1234"}}, "letters: string should match"),
+        ({"name": "by_source", "options": {"sources": {"a": "judge"}}}, "sources.a: input should be"),
+        ({"name": "judge", "options": {"model": "m"}}, "url: this key is required"),
+        ({"name": "judge", "options": {"model": "m", "url": "127.0.0.1:1"}}, "write it as http"),
+        ({"name": "org/model", "options": {"a": 1}}, "takes no 'options'"),
+        ({"name": "a.py", "reward_kwargs": {}}, "did you mean 'options'"),
+    ],
+)
+def test_options_that_would_not_work_are_refused_with_the_job(spec, message):
+    with pytest.raises(ValidationError, match=message):
+        RewardSpec.model_validate(spec)

@@ -1,0 +1,39 @@
+"""GSM8K's worked answers, by OpenAI, from the folder `shared/data` above the repository."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from protocol.messages import Row
+from protocol.rewards import RewardSpec
+from tests.workers.rewards.requests import request, totals
+from workers.rewards.scorer import Scorer
+
+
+@pytest.fixture(scope="module")
+def worked_answers():
+    folders = [parent / "shared" / "data" for parent in Path(__file__).parents]
+    if given := os.environ.get("PACELINE_TEST_DATA"):
+        folders = [Path(given)]
+    folder = next((each / "gsm8k" for each in folders if (each / "gsm8k").is_dir()), None)
+    if folder is None:
+        pytest.skip("needs gsm8k/ in ../shared/data, or in the folder that PACELINE_TEST_DATA names")
+    lines = [
+        line for name in ("train", "test") for line in (folder / f"{name}.jsonl").read_bytes().splitlines()
+    ]
+    assert len(lines) == 8792
+    return [json.loads(line)["answer"] for line in lines]
+
+
+@pytest.mark.parametrize("name", ["numeric", "by_source", pytest.param("math", marks=pytest.mark.full)])
+def test_each_scores_1_against_itself_and_0_with_another_final_number(worked_answers, name):
+    scorer = Scorer([RewardSpec(name=name)])
+    for worked in worked_answers:
+        working, _, final = worked.rpartition("#### ")
+        number = int(final.replace(",", ""))
+        completions = request(worked, f"{working}#### {number + 1:,}", f"{working}#### {-number or 1}")
+        for answer in (worked, str(number)):  # verl keeps the number alone.
+            row = Row(prompt="?", answer=answer, columns={"data_source": "openai/gsm8k"})
+            assert totals(scorer.score(completions.model_copy(update={"row": row}))) == [1, 0, 0], worked
