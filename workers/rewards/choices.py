@@ -10,7 +10,7 @@ _LEADING = re.compile(
     r"\s*(?:(?i:option|choice)\s+)?[(\[]?([A-Za-z])(?![\w'\N{RIGHT SINGLE QUOTATION MARK}])"
 )
 _SECOND_LETTER = re.compile(r"[)\]]?\s*(?:[,/&]|or\b|and\b)\s*(?:or\s+|and\s+)?[(\[]?(?!I [a-z])[A-Z]\b")
-_STANDS_ALONE = re.compile(r"[ \t\r]*(?:$|[\n).:\]])(?!\w)")
+_STANDS_ALONE = re.compile(r"[ \t\r]*(?:$|\n|[).:\]](?!\w))")
 _LIST_ITEM = re.compile(r"^\s*\(?([A-Z])[).:]", re.MULTILINE)
 
 

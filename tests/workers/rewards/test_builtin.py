@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from protocol.errors import BadInput
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
-from tests.workers.rewards.requests import request, totals
+from tests.workers.rewards.rig import request, totals
 from workers.rewards import maths
 from workers.rewards.builtin import choice, exact, final_number, math, numeric
 from workers.rewards.calls import Context

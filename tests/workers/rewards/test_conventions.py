@@ -1,11 +1,13 @@
 """Reward files that were written for verl and TRL."""
 
+import importlib.util
+
 import pytest
 
 from protocol.errors import BadInput
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
-from tests.workers.rewards.requests import in_pool, own, request, setup, totals
+from tests.workers.rewards.rig import in_pool, own, request, setup, totals
 from workers.rewards.calls import Context
 from workers.rewards.scorer import Scorer, without_samples
 
@@ -74,9 +76,7 @@ def test_the_numbers_beside_a_score_are_logged_and_not_summed(tmp_path):
     assert "a dict without 'score'" in failed.error
 
 
-def test_verls_own_gsm8k_file_scores_unchanged(pytestconfig):
-    import importlib.util
-
+def test_verls_own_gsm8k_file_scores_unchanged():
     if (package := importlib.util.find_spec("verl")) is None:
         pytest.skip("needs verl")
     file = f"{package.submodule_search_locations[0]}/utils/reward_score/gsm8k.py"
@@ -96,7 +96,7 @@ def test_options_take_the_type_of_their_parameter_or_else_of_their_looks(receive
     }
     seen = received("solution_str, a: str, c: float, h: dict, b='', **rest", 1, request("x"), options=options)
     assert repr([seen[key] for key in "abch"]) == repr(["5", "5", 5.0, {"k": [1, None, "no"]}])
-    assert repr(seen["rest"]) == repr({"d": 0.001, "e": False, "g": "007"})
+    assert repr([seen["rest"][key] for key in "deg"]) == repr([0.001, False, "007"])
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_trl_reward_must_give_one_number_each(tmp_path, returned, message):
         "def f(completion_ids, **kwargs): return [len(ids) for ids in completion_ids]",
         "async def f(completion_ids, **kwargs): return [len(ids) for ids in completion_ids]",
         "def f(**kwargs): return map(len, kwargs['completions'])",
-        "import functools\nf = functools.partial(lambda completions, by: [len(c) * by for c in completions], by=1)",
+        "import functools\nf = functools.partial(lambda completions, size: map(size, completions), size=len)",
         "class R:\n  async def __call__(self, completions): return list(map(len, completions))\nf = R()",
     ],
 )

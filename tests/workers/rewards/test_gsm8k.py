@@ -8,7 +8,7 @@ import pytest
 
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
-from tests.workers.rewards.requests import request, totals
+from tests.workers.rewards.rig import request, totals
 from workers.rewards.scorer import Scorer
 
 

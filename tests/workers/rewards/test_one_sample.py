@@ -5,7 +5,7 @@ import pytest
 
 from protocol.errors import BadInput
 from protocol.job import RewardSpec
-from tests.workers.rewards.requests import request
+from tests.workers.rewards.rig import request
 from workers.rewards.scorer import Scorer
 
 

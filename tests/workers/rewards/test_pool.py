@@ -7,7 +7,7 @@ import pytest
 
 from protocol.errors import BadInput
 from protocol.rewards import RewardSpec
-from tests.workers.rewards.requests import (
+from tests.workers.rewards.rig import (
     STUCK,
     alive,
     in_pool,
@@ -187,7 +187,7 @@ def test_a_file_that_does_not_load_is_bad_input(tmp_path, source, start_seconds,
 
 def test_nothing_outlives_an_owner_that_is_killed(tmp_path, pytestconfig):
     script = (
-        "import sys; from tests.workers.rewards.requests import *\n"
+        "import sys; from tests.workers.rewards.rig import *\n"
         "in_pool(setup(RewardSpec(name=sys.argv[1]), seconds=3600), request('stuck'))"
     )
     with subprocess.Popen(

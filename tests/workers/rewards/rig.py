@@ -70,10 +70,11 @@ import os, pathlib, subprocess
 HERE = pathlib.Path(__file__).parent
 
 def get_stuck():
+    (HERE / f"{os.getpid()}.pid").touch()
     child = subprocess.Popen(["sleep", "3600"])
     script = "sleep 3600 >/dev/null & echo $!"
     orphan = int(subprocess.check_output(["sh", "-c", script], start_new_session=True))
-    for pid in (os.getpid(), child.pid, orphan):
+    for pid in (child.pid, orphan):
         (HERE / f"{pid}.pid").touch()
     while True:
         pass

@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from protocol.errors import BadInput, JobFailed
+from services.cli.score import score
+
+SOURCE = """
+print("loading")
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    print("scoring")
+    return {"score": int(solution_str) == ground_truth, "index": extra_info["index"]}
+
+def group_size(prompts, completions, completion_ids, **kwargs):
+    return [len(completions)] * len(completions)
+
+def turns(completions, **kwargs):
+    return [len(turns) for turns in completions]
+
+def inverse(completion):
+    return 1 / int(completion)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    app = typer.Typer()
+    app.command()(score)
+
+    def run(rows, *arguments):
+        Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        result = CliRunner().invoke(app, ["rows.jsonl", "--processes=1", *arguments], catch_exceptions=False)
+        assert result.exit_code == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()], result.stderr
+
+    return run
+
+
+def rewards(result):
+    return [line["reward"] for line in result[0]]
+
+
+def test_rows_need_only_a_completion_and_an_answer(run):
+    rows = [{"completion": completion, "answer": 1080} for completion in ("1,080", 5, "")]
+    assert run(rows, "--reward", "numeric")[0] == [
+        {"row": 1, "reward": 1, "rewards": {"numeric": 1}, "unparsed": False},
+        {"row": 2, "reward": 0, "rewards": {"numeric": 0}, "unparsed": False},
+        {"row": 3, "reward": 0, "rewards": {"numeric": 0}, "unparsed": True},
+    ]
+
+
+def test_a_verl_row_is_scored_by_its_file_and_by_its_source(run):
+    grading = {"data_source": "openai/gsm8k", "reward_model": {"ground_truth": 4}, "extra_info": {"index": 7}}
+    (line,), _ = run(
+        [grading | {"completion": "4"}], "--reward=mine.py", "--reward={name: by_source, weight: 2}"
+    )
+    assert line["reward"] == 3
+    assert line["rewards"] == {"compute_score": 1, "compute_score/index": 7, "by_source": 1}
+
+
+def test_neighbours_with_one_prompt_are_a_group(run):
+    result = run([{"prompt": p, "completion": "x"} for p in "aaab"], "--reward=mine.py:group_size")
+    assert rewards(result) == [3, 3, 3, 1]
+    assert "gets empty completion_ids" in result[1]
+
+
+def test_a_completion_may_be_a_conversation(run):
+    turns = [{"role": role, "content": text} for role, text in (("assistant", "4"), ("tool", "5"))]
+    rows = [{"prompt": "a", "answer": 4, "completion": each} for each in (turns, "four")]
+    assert rewards(run(rows, "--reward=mine.py:turns", "--reward=numeric", "--chat")) == [3, 1]
+
+
+def test_tokens_come_from_a_column_or_a_tokenizer(run, tiny):
+    length = "--reward={name: length, options: {max_tokens: 4}}"
+    rows = [{"completion": "a", "completion_ids": [1, 2, 3]}, {"completion": "ab"}]
+    assert rewards(run(rows, length, f"--tokenizer={tiny()}")) == [-0.75, -0.5]
+    with pytest.raises(BadInput, match="give --tokenizer"):
+        run(rows, length)
+
+
+def test_a_failed_row_says_why_and_only_many_fail_the_command(run):
+    (failed, fine), warnings = run([{"completion": "0"}, {"completion": "2"}], "--reward=mine.py:inverse")
+    assert (failed["reward"], fine["reward"]) == (None, 0.5)
+    assert "ZeroDivisionError" in failed["error"]
+    assert "1 of 2 rows failed" in warnings
+    with pytest.raises(JobFailed, match=r"(?s)20 of 40 rows failed.*Traceback"):
+        run([{"completion": "0"}, {"completion": "2"}] * 20, "--reward=mine.py:inverse")
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        ([], ["--reward=exact"], "has no rows"),
+        ([{"prompt": "a", "answer": 1}], ["--reward=exact"], "line 1: no value for 'completion'"),
+        ([{"completion": "a"}], ["--reward=exact"], "line 1: reward 'exact' needs 'answer'"),
+        ([{"completion": [1]}], ["--reward=exact"], "a completion"),
+        ([{"completion": "a", "completion_ids": "1"}], ["--reward=exact"], "a list of integers"),
+        ([{"completion": "a"}], ["--reward=exat"], "did you mean 'exact'"),
+        ([{"completion": "a"}], ["--reward=absent.py"], "absent.py does not exist"),
+        ([{"completion": "a"}], ["--reward=regex"], "pattern: this key is required"),
+        ([{"completion": "a"}], ["--reward={name: "], "not valid YAML"),
+        ([{"completion": "a"}], ["--reward=org/model"], "runs only in a job"),
+        (
+            [{"completion": "a"}],
+            ["--reward=exact", "--memory-gib=0"],
+            "--memory-gib: input should be greater",
+        ),
+    ],
+)
+def test_bad_input_is_refused(run, rows, arguments, message):
+    with pytest.raises(BadInput, match=message):
+        run(rows, *arguments)
+
+
+def test_it_needs_neither_ray_nor_torch_and_ends_quietly_on_a_closed_pipe(tmp_path, pytestconfig):
+    (tmp_path / "rows.jsonl").write_text('{"completion": "4", "answer": 4}\n' * 5000)
+    script = (
+        "import sys, typer; sys.modules.update(ray=None, torch=None)\n"
+        "from services.cli.score import score; typer.run(score)"
+    )
+    command = [sys.executable, "-c", script, "--reward=numeric", tmp_path / "rows.jsonl"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, **pipes) as process:
+        assert json.loads(process.stdout.readline())["reward"] == 1
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
