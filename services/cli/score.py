@@ -171,7 +171,8 @@ async def _score_all(
     async with RewardPool(setup) as pool:
         for chunk in chunks:
             check_rows(strict, [(each.where, each.row) for each in chunk])
-            for count, reward in enumerate(await _score_chunk(pool, chunk), count + 1):  # noqa: B020
+            for reward in await _score_chunk(pool, chunk):
+                count += 1
                 sys.stdout.write(json.dumps(_record(count, reward)) + "\n")
                 if reward.error:
                     failures, example = failures + 1, example or reward

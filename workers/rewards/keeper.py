@@ -20,7 +20,7 @@ from contextlib import suppress
 
 import psutil
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 _POLLS_PER_CENSUS = 10  # Listing descendants reads every process of the machine.
 _SHOW_STACK_AND_END = signal.SIGUSR2
 _PR_SET_CHILD_SUBREAPER = 36

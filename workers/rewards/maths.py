@@ -56,9 +56,10 @@ def are_equal(given: list[Any], expected: list[Any]) -> bool:
 @functools.cache
 def warm_up() -> None:
     """Imports sympy and builds the grammar, which would otherwise count against a sample's time."""
-    from math_verify import parse
+    from math_verify import parse, verify
 
-    parse(r"\boxed{\frac{x}{2}}", parsing_timeout=_alarm_seconds(600))
+    seconds = _alarm_seconds(600)
+    verify(*(parse(text, parsing_timeout=seconds) for text in ("$x+1$", "$1$")), timeout_seconds=seconds)
 
 
 def _parsed(text: str) -> list[Any] | None:

@@ -37,6 +37,7 @@ class RewardProcess:
         self._keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[list[Outcome] | None]] = {}
         self._writer: asyncio.StreamWriter | None = None
+        self._listening: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
         self._ending: asyncio.Task[Outcome] | None = None
 
     @property

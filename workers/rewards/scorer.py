@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from protocol.messages import Reward, RewardRequest, RewardSetup, Row
 from protocol.rewards import RewardSpec
-from workers.rewards.calls import Context, Group, Outcome, Sample
+from workers.rewards.calls import Context, Group, Outcome, Sample, Turns
 from workers.rewards.function import load_rewards
 
 
@@ -38,7 +38,7 @@ def without_samples(row: Row) -> Group:
 
 
 def group_of(request: RewardRequest) -> Group:
-    turns = request.turns or [None] * len(request.completions)
+    turns: Sequence[Turns | None] = request.turns or [None] * len(request.completions)
     samples = zip(request.completions, request.completion_ids, request.truncated, turns, strict=True)
     return without_samples(request.row)._replace(
         samples=[Sample(*each) for each in samples], step=request.step
