@@ -38,7 +38,8 @@ def without_samples(row: Row) -> Group:
 
 
 def group_of(request: RewardRequest) -> Group:
-    turns: Sequence[Turns | None] = request.turns or [None] * len(request.completions)
+    no_turns: Sequence[Turns | None] = [None] * len(request.completions)
+    turns = request.turns or no_turns
     samples = zip(request.completions, request.completion_ids, request.truncated, turns, strict=True)
     return without_samples(request.row)._replace(
         samples=[Sample(*each) for each in samples], step=request.step
