@@ -11,9 +11,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from protocol.data import BUILTIN_DATA, HUB_DATA, Source, is_hub_id
 from protocol.engines import LoraSpec
 from protocol.errors import BadInput
-from protocol.job import BUILTIN_DATA, JobSpec, RewardSpec
+from protocol.job import JobSpec, RewardSpec
 from protocol.text_files import open_text
 
 MAX_CHARACTERS = 2**18
@@ -58,8 +59,13 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         last = max(index for index, part in enumerate(joined.parts) if part == "..") + 1
         return str(Path(os.path.realpath(Path(*joined.parts[:last])), *joined.parts[last:]))
 
-    def sources(names: list[str]) -> list[str]:
-        return [name if name.startswith(BUILTIN_DATA) else absolute(name) for name in names]
+    def source(name: str) -> str:
+        if name.startswith((BUILTIN_DATA, HUB_DATA)):
+            return name
+        return HUB_DATA + name if is_hub_id(name, base) else absolute(name)
+
+    def sources(given: list[Source]) -> list[Source]:
+        return [source(each) if isinstance(each, str) else changed(each, path=source) for each in given]
 
     def function(name: str) -> str:
         file, colon, function = name.rpartition(":")
@@ -207,4 +213,5 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         if not isinstance(settings, dict):
             raise BadInput(f"override '{override}': '{name}' has no keys of its own")
     is_glob = text.startswith("*")  # YAML would look for an alias, and an override has none.
-    settings[key] = text if is_glob else _parse_yaml(text, f"override '{override}'")
+    is_template = dotted == "data.template" and not re.match(r"""["']|\[\s*\{|(null)?\Z""", text)
+    settings[key] = text if is_glob or is_template else _parse_yaml(text, f"override '{override}'")

@@ -4,8 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from protocol.algorithms.base import RowKind
+from protocol.data import Source
 from protocol.errors import BadInput
-from services.data.rows import Turns, as_text, checked_turns, read_sources, take_column
+from services.data.columns import as_text, take_column
+from services.data.conventions import standardise
+from services.data.records import Record, plain_values
+from services.data.sources import read_sources
+from services.data.turns import Tools, Turns, are_tools, checked_turns
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _FORMS = {
@@ -21,11 +26,15 @@ class Example(NamedTuple):
     prompt: str | Turns
     completions: list[Any]  # one; or chosen, then rejected
     label: bool | None = None
+    tools: Tools | None = None  # for the chat template
 
 
-def read_examples(sources: Sequence[str], kind: RowKind, *, chat: bool) -> Iterator[tuple[str, Example]]:
-    for where, record in read_sources(sources):
-        yield where, _to_example(record, kind, chat, where)
+def read_examples(
+    sources: Sequence[Source], kind: RowKind, *, chat: bool, held_out: bool = False
+) -> Iterator[tuple[str, Example]]:
+    for where, record in read_sources(sources, held_out=held_out):
+        standardise(record, kind, where)
+        yield where, to_example(record, kind, chat, where)
 
 
 def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: bool) -> Example:
@@ -44,8 +53,9 @@ def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: boo
     return Example(asked, [replies(completion) for completion in completions])
 
 
-def _to_example(record: dict[str, Any], kind: RowKind, chat: bool, where: str) -> Example:
-    lacking = f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(record):.200})"
+def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example:
+    """The columns that it reads leave `record`."""
+    columns = tuple(record)
 
     def take(*names: str) -> Any:
         """The first of these columns that has a value."""
@@ -72,10 +82,14 @@ def _to_example(record: dict[str, Any], kind: RowKind, chat: bool, where: str) -
                 [whole or (take("text") if kind == "completion" and not prompt else None)],
             )
     if None in completions or (kind == "labelled" and label is None):
-        raise BadInput(lacking)
+        raise BadInput(
+            f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(columns):.200})"
+        )
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
-    return _with_prompt(prompt, completions, chat, where)._replace(label=label)
+    prompt, completions, *_ = _with_prompt(prompt, completions, chat, where)
+    has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
+    return Example(prompt, completions, label, plain_values(record.pop("tools")) if has_tools else None)
 
 
 def _with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:

@@ -1,0 +1,67 @@
+"""Datasets of the Hugging Face Hub, and those that `datasets` saved to disk."""
+
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from protocol.data import HUB_DATA, SourceSpec
+from protocol.errors import BadInput
+from services.data.arrow_records import BATCH_ROWS, read_batches
+from services.data.records import Records
+from services.data.splits import chosen_split
+
+
+def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Records:
+    datasets.disable_progress_bars()
+    try:
+        loaded = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:  # It raises many unrelated kinds.
+        raise BadInput(f"{folder} is not a readable saved dataset: {_cause(error)}") from None
+    if isinstance(loaded, datasets.DatasetDict):
+        return _read_split(source, loaded, longest, held_out)
+    if source.split is not None:
+        return _read_split(source, {str(loaded.split or "train"): loaded}, longest, held_out)
+    return _read(loaded, str(folder), longest)
+
+
+def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Records:
+    datasets.disable_progress_bars()
+    name = source.path.removeprefix(HUB_DATA)
+    if Path(name).exists():  # `datasets` would read it in place of the Hub's.
+        raise BadInput(f"'{name}' is both a Hub dataset's id and a path here; name the path as ./{name}")
+    try:
+        loaded = datasets.load_dataset(name, source.config, revision=source.revision)
+    except Exception as error:
+        raise BadInput(
+            f"data '{name}' is no file or folder, and the Hugging Face Hub says: {_cause(error)}"
+        ) from None
+    return _read_split(source, loaded, longest, held_out)
+
+
+def _cause(error: Exception) -> str:
+    text = " ".join(str(error.__cause__ or error).partition("Example of usage")[0].split())
+    return f"{text:.400}" or type(error).__name__
+
+
+def _read_split(source: SourceSpec, splits: dict[Any, Any], longest: int, held_out: bool) -> Records:
+    splits = {str(name): dataset for name, dataset in splits.items()}
+    if not splits:
+        raise BadInput(f"{source.path} has no rows")
+    split = chosen_split(source, splits, held_out=held_out)
+    dataset, name = splits[split], f"{source.path}, split {split}"
+    if source.split in (None, split):
+        return _read(dataset, name, longest)
+    try:
+        (part,) = datasets.ReadInstruction.from_spec(source.split).to_absolute({split: len(dataset)})
+        start, stop, _ = slice(part.from_, part.to).indices(len(dataset))
+    except ValueError:
+        raise BadInput(
+            f"{source.path}: cannot read the split '{source.split}'; slice it as train[:100] or train[90%:]"
+        ) from None
+    return _read(dataset.select(range(start, stop) if start < stop else []), name, longest, start + 1)
+
+
+def _read(dataset: Any, name: str, longest: int, first: int = 1) -> Records:
+    tables = dataset.with_format("arrow").iter(BATCH_ROWS)
+    return read_batches((batch for table in tables for batch in table.to_batches()), name, longest, first)

@@ -1,0 +1,207 @@
+"""JSON lines and JSON arrays, one record in memory at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+from protocol.errors import BadInput
+from protocol.text_files import open_text
+from services.data.records import (
+    MAX_NESTING,
+    BlankLines,
+    Record,
+    Records,
+    WrittenNumber,
+    is_too_deep,
+    repeated,
+    too_deep,
+    too_long,
+)
+
+_CHUNK = 2**16
+# Joined files carry a byte-order mark in the middle; old Windows tools end with Ctrl-Z.
+_MARKS = "\ufeff\x1a"
+_FILLER = re.compile(rf"[\s{_MARKS}]*")
+_WRAPPERS = ("data", "rows", "records", "items", "examples")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+    if len(record := dict(pairs)) < len(pairs):
+        raise KeyError(repeated(key for key, _ in pairs))
+    return record
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber, object_pairs_hook=_without_repeats, strict=False)
+
+
+def _decode(text: str, start: int, where: str) -> tuple[Any, int]:
+    """One value and its end. A `JSONDecodeError` is left to the caller, who knows what the text is."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+        own = text[start:end]
+        if own.count("[") + own.count("{") > MAX_NESTING and is_too_deep(value):
+            raise too_deep(where)
+        if "\\ud" in own or "\\uD" in own:
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError:
+        raise
+    except KeyError as error:
+        raise BadInput(f"{where}: the key '{error.args[0]}' is given twice") from None
+    except RecursionError:
+        raise too_deep(where) from None
+    except UnicodeError:
+        raise BadInput(f"{where}: a \\u escape holds half of a character") from None
+    except ValueError:
+        raise BadInput(f"{where}: a number is too long to read; put it in quotes") from None
+    return value, end
+
+
+def parse_json(text: str, where: str) -> Any:
+    """`text` is stripped, and all of it is one value."""
+    value, end = _decode(text, 0, where)
+    if end < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
+
+
+def describe_syntax(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} near {error.doc[max(0, error.pos - 20) : error.pos + 20]!r}"
+
+
+def read_json_lines(path: Path, longest: int) -> Records:
+    with open_text(path) as file:
+        # An array, or objects that are spread over lines, under the name of JSON lines.
+        is_spread = re.match(rf"[\s{_MARKS}]*(\[|\{{ *\n)", file.read(_CHUNK))
+    if is_spread:
+        yield from read_json(path, longest)
+        return
+    name, blanks = str(path), BlankLines()
+    with open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
+            where = f"{name}, line {number}"
+            if len(line) > longest:
+                raise too_long(where, longest)
+            if line := line.strip().strip(_MARKS):
+                yield where, _parse_line(line, where)
+            else:
+                blanks.add(number, where)
+
+
+def _parse_line(line: str, where: str) -> Record:
+    if line[0] != "{":
+        hint = "; `jq -c '.[]'` turns a JSON array into such lines" if line[0] == "[" else ""
+        raise BadInput(f"{where}: each line must be one JSON object, not {line[:40]!r}{hint}")
+    try:
+        return parse_json(line, where)
+    except json.JSONDecodeError as error:
+        raise BadInput(
+            f"{where}, column {error.colno}: {describe_syntax(error)}; "
+            "each line must be one whole JSON object"
+        ) from None
+
+
+def read_json(path: Path, longest: int) -> Records:
+    """Arrays of objects, or objects one after the other, laid out in any way."""
+    with open_text(path) as file:
+        window = _Window(file, str(path), longest)
+        while sign := window.peek():
+            if sign == "[":
+                yield from _array(window)
+                continue
+            where, record = window.take_object()
+            if window.rows == 1 and not window.peek() and (key := _wrapper(record)):
+                yield from ((f"{path}, row {n} of '{key}'", row) for n, row in enumerate(record[key], 1))
+            else:
+                yield where, record
+
+
+def _wrapper(record: Record) -> str | None:
+    """The key under which a file's only object holds the rows, as in `{"version": 1, "data": [...]}`."""
+    if any(key.strip().lower() in ("prompt", "question") for key in record):
+        return None
+    lists = [key for key in _WRAPPERS if isinstance(record.get(key), list)]
+    return lists[0] if len(lists) == 1 and all(isinstance(row, dict) for row in record[lists[0]]) else None
+
+
+def _array(window: "_Window") -> Iterator[tuple[str, Record]]:
+    window.skip_sign()
+    while window.peek() != "]":
+        yield window.take_object()
+        if (sign := window.peek()) == ",":
+            window.skip_sign()
+        elif sign != "]":
+            raise window.unexpected(f"a comma or ] after row {window.rows}")
+    window.skip_sign()
+
+
+class _Window:
+    """The part of a file that is being parsed. Python's parser takes whole texts only."""
+
+    def __init__(self, file: TextIO, name: str, longest: int) -> None:
+        self._file, self._name, self._longest = file, name, longest
+        self._text, self._at = "", 0
+        self._line, self._column = 1, 1  # of `_at`
+        self.rows = 0
+
+    def peek(self) -> str:
+        """The next character that is no white space, or none at the end."""
+        skipped = 0
+        while True:
+            end = _FILLER.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if (skipped := skipped + end - self._at) > self._longest:
+                raise too_long(f"{self._name}, line {self._line}", self._longest)
+            self._move_to(end)
+            if end < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def skip_sign(self) -> None:
+        self._move_to(self._at + 1)
+
+    def take_object(self) -> tuple[str, Record]:
+        if self.peek() != "{":
+            raise self.unexpected("a row, which is a JSON object")
+        self.rows += 1
+        where = f"{self._name}, row {self.rows} (line {self._line})"
+        while True:
+            try:
+                record, end = _decode(self._text, self._at, where)
+                break
+            except json.JSONDecodeError as error:
+                # The window may end within a string, or within a word such as -Infinity.
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if is_cut and len(self._text) - self._at > self._longest:
+                    raise too_long(where, self._longest) from None
+                if not (is_cut and self._read_more()):
+                    self._move_to(error.pos)
+                    raise BadInput(
+                        f"{self._name}, row {self.rows} (line {self._line}, column {self._column}): "
+                        f"{describe_syntax(error)}"
+                    ) from None
+        if end - self._at > self._longest:
+            raise too_long(where, self._longest)
+        self._move_to(end)
+        return where, record
+
+    def unexpected(self, wanted: str) -> BadInput:
+        found = self._text[self._at : self._at + 40]
+        return BadInput(
+            f"{self._name}, line {self._line}, column {self._column}: expected {wanted}, "
+            f"not {repr(found) if found else 'the end of the file'}"
+        )
+
+    def _move_to(self, end: int) -> None:
+        if (last_break := self._text.rfind("\n", self._at, end)) < 0:
+            self._column += end - self._at
+        else:
+            self._line += self._text.count("\n", self._at, end)
+            self._column = end - last_break
+        self._at = end
+
+    def _read_more(self) -> bool:
+        """It doubles what is unread, so a long row is parsed only a few times."""
+        if more := self._file.read(max(_CHUNK, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,111 @@
+"""Conversations and tool schemas, from the forms in files to the one that chat templates read."""
+
+from contextlib import suppress
+from typing import Any
+
+from protocol.errors import BadInput, suggestion
+from services.data.records import plain_values
+from services.data.written_values import decoded
+
+Turns = list[dict[str, Any]]
+Tools = list[dict[str, Any]]
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
+    "system": "system",
+}
+
+
+def is_plain_turn(turn: Any) -> bool:
+    return (
+        isinstance(turn, dict)
+        and len(turn) == 2
+        and isinstance(turn.get("role"), str)
+        and isinstance(turn.get("content"), str)
+    )
+
+
+def checked_turns(turns: Any, subject: str) -> Turns:
+    def is_turn(turn: Any) -> bool:
+        return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+
+    if isinstance(turns, list) and turns and all(map(is_plain_turn, turns)):
+        return turns
+    if not (isinstance(turns, list) and turns and all(map(is_turn, turns))):
+        raise BadInput(f"{subject} is text, or a list of {{role, content}} with text in both")
+    # Parquet gives every turn every key; a template would take a null `tool_calls` for a real one.
+    return [{key: value for key, value in plain_values(turn).items() if value is not None} for turn in turns]
+
+
+def standard_turns(value: Any, where: str) -> Any:
+    """What is no conversation is returned as it is."""
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        value = [value]
+    if not isinstance(value, list) or all(map(is_plain_turn, value)):
+        return value
+    return [
+        _standard_turn(turn, f"{where}, turn {number}") if isinstance(turn, dict) else turn
+        for number, turn in enumerate(value, 1)
+    ]
+
+
+def _standard_turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
+    turn = _without_nulls(turn)
+    if "role" not in turn and isinstance(turn.get("from"), str):
+        turn = _from_sharegpt(turn, where)
+    if isinstance(calls := turn.pop("tool_calls", None), str) and calls.strip():
+        calls = decoded(calls, where)
+    if calls:  # Templates test for the key, so an empty list must go.
+        listed = calls if isinstance(calls, list) else [calls]
+        turn["tool_calls"] = [_standard_call(call, where) for call in listed]
+        turn.setdefault("content", "")
+    if isinstance(parts := turn.get("content"), list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise BadInput(f"{where}: only text is read, and a part of this turn's content is none")
+        turn["content"] = "".join(part["text"] for part in parts)
+    return turn
+
+
+def _from_sharegpt(turn: dict[str, Any], where: str) -> dict[str, Any]:
+    if (speaker := turn["from"].lower()) not in _SHAREGPT_ROLES:
+        raise BadInput(
+            f"{where}: unknown speaker {turn['from']!r:.40}; {suggestion(speaker, _SHAREGPT_ROLES)}"
+        )
+    key = "tool_calls" if speaker == "function_call" else "content"
+    return {"role": _SHAREGPT_ROLES[speaker], key: turn.get("value")}
+
+
+def _standard_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise BadInput(f"{where}: a tool call needs a function's 'name', and {call!r:.60} has none")
+    # OpenAI's form has the arguments as JSON text, which a template would quote once more.
+    if isinstance(arguments := function.get("arguments", {}), str):
+        with suppress(BadInput):  # A model's malformed call may be part of the lesson.
+            arguments = decoded(arguments, where)
+    function = function | {"arguments": arguments}
+    return call | {"function": function} if "function" in call else {"type": "function", "function": function}
+
+
+def standard_tools(value: Any, where: str) -> Any:
+    """A column of that name may hold something else, which is returned as it is."""
+    tools = value
+    if isinstance(value, str) and "".join(value[:40].split()).startswith("[{"):
+        tools = decoded(value, where)
+    return _without_nulls(tools) if are_tools(tools) else value
+
+
+def are_tools(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(tool, dict) and ("function" in tool or "name" in tool) for tool in value)
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each call the arguments of all others, as nulls, and they outlive an export to JSON."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
