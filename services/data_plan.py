@@ -1,23 +1,31 @@
 """Reading and encoding a job's rows, with what its user should know of them."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import pairwise
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
-from services.data.examples import read_examples
-from services.data.passages import encode_examples
-from services.data.prompts import PromptSet, encode_prompts
-from services.data.rows import read_rows
+from services.data.large_sets import encode_large
+from services.data.order import Mixture, sample_rows
+from services.data.passages import PassageEncoder
+from services.data.prompt_set import PromptSet, SourceRows
+from services.data.prompts import Encoder, PromptEncoder
+from services.data.store import Placed, RowStore
 from services.reward_plan import check_rewards
+
+# Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
+# kind of fingerprint a checkpoint holds, and a resume can compute only the tokens' kind for any set.
+SMALL_ROWS = 10_000
 
 
 class Rows(NamedTuple):
     """Each with its place. Examples, for an offline algorithm."""
 
-    train: list[tuple[str, Any]]
-    held_out: list[tuple[str, Any]]
+    train: RowStore
+    held_out: RowStore
     warnings: list[str]
 
 
@@ -27,38 +35,66 @@ class Data(NamedTuple):
     warnings: list[str]
 
 
+class _Encoded(NamedTuple):
+    prompts: PromptSet
+    keys: np.ndarray  # of the rows that are kept, like the marks
+    marks: np.ndarray
+
+
 def read_job_rows(job: JobSpec) -> Rows:
     """It needs no model, so it comes first."""
-    kind = job.algorithm.row_kind
+    kind, data = job.algorithm.row_kind, job.data
+    train = RowStore(data.sources(), kind, chat=data.chat)
+    held_out = RowStore(
+        data.sources(held_out=True), kind, chat=data.chat, held_out=True, limit=job.eval.prompts
+    )
+    checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
+    scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
+    return Rows(train, held_out, [warning + scope for warning in check_rewards(job, checked)])
 
-    def read(sources: list[str]) -> Iterator[tuple[str, Any]]:
-        return read_rows(sources) if kind is None else read_examples(sources, kind, chat=job.data.chat)
 
-    train, held_out = list(read(job.data.train)), list(islice(read(job.data.eval), job.eval.prompts))
-    return Rows(train, held_out, check_rewards(job, train + held_out))
+def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
+    if len(store) <= SMALL_ROWS:
+        return store[:]
+    # A small source beside a large one would escape the sample.
+    firsts = [row for row in store.source_ends if row < len(store)]
+    return [store[row] for row in np.union1d(sample_rows(seed, len(store), SMALL_ROWS), [0, *firsts])]
 
 
 def encode_job_rows(
     job: JobSpec, rows: Rows, tokenizer: Any, context: int, tools: list[dict[str, Any]] | None = None
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
-    if (kind := job.algorithm.row_kind) is None:
-        limit = _prompt_limit(job, context)
-        train, held_out = (encode_prompts(part, tokenizer, job.data, limit, tools) for part in rows[:2])
-        too_long = f"with prompts over {limit:,} tokens"
-    else:
-        if (limit := job.data.max_tokens or context) > context:
-            raise BadInput(f"data.max_tokens: {limit} exceeds the model's context of {context}")
-        train, held_out = (encode_examples(part, kind, tokenizer, job.data, limit) for part in rows[:2])
-        too_long = f"of over {limit:,} tokens" + " or past data.max_prompt_tokens" * bool(
-            job.data.max_prompt_tokens
-        )
+    # Episodes render later turns with the job's tools, so a row's own must not be in their first.
+    encoder = _encoder(job, tokenizer, context, tools, shows_row_tools=not job.rollout.has_episodes)
+    train, held_out = (_encode(job, store, encoder) for store in (rows.train, rows.held_out))
+
+    def verbatim() -> PromptSet:
+        store = RowStore(rows.train.sources, rows.train.kind, chat=job.data.chat, verbatim=True)
+        return _encode(job, store, _encoder(job, tokenizer, context, tools, shows_row_tools=False)).prompts
+
+    train.prompts.read_verbatim = verbatim
+    too_long = f"with prompts over {encoder.limit:,} tokens"
+    if not job.algorithm.is_online:
+        too_long = f"of over {encoder.limit:,} tokens"
+        too_long += " or past data.max_prompt_tokens" * bool(job.data.max_prompt_tokens)
     warnings = [
         f"dropped {prompts.dropped:,} rows of data.{name} {too_long}"
-        for name, prompts in (("train", train), ("eval", held_out))
+        for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
         if prompts.dropped
     ]
-    return Data(train, held_out, [*rows.warnings, *warnings, *_warnings(job, train, held_out)])
+    return Data(
+        train.prompts, held_out.prompts, [*rows.warnings, *warnings, *_warnings(job, train, held_out)]
+    )
+
+
+def _encoder(job: JobSpec, tokenizer: Any, context: int, tools: Any, *, shows_row_tools: bool) -> Encoder:
+    if (kind := job.algorithm.row_kind) is None:
+        limit = _prompt_limit(job, context)
+        return PromptEncoder(tokenizer, job.data, limit, tools, shows_row_tools=shows_row_tools)
+    if (limit := job.data.max_tokens or context) > context:
+        raise BadInput(f"data.max_tokens: {limit} exceeds the model's context of {context}")
+    return PassageEncoder(kind, tokenizer, job.data, limit, shows_row_tools=shows_row_tools)
 
 
 def _prompt_limit(job: JobSpec, context: int) -> int:
@@ -71,20 +107,50 @@ def _prompt_limit(job: JobSpec, context: int) -> int:
     return wanted or context - new_tokens
 
 
-def _warnings(job: JobSpec, train: PromptSet, held_out: PromptSet) -> Iterator[str]:
-    rows = len(train.prompts)
+def _encode(job: JobSpec, store: RowStore, encoder: Encoder) -> _Encoded:
+    if len(store) > SMALL_ROWS:
+        prompts, is_kept = encode_large(store, encoder, _row_budget(job, encoder.limit))
+    else:
+        fitted = list(encoder.fitting(store))
+        prompts, is_kept = encoder.collect(fitted), np.array([each is not None for each in fitted], bool)
+    for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
+        kept = int(is_kept[first:end].sum())
+        name = source.path + "".join(f", {part}" for part in (source.config, source.split) if part)
+        prompts.sources.append(SourceRows(name, kept, end - first - kept))
+    if len(store.sources) > 1 and any(source.weight for source in store.sources):
+        if empty := next((source for source in prompts.sources if not source.rows), None):
+            raise BadInput(f"{empty.name} cannot have its weight: {encoder.nothing_fits(empty.dropped)}")
+        weights = [source.weight or 1 for source in store.sources]
+        prompts.mixture = Mixture([source.rows for source in prompts.sources], weights)
+    keys = np.frombuffer(store.keys, np.uint64)[is_kept]
+    prompts.duplicates = int((np.diff(np.sort(keys)) == 0).sum())
+    marks = np.frombuffer(store.marks, bool)
+    return _Encoded(prompts, keys, marks[is_kept] if store.kind else marks)
+
+
+def _row_budget(job: JobSpec, limit: int) -> int:
+    """How long a row can be without putting any role's `token_budget` in doubt."""
+    budgets = [engine.token_budget for engine in job.engines().values() if engine.token_budget]
+    if not budgets:
+        return limit
+    if job.algorithm.is_online:
+        return min(budgets) - job.rollout.max_new_tokens
+    # KTO joins the longest prompt to the longest completion, which may come from two rows.
+    return 0 if job.algorithm.row_kind == "labelled" and min(budgets) < limit else min(budgets)
+
+
+def _warnings(job: JobSpec, train: _Encoded, held_out: _Encoded) -> Iterator[str]:
+    rows = len(train.keys)
     if rows < job.prompts_per_step:
         yield (
             f"data.train has {rows} rows, fewer than prompts_per_step: {job.prompts_per_step}; "
             "each step wraps around and repeats rows"
         )
-    trained = {prompt.as_bytes() for prompt in train.prompts} if held_out.prompts else set()
-    if leaked := sum(prompt.as_bytes() in trained for prompt in held_out.prompts):
+    if leaked := int(np.isin(held_out.keys, train.keys).sum()):
         what = "prompts" if job.algorithm.is_online else "rows"
-        yield f"{leaked:,} of the {len(held_out.prompts):,} {what} of data.eval are in data.train too"
-    if job.algorithm.row_kind == "pair":
-        sides = (prompt.passages[0].completions for prompt in train.prompts)
-        if ties := sum(chosen.tobytes() == rejected.tobytes() for chosen, rejected in sides):
-            yield f"in {ties:,} of the {rows:,} pairs of data.train, both answers are the same"
-    if len(labels := {prompt.label for prompt in train.prompts}) == 1 and None not in labels:
-        yield f"every label of data.train is {str(labels.pop()).lower()}"
+        yield f"{leaked:,} of the {len(held_out.keys):,} {what} of data.eval are in data.train too"
+    marked = int(train.marks.sum())
+    if job.algorithm.row_kind == "pair" and marked:
+        yield f"in {marked:,} of the {rows:,} pairs of data.train, both answers are the same"
+    if job.algorithm.row_kind == "labelled" and marked in (0, rows):
+        yield f"every label of data.train is {str(bool(marked)).lower()}"

@@ -12,7 +12,7 @@ from protocol.messages import LoraSetup, ModelSource, Row, Teaching
 from protocol.records import PinnedModel
 from services.data.examples import joined
 from services.data.passages import ExampleEncoder
-from services.data.prompts import PromptSet
+from services.data.prompt_set import Lengths, PromptSet
 from services.data_plan import encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
@@ -55,15 +55,12 @@ class Plan:
                 self.longest_prompt if job.teacher else self.train.longest
             )  # Held-out samples are taught.
             return max(prompt + job.rollout.max_new_tokens - 1, len(self.probe_ids))
-        passages = [
-            passage for rows in (self.train, self.held_out) for p in rows.prompts for passage in p.passages
-        ]
+        longest = Lengths.greatest([self.train.lengths, self.held_out.lengths])
         if job.algorithm.row_kind == "labelled":  # KTO's baseline gives each prompt another row's completion.
-            completion = max(len(passage.completions[0]) for passage in passages)
-            return min(self.longest_prompt + completion, job.data.max_tokens or self.model.shape.context)
+            return min(longest.prompt + longest.completion, job.data.max_tokens or self.model.shape.context)
         if job.algorithm.row_kind == "pair" and not job.trainer.share_prompts:
-            return max(passage.longest for passage in passages)
-        return max(len(passage.prompt) + sum(map(len, passage.completions)) for passage in passages)
+            return longest.sequence
+        return longest.packed
 
     @property
     def probe_ids(self) -> list[int]:

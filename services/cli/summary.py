@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from rich.table import Column, Table
 
 from protocol.errors import BadInput
@@ -9,6 +10,8 @@ from services.cli.text import plain
 from services.controller.layout import Layout, make_layout
 from services.controller.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
 from services.controller.memory.division import host_bytes
+from services.data.large_sets import LargePromptSet
+from services.data.prompt_set import PromptSet
 from services.models import TITLES
 from services.plan import Plan
 from services.pretrained import Pretrained
@@ -32,6 +35,9 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
         ("model", _describe(plan.model)),
         *((TITLES[role], _describe(other.pretrained)) for role, other in plan.others.items()),
         ("data", f"{rows:,} training and {len(plan.held_out.prompts):,} held-out rows"),
+        *_source_lines(plan),
+        ("duplicates", _describe_duplicates(plan)),
+        ("prompt tokens" if job.algorithm.is_online else "row tokens", _describe_lengths(plan.train)),
         *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"),
@@ -51,12 +57,44 @@ def _describe(model: Pretrained) -> str:
     return f"{model.source.name} ({size})"
 
 
+def _source_lines(plan: Plan) -> Lines:
+    lines, job = [], plan.job
+    for title, prompts in (("training source", plan.train), ("held-out source", plan.held_out)):
+        for number, (name, rows, dropped) in enumerate(prompts.sources):
+            text = f"{name}: {rows:,} rows" + f", {dropped:,} more dropped" * bool(dropped)
+            if prompts.mixture:
+                share = float(prompts.mixture.shares[number])
+                text += (
+                    f", {share:.1%} of draws, {share * plan.steps * job.prompts_per_step / rows:.3g} passes"
+                )
+            lines.append((title, text))
+    return lines
+
+
+def _describe_duplicates(plan: Plan) -> str:
+    what = "prompt" if plan.job.algorithm.is_online else "text"
+    return f"{plan.train.duplicates:,} training rows repeat an earlier one's {what}"
+
+
+def _describe_lengths(prompts: PromptSet) -> str:
+    lengths, ranks = prompts.measured, (50, 90, 99)
+    figures = np.percentile(lengths, ranks, method="inverted_cdf")
+    text = ", ".join(f"p{rank} {figure:,.0f}" for rank, figure in zip(ranks, figures, strict=True))
+    if len(lengths) < len(prompts.prompts):
+        return f"{text}, in a sample of {len(lengths):,} rows"
+    return f"{text}, max {max(lengths):,}"
+
+
+def _at_most(plan: Plan) -> str:
+    return "at most " * any(isinstance(prompts, LargePromptSet) for prompts in (plan.train, plan.held_out))
+
+
 def _prompt_lines(plan: Plan) -> Lines:
     job = plan.job
     return [
         (
             "longest prompt",
-            f"{plan.longest_prompt:,} tokens, and up to {job.rollout.max_new_tokens:,} new ones",
+            f"{_at_most(plan)}{plan.longest_prompt:,} tokens, and up to {job.rollout.max_new_tokens:,} new ones",
         ),
         ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
         ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward) or "none"),
@@ -71,7 +109,7 @@ def _example_lines(plan: Plan) -> Lines:
     )
     names = ("its chosen", "its rejected") if len(completions) == 2 else ("its trained part",)
     return [
-        ("longest row", f"{plan.longest_trained:,} tokens in a micro-batch"),
+        ("longest row", f"{_at_most(plan)}{plan.longest_trained:,} tokens in a micro-batch"),
         ("first prompt", decode(passage.prompt)),
         *zip(names, map(decode, completions), strict=True),
     ]

@@ -3,7 +3,7 @@
 Prompt and completion are always encoded together, as a model meets them: a token may span their border.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
 from services.data.examples import Example
-from services.data.prompts import Passage, Prompt, PromptSet, opening_ids, render_turns
+from services.data.prompts import Encoder, Passage, Prompt, PromptSet, opening_ids, render_turns
+from services.data.turns import Tools, Turns
 
 Ids = list[int]
 
@@ -24,11 +25,11 @@ class ExampleEncoder:
 
     def sequences(self, example: Example, where: str) -> tuple[Ids, list[Ids]]:
         """The prompt alone, and with each completion. Text ends in EOS; a template ends its own turns."""
-        prompt, completions, _ = example
+        prompt, completions, _, tools = example
         if not isinstance(prompt, str):
             asked, *wholes = self._encode(
-                self._render(prompt, where, opens=True),
-                *(self._render(prompt + c, where) for c in completions),
+                self._render(prompt, tools, where, opens=True),
+                *(self._render(prompt + c, tools, where) for c in completions),
             )
             return asked, wholes
         opening, eos = self._opening, self._tokenizer.eos_token_id
@@ -63,7 +64,8 @@ class ExampleEncoder:
         trained = np.zeros(0, bool)
         for place in replies:
             before, after = self._encode(
-                self._render(turns[:place], where, opens=True), self._render(turns[: place + 1], where)
+                self._render(turns[:place], example.tools, where, opens=True),
+                self._render(turns[: place + 1], example.tools, where),
             )
             if after[: len(current)] != current:
                 passages.append(_masked_passage(current, trained))
@@ -74,39 +76,36 @@ class ExampleEncoder:
             current, trained = after, np.append(trained, np.arange(len(trained), len(after)) >= start)
         return [*passages, _masked_passage(current, trained)]
 
-    def _render(self, turns: list[dict[str, Any]], where: str, *, opens: bool = False) -> str:
-        return render_turns(turns, self._tokenizer, where, add_generation_prompt=opens)
+    def _render(self, turns: Turns, tools: Tools | None, where: str, *, opens: bool = False) -> str:
+        return render_turns(turns, self._tokenizer, where, tools=tools, add_generation_prompt=opens)
 
     def _encode(self, *texts: str) -> list[Ids]:
         return self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
 
 
+class PassageEncoder(Encoder):
+    def __init__(
+        self, kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int, *, shows_row_tools: bool = True
+    ) -> None:
+        super().__init__(spec, spec.max_prompt_tokens or limit, limit)
+        encoder, self._shows_row_tools = ExampleEncoder(tokenizer), shows_row_tools
+        self._passages = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
+
+    def encode(self, rows: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Prompt]]:
+        for where, example in rows:
+            shown = example if self._shows_row_tools else example._replace(tools=None)
+            passages = tuple(self._passages(shown, where))
+            yield where, Prompt(Row(prompt=example.prompt), passages[0].prompt, passages, example.label)
+
+    def nothing_fits(self, rows: int) -> BadInput:
+        return BadInput(f"all {rows:,} rows are too long: at most {self.limit:,} tokens fit")
+
+
 def encode_examples(
     examples: Iterable[tuple[str, Example]], kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int
 ) -> PromptSet:
-    result, encoder = PromptSet(), ExampleEncoder(tokenizer)
-    encode = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
-    for where, example in examples:
-        passages = tuple(encode(example, where))
-        prompt = Prompt(Row(prompt=example.prompt), passages[0].prompt, passages, example.label)
-        sizes = {
-            "the row": (max(passage.longest for passage in passages), limit),
-            "the prompt": (len(prompt.ids), spec.max_prompt_tokens or limit),
-        }
-        excess = [
-            f"{part} has {n:,} tokens, and at most {most:,} fit"
-            for part, (n, most) in sizes.items()
-            if n > most
-        ]
-        if not excess:
-            result.prompts.append(prompt)
-        elif spec.overlong == "drop":
-            result.dropped += 1
-        else:
-            raise BadInput(f"{where}: {excess[0]}; set data.overlong: drop to leave such rows out")
-    if result.dropped and not result.prompts:
-        raise BadInput(f"all {result.dropped:,} rows are too long: at most {limit:,} tokens fit")
-    return result
+    encoder = PassageEncoder(kind, tokenizer, spec, limit)
+    return encoder.collect(encoder.fitting(examples))
 
 
 def shared_length(sequences: Sequence[Ids]) -> int:

@@ -1,12 +1,9 @@
 """From rows to token ids. `passages` does the same for rows with given completions."""
 
-import hashlib
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -14,107 +11,100 @@ from jinja2 import TemplateError
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
-from services.data.order import Draw, draws
+from services.data.prompt_set import Passage as Passage
+from services.data.prompt_set import Prompt as Prompt
+from services.data.prompt_set import PromptSet as PromptSet
+from services.data.turns import Tools, are_tools
+
+_ROWS_AT_ONCE = 256
 
 
-class Passage(NamedTuple):
-    prompt: np.ndarray
-    completions: tuple[np.ndarray, ...]
-    trained: np.ndarray | None = None  # which of the completions' tokens; None is all
+class Encoder(ABC):
+    """Encodes rows of one kind, and holds them to the job's limits."""
 
-    @property
-    def longest(self) -> int:
-        return len(self.prompt) + max(map(len, self.completions))
+    def __init__(self, spec: DataSpec, prompt_limit: int, limit: int) -> None:
+        self._spec, self.prompt_limit, self.limit = spec, prompt_limit, limit
+
+    @abstractmethod
+    def encode(self, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Prompt]]:
+        """Of any length."""
+
+    @abstractmethod
+    def nothing_fits(self, rows: int) -> BadInput: ...
+
+    def fitting(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Prompt | None]:
+        """None stands for a row that is dropped."""
+        for where, prompt in self.encode(rows):
+            if prompt.passages and (length := prompt.lengths.sequence) > self.limit:
+                excess = f"the row has {length:,} tokens, and at most {self.limit:,} fit"
+            elif len(prompt.ids) > self.prompt_limit:
+                excess = f"the prompt has {len(prompt.ids):,} tokens, and at most {self.prompt_limit:,} fit"
+            else:
+                yield prompt
+                continue
+            if self._spec.overlong != "drop":
+                raise BadInput(f"{where}: {excess}; set data.overlong: drop to leave such rows out")
+            yield None
+
+    def collect(self, fitted: Iterable[Prompt | None]) -> PromptSet:
+        fitted = list(fitted)
+        prompts = [prompt for prompt in fitted if prompt is not None]
+        if fitted and not prompts:
+            raise self.nothing_fits(len(fitted))
+        return PromptSet(prompts, len(fitted) - len(prompts))
 
 
-class Prompt(NamedTuple):
-    row: Row
-    ids: np.ndarray
-    passages: tuple[Passage, ...] = ()  # for offline algorithms, like the label
-    label: bool | None = None
+class PromptEncoder(Encoder):
+    def __init__(
+        self, tokenizer: Any, spec: DataSpec, limit: int, tools: Tools | None, *, shows_row_tools: bool = True
+    ) -> None:
+        """The job's `tools` take the place of a row's."""
+        super().__init__(spec, limit, limit)
+        self._tokenizer, self._tools, self._shows_row_tools = tokenizer, tools, shows_row_tools
+        # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
+        self._opening = opening_ids(tokenizer)
 
-    def as_bytes(self) -> bytes:
-        parts = [self.ids] if not self.passages else []
-        for prompt, completions, trained in self.passages:
-            parts += [prompt, *completions, *([] if trained is None else [trained])]
-        return b"".join(np.append(part, -1).astype("<i4").tobytes() for part in parts)
+    def encode(self, rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Prompt]]:
+        rows, opening = iter(rows), self._opening
+        while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+            texts = [self._render(row, where) for where, row in chunk]
+            encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            for (where, row), ids in zip(chunk, encoded, strict=True):
+                if isinstance(row.prompt, str) and not self._spec.chat and ids[: len(opening)] != opening:
+                    ids = opening + ids
+                if not ids:
+                    raise BadInput(f"{where}: the prompt has no tokens")
+                yield where, Prompt(row, np.array(ids, np.int32))
 
+    def nothing_fits(self, rows: int) -> BadInput:
+        return BadInput(f"all {rows:,} prompts are longer than the {self.limit:,} tokens that fit")
 
-@dataclass
-class PromptSet:
-    prompts: list[Prompt] = field(default_factory=list)
-    dropped: int = 0
-
-    @property
-    def longest(self) -> int:
-        return max((len(prompt.ids) for prompt in self.prompts), default=0)
-
-    def draws(self, seed: int, start: int, count: int, group_size: int) -> list[Draw]:
-        """The `count` rows that follow the first `start` in the seeded order."""
-        return draws(seed, len(self.prompts), start, count, group_size)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes if a resumed run would meet other prompts, or these in another order."""
-        digest = hashlib.sha256()
-        for prompt in self.prompts:
-            digest.update(prompt.as_bytes())
-        return digest.hexdigest()
-
-    @cached_property
-    def answers_fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for prompt in self.prompts:
-            answer = prompt.row.answer if prompt.label is None else prompt.label
-            digest.update(json.dumps([answer, prompt.row.columns], sort_keys=True, default=str).encode())
-        return digest.hexdigest()
+    def _render(self, row: Row, where: str) -> str:
+        tools = self._tools
+        if isinstance(row.prompt, str):
+            if not self._spec.chat:
+                return row.prompt
+            turns = [{"role": "user", "content": row.prompt}]
+        else:
+            turns = row.prompt
+            if not tools and self._shows_row_tools and are_tools(row.columns.get("tools")):
+                tools = row.columns["tools"]
+        is_begun = turns[-1]["role"] == "assistant"
+        return render_turns(
+            turns,
+            self._tokenizer,
+            where,
+            tools=tools,
+            add_generation_prompt=not is_begun,
+            continue_final_message=is_begun,
+        )
 
 
 def encode_prompts(
-    rows: Iterable[tuple[str, Row]],
-    tokenizer: Any,
-    spec: DataSpec,
-    limit: int,
-    tools: list[dict[str, Any]] | None = None,
+    rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSpec, limit: int, tools: Tools | None = None
 ) -> PromptSet:
-    result, rows = PromptSet(), iter(rows)
-    # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
-    opening = opening_ids(tokenizer)
-    while chunk := list(islice(rows, 1024)):
-        texts = [_render(row, tokenizer, spec, where, tools) for where, row in chunk]
-        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        for (where, row), ids in zip(chunk, encoded, strict=True):
-            if isinstance(row.prompt, str) and not spec.chat and ids[: len(opening)] != opening:
-                ids = opening + ids
-            if not ids:
-                raise BadInput(f"{where}: the prompt has no tokens")
-            if len(ids) <= limit:
-                result.prompts.append(Prompt(row, np.array(ids, np.int32)))
-            elif spec.overlong == "drop":
-                result.dropped += 1
-            else:
-                raise BadInput(
-                    f"{where}: the prompt has {len(ids):,} tokens, and at most {limit:,} fit; "
-                    "set data.overlong: drop to leave such rows out"
-                )
-    if result.dropped and not result.prompts:
-        raise BadInput(f"all {result.dropped:,} prompts are longer than the {limit:,} tokens that fit")
-    return result
-
-
-def _render(row: Row, tokenizer: Any, spec: DataSpec, where: str, tools: list[dict[str, Any]] | None) -> str:
-    if isinstance(row.prompt, str) and not spec.chat:
-        return row.prompt
-    turns = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-    is_begun = turns[-1]["role"] == "assistant"
-    return render_turns(
-        turns,
-        tokenizer,
-        where,
-        tools=tools,
-        add_generation_prompt=not is_begun,
-        continue_final_message=is_begun,
-    )
+    encoder = PromptEncoder(tokenizer, spec, limit, tools)
+    return encoder.collect(encoder.fitting(rows))
 
 
 def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **options: Any) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,6 +11,8 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job
 from protocol.records import CheckpointManifest, JobStatus, PinnedModel
+from services.data.large_sets import TEXT_FINGERPRINT
+from services.data.prompt_set import Fingerprints, PromptSet
 from services.lora import lora_fingerprint
 from services.models import TITLES
 from services.plan import Plan
@@ -121,12 +124,13 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
             "choose another output for a new run, and name that run's model folder as 'model'"
         )
     others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}
+    data_changes = _data_changes(saved, plan.train)
     differences = {
         "another model": plan.model.fingerprint not in (saved.model_fingerprint, ""),
         "another critic.model or critic.lora": others.pop("critic", False),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != (plan.lora and lora_fingerprint(plan.lora)),
-        "other prompts in data.train": saved.data_fingerprint != plan.train.fingerprint,
+        "other prompts in data.train" + ", or other weights" * bool(plan.train.mixture): data_changes is None,
         f"seed: {saved.seed}": saved.seed != plan.job.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
     }
@@ -134,9 +138,7 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         raise BadInput(
             f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
         )
-    changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
-    if saved.answers_fingerprint != plan.train.answers_fingerprint:
-        changes.append("data.train: changed answers or columns")
+    changes = [*_changes(applied.model_dump(), plan.job.model_dump()), *(data_changes or ())]
     changes += [f"the {TITLES[role]}'s new weights" for role, differs in others.items() if differs]
     is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
     if before.refills or now.refills:  # Refills take rows too.
@@ -158,6 +160,30 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     )
 
 
+def _data_changes(saved: CheckpointManifest, train: PromptSet) -> list[str] | None:
+    """None if the run would meet other prompts, or these in another order."""
+    then = Fingerprints(saved.data_fingerprint, saved.answers_fingerprint)
+    now, changed = Fingerprints(train.fingerprint, train.answers_fingerprint), []
+    if then != now and not then.prompts.startswith(TEXT_FINGERPRINT):
+        now = train.token_fingerprints  # Runs that tokenized even a large set whole hold these.
+        if then != now and train.read_verbatim:
+            with suppress(BadInput):
+                verbatim = train.read_verbatim()
+                if verbatim.token_fingerprints == then and _rows(verbatim) == _rows(train):
+                    if then.prompts != now.prompts:
+                        changed.append(
+                            "data.train: the same rows, now read with their tools and conversations"
+                        )
+                    now = then
+    if then.prompts != now.prompts:
+        return None
+    return changed + ["data.train: changed answers or columns"] * (then.answers != now.answers)
+
+
+def _rows(prompts: PromptSet) -> list[int]:
+    return [source.rows for source in prompts.sources]
+
+
 def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
     if saved is None or saved.adapter_fingerprint != now.adapter_fingerprint:
         return True
@@ -168,7 +194,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iter
     for key, value in new.items():
         if key not in old:  # It came with another algorithm.
             continue
-        if isinstance(value, dict) and old[key] is not None:
+        if isinstance(value, dict) and old[key] is not None and f"{prefix}{key}" != "data.columns":
             yield from _changes(old[key], value, f"{prefix}{key}.")
         elif value != old[key] and key != "output":
             yield f"{prefix}{key}: {value} (it was {old[key]})"

@@ -143,7 +143,7 @@ def test_a_reward_model_is_trained_on_one_value_after_each_whole_answer(encode):
         ("completion", {"prompt": "q", "text": "a"}, "reads 'messages'"),
         ("completion", {"prompt": "q", "completion": " "}, "'completion' is empty"),
         ("completion", {"messages": turns("q")}, "no turn comes before|no turn of the 'assistant'"),
-        ("completion", {"messages": [{"from": "human", "value": "q"}]}, "'messages' is text, or a list of"),
+        ("completion", {"messages": [{"speaker": "me", "text": "q"}]}, "'messages' is text, or a list of"),
         ("pair", {"prompt": "q", "chosen": "a"}, "reads 'chosen' and 'rejected'"),
         ("pair", {"prompt": "q", "chosen": "a", "rejected": turns("q", "b")}, "both be text"),
         ("pair", {"chosen": turns("q", "a"), "rejected": turns("r", "b")}, "differ in their first"),

@@ -1,0 +1,83 @@
+"""What is known of a row without a tokenizer. It bounds the row's tokens, and tells it from other rows."""
+
+import json
+import os
+import unicodedata
+from typing import Any
+
+from protocol.messages import Row
+from services.data.examples import Example
+from services.data.turns import Turns, are_tools
+
+UNBOUNDED = 2**31 - 1
+_STAND_IN = "x y z"
+# The text of a row; its form without the text, as in "system,user,"; bytes of its prompt; and of all of it.
+Outline = tuple[bytes, str, int, int]
+
+
+def outline_of_row(prompt: str | Turns, _: str | None, columns: dict[str, Any]) -> Outline:
+    if isinstance(prompt, str):
+        text, form = prompt, ""
+    else:
+        text, form = _flattened(prompt, columns.get("tools"))
+    written = text.encode()
+    size = len(written) if text.isascii() else _size(text)
+    return written, form, size, size
+
+
+def outline_of_example(prompt: str | Turns, completions: list[Any], _: bool | None, tools: Any) -> Outline:
+    asked, form = _flattened(prompt, tools)
+    text = asked
+    for completion in completions:
+        own, own_form = _flattened(completion)
+        text, form = f"{text}\1{own}", f"{form}|{own_form}"
+    size = _size(text)
+    if len(completions) == 2 and isinstance(prompt, str) and len(prompt) < 32:
+        # Two texts that share no whole word may share no token, which only the tokenizer can tell.
+        shared = os.path.commonprefix([prompt + completion[:64] for completion in completions])
+        size = size if len(shared.split(maxsplit=1)) == 2 else UNBOUNDED
+    return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
+
+
+def hollowed(item: Row | Example) -> Any:
+    """The same form with next to no text. Its tokens are what a chat template adds to rows of this form."""
+
+    def hollow(part: str | Turns) -> str | Turns:
+        if isinstance(part, str):
+            return part and _STAND_IN
+        return [turn | {"content": _STAND_IN} for turn in part]
+
+    if isinstance(item, Row):
+        return item.model_copy(update={"prompt": hollow(item.prompt)})
+    return item._replace(prompt=hollow(item.prompt), completions=list(map(hollow, item.completions)))
+
+
+def _flattened(part: str | Turns, tools: Any = None) -> tuple[str, str]:
+    if isinstance(part, str):
+        return part, ""
+    texts, form = [], ""
+    for turn in part:
+        texts.append(turn["content"])
+        form += turn["role"] + ","
+        if len(turn) > 2:
+            others = {key: value for key, value in turn.items() if key not in ("role", "content")}
+            texts.append(_at_its_longest(others))
+            form += (
+                f"{sorted(others)}{len(calls) if isinstance(calls := turn.get('tool_calls'), list) else 0},"
+            )
+    if tools is not None and are_tools(tools):
+        texts.append(_at_its_longest(tools))
+        form += f"{len(tools)} tools,"
+    return "\0".join(texts), form
+
+
+def _at_its_longest(value: Any) -> str:
+    """As the most spacious templates write it."""
+    return json.dumps(value, indent=4, sort_keys=True, default=str)
+
+
+def _size(text: str) -> int:
+    """A token takes at least a byte, but some tokenizers normalise first, which can lengthen the text."""
+    if text.isascii():
+        return len(text)
+    return max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode()))
