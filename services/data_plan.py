@@ -19,6 +19,7 @@ from services.reward_plan import check_rewards
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
 # kind of fingerprint a checkpoint holds, and a resume can compute only the tokens' kind for any set.
 SMALL_ROWS = 10_000
+_CHECKED_ROWS = 2000  # of a larger set
 
 
 class Rows(NamedTuple):
@@ -55,10 +56,10 @@ def read_job_rows(job: JobSpec) -> Rows:
 
 def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
     if len(store) <= SMALL_ROWS:
-        return store[:]
+        return list(store)
     # A small source beside a large one would escape the sample.
     firsts = [row for row in store.source_ends if row < len(store)]
-    return [store[row] for row in np.union1d(sample_rows(seed, len(store), SMALL_ROWS), [0, *firsts])]
+    return [store[row] for row in np.union1d(sample_rows(seed, len(store), _CHECKED_ROWS), [0, *firsts])]
 
 
 def encode_job_rows(

@@ -64,9 +64,8 @@ def _source_lines(plan: Plan) -> Lines:
             text = f"{name}: {rows:,} rows" + f", {dropped:,} more dropped" * bool(dropped)
             if prompts.mixture:
                 share = float(prompts.mixture.shares[number])
-                text += (
-                    f", {share:.1%} of draws, {share * plan.steps * job.prompts_per_step / rows:.3g} passes"
-                )
+                passes = share * plan.steps * job.prompts_per_step / rows
+                text += f", {share:.1%} of draws, {passes:.3g} passes"
             lines.append((title, text))
     return lines
 

@@ -1,22 +1,79 @@
 """Parquet files, and the Arrow tables of `datasets`."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
 from protocol.errors import BadInput
+from services.data.blocks import Block, Blocks, Columns
 from services.data.json_records import parse_json
-from services.data.records import MAX_NESTING, Records, repeated, too_deep, too_long
+from services.data.records import MAX_NESTING, Record, Records, repeated, too_deep, too_long
 
-BATCH_ROWS = 256
+BATCH_ROWS, _BLOCK_BYTES = 1024, 2**19
 _FAULTS = (pyarrow.ArrowException, ValueError, OverflowError)
 
 
-def read_parquet(path: Path, longest: int) -> Records:
+@dataclass
+class _Batch(Block):
+    name: str
+    first: int
+    rows: int
+    stream: bytes  # A pickled slice would carry all of the table that it is cut from.
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def record(self, place: int) -> tuple[str, Record]:
+        return next(self._records(self._batch().slice(place, 1), self.first + place))
+
+    def records(self) -> Records:
+        return self._records(self._batch(), self.first)
+
+    def columns(self) -> Columns | None:
+        batch = self._batch()
+        return None if any(_holds_json(field.type) for field in batch.schema) else _BatchColumns(batch)
+
+    def content(self) -> bytes:
+        return self.stream
+
+    def _batch(self) -> pyarrow.RecordBatch:
+        return pyarrow.ipc.open_stream(self.stream).read_next_batch()
+
+    def _records(self, batch: pyarrow.RecordBatch, first: int) -> Records:
+        names, columns = batch.schema.names, []
+        for name, column in zip(names, batch.columns, strict=True):
+            try:
+                columns.append(_values(column))
+            except _FAULTS as error:
+                raise BadInput(f"{self.name}, from row {first}, column '{name}': {error}") from None
+        json_columns = [(field.name, field.type) for field in batch.schema if _holds_json(field.type)]
+        for number, values in enumerate(zip(*columns, strict=True), first):
+            where, record = f"{self.name}, row {number}", dict(zip(names, values, strict=True))
+            for name, kind in json_columns:
+                record[name] = _decoded(record[name], kind, f"{where}, column '{name}'")
+            yield where, record
+
+
+class _BatchColumns(Columns):
+    def __init__(self, batch: pyarrow.RecordBatch) -> None:
+        self._batch, self.names = batch, tuple(batch.schema.names)
+
+    def values(self, name: str) -> list[Any]:
+        return _values(self._batch[name])
+
+    def types(self, name: str) -> set[type]:
+        """One value tells the type of all."""
+        column = self._batch[name]
+        return {*map(type, _values(column.drop_null()[:1])), *[type(None)] * bool(column.null_count)}
+
+
+def read_parquet(path: Path, longest: int) -> Blocks:
     try:
         with path.open("rb") as file:
             # Without a buffer, a whole row group is read at once.
@@ -26,27 +83,33 @@ def read_parquet(path: Path, longest: int) -> Records:
         raise BadInput(f"{path} is not a readable parquet file: {error}") from None
 
 
-def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int, first: int = 1) -> Records:
-    schema, json_columns = None, []
-    for batch in batches:
-        if batch.schema != schema:
-            schema = batch.schema
-            _check_schema(schema, name)
-            json_columns = [field for field in schema if _holds(field.type, _is_json)]
-        if batch.nbytes > longest:
-            for place in range(len(batch)):
-                if batch.slice(place, 1).nbytes > longest:
-                    raise too_long(f"{name}, row {first + place}", longest, "bytes")
-        columns = [_values(column) for column in batch.columns]
-        names = batch.schema.names
-        for number, values in enumerate(zip(*columns, strict=True), first):
-            where, record = f"{name}, row {number}", dict(zip(names, values, strict=True))
-            for field in json_columns:
-                record[field.name] = _decoded(
-                    record[field.name], field.type, f"{where}, column '{field.name}'"
-                )
-            yield where, record
-        first += len(batch)
+def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int, first: int = 1) -> Blocks:
+    for number, whole in enumerate(batches):
+        if number == 0:
+            _check_schema(whole.schema, name)
+        whole.validate(full=True)
+        for batch in _halved(_without_dictionaries(whole), min(longest, _BLOCK_BYTES)):
+            if batch.nbytes > longest:
+                raise too_long(f"{name}, row {first}", longest, "bytes")
+            with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
+                writer.write_batch(batch)
+            yield _Batch(name, first, len(batch), sink.getvalue().to_pybytes())
+            first += len(batch)
+
+
+def _halved(batch: pyarrow.RecordBatch, size: int) -> Iterator[pyarrow.RecordBatch]:
+    """Until each part is within `size` bytes, or is one row."""
+    if len(batch) > 1 and batch.nbytes > size:
+        yield from _halved(batch[: len(batch) // 2], size)
+        yield from _halved(batch[len(batch) // 2 :], size)
+    elif len(batch):
+        yield batch
+
+
+def _without_dictionaries(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
+    """Each slice of a categorical column would count, and store, all of its categories."""
+    columns = [c.dictionary_decode() if pyarrow.types.is_dictionary(c.type) else c for c in batch.columns]
+    return pyarrow.record_batch(columns, names=batch.schema.names)
 
 
 def _check_schema(schema: pyarrow.Schema, name: str) -> None:
@@ -70,12 +133,8 @@ def _depth(kind: pyarrow.DataType) -> int:
     return max((1 + _depth(child) for child in _children(kind)), default=0)
 
 
-def _holds(kind: pyarrow.DataType, test: Callable[[pyarrow.DataType], bool]) -> bool:
-    return test(kind) or any(_holds(child, test) for child in _children(kind))
-
-
-def _is_json(kind: pyarrow.DataType) -> bool:
-    return isinstance(kind, pyarrow.JsonType)
+def _holds_json(kind: pyarrow.DataType) -> bool:
+    return isinstance(kind, pyarrow.JsonType) or any(map(_holds_json, _children(kind)))
 
 
 def _decoded(value: Any, kind: pyarrow.DataType, where: str) -> Any:
@@ -84,7 +143,7 @@ def _decoded(value: Any, kind: pyarrow.DataType, where: str) -> Any:
         return {key: _decoded(item, kind.field(key).type, where) for key, item in value.items()}
     if isinstance(value, list) and not pyarrow.types.is_map(kind):
         return [_decoded(item, kind.value_type, where) for item in value]
-    if value is None or not _is_json(kind):
+    if value is None or not isinstance(kind, pyarrow.JsonType):
         return value
     try:
         return parse_json(value.strip(), where)

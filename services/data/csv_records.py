@@ -5,15 +5,18 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from protocol.errors import BadInput
 from protocol.text_files import open_text
-from services.data.records import BlankLines, Cells, Records, repeated, too_long
+from services.data.blocks import Block, Blocks, Columns, chunks
+from services.data.records import BlankLines, Cells, Record, repeated, too_long
 
-_HEADER_LINES = 50  # how far down the header may be
+_HEADER_LINES, _TOP_CHARACTERS = 50, 2**18  # how far down the header may be
+_BLOCK_ROWS = 128
 _INDEX = re.compile(r"(unnamed: \d+(\.\d+)?)?")  # what pandas and R call the row numbers that they add
 
 
@@ -23,33 +26,70 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_table(path: Path, longest: int, delimiter: str, known: Collection[str]) -> Records:
+@dataclass
+class _Table(Block):
+    name: str
+    names: list[str]  # empty for a column that is left out
+    rows: list[tuple[int, list[str]]]  # each with its first line
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def record(self, place: int) -> tuple[str, Record]:
+        line, cells = self.rows[place]
+        record = Cells(zip(self.names, cells, strict=False))
+        record.pop("", None)
+        return f"{self.name}, line {line}", record
+
+    def columns(self) -> Columns:
+        return _TableColumns(self)
+
+    def content(self) -> bytes:
+        return "\0".join(chain(self.names, *(cells for _, cells in self.rows))).encode()
+
+
+class _TableColumns(Columns):
+    def __init__(self, table: _Table) -> None:
+        self._table, self.names = table, tuple(filter(None, table.names))
+
+    def values(self, name: str) -> list[str]:
+        place = self._table.names.index(name)
+        return [cells[place] for _, cells in self._table.rows]
+
+
+def read_table(path: Path, longest: int, delimiter: str, known: Collection[str]) -> Blocks:
     """The header is the first line with a `known` name. `delimiter` is the one to try first."""
-    csv.field_size_limit(max(csv.field_size_limit(), longest))
+    csv.field_size_limit(max(csv.field_size_limit(), longest, _TOP_CHARACTERS))
     with open_text(path) as file:
-        top = file.read(2**18).split("\n")[:_HEADER_LINES]
+        top = file.read(_TOP_CHARACTERS).split("\n")[:_HEADER_LINES]
     if (header := _find_header(top, delimiter, known)) is None:
-        header = _Header(0, delimiter, [])  # Nothing but blank lines can follow.
-    names = _names(header.cells)
-    if name := repeated(filter(None, names)):
+        raise BadInput(f"{path} has no rows, or no header in its first {_HEADER_LINES} lines")
+    if name := repeated(filter(None, names := _names(header.cells))):
         raise BadInput(f"{path}, line {header.line + 1}: the column '{name}' is given twice")
-    width = max((place for place, name in enumerate(names, 1) if name), default=0)
-    leading = next((place for place, name in enumerate(names) if name), 0)
-    unnamed = [place for place in range(leading, width) if not names[place]]
-    blanks = BlankLines()
     with open_text(path) as file:
-        rows = _Rows(file, str(path), longest, header)
-        for where, cells in rows.read(is_spaced=_is_spaced(top[header.line :], header.delimiter)):
-            if not any(map(str.strip, cells)):
-                blanks.add(rows.line, where)
-                continue
-            if len(cells) != width or unnamed:
-                _check_cells(cells, names[:width], unnamed, header, where)
-            # Joined files repeat their header.
-            if cells[width - 1].strip().lower() != names[width - 1] or _names(cells) != names:
-                record = Cells(zip(names, cells, strict=False))
-                record.pop("", None)
-                yield where, record
+        rows = _Rows(file, str(path), longest, header).read(
+            is_spaced=_is_spaced(top[header.line :], header.delimiter)
+        )
+        for chunk in chunks(_under_header(rows, header, path), _BLOCK_ROWS):
+            yield _Table(str(path), names, chunk)
+
+
+def _under_header(
+    rows: Iterator[tuple[int, list[str]]], header: _Header, path: Path
+) -> Iterator[tuple[int, list[str]]]:
+    """Without blank rows, and the headers that joined files repeat."""
+    names, blanks = _names(header.cells), BlankLines()
+    named = [place for place, name in enumerate(names) if name]
+    last, unnamed = named[-1], [place for place in range(named[0], named[-1]) if not names[place]]
+    for row in rows:
+        line, cells = row
+        if not any(map(str.strip, cells)):
+            blanks.add(1, line, f"{path}, line {line}")
+            continue
+        if len(cells) != last + 1 or unnamed:
+            _check_cells(cells, names[: last + 1], unnamed, header, f"{path}, line {line}")
+        if names[last] not in cells[last].lower() or _names(cells) != names:
+            yield row
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -107,40 +147,39 @@ class _Rows:
     def __init__(self, file: TextIO, name: str, longest: int, header: _Header) -> None:
         self._file, self._name, self._longest, self._header = file, name, longest, header
         self._first_line, self._size, self._latest = 1, 0, ""
-        self.line = 0
+        self._line = 0
 
-    def read(self, *, is_spaced: bool) -> Iterator[tuple[str, list[str]]]:
+    def read(self, *, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
         lines, delimiter = self._lines(), self._header.delimiter
         for _ in islice(lines, self._header.line + 1):
             pass
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         while True:
-            self._first_line, self._size = self.line + 1, 0
-            where = f"{self._name}, line {self._first_line}"
+            self._first_line, self._size = self._line + 1, 0
             try:
                 cells = next(reader, None)
             except csv.Error as error:
-                cells = self._unquoted(where, error)
+                cells = self._unquoted(error)
             if cells is None:
                 return
-            yield where, cells
+            yield self._first_line, cells
 
-    def _unquoted(self, where: str, error: csv.Error) -> list[str]:
+    def _unquoted(self, error: csv.Error) -> list[str]:
         """Many tools write TSV without quoting, so a cell there may just begin with a quotation."""
-        is_unclosed = "end of data" in str(error)
-        if self._header.delimiter == "\t" and self.line == self._first_line and not is_unclosed:
+        where, is_unclosed = f"{self._name}, line {self._first_line}", "end of data" in str(error)
+        if self._header.delimiter == "\t" and self._line == self._first_line and not is_unclosed:
             return self._latest.rstrip("\n").split("\t")
         if is_unclosed:
             raise BadInput(f'{where}: a quote opens in this row and never closes; write "" for one in a cell')
         raise BadInput(
-            f"{where}: text follows a cell's closing quote in line {self.line}: {self._latest[:80]!r}; "
+            f"{where}: text follows a cell's closing quote in line {self._line}: {self._latest[:80]!r}; "
             'put the whole cell in quotes, and write "" for each quote in it'
         )
 
     def _lines(self) -> Iterator[str]:
         while line := self._file.readline(self._longest + 1):
-            self.line, self._size = self.line + 1, self._size + len(line)
+            self._line, self._size = self._line + 1, self._size + len(line)
             if self._size > self._longest:
                 raise too_long(f"{self._name}, line {self._first_line}", self._longest)
             self._latest = line.rstrip("\x1a")  # Old Windows tools end with Ctrl-Z.
-            yield self._latest.lstrip("\ufeff") if self.line == self._first_line else self._latest
+            yield self._latest

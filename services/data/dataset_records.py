@@ -8,11 +8,11 @@ import datasets
 from protocol.data import HUB_DATA, SourceSpec
 from protocol.errors import BadInput
 from services.data.arrow_records import BATCH_ROWS, read_batches
-from services.data.records import Records
+from services.data.blocks import Blocks
 from services.data.splits import chosen_split
 
 
-def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Records:
+def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Blocks:
     datasets.disable_progress_bars()
     try:
         loaded = datasets.load_from_disk(str(folder), keep_in_memory=False)
@@ -25,7 +25,7 @@ def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool
     return _read(loaded, str(folder), longest)
 
 
-def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Records:
+def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
     datasets.disable_progress_bars()
     name = source.path.removeprefix(HUB_DATA)
     if Path(name).exists():  # `datasets` would read it in place of the Hub's.
@@ -44,7 +44,7 @@ def _cause(error: Exception) -> str:
     return f"{text:.400}" or type(error).__name__
 
 
-def _read_split(source: SourceSpec, splits: dict[Any, Any], longest: int, held_out: bool) -> Records:
+def _read_split(source: SourceSpec, splits: dict[Any, Any], longest: int, held_out: bool) -> Blocks:
     splits = {str(name): dataset for name, dataset in splits.items()}
     if not splits:
         raise BadInput(f"{source.path} has no rows")
@@ -62,6 +62,6 @@ def _read_split(source: SourceSpec, splits: dict[Any, Any], longest: int, held_o
     return _read(dataset.select(range(start, stop) if start < stop else []), name, longest, start + 1)
 
 
-def _read(dataset: Any, name: str, longest: int, first: int = 1) -> Records:
+def _read(dataset: Any, name: str, longest: int, first: int = 1) -> Blocks:
     tables = dataset.with_format("arrow").iter(BATCH_ROWS)
     return read_batches((batch for table in tables for batch in table.to_batches()), name, longest, first)

@@ -87,12 +87,12 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
         )
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
-    prompt, completions, *_ = _with_prompt(prompt, completions, chat, where)
+    prompt, completions, *_ = with_prompt(prompt, completions, chat, where)
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     return Example(prompt, completions, label, plain_values(record.pop("tools")) if has_tools else None)
 
 
-def _with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:
+def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:
     if isinstance(completions[0], str):
         if prompt is None and chat:
             raise BadInput(f"{where}: data.chat needs a 'prompt' to make the user's turn of")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from protocol.errors import BadInput
 from protocol.text_files import is_gzip, open_text
+from services.data.blocks import Blocks
 from services.data.columns import LEADING_NAMES
 from services.data.csv_records import read_table
 from services.data.json_records import read_json, read_json_lines
@@ -20,7 +21,11 @@ SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", *(f"{suffix}.gz" for suffix in _TEXT_SU
 _PACKED_BYTES, _UNPACKED_BYTES = 2**18, 2**26
 
 
-def read_records(path: Path, wanted: Collection[str] = ()) -> Records:
+def read_records(path: Path) -> Records:
+    return (record for block in read_file(path) for record in block.records())
+
+
+def read_file(path: Path, wanted: Collection[str] = ()) -> Blocks:
     """`wanted` are further names, in lower case, by which a table's header is known."""
     if not (name := path.name.lower()).endswith(SUFFIXES):
         raise BadInput(

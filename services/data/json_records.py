@@ -1,14 +1,16 @@
-"""JSON lines and JSON arrays, one record in memory at a time."""
+"""JSON lines and JSON arrays, a few records in memory at a time."""
 
 import json
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, TextIO
 
 from protocol.errors import BadInput
 from protocol.text_files import open_text
+from services.data.blocks import Block, Blocks, Columns, in_blocks
 from services.data.records import (
     MAX_NESTING,
     BlankLines,
@@ -44,8 +46,7 @@ def _decode(text: str, start: int, where: str) -> tuple[Any, int]:
         own = text[start:end]
         if own.count("[") + own.count("{") > MAX_NESTING and is_too_deep(value):
             raise too_deep(where)
-        if "\\ud" in own or "\\uD" in own:
-            json.dumps(value, ensure_ascii=False).encode()
+        _refuse_half_characters(own, value)
     except json.JSONDecodeError:
         raise
     except KeyError as error:
@@ -57,6 +58,11 @@ def _decode(text: str, start: int, where: str) -> tuple[Any, int]:
     except ValueError:
         raise BadInput(f"{where}: a number is too long to read; put it in quotes") from None
     return value, end
+
+
+def _refuse_half_characters(text: str, value: Any) -> None:
+    if "\\ud" in text or "\\uD" in text:
+        json.dumps(value, ensure_ascii=False).encode()
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -71,23 +77,58 @@ def describe_syntax(error: json.JSONDecodeError) -> str:
     return f"{error.msg.removesuffix(' at')} near {error.doc[max(0, error.pos - 20) : error.pos + 20]!r}"
 
 
-def read_json_lines(path: Path, longest: int) -> Records:
+@dataclass
+class _Lines(Block):
+    name: str
+    numbers: Sequence[int]
+    lines: list[str]
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def record(self, place: int) -> tuple[str, Record]:
+        where = f"{self.name}, line {self.numbers[place]}"
+        return where, _parse_line(self.lines[place], where)
+
+    def columns(self) -> Columns | None:
+        """One call of the parser reads all lines."""
+        try:
+            records = _DECODER.decode(text := f"[{','.join(self.lines)}]")
+            _refuse_half_characters(text, records)
+        except (ValueError, KeyError, RecursionError):
+            return None
+        if len(records) != len(self) or {line[0] + line[-1] for line in self.lines} != {"{}"}:
+            return None
+        if text.count("[") + text.count("{") > len(self) + MAX_NESTING:
+            for line, record in zip(self.lines, records, strict=True):
+                if line.count("[") + line.count("{") > MAX_NESTING and is_too_deep(record):
+                    return None
+        return Columns(records)
+
+    def content(self) -> bytes:
+        return "".join(self.lines).encode()
+
+
+def read_json_lines(path: Path, longest: int) -> Blocks:
     with open_text(path) as file:
         # An array, or objects that are spread over lines, under the name of JSON lines.
         is_spread = re.match(rf"[\s{_MARKS}]*(\[|\{{ *\n)", file.read(_CHUNK))
     if is_spread:
         yield from read_json(path, longest)
         return
-    name, blanks = str(path), BlankLines()
+    first, blanks = 1, BlankLines()
     with open_text(path) as file:
-        for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
-            where = f"{name}, line {number}"
-            if len(line) > longest:
-                raise too_long(where, longest)
-            if line := line.strip().strip(_MARKS):
-                yield where, _parse_line(line, where)
-            else:
-                blanks.add(number, where)
+        while text := file.read(_CHUNK) + file.readline(longest + 1):
+            lines = text.removesuffix("\n").split("\n")
+            if max(map(len, lines)) > longest:
+                number = next(number for number, line in enumerate(lines, first) if len(line) > longest)
+                raise too_long(f"{path}, line {number}", longest)
+            numbers: Sequence[int] = range(first, first := first + len(lines))
+            if not all(lines := [line.strip().strip(_MARKS).strip() for line in lines]):
+                blanks.add(lines.count(""), first - 1, f"{path}, line {first - 1}")
+                numbers, lines = list(compress(numbers, lines)), list(filter(None, lines))
+            if lines:
+                yield _Lines(str(path), numbers, lines)
 
 
 def _parse_line(line: str, where: str) -> Record:
@@ -103,8 +144,12 @@ def _parse_line(line: str, where: str) -> Record:
         ) from None
 
 
-def read_json(path: Path, longest: int) -> Records:
+def read_json(path: Path, longest: int) -> Blocks:
     """Arrays of objects, or objects one after the other, laid out in any way."""
+    return in_blocks(_spread_records(path, longest))
+
+
+def _spread_records(path: Path, longest: int) -> Records:
     with open_text(path) as file:
         window = _Window(file, str(path), longest)
         while sign := window.peek():

@@ -59,7 +59,7 @@ class LargePromptSet(PromptSet):
     bound: Lengths
     sample: list[Prompt]
     text_digest: bytes  # of the rows that are kept
-    answer_digest: str
+    content_checksum: str
 
     @property
     def lengths(self) -> Lengths:  # type: ignore[override]
@@ -77,7 +77,7 @@ class LargePromptSet(PromptSet):
 
     @property
     def answers_fingerprint(self) -> str:
-        return self.answer_digest
+        return self.content_checksum
 
 
 def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[PromptSet, np.ndarray]:
@@ -108,7 +108,7 @@ def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[Prompt
         bound=lengths,
         sample=[prompts[row] for row in sample_rows(_SAMPLE_SEED, len(kept), _SAMPLED_ROWS)],
         text_digest=hashlib.sha256(keys.tobytes()).digest() + store.form_digest.digest(),
-        answer_digest=store.answer_digest.hexdigest(),
+        content_checksum=f"{store.content_checksum:08x}",
     )
     return prompt_set, is_kept
 

@@ -26,8 +26,8 @@ class Mapping:
         paths = [path.strip().lower() for path in (*self._columns.values(), *self._in_template) if path]
         return {*paths, *(path.partition(".")[0] for path in paths)}
 
-    def apply(self, record: Record, where: str) -> None:
-        """In place. The template sees the mapped columns, and those that they came from."""
+    def applied(self, where: str, record: Record) -> tuple[str, Record]:
+        """It changes `record`. The template sees the mapped columns, and those that they came from."""
         # All are read before any is written, so two columns can trade names.
         values = {
             ours: _look_up(record, path, where, "columns") for ours, path in self._columns.items() if path
@@ -37,6 +37,7 @@ class Mapping:
         record.update(values)
         if self._in_template:
             set_column(record, "prompt", self._prompt(record, where))
+        return where, record
 
     def _prompt(self, record: Record, where: str) -> str | list[dict[str, str]]:
         texts = {

@@ -15,17 +15,14 @@ _STAND_IN = "x y z"
 Outline = tuple[bytes, str, int, int]
 
 
-def outline_of_row(prompt: str | Turns, _: str | None, columns: dict[str, Any]) -> Outline:
-    if isinstance(prompt, str):
-        text, form = prompt, ""
-    else:
-        text, form = _flattened(prompt, columns.get("tools"))
-    written = text.encode()
-    size = len(written) if text.isascii() else _size(text)
-    return written, form, size, size
+def outline_of_prompt(prompt: str | Turns, tools: Any = None) -> Outline:
+    text, form = (prompt, "") if isinstance(prompt, str) else _flattened(prompt, tools)
+    size = len(text) if text.isascii() else _size(text)
+    return text.encode(), form, size, size
 
 
-def outline_of_example(prompt: str | Turns, completions: list[Any], _: bool | None, tools: Any) -> Outline:
+def outline_of_example(example: Example) -> Outline:
+    prompt, completions, _, tools = example
     asked, form = _flattened(prompt, tools)
     text = asked
     for completion in completions:
@@ -34,7 +31,7 @@ def outline_of_example(prompt: str | Turns, completions: list[Any], _: bool | No
     size = _size(text)
     if len(completions) == 2 and isinstance(prompt, str) and len(prompt) < 32:
         # Two texts that share no whole word may share no token, which only the tokenizer can tell.
-        shared = os.path.commonprefix([prompt + completion[:64] for completion in completions])
+        shared = os.path.commonprefix([prompt + side[:64] for side in completions])  # noqa: RUF071
         size = size if len(shared.split(maxsplit=1)) == 2 else UNBOUNDED
     return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
 

@@ -13,7 +13,7 @@ from services.data.sources import read_sources
 
 
 def preview(sources: Sequence[Source], kind: Any, *, chat: bool) -> Iterator[Record]:
-    """`kind` is an offline algorithm's, `prompt` for the online ones, or `auto` to go by each row's columns."""
+    """`kind` is an offline algorithm's, `prompt` for online ones, or `auto` to go by each row's columns."""
     for where, record in read_sources(sources):
         own = _kind_of(record, where) if kind == "auto" else kind
         standardise(record, None if own == "prompt" else own, where)

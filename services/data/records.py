@@ -31,8 +31,8 @@ class BlankLines:
     def __init__(self) -> None:
         self._count = 0
 
-    def add(self, line_number: int, where: str) -> None:
-        self._count += 1
+    def add(self, count: int, line_number: int, where: str) -> None:
+        self._count += count
         if self._count > MAX_BLANK_LINES + 8 * (line_number - self._count):
             raise BadInput(f"{where}: more than {MAX_BLANK_LINES:,} lines are blank")
 

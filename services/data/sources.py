@@ -3,11 +3,13 @@
 import glob
 import os
 from collections.abc import Collection, Iterator, Sequence
+from itertools import starmap
 from pathlib import Path
 
 from protocol.data import BUILTIN_DATA, HUB_DATA, Source, SourceSpec, is_hub_id
 from protocol.errors import BadInput
-from services.data.formats import MAX_ROW_CHARACTERS, SUFFIXES, read_records
+from services.data.blocks import Blocks, ParsedBlock, chunks, in_blocks
+from services.data.formats import MAX_ROW_CHARACTERS, SUFFIXES, read_file
 from services.data.mapping import Mapping
 from services.data.records import Records
 from services.data.splits import files_of_split
@@ -19,18 +21,24 @@ _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # They lie beside a
 def read_sources(sources: Sequence[Source], *, held_out: bool = False) -> Records:
     """Each record with its place, after the source's mapping. `held_out` chooses among splits."""
     for source in map(SourceSpec.of, sources):
-        mapping, is_mapped = Mapping(source), bool(source.columns or source.template)
-        for name, records in _parts(source, mapping.names, held_out):
-            where = None
-            for where, record in records:
-                if is_mapped:
-                    mapping.apply(record, where)
-                yield where, record
-            if where is None:
-                raise BadInput(f"{name} has no rows")
+        for block in read_blocks(source, held_out=held_out):
+            yield from block.records()
 
 
-def _parts(source: SourceSpec, wanted: Collection[str], held_out: bool) -> Iterator[tuple[str, Records]]:
+def read_blocks(source: SourceSpec, *, held_out: bool) -> Blocks:
+    mapping = Mapping(source)
+    for name, blocks in _parts(source, mapping.names, held_out):
+        block = None
+        for block in blocks:
+            if source.columns or source.template:
+                yield from map(ParsedBlock, chunks(starmap(mapping.applied, block.records()), len(block)))
+            else:
+                yield block
+        if block is None:
+            raise BadInput(f"{name} has no rows")
+
+
+def _parts(source: SourceSpec, wanted: Collection[str], held_out: bool) -> Iterator[tuple[str, Blocks]]:
     name = source.path
     if name.startswith(HUB_DATA) or is_hub_id(name, Path()):
         from services.data.dataset_records import read_hub  # `datasets` is slow to import.
@@ -40,19 +48,19 @@ def _parts(source: SourceSpec, wanted: Collection[str], held_out: bool) -> Itera
     _refuse_idle(source, ("config", "revision"), "a Hub dataset")
     if name.startswith(BUILTIN_DATA):
         _refuse_idle(source, ("split",), "a Hub dataset or a folder")
-        yield name, _builtin_records(name)
+        yield name, in_blocks(_builtin_records(name))
         return
     for path in _paths(name):
         if not path.is_dir():
             _refuse_idle(source, ("split",), "a Hub dataset or a folder")
-            yield str(path), read_records(path, wanted)
+            yield str(path), read_file(path, wanted)
         elif _is_saved_dataset(path):
             from services.data.dataset_records import read_saved
 
             yield str(path), read_saved(source, path, MAX_ROW_CHARACTERS, held_out=held_out)
         else:
             for file in files_of_split(source, path, _files_in(path), held_out=held_out):
-                yield str(file), read_records(file, wanted)
+                yield str(file), read_file(file, wanted)
 
 
 def _refuse_idle(source: SourceSpec, keys: Sequence[str], needed: str) -> None:

@@ -1,10 +1,10 @@
-"""A job's rows, read once and checked, then kept in a temporary file with a few numbers each in memory."""
+"""A job's rows, checked once, then kept in a temporary file with a few numbers each in memory."""
 
 import hashlib
-import json
 import pickle
 import tempfile
 import weakref
+import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -14,15 +14,16 @@ from typing import Any, overload
 from protocol.algorithms.base import RowKind
 from protocol.data import SourceSpec
 from protocol.errors import JobFailed
+from services.data.blocks import Block
 from services.data.conventions import standardise
 from services.data.examples import Example, to_example
-from services.data.outlines import outline_of_example, outline_of_row
+from services.data.outlines import Outline, outline_of_example, outline_of_prompt
+from services.data.records import Record
+from services.data.regular_blocks import regular_examples, regular_prompts
 from services.data.rows import row_fields, to_row
-from services.data.sources import read_sources
+from services.data.sources import read_blocks
 
 Placed = tuple[str, Any]  # a place, and a `Row` or an `Example`
-# Rows are pickled in blocks: that is quicker than one by one, and a block is still quick to fetch.
-_BLOCK_ROWS, _BLOCK_BYTES = 32, 2**16
 _IN_MEMORY_BYTES = 2**23
 
 
@@ -46,14 +47,15 @@ class RowStore(Sequence[Placed]):
         self.forms = array("q")  # hashes, good in this process only
         self.prompt_bytes, self.row_bytes = array("i"), array("i")
         self.marks = bytearray()  # whether a label is true, or a pair's sides are the same
-        self.form_digest, self.answer_digest = hashlib.sha256(), hashlib.sha256()
+        self.form_digest, self.content_checksum = hashlib.sha256(), 0
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._first_rows, self._offsets = array("q"), array("q")  # of each block
-        self._latest: tuple[int, list[Placed]] = (-1, [])
+        self._latest: tuple[int, Block] | None = None
         for source in sources:
-            records = read_sources([source], held_out=held_out)
-            self._read(islice(records, None if limit is None else limit - len(self)))
+            blocks = read_blocks(source, held_out=held_out)
+            while len(self) != limit and (block := next(blocks, None)):
+                self._add(block, len(block) if limit is None else min(len(block), limit - len(self)))
             self.source_ends.append(len(self))
 
     def __len__(self) -> int:
@@ -67,47 +69,38 @@ class RowStore(Sequence[Placed]):
         if isinstance(index, slice):
             return [self[row] for row in range(len(self))[index]]
         row = range(len(self))[index]
-        if (block := bisect_right(self._first_rows, row) - 1) != self._latest[0]:
-            self._file.seek(self._offsets[block])
-            self._latest = block, pickle.load(self._file)
-        where, fields = self._latest[1][row - self._first_rows[block]]
-        return where, Example(*fields) if self.kind else to_row(*fields)
+        number = bisect_right(self._first_rows, row) - 1
+        return self._item(*self._block(number).record(row - self._first_rows[number]))
 
-    def _read(self, records: Iterator[Placed]) -> None:
-        """This loop is the start-up time of a large file."""
-        kind = self.kind
-        fields: Any
-        block: list[Placed] = []
-        forms, block_bytes = [], 0
-        for where, record in records:
-            if not self._verbatim:
-                standardise(record, kind, where)
-            if kind is None:
-                fields = row_fields(record, where)
-                text, form, prompt_bytes, row_bytes = outline_of_row(*fields)
-            else:
-                fields = tuple(to_example(record, kind, self._chat, where))
-                text, form, prompt_bytes, row_bytes = outline_of_example(*fields)
-                self.marks.append(fields[1][0] == fields[1][1] if kind == "pair" else bool(fields[2]))
-            self.keys += hashlib.blake2b(text, digest_size=8).digest()
-            self.prompt_bytes.append(prompt_bytes)
-            self.row_bytes.append(row_bytes)
-            forms.append(form)
-            block.append((where, fields))
-            if (block_bytes := block_bytes + len(text)) > _BLOCK_BYTES or len(block) == _BLOCK_ROWS:
-                self._write(block, forms)
-                block, forms, block_bytes = [], [], 0
-        if block:
-            self._write(block, forms)
+    def __iter__(self) -> Iterator[Placed]:
+        records = (each for number in range(len(self._offsets)) for each in self._block(number).records())
+        return (self._item(*each) for each in islice(records, len(self)))
 
-    def _write(self, block: list[Placed], forms: list[str]) -> None:
+    def _block(self, number: int) -> Block:
+        if self._latest is None or self._latest[0] != number:
+            self._file.seek(self._offsets[number])
+            self._latest = number, pickle.load(self._file)
+        return self._latest[1]
+
+    def _item(self, where: str, record: Record) -> Placed:
+        parsed = self._parsed(where, record)
+        return where, parsed if self.kind else to_row(*parsed)
+
+    def _parsed(self, where: str, record: Record) -> Any:
+        if not self._verbatim:
+            standardise(record, self.kind, where)
+        return to_example(record, self.kind, self._chat, where) if self.kind else row_fields(record, where)
+
+    def _add(self, block: Block, count: int) -> None:
+        texts, forms, prompt_bytes, row_bytes = zip(*self._outlines(block, count), strict=True)
         self._first_rows.append(len(self))
         self._offsets.append(self._file.tell())
+        self.keys += b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
         self.forms.extend(map(hash, forms))
-        # Digests must not depend on where blocks end.
+        self.prompt_bytes.extend(prompt_bytes)
+        self.row_bytes.extend(row_bytes)
         self.form_digest.update(("\n".join(forms) + "\n").encode())
-        answers = [fields[2] if self.kind else fields[1:] for _, fields in block]
-        self.answer_digest.update(json.dumps(answers, sort_keys=True, default=str)[1:-1].encode() + b", ")
+        self.content_checksum = zlib.crc32(block.content(), self.content_checksum)
         try:
             pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)
         except OSError as error:
@@ -115,3 +108,20 @@ class RowStore(Sequence[Placed]):
                 f"cannot keep a copy of the rows in {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with room for them"
             ) from None
+
+    def _outlines(self, block: Block, count: int) -> list[Outline]:
+        """It checks the block's first `count` rows, and marks them."""
+        columns = block.columns() if count == len(block) and not self._verbatim else None
+        if self.kind is None and columns and (prompts := regular_prompts(columns)):
+            return list(map(outline_of_prompt, prompts))
+        parsed = (self._parsed(*each) for each in islice(block.records(), count))
+        if self.kind is None:
+            return [outline_of_prompt(prompt, others.get("tools")) for prompt, _, others in parsed]
+        examples: list[Example] = (columns and regular_examples(columns, self.kind, chat=self._chat)) or [
+            *parsed
+        ]
+        if self.kind == "pair":
+            self.marks.extend([each.completions[0] == each.completions[1] for each in examples])
+        else:
+            self.marks.extend([bool(each.label) for each in examples])
+        return list(map(outline_of_example, examples))

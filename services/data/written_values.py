@@ -18,6 +18,10 @@ def looks_like_turns(value: Any) -> bool:
     return isinstance(value, str) and _TURN.match(value) is not None
 
 
+def any_looks_like_turns(texts: list[str]) -> bool:
+    return any(map(_TURN.match, texts))
+
+
 def decoded(text: str, where: str) -> Any:
     try:
         return parse_json(text.strip(), where)

@@ -1,0 +1,87 @@
+"""Readers hand over rows in blocks, which can be checked a column at a time and stored unparsed."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from services.data.records import Record, Records
+
+_Item = TypeVar("_Item")
+
+
+class Columns:
+    """A block's values by column. A row that lacks a column has None there."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self._records = records
+        self.names: tuple[str, ...] = tuple(sorted(set().union(*records)))
+
+    def values(self, name: str) -> list[Any]:
+        return [record.get(name) for record in self._records]
+
+    def types(self, name: str) -> set[type]:
+        return set(map(type, self.values(name)))
+
+
+class Block(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def record(self, place: int) -> tuple[str, Record]:
+        """With its place in the file. The caller may change it."""
+
+    @abstractmethod
+    def columns(self) -> Columns | None:
+        """None if `record` might refuse a row."""
+
+    @abstractmethod
+    def content(self) -> bytes:
+        """It changes with the rows, and not with their file's name."""
+
+    def records(self) -> Records:
+        return map(self.record, range(len(self)))
+
+
+Blocks = Iterator[Block]
+
+
+@dataclass
+class ParsedBlock(Block):
+    rows: list[tuple[str, Record]]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def record(self, place: int) -> tuple[str, Record]:
+        where, record = self.rows[place]
+        return where, type(record)(record)
+
+    def columns(self) -> Columns:
+        return Columns([record for _, record in self.rows])
+
+    def content(self) -> bytes:
+        return json.dumps([record for _, record in self.rows], default=str).encode()
+
+
+def in_blocks(records: Records) -> Blocks:
+    return map(ParsedBlock, chunks(records, 64))
+
+
+def chunks(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    """The items before a fault are still handed over, since the caller may want no more than those."""
+    chunk = []
+    try:
+        for item in items:
+            chunk.append(item)
+            if len(chunk) == size:
+                yield chunk
+                chunk = []
+    except Exception:
+        if chunk:
+            yield chunk
+        raise
+    if chunk:
+        yield chunk
