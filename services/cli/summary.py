@@ -89,12 +89,9 @@ def _at_most(plan: Plan) -> str:
 
 
 def _prompt_lines(plan: Plan) -> Lines:
-    job = plan.job
+    job, longest = plan.job, f"{_at_most(plan)}{plan.longest_prompt:,}"
     return [
-        (
-            "longest prompt",
-            f"{_at_most(plan)}{plan.longest_prompt:,} tokens, and up to {job.rollout.max_new_tokens:,} new ones",
-        ),
+        ("longest prompt", f"{longest} tokens, and up to {job.rollout.max_new_tokens:,} new ones"),
         ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
         ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward) or "none"),
     ]

@@ -1,0 +1,247 @@
+"""Large sets, mixed sources and stored runs, through a job's plan."""
+
+import io
+import tracemalloc
+
+import pytest
+from rich.console import Console
+
+from protocol.data import SourceSpec
+from protocol.errors import BadInput
+from protocol.job_file import load_job
+from protocol.records import JobStatus
+from services import data_plan
+from services.cli.summary import plan_summary
+from services.data import large_sets
+from services.data.store import RowStore
+from services.plan import make_plan
+from services.run.folder import RunFolder
+from services.run.journal import Journal, Observer
+from services.run.resume import Position, find_resume, manifest_at
+from tests.services.data_files import CALL, TOOL_TEMPLATE, TOOLS, assistant, user, verl_row, write
+from tests.tiny import make_tokenizer, save_model
+
+ONLINE = ("reward=numeric", "rollout.max_new_tokens=4")
+TEXTS = [f"say {n} " + "x" * (n * 7 % 40) for n in range(60)]
+SUMS = [{"prompt": text, "answer": "1"} for text in TEXTS]
+CALLING = [user("q"), assistant("") | {"tool_calls": [CALL]}]
+SETS = {
+    "text": (SUMS, ONLINE),
+    "chat": (SUMS, (*ONLINE, "data.chat=true")),
+    "verl": ([verl_row(text, "1") for text in TEXTS], ONLINE),
+    "turns": (
+        [{"messages": [user(t), assistant("a")] * (1 + len(t) % 2)} for t in TEXTS],
+        ("algorithm=sft",),
+    ),
+    "tools": ([{"messages": [user(t), *CALLING], "tools": TOOLS} for t in TEXTS], ("algorithm=sft",)),
+    "pairs": ([{"chosen": t + "a", "rejected": t + "bb"} for t in TEXTS], ("algorithm=dpo",)),
+    "labels": ([{"prompt": t, "completion": t[::2], "label": "1" in t} for t in TEXTS], ("algorithm=kto",)),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder, tokenizer = save_model(tmp_path_factory.mktemp("model")), make_tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def plan(model, tmp_path, monkeypatch):
+    """`large` treats these few rows as it would a million."""
+    monkeypatch.setattr(large_sets, "_LONGEST_ROWS", 2)
+    monkeypatch.setattr(large_sets, "_SAMPLED_ROWS", 5)
+    monkeypatch.setattr(data_plan, "_CHECKED_ROWS", 5)
+
+    def plan(rows, *overrides, large=False, name="a.jsonl"):
+        monkeypatch.setattr(data_plan, "SMALL_ROWS", 10 if large else 10_000)
+        write(tmp_path / name, rows)
+        write(
+            tmp_path / "job.yaml",
+            f"model: {model}\ndata: {{train: {name}}}\nsteps: 4\ndevice: cpu\noutput: out",
+        )
+        return make_plan(load_job(tmp_path / "job.yaml", overrides))
+
+    return plan
+
+
+def contents(prompts):
+    return [(prompt.row, prompt.as_bytes(), prompt.label) for prompt in prompts]
+
+
+@pytest.mark.parametrize("limit", [(), ("data.overlong=drop", "data.max_prompt_tokens=40")])
+@pytest.mark.parametrize("name", SETS)
+def test_a_large_set_is_the_small_one_with_bounds_for_lengths(plan, name, limit):
+    rows, settings = SETS[name]
+    small, large = (plan(rows, *settings, *limit, large=is_large) for is_large in (False, True))
+    assert contents(large.train.prompts) == contents(small.train.prompts)
+    assert contents([*large.train.prompts[3:9:2], large.train.prompts[-1]]) == contents(
+        [*small.train.prompts[3:9:2], small.train.prompts[-1]]
+    )
+    assert (large.train.dropped, large.warnings) == (small.train.dropped, small.warnings)
+    assert bool(large.train.dropped) == bool(limit)
+    assert small.longest_prompt <= large.longest_prompt <= (40 if limit else 512)
+    assert small.longest_trained <= large.longest_trained
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_bound_never_gets_a_budget_refused_that_would_do(plan, name):
+    rows, settings = SETS[name]
+    needed = plan(rows, *settings).longest_trained
+    assert plan(rows, *settings, f"trainer.token_budget={needed}", large=True).longest_trained == needed
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(("prompt", "message"), [("x" * 600, "has 601 tokens"), (" ", "is empty")])
+def test_the_last_row_of_a_large_set_is_checked_before_the_start(plan, name, prompt, message):
+    with pytest.raises(BadInput, match=rf" 300[12]: the prompt {message}"):
+        plan([*SUMS * 50, {"prompt": prompt, "answer": "1"}], *ONLINE, large=True, name=name)
+
+
+def test_a_row_past_the_bound_is_never_handed_over(plan, tmp_path):
+    folder, tokenizer = save_model(tmp_path / "model"), make_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content | replace('!', 'long' * 50) }}"
+    tokenizer.save_pretrained(folder)
+    made = plan(
+        [*SUMS, {"prompt": "!", "answer": "1"}], *ONLINE, f"model={folder}", "data.chat=true", large=True
+    )
+    with pytest.raises(BadInput, match=r"line 61: .* makes 200 tokens of this row"):
+        made.train.prompts[-1]
+
+
+def test_a_large_sets_fingerprint_follows_each_prompt_and_not_the_format(plan):
+    def fingerprint(rows, *settings, **options):
+        return plan(rows, *ONLINE, *settings, large=True, **options).train.fingerprint
+
+    same = {fingerprint(SUMS, name=name) for name in ("a.jsonl", "a.json", "a.csv", "a.parquet")}
+    edited, swapped = [*SUMS[:-1], SUMS[-1] | {"prompt": "other"}], [*SUMS[:-2], SUMS[-1], SUMS[-2]]
+    assert len(same) == 1
+    assert len({*same, fingerprint(edited), fingerprint(swapped), fingerprint(SUMS, "data.chat=true")}) == 4
+
+
+def test_rewards_are_checked_on_a_sample_of_a_large_set_and_say_so(plan):
+    (warning,) = plan([{"prompt": "q", "answer": "Paris"}, *SUMS], *ONLINE, large=True).warnings
+    assert "line 1 (in a sample of" in warning
+
+
+def test_rows_are_kept_outside_memory_and_outlive_their_file(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"prompt": f"{n} " + "x" * 1000} for n in range(20_000)])
+    tracemalloc.start()
+    store = RowStore([SourceSpec(path=path)], None, chat=False)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    (tmp_path / "a.jsonl").unlink()
+    assert held < 64 * len(store)
+    assert (store[12_345][0], store[12_345][1].prompt[:7]) == (f"{path}, line 12346", "12345 x")
+
+
+def test_eval_prompts_reads_no_further_than_it_needs(plan, tmp_path):
+    write(tmp_path / "b.csv", "prompt,answer\na,1\nb,2\nbroken\n")
+    made = plan(SUMS, *ONLINE, "data.eval=[b.csv, absent.csv]", "eval.prompts=2")
+    assert [prompt.row.prompt for prompt in made.held_out.prompts] == ["a", "b"]
+
+
+def test_ties_and_uniform_labels_are_pointed_out(plan):
+    pairs = [*SETS["pairs"][0], {"prompt": "q", "chosen": "a", "rejected": "a"}]
+    assert plan(pairs, "algorithm=dpo").warnings == [
+        "in 1 of the 61 pairs of data.train, both answers are the same"
+    ]
+    labels = [row | {"label": False} for row in SETS["labels"][0]]
+    assert plan(labels, "algorithm=kto", large=True).warnings == ["every label of data.train is false"]
+
+
+MIXED = "data.train=[a.jsonl, {path: b.csv, weight: 3}]"
+
+
+def test_weights_set_the_shares_and_check_reports_them(plan, tmp_path):
+    write(tmp_path / "b.csv", [{"prompt": text, "answer": "1"} for text in ("b", "b", "x" * 600)])
+    made = plan(SUMS, *ONLINE, MIXED, "data.overlong=drop")
+    drawn = [made.train.prompts[draw.row].row.prompt for draw in made.train.draws(0, 8, 32, 1)]
+    assert drawn.count("b") == 24
+    Console(file=(text := io.StringIO()), width=300).print(plan_summary(made))
+    for expected in (
+        "a.jsonl: 60 rows, 25.0% of draws, 0.133 passes",
+        "b.csv: 2 rows, 1 more dropped, 75.0% of draws, 12 passes",
+        "1 training rows repeat an earlier one's prompt",
+        "p50 26, p90 43, p99 47, max 47",
+    ):
+        assert expected in text.getvalue()
+
+
+def test_a_weighted_source_with_no_row_left_is_refused(plan, tmp_path):
+    write(tmp_path / "b.csv", [{"prompt": "x" * 600, "answer": "1"}])
+    with pytest.raises(BadInput, match=r"b\.csv cannot have its weight"):
+        plan(SUMS, *ONLINE, MIXED, "data.overlong=drop")
+
+
+def save(made, **fingerprints):
+    """A run folder with a checkpoint at step 2."""
+    folder = RunFolder.of(made.job)
+    with folder.claim():
+        journal = Journal(folder, JobStatus(id="a", name="job", state="starting"), Observer())
+        find_resume(folder, made).apply(journal, made)
+        manifest = manifest_at(Position(2, 16), made).model_copy(update=fingerprints)
+        with journal.checkpoint(manifest, keep=1) as staging:
+            (staging / "weights").write_text("weights")
+    return folder
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_resume_needs_the_same_shares_and_notes_other_answers(plan, tmp_path, large):
+    write(tmp_path / "b.csv", SUMS)
+    folder = save(plan(SUMS, *ONLINE, MIXED, large=large))
+    assert find_resume(folder, plan(SUMS, *ONLINE, MIXED, large=large)).changes == []
+    corrected = plan([*SUMS[:-1], SUMS[-1] | {"answer": "2"}], *ONLINE, MIXED, large=large)
+    assert find_resume(folder, corrected).changes == ["data.train: changed answers or columns"]
+    with pytest.raises(BadInput, match="or other weights"):
+        find_resume(folder, plan(SUMS, *ONLINE, MIXED.replace("3", "2"), large=large))
+
+
+# As checkpoints of version 0.1.0 hold them.
+STORED = {
+    "text": (
+        "928018d289e6640e6eb7f2da46a1da584176c77c748f38ab5ad1833cc7d9ed66",
+        "173aa01ce68e3bfae84adcf0a0f5115c3c6b49603acf9d938c6e5ad385b14779",
+    ),
+    "chat": (
+        "bbc0c840e1d4ebda14818f8f0d0db6de341d0b021e7ede404192d262bcc2fd32",
+        "173aa01ce68e3bfae84adcf0a0f5115c3c6b49603acf9d938c6e5ad385b14779",
+    ),
+    "verl": (
+        "bbc0c840e1d4ebda14818f8f0d0db6de341d0b021e7ede404192d262bcc2fd32",
+        "901fde231acaa96cba1781ee87bb26ae5eba6c05dfffcbbf209947bc31c633a2",
+    ),
+    "turns": (
+        "f5704dcedae3e63cde7454c261983f26b9b20868e16116f5a1ad430af462e7ca",
+        "43810caebeb9d3bfefc8b5e42da7462991bf90b46cd9f2c616f278ca7a969426",
+    ),
+    "tools": (
+        "72fdbea12197fdfc449cff59499d94a2709c7472c9d59359faae334ac482d772",
+        "43810caebeb9d3bfefc8b5e42da7462991bf90b46cd9f2c616f278ca7a969426",
+    ),
+    "pairs": (
+        "617516d213f1fedfbc1ffe822c09a3bdd711c68f03b815b51ad2b8c83d183456",
+        "43810caebeb9d3bfefc8b5e42da7462991bf90b46cd9f2c616f278ca7a969426",
+    ),
+    "labels": (
+        "a72d46b422cb4c166b285e2567588720bb99c2e403889f196b8a1e79d66b49c3",
+        "137e5ac634342d97e807e3af19e3c1a8272be346bd31bffe0877a4605a99fa40",
+    ),
+}
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_run_resumes_whatever_its_size(plan, name, large):
+    (rows, settings), (prompts, answers) = SETS[name], STORED[name]
+    made = plan(rows, *settings, large=large)
+    folder = save(made, data_fingerprint=prompts, answers_fingerprint=answers)
+    older = folder.applied_job.read_text().replace("  columns: null\n  template: null\n", "")
+    assert "template" not in older
+    folder.applied_job.write_text(older)
+    resume = find_resume(folder, made)
+    noted = ["data.train: the same rows, now read with their tools and conversations"] * (name == "tools")
+    assert (resume.position, resume.changes) == ((2, 16), noted)
+    with pytest.raises(BadInput, match="other prompts"):
+        find_resume(folder, plan(rows[::-1], *settings, large=large))
