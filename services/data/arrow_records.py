@@ -16,7 +16,7 @@ from services.data.json_records import parse_json
 from services.data.records import MAX_NESTING, Record, Records, repeated, too_deep, too_long
 
 BATCH_ROWS, _BLOCK_BYTES = 1024, 2**19
-_FAULTS = (pyarrow.ArrowException, ValueError, OverflowError)
+ARROW_FAULTS = (pyarrow.ArrowException, ValueError, OverflowError)
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Batch(Block):
         for name, column in zip(names, batch.columns, strict=True):
             try:
                 columns.append(_values(column))
-            except _FAULTS as error:
+            except ARROW_FAULTS as error:
                 raise BadInput(f"{self.name}, from row {first}, column '{name}': {error}") from None
         json_columns = [(field.name, field.type) for field in batch.schema if _holds_json(field.type)]
         for number, values in enumerate(zip(*columns, strict=True), first):
@@ -78,9 +78,17 @@ def read_parquet(path: Path, longest: int) -> Blocks:
         with path.open("rb") as file:
             # Without a buffer, a whole row group is read at once.
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            yield from read_batches(parquet.iter_batches(BATCH_ROWS, use_threads=False), str(path), longest)
-    except _FAULTS as error:
+            batches = parquet.iter_batches(_batch_rows(parquet.metadata, longest), use_threads=False)
+            yield from read_batches(batches, str(path), longest)
+    except ARROW_FAULTS as error:
         raise BadInput(f"{path} is not a readable parquet file: {error}") from None
+
+
+def _batch_rows(metadata: pyarrow.parquet.FileMetaData, longest: int) -> int:
+    """Fewer where rows are large, so that one past the limit is met before memory runs out."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+    return max(1, min(BATCH_ROWS, longest // max(1, row_bytes)))
 
 
 def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int, first: int = 1) -> Blocks:

@@ -7,7 +7,7 @@ import datasets
 
 from protocol.data import HUB_DATA, SourceSpec
 from protocol.errors import BadInput
-from services.data.arrow_records import BATCH_ROWS, read_batches
+from services.data.arrow_records import ARROW_FAULTS, BATCH_ROWS, read_batches
 from services.data.blocks import Blocks
 from services.data.splits import chosen_split
 
@@ -27,7 +27,11 @@ def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool
 
 def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
     datasets.disable_progress_bars()
-    name = source.path.removeprefix(HUB_DATA)
+    name = source.path.removeprefix(HUB_DATA).removeprefix("//datasets/")
+    if name.count("/") != 1:  # `datasets` would take `json` for an order to read the current folder.
+        raise BadInput(
+            f"{source.path}: a Hub dataset is named as owner/name; 'config' and 'split' choose in it"
+        )
     if Path(name).exists():  # `datasets` would read it in place of the Hub's.
         raise BadInput(f"'{name}' is both a Hub dataset's id and a path here; name the path as ./{name}")
     try:
@@ -64,4 +68,9 @@ def _read_split(source: SourceSpec, splits: dict[Any, Any], longest: int, held_o
 
 def _read(dataset: Any, name: str, longest: int, first: int = 1) -> Blocks:
     tables = dataset.with_format("arrow").iter(BATCH_ROWS)
-    return read_batches((batch for table in tables for batch in table.to_batches()), name, longest, first)
+    try:
+        yield from read_batches(
+            (part for table in tables for part in table.to_batches()), name, longest, first
+        )
+    except ARROW_FAULTS as error:
+        raise BadInput(f"{name} is not a readable dataset: {error}") from None

@@ -62,7 +62,7 @@ class LargePromptSet(PromptSet):
     content_checksum: str
 
     @property
-    def lengths(self) -> Lengths:  # type: ignore[override]
+    def lengths(self) -> Lengths:
         return self.bound
 
     @property
@@ -118,7 +118,7 @@ def _added_tokens(store: RowStore, encoder: Encoder) -> np.ndarray:
     _, firsts, forms = np.unique(np.frombuffer(store.forms, np.int64), return_index=True, return_inverse=True)
     added = np.zeros(len(firsts), np.int64)
     for form in firsts.argsort():
-        where, item = store[firsts[form]]
+        where, item = store[int(firsts[form])]
         ((_, prompt),) = encoder.encode([(where, hollowed(item))])
         parts = [item.prompt, *getattr(item, "completions", ())]
         added[form] = prompt.lengths.packed + _SLACK * sum(1 if isinstance(p, str) else len(p) for p in parts)

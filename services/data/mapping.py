@@ -7,6 +7,7 @@ from protocol.data import SourceSpec, template_columns, template_parts
 from protocol.errors import BadInput, suggestion
 from services.data.columns import as_text, find_column, is_scalar, remove_column, set_column
 from services.data.records import Record
+from services.data.turns import is_plain_turn
 from services.data.written_values import decoded
 
 Parts = list[tuple[str, str | None]]
@@ -40,9 +41,7 @@ class Mapping:
         return where, record
 
     def _prompt(self, record: Record, where: str) -> str | list[dict[str, str]]:
-        texts = {
-            path: _written(_look_up(record, path, where, "template"), where) for path in self._in_template
-        }
+        texts = {path: _written(record, path, where) for path in self._in_template}
         if not any(map(str.strip, texts.values())):
             raise BadInput(f"{where}: every column of the template is empty: {', '.join(texts)}")
 
@@ -78,7 +77,10 @@ def _look_up(record: Record, path: str, where: str, setting: str) -> Any:
     return value
 
 
-def _written(value: Any, where: str) -> str:
+def _written(record: Record, path: str, where: str) -> str:
+    value = _look_up(record, path, where, "template")
+    if isinstance(value, list) and any(map(is_plain_turn, value)):
+        raise BadInput(f"{where}: '{path}' is a conversation; name a turn's text, as in {{{path}.0.content}}")
     if value is None or is_scalar(value):
         return as_text(value, where) or ""
     return (

@@ -1,4 +1,4 @@
-"""Rows as plain dictionaries, in columns that read back as the same rows."""
+"""Rows as plain dictionaries, for people to look at."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from services.data.rows import row_fields
 from services.data.sources import read_sources
 
 
-def preview(sources: Sequence[Source], kind: Any, *, chat: bool) -> Iterator[Record]:
+def preview(sources: Sequence[Source], kind: str, *, chat: bool) -> Iterator[Record]:
     """`kind` is an offline algorithm's, `prompt` for online ones, or `auto` to go by each row's columns."""
     for where, record in read_sources(sources):
-        own = _kind_of(record, where) if kind == "auto" else kind
+        own: Any = _kind_of(record, where) if kind == "auto" else kind
         standardise(record, None if own == "prompt" else own, where)
         if own == "prompt":
             prompt, answer, columns = row_fields(record, where)

@@ -29,7 +29,7 @@ def regular_prompts(columns: Columns) -> list[Any] | None:
         allowed |= dict.fromkeys(("reward_model", "extra_info"), {dict, NoneType})  # noqa: RUF024
     if any(name in keys and not columns.types(keys[name]) <= types for name, types in allowed.items()):
         return None
-    asking = [name for name in ("prompt", "question") if name in keys]
+    asking: list[str] = [name for name in ("prompt", "question") if name in keys]
     if not asking and not keys.keys() & {"messages", "conversations", "conversation", "instruction"}:
         asking = ["problem"] * ("problem" in keys)
     found = [_regular(columns, keys[name]) for name in asking]
@@ -68,7 +68,7 @@ def _answering_names(names: set[str], kind: RowKind) -> list[str]:
         is_elsewhere = names & {"messages", "conversations", "conversation", "instruction", "problem"}
         return ["chosen", "rejected"] * ({"chosen", "rejected"} <= names and (has_prompt or not is_elsewhere))
     if has_prompt:
-        return [name for name in ("completion", "answer") if name in names][:1]
+        return ["completion"] if "completion" in names else ["answer"] * ("answer" in names)
     return ["text"] * (kind == "completion" and "text" in names)
 
 

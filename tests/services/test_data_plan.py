@@ -103,11 +103,9 @@ def test_a_row_past_the_bound_is_never_handed_over(plan, tmp_path):
     folder, tokenizer = save_model(tmp_path / "model"), make_tokenizer()
     tokenizer.chat_template = "{{ messages[0].content | replace('!', 'long' * 50) }}"
     tokenizer.save_pretrained(folder)
-    made = plan(
-        [*SUMS, {"prompt": "!", "answer": "1"}], *ONLINE, f"model={folder}", "data.chat=true", large=True
-    )
+    rows = [*SUMS, {"prompt": "!", "answer": "1"}]
     with pytest.raises(BadInput, match=r"line 61: .* makes 200 tokens of this row"):
-        made.train.prompts[-1]
+        list(plan(rows, *ONLINE, f"model={folder}", "data.chat=true", large=True).train.prompts)
 
 
 def test_a_large_sets_fingerprint_follows_each_prompt_and_not_the_format(plan):
@@ -198,7 +196,7 @@ def test_a_resume_needs_the_same_shares_and_notes_other_answers(plan, tmp_path, 
         find_resume(folder, plan(SUMS, *ONLINE, MIXED.replace("3", "2"), large=large))
 
 
-# As checkpoints of version 0.1.0 hold them.
+# As the checkpoints of earlier releases hold them.
 STORED = {
     "text": (
         "928018d289e6640e6eb7f2da46a1da584176c77c748f38ab5ad1833cc7d9ed66",

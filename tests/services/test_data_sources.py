@@ -102,6 +102,8 @@ def test_a_hub_dataset_is_read_by_config_and_split(tmp_path):
         prompts_of("acme/sums")
     with pytest.raises(BadInput, match="'acme/absent' is no file or folder, and the Hugging Face Hub says"):
         prompts_of("acme/absent")
+    with pytest.raises(BadInput, match="named as owner/name"):
+        prompts_of("hf:json")
 
 
 @pytest.mark.parametrize("key", ["split", "config", "revision"])
@@ -170,12 +172,15 @@ def test_columns_can_trade_names(tmp_path):
     [
         ({"columns": {"prompt": "tsk"}}, "'columns' names 'tsk', which this row lacks; did you mean 'task'"),
         ({"template": "{task.__class__}"}, "'template' names 'task.__class__', which this row lacks"),
+        ({"template": "Solve: {chat}"}, "'chat' is a conversation"),
         ({"template": "Solve: {hint}"}, "every column of the template is empty"),
     ],
 )
 def test_a_row_that_the_mapping_does_not_fit_is_refused(tmp_path, settings, message):
     with pytest.raises(BadInput, match=f"a.jsonl, line 1: {message}"):
-        prompts_of(write(tmp_path / "a.jsonl", [{"task": "q", "hint": None}]), **settings)
+        prompts_of(
+            write(tmp_path / "a.jsonl", [{"task": "q", "hint": None, "chat": [user("q")]}]), **settings
+        )
 
 
 @pytest.mark.parametrize(
