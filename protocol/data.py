@@ -95,6 +95,11 @@ Sources = Annotated[
 ]
 
 
+def _as_written(given: Any) -> Any:
+    """A job file's scalars are read as text, so a job that is given as JSON must hold them so too."""
+    return str(given).lower() if isinstance(given, bool | int) else given
+
+
 class DataSpec(Spec):
     train: Sources = Field(min_length=1)
     """Files, globs, folders, Hub datasets or built-in tasks, each a name or `{path, weight, ...}`."""
@@ -106,6 +111,8 @@ class DataSpec(Spec):
     """Makes each prompt from its row's columns, as in `"Solve: {problem}"`. Text, or a list of turns."""
     chat: bool = False
     """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
+    chat_options: dict[Text, Annotated[str, BeforeValidator(_as_written)]] = Field(default_factory=dict)
+    """Variables of the chat template, such as `{enable_thinking: false}`."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt. Unset, it is what the model's context leaves beside `rollout.max_new_tokens`."""
     max_tokens: int | None = Field(None, ge=2)

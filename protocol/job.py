@@ -128,7 +128,7 @@ class JobSpec(Spec):
     reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(
         default_factory=list, max_length=64, validate_default=True
     )
-    """`numeric`, `exact`, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
+    """A built-in name, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
     require it, unless an environment rewards them."""
     scoring: ScoringSpec = ScoringSpec()
     steps: int | None = Field(None, ge=1, le=10**9)

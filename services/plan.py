@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 from protocol.algorithms import PpoSpec
 from protocol.errors import BadInput, suggestion
 from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup, ModelSource, Row, Teaching
 from protocol.records import PinnedModel
+from services.data.chat_format import ChatFormat
 from services.data.examples import joined
 from services.data.passages import ExampleEncoder
 from services.data.prompt_set import Lengths, PromptSet
@@ -96,20 +98,26 @@ def make_plan(
     lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
-    dialogue = None
+    dialogue, tokenizer = None, ChatFormat(model.tokenizer, job.data.chat_options)
     if job.rollout.has_episodes:
-        dialogue = Dialogue(
-            model.tokenizer, model.stop_ids, tools, has_environment=bool(job.rollout.environment)
-        )
+        dialogue = Dialogue(tokenizer, model.stop_ids, tools, has_environment=bool(job.rollout.environment))
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
     train, held_out, warnings = encode_job_rows(
-        job, rows, model.tokenizer, min(reader.shape.context for reader in readers), tools or None
+        job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None
     )
     steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
     plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue)
+    if job.data.chat_options and not job.data.chat and _has_only_text(train):
+        raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     _check_sizes(plan)
     _check_reward_model(plan, rows.train[0])
     return plan
+
+
+def _has_only_text(rows: PromptSet) -> bool:
+    """Going by the first row of each source."""
+    firsts = accumulate((source.rows for source in rows.sources[:-1]), initial=0)
+    return all(isinstance(rows.prompts[min(row, len(rows.prompts) - 1)].row.prompt, str) for row in firsts)
 
 
 def _check_sizes(plan: Plan) -> None:

@@ -12,7 +12,9 @@ from protocol.errors import BadInput, JobFailed
 from protocol.job import JobSpec
 from protocol.job_file import load_job
 from services.cli.arguments import JobFile, Overrides
+from services.cli.data import data
 from services.cli.eval import evaluate
+from services.cli.score import score
 from services.cli.text import plain
 
 if TYPE_CHECKING:
@@ -68,6 +70,8 @@ def check(
 
 
 app.command("eval")(evaluate)
+app.command()(data)
+app.command()(score)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from services.data.prompt_set import PromptSet
 from services.models import TITLES
 from services.plan import Plan
 from services.pretrained import Pretrained
+from services.reward_plan import trial_call
 from services.run.folder import RunFolder
 from services.run.resume import find_resume
 from workers.hardware import inspect_gpus, visible_gpus
@@ -94,7 +95,19 @@ def _prompt_lines(plan: Plan) -> Lines:
         ("longest prompt", f"{longest} tokens, and up to {job.rollout.max_new_tokens:,} new ones"),
         ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
         ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward) or "none"),
+        *_trial_lines(plan),
+        *([("tools", ", ".join(job.rollout.tools))] if job.rollout.tools else []),
+        *([("environment", job.rollout.environment)] if job.rollout.environment else []),
     ]
+
+
+def _trial_lines(plan: Plan) -> Lines:
+    """With the first row's own answer as its completion, which should score well."""
+    row = plan.train.prompts[0].row
+    completion = row.answer or "The answer is 42."
+    ids = plan.model.tokenizer.encode(completion, add_special_tokens=False)
+    scores = ", ".join(f"{name} {text}" for name, text in trial_call(plan.job, row, completion, ids))
+    return [("trial call", f"{scores}, for the completion {completion!r:.80}")] if scores else []
 
 
 def _example_lines(plan: Plan) -> Lines:

@@ -134,7 +134,12 @@ class Experience:
             without_stop = [own if is_cut else own[:-1] for own, is_cut in zip(ids, truncated, strict=True)]
             texts = self._plan.model.tokenizer.batch_decode(without_stop, skip_special_tokens=True)
         request = RewardRequest(
-            row=row, completions=texts, completion_ids=ids, truncated=truncated, turns=turns
+            row=row,
+            completions=texts,
+            completion_ids=ids,
+            truncated=truncated,
+            turns=turns,
+            step=int(batch.tokens.policy_version.max()),
         )
         job, passes = self._job, []
         if job.teacher or (trains and job.needs_reference):
