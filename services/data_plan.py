@@ -59,7 +59,7 @@ def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
         return list(store)
     # A small source beside a large one would escape the sample.
     firsts = [row for row in store.source_ends if row < len(store)]
-    return [store[row] for row in np.union1d(sample_rows(seed, len(store), _CHECKED_ROWS), [0, *firsts])]
+    return list(store.select(np.union1d(sample_rows(seed, len(store), _CHECKED_ROWS), [0, *firsts])))
 
 
 def encode_job_rows(

@@ -1,7 +1,7 @@
 """Parquet files, and the Arrow tables of `datasets`."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from services.data.json_records import parse_json
 from services.data.records import MAX_NESTING, Record, Records, repeated, too_deep, too_long
 
 BATCH_ROWS, _BLOCK_BYTES = 1024, 2**19
+_ROWS_PER_CALL = 16  # Converting this many rows takes about as long as calling for one.
 ARROW_FAULTS = (pyarrow.ArrowException, ValueError, OverflowError)
 
 
@@ -30,10 +31,14 @@ class _Batch(Block):
         return self.rows
 
     def record(self, place: int) -> tuple[str, Record]:
-        return next(self._records(self._batch().slice(place, 1), self.first + place))
+        return next(self.records([place]))
 
-    def records(self) -> Records:
-        return self._records(self._batch(), self.first)
+    def records(self, places: Sequence[int] | None = None) -> Records:
+        places = range(self.rows) if places is None else places
+        start, stop = min(places), max(places) + 1
+        if stop - start > _ROWS_PER_CALL * len(places):
+            return map(self.record, places)
+        return self._records(self._batch()[start:stop], places, start)
 
     def columns(self) -> Columns | None:
         batch = self._batch()
@@ -45,16 +50,19 @@ class _Batch(Block):
     def _batch(self) -> pyarrow.RecordBatch:
         return pyarrow.ipc.open_stream(self.stream).read_next_batch()
 
-    def _records(self, batch: pyarrow.RecordBatch, first: int) -> Records:
+    def _records(self, batch: pyarrow.RecordBatch, places: Sequence[int], start: int) -> Records:
         names, columns = batch.schema.names, []
         for name, column in zip(names, batch.columns, strict=True):
             try:
                 columns.append(_values(column))
             except ARROW_FAULTS as error:
-                raise BadInput(f"{self.name}, from row {first}, column '{name}': {error}") from None
+                raise BadInput(
+                    f"{self.name}, from row {self.first + start}, column '{name}': {error}"
+                ) from None
         json_columns = [(field.name, field.type) for field in batch.schema if _holds_json(field.type)]
-        for number, values in enumerate(zip(*columns, strict=True), first):
-            where, record = f"{self.name}, row {number}", dict(zip(names, values, strict=True))
+        for place in places:
+            where = f"{self.name}, row {self.first + place}"
+            record = {name: column[place - start] for name, column in zip(names, columns, strict=True)}
             for name, kind in json_columns:
                 record[name] = _decoded(record[name], kind, f"{where}, column '{name}'")
             yield where, record

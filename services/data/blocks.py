@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -41,8 +41,8 @@ class Block(ABC):
     def content(self) -> bytes:
         """It changes with the rows, and not with their file's name."""
 
-    def records(self) -> Records:
-        return map(self.record, range(len(self)))
+    def records(self, places: Sequence[int] | None = None) -> Records:
+        return map(self.record, range(len(self)) if places is None else places)
 
 
 Blocks = Iterator[Block]

@@ -45,7 +45,7 @@ class EncodedOnDemand(Sequence[Prompt]):
         return self._encode(self._rows)
 
     def _encode(self, rows: Iterable[int]) -> Iterator[Prompt]:
-        for where, prompt in self._encoder.encode(self._store[row] for row in rows):
+        for where, prompt in self._encoder.encode(self._store.select(rows)):
             if any(own > most for own, most in zip(prompt.lengths, self._bound, strict=True)):
                 raise BadInput(
                     f"{where}: the chat template or the tokenizer makes {prompt.lengths.packed:,} tokens of "
@@ -90,7 +90,7 @@ def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[Prompt
 
     is_kept, exact = np.ones(len(store), bool), Lengths()
     rows = np.flatnonzero(is_encoded)
-    for row, prompt in zip(rows, encoder.fitting(store[row] for row in rows), strict=True):
+    for row, prompt in zip(rows, encoder.fitting(store.select(rows)), strict=True):
         if prompt is None:
             is_kept[row] = False
         else:
@@ -101,12 +101,13 @@ def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[Prompt
     lengths = Lengths.greatest([exact, Lengths(prompt_bound, bound, bound, bound)])
 
     prompts = EncodedOnDemand(store, kept, encoder, lengths)
+    sampled = kept[sample_rows(_SAMPLE_SEED, len(kept), _SAMPLED_ROWS)]
     keys = np.frombuffer(store.keys, np.uint64)[kept]
     prompt_set = LargePromptSet(
         prompts,
         len(store) - len(kept),
         bound=lengths,
-        sample=[prompts[row] for row in sample_rows(_SAMPLE_SEED, len(kept), _SAMPLED_ROWS)],
+        sample=list(EncodedOnDemand(store, sampled, encoder, lengths)),
         text_digest=hashlib.sha256(keys.tobytes()).digest() + store.form_digest.digest(),
         content_checksum=f"{store.content_checksum:08x}",
     )

@@ -45,11 +45,13 @@ class Prompt(NamedTuple):
     @property
     def lengths(self) -> Lengths:
         own = len(self.ids)
+        if not self.passages:
+            return Lengths(own, own, own, own)
         return Lengths(
             own,
-            max((len(ids) for passage in self.passages for ids in passage.completions), default=own),
-            max((passage.longest for passage in self.passages), default=own),
-            max((len(p.prompt) + sum(map(len, p.completions)) for p in self.passages), default=own),
+            max(len(ids) for passage in self.passages for ids in passage.completions),
+            max(passage.longest for passage in self.passages),
+            max(len(p.prompt) + sum(map(len, p.completions)) for p in self.passages),
         )
 
     def as_bytes(self) -> bytes:

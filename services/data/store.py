@@ -7,8 +7,9 @@ import weakref
 import zlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, starmap
 from typing import Any, overload
 
 from protocol.algorithms.base import RowKind
@@ -67,14 +68,17 @@ class RowStore(Sequence[Placed]):
     def __getitem__(self, index: slice) -> list[Placed]: ...
     def __getitem__(self, index: int | slice) -> Placed | list[Placed]:
         if isinstance(index, slice):
-            return [self[row] for row in range(len(self))[index]]
-        row = range(len(self))[index]
-        number = bisect_right(self._first_rows, row) - 1
-        return self._item(*self._block(number).record(row - self._first_rows[number]))
+            return list(self.select(range(len(self))[index]))
+        return next(self.select([range(len(self))[index]]))
 
     def __iter__(self) -> Iterator[Placed]:
-        records = (each for number in range(len(self._offsets)) for each in self._block(number).records())
-        return (self._item(*each) for each in islice(records, len(self)))
+        return self.select(range(len(self)))
+
+    def select(self, rows: Iterable[int]) -> Iterator[Placed]:
+        """Quickest in ascending order, where neighbours are fetched together."""
+        for end, together in groupby(map(int, rows), partial(bisect_right, self._first_rows)):
+            places = [row - self._first_rows[end - 1] for row in together]
+            yield from starmap(self._item, self._block(end - 1).records(places))
 
     def _block(self, number: int) -> Block:
         if self._latest is None or self._latest[0] != number:
@@ -114,7 +118,7 @@ class RowStore(Sequence[Placed]):
         columns = block.columns() if count == len(block) and not self._verbatim else None
         if self.kind is None and columns and (prompts := regular_prompts(columns)):
             return list(map(outline_of_prompt, prompts))
-        parsed = (self._parsed(*each) for each in islice(block.records(), count))
+        parsed = starmap(self._parsed, block.records(range(count)))
         if self.kind is None:
             return [outline_of_prompt(prompt, others.get("tools")) for prompt, _, others in parsed]
         examples: list[Example] = (columns and regular_examples(columns, self.kind, chat=self._chat)) or [
