@@ -153,6 +153,11 @@ class Batch(TensorClass):
             **dict(self.items()) | {"tokens": tokens, "completion_lengths": self.completion_lengths + 1}
         )
 
+    def as_sampled(self) -> Self:
+        """Without what is filled in later, so that groups can be joined whatever each has got so far."""
+        tokens = self.tokens.select("ids", "loss_mask", "sampler_logprob", "policy_version")
+        return self.replace(tokens=tokens, lesson=None)
+
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""
         return self.replace(tokens=self.tokens.replace(ids=self.tokens.ids.clamp(max=vocabulary - 1)))

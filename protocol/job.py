@@ -268,6 +268,11 @@ class JobSpec(Spec):
     def _check_algorithm(self) -> None:
         algorithm = self.algorithm
         algorithm.check_effects(has_stale_tokens=self.rollout.max_staleness > 0)
+        is_weightless = not self.rollout.environment and not any(part.weight for part in self.reward)
+        if isinstance(algorithm, PolicyGradientSpec) and is_weightless:
+            raise ValueError("every reward has weight 0, so there is nothing to learn")
+        if algorithm.name == "reinforce_pp" and self.prompts_per_step * algorithm.samples_per_prompt == 1:
+            raise ValueError("reinforce_pp compares a step's samples, so it needs more than one")
         if algorithm.passes[1] > self.prompts_per_step:
             raise ValueError("algorithm.minibatches cannot exceed prompts_per_step")
         if isinstance(algorithm, KtoSpec) and self.prompts_per_step == 1:

@@ -49,12 +49,12 @@ def read_job_rows(job: JobSpec) -> Rows:
     held_out = RowStore(
         data.sources(held_out=True), kind, chat=data.chat, held_out=True, limit=job.eval.prompts
     )
-    checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
+    checked = [*rows_to_check(train, job.seed), *rows_to_check(held_out, job.seed)]
     scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
     return Rows(train, held_out, [warning + scope for warning in check_rewards(job, checked)])
 
 
-def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
+def rows_to_check(store: RowStore, seed: int) -> list[Placed]:
     if len(store) <= SMALL_ROWS:
         return list(store)
     # A small source beside a large one would escape the sample.

@@ -15,7 +15,7 @@ from services.data.chat_format import ChatFormat
 from services.data.examples import joined
 from services.data.passages import ExampleEncoder
 from services.data.prompt_set import Lengths, PromptSet
-from services.data_plan import encode_job_rows, read_job_rows
+from services.data_plan import Rows, encode_job_rows, read_job_rows, rows_to_check
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
 from services.models import RoleModel, agreed_teaching, open_others
@@ -110,7 +110,7 @@ def make_plan(
     if job.data.chat_options and not job.data.chat and _has_only_text(train):
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     _check_sizes(plan)
-    _check_reward_model(plan, rows.train[0])
+    warnings += [*_check_reward_model(plan, rows), *_idle_ratio(job)]
     return plan
 
 
@@ -122,12 +122,14 @@ def _has_only_text(rows: PromptSet) -> bool:
 
 def _check_sizes(plan: Plan) -> None:
     job = plan.job
-    unit = "pair" if job.algorithm.row_kind == "pair" else "sample"
+    longest = plan.longest_trained
+    if job.algorithm.row_kind == "pair":  # One that no row can hold is trained in two passes.
+        longest = max(plan.train.lengths.sequence, plan.held_out.lengths.sequence)
     for role, engine in job.engines().items():
-        if role != "reward_model" and (engine.token_budget or math.inf) < plan.longest_trained:
+        if role != "reward_model" and (engine.token_budget or math.inf) < longest:
             raise BadInput(
-                f"{role}.token_budget: {engine.token_budget} cannot hold the longest {unit}, "
-                f"which may take {plan.longest_trained} tokens"
+                f"{role}.token_budget: {engine.token_budget} cannot hold the longest sample, "
+                f"which may take {longest} tokens"
             )
     if (policy_steps := plan.steps - plan.critic_warmup) < 1:
         raise BadInput(
@@ -156,8 +158,31 @@ def _check_first_row(job: JobSpec, first_row: tuple[str, Row]) -> None:
             )
 
 
-def _check_reward_model(plan: Plan, first_row: tuple[str, Row]) -> None:
-    if judge := plan.others.get("reward_model"):
-        where, row = first_row
-        example = joined(row.prompt, ["."], chat=plan.job.data.chat)
-        ExampleEncoder(judge.pretrained.tokenizer).sequences(example, f"the reward model, on {where}")
+def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
+    if not (judge := plan.others.get("reward_model")):
+        return []
+    encoder, context, job = (
+        ExampleEncoder(judge.pretrained.tokenizer),
+        judge.pretrained.shape.context,
+        plan.job,
+    )
+    checked = [*rows_to_check(rows.train, job.seed), *rows_to_check(rows.held_out, job.seed)]
+
+    def fits(where: str, row: Row) -> bool:
+        example = joined(row.prompt, ["."], chat=job.data.chat)
+        return len(encoder.sequences(example, f"the reward model, on {where}")[1][0]) <= context
+
+    too_long = [where for where, row in checked if not fits(where, row)]
+    problem = f"of {len(checked):,} prompts leave no room in the reward model's context of {context:,} tokens"
+    if len(too_long) == len(checked):
+        raise BadInput(f"all {problem}")
+    return [f"{len(too_long):,} {problem}, first at {where}" for where in too_long[:1]]
+
+
+def _idle_ratio(job: JobSpec) -> list[str]:
+    name = job.algorithm.name
+    if name not in ("gspo", "cispo") or job.algorithm.passes != (1, 1):
+        return []
+    return [
+        f"{name} differs from grpo in its ratio, which stays 1 until algorithm.epochs or minibatches is above 1"
+    ]

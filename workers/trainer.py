@@ -91,7 +91,7 @@ class Trainer:
         """Until the next step."""
         self._moments_away.move_out(self.optimizer.moments())
 
-    offload = offload_optimizer
+    offload = offload_optimizer  # its name in earlier releases
 
     def offload_weights(self) -> None:
         """Until the next step, or `restore_weights`."""

@@ -2,11 +2,12 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from protocol.spec import Spec, Text
 
 Aggregation = Literal["token", "sequence", "constant"]
+Weight = Annotated[float, Field(ge=0)]
 # What an offline algorithm reads from each row.
 RowKind = Literal["completion", "pair", "labelled"]
 

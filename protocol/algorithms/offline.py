@@ -4,12 +4,11 @@ from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from protocol.algorithms.base import Algorithm, OwnFunction, RowKind
+from protocol.algorithms.base import Algorithm, OwnFunction, RowKind, Weight
 from protocol.errors import suggestion
 from protocol.spec import Text
 
 Beta = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
 MarginLoss = Literal["sigmoid", "hinge", "ipo"]
 
 
@@ -106,6 +105,10 @@ class KtoSpec(Algorithm):
     @property
     def row_kind(self) -> RowKind:
         return "labelled"
+
+    def check_effects(self, *, has_stale_tokens: bool) -> None:
+        if not (self.desirable_weight or self.undesirable_weight):
+            raise ValueError("algorithm.desirable_weight and undesirable_weight cannot both be 0")
 
     @property
     def needs_reference(self) -> bool:

@@ -1,10 +1,10 @@
 """Policy gradients. They differ in an advantage, a loss and their defaults."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from protocol.algorithms.base import Aggregation, Algorithm, OwnFunction
+from protocol.algorithms.base import Aggregation, Algorithm, OwnFunction, Weight
 
 Clip = Annotated[float, Field(gt=0, lt=1)]
 ClipHigh = Annotated[float, Field(gt=0, le=1000)]
@@ -13,7 +13,6 @@ KlPlace = Literal["loss", "reward"]
 Share = Annotated[float, Field(ge=0, le=1)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
 RefillTries = Annotated[int, Field(ge=0, le=100)]
-Weight = Annotated[float, Field(ge=0)]
 
 
 class PolicyGradientSpec(Algorithm):
@@ -54,6 +53,13 @@ class PolicyGradientSpec(Algorithm):
     """The penalty grows linearly over this many last tokens. Unset, over the last fifth."""
     loss: OwnFunction | None = None
     """Your own `file.py:function` in place of the clipped objective."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_place(cls, given: Any) -> Any:
+        """In the loss, k1's gradient is 0 on average, so it is no default there."""
+        is_in_loss = isinstance(given, dict) and given.get("kl_in") == "loss" and "kl_coef" in given
+        return {"kl_estimator": "k3"} | given if is_in_loss else given
 
     @property
     def samples_per_prompt(self) -> int:

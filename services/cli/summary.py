@@ -32,6 +32,7 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
     batch = f"{job.prompts_per_step} rows"
     if job.algorithm.is_online:
         batch = f"{job.prompts_per_step} prompts x {job.algorithm.samples_per_prompt} samples"
+    refills = f", or up to {job.algorithm.refills + 1} times that with refills" * bool(job.algorithm.refills)
     lines = [
         ("model", _describe(plan.model)),
         *((TITLES[role], _describe(other.pretrained)) for role, other in plan.others.items()),
@@ -41,7 +42,7 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
         ("prompt tokens" if job.algorithm.is_online else "row tokens", _describe_lengths(plan.train)),
         *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
-        ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"),
+        ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows{refills}"),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
         *machine,
         *(("changed", change) for change in resume.changes),

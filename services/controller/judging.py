@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from typing import Any
 
 from protocol.batch import Batch
 from protocol.job import MODEL_REWARD
@@ -44,10 +45,13 @@ class RewardModel:
         self._model = plan.others["reward_model"].pretrained
         self._weight, self._chat = plan.job.model_reward.weight, plan.job.data.chat
         self._encoder = ExampleEncoder(self._model.tokenizer)
+        self._policy_tokenizer = plan.model.tokenizer
         self._queue = ScoringQueue(roles.reward_model, RankActor.score)
 
     async def score(self, request: RewardRequest) -> list[Reward]:
-        example = joined(request.row.prompt, request.completions, chat=self._chat)
+        is_text = isinstance(request.row.prompt, str) and not self._chat
+        completions = continuations(request, self._policy_tokenizer) if is_text else request.completions
+        example = joined(request.row.prompt, completions, chat=self._chat)
         _, sequences = self._encoder.sequences(example, "the reward model")
         for ids in sequences:  # transformers reads the score at the last token that is no padding.
             while len(ids) > 1 and ids[-1] == self._model.pad_id:
@@ -74,14 +78,28 @@ class RewardModel:
         return (await self._queue.result(batch)).value[batch.tokens.loss_mask].tolist()
 
     def _reward(self, value: float, error: str = "the reward model gave NaN or infinity") -> Reward:
+        if not self._weight:
+            return Reward(
+                total=None, parts={MODEL_REWARD: value if math.isfinite(value) else None}, abstains=True
+            )
         if math.isfinite(value):
             return Reward(total=self._weight * value, parts={MODEL_REWARD: value})
         return Reward(total=None, parts={MODEL_REWARD: None}, error=error)
 
 
+def continuations(request: RewardRequest, tokenizer: Any) -> list[str]:
+    """Decoded alone, a SentencePiece completion loses the space that parts it from its prompt."""
+    word = tokenizer.encode("a", add_special_tokens=False)
+    samples = zip(request.completion_ids, request.truncated, strict=True)
+    texts = tokenizer.batch_decode(
+        [word + (ids if is_cut else ids[:-1]) for ids, is_cut in samples], skip_special_tokens=True
+    )
+    return [text.removeprefix(tokenizer.decode(word)) for text in texts]
+
+
 def summed(functions: Reward, model: Reward) -> Reward:
-    first = 0.0 if functions.abstains else functions.total
-    total = None if first is None or model.total is None else first + model.total
+    totals = [each.total for each in (functions, model) if not each.abstains]
+    total = None if None in totals or not totals else sum(filter(None, totals))
     failed = functions if functions.error else model
     return Reward(
         total=total,

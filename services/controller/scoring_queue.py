@@ -25,7 +25,7 @@ class ScoringQueue:
 
     async def result(self, group: Batch) -> Any:
         """Its part of the `Scores` or the `Lesson` that the method returns."""
-        self._waiting.append(own := _Slot(group))
+        self._waiting.append(own := _Slot(group.as_sampled()))
         await asyncio.sleep(0)  # Groups that finished together get in line together.
         async with self._turn:
             if own.result is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from protocol.algorithms.base import RowKind
 from protocol.data import Source
 from protocol.errors import BadInput
-from services.data.columns import as_text, take_column
+from services.data.columns import as_text, get_column, take_column
 from services.data.conventions import standardise
 from services.data.records import Record, plain_values
 from services.data.sources import read_sources
@@ -87,7 +87,11 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
         )
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
-    prompt, completions, *_ = with_prompt(prompt, completions, chat, where)
+    system = get_column(record, "system", where) if prompt else None
+    has_system = isinstance(system, str) and bool(system.strip())
+    prompt, completions, *_ = with_prompt(prompt, completions, chat or has_system, where)
+    if has_system and isinstance(prompt, list) and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": system}, *prompt]
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     return Example(prompt, completions, label, plain_values(record.pop("tools")) if has_tools else None)
 
@@ -99,6 +103,8 @@ def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, 
         return joined(prompt or "", completions, chat=chat)
     if prompt is not None and not all(_repeats(prompt, turns) for turns in completions):
         example = joined(prompt, completions, chat=True)
+    elif isinstance(prompt, list) and len(completions) == 1 and prompt[-1]["role"] != "assistant":
+        example = Example(prompt, [completions[0][len(prompt) :]])
     else:
         # A pair's prompt is all that its sides share; a single conversation's ends at the first reply.
         shared = 0

@@ -17,6 +17,7 @@ from services.data.prompts import Encoder, Passage, Prompt, PromptSet, opening_i
 from services.data.turns import Tools, Turns
 
 Ids = list[int]
+_MARK = "paceline_said"
 
 
 class ExampleEncoder:
@@ -27,10 +28,7 @@ class ExampleEncoder:
         """The prompt alone, and with each completion. Text ends in EOS; a template ends its own turns."""
         prompt, completions, _, tools = example
         if not isinstance(prompt, str):
-            asked, *wholes = self._encode(
-                self._render(prompt, tools, where, opens=True),
-                *(self._render(prompt + c, tools, where) for c in completions),
-            )
+            asked, *wholes = self._encode(*self._continued(prompt, completions, tools, where))
             return asked, wholes
         opening, eos = self._opening, self._tokenizer.eos_token_id
         asked, *wholes = (
@@ -64,8 +62,7 @@ class ExampleEncoder:
         trained = np.zeros(0, bool)
         for place in replies:
             before, after = self._encode(
-                self._render(turns[:place], example.tools, where, opens=True),
-                self._render(turns[: place + 1], example.tools, where),
+                *self._continued(turns[:place], [[turns[place]]], example.tools, where)
             )
             if after[: len(current)] != current:
                 passages.append(_masked_passage(current, trained))
@@ -75,6 +72,20 @@ class ExampleEncoder:
                 raise BadInput(f"{where}: the model's chat template writes nothing for turn {place + 1}")
             current, trained = after, np.append(trained, np.arange(len(trained), len(after)) >= start)
         return [*passages, _masked_passage(current, trained)]
+
+    def _continued(self, prompt: Turns, replies: list[Turns], tools: Tools | None, where: str) -> list[str]:
+        """The prompt as the model meets it, then that with each reply."""
+        asked = self._render(prompt, tools, where, opens=True)
+        wholes = [self._render(prompt + reply, tools, where) for reply in replies]
+        if all(whole.startswith(asked) for whole in wholes):
+            return [asked, *wholes]
+        # Mistral's template puts the system prompt into the last turn, and drops it once a reply follows.
+        marked = [*prompt[:-1], prompt[-1] | {"content": _MARK}]
+        _, is_shown, opening = self._render(marked, tools, where, opens=True).rpartition(_MARK)
+        endings = [self._render(marked + reply, tools, where).rpartition(_MARK) for reply in replies]
+        if not (is_shown and asked.endswith(opening) and all(mark for _, mark, _ in endings)):
+            return [asked, *wholes]
+        return [asked, *(asked.removesuffix(opening) + ending for *_, ending in endings)]
 
     def _render(self, turns: Turns, tools: Tools | None, where: str, *, opens: bool = False) -> str:
         return render_turns(turns, self._tokenizer, where, tools=tools, add_generation_prompt=opens)

@@ -37,7 +37,7 @@ def regular_prompts(columns: Columns) -> list[Any] | None:
 
 
 def regular_examples(columns: Columns, kind: RowKind, *, chat: bool) -> list[Example] | None:
-    if (keys := _keys(columns)) is None or "reward_model" in keys:
+    if (keys := _keys(columns)) is None or keys.keys() & {"reward_model", "system"}:
         return None
     names = _answering_names(set(keys), kind)
     found = {name: _regular(columns, keys[name]) for name in {*_CONVERSATIONAL, *names} if name in keys}

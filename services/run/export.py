@@ -81,7 +81,7 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
         "Peak learning rate": job.optimizer.lr,
         "Training rows": f"{len(plan.train.prompts):,}",
-        "Reward": ", ".join(f"{Path(reward.name).name} x {reward.weight:g}" for reward in job.reward),
+        "Reward": ", ".join(f"{_last_names(reward.name)} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
     facts |= {TITLES[role].capitalize(): _public_name(m.pretrained.source) for role, m in plan.others.items()}
@@ -104,4 +104,10 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
 
 
 def _public_name(source: ModelSource) -> str:
-    return f"{source.name} at {source.revision[:12]}" if source.revision else Path(source.name).name
+    return f"{source.name} at {source.revision[:12]}" if source.revision else _last_names(source.name)
+
+
+def _last_names(name: str) -> str:
+    """Every export's folder is called `model`, so its run's is given too."""
+    path = Path(name)
+    return f"{path.parent.name}/model" if path.name == "model" else path.name

@@ -120,7 +120,8 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     before, now = applied.algorithm, plan.job.algorithm
     if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (before, now)}) > 1:
         raise BadInput(
-            f"{folder.path} holds a run of {before.name}, which {now.name} cannot go on from; "
+            f"{folder.path} holds a run of {before.name}, which {now.name if now.name != before.name else 'another source'} "
+            "cannot go on from; "
             "choose another output for a new run, and name that run's model folder as 'model'"
         )
     others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}
@@ -130,7 +131,8 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         "another critic.model or critic.lora": others.pop("critic", False),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != (plan.lora and lora_fingerprint(plan.lora)),
-        "other prompts in data.train" + ", or other weights" * bool(plan.train.mixture): data_changes is None,
+        f"other {'prompts' if now.is_online else 'rows'} in data.train"
+        + ", or other weights" * bool(plan.train.mixture): data_changes is None,
         f"seed: {saved.seed}": saved.seed != plan.job.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
     }

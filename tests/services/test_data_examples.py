@@ -163,3 +163,27 @@ def test_a_resume_would_notice_other_completions_and_other_labels(encode):
     )
     assert first.fingerprint != other_text.fingerprint
     assert first.answers_fingerprint != other_label.answers_fingerprint
+
+
+def test_a_template_that_moves_the_system_prompt_still_trains_only_replies(encode):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for turn in messages[1:] %}{% if turn.role == 'user' %}["
+        "{% if loop.last %}{{ messages[0].content }} {% endif %}{{ turn.content }}]"
+        "{% else %}{{ turn.content }};{% endif %}{% endfor %}"
+    )
+    system = [{"role": "system", "content": "S"}]
+    chat = encode("completion", {"messages": system + turns("q", "a", "r", "b")}, tokenizer=tokenizer)
+    assert shown(chat) == [("<s>[S q]", "a;"), ("<s>[q]a;[S r]", "b;")]
+    pair = {"prompt": system + turns("q"), "chosen": "a", "rejected": "b"}
+    assert shown(encode("pair", pair, tokenizer=tokenizer)) == [("<s>[S q]", "a;", "b;")]
+
+
+def test_a_completion_that_repeats_its_prompts_turns_does_not_train_them(encode):
+    row = {"prompt": turns("q", "old", "r"), "completion": turns("q", "old", "r", "new"), "label": False}
+    assert [shown(encode(kind, row))[0][1] for kind in ("completion", "labelled")] == ["new\n"] * 2
+
+
+def test_a_system_column_opens_the_conversation(encode):
+    row = {"system": "S", "question": "q", "chosen": "a", "rejected": "b"}
+    assert shown(encode("pair", row)) == [("<s>system: S\nuser: q\nassistant: ", "a\n", "b\n")]

@@ -38,7 +38,7 @@ def share(completions, allowed, **kwargs):
 async def step_of_even_rows(prompts, completions, number, trainer_state, **kwargs):
     return [None if each % 2 else float(trainer_state.global_step) for each in number]
 """
-LOWER = "abcdefghijklmnopqrstuvwxyz"
+DIGITS = "0123456789"
 SPLITS = {"train": range(12), "test": range(100, 104)}
 
 
@@ -53,7 +53,7 @@ def verl_job(folder, model, reward=VERL_REWARD):
                 "data_source": "letters",
                 "prompt": asked(number),
                 "ability": "writing",
-                "reward_model": {"style": "rule", "ground_truth": {"allowed": LOWER}},
+                "reward_model": {"style": "rule", "ground_truth": {"allowed": DIGITS}},
                 "extra_info": {"split": split, "index": number},
             }
             for number in numbers
@@ -67,7 +67,7 @@ def verl_job(folder, model, reward=VERL_REWARD):
 
 def assert_learned(run):
     before, after = (record["reward_mean"] for record in records(run, "evals"))
-    assert before < 0.8 < after
+    assert before < 0.3 < 0.8 < after
 
 
 def test_a_verl_parquet_trains_with_its_reward_file(cluster, tiny, tmp_path):
@@ -82,7 +82,7 @@ def test_a_verl_parquet_trains_with_its_reward_file(cluster, tiny, tmp_path):
 def test_a_trl_dataset_trains_with_its_reward_functions(cluster, tiny, tmp_path):
     splits = {
         split: datasets.Dataset.from_list(
-            [{"prompt": asked(n), "allowed": LOWER, "number": n} for n in numbers]
+            [{"prompt": asked(n), "allowed": DIGITS, "number": n} for n in numbers]
         )
         for split, numbers in SPLITS.items()
     }
@@ -102,7 +102,7 @@ def test_check_calls_the_reward_once(tiny, tmp_path):
         arguments = ["check", str(verl_job(tmp_path, tiny(), *reward))]
         return " ".join(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.split())
 
-    assert "trial call compute_score 1.66667, compute_score/acc 0, total 1.66667, for the" in check()
+    assert "trial call compute_score 0.333333, compute_score/acc 0, total 0.333333, for the" in check()
     with pytest.raises(BadInput, match=r"(?s)trial completion.*KeyError: 'wanted'.*Traceback"):
         check(VERL_REWARD.replace("allowed", "wanted"))
 

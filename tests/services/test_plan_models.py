@@ -96,9 +96,21 @@ def test_what_cannot_work_is_refused_by_the_plan(tiny, tmp_path, settings, messa
         make_plan(tiny_job(tmp_path, tiny(), **settings))
 
 
-def test_a_micro_batch_must_hold_a_whole_pair(tiny, tmp_path):
-    with pytest.raises(BadInput, match="cannot hold the longest pair, which may take 23 tokens"):
-        make_plan(offline_job(tmp_path, tiny(), "dpo", trainer={"token_budget": 16}))
+def test_a_micro_batch_must_hold_one_side_of_a_pair(tiny, tmp_path):
+    assert make_plan(offline_job(tmp_path, tiny(), "dpo", trainer={"token_budget": 16})).longest_trained == 23
+    with pytest.raises(BadInput, match="cannot hold the longest sample, which may take 16 tokens"):
+        make_plan(offline_job(tmp_path, tiny(), "dpo", trainer={"token_budget": 15}))
+
+
+def test_a_loss_whose_ratio_would_stay_1_gets_a_warning(tiny, tmp_path):
+    plans = (make_plan(tiny_job(tmp_path, tiny(), algorithm={"name": "gspo", "epochs": n})) for n in (1, 2))
+    assert [len(plan.warnings) for plan in plans] == [1, 0]
+
+
+def test_kl_in_the_loss_is_never_k1_unless_asked_for(tiny, tmp_path):
+    algorithm = {"name": "ppo", "kl_coef": 0.1, "kl_in": "loss"}
+    jobs = (tiny_job(tmp_path, tiny(), algorithm=algorithm | own) for own in ({}, {"kl_estimator": "k1"}))
+    assert [job.algorithm.kl_estimator for job in jobs] == ["k3", "k1"]
 
 
 def test_five_roles_share_one_gpu_and_an_offline_job_seats_no_sampler(tiny, tmp_path):

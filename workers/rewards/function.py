@@ -26,7 +26,9 @@ class RewardFunction:
         self._file, colon, name = spec.name.rpartition(":")
         if not colon and name not in BUILTIN_OPTIONS:
             hint = suggestion(name, BUILTIN_OPTIONS)
-            raise BadInput(f"reward: unknown reward '{name}' (your own is named file.py:function); {hint}")
+            raise BadInput(
+                f"reward: unknown reward '{name}' (your own is named file.py:function, and a model ./folder); {hint}"
+            )
         self.function = load_function(spec.name) if colon else builtin_reward(spec, context)
         self.signature = Signature.of(self.function, name)
         self.convention = convention_of(self.signature, name)(self.signature, context)

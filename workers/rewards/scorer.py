@@ -54,15 +54,15 @@ def combined(
 
 
 def _weighted_sum(specs: Sequence[RewardSpec], outcomes: Sequence[Outcome]) -> Reward:
-    """A reward that gives None does not apply to the sample. Any fault leaves it unscored."""
+    """A reward that gives None does not apply, nor does one of weight 0. Any fault leaves it unscored."""
     parts: dict[str, float | None] = {}
     weighted, error, traceback = [], None, None
     for spec, outcome in zip(specs, outcomes, strict=True):
         name, value = spec.logged_as, math.nan if outcome.error else outcome.value
         parts[name] = _if_finite(value)
         parts |= {f"{name}/{key}": extra for key, extra in outcome.extras.items()}
-        if value is not None:
-            weighted.append(spec.weight * value)
+        if outcome.error or (value is not None and spec.weight):
+            weighted.append(spec.weight * (value or 0.0))
         if outcome.error and not error:
             error, traceback = f"reward '{name}' {outcome.error}", outcome.traceback
     return Reward(
