@@ -16,6 +16,7 @@ from protocol.optimizer import OptimizerSpec as OptimizerSpec
 from protocol.rewards import RewardSpec as RewardSpec
 from protocol.rewards import ScoringSpec
 from protocol.spec import Spec, Text, as_list
+from protocol.vision import VisionSpec
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
@@ -141,6 +142,7 @@ class JobSpec(Spec):
     critic: CriticSpec = CriticSpec()
     reward_model: EngineSpec = EngineSpec()
     lora: LoraSpec | None = None
+    vision: VisionSpec = VisionSpec()
     device: Literal["auto", Device] = "auto"
     """`auto` takes GPUs where the cluster has any."""
     precision: Literal["auto", Precision] = "auto"

@@ -14,6 +14,8 @@ from services.data.passages import PassageEncoder
 from services.data.prompt_set import PromptSet, SourceRows
 from services.data.prompts import Encoder, PromptEncoder
 from services.data.store import Placed, RowStore
+from services.media.encoder import MediaEncoder
+from services.media.viewer import Viewer
 from services.reward_plan import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
@@ -63,11 +65,17 @@ def rows_to_check(store: RowStore, seed: int) -> list[Placed]:
 
 
 def encode_job_rows(
-    job: JobSpec, rows: Rows, tokenizer: Any, context: int, tools: list[dict[str, Any]] | None = None
+    job: JobSpec,
+    rows: Rows,
+    tokenizer: Any,
+    context: int,
+    tools: list[dict[str, Any]] | None = None,
+    viewer: Viewer | None = None,
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
     # Episodes render later turns with the job's tools, so a row's own must not be in their first.
     encoder = _encoder(job, tokenizer, context, tools, shows_row_tools=not job.rollout.has_episodes)
+    encoder = MediaEncoder(encoder, viewer)
     train, held_out = (_encode(job, store, encoder) for store in (rows.train, rows.held_out))
 
     def verbatim() -> PromptSet:

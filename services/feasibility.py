@@ -96,6 +96,10 @@ def has_dense_layers(shape: ModelShape) -> bool:
 
 
 def _check_sampler(tensor: int, shape: ModelShape) -> None:
+    if tensor > 1 and (shape.tower or shape.convolution):
+        raise BadInput(
+            f"rollout.tensor: {tensor} is not supported for a '{shape.family}' model; add replicas"
+        )
     if (
         shape.heads % tensor
         or shape.feed_forward % tensor

@@ -187,7 +187,11 @@ def _refuse_overlap(targets: list[str], in_full: list[str]) -> None:
 def _adaptable(shape: ModelShape) -> list[str]:
     def is_bypassed(linear: str) -> bool:
         """Mamba's fused kernels read these weights without calling the layer."""
-        return _last(linear) in ("out_proj", "dt_proj") and f"{_module(linear)}.A_log" in shape.shapes
+        return (
+            _last(linear) in ("out_proj", "dt_proj")
+            and not shape.convolution
+            and f"{_module(linear)}.A_log" in shape.shapes
+        )
 
     return [
         linear for linear in shape.linears if _is_within(linear, shape.blocks) and not is_bypassed(linear)

@@ -18,8 +18,10 @@ from services.data.prompt_set import Lengths, PromptSet
 from services.data_plan import Rows, encode_job_rows, read_job_rows, rows_to_check
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
+from services.media.viewer import Viewer
 from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
+from services.vision_plan import check_roles_see, open_viewer
 from workers.algorithms.contract import check_contract
 from workers.episodes.dialogue import Dialogue
 from workers.episodes.environment import EnvironmentClass
@@ -40,6 +42,16 @@ class Plan:
     others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
     teaching: Teaching | None = None
     dialogue: Dialogue | None = None  # for episodes
+    viewer: Viewer | None = None  # for a model that sees
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.job.vision.train_tower is not False
+
+    @property
+    def banned_ids(self) -> list[int]:
+        """A sampled placeholder would have no picture behind it."""
+        return list(self.model.shape.placeholders) if self.job.algorithm.is_online else []
 
     def model_of(self, role: EngineRole) -> RoleModel:
         return self.others.get(role) or RoleModel(self.model, self.lora if role == "trainer" else None)
@@ -95,18 +107,28 @@ def make_plan(
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
     others = open_others(job, model, pins or {}, with_weights=with_weights)
     check_layouts(job, model.shape, {role: other.pretrained.shape for role, other in others.items()})
-    lora = resolve_lora(job.lora, model.shape, adapter_revision) if job.lora else None
+    viewer, lora = open_viewer(job, model), None
+    if viewer and (rows.train.has_media or rows.held_out.has_media):
+        check_roles_see(job, model, others)
+    if job.lora:
+        in_full = [*(job.lora.train_in_full or ()), *model.shape.tower * bool(job.vision.train_tower)]
+        lora = resolve_lora(
+            job.lora.model_copy(update={"train_in_full": in_full}), model.shape, adapter_revision
+        )
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
-    dialogue, tokenizer = None, ChatFormat(model.tokenizer, job.data.chat_options)
+    dialogue, tokenizer = (
+        None,
+        ChatFormat(model.tokenizer, job.data.chat_options, viewer and viewer.processor),
+    )
     if job.rollout.has_episodes:
         dialogue = Dialogue(tokenizer, model.stop_ids, tools, has_environment=bool(job.rollout.environment))
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
     train, held_out, warnings = encode_job_rows(
-        job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None
+        job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None, viewer
     )
     steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
-    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue)
+    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue, viewer)
     if job.data.chat_options and not job.data.chat and _has_only_text(train):
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     _check_sizes(plan)

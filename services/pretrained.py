@@ -103,7 +103,7 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
         raise BadInput(f"model '{name}' has a tokenizer without a vocabulary; is tokenizer.json missing?")
     if len(tokenizer) > shape.vocabulary:
         raise BadInput(f"model '{name}' has {shape.vocabulary} embeddings for {len(tokenizer)} tokens")
-    stops = getattr(config, "eos_token_id", None) if stops is None else stops
+    stops = getattr(config.get_text_config(), "eos_token_id", None) if stops is None else stops
     stop_ids = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
     return config, shape, tokenizer, sorted(token for token in stop_ids if token is not None)
 

@@ -78,7 +78,7 @@ FAMILIES = {
     | ROUTED,
 }
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
-HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 HYBRID_EXPERTS = {"num_experts": 4, "shared_expert_intermediate_size": 64} | EXPERTS
 FAMILIES |= {"qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | HYBRID_EXPERTS}

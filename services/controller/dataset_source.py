@@ -9,6 +9,7 @@ from services.controller.reports import loss_record
 from services.controller.roles import Roles
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
+from services.controller.viewing import view
 from services.data.given_batches import given_batch
 from services.data.prompts import Prompt
 from services.plan import Plan
@@ -37,7 +38,7 @@ class DatasetSource:
         for first in range(0, len(rows), EVAL_ROWS):
             if (batch := self._held_out.get(first)) is None:
                 batch = await self._batch(rows[first : first + EVAL_ROWS])
-            if batch.lesson is None:  # Those are too large to keep.
+            if batch.lesson is None and batch.scenes is None:  # Those are too large to keep.
                 self._held_out[first] = batch
             results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
         return Evaluation(loss_record(step, len(rows), results))
@@ -47,7 +48,9 @@ class DatasetSource:
             task.cancel()
 
     async def _batch(self, rows: list[Prompt]) -> Batch:
-        batch = given_batch(rows, self._job.algorithm, self._plan.longest_trained)
+        batch = given_batch(
+            rows, self._job.algorithm, self._plan.longest_trained, await view(self._plan.viewer, rows)
+        )
         if self._job.needs_reference:
             await self._reference.score(batch, alone=True)
         return batch

@@ -12,6 +12,7 @@ from protocol.batch import Batch
 from protocol.errors import JobFailed
 from protocol.job import JobSpec
 from protocol.messages import GroupRequest, Reward, RewardRequest, Row, SampleRequest
+from protocol.visuals import Visual
 from services.controller.episode import Episode
 from services.controller.episode_runner import EpisodeRunner
 from services.controller.judging import Judges, summed
@@ -20,12 +21,15 @@ from services.controller.reward_failures import failure
 from services.controller.roles import Roles
 from services.controller.rollout_pool import RolloutPool
 from services.controller.scoring_queue import ScoringQueue
+from services.controller.viewing import view
 from services.data.order import Draw
 from services.data.prompts import Prompt
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
 from workers.algorithms.advantages import sample_advantages, set_advantages
 from workers.algorithms.dapo import has_signal
+
+_PICTURED_ROWS = 128  # held-out ones whose pixels are in memory at once
 
 
 class Group(NamedTuple):
@@ -71,9 +75,13 @@ class Experience:
     def start_training_rollout(self, draws: list[Draw]) -> Rollout:
         return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, trains=True)
 
-    def start_evaluation(self) -> Rollout:
-        prompts = self._plan.held_out.prompts
-        return self.start_trial(prompts, [Draw(0, row, [row]) for row in range(len(prompts))], 0.0)
+    async def held_out_groups(self) -> list[Group]:
+        prompts, groups = self._plan.held_out.prompts, []
+        size = _PICTURED_ROWS if self._plan.viewer else len(prompts)
+        for first in range(0, len(prompts), size):
+            drawn = [Draw(0, row, [row]) for row in range(len(prompts))[first : first + size]]
+            groups += await self.start_trial(prompts, drawn, 0.0).groups()
+        return groups
 
     def start_trial(self, prompts: Sequence[Prompt], draws: list[Draw], temperature: float) -> Rollout:
         return self._start(prompts, draws, temperature, trains=False)
@@ -90,12 +98,16 @@ class Experience:
         scoring: dict[int, asyncio.Task[Group]] = {}
         held_back: dict[int, tuple[Batch, Sequence[Episode]]] = {}
 
+        visuals: list[list[Visual]] = []
+
         def score(key: int, batch: Batch, episodes: Sequence[Episode]) -> None:
             scoring[key] = asyncio.create_task(
                 self._score(draws[key], prompts[key].row, batch, episodes, trains)
             )
 
         def on_group(key: int, batch: Batch, episodes: Sequence[Episode] = ()) -> None:
+            if visuals and (trains or self._job.teacher):
+                batch.show(visuals[key])
             # Which groups share a reference pass changes its last bits, so timing must not decide that.
             if self._job.deterministic:
                 held_back[key] = batch, episodes
@@ -106,15 +118,20 @@ class Experience:
             if self._episodes:
                 await self._episodes.play(prompts, draws, temperature, on_group)
             else:
-                await self._pool.sample(self._request(prompts, draws, temperature), on_group)
+                visuals.extend(await view(self._plan.viewer, prompts))
+                await self._pool.sample(self._request(prompts, visuals, draws, temperature), on_group)
             for key in sorted(held_back):
                 score(key, *held_back[key])
 
         return Rollout(asyncio.create_task(sample()), scoring)
 
-    def _request(self, prompts: list[Prompt], draws: list[Draw], temperature: float) -> SampleRequest:
+    def _request(
+        self, prompts: list[Prompt], visuals: list[list[Visual]], draws: list[Draw], temperature: float
+    ) -> SampleRequest:
         groups = [
-            GroupRequest(key=key, prompt_ids=prompts[key].ids.tolist(), seeds=draw.seeds)
+            GroupRequest(
+                key=key, prompt_ids=prompts[key].ids.tolist(), seeds=draw.seeds, visuals=visuals[key]
+            )
             for key, draw in enumerate(draws)
         ]
         return SampleRequest(

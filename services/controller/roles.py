@@ -147,6 +147,8 @@ def engine_setup(
         lora=model.lora,
         scalar_head=model.pretrained.shape.scalar_head,
         teaching=None if role == "reward_model" else plan.teaching,
+        trains_tower=plan.trains_tower,
+        banned_ids=[] if role == "reward_model" else plan.banned_ids,
         seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
         deterministic=plan.job.deterministic,
@@ -165,6 +167,7 @@ def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetu
         cache_bytes=memory.cache_bytes,
         can_sleep=memory.sleep,
         stop_ids=plan.model.stop_ids,
+        banned_ids=plan.banned_ids,
     )
 
 

@@ -46,7 +46,7 @@ class SampledSource:
         return Material(batch, len(groups), groups, errors)
 
     async def evaluate(self, step: int) -> Evaluation:
-        groups, results = await self._experience.start_evaluation().groups(), []
+        groups, results = await self._experience.held_out_groups(), []
         # Later on, a failed evaluation is not worth the steps since the last checkpoint.
         errors = reward_errors(groups, must_score=step == 0)
         for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):

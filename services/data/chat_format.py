@@ -13,7 +13,10 @@ _OURS = ("messages", "tools", "tokenize", "add_generation_prompt", "continue_fin
 class ChatFormat:
     """In all else, it is the tokenizer."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: Any, options: Mapping[str, str], processor: Any = None) -> None:
+        """A `processor` brings its own template, which reads each turn as a list of parts."""
+        self._in_parts = processor is not None
+        self.chat_template = (processor and processor.chat_template) or tokenizer.chat_template
         self._tokenizer, self._options = tokenizer, {key: _typed(text) for key, text in options.items()}
         for key in options:
             if key in _OURS:
@@ -28,7 +31,14 @@ class ChatFormat:
         return self._tokenizer(*texts, **options)
 
     def apply_chat_template(self, turns: list[dict[str, Any]], **options: Any) -> Any:
+        if self._in_parts:
+            turns, options = list(map(_in_parts, turns)), options | {"chat_template": self.chat_template}
         return self._tokenizer.apply_chat_template(turns, **self._options, **options)
+
+
+def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
 def _typed(text: str) -> str | bool | int:

@@ -25,7 +25,7 @@ def standardise(record: Record, kind: RowKind | None, where: str) -> None:
     is_verl = "reward_model" in names and _from_verl(record, where)
     for key in _conversation_keys(tuple(record), kind is None):
         if not isinstance(value := record[key], str) or ((is_table or is_verl) and looks_like_turns(value)):
-            record[key] = _turns(value, f"{where}, column '{key}'")
+            record[key] = _turns(record, value, f"{where}, column '{key}'")
     if "tools" in record:
         record["tools"] = standard_tools(record["tools"], f"{where}, column 'tools'")
     has_prompt = any(record[key] is not None for name in _ASKING for key in names.get(name, ()))
@@ -43,8 +43,16 @@ def _conversation_keys(keys: tuple[str, ...], is_online: bool) -> list[str]:
     return [key for name in names for key in spellings(keys).get(name, ())]
 
 
-def _turns(value: Any, where: str) -> Any:
-    return standard_turns(decoded(value, where) if looks_like_turns(value) else value, where)
+def _turns(record: Record, value: Any, where: str) -> Any:
+    files: dict[str, list] = {}
+    turns = standard_turns(decoded(value, where) if looks_like_turns(value) else value, where, files)
+    for name, found in files.items():  # A pair's sides may each repeat the prompt's.
+        if record.get(name) and record[name] != found:
+            raise BadInput(
+                f"{where}: its parts name {name}, and the row has others too; give them in one place"
+            )
+        record[name] = found
+    return turns
 
 
 def _from_verl(record: Record, where: str) -> bool:
@@ -70,7 +78,7 @@ def _from_verl(record: Record, where: str) -> bool:
 def _find_prompt(record: Record, kind: RowKind | None, where: str) -> None:
     for name in ("messages", "conversations", "conversation"):
         if value := get_column(record, name, where):
-            turns = _turns(value, f"{where}, column '{name}'")
+            turns = _turns(record, value, f"{where}, column '{name}'")
             if not isinstance(turns, str):
                 turns = checked_turns(turns, f"{where}: '{name}'")
                 return _from_conversation(record, turns, kind, where, is_sharegpt=name != "messages")
@@ -123,7 +131,7 @@ def _from_alpaca(record: Record, where: str) -> None:
 
 def _from_implicit_pair(record: Record, where: str) -> None:
     chosen, rejected = (
-        _turns(get_column(record, name, where), f"{where}, column '{name}'")
+        _turns(record, get_column(record, name, where), f"{where}, column '{name}'")
         for name in ("chosen", "rejected")
     )
     if isinstance(chosen, list) and isinstance(rejected, list):

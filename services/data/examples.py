@@ -11,6 +11,7 @@ from services.data.conventions import standardise
 from services.data.records import Record, plain_values
 from services.data.sources import read_sources
 from services.data.turns import Tools, Turns, are_tools, checked_turns
+from services.media.markers import media_columns
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _FORMS = {
@@ -27,6 +28,7 @@ class Example(NamedTuple):
     completions: list[Any]  # one; or chosen, then rejected
     label: bool | None = None
     tools: Tools | None = None  # for the chat template
+    columns: dict[str, Any] | None = None  # those with images and videos
 
 
 def read_examples(
@@ -93,7 +95,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     if has_system and isinstance(prompt, list) and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
-    return Example(prompt, completions, label, plain_values(record.pop("tools")) if has_tools else None)
+    tools = plain_values(record.pop("tools")) if has_tools else None
+    return Example(prompt, completions, label, tools, media_columns(record) or None)
 
 
 def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:

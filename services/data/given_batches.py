@@ -6,14 +6,22 @@ import torch
 
 from protocol.algorithms.base import Algorithm
 from protocol.batch import Batch
+from protocol.visuals import Visual
 from services.data.prompts import Passage, Prompt
 
 
-def given_batch(rows: Sequence[Prompt], algorithm: Algorithm, longest: int) -> Batch:
+def given_batch(
+    rows: Sequence[Prompt], algorithm: Algorithm, longest: int, visuals: Sequence[Sequence[Visual]] = ()
+) -> Batch:
+    """`visuals` are by row."""
     passages = [passage for row in rows for passage in row.passages]
     if algorithm.row_kind == "labelled":
         passages = [_with_swapped(own, passages[place - 1], longest) for place, own in enumerate(passages)]
-    batch = Batch.joined([_group(passage) for passage in passages])
+    groups = [_group(passage) for passage in passages]
+    by_passage = (own[: p.shown] for row, own in zip(rows, visuals, strict=False) for p in row.passages)
+    for group, shown in zip(groups, by_passage, strict=False):
+        group.show(shown)
+    batch = Batch.joined(groups)
     if algorithm.row_kind == "labelled":
         labels = torch.tensor([row.label for row in rows])
         batch.tokens.is_desirable = batch.per_token(labels[batch.group_of_samples()])

@@ -8,6 +8,7 @@ from typing import Any
 from protocol.messages import Row
 from services.data.examples import Example
 from services.data.turns import Turns, are_tools
+from services.media.markers import COLUMNS
 
 UNBOUNDED = 2**31 - 1
 _STAND_IN = "x y z"
@@ -22,7 +23,7 @@ def outline_of_prompt(prompt: str | Turns, tools: Any = None) -> Outline:
 
 
 def outline_of_example(example: Example) -> Outline:
-    prompt, completions, _, tools = example
+    prompt, completions, _, tools, _ = example
     asked, form = _flattened(prompt, tools)
     text = asked
     for completion in completions:
@@ -36,6 +37,12 @@ def outline_of_example(example: Example) -> Outline:
     return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
 
 
+def with_media(outline: Outline, columns: dict[str, Any] | None) -> Outline:
+    """Its files tell the row from others, and only the model's processor can tell its length."""
+    text, form, *_ = outline
+    return (text + repr(columns).encode(), form, UNBOUNDED, UNBOUNDED) if columns else outline
+
+
 def hollowed(item: Row | Example) -> Any:
     """The same form with next to no text. Its tokens are what a chat template adds to rows of this form."""
 
@@ -45,8 +52,11 @@ def hollowed(item: Row | Example) -> Any:
         return [turn | {"content": _STAND_IN} for turn in part]
 
     if isinstance(item, Row):
-        return item.model_copy(update={"prompt": hollow(item.prompt)})
-    return item._replace(prompt=hollow(item.prompt), completions=list(map(hollow, item.completions)))
+        columns = {name: value for name, value in item.columns.items() if name not in COLUMNS}
+        return item.model_copy(update={"prompt": hollow(item.prompt), "columns": columns})
+    return item._replace(
+        prompt=hollow(item.prompt), completions=list(map(hollow, item.completions)), columns=None
+    )
 
 
 def _flattened(part: str | Turns, tools: Any = None) -> tuple[str, str]:

@@ -26,7 +26,7 @@ class ExampleEncoder:
 
     def sequences(self, example: Example, where: str) -> tuple[Ids, list[Ids]]:
         """The prompt alone, and with each completion. Text ends in EOS; a template ends its own turns."""
-        prompt, completions, _, tools = example
+        prompt, completions, _, tools, _ = example
         if not isinstance(prompt, str):
             asked, *wholes = self._encode(*self._continued(prompt, completions, tools, where))
             return asked, wholes

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from protocol.messages import Row
+from protocol.messages import Media, Row
 from services.data.order import Draw, Mixture, draws
 
 
@@ -17,6 +17,7 @@ class Passage(NamedTuple):
     prompt: np.ndarray
     completions: tuple[np.ndarray, ...]
     trained: np.ndarray | None = None  # which of the completions' tokens; None is all
+    shown: int = 0  # how many of its row's images and videos it has reached
 
     @property
     def longest(self) -> int:
@@ -41,6 +42,8 @@ class Prompt(NamedTuple):
     ids: np.ndarray
     passages: tuple[Passage, ...] = ()  # for offline algorithms, like the label
     label: bool | None = None
+    media: tuple[Media, ...] = ()
+    where: str = ""  # for a message about those
 
     @property
     def lengths(self) -> Lengths:
@@ -56,9 +59,10 @@ class Prompt(NamedTuple):
 
     def as_bytes(self) -> bytes:
         parts = [self.ids] if not self.passages else []
-        for prompt, completions, trained in self.passages:
+        for prompt, completions, trained, _ in self.passages:
             parts += [prompt, *completions, *([] if trained is None else [trained])]
-        return b"".join(np.append(part, -1).astype("<i4").tobytes() for part in parts)
+        files = (s if isinstance(s, bytes) else s.encode() for item in self.media for s in item.sources)
+        return b"".join([*(np.append(part, -1).astype("<i4").tobytes() for part in parts), *files])
 
 
 class SourceRows(NamedTuple):

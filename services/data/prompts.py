@@ -23,7 +23,7 @@ class Encoder(ABC):
     """Encodes rows of one kind, and holds them to the job's limits."""
 
     def __init__(self, spec: DataSpec, prompt_limit: int, limit: int) -> None:
-        self._spec, self.prompt_limit, self.limit = spec, prompt_limit, limit
+        self.spec, self.prompt_limit, self.limit = spec, prompt_limit, limit
 
     @abstractmethod
     def encode(self, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Prompt]]:
@@ -42,7 +42,7 @@ class Encoder(ABC):
             else:
                 yield prompt
                 continue
-            if self._spec.overlong != "drop":
+            if self.spec.overlong != "drop":
                 raise BadInput(f"{where}: {excess}; set data.overlong: drop to leave such rows out")
             yield None
 
@@ -70,7 +70,7 @@ class PromptEncoder(Encoder):
             texts = [self._render(row, where) for where, row in chunk]
             encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             for (where, row), ids in zip(chunk, encoded, strict=True):
-                if isinstance(row.prompt, str) and not self._spec.chat and ids[: len(opening)] != opening:
+                if isinstance(row.prompt, str) and not self.spec.chat and ids[: len(opening)] != opening:
                     ids = opening + ids
                 if not ids:
                     raise BadInput(f"{where}: the prompt has no tokens")
@@ -82,7 +82,7 @@ class PromptEncoder(Encoder):
     def _render(self, row: Row, where: str) -> str:
         tools = self._tools
         if isinstance(row.prompt, str):
-            if not self._spec.chat:
+            if not self.spec.chat:
                 return row.prompt
             turns = [{"role": "user", "content": row.prompt}]
         else:

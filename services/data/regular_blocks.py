@@ -16,6 +16,7 @@ from services.data.columns import spellings
 from services.data.examples import Example, with_prompt
 from services.data.records import WrittenNumber
 from services.data.written_values import any_looks_like_turns
+from services.media.markers import COLUMNS
 
 _SCALARS = {str, int, bool, float, WrittenNumber, Decimal, NoneType}
 _CONVERSATIONAL = ("prompt", "question", "completion", "messages", "chosen", "rejected")
@@ -74,7 +75,7 @@ def _answering_names(names: set[str], kind: RowKind) -> list[str]:
 
 def _keys(columns: Columns) -> dict[str, str] | None:
     spelt = spellings(columns.names)
-    if "tools" in spelt or len(spelt) < len(columns.names):
+    if spelt.keys() & {"tools", *COLUMNS} or len(spelt) < len(columns.names):
         return None
     return {name: key for name, (key,) in spelt.items()}
 

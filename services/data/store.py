@@ -18,11 +18,12 @@ from protocol.errors import JobFailed
 from services.data.blocks import Block
 from services.data.conventions import standardise
 from services.data.examples import Example, to_example
-from services.data.outlines import Outline, outline_of_example, outline_of_prompt
+from services.data.outlines import Outline, outline_of_example, outline_of_prompt, with_media
 from services.data.records import Record
 from services.data.regular_blocks import regular_examples, regular_prompts
 from services.data.rows import row_fields, to_row
 from services.data.sources import read_blocks
+from services.media.markers import media_columns
 
 Placed = tuple[str, Any]  # a place, and a `Row` or an `Example`
 _IN_MEMORY_BYTES = 2**23
@@ -44,6 +45,7 @@ class RowStore(Sequence[Placed]):
         """`verbatim` leaves out the conventions of other trainers, as stored runs may have."""
         self.sources, self.kind, self._chat, self._verbatim = sources, kind, chat, verbatim
         self.source_ends: list[int] = []
+        self.has_media = False
         self.keys = bytearray()  # 8 bytes of a hash of each row's text
         self.forms = array("q")  # hashes, good in this process only
         self.prompt_bytes, self.row_bytes = array("i"), array("i")
@@ -120,7 +122,10 @@ class RowStore(Sequence[Placed]):
             return list(map(outline_of_prompt, prompts))
         parsed = starmap(self._parsed, block.records(range(count)))
         if self.kind is None:
-            return [outline_of_prompt(prompt, others.get("tools")) for prompt, _, others in parsed]
+            return [
+                self._seen(outline_of_prompt(prompt, others.get("tools")), media_columns(others))
+                for prompt, _, others in parsed
+            ]
         examples: list[Example] = (columns and regular_examples(columns, self.kind, chat=self._chat)) or [
             *parsed
         ]
@@ -128,4 +133,8 @@ class RowStore(Sequence[Placed]):
             self.marks.extend([each.completions[0] == each.completions[1] for each in examples])
         else:
             self.marks.extend([bool(each.label) for each in examples])
-        return list(map(outline_of_example, examples))
+        return [self._seen(outline_of_example(each), each.columns) for each in examples]
+
+    def _seen(self, outline: Outline, columns: dict[str, Any] | None) -> Outline:
+        self.has_media |= bool(columns)
+        return with_media(outline, columns)

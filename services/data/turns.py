@@ -6,6 +6,7 @@ from typing import Any
 from protocol.errors import BadInput, suggestion
 from services.data.records import plain_values
 from services.data.written_values import decoded
+from services.media.markers import as_marker
 
 Turns = list[dict[str, Any]]
 Tools = list[dict[str, Any]]
@@ -38,19 +39,19 @@ def checked_turns(turns: Any, subject: str) -> Turns:
     return [{key: value for key, value in plain_values(turn).items() if value is not None} for turn in turns]
 
 
-def standard_turns(value: Any, where: str) -> Any:
-    """What is no conversation is returned as it is."""
+def standard_turns(value: Any, where: str, files: dict[str, list]) -> Any:
+    """What is no conversation is returned as it is. Images and videos that its parts name go to `files`."""
     if isinstance(value, dict) and ("role" in value or "from" in value):
         value = [value]
     if not isinstance(value, list) or all(map(is_plain_turn, value)):
         return value
     return [
-        _standard_turn(turn, f"{where}, turn {number}") if isinstance(turn, dict) else turn
+        _standard_turn(turn, f"{where}, turn {number}", files) if isinstance(turn, dict) else turn
         for number, turn in enumerate(value, 1)
     ]
 
 
-def _standard_turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
+def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list]) -> dict[str, Any]:
     turn = _without_nulls(turn)
     if "role" not in turn and isinstance(turn.get("from"), str):
         turn = _from_sharegpt(turn, where)
@@ -61,9 +62,12 @@ def _standard_turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
         turn["tool_calls"] = [_standard_call(call, where) for call in listed]
         turn.setdefault("content", "")
     if isinstance(parts := turn.get("content"), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise BadInput(f"{where}: only text is read, and a part of this turn's content is none")
-        turn["content"] = "".join(part["text"] for part in parts)
+        texts: list = [
+            isinstance(part, dict) and (as_marker(part, files) or part.get("text")) for part in parts
+        ]
+        if not all(isinstance(text, str) for text in texts):
+            raise BadInput(f"{where}: a part of this turn's content is neither text, an image nor a video")
+        turn["content"] = "".join(texts)
     return turn
 
 

@@ -1,13 +1,107 @@
-"""Where a row's images and videos stand in its turns, and then among its tokens."""
+"""Where a row's images and videos stand: as markers in its text, as parts of its turns, then among its tokens.
 
-from collections.abc import Iterable, Iterator
+Rows are kept in verl's form, with `<image>` and `<video>` in the text and the files in columns of their own.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+
+from protocol.errors import BadInput
+from protocol.messages import Media
+from protocol.visuals import Kind
+
+COLUMNS: dict[str, Kind] = {"images": "image", "image": "image", "videos": "video", "video": "video"}
+MAX_PER_ROW = 64
+_MARKER = re.compile("<(image|video)>")
+_SOURCE_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
+Turns = list[dict[str, Any]]
+
+
+def media_columns(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: record[name] for name in COLUMNS if record.get(name) not in (None, "", [])}
+
+
+def as_marker(part: dict[str, Any], found: dict[str, list]) -> str | None:
+    """For a turn's content part, as TRL and OpenAI write them. A file that it names is added to `found`."""
+    if (kind := str(part.get("type")).removesuffix("_url")) not in ("image", "video"):
+        return None
+    if any(part.get(key) for key in _SOURCE_KEYS):
+        found.setdefault(f"{kind}s", []).append(part)
+    return f"<{kind}>"
+
+
+def marked_kinds(conversations: Iterable[Turns]) -> list[str]:
+    return [kind for turns in conversations for turn in turns for kind in _MARKER.findall(turn["content"])]
+
+
+def with_markers(
+    turns: Turns, others: Turns, columns: dict[str, Any], where: str
+) -> tuple[Turns, list[Media]]:
+    """The prompt, and the row's media in their markers' order. Without any marker, they open the first question."""
+    folder, files = _folder(where), dict[str, list[Media]]()
+    for name, value in columns.items():
+        if COLUMNS[name] in files:
+            raise BadInput(f"{where}: give '{COLUMNS[name]}' or '{COLUMNS[name]}s', not both")
+        values = value if isinstance(value, list) and name != "video" else [value]
+        files[COLUMNS[name]] = [_media(COLUMNS[name], each, folder, where) for each in values]
+    if sum(map(len, files.values())) > MAX_PER_ROW:
+        raise BadInput(f"{where}: a row may have {MAX_PER_ROW} images and videos")
+    if not marked_kinds([turns, others]):
+        first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
+        markers = "".join(f"<{kind}>" * len(own) for kind, own in files.items())
+        turns = [
+            *turns[:first],
+            turns[first] | {"content": markers + turns[first]["content"]},
+            *turns[first + 1 :],
+        ]
+    kinds = marked_kinds([turns, others])
+    for kind in ("image", "video"):
+        if (marked := kinds.count(kind)) != (given := len(files.get(kind, ()))):
+            raise BadInput(
+                f"{where}: the text has {marked} of <{kind}>, and the row gives {given} {kind} files"
+            )
+    return turns, [files[kind].pop(0) for kind in kinds]
+
+
+def as_parts(turns: Turns) -> Turns:
+    """As a processor's chat template reads them."""
+
+    def parts(text: str) -> list[dict[str, str]]:
+        pieces = enumerate(_MARKER.split(text))
+        return [{"type": each} if odd % 2 else {"type": "text", "text": each} for odd, each in pieces if each]
+
+    return [turn | {"content": parts(turn["content"]) or turn["content"]} for turn in turns]
 
 
 def expanded(ids: np.ndarray, placeholders: Iterable[int], expansions: Iterator[np.ndarray]) -> np.ndarray:
     """A chat template writes one placeholder for each. It gives way to the next of `expansions`."""
-    pieces = np.split(ids, np.flatnonzero(np.isin(ids, list(placeholders))))
-    return np.concatenate(
-        [pieces[0], *(part for piece in pieces[1:] for part in (next(expansions), piece[1:]))]
-    )
+    first, *pieces = np.split(ids, np.flatnonzero(np.isin(ids, list(placeholders))))
+    return np.concatenate([first, *(part for piece in pieces for part in (next(expansions), piece[1:]))])
+
+
+def _media(kind: Kind, value: Any, folder: str, where: str) -> Media:
+    fps = value.get("fps") if isinstance(value, dict) else None
+    if fps is not None and not (isinstance(fps, int | float) and 0 < fps <= 1000):
+        raise BadInput(f"{where}: a video's 'fps' is a number above 0, not {fps!r:.40}")
+    value = _source(value)
+    is_frames = kind == "video" and isinstance(value, list)
+    sources: Sequence[Any] = [_source(each) for each in value] if is_frames else [value]
+    if not sources or not all(source and isinstance(source, str | bytes) for source in sources):
+        raise BadInput(f"{where}: an entry for {kind}s is a path, a URI or bytes, not {value!r:.60}")
+    return Media(kind, tuple(sources), folder, is_frames, fps)
+
+
+def _source(value: Any) -> Any:
+    while isinstance(value, dict) and (inner := next(filter(None, map(value.get, _SOURCE_KEYS)), None)):
+        value = inner
+    return value
+
+
+def _folder(where: str) -> str:
+    """Of the file that a place such as "train.jsonl, line 3" names. A saved dataset is a folder itself."""
+    path = where.rpartition(", ")[0]
+    return path if os.path.isdir(path) else os.path.dirname(path)  # noqa: PTH112, PTH120 - It may be no path.

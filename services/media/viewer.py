@@ -5,6 +5,7 @@ This is the only place where placeholders are expanded. Samplers and trainer get
 
 import hashlib
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,7 @@ class Viewer:
             raise BadInput(f"cannot read the model's processor: {error}") from None
         self.family, self._spec = family, spec
         self._expansions: dict[tuple, np.ndarray] = {}  # by what they depend on
+        self._turn = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
         if spec.max_pixels and family.has_axes:
             images.size = _bounds(images.size, spec.max_pixels)
         elif spec.max_pixels:
@@ -95,7 +97,8 @@ class Viewer:
                 "videos_kwargs": self._of(seen),
             }
         try:
-            output = processor(**inputs, text_kwargs={"add_special_tokens": False})
+            with self._turn:
+                output = processor(**inputs, text_kwargs={"add_special_tokens": False})
         except ValueError as error:
             raise BadInput(f"the model's processor refuses it: {error}") from None
         ids = np.array(output["input_ids"][0], np.int32)

@@ -35,6 +35,10 @@ def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[P
             shutil.copyfile(generation, staging / generation.name)
         (staging / "config.json").write_text(json.dumps(config, indent=2))
         tokenizer.save_pretrained(staging)
+        if (
+            plan.viewer
+        ):  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
+            plan.viewer.processor.save_pretrained(staging)
         card = _model_card(plan, precision, read_records(folder.evals, EvalRecord))
         (staging / "README.md").write_text(card, encoding="utf-8")
 

@@ -39,7 +39,7 @@ def encode(tmp_path):
 def shown(rows, tokenizer=None):
     """Each passage as its prompt and completions, with untrained tokens as dots."""
     decode, passages = (tokenizer or make_tokenizer()).decode, []
-    for prompt, completions, trained in rows.prompts[0].passages:
+    for prompt, completions, trained, _ in rows.prompts[0].passages:
         texts = [decode(ids) for ids in completions]
         if trained is not None:
             texts = ["".join(decode(i) if t else "." for i, t in zip(completions[0], trained, strict=True))]

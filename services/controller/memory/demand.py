@@ -10,7 +10,7 @@ from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup
 from services.feasibility import has_dense_layers
 from services.plan import Plan
-from workers.lora_tensors import trained_shapes
+from workers.lora_tensors import learned_shapes
 from workers.model_shape import ModelShape
 
 GIB = 2**30
@@ -45,8 +45,8 @@ class Census:
         return self.largest_adapted > 0
 
     @classmethod
-    def of(cls, shape: ModelShape, lora: LoraSetup | None) -> Self:
-        trained = trained_shapes(shape, lora) if lora else shape.shapes
+    def of(cls, shape: ModelShape, lora: LoraSetup | None, trains_tower: bool = True) -> Self:
+        trained = learned_shapes(shape, lora, trains_tower)
         sizes = {name: math.prod(dims) for name, dims in (shape.shapes | trained).items()}
         blocks = re.compile("|".join(rf"{re.escape(block)}(?=\.)" for block in shape.blocks))
         parts: dict[str, Counts] = defaultdict(Counter)
@@ -103,13 +103,16 @@ class Demand:
         return cls(
             job=plan.job,
             shape=shape,
-            census=Census.of(shape, plan.lora),
+            census=Census.of(shape, plan.lora, plan.trains_tower),
             longest_prompt=plan.longest_prompt,
             longest_trained=plan.longest_trained,
             max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
             held_out_prompts=len(plan.held_out.prompts),
             others={
-                role: (model.pretrained.shape, Census.of(model.pretrained.shape, model.lora))
+                role: (
+                    model.pretrained.shape,
+                    Census.of(model.pretrained.shape, model.lora, plan.trains_tower),
+                )
                 for role, model in plan.others.items()
             },
         )

@@ -56,7 +56,7 @@ class EngineNeeds:
         return max(self._state(stage, offload) for stage in self._stages)
 
     def scoring(self, budget: int, offload: Offload = "none") -> float:
-        activations = budget * (self._block_bytes + self._hidden_bytes)
+        activations = budget * (max(self._block_bytes, self._tower_bytes) + self._hidden_bytes)
         # LoRA's trained tensors are set aside while their step-0 values score.
         aside = 4 if self._demand.census.is_adapted and not self._spec.cpu_offload else 0
         return activations + max(
@@ -81,7 +81,7 @@ class EngineNeeds:
     def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing) -> float:
         """The peak comes in the head, in the last block's backward pass, or in the embedding's."""
         value, root = self._value, stage.root.gathered_trained
-        kept = budget * stage.layers * self._kept_bytes(checkpointing)
+        kept = budget * (stage.layers * self._kept_bytes(checkpointing) + self._tower_bytes)
         gradients = 0 if self._spec.cpu_offload else 4 * stage.everything.trained
         held = self._state(stage, "none") + gradients + self._gathered(stage) + stage.in_flight * kept
         table = stage.head.gathered_trained if stage.head else 0
@@ -118,6 +118,11 @@ class EngineNeeds:
     def _hidden_bytes(self) -> float:
         """Per token: the last hidden states whole, before and after their norm, and their gradient."""
         return 4 * self._value * self._demand.shape.hidden
+
+    @property
+    def _tower_bytes(self) -> float:
+        """Per token, if every one were a placeholder."""
+        return self._value * self._demand.shape.tower_values
 
     @property
     def _block_bytes(self) -> float:

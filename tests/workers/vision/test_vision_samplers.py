@@ -55,6 +55,8 @@ def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engi
     if (engine, family) == ("vllm", "qwen2_5_vl"):
         scenes = scenes[:3]  # without video
     is_exact = engine == "transformers" or not family.startswith("qwen3_5")  # Its kernels need bfloat16.
+    if not is_exact and device == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        pytest.skip("on this processor, vLLM's CPU build computes with a repacked convolution")
     rig.favour_placeholders()
 
     def gap(batch):

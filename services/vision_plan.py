@@ -1,0 +1,48 @@
+"""What a job's model and other roles must be, for its `vision` settings and its rows' images."""
+
+from collections.abc import Mapping
+
+from protocol.errors import BadInput
+from protocol.job import EngineRole, JobSpec
+from protocol.vision import VisionSpec
+from services.media.viewer import Viewer
+from services.models import TITLES, RoleModel
+from services.pretrained import Pretrained
+from workers.vision.families import Family, family_of
+
+_CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
+
+
+def open_viewer(job: JobSpec, model: Pretrained) -> Viewer | None:
+    if family := _family(model):
+        return Viewer(model.folder, family, job.vision)
+    if job.vision != VisionSpec():
+        raise BadInput(f"'vision' is set, but a '{model.shape.family}' model reads only text")
+    return None
+
+
+def check_roles_see(job: JobSpec, model: Pretrained, others: Mapping[EngineRole, RoleModel]) -> None:
+    """For a job whose rows show something. All roles get the same pixels and placeholders."""
+    if job.rollout.has_episodes:
+        raise BadInput("rows with images or video cannot have tools or an environment")
+    if job.model_reward or job.algorithm.trains_scalar_head:
+        raise BadInput("a reward model reads only text, and these rows show images or video")
+    for role, other in others.items():
+        if _way_of_seeing(other.pretrained) != _way_of_seeing(model):
+            raise BadInput(
+                f"the {TITLES[role]} must see images as 'model' does: take one of the same family, "
+                "with the same patches"
+            )
+
+
+def _family(model: Pretrained) -> Family | None:
+    from transformers import AutoConfig
+
+    return family_of(AutoConfig.from_pretrained(model.folder)) if model.shape.tower else None
+
+
+def _way_of_seeing(model: Pretrained) -> tuple | None:
+    if (family := _family(model)) is None:
+        return None
+    sizes = (getattr(family.config.vision_config, key, None) for key in _CUTTING)
+    return type(family), family.placeholders, family.pieces_per_token, *sizes

@@ -1,0 +1,88 @@
+import functools
+import http.server
+import threading
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from protocol.errors import BadInput
+from services.media import decoding, files
+from services.media.decoding import decode_image, decode_video
+from services.media.files import file_bytes
+from tests.services.pictures import data_uri, movie, saved, shade
+from tests.tiny_vision import picture
+
+
+def test_a_photo_is_turned_as_its_exif_says():
+    upright, exif = picture(0, 8, 4), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = saved(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert np.array_equal(decode_image(stored), upright)
+
+
+def with_clear_palette():
+    image = Image.new("P", (4, 4), 0)
+    image.putpalette([200, 0, 0])
+    return saved(image, transparency=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "colour"),
+    [
+        (saved(Image.new("L", (4, 4), 90)), (90, 90, 90)),
+        (saved(Image.new("I;16", (4, 4), 90 * 256)), (90, 90, 90)),
+        (saved(Image.new("1", (4, 4), 1)), (255, 255, 255)),
+        (saved(Image.new("RGB", (4, 4), (200, 0, 0)).quantize(2), "GIF"), (200, 0, 0)),
+        (with_clear_palette(), (255, 255, 255)),
+        (saved(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), (255, 255, 255)),
+        (saved(Image.new("LA", (4, 4), (0, 128))), (127, 127, 127)),
+        (saved(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
+    ],
+    ids=["grey", "16 bits", "1 bit", "palette", "clear palette", "clear", "half clear", "CMYK"],
+)
+def test_every_mode_reads_as_a_person_sees_it(content, colour):
+    assert decode_image(content).getpixel((1, 1)) == colour
+
+
+def test_a_video_gives_evenly_spread_frames_within_the_budget():
+    for fps, most, indices in ((2, 32, [0, 6, 13, 19]), (10, 3, [0, 19]), (0.1, 32, [0, 19])):
+        clip = decode_video(movie(), fps, most)
+        assert (clip.indices, clip.total, clip.fps) == (indices, 20, 10)
+        assert clip.frames.mean((1, 2, 3)) == pytest.approx(10 * np.array(indices), abs=4)
+
+
+def test_damaged_and_oversized_files_are_refused(monkeypatch, tmp_path):
+    whole = saved(picture(0))
+    for content, message in ((whole[:2000], "damaged"), (b"<html>", "is none of PNG")):
+        with pytest.raises(BadInput, match=message):
+            decode_image(content)
+    for content in (movie()[:200], b"#EXTM3U\n#EXTINF:1,\nother.ts\n"):
+        with pytest.raises(BadInput, match="damaged, or no video"):
+            decode_video(content, 2, 8)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
+    for decode in (lambda: decode_image(whole), lambda: decode_video(movie(), 2, 8)):
+        with pytest.raises(BadInput, match="pixels, and the limit is 1,000"):
+            decode()
+    monkeypatch.setattr(files, "MAX_BYTES", 100)
+    (tmp_path / "a.png").write_bytes(whole)
+    with pytest.raises(BadInput, match="larger than a file may be"):
+        file_bytes("a.png", str(tmp_path), allow_remote=False)
+
+
+def test_paths_and_uris_give_the_same_bytes_and_addresses_need_permission(tmp_path):
+    (path := tmp_path / "a b.png").write_bytes(content := saved(shade(9)))
+    for source in ("a b.png", str(path), path.as_uri(), data_uri(shade(9)), content):
+        assert file_bytes(source, str(tmp_path), allow_remote=False) == content
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/a%20b.png"
+        try:
+            assert file_bytes(address, "", allow_remote=True) == content
+            with pytest.raises(BadInput, match="answers 404"):
+                file_bytes(f"{address}x", "", allow_remote=True)
+            with pytest.raises(BadInput, match=r"set vision\.allow_remote"):
+                file_bytes(address, "", allow_remote=False)
+        finally:
+            server.shutdown()

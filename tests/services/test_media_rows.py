@@ -1,0 +1,139 @@
+"""Rows with images and video, from the file to the plan."""
+
+import json
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from protocol.errors import BadInput
+from services import data_plan
+from services.data.given_batches import given_batch
+from services.plan import make_plan
+from tests.services.jobs import offline_job, tiny_job
+from tests.services.pictures import data_uri, movie, saved, shade
+
+IMAGE = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
+TEXT = {"type": "text", "text": "What?"}
+
+
+def user(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+@pytest.fixture
+def plan(tiny, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, content in (
+        ("a.png", saved(shade(40))),
+        ("b.png", saved(shade(90, (128, 64)))),
+        ("c.mp4", movie()),
+    ):
+        (tmp_path / "set" / name).write_bytes(content)
+
+    def plan(*rows, source="set/rows.jsonl", model="qwen3_5", offline=None, data=None, **settings):
+        if rows:
+            (tmp_path / source).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        data = {"train": source, "eval": []} | (data or {})
+        if offline:
+            return make_plan(offline_job(tmp_path, tiny(model), offline, data=data, **settings))
+        return make_plan(tiny_job(tmp_path, tiny(model), data=data, **settings))
+
+    return plan
+
+
+def seen(plan):
+    """Each row's text, and the grey level of each of its visuals."""
+    return [
+        (
+            plan.model.tokenizer.decode(prompt.ids),
+            [int(visual.pixels.max()) for visual in plan.viewer.visuals(prompt.media, prompt.where)],
+        )
+        for prompt in plan.train.prompts
+    ]
+
+
+def test_every_way_to_name_an_image_gives_the_same_row(plan, tmp_path):
+    expected = (f"<s>u:{IMAGE}What?</s>a:", [40])
+    rows = [
+        {"prompt": [{"role": "user", "content": "<image>What?"}], "images": ["a.png"]},
+        {"prompt": "<image>What?", "images": [{"image": (tmp_path / "set/a.png").as_uri()}]},
+        {"prompt": "What?", "image": data_uri(shade(40))},
+        {"prompt": user({"type": "image"}, TEXT), "images": ["a.png"]},
+        {"prompt": user({"type": "image", "image": "a.png", "text": None}, TEXT)},
+        {"prompt": user({"type": "image_url", "image_url": {"url": data_uri(shade(40))}}, TEXT)},
+    ]
+    assert seen(plan(*rows)) == [expected] * 6
+    verl = {"prompt": rows[0]["prompt"], "images": [{"bytes": saved(shade(40)), "path": "gone.png"}]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([verl]), tmp_path / "verl.parquet")
+    datasets.Dataset.from_dict({"prompt": ["What?"], "image": [shade(40)]}).save_to_disk(tmp_path / "trl")
+    for made in (plan(source="verl.parquet"), plan(source="trl")):
+        assert seen(made) == [expected]
+        assert made.train.prompts[0].row.columns == {}
+
+
+@pytest.mark.parametrize("small_rows", [100, 1], ids=["small", "large"])
+def test_images_videos_and_text_mix_in_their_markers_order(plan, monkeypatch, small_rows):
+    monkeypatch.setattr(data_plan, "SMALL_ROWS", small_rows)
+    both = {"prompt": "<image>,<video>,<image>", "images": ["b.png", "a.png"], "videos": ["c.mp4"]}
+    frames = {"prompt": "<video>", "videos": [{"video": ["a.png"] * 4, "fps": 1}]}
+    made = plan(both, {"prompt": "A <video> tag"}, frames, {**both, "images": ["a.png", "b.png"]})
+    (text, levels), plain, (slow, _), _ = seen(made)
+    assert levels == [90, pytest.approx(190, abs=4), 40]
+    assert (text.count("<|image_pad|>"), text.count("<|video_pad|>")) == (12, 4)
+    assert "<0.3 seconds>" in text
+    assert "<2.5 seconds>" in slow
+    assert plain == ("<s>A <video> tag", [])
+    assert made.train.duplicates == 0
+    assert made.longest_prompt >= len(made.train.prompts[0].ids)
+
+
+def test_the_pixel_budget_scales_an_image_and_a_cap_never_cuts_one(plan):
+    row = {"prompt": "?", "image": "b.png"}
+    for model, token, counts in (("qwen3_5", "<|image_pad|>", [8, 2]), ("idefics3", "<image>", [12, 4])):
+        plans = (plan(row, model=model, vision=vision) for vision in ({}, {"max_pixels": 64 * 32}))
+        assert [seen(each)[0][0].count(token) for each in plans] == counts
+    with pytest.raises(BadInput, match="line 1: the prompt has 17 tokens, and at most 12 fit"):
+        plan(row, data={"max_prompt_tokens": 12})
+    assert plan(row, {"prompt": "?"}, data={"max_prompt_tokens": 12, "overlong": "drop"}).train.dropped == 1
+
+
+def test_an_image_in_a_later_turn_is_shown_and_not_trained(plan):
+    texts = ["<image>", "x", "<image>", "y"]
+    turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    made = plan({"messages": turns, "images": ["a.png", "b.png"]}, offline="sft")
+    (row,) = made.train.prompts
+    batch = given_batch([row], made.job.algorithm, 99, [made.viewer.visuals(row.media, "")])
+    assert made.model.tokenizer.decode(batch.tokens.ids[batch.tokens.loss_mask]) == "x</s>y</s>"
+    assert [visual.tokens for visual in batch.visuals_by_group()[0]] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"image": "gone.png"}, {}, "line 2: cannot use the image gone.png: there is no file"),
+        ({"image": "c.mp4"}, {}, "line 2: cannot use the image c.mp4: it is none of"),
+        ({"image": "http://127.0.0.1:9/a.png"}, {}, "line 2: .* set vision.allow_remote"),
+        ({"image": 7}, {}, "line 2: an entry for images is a path"),
+        (
+            {"prompt": "<image><image>", "image": "a.png"},
+            {},
+            "line 2: the text has 2 of <image>, and the row gives 1",
+        ),
+        ({"prompt": "<|image_pad|>"}, {}, "line 2: the row has 0 images and videos, and its text has 1"),
+        ({"video": "c.mp4"}, {"model": "idefics3"}, "line 2: .* takes no video"),
+        ({"prompt": "<image>", "image": "a.png"}, {"model": "llama"}, "line 2: .* the model reads only text"),
+        ({}, {"model": "llama", "vision": {"fps": 1}}, "'vision' is set, but"),
+    ],
+)
+def test_what_cannot_be_shown_is_refused_with_its_row(plan, row, settings, message):
+    with pytest.raises(BadInput, match=message):
+        plan({"prompt": "fine"}, {"prompt": "?"} | row, **settings)
+
+
+def test_a_critic_must_see_as_the_policy_does(plan, tiny):
+    row = {"prompt": "?", "image": "a.png"}
+    assert plan(row, algorithm={"name": "ppo"}).others["critic"].pretrained.shape.tower
+    with pytest.raises(BadInput, match="the critic must see images as 'model' does"):
+        plan(row, algorithm={"name": "ppo"}, critic={"model": str(tiny("qwen2_5_vl"))})
