@@ -155,8 +155,11 @@ class Batch(TensorClass):
 
     def as_sampled(self) -> Self:
         """Without what is filled in later, so that groups can be joined whatever each has got so far."""
-        tokens = self.tokens.select("ids", "loss_mask", "sampler_logprob", "policy_version")
-        return self.replace(tokens=tokens, lesson=None)
+        kept = {
+            name: self.tokens.get(name) for name in ("ids", "loss_mask", "sampler_logprob", "policy_version")
+        }
+        tokens = Tokens(**kept, batch_size=self.tokens.batch_size)
+        return type(self)(**dict(self.items()) | {"tokens": tokens, "lesson": None})
 
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""

@@ -184,5 +184,5 @@ def _idle_ratio(job: JobSpec) -> list[str]:
     if name not in ("gspo", "cispo") or job.algorithm.passes != (1, 1):
         return []
     return [
-        f"{name} differs from grpo in its ratio, which stays 1 until algorithm.epochs or minibatches is above 1"
+        f"{name} differs from grpo in its ratio, which is 1 until algorithm.epochs or minibatches is raised"
     ]

@@ -119,9 +119,9 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
     before, now = applied.algorithm, plan.job.algorithm
     if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (before, now)}) > 1:
+        other = "another algorithm.source" if now.name == before.name else now.name
         raise BadInput(
-            f"{folder.path} holds a run of {before.name}, which {now.name if now.name != before.name else 'another source'} "
-            "cannot go on from; "
+            f"{folder.path} holds a run of {before.name}, which {other} cannot go on from; "
             "choose another output for a new run, and name that run's model folder as 'model'"
         )
     others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}

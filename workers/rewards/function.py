@@ -27,7 +27,7 @@ class RewardFunction:
         if not colon and name not in BUILTIN_OPTIONS:
             hint = suggestion(name, BUILTIN_OPTIONS)
             raise BadInput(
-                f"reward: unknown reward '{name}' (your own is named file.py:function, and a model ./folder); {hint}"
+                f"reward: unknown reward '{name}' (your own is file.py:function or ./model); {hint}"
             )
         self.function = load_function(spec.name) if colon else builtin_reward(spec, context)
         self.signature = Signature.of(self.function, name)
