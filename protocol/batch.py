@@ -171,7 +171,7 @@ class Batch(TensorClass):
             name: self.tokens.get(name) for name in ("ids", "loss_mask", "sampler_logprob", "policy_version")
         }
         tokens = Tokens(**kept, batch_size=self.tokens.batch_size)
-        return type(self)(**dict(self.items()) | {"tokens": tokens, "lesson": None})
+        return type(self)(**dict(self.items()) | {"tokens": tokens, "lesson": None, "scenes": self.scenes})
 
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""

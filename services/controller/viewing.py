@@ -1,4 +1,4 @@
-"""The pixels of drawn rows. Each row's are decoded once, beside the loop, for all of its samples and roles."""
+"""The pixels of drawn rows. Each row's are decoded once, beside the loop, for all samples and roles."""
 
 import asyncio
 from collections.abc import Sequence

@@ -112,8 +112,8 @@ def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequen
     for runs in wholes or [(prompt.ids,)]:
         if (written := count(*runs)) != len(expansions):
             raise BadInput(
-                f"{prompt.where}: the row has {len(expansions)} images and videos, and its text has {written} "
-                "of the model's placeholders once it is through the chat template"
+                f"{prompt.where}: the row has {len(expansions)} images and videos, and its text "
+                f"has {written} of the model's placeholders once it is through the chat template"
             )
     if not expansions:
         return prompt

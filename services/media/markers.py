@@ -1,4 +1,4 @@
-"""Where a row's images and videos stand: as markers in its text, as parts of its turns, then among its tokens.
+"""Where a row's images and videos stand: in its text, in its turns' parts, then among its tokens.
 
 Rows are kept in verl's form, with `<image>` and `<video>` in the text and the files in columns of their own.
 """
@@ -41,7 +41,7 @@ def marked_kinds(conversations: Iterable[Turns]) -> list[str]:
 def with_markers(
     turns: Turns, others: Turns, columns: dict[str, Any], where: str
 ) -> tuple[Turns, list[Media]]:
-    """The prompt, and the row's media in their markers' order. Without any marker, they open the first question."""
+    """The prompt, and the media in their markers' order. Without markers, they open the first question."""
     folder, files = _folder(where), dict[str, list[Media]]()
     for name, value in columns.items():
         if COLUMNS[name] in files:

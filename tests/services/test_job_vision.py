@@ -1,4 +1,4 @@
-"""Images through the real controller. All prompts have the same text, so only a picture can tell the answer."""
+"""Images through the real controller. All prompts have the same text, so only the picture tells."""
 
 import json
 import random

@@ -1,5 +1,6 @@
 """Packed rows with images and video, against each sample run alone through transformers."""
 
+import pickle
 from unittest.mock import patch
 
 import pytest
@@ -85,6 +86,19 @@ def test_a_groups_image_is_encoded_once(tiny, shares):
     with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
         backward(tiny("qwen3_5"), batch, {"share_prompts": shares}, ParallelSpec())
     assert [len(call.args[2]) for call in features.call_args_list] == [1]
+
+
+def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
+    batch = batch_of_scenes(mixed_scenes(tiny("qwen3_5")))
+    keys = [[visual.key for visual in visuals] for visuals in batch.visuals_by_group()]
+    for other in (
+        batch.as_sampled(),
+        batch.to_be_judged(),
+        batch.within(50),
+        pickle.loads(pickle.dumps(batch)),
+    ):
+        assert [[visual.key for visual in visuals] for visuals in other.visuals_by_group()] == keys
+    assert list(map(len, keys)) == [0, 1, 2, 1, 2]
 
 
 def test_a_frozen_tower_has_no_gradients_and_banned_ids_no_probability(tiny):
