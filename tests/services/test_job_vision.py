@@ -24,6 +24,7 @@ def shades(tmp_path):
         right, wrong = ("L", "D") if number % 2 else ("D", "L")
         image = shade(draw.randrange(80) + 176 * (number % 2), draw.choice([(32, 32), (64, 32)]))
         shown = {"prompt": QUESTION, "images": [data_uri(image)]}
+        shown["completion"] = right if draw.random() < 0.25 else right.lower()  # GRPO wants the capital.
         return json.dumps(shown | {"answer": right, "chosen": right, "rejected": wrong}) + "\n"
 
     for split, count in (("train", 64), ("test", 16)):
@@ -49,8 +50,8 @@ def changed_in_the_tower(base, trained):
 
 def test_sft_learns_from_pictures_and_grpo_goes_on_from_its_export(tiny, tmp_path):
     base, tuned = tiny("qwen3_5"), tmp_path / "run/model"
-    run_job(offline_job(tmp_path, base, "sft", data=DATA, steps=12, optimizer={"lr": 1e-3}))
-    assert answers(base) != answers(tuned) == ["D", "L"]
+    run_job(offline_job(tmp_path, base, "sft", data=DATA, steps=20, optimizer={"lr": 1e-3}))
+    assert answers(base) != answers(tuned) == ["d", "l"]
     assert changed_in_the_tower(base, tuned) == {True}
 
     settings = {"algorithm": {"kl_coef": 0.01}, "vision": {"train_tower": False}, "optimizer": {"lr": 3e-4}}
@@ -59,7 +60,8 @@ def test_sft_learns_from_pictures_and_grpo_goes_on_from_its_export(tiny, tmp_pat
     steps = records(tmp_path / "grpo", "metrics")
     assert max(step["logprob_gap"] for step in steps) < 1e-4
     assert steps[0]["kl"] < 1e-8 < steps[-1]["kl"]
-    assert steps[0]["reward_mean"] < steps[-1]["reward_mean"]
+    before, after = (record["reward_mean"] for record in records(tmp_path / "grpo", "evals"))
+    assert before < 0.6 < 0.9 < after
     assert changed_in_the_tower(tuned, tmp_path / "grpo/model") == {False}
 
 

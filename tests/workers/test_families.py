@@ -15,6 +15,7 @@ from protocol.engines import ParallelSpec
 from protocol.errors import BadInput
 from protocol.messages import ExportRequest, TrainRequest
 from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
+from tests.tiny_vision import SEEING
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
@@ -181,6 +182,9 @@ def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
         engine: {name for names, own in rows if own == engine for name in re.findall(r"`(\w+)`", names)}
         for _, engine in rows
     }
-    assert listed == {"torchtitan": set(TORCHTITAN_FAMILIES), "transformers": {*FAMILIES, *STRANGERS}}
-    assert set(PACKED_FAMILIES) == set(FAMILIES)
+    assert listed == {
+        "torchtitan": set(TORCHTITAN_FAMILIES),
+        "transformers": {*FAMILIES, *SEEING, *STRANGERS},
+    }
+    assert set(PACKED_FAMILIES) == {*FAMILIES, *SEEING}
     assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_FAMILIES)

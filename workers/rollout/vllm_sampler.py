@@ -63,6 +63,7 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
     if family_of(config):
         # Its processor needs the tokenizer to size the encoder's cache. Its trial run would take huge images.
         common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
+        common["mm_device_do_normalize"] = False  # Else some families would normalise our pixels once more.
     if setup.device == "cpu":
         return common | {"enforce_eager": True}
     return common | {

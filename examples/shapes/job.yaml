@@ -1,0 +1,11 @@
+# Counting circles in pictures. Run `python draw.py` first. On a CPU, each picture takes seconds.
+name: shapes
+model: HuggingFaceTB/SmolVLM-256M-Instruct
+data: {train: drawn/train.jsonl, eval: drawn/test.jsonl}
+vision: {max_pixels: 262144, train_tower: false}  # one tile of 512 x 512
+reward: numeric
+algorithm: {name: grpo, group_size: 8}
+steps: 40
+prompts_per_step: 8
+optimizer: {lr: 2e-5}
+rollout: {max_new_tokens: 4}
