@@ -55,7 +55,7 @@ class RolloutSpec(Spec):
     call_seconds: float = Field(30, gt=0, le=1e5)
     """For one call of a tool or of the environment."""
     episode_seconds: float = Field(600, gt=0, le=1e6)
-    """An episode that is older than this begins no further turn."""
+    """Once its tools and environment have taken this long, an episode's next turn is its last."""
 
     @property
     def has_episodes(self) -> bool:

@@ -154,6 +154,7 @@ class Row(Message):
     prompt: str | list[dict[str, Any]]
     answer: str | None = None
     columns: dict[str, Any] = {}  # all the others
+    as_written: dict[str, Any] = {}  # `question`, and an `answer` that was no text
 
     def column(self, name: str) -> Any:
         """`extra_info.level` reaches into a column. None if there is no such value."""

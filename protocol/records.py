@@ -154,6 +154,7 @@ class SampleRecord(Record):
     policy_version: int  # of its oldest token
     filtered: bool = False  # A refill left its group out of the step.
     rewards: dict[str, float | None] = {}  # by name, before weighting
+    unparsed: bool = False
     turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
     columns: dict[str, Any] = {}  # those in `show_columns`
 

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
 
     train: RowStore
     held_out: RowStore
+    checked: list[Placed]  # all of a small set, and a sample of a large one
     warnings: list[str]
 
 
@@ -44,19 +45,19 @@ class _Encoded(NamedTuple):
     marks: np.ndarray
 
 
-def read_job_rows(job: JobSpec) -> Rows:
-    """It needs no model, so it comes first."""
+def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
+    """It needs no model, so it comes first. Unless the job `trains`, held-out rows stand for all."""
     kind, data = job.algorithm.row_kind, job.data
-    train = RowStore(data.sources(), kind, chat=data.chat)
     held_out = RowStore(
         data.sources(held_out=True), kind, chat=data.chat, held_out=True, limit=job.eval.prompts
     )
-    checked = [*rows_to_check(train, job.seed), *rows_to_check(held_out, job.seed)]
+    train = RowStore(data.sources(), kind, chat=data.chat) if trains or not data.eval else held_out
+    checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
     scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
-    return Rows(train, held_out, [warning + scope for warning in check_rewards(job, checked)])
+    return Rows(train, held_out, checked, [warning + scope for warning in check_rewards(job, checked)])
 
 
-def rows_to_check(store: RowStore, seed: int) -> list[Placed]:
+def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
     if len(store) <= SMALL_ROWS:
         return list(store)
     # A small source beside a large one would escape the sample.

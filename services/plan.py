@@ -15,7 +15,7 @@ from services.data.chat_format import ChatFormat
 from services.data.examples import joined
 from services.data.passages import ExampleEncoder
 from services.data.prompt_set import Lengths, PromptSet
-from services.data_plan import Rows, encode_job_rows, read_job_rows, rows_to_check
+from services.data_plan import Rows, encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
 from services.media.viewer import Viewer
@@ -94,14 +94,15 @@ def make_plan(
     *,
     with_weights: bool = True,
     pins: Mapping[str, PinnedModel] | None = None,
+    trains: bool = True,
 ) -> Plan:
     """The cheap checks come first. A plan without weights can be described, but not run."""
     check_contract(job.algorithm)
     if job.rollout.has_episodes:  # They are conversations.
         job = job.model_copy(update={"data": job.data.model_copy(update={"chat": True})})
     tools = [tool.schema for tool in load_tools(job.rollout.tools).values()]
-    rows = read_job_rows(job)
-    _check_first_row(job, rows.train[0])
+    rows = read_job_rows(job, trains=trains)
+    _check_columns(job, rows)
 
     source, scalar_head = ModelSource(name=job.model, revision=revision), job.algorithm.trains_scalar_head
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
@@ -169,10 +170,12 @@ def _check_sizes(plan: Plan) -> None:
         raise BadInput("trainer.profile_step lies within algorithm.critic_warmup, where the policy rests")
 
 
-def _check_first_row(job: JobSpec, first_row: tuple[str, Row]) -> None:
-    where, row = first_row
+def _check_columns(job: JobSpec, rows: Rows) -> None:
     if job.rollout.environment:
-        EnvironmentClass.load(job.rollout.environment).arguments(row, 0, where)
+        environment = EnvironmentClass.load(job.rollout.environment)
+        for where, row in rows.checked:
+            environment.arguments(row, 0, where)
+    where, row = rows.train[0]
     for name in job.show_columns:
         if name not in row.column_names():
             raise BadInput(
@@ -188,7 +191,7 @@ def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
         judge.pretrained.shape.context,
         plan.job,
     )
-    checked = [*rows_to_check(rows.train, job.seed), *rows_to_check(rows.held_out, job.seed)]
+    checked = rows.checked
 
     def fits(where: str, row: Row) -> bool:
         example = joined(row.prompt, ["."], chat=job.data.chat)

@@ -5,13 +5,14 @@ import re
 
 class Guessing:
     def reset(self, answer: str) -> None:
-        self.secret = int(answer)
+        self.secret, self.prize = int(answer), 1.0
 
     def step(self, reply: str) -> tuple[str, float, bool]:
         """What the model is told, its reward for this turn, and whether the episode is over."""
-        numbers = re.findall(r"\d{1,9}", reply)
+        numbers = [int(digits) for digits in re.findall(r"\d{1,9}", reply)]
+        if numbers == [self.secret]:
+            return "Right.", self.prize, True
+        self.prize *= 0.8  # A penalty would make it pay to ramble until the tokens run out.
         if len(numbers) != 1:
-            return "Reply with one number.", -0.2, False
-        if (guess := int(numbers[0])) == self.secret:
-            return "Right.", 1.0, True
-        return "Higher." if guess < self.secret else "Lower.", -0.1, False
+            return "Reply with one number.", 0.0, False
+        return "Higher." if numbers[0] < self.secret else "Lower.", 0.0, False

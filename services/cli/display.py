@@ -14,8 +14,7 @@ from rich.progress import (
 )
 
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
-from services.cli.sample_table import number
-from services.cli.sample_table import sample_table as sample_table
+from services.cli.sample_table import number, sample_table
 from services.cli.text import plain
 from services.run.journal import Observer
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from protocol.errors import BadInput, suggestion
+from protocol.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
 from protocol.job_file import load_job
 from services.cli.arguments import JobFile, Overrides
 from services.cli.text import plain
@@ -31,7 +32,10 @@ def evaluate(
     checkpoint: Annotated[
         Path | None, typer.Option(help="A checkpoint of this job, in place of its model.")
     ] = None,
-    threshold: Annotated[float, typer.Option(help="The least reward that counts as right.")] = 1.0,
+    right: Annotated[
+        str | None, typer.Option(help="The reward that says what is right. Unset, the first.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="The least value of it that counts as right.")] = 1.0,
     out: Annotated[Path | None, typer.Option(help="A new JSONL file for every sample.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
@@ -51,12 +55,22 @@ def evaluate(
             }
             if by not in known:
                 raise BadInput(f"--by: no row has the column '{by}'; {suggestion(by, known)}")
+        for warning in plan.warnings:
+            if "data.train" not in warning or not spec.data.eval:
+                errors.print(plain(f"warning: {warning}", "yellow"))
         trials = evaluation.evaluate(
             plan, samples, checkpoint, lambda text: errors.print(plain(text, "yellow"))
         )
     if out:
         append_records(out, (sample for trial in trials for sample in trial.samples))
-    slices = breakdown(trials, by, threshold)
+    parts = _parts(trials)
+    if (right := right or _first_reward(spec)) not in parts:
+        errors.print(
+            plain(f"warning: no reward is logged as '{right}'; {suggestion(right, parts)}", "yellow")
+        )
+        right = _first_reward(spec)  # The samples have cost too much to drop.
+    errors.print(plain(f"a sample is right where '{right}' is at least {threshold:g}", "dim"))
+    slices = breakdown(trials, by, right, threshold)
     if not as_json:
         Console().print(_table(slices, by or ""))
     for value, each in slices if as_json else ():
@@ -69,7 +83,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 
 def breakdown(
-    trials: Sequence["Trial"], column: str | None, threshold: float
+    trials: Sequence["Trial"], column: str | None, name: str, threshold: float
 ) -> list[tuple[str | None, Figures]]:
     """By each value of the column, and last, under None, of all rows."""
     slices: dict[str, list[Trial]] = {}
@@ -79,19 +93,33 @@ def breakdown(
     ordered = sorted(
         slices.items(), key=lambda item: (len(item[0]) if item[0].isdecimal() else math.inf, item[0])
     )
-    return [(value, _figures(part, threshold)) for value, part in (*ordered, (None, trials))]
+    return [(value, _figures(part, name, threshold)) for value, part in (*ordered, (None, trials))]
 
 
-def _figures(trials: Sequence["Trial"], threshold: float) -> Figures:
-    """An unscored sample counts as wrong."""
-    rewards = [[sample.reward for sample in trial.samples] for trial in trials]
-    scored, count = [r for row in rewards for r in row if r is not None], len(rewards[0])
-    right = [sum(r is not None and r >= threshold for r in row) for row in rewards]
-    figures: Figures = {"rows": len(trials), "reward": fmean(scored) if scored else None}
+def _figures(trials: Sequence["Trial"], name: str, threshold: float) -> Figures:
+    """A sample without a value of that reward counts as wrong."""
+    samples, count = [sample for trial in trials for sample in trial.samples], len(trials[0].samples)
+    values = ([sample.rewards.get(name) for sample in trial.samples] for trial in trials)
+    right = [sum(value is not None and value >= threshold for value in row) for row in values]
+    scored = [sample.reward for sample in samples if sample.reward is not None]
+    figures: Figures = {"rows": len(trials)}
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         figures["accuracy" if k == 1 else f"pass@{k}"] = fmean(pass_at(k, count, each) for each in right)
-    truncated = sum(sample.truncated for trial in trials for sample in trial.samples)
-    return figures | {"truncated": truncated, "unscored": count * len(trials) - len(scored)}
+    return figures | {
+        "reward": fmean(scored) if scored else None,
+        "truncated": sum(sample.truncated for sample in samples),
+        "unparsed": sum(sample.unparsed for sample in samples),
+        "unscored": len(samples) - len(scored),
+    }
+
+
+def _first_reward(job: JobSpec) -> str:
+    first = next(iter(job.reward), None)
+    return ENVIRONMENT_REWARD if first is None else MODEL_REWARD if first.is_model else first.logged_as
+
+
+def _parts(trials: Sequence["Trial"]) -> list[str]:
+    return list({name: None for trial in trials for sample in trial.samples for name in sample.rewards})
 
 
 def _table(slices: list[tuple[str | None, Figures]], column: str) -> Table:

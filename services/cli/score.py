@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from itertools import chain, groupby, islice
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import yaml
@@ -15,26 +15,17 @@ from rich.console import Console
 
 from protocol.errors import BadInput
 from protocol.job_file import describe_problems
-from protocol.messages import Reward, RewardRequest, RewardSetup, Row
+from protocol.messages import Reward, RewardRequest, RewardSetup
 from protocol.rewards import RewardSpec, ScoringSpec
 from services.cli.text import plain
 
 if TYPE_CHECKING:
+    from services.data.scored_rows import Given
     from workers.rewards.function import RewardFunction
     from workers.rewards.pool import RewardPool
 
 _DEFAULTS = ScoringSpec()
 _ROWS_AT_ONCE = 1024
-_PROMPT_COLUMNS = {"prompt", "question", "problem", "instruction", "messages", "conversations"}
-
-
-class Given(NamedTuple):
-    where: str
-    row: Row  # without the fields below
-    completion: str
-    ids: list[int] | None
-    truncated: bool
-    turns: list[dict[str, Any]] | None
 
 
 def score(
@@ -57,6 +48,7 @@ def score(
     """Score rows that hold a completion. Prints one JSON object a line, with 'reward'."""
     import asyncio
 
+    from services.data.scored_rows import read_given, tokenized
     from services.reward_plan import load_checked
 
     limits = {
@@ -71,7 +63,7 @@ def score(
         problem = error.errors()[0]
         raise BadInput(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg'].lower()}") from None
     setup = RewardSetup(rewards=[_reward_spec(text) for text in reward], scoring=scoring, chat=chat)
-    given = _read(file) if tokenizer is None else _tokenized(_read(file), tokenizer)
+    given = read_given(file) if tokenizer is None else tokenized(read_given(file), tokenizer)
     chunks = iter(lambda: list(islice(given, _ROWS_AT_ONCE)), [])
     first = next(chunks)
     with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
@@ -98,56 +90,7 @@ def _reward_spec(text: str) -> RewardSpec:
     return spec.model_copy(update={"name": f"{absolute}:{function}"}) if colon else spec
 
 
-def _read(file: str) -> Iterator[Given]:
-    from services.data.rows import as_text, checked_turns, take_column
-
-    for where, row in _rows(file):
-        columns, turns = dict(row.columns), None
-        completion, ids, truncated = (
-            take_column(columns, name, where) for name in ("completion", "completion_ids", "truncated")
-        )
-        if completion is None:
-            raise BadInput(f"{where}: no value for 'completion' (the columns are: {', '.join(columns):.200})")
-        if isinstance(completion, list | dict):
-            turns = checked_turns(completion, f"{where}: a completion")
-            completion = next((turn["content"] for turn in turns[::-1] if turn["role"] == "assistant"), "")
-        if ids is not None and not (isinstance(ids, list) and all(isinstance(each, int) for each in ids)):
-            raise BadInput(f"{where}: 'completion_ids' is a list of integers, not {ids!r:.60}")
-        row, is_cut = row.model_copy(update={"columns": columns}), str(truncated).lower() in ("true", "1")
-        yield Given(where, row, as_text(completion, where) or "", ids, is_cut, turns)
-
-
-def _rows(file: str) -> Iterator[tuple[str, Row]]:
-    """As a job reads them, but the prompt may be absent."""
-    from services.data.rows import as_text, read_rows, read_sources, take_column
-
-    _, first = next(iter(read_sources([file])))
-    if _PROMPT_COLUMNS & {name.strip().lower() for name in first}:
-        yield from read_rows([file])
-        return
-    for where, record in read_sources([file]):
-        row = Row(prompt="", answer=as_text(take_column(record, "answer", where), where), columns=record)
-        if row.answer is None and isinstance(
-            truth := row.column("reward_model.ground_truth"), str | int | float
-        ):
-            row = row.model_copy(update={"answer": as_text(truth, where)})
-        yield where, row
-
-
-def _tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise BadInput(f"--tokenizer: cannot load '{model}': {str(error).splitlines()[0]}") from None
-    for each in given:
-        if each.ids is None:
-            each = each._replace(ids=tokenizer.encode(each.completion, add_special_tokens=False))
-        yield each
-
-
-def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: list[Given]) -> None:
+def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: list["Given"]) -> None:
     """TRL's rewards often name `completion_ids` without reading them, so only a warning is due."""
     if all(each.ids is not None for each in given):
         return
@@ -160,7 +103,7 @@ def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: 
 
 
 async def _score_all(
-    setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list[Given]]
+    setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list["Given"]]
 ) -> None:
     from services.controller.reward_failures import WINDOW, failure
     from services.reward_plan import check_rows
@@ -185,7 +128,7 @@ async def _score_all(
     _warn(f"{summary}: {example.error}")
 
 
-async def _score_chunk(pool: "RewardPool", chunk: list[Given]) -> list[Reward]:
+async def _score_chunk(pool: "RewardPool", chunk: list["Given"]) -> list[Reward]:
     """Neighbours that differ only in their completions are a group, as in a job."""
     import asyncio
 

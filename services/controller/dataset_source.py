@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 
 from protocol.batch import Batch
 from services.controller.reference_queue import ReferenceQueue
@@ -47,7 +48,7 @@ class DatasetSource:
         for task in self._ahead:
             task.cancel()
 
-    async def _batch(self, rows: list[Prompt]) -> Batch:
+    async def _batch(self, rows: Sequence[Prompt]) -> Batch:
         batch = given_batch(
             rows, self._job.algorithm, self._plan.longest_trained, await view(self._plan.viewer, rows)
         )

@@ -8,7 +8,7 @@ import torch
 from protocol.batch import Batch, Completion
 from protocol.episodes import Reaction, Turn
 from protocol.job import ENVIRONMENT_REWARD
-from protocol.messages import Reward
+from protocol.messages import Reward, Row
 from services.data.passages import shared_length
 
 
@@ -17,9 +17,11 @@ class Episode:
     ids: list[int]  # with the prompt, like the next two
     logprobs: list[float]
     versions: list[int | None]  # None for a token that was given
+    opening: str = ""  # what the environment added to the prompt
     turns: list[Turn] = field(default_factory=list)  # after the prompt
     is_cut: bool = False  # by a limit on tokens, turns or time
     reward: float = 0.0  # the environment's
+    seconds: float = 0.0  # in tools and the environment
     calls: int = 0
     failed_calls: int = 0
     failure: Reaction | None = None
@@ -65,6 +67,21 @@ def episode_group(episodes: Sequence[Episode], longest_prompt: int) -> Batch:
     batch = Batch.of_group(episodes[0].ids[:shared], completions)
     batch.tokens.loss_mask = torch.tensor(is_sampled)
     return batch
+
+
+def as_turns(row: Row) -> list[Turn]:
+    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+
+
+def as_opened(row: Row, episodes: Sequence[Episode]) -> Row:
+    """With the prompt that the model saw, if all of the group's episodes began alike."""
+    opening, *others = {episode.opening for episode in episodes}
+    if others or not opening:
+        return row
+    *earlier, last = as_turns(row)
+    return row.model_copy(
+        update={"prompt": [*earlier, last | {"content": f"{last['content']}\n\n{opening}"}]}
+    )
 
 
 def _given(episode: Episode) -> int:

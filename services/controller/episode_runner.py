@@ -9,8 +9,8 @@ import numpy as np
 
 from protocol.batch import Batch
 from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall
-from protocol.messages import GroupRequest, Row
-from services.controller.episode import Episode, episode_group
+from protocol.messages import GroupRequest
+from services.controller.episode import Episode, as_turns, episode_group
 from services.controller.roles import Roles
 from services.controller.rollout_pool import Homes, RolloutPool
 from services.controller.turn_queue import TurnQueue
@@ -55,7 +55,7 @@ class EpisodeRunner:
                 task.cancel()
 
     async def _episode(self, queue: TurnQueue, key: int, prompt: Prompt, draw: Draw, index: int) -> Episode:
-        spec, name, started = self._spec, uuid.uuid4().hex, time.monotonic()
+        spec, name = self._spec, uuid.uuid4().hex
         end = len(prompt.ids) + spec.max_new_tokens
         episode = await self._begin(name, prompt, draw.seeds[0], end)
         for number in range(0 if episode.failure else spec.max_turns):
@@ -67,9 +67,9 @@ class EpisodeRunner:
             episode.is_cut = bool(sampled.truncated)
             turn, calls = self._dialogue.read(sampled.tokens.ids.tolist(), is_whole=not episode.is_cut)
             episode.turns.append(turn)
-            if episode.is_cut or not (calls or spec.environment):
+            if not (calls or spec.environment):
                 break
-            is_last = number + 1 == spec.max_turns or time.monotonic() - started > spec.episode_seconds
+            is_last = episode.is_cut or number + 1 == spec.max_turns or episode.seconds > spec.episode_seconds
             # A tool's result would go unread after the last turn. An environment's reward still counts.
             reaction = (
                 Reaction() if calls and is_last else await self._react(episode, name, turn["content"], calls)
@@ -90,7 +90,7 @@ class EpisodeRunner:
             start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
             reaction = await self._world.call_one(0, WorldActor.begin, start)
         if reaction.turns:
-            longer = self._dialogue.prompt_ids(_as_turns(prompt.row), reaction.turns[0]["content"])
+            longer = self._dialogue.prompt_ids(as_turns(prompt.row), reaction.turns[0]["content"])
             if len(longer) >= end:
                 reaction = Reaction(
                     error="the environment's first observation takes all of rollout.max_new_tokens"
@@ -102,13 +102,15 @@ class EpisodeRunner:
             episode.failure = reaction
             episode.add_given(ids[-1:])  # A sample has at least one token.
         else:
-            episode.turns += reaction.turns
+            episode.opening = "".join(turn["content"] for turn in reaction.turns)
         return episode
 
     async def _react(self, episode: Episode, name: str, text: str, calls: list[ToolCall]) -> Reaction:
+        started = time.monotonic()
         reaction = await self._world.call_one(
             0, WorldActor.react, Action(episode=name, text=text, calls=calls)
         )
+        episode.seconds += time.monotonic() - started
         episode.reward += reaction.reward
         episode.calls += len(reaction.turns) if calls else 0
         episode.failed_calls += reaction.failed_calls
@@ -128,10 +130,6 @@ class EpisodeRunner:
         episode.add_given(ids)
         episode.turns += turns
         return True
-
-
-def _as_turns(row: Row) -> list[dict]:
-    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
 
 
 def _turn_seed(seed: int, turn: int) -> int:

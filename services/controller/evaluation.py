@@ -10,7 +10,7 @@ from typing import NamedTuple
 from protocol.algorithms import GrpoSpec
 from protocol.engines import CriticSpec, EngineSpec, LoraSpec
 from protocol.errors import BadInput
-from protocol.job import JobSpec
+from protocol.job import JobSpec, OptimizerSpec
 from protocol.messages import Row
 from protocol.records import CheckpointManifest, SampleRecord
 from services.cluster import ray_cluster
@@ -45,20 +45,22 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
         )
     bare = {
         "algorithm": GrpoSpec(group_size=max(2, samples)),
+        "optimizer": OptimizerSpec(),
+        "trainer": job.trainer.model_copy(update={"profile_step": None}),
         "reference": EngineSpec(),
         "critic": CriticSpec(),
         "prompts_per_step": max(1, 256 // max(2, samples)),
     }
     job = job.model_copy(update=bare)
     if checkpoint is None:
-        return _frozen(make_plan(job))
+        return _frozen(make_plan(job, trains=False))
     if not (checkpoint / MANIFEST).is_file():
         raise BadInput(
             f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
         )
     saved = read_record(checkpoint / MANIFEST, CheckpointManifest)
     revision = saved.model.revision if saved.model.name == job.model else None
-    plan = make_plan(job, revision, saved.adapter.revision if saved.adapter else None)
+    plan = make_plan(job, revision, saved.adapter.revision if saved.adapter else None, trains=False)
     if (saved.model_fingerprint, saved.adapter_fingerprint) != (
         plan.model.fingerprint,
         plan.lora and lora_fingerprint(plan.lora),

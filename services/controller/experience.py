@@ -13,7 +13,7 @@ from protocol.errors import JobFailed
 from protocol.job import JobSpec
 from protocol.messages import GroupRequest, Reward, RewardRequest, Row, SampleRequest
 from protocol.visuals import Visual
-from services.controller.episode import Episode
+from services.controller.episode import Episode, as_opened
 from services.controller.episode_runner import EpisodeRunner
 from services.controller.judging import Judges, summed
 from services.controller.reference_queue import ReferenceQueue
@@ -143,6 +143,7 @@ class Experience:
     ) -> Group:
         ids, truncated, turns = batch.completion_ids(), batch.truncated.tolist(), None
         if episodes:  # The last reply alone: a tool's output must not pass for the model's answer.
+            row = as_opened(row, episodes)
             texts, turns = (
                 ["".join(each.replies[-1:]) for each in episodes],
                 [each.turns for each in episodes],

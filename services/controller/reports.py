@@ -36,6 +36,7 @@ def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = 
                 policy_version=oldest_versions[index],
                 filtered=group.is_filtered,
                 rewards=group.rewards[index].parts,
+                unparsed=group.rewards[index].unparsed,
                 turns=group.episodes[index].turns if group.episodes else None,
                 columns=shown,
             )

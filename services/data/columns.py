@@ -16,6 +16,7 @@ LEADING_NAMES = (
     "instruction",
     "messages",
     "conversations",
+    "conversation",
     "text",
     "chosen",
 )

@@ -113,6 +113,10 @@ def _find_header(lines: list[str], usual: str, known: Collection[str]) -> _Heade
     filled = [header for header in best if merit(header)[1]]
     if not (named := [header for header in filled if merit(header)[0]]):
         return next((header for header in filled if merit(header)[1] > 1), filled[0] if filled else None)
+    familiar = [
+        len({*_names(header.cells)} & {*known, "answer", "completion", "rejected"}) for header in named
+    ]
+    named = named[familiar.index(max(familiar)) :]
     # A title may be a column's name, such as "Question". The header then is the very next line with text.
     is_title = merit(named[0])[1] == 1 and named[1:2] == filled[filled.index(named[0]) + 1 :][:1]
     return named[1] if is_title and named[1:] and merit(named[1])[1] > 1 else named[0]

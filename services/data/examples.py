@@ -10,7 +10,7 @@ from services.data.columns import as_text, get_column, take_column
 from services.data.conventions import standardise
 from services.data.records import Record, plain_values
 from services.data.sources import read_sources
-from services.data.turns import Tools, Turns, are_tools, checked_turns
+from services.data.turns import Tools, Turns, are_tools, checked_turns, opened_by
 from services.media.markers import media_columns
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -89,11 +89,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
         )
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
-    system = get_column(record, "system", where) if prompt else None
-    has_system = isinstance(system, str) and bool(system.strip())
-    prompt, completions, *_ = with_prompt(prompt, completions, chat or has_system, where)
-    if has_system and isinstance(prompt, list) and prompt[0]["role"] != "system":
-        prompt = [{"role": "system", "content": system}, *prompt]
+    prompt, completions, *_ = with_prompt(prompt, completions, chat, where)
+    prompt = opened_by(get_column(record, "system", where), prompt)
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     tools = plain_values(record.pop("tools")) if has_tools else None
     return Example(prompt, completions, label, tools, media_columns(record) or None)

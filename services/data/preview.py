@@ -8,7 +8,7 @@ from services.data.columns import get_column, remove_column
 from services.data.conventions import standardise
 from services.data.examples import Example, to_example
 from services.data.records import Record, plain_values
-from services.data.rows import row_fields
+from services.data.rows import row_fields, with_system
 from services.data.sources import read_sources
 
 
@@ -18,7 +18,8 @@ def preview(sources: Sequence[Source], kind: str, *, chat: bool) -> Iterator[Rec
         own: Any = _kind_of(record, where) if kind == "auto" else kind
         standardise(record, None if own == "prompt" else own, where)
         if own == "prompt":
-            prompt, answer, columns = row_fields(record, where)
+            prompt, answer, columns, written = with_system(row_fields(record, where), chat=chat)
+            answer = written.get("answer") if answer is None else answer
             if chat and isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
             yield plain_values({"prompt": prompt, "answer": answer} | columns)
@@ -39,7 +40,7 @@ def _kind_of(record: Record, where: str) -> str:
         return "labelled"
     if has("prompt", "question", "problem", "instruction", "answer"):
         return "prompt"
-    return "completion" if has("text") and not has("messages", "conversations") else "prompt"
+    return "completion" if has("text") and not has("messages", "conversations", "conversation") else "prompt"
 
 
 def _example_columns(example: Example) -> Record:

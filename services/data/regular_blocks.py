@@ -38,7 +38,7 @@ def regular_prompts(columns: Columns) -> list[Any] | None:
 
 
 def regular_examples(columns: Columns, kind: RowKind, *, chat: bool) -> list[Example] | None:
-    if (keys := _keys(columns)) is None or keys.keys() & {"reward_model", "system"}:
+    if (keys := _keys(columns)) is None or "reward_model" in keys:
         return None
     names = _answering_names(set(keys), kind)
     found = {name: _regular(columns, keys[name]) for name in {*_CONVERSATIONAL, *names} if name in keys}
@@ -75,7 +75,7 @@ def _answering_names(names: set[str], kind: RowKind) -> list[str]:
 
 def _keys(columns: Columns) -> dict[str, str] | None:
     spelt = spellings(columns.names)
-    if spelt.keys() & {"tools", *COLUMNS} or len(spelt) < len(columns.names):
+    if spelt.keys() & {"tools", "system", *COLUMNS} or len(spelt) < len(columns.names):
         return None
     return {name: key for name, (key,) in spelt.items()}
 

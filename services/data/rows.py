@@ -6,13 +6,15 @@ from typing import Any
 from protocol.data import Source
 from protocol.errors import BadInput
 from protocol.messages import Row
-from services.data.columns import as_text, take_column
+from services.data.columns import as_text, get_column, is_scalar, take_column
 from services.data.conventions import standardise
 from services.data.records import Record, plain_values
 from services.data.sources import read_sources as read_sources
-from services.data.turns import Turns, checked_turns
+from services.data.turns import Turns, checked_turns, opened_by
 
-RowFields = tuple[str | Turns, str | None, dict[str, Any]]  # a `Row` that is cheap to make and to store
+RowFields = tuple[
+    str | Turns, str | None, dict[str, Any], dict[str, Any]
+]  # a `Row` that is cheap to make and to store
 
 
 def read_rows(sources: Sequence[Source], *, held_out: bool = False) -> Iterator[tuple[str, Row]]:
@@ -22,21 +24,42 @@ def read_rows(sources: Sequence[Source], *, held_out: bool = False) -> Iterator[
 
 
 def row_fields(record: Record, where: str) -> RowFields:
-    columns = tuple(record)
+    columns, written = tuple(record), {}
     if (prompt := take_column(record, "prompt", where)) is None:
-        prompt = take_column(record, "question", where)
+        prompt = written["question"] = take_column(record, "question", where)
     if prompt is None:
         raise BadInput(
             f"{where}: no value for 'prompt' or 'question' (the columns are: {', '.join(columns):.200}); "
             "a mapping such as columns: {prompt: NAME} names another column"
         )
-    answer = as_text(take_column(record, "answer", where), where)
+    answer = _answer(record, written, where)
     if not isinstance(prompt, str):
         prompt = checked_turns(prompt, f"{where}: a prompt")
     elif not prompt or prompt.isspace():
         raise BadInput(f"{where}: the prompt is empty")
-    return prompt, answer, dict(record)
+    return prompt, answer, dict(record), written
 
 
-def to_row(prompt: str | Turns, answer: str | None, columns: dict[str, Any]) -> Row:
-    return Row(prompt=prompt, answer=answer, columns=plain_values(columns))
+def with_system(fields: RowFields, *, chat: bool) -> RowFields:
+    prompt, answer, columns, written = fields
+    system = get_column(columns, "system", "a row")
+    if system and isinstance(prompt, str) and chat:
+        prompt = [{"role": "user", "content": prompt}]
+    return opened_by(system, prompt), answer, columns, written
+
+
+def to_row(prompt: str | Turns, answer: str | None, columns: dict[str, Any], written: dict[str, Any]) -> Row:
+    return Row(prompt=prompt, answer=answer, columns=plain_values(columns), as_written=plain_values(written))
+
+
+def unprompted_row(record: Record, where: str) -> Row:
+    """For scoring, which may need no prompt."""
+    written: dict[str, Any] = {}
+    return to_row("", _answer(record, written, where), record, written)
+
+
+def _answer(record: Record, written: dict[str, Any], where: str) -> str | None:
+    answer = take_column(record, "answer", where)
+    if answer is not None and not isinstance(answer, str):
+        written["answer"] = answer
+    return as_text(answer, where) if is_scalar(answer) else None

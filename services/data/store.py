@@ -21,7 +21,7 @@ from services.data.examples import Example, to_example
 from services.data.outlines import Outline, outline_of_example, outline_of_prompt, with_media
 from services.data.records import Record
 from services.data.regular_blocks import regular_examples, regular_prompts
-from services.data.rows import row_fields, to_row
+from services.data.rows import row_fields, to_row, with_system
 from services.data.sources import read_blocks
 from services.media.markers import media_columns
 
@@ -95,7 +95,10 @@ class RowStore(Sequence[Placed]):
     def _parsed(self, where: str, record: Record) -> Any:
         if not self._verbatim:
             standardise(record, self.kind, where)
-        return to_example(record, self.kind, self._chat, where) if self.kind else row_fields(record, where)
+        if self.kind:
+            return to_example(record, self.kind, self._chat, where)
+        fields = row_fields(record, where)
+        return fields if self._verbatim else with_system(fields, chat=self._chat)
 
     def _add(self, block: Block, count: int) -> None:
         texts, forms, prompt_bytes, row_bytes = zip(*self._outlines(block, count), strict=True)
@@ -124,7 +127,7 @@ class RowStore(Sequence[Placed]):
         if self.kind is None:
             return [
                 self._seen(outline_of_prompt(prompt, others.get("tools")), media_columns(others))
-                for prompt, _, others in parsed
+                for prompt, _, others, _ in parsed
             ]
         examples: list[Example] = (columns and regular_examples(columns, self.kind, chat=self._chat)) or [
             *parsed

@@ -39,6 +39,17 @@ def checked_turns(turns: Any, subject: str) -> Turns:
     return [{key: value for key, value in plain_values(turn).items() if value is not None} for turn in turns]
 
 
+def opened_by(system: Any, prompt: str | Turns) -> str | Turns:
+    """A conversation without a system turn gets that of its row's `system` column."""
+    if (
+        isinstance(prompt, str)
+        or prompt[0]["role"] == "system"
+        or not (isinstance(system, str) and system.strip())
+    ):
+        return prompt
+    return [{"role": "system", "content": system}, *prompt]
+
+
 def standard_turns(value: Any, where: str, files: dict[str, list]) -> Any:
     """What is no conversation is returned as it is. Images and videos that its parts name go to `files`."""
     if isinstance(value, dict) and ("role" in value or "from" in value):

@@ -50,7 +50,7 @@ def decode_video(content: bytes, fps: float, max_frames: int) -> Clip:
             total, rate = sum(bool(packet.size) for packet in file.demux(stream)), stream.average_rate or fps
         indices = frame_indices(total, float(rate), fps, max_frames)
         with av.open(io.BytesIO(content), "r") as file:
-            wanted, found = set(indices), {}
+            wanted, found = set(indices), dict[int, np.ndarray]()
             for index, frame in enumerate(file.decode(video=0)):
                 if index in wanted or not found:
                     found[index] = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)

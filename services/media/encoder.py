@@ -66,7 +66,7 @@ def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     if not (columns := media_columns(item.columns or {})):
         return item, []
     shown = _conversation(item)
-    if isinstance(shown, Example):
+    if not isinstance(item, Row):
         prompt, media = with_markers(shown.prompt, shown.completions[0], columns, where)
         return shown._replace(prompt=prompt), media
     prompt, media = with_markers(shown.prompt, [], columns, where)
@@ -83,9 +83,10 @@ def _is_name(value: Any) -> bool:
 def _for_template(item: Any, media: list[Media]) -> Any:
     if not media:
         return item
-    if isinstance(item, Row):
+    if not isinstance(item, Example):
         return item.model_copy(update={"prompt": as_parts(item.prompt)})
-    return item._replace(prompt=as_parts(item.prompt), completions=list(map(as_parts, item.completions)))
+    prompt: Any = item.prompt
+    return item._replace(prompt=as_parts(prompt), completions=list(map(as_parts, item.completions)))
 
 
 def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequence[np.ndarray]) -> Prompt:
@@ -108,7 +109,7 @@ def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequen
             first + int(is_placeholder.sum()),
         )
 
-    wholes = [(last.prompt, ids) for last in prompt.passages[-1:] for ids in last.completions]
+    wholes: list[tuple] = [(last.prompt, ids) for last in prompt.passages[-1:] for ids in last.completions]
     for runs in wholes or [(prompt.ids,)]:
         if (written := count(*runs)) != len(expansions):
             raise BadInput(

@@ -80,7 +80,7 @@ class Viewer:
         frames = [decode_image(content(item.sources[index])) for index in indices]
         if len({frame.size for frame in frames}) > 1:
             raise BadInput("its frames differ in size")
-        return Clip(np.stack(frames), indices, len(item.sources), rate)
+        return Clip(np.stack([np.asarray(frame) for frame in frames]), indices, len(item.sources), rate)
 
     def _process(self, seen: Image.Image | Clip) -> "_Processed":
         processor, is_video = self.processor, isinstance(seen, Clip)

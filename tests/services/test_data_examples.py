@@ -186,4 +186,4 @@ def test_a_completion_that_repeats_its_prompts_turns_does_not_train_them(encode)
 
 def test_a_system_column_opens_the_conversation(encode):
     row = {"system": "S", "question": "q", "chosen": "a", "rejected": "b"}
-    assert shown(encode("pair", row)) == [("<s>system: S\nuser: q\nassistant: ", "a\n", "b\n")]
+    assert shown(encode("pair", row, chat=True)) == [("<s>system: S\nuser: q\nassistant: ", "a\n", "b\n")]

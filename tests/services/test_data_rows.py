@@ -96,7 +96,6 @@ def test_windows_files_blank_lines_and_joined_files_are_read(jsonl, encoding):
         ('{"prompt": 3}', "a prompt is text, or a list"),
         ('{"prompt": []}', "a prompt is text, or a list"),
         ('{"prompt": [{"speaker": "me", "text": "a"}]}', "a list of {role, content}"),
-        ('{"prompt": "a", "answer": ["1"]}', "an answer is text or a number"),
         ('{"prompt": "\\ud83d"}', "half of a character"),
         pytest.param('{"answer": ' + "9" * 5000 + "}", "a number is too long", id="long number"),
         pytest.param('{"x": ' + "[" * 32 + "]" * 32 + "}", "nested deeper than 32", id="deep"),

@@ -10,6 +10,7 @@ from protocol.batch import Batch, Completion
 from protocol.episodes import WorldSetup
 from protocol.job import RolloutSpec
 from protocol.messages import Row
+from services.controller.episode import as_opened
 from services.controller.episode_runner import EpisodeRunner
 from services.data.order import Draw
 from services.data.prompts import Prompt
@@ -119,7 +120,7 @@ def test_trained_ids_are_those_sampled_though_the_template_would_drop_earlier_re
     assert second[: len(first)] == first
     assert batch.prompt_ids.tolist() + batch.completion_ids()[0] == second
     assert "Hm." in played.trained[0]
-    turns = [{"role": "user", "content": "Go."}, *played.episodes[0].turns[1:]]
+    turns = [{"role": "user", "content": "Go."}, *played.episodes[0].turns]
     assert "Hm." not in played.tokenizer.apply_chat_template(turns, tokenize=False)
 
 
@@ -140,7 +141,7 @@ def test_a_malformed_call_is_answered_and_the_episode_goes_on(play):
     ("limit", "trained"),
     [
         ({"max_turns": 2}, f"{CALL}{END}" * 2),
-        ({"episode_seconds": 1e-9}, CALL + END),
+        ({"episode_seconds": 1e-9}, f"{CALL}{END}" * 2),
         ({"max_new_tokens": 10}, CALL[:10]),
         ({"max_new_tokens": len(CALL) + 20}, CALL + END),  # The result would not fit.
     ],
@@ -157,6 +158,19 @@ def test_the_last_allowed_turn_still_earns_its_reward(play):
     played = play(["1", "7"], ["1", "2"], environment="Game", max_turns=2)
     assert [episode.reward for episode in played.episodes] == [0.75, -0.5]
     assert played.batch.truncated.tolist() == [False, True]
+
+
+def test_a_reply_that_was_cut_off_is_judged_too(play):
+    played = play(["1" * 99], environment="Game", max_new_tokens=40)
+    assert (played.episodes[0].reward, played.batch.truncated.tolist()) == (-0.25, [True])
+
+
+def test_rewards_get_the_opening_within_the_prompt(play):
+    episodes = play(["7"], ["1", "7"], environment="Game").episodes
+    assert [each.turns[0]["role"] for each in episodes] == ["assistant"] * 2
+    assert as_opened(Row(prompt="Go."), episodes).prompt == [
+        {"role": "user", "content": "Go.\n\nIt has 1 digit."}
+    ]
 
 
 def test_a_long_result_is_cut(play):

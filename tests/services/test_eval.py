@@ -19,10 +19,13 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_sample(right):
 def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_wrong():
     rewards = [(10, [1, 0.5]), (9, [None, 0]), (10, [1, 1])]
     trials = [
-        Trial(Row(prompt="?", columns={"info": {"level": level}}), [sample(reward=r) for r in own])
+        Trial(
+            Row(prompt="?", columns={"info": {"level": level}}),
+            [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in own],
+        )
         for level, own in rewards
     ]
-    slices = breakdown(trials, "info.level", 1.0)
+    slices = breakdown(trials, "info.level", "exact", 1.0)
     assert [(name, each["accuracy"], each["pass@2"], each["unscored"]) for name, each in slices] == [
         ("9", 0, 0, 1),
         ("10", 0.75, 1, 0),

@@ -7,7 +7,8 @@ from transformers import LlamaTokenizer
 from protocol.batch import Batch, Scores
 from protocol.messages import Reward, RewardRequest, Row
 from protocol.rewards import RewardSpec
-from services.controller.judging import continuations, summed
+from services.controller.judging import summed
+from services.controller.reward_model import continuations
 from services.controller.scoring_queue import ScoringQueue
 from workers.rewards.calls import Outcome
 from workers.rewards.scorer import combined

@@ -60,7 +60,7 @@ class Recurrence(NamedTuple):
         return cls(
             runs(prompts),
             runs(completions),
-            send(np.searchsorted(roots, [segment.parent for segment in completions])),
+            send(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
             send(places(prompts + completions).argsort()),
             send(windows[-1]),
             send(np.stack(windows, 1)),

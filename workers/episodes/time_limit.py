@@ -1,4 +1,4 @@
-"""Calling a user's function, plain or async, for a limited time."""
+"""Calling a user's functions, plain or async, for a limited time."""
 
 import asyncio
 import ctypes
@@ -6,6 +6,8 @@ import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 
@@ -17,29 +19,42 @@ class _Stop(BaseException):
     """Raised within a thread that is out of time. `except Exception` lets it pass."""
 
 
-async def call_within(seconds: float, function: Callable[[], Any]) -> Any:
-    """In a thread of its own, which is stopped at its next line of Python if the time runs out."""
-    future: Future[Any] = Future()
+class Caller:
+    """One thread for all its calls, since what they share may be bound to one, as SQLite's connections are."""
 
-    def run() -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Out of time, it is stopped at its next line of Python, or an async one at its next `await`."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._calls.put((function, future))
         try:
-            future.set_result(function())
-        except Exception as error:
-            # A future takes no StopIteration.
-            future.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
-        except BaseException as error:
-            future.set_exception(RuntimeError(repr(error)))
+            async with asyncio.timeout(self._seconds) as limit:
+                result = await asyncio.wrap_future(future)
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if not limit.expired():  # The function's own.
+                raise
+            if not future.done() and (thread := self._thread.ident):
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stop))
+            raise OutOfTime(f"no result within {self._seconds:g} s") from None
 
-    future.set_running_or_notify_cancel()
-    thread = threading.Thread(target=run, daemon=True)
-    try:
-        async with asyncio.timeout(seconds) as limit:
-            thread.start()
-            result = await asyncio.wrap_future(future)
-            return await result if inspect.isawaitable(result) else result
-    except TimeoutError:
-        if not limit.expired():  # The function's own.
-            raise
-        if not future.done() and thread.ident:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(_Stop))
-        raise OutOfTime(f"no result within {seconds:g} s") from None
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        with suppress(_Stop):  # It may come just after its call has ended.
+            for function, future in iter(self._calls.get, None):
+                try:
+                    result = function()
+                except BaseException as error:
+                    # A future takes no StopIteration, and SystemExit would end the actor.
+                    is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                    future.set_exception(error if is_plain else RuntimeError(repr(error)))
+                else:
+                    future.set_result(result)

@@ -77,7 +77,7 @@ def _pairs(body: str, opening: str, middle: str, closing: str) -> dict[str, str]
 
 def _typed(name: str, texts: dict[str, str], schemas: Schemas) -> ToolCall:
     """These forms quote nothing, so only the schema can tell the text 007 from a number."""
-    known = next((s["function"]["parameters"] for s in schemas if s["function"]["name"] == name), {})
+    known: dict = next((s["function"]["parameters"] for s in schemas if s["function"]["name"] == name), {})
 
     def value(key: str, text: str) -> Any:
         schema = known.get("properties", {}).get(key, {})

@@ -30,7 +30,7 @@ class Tool:
                     f"rollout.tools: each parameter of {name} needs a name and a type: {parameter}"
                 )
         try:
-            checked = validate_call(function, config={"coerce_numbers_to_str": True})
+            checked = validate_call(config={"coerce_numbers_to_str": True})(function)
             return cls(name, {"type": "function", "function": _described(function) | {"name": name}}, checked)
         except (PydanticUserError, NameError) as error:
             cause = str(error).splitlines()[0]
@@ -52,7 +52,7 @@ def describe_arguments(error: ValidationError) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
 
 
-def _described(function: Callable[..., Any]) -> dict[str, Any]:
+def _described(function: Any) -> dict[str, Any]:
     """As transformers describes it, which models know. That needs every argument in the docstring."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 

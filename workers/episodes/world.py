@@ -3,7 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall, Turn, WorldSetup
 from protocol.errors import suggestion
 from workers.episodes.environment import EnvironmentClass, checked_start, checked_step
-from workers.episodes.time_limit import OutOfTime, call_within
+from workers.episodes.time_limit import Caller, OutOfTime
 from workers.episodes.tools import as_observation, describe_arguments, load_tools
 from workers.plugins import describe_failure
 
@@ -27,15 +27,17 @@ class World:
     def __init__(self, setup: WorldSetup) -> None:
         self._tools, self._seconds = load_tools(setup.tools), setup.seconds
         self._class = EnvironmentClass.load(setup.environment) if setup.environment else None
-        self._environments: dict[str, Any] = {}  # by episode
+        self._environments: dict[str, Any] = {}  # by episode, like the next
+        self._callers: dict[str, Caller] = {}
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def begin(self, start: EpisodeStart) -> Reaction:
         assert self._class is not None
+        self._callers[start.episode] = caller = Caller(self._seconds)
         try:
             arguments = self._class.arguments(start.row, start.seed, "a row")
-            self._environments[start.episode] = environment = await self._call(self._class.kind)
-            first = checked_start(await self._call(partial(environment.reset, **arguments)))
+            self._environments[start.episode] = environment = await self._call(self._class.kind, caller)
+            first = checked_start(await self._call(partial(environment.reset, **arguments), caller))
         except Exception as error:
             return self._failure("reset", error)
         return Reaction(turns=[_turn("user", first)] if first else [])
@@ -52,7 +54,7 @@ class World:
             return Reaction(turns=turns, failed_calls=sum(has_failed for _, has_failed in results))
         try:
             step = partial(self._environments[action.episode].step, action.text)
-            observation, reward, is_over = checked_step(await self._call(step))
+            observation, reward, is_over = checked_step(await self._call(step, self._callers[action.episode]))
         except Exception as error:
             return self._failure("step", error)
         return Reaction(
@@ -62,9 +64,9 @@ class World:
         )
 
     async def end(self, episode: str) -> None:
-        if close := getattr(self._environments.pop(episode, None), "close", None):
-            with suppress(Exception):  # Its reward is in already.
-                await self._call(close)
+        with closing(self._callers.pop(episode)) as caller, suppress(Exception):  # Its reward is in already.
+            if close := getattr(self._environments.pop(episode, None), "close", None):
+                await self._call(close, caller)
 
     async def _use_tool(self, call: ToolCall) -> tuple[str, bool]:
         """What the model is told, and whether the call failed."""
@@ -85,9 +87,12 @@ class World:
                 problem = f"{type(error).__name__}: {error}"
         return f"Error: {problem}", True
 
-    async def _call(self, function: Callable[[], Any]) -> Any:
+    async def _call(self, function: Callable[[], Any], caller: Caller | None = None) -> Any:
         async with self._slots:
-            return await call_within(self._seconds, function)
+            if caller:
+                return await caller.call(function)
+            with closing(Caller(self._seconds)) as own:
+                return await own.call(function)
 
     def _failure(self, method: str, error: Exception) -> Reaction:
         assert self._class is not None

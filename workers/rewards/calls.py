@@ -35,6 +35,7 @@ class Group(NamedTuple):
     columns: dict[str, Any]
     samples: list[Sample]
     step: int = 0
+    as_written: Mapping[str, Any] = {}
 
     def only(self, places: Sequence[int]) -> Self:
         return self._replace(samples=[self.samples[place] for place in places])

@@ -2,7 +2,7 @@
 
 import re
 
-from workers.rewards.marks import marked_answer
+from workers.rewards.marks import conclusion, marked_answer
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_$`{}]")
 _ANNOUNCEMENT = re.compile(r"\b(?:answer|choice|option)(?:\s+(?:is|would be)\b\s*:?|\s*:)", re.IGNORECASE)
@@ -16,6 +16,7 @@ _LIST_ITEM = re.compile(r"^\s*\(?([A-Z])[).:]", re.MULTILINE)
 
 def chosen_letter(text: str, letters: str) -> str | None:
     """The marked or last announced letter; else one that opens the text, or the only one in brackets."""
+    text = conclusion(text)
     if (marked := marked_answer(text)) is not None and (letter := _leading(_plain(marked), letters)):
         return letter
     text = _plain(text.rpartition("</think>")[2].replace("<answer>", " answer: ").replace("</answer>", "\n"))

@@ -45,8 +45,10 @@ class OneSample(Convention):
 
     def fields(self, group: Group, sample: Sample) -> Fields:
         fields = _columns(group) | {"prompt": group.prompt}
-        if sample.turns is not None or ("turns" in self._signature.named and "turns" not in fields):
+        if sample.turns is not None or ("turns" in self._signature.named and fields.get("turns") is None):
             fields["turns"] = sample.as_turns()
+        if "_turns" in self._signature.named:  # for built-in rewards, which no column may mislead
+            fields["_turns"] = sample.as_turns()
         return fields | {
             "completion": sample.completion,
             "completion_ids": sample.completion_ids,
@@ -102,7 +104,7 @@ class Trl(Convention):
     reserved = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
     def fields(self, group: Group, sample: Sample) -> Fields:
-        prompt, fields = group.prompt, _columns(group)
+        prompt, fields = group.prompt, _columns(group) | dict(group.as_written)
         if isinstance(prompt, str) and (self._context.chat or sample.turns is not None):
             prompt = [{"role": "user", "content": prompt}]  # as the model saw it
         if "ground_truth" in self._signature.required:
@@ -193,7 +195,8 @@ def _ground_truth(group: Group) -> Fields:
     for holder in (group.columns.get("reward_model"), group.columns):
         if isinstance(holder, dict) and "ground_truth" in holder:
             return {"ground_truth": holder["ground_truth"]}
-    return {} if group.answer is None else {"ground_truth": group.answer}
+    answer = group.as_written.get("answer") if group.answer is None else group.answer
+    return {} if answer is None else {"ground_truth": answer}
 
 
 def _as_lists(samples: list[Fields]) -> Fields:

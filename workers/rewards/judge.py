@@ -45,14 +45,14 @@ class Judge:
         self.longest_call = (options.retries + 1) * (seconds + _LONGEST_PAUSE)
 
     async def __call__(
-        self, prompt: str | Turns, completion: str, turns: Turns, answer: str | None = None
+        self, prompt: str | Turns, completion: str, _turns: Turns, answer: str | None = None
     ) -> float:
-        if len(turns) <= 1 and not completion.strip():
+        if len(_turns) <= 1 and not completion.strip():
             return 0.0
         sections = {
             "task": prompt,
             "reference_answer": answer,
-            "response": turns if turns[1:] else completion,
+            "response": _turns if _turns[1:] else completion,
         }
         material = (
             f"<{tag}>\n{_as_text(part)}\n</{tag}>" for tag, part in sections.items() if part is not None

@@ -3,10 +3,17 @@
 import re
 
 HASHES, BOX = "####", "\\boxed{"
+# Words after the hashes, and more text below.
+_HEADING = re.compile(r"####(?=[* ]*(?:\d+[.)] )?[* ]*[a-zA-Z]{3}[^\n]{0,200}\n\s*\S)")
+
+
+def conclusion(text: str) -> str:
+    """Without reasoning that something follows, and without the marks of Markdown headings."""
+    reply = text.rpartition("</think>")[2]
+    return _HEADING.sub("", reply if reply.strip() else text)
 
 
 def last_mark(text: str) -> str | None:
-    """The later one wins: `####` also opens a Markdown heading, above the answer."""
     if text.rfind(HASHES) > text.rfind(BOX):
         return HASHES
     return BOX if BOX in text else None

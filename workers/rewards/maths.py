@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from workers.rewards.marks import BOX, last_mark, marked_answer
+from workers.rewards.marks import BOX, conclusion, last_mark, marked_answer
 
 _ANSWER_LINE = re.compile(r"\banswer[* ]*:[*\s]*([^\n]+)", re.IGNORECASE)  # as DAPO's prompts ask
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
@@ -19,6 +19,7 @@ _STEP_SECONDS = 5
 
 def final_expression(text: str) -> list[Any] | None:
     """math-verify's readings of the marked answer, else of the last one in the text."""
+    text = conclusion(text)
     if (marked := marked_answer(text)) is not None and not marked.strip():
         return None
     if last_mark(text) == BOX:
@@ -26,9 +27,7 @@ def final_expression(text: str) -> list[Any] | None:
     if lines := _ANSWER_LINE.findall(text):
         text = lines[-1]
     elif marked is not None:
-        first, _, later = marked.strip().partition("\n")
-        is_heading = later and re.match(r"[\d.* ]*[a-zA-Z]{3}", first)
-        text = later if is_heading else first
+        text = marked.strip().partition("\n")[0]
     if not (text := text.strip().strip("*").removesuffix(".").strip("* ")):
         return None
     # Outside delimiters, math-verify would read `x + 1` as 1, and `\sqrt{2}` not at all.

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from workers.rewards.marks import marked_answer
+from workers.rewards.marks import conclusion, marked_answer
 
 _MAX_DIGITS = 200
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -16,12 +16,17 @@ _NUMBER = re.compile(
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _SPELLINGS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "{,}": ",", ",\\!": ",", "\\$": "$"}
+_SPELLINGS |= {"{- ": "{-"}
+_THIN_SPACE = re.compile(r"(?<=\d)\\,(?=\d{3})")
+_BARE_FRACTION = re.compile(r"(\\[dt]?frac) ?(\d)(\d)")
 
 
 def final_number(text: str) -> Fraction | None:
     """The number after the last `####` or in the last `\\boxed{}`; without either, the last number."""
+    text = conclusion(text)
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
+    text = _BARE_FRACTION.sub(r"\1{\2}{\3}", _THIN_SPACE.sub(",", text))
     text = _LATEX_FRACTION.sub(r"\1/\2", _MIXED_NUMBER.sub(_JOINER, text))
     if (marked := marked_answer(text)) is not None:
         match = _NUMBER.search(marked)

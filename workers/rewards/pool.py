@@ -60,7 +60,9 @@ class RewardPool:
         outcomes = await self._call(reward, group)
         if not outcomes[0].error:
             return outcomes
-        outcomes = await self._one_by_one(reward, group)
+        together, outcomes = outcomes, await self._one_by_one(reward, group)
+        if together[0].timed_out and not any(outcome.error for outcome in outcomes):
+            return [together[0]._replace(error=f"{together[0].error}, on a whole group")] * len(outcomes)
         # The others go together again: such a reward may compare samples with each other.
         if len(sound := [place for place, outcome in enumerate(outcomes) if not outcome.error]) > 1:
             for place, outcome in zip(sound, await self._call(reward, group.only(sound)), strict=True):

@@ -34,7 +34,7 @@ def context_of(setup: RewardSetup) -> Context:
 
 
 def without_samples(row: Row) -> Group:
-    return Group(row.prompt, row.answer, row.columns, [])
+    return Group(row.prompt, row.answer, row.columns, [], as_written=row.as_written)
 
 
 def group_of(request: RewardRequest) -> Group:

@@ -136,7 +136,7 @@ class LiveModel:
 
 def head_of(model: Any) -> Any:
     """Some families compute their logits with the embedding itself."""
-    for owner in (model, getattr(model, "language_model", None)):
+    for owner in (model, getattr(model, "language_model", model)):
         if hasattr(owner, "lm_head"):
             return owner.lm_head
     return [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)][-1]

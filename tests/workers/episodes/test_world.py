@@ -11,7 +11,7 @@ from workers.episodes.world import MAX_CALLS, World
 from workers.plugins import load_function
 
 CODE = '''
-import asyncio, socket, sys, threading
+import asyncio, socket, sqlite3, sys, threading
 from typing import Literal
 
 def add(a: int, b: int = 1) -> int:
@@ -66,6 +66,13 @@ class Counting:
 
     def close(self):
         closed.append(self.left)
+
+class Tables:
+    def reset(self):
+        self.tables = sqlite3.connect(":memory:")
+
+    def step(self, reply):
+        return str(self.tables.execute(reply).fetchone()), 0, False
 
 class Gym:
     def reset(self): ...
@@ -169,6 +176,19 @@ def test_an_environment_is_reset_with_what_it_asks_for_and_closed(file):
     told = [(each.turns[0]["content"], each.reward, each.is_over) for each in reactions]
     assert told == [("seed 5", 0, False), ("2 left", 0.5, False), ("0 left", 0.5, True)]
     assert load_function(f"{file}:closings")() == [0]
+
+
+def test_an_environment_keeps_one_thread_while_others_come_and_go(file):
+    async def episode(world, name):
+        await world.begin(EpisodeStart(episode=name, row=Row(prompt="?"), seed=0))
+        return (await world.react(Action(episode=name, text="select 7"))).turns
+
+    async def many(world):
+        return await asyncio.gather(*(episode(world, str(number)) for number in range(16)))
+
+    assert (
+        asyncio.run(many(world(file, environment="Tables"))) == [[{"role": "user", "content": "(7,)"}]] * 16
+    )
 
 
 def test_a_failing_environment_ends_its_episode_with_the_cause(file):

@@ -1,0 +1,74 @@
+"""Scoring a group with the job's reward model."""
+
+import math
+from typing import Any
+
+from protocol.batch import Batch
+from protocol.job import MODEL_REWARD
+from protocol.messages import Reward, RewardRequest
+from services.controller.roles import Roles
+from services.controller.scoring_queue import ScoringQueue
+from services.data.examples import joined
+from services.data.passages import ExampleEncoder, shared_length
+from services.plan import Plan
+from workers.actors.model_actors import RankActor
+
+
+class RewardModel:
+    """It reads text through its own template and tokenizer, as a `reward_model` job encodes its pairs."""
+
+    def __init__(self, plan: Plan, roles: Roles) -> None:
+        assert plan.job.model_reward is not None
+        self._model = plan.others["reward_model"].pretrained
+        self._weight, self._chat = plan.job.model_reward.weight, plan.job.data.chat
+        self._encoder = ExampleEncoder(self._model.tokenizer)
+        self._policy_tokenizer = plan.model.tokenizer
+        self._queue = ScoringQueue(roles.reward_model, RankActor.score)
+
+    async def score(self, request: RewardRequest) -> list[Reward]:
+        is_text = isinstance(request.row.prompt, str) and not self._chat
+        completions = continuations(request, self._policy_tokenizer) if is_text else request.completions
+        example = joined(request.row.prompt, completions, chat=self._chat)
+        _, sequences = self._encoder.sequences(example, "the reward model")
+        for ids in sequences:  # transformers reads the score at the last token that is no padding.
+            while len(ids) > 1 and ids[-1] == self._model.pad_id:
+                ids.pop()
+        context = self._model.shape.context
+        values = iter(await self._values([ids for ids in sequences if len(ids) <= context]))
+        return [
+            self._reward(next(values))
+            if len(ids) <= context
+            else self._reward(
+                math.nan, f"a sample of {len(ids):,} tokens is past the reward model's {context:,}"
+            )
+            for ids in sequences
+        ]
+
+    async def _values(self, sequences: list[list[int]]) -> list[float]:
+        if not sequences:
+            return []
+        if shared := shared_length(sequences):
+            batch = Batch.of_given(sequences[0][:shared], [ids[shared:] for ids in sequences])
+        else:
+            batch = Batch.joined([Batch.of_given(ids, [[]]) for ids in sequences])
+        batch = batch.to_be_judged()
+        return (await self._queue.result(batch)).value[batch.tokens.loss_mask].tolist()
+
+    def _reward(self, value: float, error: str = "the reward model gave NaN or infinity") -> Reward:
+        if not self._weight:
+            return Reward(
+                total=None, parts={MODEL_REWARD: value if math.isfinite(value) else None}, abstains=True
+            )
+        if math.isfinite(value):
+            return Reward(total=self._weight * value, parts={MODEL_REWARD: value})
+        return Reward(total=None, parts={MODEL_REWARD: None}, error=error)
+
+
+def continuations(request: RewardRequest, tokenizer: Any) -> list[str]:
+    """Decoded alone, a SentencePiece completion loses the space that parts it from its prompt."""
+    word = tokenizer.encode("a", add_special_tokens=False)
+    samples = zip(request.completion_ids, request.truncated, strict=True)
+    texts = tokenizer.batch_decode(
+        [word + (ids if is_cut else ids[:-1]) for ids, is_cut in samples], skip_special_tokens=True
+    )
+    return [text.removeprefix(tokenizer.decode(word)) for text in texts]

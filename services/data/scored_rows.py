@@ -1,0 +1,59 @@
+"""Rows that hold a completion to be scored."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from protocol.errors import BadInput
+from protocol.messages import Row
+from services.data.columns import as_text, get_column, take_column
+from services.data.conventions import standardise
+from services.data.rows import row_fields, to_row, unprompted_row
+from services.data.sources import read_sources
+from services.data.turns import checked_turns
+
+
+class Given(NamedTuple):
+    where: str
+    row: Row  # without the fields below
+    completion: str
+    ids: list[int] | None
+    truncated: bool
+    turns: list[dict[str, Any]] | None
+
+
+def read_given(file: str) -> Iterator[Given]:
+    for where, row in _rows(file):
+        columns, turns = dict(row.columns), None
+        completion, ids, truncated = (
+            take_column(columns, name, where) for name in ("completion", "completion_ids", "truncated")
+        )
+        if completion is None:
+            raise BadInput(f"{where}: no value for 'completion' (the columns are: {', '.join(columns):.200})")
+        if isinstance(completion, list | dict):
+            turns = checked_turns(completion, f"{where}: a completion")
+            completion = next((turn["content"] for turn in turns[::-1] if turn["role"] == "assistant"), "")
+        if ids is not None and not (isinstance(ids, list) and all(isinstance(each, int) for each in ids)):
+            raise BadInput(f"{where}: 'completion_ids' is a list of integers, not {ids!r:.60}")
+        row, is_cut = row.model_copy(update={"columns": columns}), str(truncated).lower() in ("true", "1")
+        yield Given(where, row, as_text(completion, where) or "", ids, is_cut, turns)
+
+
+def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"--tokenizer: cannot load '{model}': {str(error).splitlines()[0]}") from None
+    for each in given:
+        if each.ids is None:
+            each = each._replace(ids=tokenizer.encode(each.completion, add_special_tokens=False))
+        yield each
+
+
+def _rows(file: str) -> Iterator[tuple[str, Row]]:
+    """As a job reads them, but the prompt may be absent."""
+    for where, record in read_sources([file]):
+        standardise(record, None, where)
+        has_prompt = any(get_column(record, name, where) is not None for name in ("prompt", "question"))
+        yield where, to_row(*row_fields(record, where)) if has_prompt else unprompted_row(record, where)
