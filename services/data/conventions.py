@@ -46,12 +46,14 @@ def _conversation_keys(keys: tuple[str, ...], is_online: bool) -> list[str]:
 def _turns(record: Record, value: Any, where: str) -> Any:
     files: dict[str, list] = {}
     turns = standard_turns(decoded(value, where) if looks_like_turns(value) else value, where, files)
-    for name, found in files.items():  # A pair's sides may each repeat the prompt's.
-        if record.get(name) and record[name] != found:
-            raise BadInput(
-                f"{where}: its parts name {name}, and the row has others too; give them in one place"
-            )
-        record[name] = found
+    for name, found in files.items():
+        given = record.get(name) or record.get(name.removesuffix("s"))
+        if not (found or given):
+            raise BadInput(f"{where}: a part stands for one of the row's '{name}', and it has none")
+        if found and given and given != found:  # A pair's sides may each repeat the prompt's.
+            raise BadInput(f"{where}: both its parts and a column name {name}; give them in one place")
+        if found:
+            record[name] = found
     return turns
 
 

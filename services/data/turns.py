@@ -41,11 +41,8 @@ def checked_turns(turns: Any, subject: str) -> Turns:
 
 def opened_by(system: Any, prompt: str | Turns) -> str | Turns:
     """A conversation without a system turn gets that of its row's `system` column."""
-    if (
-        isinstance(prompt, str)
-        or prompt[0]["role"] == "system"
-        or not (isinstance(system, str) and system.strip())
-    ):
+    has_system = isinstance(system, str) and system.strip()
+    if not has_system or isinstance(prompt, str) or any(turn["role"] == "system" for turn in prompt):
         return prompt
     return [{"role": "system", "content": system}, *prompt]
 

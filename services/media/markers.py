@@ -29,8 +29,9 @@ def as_marker(part: dict[str, Any], found: dict[str, list]) -> str | None:
     """For a turn's content part, as TRL and OpenAI write them. A file that it names is added to `found`."""
     if (kind := str(part.get("type")).removesuffix("_url")) not in ("image", "video"):
         return None
+    named = found.setdefault(f"{kind}s", [])
     if any(part.get(key) for key in _SOURCE_KEYS):
-        found.setdefault(f"{kind}s", []).append(part)
+        named.append(part)
     return f"<{kind}>"
 
 

@@ -38,7 +38,7 @@ def write(path, rows):
 
 
 def rows_of(*sources, **options):
-    return [row for _, row in read_rows(sources, **options)]
+    return [row.model_copy(update={"as_written": {}}) for _, row in read_rows(sources, **options)]
 
 
 def user(text):

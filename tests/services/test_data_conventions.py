@@ -130,7 +130,7 @@ def test_tools_are_shown_calls_are_trained_and_results_are_not(tmp_path, name, c
     )
     tokenizer.chat_template, spec = TOOL_TEMPLATE, DataSpec(train=path)
     examples = read_examples([path], "completion", chat=False)
-    ((prompt, (ids,), trained),) = (
+    ((prompt, (ids,), trained, _),) = (
         encode_examples(examples, "completion", tokenizer, spec, 99).prompts[0].passages
     )
     assert (tokenizer.decode(prompt), tokenizer.decode(ids[trained])) == ("[add]u:q;a:", '{"a": 1};a;')
@@ -144,7 +144,10 @@ def test_tools_are_shown_calls_are_trained_and_results_are_not(tmp_path, name, c
         (verl_row("q", 1) | {"reward_model": '{"ground_truth": '}, "column 'reward_model': not valid JSON"),
         (verl_row("q", 1) | {"extra_info": "[1]"}, "column 'extra_info': expected keys and values"),
         ({"conversations": [HUMAN | {"from": "humna"}]}, "turn 1: unknown speaker 'humna'; did you mean"),
-        ({"prompt": [user([{"type": "image"}])]}, "column 'prompt', turn 1: only text is read"),
+        (
+            {"prompt": [user([{"type": "audio"}])]},
+            "column 'prompt', turn 1: a part of this turn's content is neither",
+        ),
         ({"prompt": [Q, A | {"tool_calls": [{}]}]}, "turn 2: a tool call needs a function's 'name'"),
         ({"instruction": " ", "output": "a"}, "'instruction' is empty"),
         ({"instruction": "q", "history": ["a"]}, "column 'history': expected a list of"),

@@ -241,5 +241,5 @@ def test_a_stored_run_resumes_whatever_its_size(plan, name, large):
     resume = find_resume(folder, made)
     noted = ["data.train: the same rows, now read with their tools and conversations"] * (name == "tools")
     assert (resume.position, resume.changes) == ((2, 16), noted)
-    with pytest.raises(BadInput, match="other prompts"):
+    with pytest.raises(BadInput, match=r"other (prompts|rows)"):
         find_resume(folder, plan(rows[::-1], *settings, large=large))

@@ -18,7 +18,9 @@ GOOD = '{"prompt": "a", "answer": "1"}\n'
 
 
 def rows_of(*sources):
-    return [row for _, row in read_rows([str(source) for source in sources])]
+    return [
+        row.model_copy(update={"as_written": {}}) for _, row in read_rows([str(source) for source in sources])
+    ]
 
 
 @pytest.fixture(scope="module")

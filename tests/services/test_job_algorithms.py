@@ -24,6 +24,11 @@ ONLINE = {
 }
 
 
+def some_in_full(names, *later):
+    """Those differ from another here only in their loss, which has tests of its own."""
+    return [pytest.param(name, marks=[pytest.mark.full] * (name in later)) for name in names]
+
+
 def first_and_last(run, figure):
     first, *_, last = records(run, "evals")
     return [record[figure] if figure in record else record["metrics"][figure] for record in (first, last)]
@@ -33,7 +38,7 @@ def roles(run):
     return {log.name.partition("-")[0] for log in (run / "logs").iterdir()}
 
 
-@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.parametrize("name", some_in_full(ONLINE, "grpo", "dr_grpo", "cispo", "reinforce_pp"))
 def test_a_policy_gradient_raises_the_held_out_reward(tiny, tmp_path, name):
     settings = {"critic": {"optimizer": {"lr": 3e-3}}} if name == "ppo" else {}
     algorithm = {"name": name, "group_size": 8} | ONLINE[name]
@@ -50,7 +55,7 @@ def test_a_policy_gradient_raises_the_held_out_reward(tiny, tmp_path, name):
         assert steps[0]["value_mean"] < 0.5 < steps[-1]["value_mean"]
 
 
-@pytest.mark.parametrize("name", ["dpo", "simpo", "cpo", "orpo", "kto"])
+@pytest.mark.parametrize("name", some_in_full(["dpo", "simpo", "cpo", "orpo", "kto"], "cpo", "orpo"))
 def test_a_preference_loss_learns_to_rank_held_out_answers(tiny, tmp_path, name):
     run_job(offline_job(tmp_path, tiny(), name))
     run = tmp_path / "run"

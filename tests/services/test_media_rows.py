@@ -115,6 +115,7 @@ def test_an_image_in_a_later_turn_is_shown_and_not_trained(plan):
         ({"image": "gone.png"}, {}, "line 2: cannot use the image gone.png: there is no file"),
         ({"image": "c.mp4"}, {}, "line 2: cannot use the image c.mp4: it is none of"),
         ({"image": "http://127.0.0.1:9/a.png"}, {}, "line 2: .* set vision.allow_remote"),
+        ({"prompt": user({"type": "image"})}, {}, "line 2, .* one of the row's 'images', and it has none"),
         ({"image": 7}, {}, "line 2: an entry for images is a path"),
         (
             {"prompt": "<image><image>", "image": "a.png"},

@@ -20,7 +20,7 @@ class _Stop(BaseException):
 
 
 class Caller:
-    """One thread for all its calls, since what they share may be bound to one, as SQLite's connections are."""
+    """One thread for all its calls, since what they share may be bound to one, as in SQLite."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
