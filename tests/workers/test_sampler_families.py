@@ -32,6 +32,8 @@ FOR_VLLM = {
     "gpt_oss": {"intermediate_size": 128},
     "qwen2": {"use_sliding_window": False, "hidden_size": 128},  # It refuses a window on only some layers.
 }
+# vLLM's linear attention needs bfloat16, in which the tests of vision hold it.
+IN_FLOAT32 = [family for family in FAMILIES if not family.startswith("qwen3_5")]
 
 
 class PlainRig(Rig):
@@ -130,7 +132,7 @@ def test_float32_tensors_of_a_bfloat16_model_are_proven_as_the_sampler_holds_the
 @pytest.mark.vllm
 @pytest.mark.parametrize(
     ("family", "tensor"),
-    [(family, 1) for family in ("mistral", "qwen2", "qwen3_moe-mixed", *FAMILIES)]
+    [(family, 1) for family in ("mistral", "qwen2", "qwen3_moe-mixed", *IN_FLOAT32)]
     + [(family, 2) for family in ("mistral", "qwen2", "phi3", "gpt_oss", "deepseek_v3")],
 )
 def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
