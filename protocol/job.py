@@ -118,6 +118,40 @@ class TimeoutSpec(Spec):
         return 2 * max(self.start, self.call)
 
 
+class LoggingSpec(Spec):
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
+    wandb: bool = False
+    """Also send them to Weights & Biases, which takes its key from `WANDB_API_KEY` or `wandb login`."""
+    wandb_project: str = Field("paceline", pattern=r"^[\w .+-]{1,128}$")
+    wandb_entity: Text | None = None
+    """Unset, the key's default team."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.wandb and (self.wandb_entity or self.wandb_project != "paceline"):
+            raise ValueError("wandb_project and wandb_entity have no effect without wandb: true")
+        return self
+
+
+class PoolSpec(Spec):
+    trainer: Text | None = None
+    """A custom Ray resource that marks the nodes for the trainer and the other engines."""
+    rollout: Text | None = None
+    """The same, for the samplers."""
+
+    @property
+    def are_apart(self) -> bool:
+        return self.rollout not in (None, self.trainer)
+
+    @field_validator("trainer", "rollout")
+    @classmethod
+    def _refuse_built_in(cls, name: str | None) -> str | None:
+        if name in ("CPU", "GPU", "memory", "object_store_memory", "bundle"):
+            raise ValueError(f"'{name}' is Ray's own resource; name one that `ray start --resources` gives")
+        return name
+
+
 class JobSpec(Spec):
     name: str = Field("job", pattern=r"^\w[\w .+-]{0,99}$")
     """A label for the run. In a job file it defaults to the file's name."""
@@ -150,10 +184,12 @@ class JobSpec(Spec):
     master weights are float32 either way."""
     placement: Literal["auto", "colocated", "separate"] = "auto"
     """Whether roles share GPUs. `auto` separates them if sampling overlaps training and GPUs suffice."""
+    pools: PoolSpec = PoolSpec()
     sync: SyncSpec = SyncSpec()
     eval: EvalSpec = EvalSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     timeouts: TimeoutSpec = TimeoutSpec()
+    logging: LoggingSpec = LoggingSpec()
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of rows and every sample."""
     deterministic: bool = False
@@ -254,6 +290,7 @@ class JobSpec(Spec):
             ("reward", is_offline and self.reward, no_sampler),
             ("scoring", self.scoring != ScoringSpec() and not self.is_rewarded, "the job has no reward"),
             ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
+            ("pools.rollout", is_offline and self.pools.rollout, no_sampler),
             ("show_columns", is_offline and self.show_columns, no_sampler),
             ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
             ("trainer.offload", is_offline and self.trainer.offload in ("optimizer", "all"), no_sampler),
@@ -294,8 +331,10 @@ class JobSpec(Spec):
             raise ValueError(
                 "a reward model reads one reply, so it cannot score episodes with tools or an environment"
             )
+        if self.pools.are_apart and self.placement == "colocated":
+            raise ValueError("placement: colocated cannot put the samplers in a pool of their own")
         unusable = {
-            "ipc": self.placement == "separate",
+            "ipc": self.placement == "separate" or self.pools.are_apart,
             "nccl": self.device == "cpu",
             "gloo": self.device == "cuda",
         }

@@ -17,11 +17,15 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec, RewardSpec
 from protocol.text_files import open_text
 
+Rename = Callable[[str], str]
 MAX_CHARACTERS = 2**18
 MAX_NESTING = 16
 MAX_VALUES = 20_000
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_PATTERN_RULES = {"name": "use up to 100 letters, digits, spaces and . _ + -, a letter or digit first"}
+_PATTERN_RULES = {
+    "name": "use up to 100 letters, digits, spaces and . _ + -, a letter or digit first",
+    "logging.wandb_project": "use up to 128 letters, digits, spaces and . _ + -",
+}
 # What YAML's own messages leave out: signs on the line at fault, and the cure for each.
 _YAML_HINTS = {
     "\t": "use spaces, not tabs",
@@ -64,17 +68,24 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
             return name
         return HUB_DATA + name if is_hub_id(name, base) else absolute(name)
 
+    def folder_or_hub_id(name: str) -> str:
+        is_path = name.startswith((".", "/", "~")) or os.path.exists(absolute(name))  # noqa: PTH110
+        is_hub_id = not is_path and name.count("/") <= 1
+        return name if is_hub_id else absolute(name)
+
+    placed = job.model_copy(update={"output": absolute(job.output or f"runs/{job.name}")})
+    return with_paths(placed, source=source, code=absolute, model=folder_or_hub_id)
+
+
+def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> JobSpec:
+    """The job with each source of data, Python file and model renamed."""
+
     def sources(given: list[Source]) -> list[Source]:
         return [source(each) if isinstance(each, str) else changed(each, path=source) for each in given]
 
     def function(name: str) -> str:
         file, colon, function = name.rpartition(":")
-        return f"{absolute(file)}:{function}" if colon else name
-
-    def folder_or_hub_id(name: str) -> str:
-        is_path = name.startswith((".", "/", "~")) or os.path.exists(absolute(name))  # noqa: PTH110
-        is_hub_id = not is_path and name.count("/") <= 1
-        return name if is_hub_id else absolute(name)
+        return f"{code(file)}:{function}" if colon else name
 
     def changed(section: Any, **ways: Callable[[Any], Any]) -> Any:
         values = {key: getattr(section, key, None) for key in ways}
@@ -83,21 +94,20 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         )
 
     def lora(section: LoraSpec) -> LoraSpec:
-        return changed(section, adapter=folder_or_hub_id)
+        return changed(section, adapter=model)
 
     def rewards(parts: list[RewardSpec]) -> list[RewardSpec]:
-        return [changed(part, name=folder_or_hub_id if part.is_model else function) for part in parts]
+        return [changed(part, name=model if part.is_model else function) for part in parts]
 
     return changed(
-        job.model_copy(update={"output": job.output or f"runs/{job.name}"}),
-        model=folder_or_hub_id,
+        job,
+        model=model,
         data=partial(changed, train=sources, eval=sources),
-        algorithm=partial(changed, teacher=folder_or_hub_id, loss=function, advantage=function),
+        algorithm=partial(changed, teacher=model, loss=function, advantage=function),
         rollout=partial(changed, tools=lambda names: list(map(function, names)), environment=function),
         reward=rewards,
-        critic=partial(changed, model=folder_or_hub_id, lora=lora),
+        critic=partial(changed, model=model, lora=lora),
         lora=lora,
-        output=absolute,
     )
 
 

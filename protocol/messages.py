@@ -310,5 +310,8 @@ class ExportRequest(Message):
 # The inbox
 
 
+CommandKind = Literal["checkpoint", "pause", "resume", "cancel", "abort"]
+
+
 class Command(Message):
-    kind: Literal["checkpoint", "cancel"]
+    kind: CommandKind  # `abort` cancels in the middle of a step, without saving.

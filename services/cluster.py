@@ -1,24 +1,26 @@
 """Joining a Ray cluster, or starting a private one that stays on loopback and contacts nobody."""
 
+import ipaddress
 import logging
 import os
 import secrets
 import site
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from protocol.errors import JobFailed
+from protocol.errors import BadInput, JobFailed
 from workers.actors.inbox_actor import NAMESPACE
 from workers.plugins import refuse_shadowing
 
 USER_HOME = "PACELINE_USER_HOME"  # Set while Ray has a private home; actors get this one back.
-_OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
+OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, this binds Ray to 127.0.0.1.
 
 
 @contextmanager
@@ -37,31 +39,18 @@ def ray_cluster(**embedded_options: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
-    import ray
-
-    host, _, port = address.rpartition(":")
+def is_loopback(host: str) -> bool:
+    """Names are not looked up: whoever owns one can point it at loopback."""
     try:
-        if port.isdigit() and "://" not in host:  # Ray itself would retry a dead address for many minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
-        ray.init(address, **options)
-    except (OSError, ray.exceptions.RayError) as error:
-        raise JobFailed(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
-@contextmanager
-def _embedded(options: dict[str, Any]) -> Iterator[None]:
-    import ray
-    from ray._private import ray_constants
-
+def private_environment() -> dict[str, str]:
+    """For the daemons of a cluster on this machine alone. They also need a home from `make_private_home`."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    private = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to 127.0.0.1.
+    return _ON_LOOPBACK | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         # Our actors each have their own environment, so none could use a worker that was started ahead.
@@ -73,36 +62,70 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         "PYTHONUSERBASE": site.getuserbase(),
         USER_HOME: str(Path.home()),
     }
+
+
+def make_private_home(home: Path) -> None:
+    """Without this file, Ray asks cloud metadata addresses where it runs, even with usage statistics off."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+
+
+@contextmanager
+def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    refusal = f"cannot join the Ray cluster at RAY_ADDRESS={address}"
+    if address.startswith(("http://", "https://")):
+        raise BadInput(f"{refusal}: that is its dashboard; on one of its nodes, set HOST:6379 or auto")
+    host, _, port = address.rpartition(":")
+    if is_loopback(host):  # This process would otherwise listen, and look for its node, on another address.
+        os.environ.update(_ON_LOOPBACK)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        if port.isdigit() and "://" not in host:  # Ray itself would retry a dead address for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
+        ray.init(address, **options)
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
+        raise JobFailed(f"{refusal}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embedded(options: dict[str, Any]) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
     # Ray reads its token once per process, so a second cluster must find the same one.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     ray_constants.ENABLE_RAY_CLUSTER = False  # It was read from the environment at import.
-    with tempfile.TemporaryDirectory(prefix="paceline-") as home, _environment(private):
-        # Without this file in its home, Ray asks cloud metadata addresses where it runs, even with usage
-        # statistics off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    with tempfile.TemporaryDirectory(prefix="paceline-") as home, _environment(private_environment()):
+        make_private_home(Path(home))
         earlier, daemons = set(psutil.Process().children()), set()
         try:
             try:
                 with _environment({"HOME": home}):
-                    defaults = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
+                    defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
                     ray.init("local", **(defaults | options))
             finally:
                 daemons = set(psutil.Process().children()) - earlier
             yield
         finally:
-            _shut_down(daemons)
+            with ending_all_below(daemons):
+                ray.shutdown()
 
 
-def _shut_down(daemons: set[psutil.Process]) -> None:
+@contextmanager
+def ending_all_below(daemons: Collection[psutil.Process]) -> Iterator[None]:
     """Agents that are still starting do not notice their raylet's end, and would stay for a minute."""
-    import ray
-
     family = list(daemons)
     for daemon in daemons:
         with suppress(psutil.NoSuchProcess):
             family += daemon.children(recursive=True)
     try:
-        ray.shutdown()
+        yield
     finally:
         for process in family:
             with suppress(psutil.NoSuchProcess):

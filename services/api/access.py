@@ -1,18 +1,30 @@
 """Who may use the control plane. A job can run its author's code, so this is the door to the cluster."""
 
-import ipaddress
 import os
 import re
 import secrets
+from collections.abc import Iterable
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from protocol.errors import BadInput
+from services.cluster import is_loopback
 
 TOKEN_VARIABLE = "PACELINE_TOKEN"
-OPEN_PATHS = ("/healthz", "/openapi.json")  # Any other needs the token, so a new route cannot forget it.
+# These tell nothing of any one job. Any other path needs the token, so a new route cannot forget it.
+_OPEN_PATHS = re.compile(r"/|/healthz|/readyz|/metrics|/openapi\.json|/static/[\w-]+\.\w+")
+_SECRET_VARIABLE = re.compile(r".*(TOKEN|API_KEY|SECRET|SECRET_ACCESS_KEY|PASSWORD)")
+_SHORTEST_SECRET = 8  # Hiding every "1" would ruin a log, and protect nothing.
+_SAFE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
 
 
 def take_token() -> str | None:
@@ -23,12 +35,22 @@ def take_token() -> str | None:
     return token or None
 
 
-def is_loopback(host: str) -> bool:
-    """Names are not looked up: whoever owns one can point it at loopback."""
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+class Secrets:
+    """Paceline prints none, but a user's code may print its environment."""
+
+    def __init__(self, tokens: Iterable[str | None]) -> None:
+        named = (value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name))
+        self._values = {os.fsencode(v) for v in (*tokens, *named) if v and len(v) >= _SHORTEST_SECRET}
+        self.longest = max(map(len, self._values), default=0)
+
+    def hidden(self, content: bytes) -> bytes:
+        """Of the same length, so that offsets hold."""
+        for value in self._values:
+            content = content.replace(value, b"*" * len(value))
+        return content
+
+    def hidden_in(self, text: str) -> str:
+        return self.hidden(text.encode(errors="replace")).decode(errors="replace")
 
 
 class AccessGuard:
@@ -38,22 +60,29 @@ class AccessGuard:
         self._app, self._token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal or self._app)(scope, receive, send)
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_SAFE_HEADERS)
+            await send(message)
 
-    def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope, Headers(scope=scope))
+        await (refusal or self._app)(scope, receive, send_safely)
+
+    def _refusal(self, scope: Scope, headers: Headers) -> JSONResponse | None:
         host, origin = headers.get("host", ""), headers.get("origin")
         if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
             return JSONResponse({"detail": "pages of another origin may not use this server"}, 403)
-        if self._token is None:
-            # After DNS rebinding a foreign page counts as our origin, and only its Host gives it away.
-            if is_loopback(re.sub(r":\d+$", "", host)):
-                return None
+        # After DNS rebinding a foreign page counts as our origin, and only its Host gives it away.
+        if self._token is None and not is_loopback(re.sub(r":\d+$", "", host)):
             detail = f"without {TOKEN_VARIABLE}, this server answers only as localhost or a loopback address"
             return JSONResponse({"detail": detail}, 403)
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        has_token = secrets.compare_digest(given.strip().encode(), self._token.encode())
-        if path in OPEN_PATHS or (has_token and scheme.lower() == "bearer"):
+        scope["is_trusted"] = self._token is None or _bears(headers, self._token)
+        if scope["is_trusted"] or _OPEN_PATHS.fullmatch(scope["path"]):
             return None
         detail = f"send the server's {TOKEN_VARIABLE} as 'Authorization: Bearer TOKEN'"
         return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
+
+
+def _bears(headers: Headers, token: str) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return secrets.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"

@@ -1,45 +1,54 @@
 """The FastAPI application: the routes behind their guard, with every error as one message."""
 
+import sqlite3
 from importlib.metadata import version
+from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
 
 from protocol.errors import BadInput, JobFailed
 from protocol.job_file import describe_problems
 from services.api.access import AccessGuard
-from services.api.routes import job_routes
-from services.api.runner import JobRunner
-from services.api.schemas import Health
-from services.api.store import JobStore
+from services.api.plane import ControlPlane
+from services.api.routes import files, jobs, monitoring, records, stream
+
+_DASHBOARD = Path(__file__).parent.parent / "dashboard" / "static"
 
 
-def make_app(store: JobStore, runner: JobRunner, token: str | None) -> FastAPI:
+def make_app(plane: ControlPlane, token: str | None) -> FastAPI:
     app = FastAPI(
         title="Paceline",
         version=version("paceline"),
         docs_url=None,  # Both documentation pages load their scripts from a CDN.
         redoc_url=None,
+        redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
+    app.state.plane = plane
     app.add_middleware(AccessGuard, token=token)
-    app.include_router(job_routes(store, runner))
+    app.add_middleware(monitoring.RequestTimer)
+    for routes in (jobs, files, records, stream, monitoring):
+        app.include_router(routes.router)
+    app.mount("/static", StaticFiles(directory=_DASHBOARD))
 
-    @app.get("/healthz")
-    async def health() -> Health:
-        return Health()
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> FileResponse:
+        return FileResponse(_DASHBOARD / "index.html")
 
     @app.exception_handler(RequestValidationError)
     async def refuse_invalid(request: Request, error: RequestValidationError) -> JSONResponse:
         # FastAPI starts each location with the part of the request, such as "body".
         problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
-        return JSONResponse({"detail": describe_problems(problems)}, 422)
+        return JSONResponse({"detail": plane.secrets.hidden_in(describe_problems(problems))}, 422)
 
     @app.exception_handler(BadInput)  # Here it means a damaged run folder, which is no fault of the client.
     @app.exception_handler(JobFailed)
     @app.exception_handler(OSError)
+    @app.exception_handler(sqlite3.Error)
     async def report_failure(request: Request, error: Exception) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, 500)
+        return JSONResponse({"detail": plane.secrets.hidden_in(str(error))}, 500)
 
     return app

@@ -1,7 +1,7 @@
 """Reading a request's JSON within the limits of a job file. FastAPI alone reads a body of any size."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
@@ -18,34 +18,38 @@ class BoundedJsonRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def check_and_handle(request: Request) -> Response:
-            bounded = _BoundedRequest(request.scope, request.receive)
-            try:
-                body = await bounded.body()
-            except ClientDisconnect:
-                raise HTTPException(400, "the body was cut off") from None
-            # A browser sends the types of a form to another origin without asking it first.
-            if (
-                bounded.headers.get("content-type", "").partition(";")[0].strip().lower()
-                != "application/json"
-            ):
-                raise HTTPException(415, "send the body as JSON, with 'Content-Type: application/json'")
-            _check_json(body)
-            return await handle(bounded)
+            request = _BoundedRequest(request.scope, request.receive)
+            body = await request.body()
+            if self.body_field:
+                # A browser sends the types of a form to another origin without asking it first.
+                kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+                if kind != "application/json":
+                    raise HTTPException(415, "send the body as JSON, with 'Content-Type: application/json'")
+                _check_json(body)
+            return await handle(request)
 
-        return check_and_handle if self.body_field else handle
+        return check_and_handle
 
 
 class _BoundedRequest(Request):
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        too_large = HTTPException(413, f"the body is past the limit of {MAX_BODY_BYTES:,} bytes")
-        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        size = 0
-        async for chunk in super().stream():  # A chunked body declares no length.
+        async for chunk in bounded(self, super().stream(), MAX_BODY_BYTES):
+            yield chunk
+
+
+async def bounded(request: Request, chunks: AsyncIterator[bytes], limit: int) -> AsyncIterator[bytes]:
+    too_large = HTTPException(413, f"the body is past the limit of {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
+    try:
+        async for chunk in chunks:  # A chunked body declares no length.
             size += len(chunk)
-            if size > MAX_BODY_BYTES:
+            if size > limit:
                 raise too_large
             yield chunk
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut off") from None
 
 
 def _check_json(body: bytes) -> None:

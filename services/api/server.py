@@ -1,49 +1,104 @@
-"""`paceline serve`: take the port, the state folder and a Ray cluster, serve, and give them all back."""
+"""`paceline serve`: take the port, the state folder and a Ray cluster, and serve. Jobs go on without it."""
 
 import os
+import shlex
 import signal
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
-from protocol.errors import BadInput
-from services.api.access import TOKEN_VARIABLE, is_loopback, take_token
-from services.api.app import make_app
-from services.api.runner import JobRunner
-from services.api.store import JobStore
-from services.cluster import ray_cluster
+from protocol.errors import BadInput, JobFailed
+from services.api.access import TOKEN_VARIABLE, Secrets, take_token
+from services.api.own_cluster import OwnCluster, has_jobs
+from services.api.store import Store, open_store
+from services.cluster import is_loopback, ray_cluster
 
 _REQUEST_GRACE_SECONDS = 5  # A client that stalls must not keep the server from stopping.
 
 
-def serve_api(host: str, port: int, state: Path) -> None:
-    """Serves until Ctrl-C or SIGTERM, and then ends the jobs that it started."""
+def serve_api(host: str, port: int, state: Path, *, max_jobs: int = 8, max_upload_bytes: int = 2**32) -> None:
+    """Serves until Ctrl-C, SIGTERM or SIGHUP."""
     token = take_token()
     if token is None and not is_loopback(host):
         raise BadInput(
             f"--host {host} would let anyone who reaches it run code here; "
             f"set {TOKEN_VARIABLE} to a secret, or serve on 127.0.0.1"
         )
-    store = JobStore(state)
-    with suppress(KeyboardInterrupt), _listen(host, port) as listener, store.claim(), ray_cluster():
-        runner = JobRunner(store, {**os.environ, "RAY_ADDRESS": _cluster_address()})
-        config = uvicorn.Config(
-            make_app(store, runner, token),
-            log_level="warning",
-            access_log=False,
-            ws="none",
-            timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        _stop_on_signals(server)
-        print(f"Paceline serves at {_url(listener)} and keeps its jobs in {state}", flush=True)
-        try:
-            server.run([listener])
-        finally:
-            runner.stop()
+    with (
+        suppress(KeyboardInterrupt),
+        _listen(host, port) as listener,
+        open_store(state) as store,
+        _cluster(state),
+    ):
+        _serve(listener, store, token, max_jobs, max_upload_bytes)
+
+
+@contextmanager
+def _cluster(state: Path) -> Iterator[None]:
+    if (os.environ.get("RAY_ADDRESS") or "local") != "local":
+        with ray_cluster():
+            yield
+        return
+    own = OwnCluster(state)
+    with own.used(), ray_cluster():
+        joining = shlex.join(f"{name}={os.environ[name]}" for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH"))
+        print(f"Other commands join its Ray cluster with {joining}", flush=True)
+        yield
+        is_busy = has_jobs()
+    if is_busy:
+        print("Jobs go on. Serve again to steer them; their cluster ends after the last.", flush=True)
+    else:
+        own.await_end()
+
+
+def _serve(listener: socket.socket, store: Store, token: str | None, max_jobs: int, max_upload: int) -> None:
+    # Ray reads its settings from the environment as it is imported, so these come after `_cluster`.
+    from services.api.app import make_app
+    from services.api.checking import Checker
+    from services.api.plane import ControlPlane
+    from services.api.ray_jobs import RayJobs, ray_token
+    from services.api.scheduler import Scheduler
+
+    try:
+        ray_jobs = RayJobs()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise JobFailed(
+            f"jobs start through the cluster's dashboard, which does not answer: {error}"
+        ) from error
+    scheduler = Scheduler(store.catalog, ray_jobs, max_jobs)
+    checker = Checker(store, ray_jobs, scheduler.stopping)
+    config = uvicorn.Config(
+        make_app(ControlPlane(store, scheduler, checker, Secrets([token, ray_token()]), max_upload), token),
+        log_level="warning",
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
+    )
+    server = _Server(config, scheduler.stopping)
+    print(f"Paceline serves at {_url(listener)} and keeps its jobs in {store.path}", flush=True)
+    with scheduler.running():
+        server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    """Its handlers outlast uvicorn's own, so a second Ctrl-C cannot cut the clean-up short."""
+
+    def __init__(self, config: uvicorn.Config, stopping: threading.Event) -> None:
+        super().__init__(config)
+        self._stopping = stopping
+        signal.signal(signal.SIGINT, self.handle_exit)
+        signal.signal(signal.SIGTERM, self.handle_exit)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to outlive the terminal.
+            signal.signal(signal.SIGHUP, self.handle_exit)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True
+        self._stopping.set()  # Streams and checks end now, not at the deadline.
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -60,22 +115,3 @@ def _listen(host: str, port: int) -> socket.socket:
 def _url(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _cluster_address() -> str:
-    import ray
-
-    given = os.environ.get("RAY_ADDRESS") or "local"
-    return ray.get_runtime_context().gcs_address if given == "local" else given
-
-
-def _stop_on_signals(server: uvicorn.Server) -> None:
-    """These outlast uvicorn's own handlers, so a second Ctrl-C cannot cut the clean-up short."""
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        server.should_exit = True
-
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to outlive the terminal.
-        signal.signal(signal.SIGHUP, stop)

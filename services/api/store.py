@@ -1,76 +1,113 @@
-"""The server's state: one run folder for each job, named by its id, and no other record."""
+"""The server's state folder: the job database, uploaded files, and a run folder for each submitted job."""
 
+import hashlib
+import json
 import re
+import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
+from fastapi import HTTPException
 from filelock import FileLock, Timeout
 
 from protocol.errors import BadInput
-from protocol.job import JobSpec
 from protocol.job_file import dump_job, resolve_paths
-from protocol.records import FINAL_STATES, JobState, JobStatus
+from protocol.records import FINAL_STATES, JobStatus
+from services.api.catalog import Catalog, Entry
+from services.api.schemas import JobRequest
+from services.api.uploads import Uploads
 from services.run.files import read_record, replace_text
 from services.run.folder import RunFolder, new_job_id
 
 _JOB_ID = re.compile(r"[0-9a-f]{1,64}")
 
 
-class JobStore:
+class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.catalog, self.uploads = Catalog(path / "jobs.sqlite"), Uploads(path / "uploads")
+        self._submitting = threading.Lock()
+        self._adopt_folders()
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """A second server here would take the first one's starting jobs for dead."""
-        with ExitStack() as stack:
+    def submit(self, request: JobRequest, key: str | None) -> tuple[Entry, bool]:
+        """The job, and whether it is new."""
+        # Without the defaults, which a later release may add to.
+        settings = json.dumps(request.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        digest = hashlib.sha256(f"{request.algorithm.name} {settings}".encode()).hexdigest()
+        with self._submitting:
+            if key is not None and (earlier := self.catalog.find_by_key(key)):
+                if earlier.request_digest != digest:
+                    raise HTTPException(409, f"this idempotency key belongs to {earlier.id}, another job")
+                return earlier, False
+            folder = RunFolder(self.path / new_job_id())
+            status = JobStatus(id=folder.path.name, name=request.name, state="queued", steps=request.steps)
+            entry = _entry(status, folder, datetime.now(UTC))
+            entry = entry.model_copy(update={"idempotency_key": key, "request_digest": digest})
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path / ".server.lock", blocking=False))
-            except Timeout:
-                raise BadInput(f"another server is using {self.path}; choose another --state") from None
-            except OSError as error:
-                raise BadInput(f"--state: cannot write to {self.path}: {error.strerror}") from None
-            yield
+                self.lay_out(request, folder)
+                write_status(folder, status)
+                self.catalog.add(entry)
+            except BaseException:
+                shutil.rmtree(folder.path, ignore_errors=True)
+                raise
+            return entry, True
 
-    def create(self, job: JobSpec) -> RunFolder:
-        folder = RunFolder(self.path / new_job_id())
-        info = folder.create(folder.path.name)
+    def lay_out(self, request: JobRequest, folder: RunFolder) -> None:
+        """All that `paceline run` needs."""
+        folder.create(folder.path.name)
         folder.logs.mkdir()
-        placed = JobSpec(**dict(job) | {"output": str(folder.path)})
-        replace_text(folder.job, dump_job(resolve_paths(placed, Path.cwd())))
-        # Last, as it is what makes the folder a job.
-        _write_status(folder, JobStatus(id=info.id, name=job.name, state="starting", steps=job.steps))
-        return folder
+        self.uploads.place(request.files, folder.shipped)
+        base = folder.shipped if request.files else Path.cwd()
+        replace_text(folder.job, dump_job(resolve_paths(request.spec(str(folder.path)), base)))
 
-    def find(self, job_id: str) -> RunFolder | None:
-        if not _JOB_ID.fullmatch(job_id):
-            return None
-        folder = RunFolder(self.path / job_id)
-        is_job = not folder.path.is_symlink() and folder.info.is_file() and folder.status.is_file()
-        return folder if is_job else None
-
-    def newest_first(self) -> list[RunFolder]:
-        folders = [folder for path in self.path.iterdir() if (folder := self.find(path.name))]
-        # `run.json` is written once, at submission.
-        return sorted(folders, key=lambda folder: (folder.info.stat().st_mtime_ns, folder.path), reverse=True)
-
-
-def read_status(folder: RunFolder) -> JobStatus:
-    """One damaged folder must not hide the other jobs."""
-    try:
-        return read_record(folder.status, JobStatus)
-    except (BadInput, OSError) as error:
-        return JobStatus(id=folder.path.name, name=folder.path.name, state="failed", error=str(error))
-
-
-def record_end(folder: RunFolder, state: JobState, error: str | None = None) -> None:
-    """Speaks for a job whose process is gone, unless it has said how it ended."""
-    status = read_status(folder)
-    if status.state not in FINAL_STATES:
-        _write_status(folder, status.model_copy(update={"state": state, "error": error}))
+    def _adopt_folders(self) -> None:
+        """Those that the database lacks: it was lost, or they are older than it."""
+        known = self.catalog.ids()
+        folders = [
+            folder
+            for path in self.path.iterdir()
+            if _JOB_ID.fullmatch(path.name) and path.name not in known and not path.is_symlink()
+            if (folder := RunFolder(path)).info.is_file() and folder.status.is_file()
+        ]
+        for folder in sorted(folders, key=lambda folder: folder.info.stat().st_mtime_ns):
+            try:
+                status = read_record(folder.status, JobStatus).model_copy(update={"id": folder.path.name})
+            except (BadInput, OSError) as error:
+                status = JobStatus(
+                    id=folder.path.name, name=folder.path.name, state="failed", error=str(error)
+                )
+            is_over = status.state in FINAL_STATES
+            fate = {
+                "finished_at": _written_at(folder.status) if is_over else None,
+                "has_process": not is_over,
+            }
+            self.catalog.add(_entry(status, folder, _written_at(folder.info)).model_copy(update=fate))
 
 
-def _write_status(folder: RunFolder, status: JobStatus) -> None:
-    replace_text(folder.status, status.model_dump_json(indent=2))
+@contextmanager
+def open_store(path: Path) -> Iterator[Store]:
+    """Two servers here would both start every queued job."""
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path / ".server.lock", blocking=False))
+        except Timeout:
+            raise BadInput(f"another server is using {path}; choose another --state") from None
+        except OSError as error:
+            raise BadInput(f"--state: cannot write to {path}: {error.strerror}") from None
+        yield Store(path)
+
+
+def write_status(folder: RunFolder, job: JobStatus) -> None:
+    replace_text(folder.status, job.model_dump_json(indent=2, include=set(JobStatus.model_fields)))
+
+
+def _entry(status: JobStatus, folder: RunFolder, submitted_at: datetime) -> Entry:
+    return Entry(**dict(status), folder=str(folder.path), submitted_at=submitted_at)
+
+
+def _written_at(path: Path) -> datetime:
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC)

@@ -12,6 +12,7 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+from rich.text import Text
 
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 from services.cli.sample_table import number, sample_table
@@ -77,17 +78,21 @@ class Display(Observer):
             self._console.print(sample_table(samples))
 
     def on_metrics(self, metrics: StepMetrics) -> None:
-        values = {"reward": metrics.reward_mean, "entropy": metrics.entropy, "kl": metrics.kl}
-        if metrics.no_signal_share is None:  # A policy gradient's loss says little; the others' says most.
-            values = {
-                "loss": metrics.loss,
-                "accuracy": metrics.accuracy,
-                "margin": metrics.reward_margin,
-            } | values
-        values |= {"explained variance": metrics.explained_variance, "turns": metrics.turns}
-        shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
-        phases = ", ".join(
-            f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
-        )
-        line = plain(f"step {metrics.step:>{len(str(self._steps))}}  {shown}  {metrics.step_seconds:.1f} s ")
-        self._console.print(line + plain(f"({phases})", "dim"), soft_wrap=True)
+        self._console.print(step_line(metrics, len(str(self._steps))), soft_wrap=True)
+
+
+def step_line(metrics: StepMetrics, width: int = 1) -> Text:
+    values = {"reward": metrics.reward_mean, "entropy": metrics.entropy, "kl": metrics.kl}
+    if metrics.no_signal_share is None:  # A policy gradient's loss says little; the others' says most.
+        values = {
+            "loss": metrics.loss,
+            "accuracy": metrics.accuracy,
+            "margin": metrics.reward_margin,
+        } | values
+    values |= {"explained variance": metrics.explained_variance, "turns": metrics.turns}
+    shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
+    phases = ", ".join(
+        f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
+    )
+    line = plain(f"step {metrics.step:>{width}}  {shown}  {metrics.step_seconds:.1f} s ")
+    return line + plain(f"({phases})", "dim")

@@ -14,6 +14,8 @@ from protocol.job_file import load_job
 from services.cli.arguments import JobFile, Overrides
 from services.cli.data import data
 from services.cli.eval import evaluate
+from services.cli.remote_control import CONTROL_COMMANDS
+from services.cli.remote_records import RECORD_COMMANDS
 from services.cli.score import score
 from services.cli.text import plain
 
@@ -36,12 +38,18 @@ def demo(overrides: Overrides = None) -> None:
 
 
 @app.command()
-def run(job: JobFile, overrides: Overrides = None) -> None:
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    patient: Annotated[
+        bool, typer.Option("--patient", help="Wait for resources without a deadline.")
+    ] = False,
+) -> None:
     """Run a job, or resume it if its output holds a checkpoint.
 
     It joins the Ray cluster at RAY_ADDRESS if that is set, and starts its own otherwise.
     """
-    _run(load_job(job, overrides or ()))
+    _run(load_job(job, overrides or ()), is_patient=patient)
 
 
 @app.command()
@@ -78,12 +86,18 @@ app.command()(score)
 def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback needs PACELINE_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8700,
-    state: Annotated[Path, typer.Option(help="Where the jobs' run folders go.")] = Path("runs/service"),
+    state: Annotated[Path, typer.Option(help="For the job database and run folders.")] = Path("runs/service"),
+    max_jobs: Annotated[int, typer.Option(min=0, help="The most to run at once. 0 holds the queue.")] = 8,
+    max_upload_mib: Annotated[int, typer.Option(min=1, help="The largest file that a job may ship.")] = 4096,
 ) -> None:
-    """Serve the REST control plane."""
+    """Serve the REST control plane and the dashboard."""
     from services.api.server import serve_api
 
-    serve_api(host, port, state.absolute())
+    serve_api(host, port, state.absolute(), max_jobs=max_jobs, max_upload_bytes=max_upload_mib * 2**20)
+
+
+for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
+    app.command(rich_help_panel="Clients of the control plane")(command)
 
 
 def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
@@ -94,7 +108,7 @@ def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
     return make_plan(job, *revisions, with_weights=with_weights, pins=pinned_others(job))
 
 
-def _run(job: JobSpec) -> None:
+def _run(job: JobSpec, *, is_patient: bool = False) -> None:
     console = Console()
     try:
         with console.status("checking the job"):
@@ -102,7 +116,7 @@ def _run(job: JobSpec) -> None:
             from services.cli.display import Display
             from services.controller.job import run_plan
         with Display(console) as display:
-            status = run_plan(plan, display)
+            status = run_plan(plan, display, is_patient=is_patient)
     except (KeyboardInterrupt, SystemExit):  # typer would exit with 130, and Ray on SIGTERM with 15
         raise typer.Exit(1) from None
     if status.state != "succeeded":

@@ -1,6 +1,7 @@
 """The actors of one role. Every wait on them has a deadline, and every failure names role, rank and call."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from protocol.errors import JobFailed
+from protocol.presence import Activity
 from services.controller.layout import Role
 
 Result = TypeVar("Result")
@@ -21,6 +23,7 @@ class ActorGroup:
         self.role, self.deadline, self._logs = role, deadline, logs
         remote = ray.remote(actor)
         self._actors = [remote.options(**each).remote(self._log(rank)) for rank, each in enumerate(options)]
+        self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
 
     def __len__(self) -> int:
         return len(self._actors)
@@ -46,12 +49,22 @@ class ActorGroup:
         while (reply := await self._within_deadline(anext(replies, None), rank, method.__name__)) is not None:
             yield await self._within_deadline(reply, rank, method.__name__)
 
+    def activities(self) -> list[Activity]:
+        now = time.monotonic()
+        oldest = {rank: (call, now - since) for rank, call, since in reversed(self._waits.values())}
+        return [
+            Activity(role=self.role, rank=rank, actor_id=actor._actor_id.hex(), call=call, seconds=seconds)
+            for rank, actor in enumerate(self._actors)
+            for call, seconds in [oldest.get(rank, (None, None))]
+        ]
+
     def kill(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
 
     async def _within_deadline(self, reply: Awaitable[Result], rank: int, call: str) -> Result:
-        who = f"{self.role} rank {rank}"
+        who, key = f"{self.role} rank {rank}", object()
+        self._waits[key] = rank, call, time.monotonic()
         try:
             async with asyncio.timeout(self.deadline):
                 return await reply
@@ -64,6 +77,8 @@ class ActorGroup:
             raise JobFailed(
                 f"{who} did not answer '{call}' within {self.deadline:g} s (see 'timeouts')"
             ) from None
+        finally:
+            del self._waits[key]
 
     def _log(self, rank: int) -> Path:
         return self._logs / f"{self.role}-{rank}.log"

@@ -1,47 +1,99 @@
 """The controller's end of a job's inbox."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from protocol.errors import JobFailed
 from protocol.messages import Command
+from protocol.presence import Presence
 from protocol.records import JobStatus
+from services.controller.actor_group import ActorGroup
+from services.run.journal import Journal, Observer
 from workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_name
 
+BEAT_SECONDS = 0.5
+_LONGEST_SILENCE = 120  # seconds; the inbox computes nothing, so it gets less than `timeouts.call`
 
-class Inbox:
-    def __init__(self, actor: Any, deadline: float) -> None:
-        self._actor, self._deadline = actor, deadline
 
-    def show(self, status: JobStatus) -> None:
-        self._actor.show.remote(status)
+class Inbox(Observer):
+    def __init__(self, actor: Any, presence: Presence, deadline: float) -> None:
+        self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
+        self._groups: list[ActorGroup] = []
+
+    def on_status(self, status: JobStatus) -> None:
+        self._presence = self._presence.model_copy(update={"status": status})
+        self._show()
+
+    def show_actors(self, groups: list[ActorGroup]) -> None:
+        self._groups = groups
 
     async def commands(self) -> list[Command]:
+        return await self._answer(self._actor.take.remote())
+
+    async def attend(self, work: Coroutine[Any, Any, None]) -> bool:
+        """Reports on the job while `work` runs. False if a command cut it short."""
+        task, listener = asyncio.create_task(work), asyncio.create_task(self._listen())
         try:
-            async with asyncio.timeout(self._deadline):
-                return await self._actor.take.remote()
-        except (RayError, TimeoutError) as error:
-            raise JobFailed(
-                f"the inbox did not answer 'take' within {self._deadline:g} s: {error}"
-            ) from error
+            await asyncio.wait([task, listener], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in (task, listener):
+                each.cancel()
+            await asyncio.wait([task, listener])
+        if task.cancelled():
+            listener.result()
+            return False
+        task.result()
+        return True
+
+    async def _listen(self) -> None:
+        while True:
+            kinds = {command.kind for command in await self._answer(self._show())}
+            has_steps_to_save = self._presence.status.state in ("running", "paused")
+            if "abort" in kinds or ("cancel" in kinds and not has_steps_to_save):
+                return
+            await asyncio.sleep(BEAT_SECONDS)
+
+    def _show(self) -> Awaitable[list[Command]]:
+        actors = [activity for group in self._groups for activity in group.activities()]
+        return self._actor.show.remote(self._presence.model_copy(update={"actors": actors}))
+
+    async def _answer(self, reply: Awaitable[list[Command]]) -> list[Command]:
+        """Training does not need the inbox, so one that dies or hangs is only started again."""
+        with suppress(RayError):
+            try:
+                async with asyncio.timeout(self._deadline):
+                    return await reply
+            except TimeoutError:
+                ray.kill(self._actor, no_restart=False)
+        return []
 
 
 @contextmanager
-def open_inbox(status: JobStatus, deadline: float) -> Iterator[Inbox]:
+def open_inbox(journal: Journal, deadline: float) -> Iterator[Inbox]:
     """Outside the job's placement group, so that it answers while the job waits for resources."""
-    options = {"name": inbox_name(status.id), "namespace": NAMESPACE, "num_cpus": 0}
+    presence = Presence(status=journal.status, folder=str(journal.folder.path))
+    options = {
+        "name": inbox_name(presence.status.id),
+        "namespace": NAMESPACE,
+        "num_cpus": 0,
+        "max_restarts": -1,
+        # With no CPU to claim it could land on any node, even the control plane's, which comes and goes.
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False),
+    }
     try:
-        actor = ray.remote(InboxActor).options(**options).remote(status)
+        actor = ray.remote(InboxActor).options(**options).remote(presence)
     except ray.exceptions.ActorAlreadyExistsError:
         raise JobFailed(
-            f"job {status.id} already runs on this cluster, from a copy of this run folder"
+            f"job {presence.status.id} already runs on this cluster, from a copy of this run folder"
         ) from None
     try:
-        yield Inbox(actor, deadline)
+        with journal.watched_by(inbox := Inbox(actor, presence, deadline)):
+            yield inbox
     finally:
         ray.kill(actor)

@@ -22,11 +22,15 @@ from services.run.files import read_lines
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.resume import Resume, find_resume
+from services.run.trackers import tracking
 from workers.actors.model_actors import TrainerActor
 
 
-def run_plan(plan: Plan, observer: Observer | None = None) -> JobStatus:
-    """Run or resume a job until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
+def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool = False) -> JobStatus:
+    """Run or resume a job until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise.
+
+    A patient job waits for resources without a deadline.
+    """
     folder = RunFolder.of(plan.job)
     with folder.claim() as info:
         resume = find_resume(folder, plan)
@@ -39,27 +43,33 @@ def run_plan(plan: Plan, observer: Observer | None = None) -> JobStatus:
                 "succeeded", f"all {plan.steps} steps are done; raise 'steps' to go on with {folder.path}"
             )
             return journal.status
-        with journal.recording(), ray_cluster(), open_inbox(status, plan.job.timeouts.call) as inbox:
-            asyncio.run(_run(plan, resume, inbox, journal))
+        with (
+            tracking(plan.job, journal),
+            journal.recording(),
+            ray_cluster(),
+            open_inbox(journal, plan.job.timeouts.call) as inbox,
+        ):
+            if not asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient))):
+                journal.finish("cancelled", "cancelled; the same command resumes from the last checkpoint")
         return journal.status
 
 
-async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> None:
-    job = plan.job
+async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
+    job, logs = plan.job, journal.folder.logs
     layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
 
     def on_wait(message: str) -> None:
-        inbox.show(journal.set_status(state="queued"))
+        journal.set_status(state="queued")
         journal.event("warning", "waiting", message)
 
-    async with reserve(layout.bundles, job.timeouts.start, on_wait) as reservation:
+    async with reserve(layout.bundles, job.timeouts.start, on_wait, is_patient=is_patient) as reservation:
         memory = plan_memory(plan, layout, reservation.card_bytes)
-        inbox.show(journal.set_status(state="starting"))
+        journal.set_status(state="starting")
         resume.apply(journal, plan)
         for warning in (*plan.warnings, *layout.warnings):
             journal.event("warning", "plan", warning)
         journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
-        async with start_roles(plan, layout, memory, reservation, journal.folder.logs) as roles:
+        async with start_roles(plan, layout, memory, reservation, logs, inbox.show_actors) as roles:
             if reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked):
                 message = (
                     f"this '{plan.model.shape.family}' model runs one sequence to a row, which is slower"
@@ -69,7 +79,7 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal) -> No
                 await Learners(plan, roles).load(resume.checkpoint)
             sync = WeightSync(roles, memory)
             await sync.connect(plan, layout)
-            inbox.show(journal.set_status(state="running"))
+            journal.set_status(state="running")
             loop = Loop(plan, roles, sync, Alarms(layout.precision), inbox, journal, resume.position)
             if not await loop.run():
                 journal.finish("cancelled", "cancelled; the same command resumes from here")

@@ -17,6 +17,7 @@ Resources = dict[str, float]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
 SHARED_GPU = 0.25
+_POOL_CLAIM = 0.001  # A pool's resource marks nodes, and should never run out.
 GET_VLLM = "install it with `pip install '.[vllm]'` in Paceline's folder"
 
 
@@ -80,6 +81,10 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
     bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
+    for role in counts:
+        pool = job.pools.rollout if role == "rollout" else job.pools.trainer
+        for seat in seats[role] if pool else ():
+            bundles[seat.bundle][str(pool)] = _POOL_CLAIM
     return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings, cluster_gpus)
 
 
@@ -89,6 +94,8 @@ def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
 
 
 def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:
+    if job.pools.are_apart:
+        return False
     if device == "cpu":
         return job.placement != "separate"
     sampler_gpus = counts["rollout"] * job.rollout.tensor

@@ -4,10 +4,12 @@ Who waits on whom: a step waits for its source, which may work ahead; then for t
 every sampler has proven the new weights. A sync lands between two tokens of any samples under way.
 """
 
+import asyncio
+
 from protocol.records import EvalRecord
 from services.controller.alarms import Alarms
 from services.controller.dataset_source import DatasetSource
-from services.controller.inbox import Inbox
+from services.controller.inbox import BEAT_SECONDS, Inbox
 from services.controller.learners import Learners
 from services.controller.reports import sample_records
 from services.controller.roles import Roles
@@ -36,7 +38,7 @@ class Loop:
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
         kind = SampledSource if plan.job.algorithm.is_online else DatasetSource
         self._source: Source = kind(plan, roles, start.prompts_taken)
-        self._done = start
+        self._done = self._saved = start
 
     async def run(self) -> bool:
         """True after the last step; False if a command cancelled the job."""
@@ -45,16 +47,31 @@ class Loop:
             await self._evaluate(0)
         try:
             while self._done.step < self._plan.steps:
-                await self._step(self._done.step + 1)
-                self._inbox.show(self._journal.set_status(step=self._done.step))
-                commands = {command.kind for command in await self._inbox.commands()}
-                if commands or self._is_due(self._job.checkpoint.every, self._done.step):
-                    await self._save()
-                if "cancel" in commands:
+                if not await self._obey():
                     return False
+                await self._step(self._done.step + 1)
+                self._journal.set_status(step=self._done.step)
+                if self._is_due(self._job.checkpoint.every, self._done.step):
+                    await self._save()
         finally:
             self._source.cancel()
         return True
+
+    async def _obey(self) -> bool:
+        """Returns when the next step may start, or False if none should."""
+        is_paused = False
+        while True:
+            for command in await self._inbox.commands():
+                if command.kind != "resume":  # A pause may last for days, so it saves too.
+                    await self._save()
+                if command.kind in ("cancel", "abort"):
+                    return False
+                if command.kind in ("pause", "resume"):
+                    is_paused = command.kind == "pause"
+            self._journal.set_paused(is_paused)
+            if not is_paused:
+                return True
+            await asyncio.sleep(BEAT_SECONDS)
 
     async def _step(self, step: int) -> None:
         clock, probe_gap = Stopwatch(), None
@@ -86,10 +103,13 @@ class Loop:
 
     async def _save(self) -> None:
         """What runs ahead is not saved: the position is that of the last trained step."""
+        if self._saved == self._done:
+            return
         with self._journal.checkpoint(
             manifest_at(self._done, self._plan), self._job.checkpoint.keep
         ) as folder:
             await self._learners.save(folder)
+        self._saved = self._done
 
     def _is_due(self, every: int, step: int) -> bool:
         return step % every == 0 or step == self._plan.steps

@@ -35,7 +35,7 @@ class Reservation:
 
 @asynccontextmanager
 async def reserve(
-    bundles: list[Resources], seconds: float, on_wait: Callable[[str], None]
+    bundles: list[Resources], seconds: float, on_wait: Callable[[str], None], *, is_patient: bool = False
 ) -> AsyncIterator[Reservation]:
     """Ray would wait forever, and in silence, for bundles that no node can hold."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -49,7 +49,7 @@ async def reserve(
         if not ready.done():
             on_wait(f"waiting for {'other jobs' if fits(bundles, nodes) else 'the autoscaler'}: {situation}")
         try:
-            async with asyncio.timeout(max(seconds - _PATIENCE_SECONDS, 0.1)):
+            async with asyncio.timeout(None if is_patient else max(seconds - _PATIENCE_SECONDS, 0.1)):
                 await ready
             async with asyncio.timeout(seconds):
                 reservation = await _inspect(group, bundles)
@@ -111,5 +111,9 @@ async def _inspect(group: Any, bundles: list[Resources]) -> Reservation:
 
 
 def _describe(parts: list[Resources]) -> str:
-    kinds = Counter(f"[{part.get('CPU', 0):g} CPU, {part.get('GPU', 0):g} GPU]" for part in parts)
-    return " + ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    def bracket(part: Resources) -> str:
+        rays_own = ("CPU", "GPU", "memory", "object_store_memory", "node:", "accelerator_type:", "bundle_")
+        pools = "".join(f", pool '{name}'" for name in sorted(part) if not name.startswith(rays_own))
+        return f"[{part.get('CPU', 0):g} CPU, {part.get('GPU', 0):g} GPU{pools}]"
+
+    return " + ".join(f"{count} x {kind}" for kind, count in Counter(map(bracket, parts)).items())

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +65,12 @@ class Roles:
 
 @asynccontextmanager
 async def start_roles(
-    plan: Plan, layout: Layout, memory: MemoryPlan, reservation: Reservation, logs: Path
+    plan: Plan,
+    layout: Layout,
+    memory: MemoryPlan,
+    reservation: Reservation,
+    logs: Path,
+    on_created: Callable[[list[ActorGroup]], None] = lambda groups: None,
 ) -> AsyncIterator[Roles]:
     job, rollout = plan.job, plan.job.rollout
     with ExitStack() as stack:
@@ -77,6 +82,7 @@ async def start_roles(
             groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
         roles = Roles(**groups, sampler=layout.sampler)
+        on_created(list(groups.values()))
         starts = [
             _start_ranks(groups[role], _role_setup(plan, layout, memory, role), layout.device, job)
             for role in job.engines()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from protocol.errors import BadInput
 from protocol.records import CheckpointManifest
 from services.run.files import NewerFormat, read_record, replacing_folder
+from services.run.folder import RunFolder
 
 MANIFEST = "manifest.json"
 
@@ -24,6 +25,14 @@ def list_checkpoints(root: Path) -> list[Path]:
     """Committed ones, oldest first."""
     named = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def saved_steps(folder: RunFolder) -> list[int]:
+    return [int(path.name.removeprefix("step-")) for path in list_checkpoints(folder.checkpoints)]
+
+
+def read_manifest(path: Path) -> CheckpointManifest:
+    return read_record(path / MANIFEST, CheckpointManifest)
 
 
 @contextmanager
@@ -63,7 +72,7 @@ def newest_usable(root: Path) -> Newest | None:
 
 
 def _verified(path: Path) -> CheckpointManifest:
-    manifest = read_record(path / MANIFEST, CheckpointManifest)
+    manifest = read_manifest(path)
     for name, size in manifest.file_sizes.items():
         if (found := (path / name).stat().st_size) != size:
             raise BadInput(f"{path / name} has {found:,} bytes, not {size:,}")

@@ -66,9 +66,9 @@ def flush_to_disk(path: Path) -> None:
 def read_record(path: Path, kind: type[Kind]) -> Kind:
     text = path.read_bytes()
     # The version comes first, as a newer format may have other fields.
-    if (version := _parse(text, _Versioned, str(path)).format_version) > FORMAT_VERSION:
+    if (version := parse_record(text, _Versioned, str(path)).format_version) > FORMAT_VERSION:
         raise NewerFormat(f"{path} has format {version}, from a newer Paceline; upgrade")
-    return _parse(text, kind, str(path))
+    return parse_record(text, kind, str(path))
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
@@ -83,6 +83,12 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
         raise
 
 
+def drop_unfinished_line(path: Path) -> None:
+    """A crash may have left one, and the next record would join it."""
+    if path.exists() and not (content := path.read_bytes()).endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)
+
+
 def read_lines(path: Path, kind: type[Kind]) -> Iterator[tuple[Kind, str]]:
     """Each record with its line. A last line that is unfinished is left out."""
     if not path.exists():
@@ -90,14 +96,14 @@ def read_lines(path: Path, kind: type[Kind]) -> Iterator[tuple[Kind, str]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.endswith(b"\n") and line.strip():
-                yield _parse(line, kind, f"{path}, line {number},"), line.decode()
+                yield parse_record(line, kind, f"{path}, line {number},"), line.decode()
 
 
 def read_records(path: Path, kind: type[Kind]) -> list[Kind]:
     return [record for record, _ in read_lines(path, kind)]
 
 
-def _parse(text: bytes, kind: type[Kind], where: str) -> Kind:
+def parse_record(text: bytes, kind: type[Kind], where: str) -> Kind:
     try:
         return kind.model_validate_json(text)
     except ValidationError as error:

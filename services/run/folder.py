@@ -29,6 +29,9 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"  # Within model/, transformers would load it in place of the model.
         self.logs = path / "logs"
+        self.controller_log = self.logs / "controller.log"  # of a job that the control plane started
+        self.tensorboard = path / "tensorboard"
+        self.shipped = path / "files"  # what came with a submission
         self.traces = path / "traces"
 
     @classmethod
@@ -65,6 +68,16 @@ class RunFolder:
         replace_text(self.info, info.model_dump_json(indent=2))
         return info
 
+    def is_claimed(self) -> bool:
+        """False also where that cannot be known."""
+        try:
+            if (lock := self.path / ".lock").exists():
+                with FileLock(lock, blocking=False):
+                    pass
+        except OSError as error:
+            return isinstance(error, Timeout)
+        return False
+
     @contextmanager
     def claim(self) -> Iterator[RunInfo]:
         """Become the folder's one writer. The lock ends with the process, however that ends."""
@@ -72,7 +85,7 @@ class RunFolder:
         with ExitStack() as stack:
             try:
                 self.logs.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.path / ".lock", blocking=False))
+                stack.enter_context(FileLock(self.path / ".lock", timeout=1))  # `is_claimed` may hold it.
                 info = self.check() or self.create()
             except Timeout:
                 raise BadInput(f"another process is running the job in {self.path}") from None

@@ -19,7 +19,7 @@ from protocol.records import (
     StepMetrics,
 )
 from services.run.checkpoints import saving
-from services.run.files import append_records, flush_to_disk, read_lines, replace_text
+from services.run.files import append_records, drop_unfinished_line, flush_to_disk, read_lines, replace_text
 from services.run.folder import RunFolder
 
 
@@ -42,15 +42,26 @@ class Observer:
 
     def on_metrics(self, metrics: StepMetrics) -> None: ...
 
+    def on_rewind(self, step: int) -> None:
+        """The records after this step are dropped. It comes before the first record, too."""
+
 
 class Journal:
     def __init__(self, folder: RunFolder, status: JobStatus, observer: Observer) -> None:
-        self.folder, self.status, self._observer = folder, status, observer
+        self.folder, self.status, self._observers = folder, status, [observer]
+
+    @contextmanager
+    def watched_by(self, observer: Observer) -> Iterator[None]:
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """However the block ends, the folder says so."""
-        replace_text(self.folder.events, (line for _, line in read_lines(self.folder.events, Event)))
+        drop_unfinished_line(self.folder.events)
         self.set_status()
         try:
             yield
@@ -71,8 +82,15 @@ class Journal:
     def set_status(self, **changes: Any) -> JobStatus:
         self.status = self.status.model_copy(update=changes)
         replace_text(self.folder.status, self.status.model_dump_json(indent=2))
-        self._observer.on_status(self.status)
+        for observer in self._observers:
+            observer.on_status(self.status)
         return self.status
+
+    def set_paused(self, is_paused: bool) -> None:
+        if is_paused != (self.status.state == "paused"):
+            message = f"{'paused' if is_paused else 'going on'} after step {self.status.step}"
+            self.event("info", "paused" if is_paused else "unpaused", message)
+            self.set_status(state="paused" if is_paused else "running")
 
     def finish(self, state: JobState, message: str) -> None:
         self.event("info", state, message)
@@ -85,19 +103,23 @@ class Journal:
             step=self.status.step if step is None else step, level=level, kind=kind, message=message
         )
         append_records(self.folder.events, [event])
-        self._observer.on_event(event)
+        for observer in self._observers:
+            observer.on_event(event)
 
     def samples(self, samples: list[SampleRecord]) -> None:
         append_records(self.folder.samples, samples)
-        self._observer.on_samples(samples)
+        for observer in self._observers:
+            observer.on_samples(samples)
 
     def evaluation(self, record: EvalRecord) -> None:
         append_records(self.folder.evals, [record])
-        self._observer.on_evaluation(record)
+        for observer in self._observers:
+            observer.on_evaluation(record)
 
     def metrics(self, metrics: StepMetrics) -> None:
         append_records(self.folder.metrics, [metrics])
-        self._observer.on_metrics(metrics)
+        for observer in self._observers:
+            observer.on_metrics(metrics)
 
     @contextmanager
     def checkpoint(self, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
@@ -115,3 +137,5 @@ class Journal:
         for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
             lines = read_lines(path, _OfStep) if step else ()
             replace_text(path, (line for record, line in lines if record.step <= step))
+        for observer in self._observers:
+            observer.on_rewind(step)

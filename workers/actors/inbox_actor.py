@@ -1,30 +1,42 @@
 """A job's address on the cluster: it serves the status and holds commands until the loop reads them."""
 
+import time
+
 from protocol.messages import Command
+from protocol.presence import Presence
 from protocol.records import JobStatus
 
 NAMESPACE = "paceline"
+INBOX_PREFIX = "inbox-"
 
 
 def inbox_name(job_id: str) -> str:
-    return f"inbox-{job_id}"
+    return f"{INBOX_PREFIX}{job_id}"
 
 
 class InboxActor:
-    def __init__(self, status: JobStatus) -> None:
-        self._status = status
+    def __init__(self, presence: Presence) -> None:
         self._commands: list[Command] = []
+        self.show(presence)
 
     def status(self) -> JobStatus:
-        return self._status
+        return self._presence.status
+
+    def presence(self) -> Presence:
+        pending = [command.kind for command in self._commands]
+        silence = time.monotonic() - self._shown_at
+        return self._presence.model_copy(update={"pending": pending, "silent_seconds": silence})
 
     def send(self, command: Command) -> None:
-        self._commands.append(command)
+        if self._commands[-1:] != [command]:
+            self._commands.append(command)
 
     # The controller's calls
 
-    def show(self, status: JobStatus) -> None:
-        self._status = status
+    def show(self, presence: Presence) -> list[Command]:
+        """Returns the commands that wait, and keeps them."""
+        self._presence, self._shown_at = presence, time.monotonic()
+        return self._commands
 
     def take(self) -> list[Command]:
         commands, self._commands = self._commands, []

@@ -70,6 +70,7 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "enable_sleep_mode": setup.can_sleep,
         "compilation_config": dict(GPU_GRAPHS),
         "moe_backend": "triton",  # The others reorder the experts' weights, which defeats the proof.
+        "gdn_prefill_backend": "triton",  # On Hopper it would need FlashInfer's compiled kernels.
     }
 
 

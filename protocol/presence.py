@@ -1,0 +1,22 @@
+"""What a live job tells of itself through its inbox."""
+
+from pydantic import Field
+
+from protocol.messages import CommandKind, Message
+from protocol.records import JobStatus
+
+
+class Activity(Message):
+    role: str
+    rank: int
+    actor_id: str
+    call: str | None  # the oldest that the controller waits for
+    seconds: float | None
+
+
+class Presence(Message):
+    status: JobStatus
+    folder: str
+    actors: list[Activity] = Field(default_factory=list)  # none until the job has its resources
+    pending: list[CommandKind] = Field(default_factory=list)  # not yet taken by the loop
+    silent_seconds: float = 0.0  # since the controller last reported

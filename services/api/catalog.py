@@ -1,0 +1,129 @@
+"""The job database. Metrics, samples and events stay in the run folders."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from protocol.errors import BadInput
+from protocol.records import JobState
+from services.api.schemas import Job
+
+FORMAT_VERSION = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    idempotency_key TEXT UNIQUE,
+    name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    has_process INTEGER NOT NULL,
+    entry TEXT NOT NULL
+);
+CREATE INDEX by_state ON jobs (state);
+CREATE INDEX by_process ON jobs (has_process);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Entry(Job):
+    """A job with what only the scheduler needs. Here, `pending` are the commands not yet in its inbox."""
+
+    idempotency_key: str | None = None
+    request_digest: str | None = None
+    has_process: bool = False  # as far as we know
+    is_ours: bool = False  # That process is the Ray job `ray_job`.
+    launched_at: float = 0.0
+    launches: int = 0
+    is_placed: bool = False  # It has had its resources since the launch.
+    is_cancelling: bool = False
+    revivals: int = 0  # in a row, with no new checkpoint between them
+    revived_from: int = 0
+
+
+class Catalog:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.RLock()  # Requests and the scheduler share one connection.
+        try:
+            # No write-ahead log: it needs shared memory, which network file systems lack.
+            self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            [(version,)] = self._run("PRAGMA user_version")
+            if version == 0:
+                self._database.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise BadInput(
+                f"cannot open {path}: {error}; move it away, and the run folders rebuild it"
+            ) from None
+        if version > FORMAT_VERSION:
+            raise BadInput(f"{path} has format {version}, from a newer Paceline; upgrade")
+
+    def add(self, entry: Entry) -> None:
+        self._run(
+            "INSERT INTO jobs (id, idempotency_key, name, state, has_process, entry) "
+            "VALUES (?, ?, ?, ?, ?, ?)",
+            entry.id,
+            entry.idempotency_key,
+            *_changeable(entry),
+        )
+
+    def change(self, job_id: str, changes: Callable[[Entry], dict[str, Any]]) -> Entry:
+        """Nothing comes between reading the entry and writing it."""
+        with self._lock:
+            [old] = self._entries("id = ?", job_id)
+            if (new := old.model_copy(update=changes(old))) != old:
+                query = "UPDATE jobs SET name = ?, state = ?, has_process = ?, entry = ? WHERE id = ?"
+                self._run(query, *_changeable(new), job_id)
+            return new
+
+    def find(self, job_id: str) -> Entry | None:
+        return next(iter(self._entries("id = ?", job_id)), None)
+
+    def find_by_key(self, idempotency_key: str) -> Entry | None:
+        return next(iter(self._entries("idempotency_key = ?", idempotency_key)), None)
+
+    def with_process(self) -> list[Entry]:
+        return self._entries("has_process = 1")
+
+    def first_in_queue(self) -> Entry | None:
+        return next(iter(self._entries("state = 'queued' AND has_process = 0 ORDER BY number LIMIT 1")), None)
+
+    def ids(self) -> set[str]:
+        return {job_id for (job_id,) in self._run("SELECT id FROM jobs")}
+
+    def count_by_state(self) -> dict[str, int]:
+        return dict(self._run("SELECT state, count(*) FROM jobs GROUP BY state"))
+
+    def page(
+        self, states: Sequence[JobState], name: str, cursor: int | None, limit: int
+    ) -> tuple[list[Entry], int, int | None]:
+        """Newest first, with the total and the next cursor. New jobs do not shift later pages."""
+        matches = (
+            "(?1 = '[]' OR state IN (SELECT value FROM json_each(?1))) AND instr(lower(name), lower(?2))"
+        )
+        values = json.dumps(states), name
+        [(total,)] = self._run(f"SELECT count(*) FROM jobs WHERE {matches}", *values)
+        rows = self._run(
+            f"SELECT number, entry FROM jobs WHERE {matches} AND (?3 IS NULL OR number <= ?3) "
+            "ORDER BY number DESC LIMIT ?4",
+            *values,
+            cursor,
+            limit + 1,
+        )
+        entries = [Entry.model_validate_json(text) for _, text in rows[:limit]]
+        return entries, total, rows[limit][0] if len(rows) > limit else None
+
+    def _entries(self, condition: str, *values: Any) -> list[Entry]:
+        rows = self._run(f"SELECT entry FROM jobs WHERE {condition}", *values)
+        return [Entry.model_validate_json(text) for (text,) in rows]
+
+    def _run(self, query: str, *values: Any) -> list[Any]:
+        with self._lock:
+            return self._database.execute(query, values).fetchall()
+
+
+def _changeable(entry: Entry) -> tuple[str, str, bool, str]:
+    return entry.name, entry.state, entry.has_process, entry.model_dump_json()

@@ -1,0 +1,55 @@
+"""How a job ended, from its folder and its Ray job, and whether it should start again by itself."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from protocol.errors import BadInput
+from protocol.records import FINAL_STATES, Event, JobStatus
+from services.api.catalog import Entry
+from services.api.ray_jobs import RayJob
+from services.api.transitions import Changes, ended, waiting
+from services.run.checkpoints import saved_steps
+from services.run.files import append_records, drop_unfinished_line, read_record
+from services.run.folder import RunFolder
+
+MOST_REVIVALS = 3
+
+
+def last_word(folder: RunFolder) -> JobStatus | None:
+    with suppress(BadInput, OSError):
+        return read_record(folder.status, JobStatus)
+    return None
+
+
+def ending(entry: Entry, ray_job: RayJob | None, said: JobStatus | None) -> Changes:
+    """For a job whose process is gone. `ray_job` is None if it was not ours, or went with its cluster."""
+    folder = RunFolder(Path(entry.folder))
+    progress = {"step": said.step, "steps": said.steps} if said else {}
+    is_cluster_gone = entry.is_ours and ray_job is None
+    if said and said.state in FINAL_STATES and (said.state == "succeeded" or not is_cluster_gone):
+        return progress | ended(said.state, said.error)
+    if entry.is_cancelling or (ray_job and ray_job.was_stopped):
+        return progress | ended("cancelled")
+    if entry.origin != "api":
+        cause = "was cut off" if said else f"has ended, and this server cannot read {folder.status}"
+        return progress | ended("failed", f"the job {cause}; the command that started it resumes it")
+    cause = ray_job.describe_failure(folder.controller_log) if ray_job else "the job's process is gone"
+    # A process that said why it could not start would say so again, and one that died in its checks too.
+    if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not entry.is_placed):
+        return progress | ended("failed", cause)
+    return progress | _revival(entry, folder, cause)
+
+
+def _revival(entry: Entry, folder: RunFolder, cause: str) -> Changes:
+    saved = max(saved_steps(folder), default=0)
+    revivals = 1 if saved > entry.revived_from else entry.revivals + 1
+    if revivals > MOST_REVIVALS:
+        return ended("failed", f"{cause}; it was started again {MOST_REVIVALS} times, and saved no new step")
+    with suppress(OSError):
+        drop_unfinished_line(folder.events)
+        message = f"{cause}; it goes on from step {saved}"
+        append_records(
+            folder.events, [Event(step=entry.step, level="warning", kind="revived", message=message)]
+        )
+    state = waiting("paused" if entry.state == "paused" else "queued")
+    return state | {"revivals": revivals, "revived_from": saved, "step": saved}

@@ -1,0 +1,93 @@
+"""What the routes share."""
+
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Path, Request
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+
+from services.api.access import TOKEN_VARIABLE, Secrets
+from services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
+from services.api.catalog import Entry
+from services.api.checking import Checker
+from services.api.scheduler import Scheduler
+from services.api.schemas import Job, Problem
+from services.api.store import Store
+from services.run.folder import RunFolder
+
+LARGEST = 2**53  # of a step, cursor or offset: what JavaScript and SQLite both hold
+_REFUSALS = {
+    401: "The token is missing or wrong.",
+    403: "The request comes from another origin, or names another host.",
+    404: "There is no such job or file.",
+    409: "It conflicts with the job's state, or with an earlier request.",
+    413: f"The body is larger than {MAX_BODY_BYTES:,} bytes, or a file larger than `--max-upload-mib`.",
+    415: "The body is not declared as JSON.",
+    422: "The request is not valid.",
+    429: "Too many full checks are running.",
+    503: "The server is out of touch with its cluster.",
+}
+
+
+@dataclass(frozen=True)
+class ControlPlane:
+    store: Store
+    scheduler: Scheduler
+    checker: Checker
+    secrets: Secrets
+    max_upload_bytes: int
+
+    def shown(self, entry: Entry) -> Job:
+        presence = self.scheduler.presence(entry.id) if entry.has_process else None
+        pending = [*(presence.pending if presence else ()), *entry.pending]
+        if entry.is_cancelling and not {"cancel", "abort"} & set(pending):  # The loop has it, and is saving.
+            pending.append("cancel")
+        error = entry.error and self.secrets.hidden_in(entry.error)
+        return Job.model_validate(dict(entry) | {"pending": pending, "error": error})
+
+
+async def _plane(request: Request) -> ControlPlane:
+    return request.app.state.plane
+
+
+Plane = Annotated[ControlPlane, Depends(_plane)]
+
+
+def _entry(plane: Plane, job_id: Annotated[str, Path(alias="id")]) -> Entry:
+    """An id is only ever a key of the database, never part of a path."""
+    if (entry := plane.store.catalog.find(job_id)) is None:
+        raise HTTPException(404, "no job has this id")
+    return entry
+
+
+Known = Annotated[Entry, Depends(_entry)]
+
+
+def _folder(entry: Known) -> RunFolder:
+    folder = RunFolder(FilePath(entry.folder))
+    if not folder.info.is_file():
+        raise HTTPException(404, f"this server cannot see the job's run folder, {folder.path}")
+    for path in (folder.metrics, folder.evals, folder.samples, folder.events, folder.logs):
+        if path.is_symlink():
+            raise HTTPException(404, f"{path} is a link, which is not followed")
+    return folder
+
+
+Folder = Annotated[RunFolder, Depends(_folder)]
+
+
+def v1_router(*codes: int, route_class: type[APIRoute] = BoundedJsonRoute) -> APIRouter:
+    # It only describes the token in the OpenAPI schema; `AccessGuard` checks it.
+    bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}, if it has one.")
+    return APIRouter(
+        prefix="/v1",
+        route_class=route_class,
+        dependencies=[Depends(bearer)],
+        responses=refusals(401, 403, 413, 422, *codes),
+    )
+
+
+def refusals(*codes: int) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": Problem, "description": _REFUSALS[code]} for code in codes}

@@ -1,0 +1,169 @@
+"""The thread that keeps the job database true, passes commands on, and starts the next job in the queue.
+
+Only one job at a time asks Ray for resources, so none overtakes another, and an autoscaler sees the demand.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from protocol.messages import CommandKind
+from protocol.presence import Presence
+from protocol.records import FINAL_STATES
+from services.api.catalog import Catalog, Entry
+from services.api.endings import ending, last_word
+from services.api.inboxes import Inboxes
+from services.api.ray_jobs import RayJobs
+from services.api.store import write_status
+from services.api.transitions import Changes, commanded
+from services.run.folder import RunFolder
+
+TICK_SECONDS = 0.5
+_CHECKING_SECONDS = 90  # A job that still reads its data or downloads its model holds the queue no longer.
+_LAST_WORD_SECONDS = 15  # for a job that is not ours to write how it ended, where locks do not reach
+_OUT_OF_TOUCH_SECONDS = 30
+_log = logging.getLogger("paceline")
+
+
+class Scheduler:
+    def __init__(self, catalog: Catalog, ray_jobs: RayJobs, max_jobs: int) -> None:
+        self._catalog, self._ray_jobs, self._max_jobs = catalog, ray_jobs, max_jobs
+        self._inboxes = Inboxes()
+        self._presences: dict[str, tuple[Presence, float]] = {}  # the newest of each job, with its time
+        self._in_touch_at, self._trouble = time.monotonic(), ""
+        self.stopping = threading.Event()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self.stopping.set()
+            thread.join(_OUT_OF_TOUCH_SECONDS)
+
+    def command(self, job_id: str, kind: CommandKind) -> Entry:
+        return self._catalog.change(job_id, lambda entry: self._noted(entry, commanded(entry, kind)))
+
+    def presence(self, job_id: str) -> Presence | None:
+        if (known := self._presences.get(job_id)) is None:
+            return None
+        presence, heard_at = known
+        silence = presence.silent_seconds + time.monotonic() - heard_at
+        return presence.model_copy(update={"silent_seconds": silence})
+
+    def why_unready(self) -> str | None:
+        if (seconds := time.monotonic() - self._in_touch_at) < _OUT_OF_TOUCH_SECONDS:
+            return None
+        return (
+            f"out of touch with the Ray cluster for {seconds:.0f} s: {self._trouble or 'it does not answer'}"
+        )
+
+    def _run(self) -> None:
+        while not self.stopping.wait(TICK_SECONDS):
+            with self._surviving():
+                found = self._inboxes.read()
+                self._in_touch_at = time.monotonic()
+                for presence in filter(None, found.values()):
+                    with self._surviving():
+                        self._follow(presence)
+                for entry in self._catalog.with_process():
+                    if entry.id not in found:
+                        with self._surviving():
+                            self._look_for_end(entry)
+                    elif entry.is_ours and "abort" in entry.pending:  # Its inbox does not take it.
+                        self._ray_jobs.stop(str(entry.ray_job))
+                self._start_next()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """One job's trouble, or a moment of Ray's, must not end the thread."""
+        try:
+            yield
+        except Exception as error:
+            if (trouble := f"{type(error).__name__}: {error}") != self._trouble:
+                _log.warning("will try again: %s", trouble)
+            self._trouble = trouble
+
+    def _follow(self, presence: Presence) -> None:
+        status = presence.status
+        self._presences[status.id] = presence, time.monotonic()
+        if self._catalog.find(status.id) is None:
+            found = {"origin": "cluster", "folder": presence.folder, "submitted_at": datetime.now(UTC)}
+            self._catalog.add(Entry.model_validate(dict(status) | found))
+
+        def heard(entry: Entry) -> Changes:
+            # An end shows only once the process is gone, when its resources and its folder are free.
+            state = status.state
+            if state in FINAL_STATES:
+                state = "running" if entry.state in FINAL_STATES else entry.state
+            is_placed = entry.is_placed or bool(presence.actors)
+            changes = dict(status) | {"state": state, "has_process": True, "is_placed": is_placed}
+            own_folder = entry.folder if entry.origin == "api" else presence.folder
+            return changes | {"finished_at": None, "folder": own_folder}
+
+        entry = self._catalog.change(status.id, heard)
+        if entry.is_ours and "abort" in presence.pending and presence.silent_seconds > _LAST_WORD_SECONDS:
+            self._ray_jobs.stop(str(entry.ray_job))  # The controller hangs.
+        for kind in entry.pending:
+            if not self._inboxes.send(status.id, kind):
+                break
+            presence = presence.model_copy(update={"pending": [*presence.pending, kind]})
+            self._presences[status.id] = presence, time.monotonic()
+            self._catalog.change(status.id, lambda entry: {"pending": entry.pending[1:]})
+
+    def _look_for_end(self, entry: Entry) -> None:
+        folder = RunFolder(Path(entry.folder))
+        ray_job = self._ray_jobs.find(str(entry.ray_job)) if entry.is_ours else None
+        if ray_job and not ray_job.is_over:
+            if {"cancel", "abort"} & set(entry.pending):  # It has no inbox yet, and nothing to lose.
+                self._ray_jobs.stop(str(entry.ray_job))
+            return
+        if folder.is_claimed():
+            return
+        presence = self.presence(entry.id)
+        said = last_word(folder)
+        if said is None and presence and presence.status.state in FINAL_STATES:
+            said = presence.status
+        is_silent = said is None or said.state not in FINAL_STATES
+        if is_silent and not entry.is_ours and presence and presence.silent_seconds < _LAST_WORD_SECONDS:
+            return
+        self._catalog.change(entry.id, lambda entry: self._noted(entry, ending(entry, ray_job, said)))
+        self._presences.pop(entry.id, None)
+
+    def _start_next(self) -> None:
+        ours = [entry for entry in self._catalog.with_process() if entry.is_ours]
+        is_next_asking = any(
+            entry.state == "queued"
+            or (not entry.is_placed and time.time() - entry.launched_at < _CHECKING_SECONDS)
+            for entry in ours
+        )
+        if is_next_asking or len(ours) >= self._max_jobs or (first := self._catalog.first_in_queue()) is None:
+            return
+
+        def launched(entry: Entry) -> Changes:
+            if entry.state != "queued":  # A command came between.
+                return {}
+            name = f"paceline-{entry.id}-{entry.launches + 1}"
+            launch = {"ray_job": name, "launches": entry.launches + 1, "launched_at": time.time()}
+            return launch | {"state": "starting", "has_process": True, "is_ours": True}
+
+        # Written down first: after a crash in between, the job is found missing, and queued again.
+        if (entry := self._catalog.change(first.id, launched)).is_ours:
+            folder = RunFolder(Path(entry.folder))
+            arguments = ["run", "--patient", str(folder.job)]
+            self._ray_jobs.start(str(entry.ray_job), arguments, folder.path, folder.controller_log)
+
+    @staticmethod
+    def _noted(entry: Entry, changes: Changes) -> Changes:
+        """Speaks in the run folder for a job that has no process to do so."""
+        after, folder = entry.model_copy(update=changes), RunFolder(Path(entry.folder))
+        if entry.origin == "api" and not after.has_process and not folder.is_claimed():
+            with suppress(OSError):
+                write_status(folder, after)
+        return changes

@@ -1,0 +1,63 @@
+"""Printing what the control plane says. It is users' and models' text, so none of it may steer a terminal."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from protocol.records import Event, StepMetrics
+from services.cli.text import plain
+
+if TYPE_CHECKING:
+    from services.api.schemas import Job
+    from services.client.connection import Connection
+
+_LEVEL_STYLES = {"info": "dim", "warning": "yellow", "error": "red"}
+
+
+def connect(server: str) -> "Connection":
+    from services.client.connection import Connection
+
+    return Connection(server)
+
+
+def print_json(record: BaseModel) -> None:
+    print(json.dumps(record.model_dump(mode="json")), flush=True)  # It escapes all but ASCII.
+
+
+def print_line(text: str, style: str = "", *, stderr: bool = False) -> None:
+    Console(stderr=stderr).print(plain(text, style, keep_lines=True), soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(name, overflow="fold", no_wrap=name == "id") for name in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(plain("" if cell is None else str(cell), limit=300) for cell in row))
+    Console().print(table)
+
+
+def state_of(job: "Job") -> str:
+    return job.state + (f" ({', '.join(job.pending)} pending)" if job.pending else "")
+
+
+def progress_of(job: "Job") -> str:
+    return f"{job.step}/{job.steps or '?'}"
+
+
+def print_news(news: "Job | Event | StepMetrics", as_json: bool) -> None:
+    from services.cli.display import step_line
+
+    if as_json:
+        print_json(news)
+    elif isinstance(news, StepMetrics):
+        Console().print(step_line(news), soft_wrap=True)
+    elif isinstance(news, Event):
+        when = news.time.astimezone().strftime("%m-%d %H:%M:%S")
+        print_line(f"{when}  step {news.step}  {news.kind}: {news.message}", _LEVEL_STYLES[news.level])
+    else:
+        print_line(f"{news.id} {state_of(news)} at step {progress_of(news)}", "bold")

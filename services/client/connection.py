@@ -1,0 +1,118 @@
+"""HTTP to the control plane, with every refusal as one of our two errors."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from protocol.errors import BadInput, JobFailed
+from protocol.records import FINAL_STATES, Event, StepMetrics
+from services.api.schemas import Job
+from services.cluster import is_loopback
+
+Reply = TypeVar("Reply", bound=BaseModel)
+_NEWS: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
+_RECONNECT_SECONDS = 120  # long enough for a server to restart
+
+
+class Unreachable(JobFailed):
+    """The request may or may not have arrived."""
+
+
+class NotFound(BadInput):
+    pass
+
+
+def job_path(job_id: str, *more: str) -> str:
+    for part in (job_id, *more):
+        if part.strip(".") == "":  # HTTP clients would take these for folders.
+            raise NotFound(f"'{part}' names nothing")
+    return "/v1/jobs/" + "/".join(quote(part, safe="") for part in (job_id, *more))
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        """The token comes from `PACELINE_TOKEN`, as an argument would show in the list of processes."""
+        token = os.environ.get("PACELINE_TOKEN", "").strip()
+        if not re.fullmatch(r"[ -~]*", token):
+            raise BadInput("PACELINE_TOKEN must be printable ASCII, to fit in an HTTP header")
+        try:
+            address = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise BadInput(f"--server is no URL: {error}") from None
+        if address.scheme not in ("http", "https") or not address.host or address.userinfo:
+            raise BadInput("--server takes a URL such as http://127.0.0.1:8700, without a password")
+        self.url = str(address).rstrip("/")
+        self._http = httpx.Client(
+            base_url=address,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=httpx.Timeout(60, connect=10),
+            trust_env=not is_loopback(address.host),
+        )
+
+    def get(self, kind: type[Reply], path: str, **query: Any) -> Reply:
+        return self.call(kind, "GET", path, params={k: v for k, v in query.items() if v is not None})
+
+    def call(self, kind: type[Reply], method: str, path: str, **options: Any) -> Reply:
+        with self._reaching():
+            reply = self._accepted(self._http.request(method, path, **options))
+        try:
+            return kind.model_validate_json(reply.content)
+        except ValidationError:
+            raise JobFailed(f"{self.url} does not answer as Paceline does") from None
+
+    def follow(self, job_id: str) -> Iterator[Job | Event | StepMetrics]:
+        """Until the job ends, also across a restart of the server."""
+        headers, heard_at = {"Last-Event-ID": "0:0"}, None
+        while True:
+            try:
+                for fields in self._stream(job_path(job_id, "stream"), headers):
+                    headers["Last-Event-ID"], heard_at = fields["id"], time.monotonic()
+                    if fields["event"] in _NEWS:
+                        yield (news := _NEWS[fields["event"]].model_validate_json(fields["data"]))
+                        if isinstance(news, Job) and news.state in FINAL_STATES:
+                            return
+                heard_at = time.monotonic()
+            except Unreachable:
+                if heard_at is None or time.monotonic() - heard_at > _RECONNECT_SECONDS:
+                    raise
+            time.sleep(1)
+
+    def _stream(self, path: str, headers: dict[str, str]) -> Iterator[dict[str, str]]:
+        with self._reaching(), self._http.stream("GET", path, headers=headers) as reply:
+            unfinished = b""
+            for chunk in self._accepted(reply).iter_bytes():  # `iter_lines` would split JSON at U+2028.
+                *messages, unfinished = (unfinished + chunk).split(b"\n\n")
+                for message in messages:
+                    fields = dict(line.partition(": ")[::2] for line in message.decode().split("\n"))
+                    if "event" in fields:
+                        yield fields
+
+    def _accepted(self, reply: httpx.Response) -> httpx.Response:
+        if reply.is_success:
+            return reply
+        try:
+            detail = str(json.loads(reply.read())["detail"])
+        except (ValueError, KeyError, TypeError):
+            detail = f"{self.url} answered {reply.status_code} {reply.reason_phrase}"
+        if reply.status_code == 401:
+            raise BadInput(f"{self.url} needs its token in PACELINE_TOKEN")
+        kinds = {404: NotFound, 429: JobFailed, 502: Unreachable, 504: Unreachable}
+        raise kinds.get(reply.status_code, BadInput if reply.is_client_error else JobFailed)(detail)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            raise Unreachable(
+                f"no answer from {self.url} ({error}); "
+                "start `paceline serve`, or set --server or PACELINE_SERVER"
+            ) from None

@@ -1,0 +1,1 @@
+"""The dashboard, and the report that shares its charts."""

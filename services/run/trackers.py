@@ -1,0 +1,114 @@
+"""Copies of a job's metrics in TensorBoard and Weights & Biases. The run folder stays the record."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.records import EvalRecord, Record, StepMetrics
+from services.run.journal import Journal, Observer
+
+
+@contextmanager
+def tracking(job: JobSpec, journal: Journal) -> Iterator[None]:
+    with ExitStack() as stack:
+        for is_wanted, kind in ((job.logging.tensorboard, _TensorBoard), (job.logging.wandb, _Wandb)):
+            if is_wanted:
+                tracker = kind(job, journal)
+                stack.callback(tracker.close)
+                stack.enter_context(journal.watched_by(tracker))
+        yield
+
+
+def scalars(record: Record, prefix: str = "") -> dict[str, float]:
+    """Its numbers by name, such as `phase_seconds/train`."""
+    flat: dict[str, Any] = {}
+    for key, value in record.model_dump(exclude={"step"}).items():
+        flat |= {f"{key}/{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
+    return {prefix + key: value for key, value in flat.items() if isinstance(value, int | float)}
+
+
+class _Tracker(Observer):
+    name: str
+
+    def __init__(self, job: JobSpec, journal: Journal) -> None:
+        self._journal, self._has_warned = journal, False
+
+    def on_metrics(self, metrics: StepMetrics) -> None:
+        with self._harmless():
+            self._write(metrics.step, scalars(metrics))
+
+    def on_evaluation(self, record: EvalRecord) -> None:
+        with self._harmless():
+            self._write(record.step, scalars(record, "eval/"))
+
+    def close(self) -> None:
+        with self._harmless():
+            self._close()
+
+    def _write(self, step: int, values: dict[str, float]) -> None: ...
+
+    def _close(self) -> None: ...
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A copy is not worth a run."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                self._journal.event("warning", "logging", f"{self.name} is missing metrics: {error}")
+
+
+class _TensorBoard(_Tracker):
+    name = "TensorBoard"
+    _writer: Any = None
+
+    def on_rewind(self, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        with self._harmless():
+            self._close()
+            # TensorBoard hides what earlier files hold from `purge_step` on.
+            self._writer = SummaryWriter(str(self._journal.folder.tensorboard), purge_step=step and step + 1)
+
+    def _write(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def _close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class _Wandb(_Tracker):
+    name = "Weights & Biases"
+
+    def __init__(self, job: JobSpec, journal: Journal) -> None:
+        import wandb
+
+        super().__init__(job, journal)
+        try:
+            self._run = wandb.init(
+                project=job.logging.wandb_project,
+                entity=job.logging.wandb_entity,
+                name=job.name,
+                id=journal.status.id,
+                resume="allow",
+                dir=journal.folder.path,
+                config=job.model_dump(mode="json"),
+                settings=wandb.Settings(console="off", silent=True, login_timeout=1),
+            )
+        except wandb.Error as error:
+            raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None
+        # Its own step may never go back, and ours does after a resume.
+        self._run.define_metric("*", step_metric="step")
+
+    def _write(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values | {"step": step})
+
+    def _close(self) -> None:
+        self._run.finish(exit_code=int(self._journal.status.state == "failed"))
