@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from workers.engine.packing import Segment
+from workers.vision.sending import send
 
 Tensors = Sequence[torch.Tensor]
 
@@ -38,15 +39,15 @@ class Recurrence(NamedTuple):
 
     @classmethod
     def of(cls, segments: list[Segment], width: int, device: torch.device) -> Self:
-        def send(values: Any) -> torch.Tensor:
-            return torch.from_numpy(np.array(values, np.int64)).to(device, non_blocking=True)
+        def indices(values: Any) -> torch.Tensor:
+            return send(np.asarray(values, np.int64), device)
 
         def places(chosen: list[Segment]) -> np.ndarray:
             return np.concatenate([np.arange(0), *(np.arange(each.start, each.end) for each in chosen)])
 
         def runs(chosen: list[Segment]) -> Runs:
             lengths = [each.end - each.start for each in chosen]
-            return Runs(send(places(chosen)), send(np.cumsum([0, *lengths])), lengths)
+            return Runs(indices(places(chosen)), indices(np.cumsum([0, *lengths])), lengths)
 
         roots = [index for index, segment in enumerate(segments) if segment.parent is None]
         prompts = [segments[index] for index in roots]
@@ -60,10 +61,10 @@ class Recurrence(NamedTuple):
         return cls(
             runs(prompts),
             runs(completions),
-            send(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
-            send(places(prompts + completions).argsort()),
-            send(windows[-1]),
-            send(np.stack(windows, 1)),
+            indices(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
+            indices(places(prompts + completions).argsort()),
+            indices(windows[-1]),
+            indices(np.stack(windows, 1)),
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from protocol.visuals import Kind, Visual
+from workers.vision.sending import send
 
 
 class Family:
@@ -57,9 +58,24 @@ class Qwen(Family):
 
     def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
         patches = normalised(visuals, model.get_input_embeddings().weight)
-        grids = torch.tensor([self.patch_grid(visual) for visual in visuals], device=patches.device)
-        output = model.model.visual(patches, grid_thw=grids)
+        # The grids stay on the host. Each block reads its images' lengths, and would wait for the device.
+        tower, grids = model.model.visual, torch.tensor([self.patch_grid(visual) for visual in visuals])
+        tables = {name: send(table, patches.device) for name, table in self._tables(tower, grids).items()}
+        output = tower(patches, grid_thw=grids, **tables)
         return [output.pooler_output, *getattr(output, "deepstack_features", ())]
+
+    def _tables(self, tower: Any, grids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the tower makes of its grids and needs on the device, by the names that it takes them by."""
+        from transformers import vision_utils
+
+        merge = tower.spatial_merge_size
+        tables = {"position_ids": vision_utils.get_vision_position_ids(grids, merge)}
+        if side := getattr(tower, "num_grid_per_side", None):  # of its learned positions
+            indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+                grids, side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+            )
+            tables |= {"interp_indices": indices, "interp_weights": weights}
+        return tables
 
     def patch_grid(self, visual: Visual) -> tuple[int, int, int]:
         (time, height, width), merge = visual.grid, self.config.vision_config.spatial_merge_size
@@ -101,10 +117,8 @@ def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:
     """All their pieces end to end, as the processor would have given them."""
 
     def values(visual: Visual) -> torch.Tensor:
-        pixels = torch.tensor(visual.pixels, device=like.device)
-        mean, deviation = (
-            255 * torch.tensor(each, device=like.device)[:, None] for each in (visual.mean, visual.deviation)
-        )
+        pixels = send(visual.pixels, like.device)
+        mean, deviation = 255 * send([visual.mean, visual.deviation], like.device)[:, :, None]
         return ((pixels.view(len(pixels), len(mean), -1) - mean) / deviation).view_as(pixels).to(like.dtype)
 
     return torch.cat([values(visual) for visual in visuals])

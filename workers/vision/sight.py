@@ -9,6 +9,7 @@ import torch
 from protocol.visuals import Visual
 from workers.vision.families import Family
 from workers.vision.placing import Placed
+from workers.vision.sending import send
 
 
 class Sight(NamedTuple):
@@ -35,7 +36,7 @@ class Sight(NamedTuple):
                 places.append(start + own)
                 features.append(firsts[visual.key] + np.arange(len(own)))
         arrays = np.concatenate(places), np.concatenate(features), positions.reshape(3, *like.shape)
-        return cls(visuals, *(torch.from_numpy(array).to(like.device, non_blocking=True) for array in arrays))
+        return cls(visuals, *(send(array, like.device) for array in arrays))
 
 
 def last_states(model: Any, family: Family, ids: torch.Tensor, sight: Sight, **inputs: Any) -> Any:

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoConfig
 
 from protocol.algorithms import GrpoSpec
 from protocol.engines import ParallelSpec
@@ -15,7 +16,7 @@ from tests.workers.batches import batch_of, engine_setup, gradients
 from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
 from workers.algorithms.grpo import GrpoLoss
 from workers.engine.engine import Engine
-from workers.vision.families import Qwen
+from workers.vision.families import Qwen, auto_model, family_of
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -86,6 +87,15 @@ def test_a_groups_image_is_encoded_once(tiny, shares):
     with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
         backward(tiny("qwen3_5"), batch, {"share_prompts": shares}, ParallelSpec())
     assert [len(call.args[2]) for call in features.call_args_list] == [1]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "qwen2_5_vl"])
+def test_the_tower_reads_nothing_back_from_its_device(tiny, family):
+    """On the meta device, where any such read raises."""
+    config, shown = AutoConfig.from_pretrained(tiny(family)), scene(tiny(family), (64, 96), (4, 32, 32))
+    model = auto_model(config).from_config(config).to("meta")
+    first, *_ = family_of(config).features(model, shown.visuals)
+    assert len(first) == sum(visual.tokens for visual in shown.visuals)
 
 
 def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
