@@ -12,7 +12,7 @@ from protocol.messages import Media, Row
 from services.data.examples import Example, joined
 from services.data.prompt_set import Passage, Prompt
 from services.data.prompts import Encoder
-from services.media.markers import as_parts, expanded, marked_kinds, media_columns, with_markers
+from services.media.markers import COLUMNS, as_parts, expanded, marked_kinds, media_columns, with_markers
 from services.media.viewer import Viewer
 
 _ROWS_AT_ONCE = 64
@@ -64,6 +64,7 @@ def _conversation(item: Row | Example) -> Any:
 
 def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     if not (columns := media_columns(item.columns or {})):
+        _refuse_lost_files(item, where)
         return item, []
     shown = _conversation(item)
     if not isinstance(item, Row):
@@ -73,6 +74,13 @@ def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     # Rewards get a row with each group, so they get only the names of files.
     kept = {name: value for name, value in shown.columns.items() if name not in columns or _is_name(value)}
     return shown.model_copy(update={"prompt": prompt, "columns": kept}), media
+
+
+def _refuse_lost_files(item: Row | Example, where: str) -> None:
+    """Where a row has no such column at all, a marker may be text, such as HTML's."""
+    for name in COLUMNS.keys() & (item.columns or {}).keys():
+        if (kind := COLUMNS[name]) in marked_kinds([_conversation(item).prompt]):
+            raise BadInput(f"{where}: the text has <{kind}>, and '{name}' is empty")
 
 
 def _is_name(value: Any) -> bool:

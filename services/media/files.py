@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import unicodedata
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
@@ -27,9 +28,7 @@ def file_bytes(source: str | bytes, folder: str, *, allow_remote: bool) -> bytes
             raise BadInput("it is remote; set vision.allow_remote: true to fetch such addresses")
         content = _fetched(source)
     else:
-        content = _local(
-            Path(folder, unquote(urlsplit(source).path) if source.startswith("file://") else source)
-        )
+        content = _local(folder, unquote(urlsplit(source).path) if source.startswith("file:/") else source)
     if len(content) > MAX_BYTES:
         raise BadInput(f"it is larger than a file may be ({MAX_BYTES // 2**20} MiB)")
     return content
@@ -38,15 +37,21 @@ def file_bytes(source: str | bytes, folder: str, *, allow_remote: bool) -> bytes
 def _inline(uri: str) -> bytes:
     header, _, body = uri.partition(",")
     try:
-        return base64.b64decode(body + "==") if header.endswith(";base64") else unquote_to_bytes(body)
+        content = unquote_to_bytes(body)
+        # This decoder takes both alphabets. The plain one would skip '-' and '_' without a word.
+        return base64.urlsafe_b64decode(content + b"==") if header.lower().endswith(";base64") else content
     except (binascii.Error, ValueError):
         raise BadInput("its base64 is broken") from None
 
 
-def _local(path: Path) -> bytes:
+def _local(folder: str, name: str) -> bytes:
+    """As it is written or, failing that, as a spreadsheet, Windows or macOS may have meant it."""
+    tidy = name.strip().replace("\\", "/")
+    names = name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)
     try:
-        if not path.is_file():  # A pipe or a device might never end.
-            raise BadInput(f"there is no file {path}")
+        # Only files: a pipe or a device might never end.
+        if not (path := next(filter(Path.is_file, (Path(folder, each) for each in names)), None)):
+            raise BadInput(f"there is no file {Path(folder, name)}")
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:

@@ -1,10 +1,16 @@
+import base64
 import functools
 import http.server
+import io
+import struct
 import threading
+from fractions import Fraction
+from urllib.parse import quote
 
+import av
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from protocol.errors import BadInput
 from services.media import decoding, files
@@ -19,6 +25,31 @@ def test_a_photo_is_turned_as_its_exif_says():
     exif[ExifTags.Base.Orientation] = 6
     stored = saved(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
     assert np.array_equal(decode_image(stored), upright)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF"])
+def test_every_orientation_is_applied_once(kind):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        content = saved(picture(0, 8, 4), kind, exif=exif)
+        assert np.array_equal(decode_image(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+
+
+def test_malformed_exif_does_not_spoil_a_picture():
+    turned, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    assert decode_image(saved(shade(9, (8, 4)), "JPEG", exif=exif)).size == (4, 8)
+    assert decode_image(saved(shade(9, (8, 4)), exif=b"Exif\0\0garbage!")).size == (8, 4)
+
+
+def test_deep_greys_are_scaled_or_refused_but_never_black():
+    assert decode_image(saved(Image.new("F", (4, 4), 0.5), "TIFF")).getpixel((1, 1)) == (128,) * 3
+    assert decode_image(saved(Image.new("I;16", (4, 4), 90 * 256), "PPM")).getpixel((1, 1)) == (90,) * 3
+    assert decode_image(saved(Image.new("I;16", (4, 4), 0), transparency=0)).getpixel((1, 1)) == (255,) * 3
+    for mode in ("F", "I"):
+        with pytest.raises(BadInput, match="its grey levels"):
+            decode_image(saved(Image.new(mode, (4, 4), 200), "TIFF"))
 
 
 def with_clear_palette():
@@ -50,6 +81,43 @@ def test_a_video_gives_evenly_spread_frames_within_the_budget():
         clip = decode_video(movie(), fps, most)
         assert (clip.indices, clip.total, clip.fps) == (indices, 20, 10)
         assert clip.frames.mean((1, 2, 3)) == pytest.approx(10 * np.array(indices), abs=4)
+
+
+def recording(tenths, container="mp4", codec="mpeg4", pixel_shape=1):
+    """Frame n has the grey level 10 n, and begins at its place in `tenths` of a second."""
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, 10, width=64, height=32)
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel_shape)
+        for number, start in enumerate(tenths):
+            frame = av.VideoFrame.from_image(shade(10 * number, (64, 32)))
+            frame.pts, frame.time_base = start, Fraction(1, 10)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_a_frame_that_is_held_is_seen_for_as_long(container):
+    clip = decode_video(recording([*range(10), 49], container), 2, 32)
+    assert clip.total / clip.fps == pytest.approx(5, abs=0.3)
+    assert clip.frames.mean((1, 2, 3))[2:-1] == pytest.approx([90] * 7, abs=4)
+
+
+def test_a_video_is_seen_as_a_player_shows_it():
+    assert decode_video(recording(range(4), pixel_shape=2), 2, 8).frames.shape == (2, 32, 128, 3)
+    assert decode_video(recording(range(20), "asf", "wmv2"), 2, 8).indices == [0, 6, 13, 19]
+    first, *later = (Image.new("RGBA", (8, 8), (0, 0, 0, alpha)) for alpha in (0, 128))
+    clip = decode_video(saved(first, save_all=True, append_images=later, duration=100), 2, 8)
+    assert clip.frames.mean((1, 2, 3)).tolist() == [255, 127]
+
+
+def test_names_and_base64_may_be_spelt_as_other_systems_do(tmp_path):
+    (tmp_path / "set").mkdir()
+    (path := tmp_path / "set/\u00e9.png").write_bytes(content := saved(picture(0)))
+    names = [" set/\u00e9.png ", "set\\\u00e9.png", "set/e\u0301.png", f"file:{path}"]
+    bodies = [base64.urlsafe_b64encode(content).decode(), quote(base64.b64encode(content), safe="")]
+    for source in (*names, *(f"data:image/png;BASE64,{body}" for body in bodies)):
+        assert file_bytes(source, str(tmp_path), allow_remote=False) == content
 
 
 def test_damaged_and_oversized_files_are_refused(monkeypatch, tmp_path):

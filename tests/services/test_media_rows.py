@@ -138,3 +138,13 @@ def test_a_critic_must_see_as_the_policy_does(plan, tiny):
     assert plan(row, algorithm={"name": "ppo"}).others["critic"].pretrained.shape.tower
     with pytest.raises(BadInput, match="the critic must see images as 'model' does"):
         plan(row, algorithm={"name": "ppo"}, critic={"model": str(tiny("qwen2_5_vl"))})
+
+
+def test_a_marker_whose_file_is_lost_does_not_train_as_text(plan, tmp_path):
+    for lost in (None, "", []):
+        with pytest.raises(BadInput, match="line 1: the text has <image>, and 'image' is empty"):
+            plan({"prompt": "<image>What?", "image": lost})
+    (tmp_path / "set/rows.csv").write_text("prompt,image\n<image>What?,a.png\n<image>Who?,\n")
+    with pytest.raises(BadInput, match="line 3: the text has <image>"):
+        plan(source="set/rows.csv")
+    assert len(plan({"prompt": "What is HTML's <video>?", "images": []}).train.prompts) == 1
