@@ -30,21 +30,11 @@ KERNELS = {
 }
 
 
-def paceline(folder, budget=GPU_BUDGET):
+def paceline(folder, budget=GPU_BUDGET, **changes):
     """Its time includes packing, and moving the batch to the GPU and the scores back."""
-    model = ModelSource(name=str(folder))
-    engine = Engine(
-        EngineSetup(
-            model=model,
-            device="cuda",
-            precision="bfloat16",
-            token_budget=budget,
-            compile=True,
-            kernels="triton",
-            checkpointing="selective",
-        ),
-        trainable=True,
-    )
+    settings = {"device": "cuda", "precision": "bfloat16", "kernels": "triton"}
+    settings |= {"token_budget": budget, "compile": True, "checkpointing": "selective"}
+    engine = Engine(EngineSetup(model=ModelSource(name=str(folder)), **settings | changes), trainable=True)
 
     def prepare(batch):
         def work():
@@ -114,13 +104,13 @@ def costs(works):
     return [(measure(work, 3), work()) for work in works]
 
 
-def kernel_milliseconds(work):
+def kernel_milliseconds(work, kinds=KERNELS):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
     times = Counter()
     for event in profile.profiler.kineto_results.events():
         if event.device_type() == torch.autograd.DeviceType.CUDA:
-            kind = next(kind for kind, pattern in KERNELS.items() if re.search(pattern, event.name()))
+            kind = next(kind for kind, pattern in kinds.items() if re.search(pattern, event.name()))
             times[kind] += event.duration_ns() / 1e6
     return times
 

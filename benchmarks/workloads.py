@@ -33,6 +33,9 @@ class Workload:
         drawn = np.random.default_rng(0).lognormal(math.log(self.median), 0.6, (self.prompts, GROUP_SIZE))
         return drawn.clip(16, self.cap).astype(int)
 
+    def group(self, _number, prompt, completions):
+        return Batch.of_group(prompt, completions)
+
     def batch(self):
         """Random tokens in log-normal lengths, with all that GRPO's loss reads."""
         random = np.random.default_rng(1)
@@ -41,8 +44,10 @@ class Workload:
             ids = random.integers(1, CONFIG.vocab_size, length).tolist()
             return Completion(ids, [-12.0] * length, [0] * length, length == self.cap)
 
-        groups = zip(self.prompt_ids(self.prompts), self.lengths(), strict=True)
-        batch = Batch.joined([Batch.of_group(prompt, [*map(completion, sizes)]) for prompt, sizes in groups])
+        groups = enumerate(zip(self.prompt_ids(self.prompts), self.lengths(), strict=True))
+        batch = Batch.joined(
+            [self.group(number, prompt, [*map(completion, sizes)]) for number, (prompt, sizes) in groups]
+        )
         tokens = batch.tokens
         tokens.advantage = batch.per_token(
             torch.from_numpy(random.standard_normal(len(batch.truncated), "f"))

@@ -21,3 +21,13 @@ def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
     command = [sys.executable, "-m", f"benchmarks.{name}"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
     assert last_row in done.stdout, done.stderr
+
+
+@pytest.mark.full
+def test_both_sides_of_the_vision_benchmark_take_the_same_gradient(pytestconfig):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "benchmarks.vision"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours, theirs = map(float, done.stdout.split("|")[-2].split(","))
+    assert ours == pytest.approx(theirs, rel=1e-4)

@@ -1,5 +1,6 @@
 """Small jobs on one GPU, in bfloat16, with CUDA vLLM."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from benchmarks.memory import random_model
 from services.cluster import ray_cluster
 from tests.services.jobs import offline_job, records, run_job, tiny_job
+from tests.services.pictures import data_uri
 from tests.tiny import save_model
+from tests.tiny_vision import picture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -47,6 +50,20 @@ def test_overlapped_sampling_over_nccl(tmp_path, tiny):
     metrics = run_on_gpu(tmp_path, tiny("llama"), rollout={"max_staleness": 1}, sync={"transport": "nccl"})
     assert {step["staleness"] for step in metrics} == {0, 1}
     assert max(step["probe_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
+
+
+def test_qwen3_5_samples_from_images_as_its_trainer_scores_them(tmp_path, tiny):
+    def row(number):
+        """With none, one or two images."""
+        images = [data_uri(picture((number, n), 64 + 32 * n, 96)) for n in range(number % 3)]
+        return json.dumps({"prompt": f"row {number}:", "images": images}) + "\n"
+
+    (tmp_path / "pictures.jsonl").write_text("".join(map(row, range(12))))
+    data = {"train": "pictures.jsonl", "eval": []}
+    # Rows come again after the tower has changed, when features left in vLLM's cache would be stale.
+    metrics = run_on_gpu(tmp_path, tiny("qwen3_5"), data=data, prompts_per_step=6)
+    print("logprob_gap:", [step["logprob_gap"] for step in metrics])
+    assert max(step["logprob_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
 
 
 def held_out(job):
