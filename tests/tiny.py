@@ -14,6 +14,19 @@ TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 1000.0,
@@ -111,21 +124,8 @@ def make_tokenizer():
 
 
 def make_model(variant, seed=0, **changes):
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 512,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-        "pad_token_id": None,
-    }
     own = VARIANTS.get(variant) or {"model_type": variant} | (FAMILIES | STRANGERS)[variant]
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | own | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SIZES | own | changes))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():

@@ -6,23 +6,11 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny import BOS, EOS, HYBRID, HYBRID_EXPERTS, make_tokenizer
+from tests.tiny import EOS, HYBRID, HYBRID_EXPERTS, SIZES, make_tokenizer
 
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
-TEXT = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "vocab_size": 104,
-    "max_position_embeddings": 1024,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-    "pad_token_id": None,
-}
+TEXT = SIZES | {"vocab_size": 104, "max_position_embeddings": 1024}  # room for the tokens of pictures
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 GATED = HYBRID | {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}}
 TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 64}
