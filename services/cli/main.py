@@ -16,6 +16,7 @@ from services.cli.data import data
 from services.cli.eval import evaluate
 from services.cli.remote_control import CONTROL_COMMANDS
 from services.cli.remote_records import RECORD_COMMANDS
+from services.cli.report import report
 from services.cli.score import score
 from services.cli.text import plain
 
@@ -80,6 +81,7 @@ def check(
 app.command("eval")(evaluate)
 app.command()(data)
 app.command()(score)
+app.command()(report)
 
 
 @app.command()

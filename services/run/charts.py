@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import defaultdict
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +15,8 @@ from services.run.folder import RunFolder
 from services.run.paging import Line, lines_from
 
 MAX_POINTS = 400
+_PHASES = "phase_seconds/"
+_NO_PHASE = "no_phase"  # zero at every step
 
 
 class Series(BaseModel):
@@ -53,7 +56,7 @@ _RECIPES = {
     "entropy": _Recipe("Entropy", "nats", {"entropy": "entropy"}),
     "logprob_gap": _Recipe("Log-prob gap", "nats", {"logprob_gap": "samples", "probe_gap": "probe"}),
     "length": _Recipe("Completion length", "tokens", {"completion_length": "mean"}),
-    "time": _Recipe("Time by phase", "s", {"phase_seconds/": ""}, "stacked"),
+    "time": _Recipe("Time by phase", "s", {_PHASES: ""}, "stacked"),
     "loss": _Recipe("Loss", "", {"loss": "policy", "value_loss": "critic"}),
     "grad_norm": _Recipe("Gradient norm", "", {"grad_norm": "policy", "value_grad_norm": "critic"}),
     "preference": _Recipe("Preference", "", {"accuracy": "accuracy", "reward_margin": "margin"}),
@@ -109,10 +112,23 @@ class _FileCurves:
 
     def _add(self, step: int, prefix: str, values: dict[str, Any]) -> None:
         for key, value in values.items():
-            if isinstance(value, dict):
+            if f"{prefix}{key}/" == _PHASES:
+                self._add_phases(step, dict(value))
+            elif isinstance(value, dict):
                 self._add(step, f"{prefix}{key}/", value)
             elif value is not None and math.isfinite(value):
                 self._curves[prefix + key].add(step, value)
+
+    def _add_phases(self, step: int, seconds: dict[str, float]) -> None:
+        """Layers stack only if they have the same steps, so a phase that a step lacks counts as zero."""
+        zeros = self._curves[_NO_PHASE]
+        for phase in seconds:
+            if _PHASES + phase not in self._curves:
+                self._curves[_PHASES + phase] = deepcopy(zeros)
+        for key, curve in self._curves.items():
+            if key.startswith(_PHASES):
+                curve.add(step, seconds.get(key.removeprefix(_PHASES)) or 0.0)
+        zeros.add(step, 0.0)
 
 
 class RunCharts:

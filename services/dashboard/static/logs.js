@@ -1,0 +1,76 @@
+// The end of one log. It grows in place, and scrolls along only while the reader is at the bottom.
+
+import { get } from "./api.js";
+import { button, el, keyedList, setEnabled, setText } from "./dom.js";
+import { bytes, visible } from "./format.js";
+import { refreshNow } from "./poll.js";
+import { rememberQuery } from "./route.js";
+
+const FIRST_BYTES = 2 ** 16;
+const MOST_BYTES = 2 ** 22;
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
+
+const readable = (text) => visible(text.replace(TERMINAL_CODES, "").replace(/\r\n?/g, "\n"));
+
+export function logsTab(id, query) {
+  const text = el("pre.card.log", { tabindex: 0, role: "region", "aria-label": "Log text" });
+  const size = el("span.muted");
+  let reading;
+
+  function open(name, span = FIRST_BYTES) {
+    reading = { name, span, start: null, cursor: null };
+    text.replaceChildren();
+  }
+  const onchange = () => {
+    open(choice.value);
+    rememberQuery({ name: choice.value });
+    refreshNow();
+  };
+  const choice = el("select", { "aria-label": "Log", onchange });
+  const showNames = keyedList(choice, (name) => el("option", { value: name }, name));
+  const earlier = button("Show earlier lines", () => {
+    open(reading.name, Math.min(MOST_BYTES, 4 * (reading.cursor - reading.start) || FIRST_BYTES));
+    refreshNow();
+  });
+  const empty = el("p.card.empty", "Loading…");
+  const viewer = el("div.stack", { hidden: true }, el("div.row", choice, earlier, size), text);
+  open(query.get("name"));
+
+  async function readOn(log) {
+    // It was rewritten, or would take the page too long to catch up with.
+    if (reading.cursor > log.bytes || log.bytes - (reading.cursor ?? log.bytes) > MOST_BYTES) open(log.name);
+    const mine = reading;
+    mine.cursor ??= mine.start = Math.max(0, log.bytes - mine.span);
+    while (mine.cursor < log.bytes) {
+      const page = await get([id, "logs", log.name], { offset: mine.cursor });
+      if (mine !== reading || page.cursor <= mine.cursor) return;
+      const isAtBottom = text.scrollHeight - text.scrollTop - text.clientHeight < 8;
+      text.append(Object.assign(new Text(readable(page.text)), { end: page.cursor }));
+      mine.cursor = page.cursor;
+      while (isAtBottom && mine.cursor - text.firstChild.end > MOST_BYTES) {
+        mine.start = text.firstChild.end;
+        text.firstChild.remove();
+      }
+      if (isAtBottom) text.scrollTop = text.scrollHeight;
+    }
+  }
+
+  return {
+    node: el("div", viewer, empty),
+    async refresh() {
+      const { logs } = await get([id, "logs"]);
+      setText(empty, "The job has no logs yet.");
+      [viewer.hidden, empty.hidden] = [!logs.length, logs.length > 0];
+      if (!logs.length) return;
+      const named = (name) => logs.find((log) => log.name === name);
+      const log = named(reading.name) ?? named("controller") ?? logs[0];
+      showNames(logs.map(({ name }) => name));
+      if (log.name !== reading.name) open(log.name);
+      if (choice.value !== log.name) choice.value = log.name;
+      await readOn(log);
+      const shown = reading.cursor - reading.start;
+      setText(size, reading.start ? `The last ${bytes(shown)} of ${bytes(reading.cursor)}` : bytes(shown));
+      setEnabled(earlier, reading.start > 0 && shown < MOST_BYTES);
+    },
+  };
+}

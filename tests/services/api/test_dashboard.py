@@ -1,0 +1,313 @@
+"""The dashboard and the report, in headless Chromium."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from protocol.errors import BadInput
+from services.dashboard.report import write_report
+from services.run.charts import MAX_POINTS, RunCharts
+from services.run.folder import RunFolder
+from tests.services.api.servers import PATIENCE, TOKEN, UNCHECKED_JOB, tiny_job
+
+QUIET_BROWSER = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+MARKUP = '</script><!-- <img src="x" onerror="document.title=1"><b>bold</b>'
+CHARTS = {"reward", "evaluation", "kl", "entropy", "logprob_gap", "length", "time"}
+SLOWLY = {"timeout": PATIENCE * 1000}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (path := shutil.which("chromium")) is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("needs `chromium` on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        # Playwright adds --no-sandbox unless it is asked for the sandbox, which root cannot have.
+        sandbox = os.geteuid() != 0
+        browser = playwright.chromium.launch(
+            executable_path=path, args=QUIET_BROWSER, chromium_sandbox=sandbox
+        )
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens an address. Any console error but the `expected`, or request to another place, fails the test."""
+    context = browser.new_context(viewport={"width": 1280, "height": 800})
+    page, problems, requests, places, allowed = context.new_page(), [], [], [], []
+    page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    context.on("request", lambda request: requests.append(request.url))
+
+    def visit(address, token=None, expected=()):
+        places.append(address.partition("#")[0])
+        allowed.extend(expected)
+        if token:
+            page.add_init_script(f"sessionStorage.setItem('paceline-token', {json.dumps(token)})")
+        page.goto(address)
+        return page
+
+    yield visit
+    context.close()
+    assert [text for text in problems if not any(part in text for part in allowed)] == []
+    assert [url for url in requests if not url.startswith(tuple(places)) or TOKEN in url] == []
+
+
+def chart(page, key):
+    return page.locator(f"[data-chart={key}]")
+
+
+def chart_keys(page):
+    expect(chart(page, "time").locator("svg")).to_be_visible()
+    return set(page.locator("[data-chart]").evaluate_all("all => all.map(each => each.dataset.chart)"))
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def open_tab(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+
+
+def write_lines(path, records, mode="w"):
+    with path.open(mode) as file:
+        file.writelines(f"{json.dumps(record)}\n" for record in records)
+
+
+def test_it_asks_for_the_token_and_then_shows_a_real_run(visit, server, finished):
+    page = visit(f"{server.url}/#/jobs/{finished}", expected=["401"])
+    field = page.get_by_label("Token", exact=True)
+    field.fill("a wrong one")
+    field.press("Enter")
+    expect(page.get_by_text("refused that token")).to_be_visible()
+    field.fill(TOKEN)
+    field.press("Enter")
+    assert chart_keys(page) >= CHARTS
+    assert page.evaluate("[Object.values(sessionStorage), localStorage.length]") == [[TOKEN], 0]
+    assert TOKEN not in page.url
+    expect(button(page, "Pause")).to_be_disabled()
+
+    metrics = server.get(f"{finished}/metrics")["metrics"]
+    chart(page, "reward").locator(".plot").press("Home")
+    page.keyboard.press("ArrowRight")
+    readout = chart(page, "reward").locator(".readout")
+    expect(readout.locator("strong")).to_have_text("Step 2")
+    assert float(readout.locator("b").first.inner_text()) == pytest.approx(metrics[1]["reward_mean"], 1e-3)
+    chart(page, "time").locator(".plot").hover()
+    expect(chart(page, "time").locator(".readout")).to_contain_text("train")
+
+    open_tab(page, "Samples")
+    button(page, "Previous").click()
+    expect(page).to_have_url(re.compile(r"/samples\?step=11$"))
+    page.reload()  # The token and the step both outlive it.
+    expect(page.get_by_label("Step", exact=True)).to_have_value("11")
+    expect(page.locator(".group dd").first).to_have_text(re.compile(r"<b>\d</b> \+ 1 ="))
+    expect(page.locator(".group tbody tr")).to_have_count(8)
+    open_tab(page, "Checkpoints")
+    expect(page.locator("tbody td").first).to_have_text("12")
+    open_tab(page, "Events")
+    expect(page.locator("tbody tr")).to_have_count(len(server.kinds_of_events(finished)))
+    open_tab(page, "Logs")
+    expect(page.locator(".log")).to_contain_text("I found ***")
+    button(page, "Forget token").click()
+    expect(field).to_be_visible()
+
+
+def test_charts_grow_and_the_buttons_steer_a_running_job(visit, server, tiny):
+    never = {"every": 10_000}  # Only the buttons save.
+    job_id = server.submit(tiny_job(tiny, steps=10_000, reward="slow.py:length", checkpoint=never))
+    try:
+        page = visit(f"{server.url}/#/jobs/{job_id}", TOKEN)
+        state, line = page.locator(".heading .state"), chart(page, "reward").locator(".line")
+        expect(line).to_be_attached(**SLOWLY)
+        expect(line).not_to_have_attribute("points", line.get_attribute("points"), **SLOWLY)
+        button(page, "Pause").click()
+        expect(state).to_have_text("paused", **SLOWLY)
+        paused_at = server.get(job_id)["step"]
+        open_tab(page, "Actors")
+        expect(page.get_by_role("row").filter(has_text="trainer")).to_contain_text("alive")
+        button(page, "Resume").click()
+        server.reach(job_id, "running", paused_at + 1)
+        open_tab(page, "Checkpoints")
+        with page.expect_response("**/checkpoint") as answer:
+            button(page, "Checkpoint").click()
+        assert answer.value.status == 202
+        expect(page.locator("tbody td").first).not_to_have_text(str(paused_at), **SLOWLY)
+        button(page, "Cancel…").click()
+        button(page, "Save and cancel").click()
+        expect(state).to_have_text("cancelled", **SLOWLY)
+    finally:
+        server.client.post(f"/v1/jobs/{job_id}/cancel?force=true")
+
+
+def test_refusals_pending_commands_and_a_lost_server_show(visit, held):
+    job_id = held.submit(UNCHECKED_JOB)
+    page = visit(f"{held.url}/#/jobs/{job_id}", expected=["409", "404", "ERR_FAILED"])
+    button(page, "Checkpoint").click()
+    expect(page.get_by_text("it has nothing new to save")).to_be_visible()
+    button(page, "Cancel…").click()
+    button(page, "Keep the job").click()
+    assert held.get(job_id)["state"] == "queued"
+    button(page, "Cancel…").click()
+    with page.expect_request("**/cancel?force=true"):
+        button(page, "Force cancel").click()
+    expect(page.locator(".heading .state")).to_have_text("cancelled")
+    expect(button(page, "Resume")).to_be_enabled()
+
+    page.route("**/v1/**", lambda route: route.abort())
+    expect(page.get_by_text("The server is unreachable")).to_be_visible()
+    page.unroute("**/v1/**")
+    recovering = held.get(job_id) | {"state": "recovering", "pending": ["pause"]}
+    dead = {"groups": [{"role": "rollout", "actors": [{"rank": 1, "state": "dead"}]}]}
+    page.route(f"**/v1/jobs/{job_id}", lambda route: route.fulfill(json=recovering))
+    page.route("**/actors", lambda route: route.fulfill(json=dead))
+    expect(page.get_by_text("Pending: pause")).to_be_visible()
+    expect(page.get_by_text("Dead actors: rollout 1")).to_be_visible()
+    expect(page.get_by_text("The server is unreachable")).to_be_hidden()
+    page.goto(f"{held.url}/#/jobs/nothing")
+    expect(page.get_by_text("no job has this id")).to_be_visible()
+
+
+def test_markup_stays_text_and_polling_keeps_the_selection(visit, held, stocked):
+    folder = RunFolder(held.state / stocked)
+    real = json.loads(folder.samples.read_text().splitlines()[-1])
+    call = {"function": {"name": MARKUP, "arguments": {"x": 1}}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": MARKUP}]
+    sample = real | {
+        "step": 13,
+        "index": 0,
+        "prompt": [{"role": MARKUP, "content": MARKUP}],
+        "answer": MARKUP,
+    }
+    sample |= {"completion": MARKUP, "columns": {MARKUP: MARKUP}, "filtered": True, "truncated": True}
+    episode = sample | {"index": 1, "turns": turns, "reward": None, "advantage": None, "rewards": {MARKUP: 1}}
+    write_lines(folder.samples, [sample, episode], "a")
+    write_lines(folder.events, [{"step": 13, "level": "warning", "kind": MARKUP, "message": MARKUP}], "a")
+    folder.controller_log.write_text("a line\n" * 20_000 + f"\x1b[31m{MARKUP}\n")
+    injected = "main img, main script, main :text-is('bold')"
+
+    page = visit(f"{held.url}/#/jobs/{stocked}/samples")
+    expect(page.locator(".passage")).to_have_text([MARKUP] * 4 + [f'{MARKUP}({{"x":1}})', MARKUP])
+    expect(page.locator(".mark")).to_have_text(["filtered", "truncated", "truncated", "unscored"])
+    expect(page.locator(injected)).to_have_count(0)
+    button(page, "Previous").focus()
+    page.locator(".passage").first.evaluate("node => getSelection().selectAllChildren(node)")
+    write_lines(folder.samples, [real | {"step": 14, "index": 0}], "a")
+    expect(page.get_by_text("of 14")).to_be_visible()
+    assert page.evaluate("String(getSelection())") == MARKUP
+    expect(button(page, "Previous")).to_be_focused()
+    page.get_by_label("Follow the newest").check()
+    expect(page.get_by_label("Step", exact=True)).to_have_value("14")
+
+    for tab, place in (("Charts", ".brief"), ("Events", "tbody"), ("Logs", ".log")):
+        open_tab(page, tab)
+        expect(page.locator(place)).to_contain_text(MARKUP)
+        expect(page.locator(injected)).to_have_count(0)
+    log = page.locator(".log")
+    log.evaluate("node => node.scrollTop = 100")
+    with folder.controller_log.open("a") as file:
+        file.write("one more\n")
+    expect(log).to_contain_text(f"a line\n{MARKUP}\none more")
+    assert log.evaluate("node => node.scrollTop") == 100
+
+
+def test_the_list_filters_pages_and_compares(visit, held, stocked):
+    name = uuid.uuid4().hex[:8]
+    ids = [held.submit(UNCHECKED_JOB | {"name": f"{name}-{number}"}) for number in range(26)]
+    for job_id in ids[1:]:
+        held.command(job_id, "cancel")
+    shutil.copy(held.state / stocked / "metrics.jsonl", held.state / ids[0])
+    page = visit(f"{held.url}/#/?pick={stocked}")
+    rows = page.locator("tbody tr")
+    page.get_by_label("Name", exact=True).fill(name)
+    expect(page.get_by_text("26 jobs")).to_be_visible()
+    expect(rows).to_have_count(25)
+    button(page, "Older").click()
+    expect(rows).to_have_count(1)
+    button(page, "Newer").click()
+    expect(rows).to_have_count(25)
+    page.get_by_label("State", exact=True).select_option("active")
+    expect(rows).to_have_count(1)
+    rows.get_by_role("checkbox").check()
+    button(page, "Compare 2 runs").click()
+    expect(chart(page, "entropy").locator(".legend .name")).to_have_text(["job", f"{name}-0"])
+    expect(chart(page, "time").locator(".line")).to_have_count(2)
+    chart(page, "time").get_by_role("button").first.click()
+    expect(chart(page, "time").locator(".line")).to_have_count(1)
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    held.command(ids[0], "cancel")
+
+
+def test_one_point_a_constant_and_a_long_run_are_drawn(visit, held):
+    folder = RunFolder(held.state / held.submit(UNCHECKED_JOB))
+    first = {"step": 1, "reward_mean": 0, "kl": 0, "entropy": 2.5, "phase_seconds": {"train": 1}}
+    write_lines(folder.metrics, [first])
+    page = visit(f"{held.url}/#/jobs/{folder.path.name}")
+    expect(chart(page, "entropy").locator(".dot")).to_be_visible()
+    expect(chart(page, "time").locator(".layer")).to_be_visible()
+    later = (first | {"step": step, "reward_mean": step % 2} for step in range(2, 3001))
+    write_lines(folder.metrics, later, "a")
+    expect(chart(page, "reward").locator(".band")).to_be_visible()
+    expect(chart(page, "entropy").locator(".band")).to_have_count(0)
+    expect(chart(page, "entropy").locator(".value-tick")).to_have_text(["2.2", "2.4", "2.6", "2.8"])
+    assert "NaN" not in page.content()
+
+
+def test_phases_that_some_steps_lack_still_stack(tmp_path):
+    folder, steps = RunFolder(tmp_path), range(1, 4 * MAX_POINTS + 1)
+    phases = ({"train": 1} | ({"eval": 2} if step % 4 == 0 else {}) for step in steps)
+    write_lines(folder.metrics, ({"step": s, "phase_seconds": p} for s, p in zip(steps, phases, strict=True)))
+    train, evaluation = RunCharts(folder).read().charts[0].series
+    assert evaluation.points == [(step, 0.5, 0, 2) for step, *_ in train.points]
+
+
+def test_the_report_opens_from_a_file(visit, held, stocked, tmp_path):
+    folder, out = RunFolder(held.state / stocked), tmp_path / "run.html"
+    status = json.loads(folder.status.read_text()) | {"name": f"</title>{MARKUP}", "error": MARKUP}
+    folder.status.write_text(json.dumps(status))
+    write_lines(folder.metrics, [{"step": 13, "rewards": {MARKUP: 1}}], "a")
+    assert held.cli("report", folder.path, "--out", out).strip() == str(out)
+    page = visit(out.as_uri())
+    assert chart_keys(page) >= CHARTS
+    expect(page.locator("h1")).to_have_text(status["name"])
+    expect(chart(page, "reward").locator(".legend")).to_contain_text(MARKUP)
+    expect(page.locator("img")).to_have_count(0)
+    chart(page, "kl").locator(".plot").hover()
+    expect(chart(page, "kl").locator(".readout")).to_contain_text("Step")
+
+
+def test_the_report_refuses_bad_input_and_replaces_only_a_report(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    with pytest.raises(BadInput, match="does not exist"):
+        write_report(folder.path)
+    with pytest.raises(BadInput, match="is no run folder"):
+        write_report(tmp_path)
+    folder.create("1")
+    folder.status.write_text('{"id": "1", "name": "job", "state": "queued"}')
+    assert write_report(folder.path) == write_report(folder.path) == folder.path / "report.html"
+    before = folder.status.read_text()
+    for out, message in (
+        (folder.status, "is no report"),
+        (tmp_path, "is a folder"),
+        (tmp_path / "missing" / "run.html", "cannot write"),
+    ):
+        with pytest.raises(BadInput, match=message):
+            write_report(folder.path, out)
+    assert folder.status.read_text() == before
+    folder.metrics.write_text("{\n")
+    with pytest.raises(BadInput, match="damaged"):
+        write_report(folder.path)
