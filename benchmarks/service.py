@@ -22,7 +22,9 @@ def long_run():
     numbers = [name for name, field in StepMetrics.model_fields.items() if "float" in str(field.annotation)]
     for step in range(1, STEPS + 1):
         phases = {name: draw.random() for name in ("sample", "score", "train", "sync", "eval")}
-        yield metrics(step, **{name: draw.random() for name in numbers} | {"phase_seconds": phases, "rewards": {}})
+        yield metrics(
+            step, **{name: draw.random() for name in numbers} | {"phase_seconds": phases, "rewards": {}}
+        )
 
 
 def milliseconds(server, path):
@@ -53,10 +55,14 @@ def main():
             "Status of any job": lambda: f"/v1/jobs/{draw.choice(ids)}",
             "Status of the long one": lambda: long,
             "A page of 100 jobs": lambda: "/v1/jobs",
-            "100 of its steps, from anywhere": lambda: f"{long}/metrics?limit=100&after={draw.randrange(STEPS)}",
+            "100 of its steps, from anywhere": lambda: (
+                f"{long}/metrics?limit=100&after={draw.randrange(STEPS)}"
+            ),
             "Its charts, after the first time": lambda: f"{long}/charts",
         }
-        rows = [row(name, [milliseconds(server, path()) for _ in range(REQUESTS)]) for name, path in paths.items()]
+        rows = [
+            row(name, [milliseconds(server, path()) for _ in range(REQUESTS)]) for name, path in paths.items()
+        ]
     rows += [row("Its charts, the first time", first), row("Its status meanwhile", beside)]
     print_table(("Request", "Times", "Median, ms", "99th percentile"), rows)
 

@@ -14,10 +14,19 @@ from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMet
 DIGEST = r"^[0-9a-f]{64}$"
 MAX_FILES = 1500
 Origin = Literal["api", "cluster"]
+_EXAMPLE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": {"train": "builtin:ages/train"},
+    "reward": "numeric",
+    "rollout": {"max_new_tokens": 4},
+    "steps": 30,
+}
 
 
 class JobRequest(JobSpec):
     """A job, with the keys of a job file but for `output`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     output: SkipJsonSchema[None] = None
     files: dict[str, Annotated[str, Field(pattern=DIGEST)]] = Field(

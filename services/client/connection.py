@@ -32,7 +32,7 @@ class NotFound(BadInput):
 
 def job_path(job_id: str, *more: str) -> str:
     for part in (job_id, *more):
-        if part.strip(".") == "":  # HTTP clients would take these for folders.
+        if not part.strip(".") or "/" in part:  # These would lead to another route.
             raise NotFound(f"'{part}' names nothing")
     return "/v1/jobs/" + "/".join(quote(part, safe="") for part in (job_id, *more))
 

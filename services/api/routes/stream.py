@@ -22,7 +22,8 @@ from services.run.paging import records_after
 router = v1_router(404)
 _AT_ONCE = 500
 _PING_SECONDS = 15  # Proxies close a connection that is silent for long.
-_STREAM = {"description": "The stream.", "content": {"text/event-stream": {"schema": {"type": "string"}}}}
+_MESSAGE = {"type": "object", "properties": {key: {"type": "string"} for key in ("event", "data", "id")}}
+_STREAM = {"description": "The stream.", "content": {"text/event-stream": {"schema": _MESSAGE}}}
 
 
 @router.get("/jobs/{id}/stream", response_class=StreamingResponse, responses={200: _STREAM})

@@ -1,6 +1,7 @@
 """A finished run, read through the routes and the commands."""
 
 import json
+import struct
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -37,7 +38,7 @@ def test_commands_show_the_job_to_a_person(server, finished):
     ]
     assert [line.split()[0] for line in server.cli("checkpoints", finished).splitlines()[2:]] == ["10", "12"]
     assert "</b> + 1 =" in server.cli("samples", finished)
-    assert "no job has this id" in server.cli("status", "../x", status=2)
+    assert "no job has this id" in server.cli("status", "x?y", status=2)
     assert "did you mean 'trainer-0'?" in server.cli("logs", finished, "trainer", status=2)
 
 
@@ -118,13 +119,23 @@ def test_tensorboard_has_the_metrics(folder):
     assert [event.step for event in board.Scalars("eval/reward_mean")] == [0, 4, 8, 12]
 
 
+def wandb_records(path):
+    """The file is a LevelDB log: blocks of 32 KiB, in which each piece has a header of 7 bytes."""
+    content, place, record = path.read_bytes(), 7, b""
+    while place < len(content):
+        if (left := -place % 2**15) < 7:
+            place += left
+        size, kind = struct.unpack_from("<4xHB", content, place)
+        record, place = record + content[place + 7 : place + 7 + size], place + 7 + size
+        if kind in (1, 4):  # whole, or the last piece
+            yield record
+            record = b""
+
+
 def test_wandb_has_the_metrics(folder):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(next(folder.path.glob("wandb/offline-run-*/*.wandb"))))
-    records = map(Record.FromString, iter(store.scan_data, None))
+    records = map(Record.FromString, wandb_records(next(folder.path.glob("wandb/offline-run-*/*.wandb"))))
     rows = [
         {i.key or i.nested_key[0]: json.loads(i.value_json) for i in each.history.item} for each in records
     ]

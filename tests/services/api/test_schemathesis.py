@@ -26,7 +26,7 @@ parameters = {{ id = "{known}" }}
 def test_no_generated_request_gets_a_server_error_or_an_undeclared_reply(held, stocked, tmp_path, examples):
     held.command(ended := held.submit(UNCHECKED_JOB), "cancel")
     (tmp_path / "schemathesis.toml").write_text(CONFIG.format(ended=ended, known=stocked))
-    phases = "fuzzing" if examples == 10 else "coverage,fuzzing"
+    phases = "examples,fuzzing" if examples == 10 else "examples,coverage,fuzzing"
     options = (
         f"--checks {CHECKS} --phases {phases} --max-examples {examples} --seed 0 --suppress-health-check all"
     )
