@@ -11,7 +11,8 @@ from benchmarks.measuring import report
 from protocol.job_file import load_job
 from services.controller.layout import make_layout
 from services.controller.memory import plan_memory
-from services.controller.roles import VLLM_ENVIRONMENT, sampler_setup
+from services.controller.roles import sampler_setup
+from services.controller.seating import VLLM_ENVIRONMENT
 from services.data.order import draws
 from services.plan import make_plan
 from workers.hardware import inspect_gpus, visible_gpus

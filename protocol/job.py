@@ -20,6 +20,7 @@ from protocol.vision import VisionSpec
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
+MAX_REPLICAS = 1024
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
@@ -30,7 +31,7 @@ Transport = Literal["nccl", "ipc", "gloo"]
 class RolloutSpec(Spec):
     engine: Literal["auto", SamplerName] = "auto"
     """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
-    replicas: int = Field(1, ge=1, le=1024)
+    replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
     """Copies of the sampler."""
     tensor: int = Field(1, ge=1, le=64)
     """Tensor-parallel ranks of each vLLM replica."""
@@ -102,6 +103,11 @@ class CheckpointSpec(Spec):
     """Steps between checkpoints. The last step is always saved."""
     keep: int = Field(2, ge=1)
     """How many of the newest to keep."""
+    background: bool = True
+    """Write while training goes on. Each rank then keeps a copy of its state in host memory."""
+    url: Annotated[str, Field(max_length=1024, pattern=r"^[a-z][a-z0-9]*://[^\x00@?#*\[]+$")] | None = None
+    """Also copy each to this fsspec URL, such as `s3://bucket/run`. A job without a checkpoint of its own
+    resumes from there."""
     export_precision: Literal["auto", Precision] = "auto"
     """The exported model's weights. `auto` takes `precision`, which gives the very policy that sampled."""
 
@@ -116,6 +122,13 @@ class TimeoutSpec(Spec):
     def collective(self) -> float:
         """For process groups: longer than the calls' deadlines, whose messages say more."""
         return 2 * max(self.start, self.call)
+
+
+class RecoverySpec(Spec):
+    restarts: int = Field(3, ge=0, le=1000)
+    """How often the roles, or one replica, may start again before the job reaches a new step."""
+    backoff_seconds: float = Field(5, ge=0, le=300)
+    """The first restart is at once; the next wait 1, 3, 7 and so on times this, up to 300 seconds."""
 
 
 class LoggingSpec(Spec):
@@ -189,6 +202,7 @@ class JobSpec(Spec):
     eval: EvalSpec = EvalSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     timeouts: TimeoutSpec = TimeoutSpec()
+    recovery: RecoverySpec = RecoverySpec()
     logging: LoggingSpec = LoggingSpec()
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of rows and every sample."""

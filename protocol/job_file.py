@@ -24,6 +24,7 @@ MAX_VALUES = 20_000
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _PATTERN_RULES = {
     "name": "use up to 100 letters, digits, spaces and . _ + -, a letter or digit first",
+    "checkpoint.url": "use a URL such as s3://bucket/run, with no password, query or wildcard",
     "logging.wandb_project": "use up to 128 letters, digits, spaces and . _ + -",
 }
 # What YAML's own messages leave out: signs on the line at fault, and the cure for each.
@@ -122,7 +123,8 @@ def describe_problems(problems: Sequence[Any]) -> str:
         elif problem["type"] in ("model_type", "model_attributes_type") and problem["input"] is not None:
             text = f"expected keys and values, not {problem['input']!r:.80}"
         elif problem["type"] == "string_pattern_mismatch":
-            text = f"{_PATTERN_RULES.get(key, 'use text without NUL')}, not {problem['input']!r:.80}"
+            given = "" if key == "checkpoint.url" else f", not {problem['input']!r:.80}"  # It may hold a key.
+            text = _PATTERN_RULES.get(key, "use text without NUL") + given
         elif problem["input"] is None:
             text = "this key has no value; give it one or remove it"
         elif problem["type"] != "value_error":

@@ -210,6 +210,7 @@ class TrainResult(Message):
     seconds: float
     mfu: float | None
     peak_memory_gib: float
+    shrunk_budget: int | None = None  # the token budget, if running out of memory lowered it in this step
 
 
 class Tally(NamedTuple):
@@ -310,8 +311,9 @@ class ExportRequest(Message):
 # The inbox
 
 
-CommandKind = Literal["checkpoint", "pause", "resume", "cancel", "abort"]
+CommandKind = Literal["checkpoint", "pause", "resume", "cancel", "abort", "scale"]
 
 
 class Command(Message):
     kind: CommandKind  # `abort` cancels in the middle of a step, without saving.
+    replicas: int | None = None  # for `scale`

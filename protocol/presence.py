@@ -19,4 +19,6 @@ class Presence(Message):
     folder: str
     actors: list[Activity] = Field(default_factory=list)  # none until the job has its resources
     pending: list[CommandKind] = Field(default_factory=list)  # not yet taken by the loop
+    replicas: int = 0  # that are wanted
+    most_replicas: int = 0
     silent_seconds: float = 0.0  # since the controller last reported

@@ -203,3 +203,4 @@ class CheckpointManifest(Record):
     adapter_fingerprint: str | None = None  # of LoRA's structure and starting adapter
     others: dict[str, PinnedModel] = {}  # teacher, critic and reward model, by role
     file_sizes: dict[str, int]
+    file_digests: dict[str, str] = {}  # XXH3-128

@@ -15,6 +15,7 @@ from protocol.messages import EvalResult, ExportRequest, Tally, TrainerSetup, Tr
 from workers.algorithms.objective import Objective, Report
 from workers.algorithms.registry import make_objective
 from workers.engine import meters, storage
+from workers.engine.background_save import BackgroundSave
 from workers.engine.engine import Engine, Pass
 from workers.engine.offload import Offload
 from workers.engine.optimizer import Optimizer
@@ -25,7 +26,8 @@ class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
         self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
-        self._setup = setup
+        self.background = BackgroundSave(self.engine.device)
+        self._setup, self._told_budget = setup, setup.engine.token_budget
         self._moments_away, self._weights_away = Offload(), Offload()
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
@@ -58,6 +60,7 @@ class Trainer:
         means = {name: torch.cat(values).mean().item() for name, values in metrics.items()}
         non_finite = None if all(map(math.isfinite, norms)) else "non_finite_gradient"
         flops_per_card = sum(done.flops for done in passes) / self.engine.setup.parallel.ranks
+        told, self._told_budget = self._told_budget, self.engine.setup.token_budget
         return TrainResult(
             loss=_finite_mean([done.loss for done in passes]),
             grad_norm=_finite_mean(norms),
@@ -68,6 +71,7 @@ class Trainer:
             seconds=seconds,
             mfu=meters.utilization(flops_per_card / seconds, self.engine.device),
             peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
+            shrunk_budget=self._told_budget if self._told_budget < told else None,
         )
 
     def evaluate(self, batch: Batch) -> EvalResult:
@@ -102,6 +106,9 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         storage.save_state(self._state(), folder)
+
+    def begin_save(self, folder: Path) -> None:
+        self.background.begin(self._state(), folder)
 
     def load(self, folder: Path) -> None:
         storage.load_state(self._state(), folder)

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from protocol.messages import Command, CommandKind
+from protocol.messages import Command
 from protocol.presence import Activity, Presence
 from services.api.schemas import ActorGroupState, ActorState
 from workers.actors.inbox_actor import INBOX_PREFIX, NAMESPACE, inbox_name
@@ -37,9 +37,9 @@ class Inboxes:
                 found[job_id] = ray.get(self._asked.pop(job_id))
         return found
 
-    def send(self, job_id: str, kind: CommandKind) -> bool:
+    def send(self, job_id: str, command: Command) -> bool:
         with suppress(ValueError, RayError):
-            ray.get(_actor(job_id).send.remote(Command(kind=kind)), timeout=_ANSWER_SECONDS)
+            ray.get(_actor(job_id).send.remote(command), timeout=_ANSWER_SECONDS)
             return True
         return False
 

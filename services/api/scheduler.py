@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from protocol.messages import CommandKind
+from protocol.messages import Command, CommandKind
 from protocol.presence import Presence
 from protocol.records import FINAL_STATES
 from services.api.catalog import Catalog, Entry
@@ -19,7 +19,7 @@ from services.api.endings import ending, last_word
 from services.api.inboxes import Inboxes
 from services.api.ray_jobs import RayJobs
 from services.api.store import write_status
-from services.api.transitions import Changes, commanded
+from services.api.transitions import Changes, commanded, scaled
 from services.run.folder import RunFolder
 
 TICK_SECONDS = 0.5
@@ -49,6 +49,9 @@ class Scheduler:
 
     def command(self, job_id: str, kind: CommandKind) -> Entry:
         return self._catalog.change(job_id, lambda entry: self._noted(entry, commanded(entry, kind)))
+
+    def scale(self, job_id: str, replicas: int) -> Entry:
+        return self._catalog.change(job_id, lambda entry: scaled(entry, self.presence(job_id), replicas))
 
     def presence(self, job_id: str) -> Presence | None:
         if (known := self._presences.get(job_id)) is None:
@@ -111,7 +114,8 @@ class Scheduler:
         if entry.is_ours and "abort" in presence.pending and presence.silent_seconds > _LAST_WORD_SECONDS:
             self._ray_jobs.stop(str(entry.ray_job))  # The controller hangs.
         for kind in entry.pending:
-            if not self._inboxes.send(status.id, kind):
+            command = Command(kind=kind, replicas=entry.wanted_replicas if kind == "scale" else None)
+            if not self._inboxes.send(status.id, command):
                 break
             presence = presence.model_copy(update={"pending": [*presence.pending, kind]})
             self._presences[status.id] = presence, time.monotonic()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from protocol.job import JobSpec
+from protocol.job import MAX_REPLICAS, JobSpec
 from protocol.messages import CommandKind
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 
@@ -49,6 +49,11 @@ class JobRequest(JobSpec):
             ):
                 raise ValueError(f"{folder!r:.80} cannot be both a file and a folder")
         return files
+
+
+class Scale(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    replicas: int = Field(ge=1, le=MAX_REPLICAS)
 
 
 class Reply(BaseModel):

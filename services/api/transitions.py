@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from protocol.messages import CommandKind
+from protocol.presence import Presence
 from protocol.records import FINAL_STATES, JobState
 from services.api.catalog import Entry
 
@@ -32,6 +33,20 @@ def commanded(entry: Entry, kind: CommandKind) -> Changes:
     if entry.origin != "api":
         raise HTTPException(409, "this server did not start the job; the command that did resumes it")
     return waiting("queued") | {"revivals": 0}
+
+
+def scaled(entry: Entry, presence: Presence | None, replicas: int) -> Changes:
+    if not entry.has_process or presence is None or not presence.actors:
+        raise HTTPException(409, "the job has no actors now")
+    if not presence.most_replicas:
+        raise HTTPException(409, "an offline job has no replicas, and a deterministic one must keep its own")
+    if replicas > presence.most_replicas:
+        reason = "they share the trainer's devices; 'placement: separate' lifts that"
+        raise HTTPException(409, f"this job can have {presence.most_replicas} replicas at most, as {reason}")
+    return commanded(entry, "scale") | {
+        "pending": [*entry.pending, "scale"][-_MOST_PENDING:],
+        "wanted_replicas": replicas,
+    }
 
 
 def waiting(state: JobState) -> Changes:

@@ -18,6 +18,7 @@ from services.cli.remote_control import CONTROL_COMMANDS
 from services.cli.remote_records import RECORD_COMMANDS
 from services.cli.score import score
 from services.cli.text import plain
+from workers.importing import collection_paused
 
 if TYPE_CHECKING:
     from services.plan import Plan
@@ -101,8 +102,9 @@ for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
 
 
 def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
-    from services.plan import make_plan
-    from services.run.resume import pinned_adapter_revision, pinned_others, pinned_revision
+    with collection_paused():
+        from services.plan import make_plan
+        from services.run.resume import pinned_adapter_revision, pinned_others, pinned_revision
 
     revisions = pinned_revision(job), pinned_adapter_revision(job)
     return make_plan(job, *revisions, with_weights=with_weights, pins=pinned_others(job))
@@ -113,8 +115,9 @@ def _run(job: JobSpec, *, is_patient: bool = False) -> None:
     try:
         with console.status("checking the job"):
             plan = _plan(job)
-            from services.cli.display import Display
-            from services.controller.job import run_plan
+            with collection_paused():
+                from services.cli.display import Display
+                from services.controller.job import run_plan
         with Display(console) as display:
             status = run_plan(plan, display, is_patient=is_patient)
     except (KeyboardInterrupt, SystemExit):  # typer would exit with 130, and Ray on SIGTERM with 15

@@ -183,14 +183,24 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Save after the step under way, and end the job."""
-    _command(job_id, "cancel", server, as_json, force=force)
+    _command(job_id, "cancel", server, as_json, params={"force": force})
 
 
-def _command(job_id: str, name: str, server: str, as_json: bool, **query: Any) -> None:
+def scale(
+    job_id: JobId,
+    replicas: Annotated[int, typer.Argument(help="Rollout replicas.")],
+    server: Server = LOCAL_SERVER,
+    as_json: AsJson = False,
+) -> None:
+    """Change the number of a running job's samplers."""
+    _command(job_id, "scale", server, as_json, json={"replicas": replicas})
+
+
+def _command(job_id: str, name: str, server: str, as_json: bool, **request: Any) -> None:
     from services.api.schemas import Job
     from services.client.connection import job_path
 
-    print_news(connect(server).call(Job, "POST", job_path(job_id, name), params=query), as_json)
+    print_news(connect(server).call(Job, "POST", job_path(job_id, name), **request), as_json)
 
 
-CONTROL_COMMANDS = (submit, validate, jobs, status, watch, pause, resume, checkpoint, cancel)
+CONTROL_COMMANDS = (submit, validate, jobs, status, watch, pause, resume, checkpoint, scale, cancel)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from protocol.errors import JobFailed
 from protocol.presence import Activity
+from services.controller.faults import CallFailed, Fault, Raised, Silence
 from services.controller.layout import Role
 
 Result = TypeVar("Result")
@@ -20,17 +20,33 @@ class ActorGroup:
     def __init__(
         self, role: Role, actor: type, options: list[dict[str, Any]], logs: Path, deadline: float
     ) -> None:
-        self.role, self.deadline, self._logs = role, deadline, logs
-        remote = ray.remote(actor)
-        self._actors = [remote.options(**each).remote(self._log(rank)) for rank, each in enumerate(options)]
+        self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
+        self._actors: dict[int, Any] = {}
         self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
+        for rank, each in enumerate(options):
+            self.add(rank, each)
 
     def __len__(self) -> int:
         return len(self._actors)
 
-    async def call_one(self, rank: int, method: Callable[..., Any], *args: Any) -> Any:
-        reply = getattr(self._actors[rank], method.__name__).remote(*args)
-        return await self._within_deadline(reply, rank, method.__name__)
+    def add(self, rank: int, options: dict[str, Any]) -> None:
+        self._actors[rank] = self._remote.options(**options).remote(self.log(rank))
+
+    def remove(self, rank: int) -> None:
+        if (actor := self._actors.pop(rank, None)) is not None:
+            ray.kill(actor)
+
+    def actor_ids(self) -> dict[int, str]:
+        return {rank: self._actors[rank]._actor_id.hex() for rank in sorted(self._actors)}
+
+    def log(self, rank: int) -> Path:
+        return self._logs / f"{self.role}-{rank}.log"
+
+    async def call_one(
+        self, rank: int, method: Callable[..., Any], *args: Any, deadline: float | None = None
+    ) -> Any:
+        actor, reply = self._submit(rank, method.__name__, args)
+        return await self._within_deadline(reply, rank, actor, method.__name__, deadline)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
         """On every rank. The first failure ends the wait: its peers may hang in a collective.
@@ -39,46 +55,59 @@ class ActorGroup:
         """
         if len(self) > 1:
             args = tuple(map(ray.put, args))  # serialised once
-        return await asyncio.gather(*(self.call_one(rank, method, *args) for rank in range(len(self))))
+        return await asyncio.gather(*(self.call_one(rank, method, *args) for rank in sorted(self._actors)))
 
     async def stream(
         self, rank: int, method: Callable[..., AsyncIterator[Result]], *args: Any
     ) -> AsyncIterator[Result]:
         """The deadline starts anew with each item."""
-        replies = getattr(self._actors[rank], method.__name__).remote(*args)
-        while (reply := await self._within_deadline(anext(replies, None), rank, method.__name__)) is not None:
-            yield await self._within_deadline(reply, rank, method.__name__)
+        actor, replies = self._submit(rank, call := method.__name__, args)
+        while (reply := await self._within_deadline(anext(replies, None), rank, actor, call)) is not None:
+            yield await self._within_deadline(reply, rank, actor, call)
 
     def activities(self) -> list[Activity]:
         now = time.monotonic()
         oldest = {rank: (call, now - since) for rank, call, since in reversed(self._waits.values())}
         return [
-            Activity(role=self.role, rank=rank, actor_id=actor._actor_id.hex(), call=call, seconds=seconds)
-            for rank, actor in enumerate(self._actors)
+            Activity(role=self.role, rank=rank, actor_id=actor_id, call=call, seconds=seconds)
+            for rank, actor_id in self.actor_ids().items()
             for call, seconds in [oldest.get(rank, (None, None))]
         ]
 
     def kill(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
+        for rank in list(self._actors):
+            self.remove(rank)
 
-    async def _within_deadline(self, reply: Awaitable[Result], rank: int, call: str) -> Result:
-        who, key = f"{self.role} rank {rank}", object()
-        self._waits[key] = rank, call, time.monotonic()
+    def _submit(self, rank: int, call: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
+        if (actor := self._actors.get(rank)) is None:
+            raise Fault(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
+        return actor, getattr(actor, call).remote(*args)
+
+    async def _within_deadline(
+        self, reply: Awaitable[Result], rank: int, actor: Any, call: str, deadline: float | None = None
+    ) -> Result:
+        def failure(kind: type[CallFailed], text: str) -> Any:
+            return kind(f"{self.role} rank {rank} {text}", self.role, rank, actor._actor_id.hex())
+
+        self._waits[key := object()] = rank, call, time.monotonic()
         try:
-            async with asyncio.timeout(self.deadline):
+            async with asyncio.timeout(deadline := deadline or self.deadline):
                 return await reply
         except RayTaskError as error:
-            cause = f"{type(error.cause).__name__}: {error.cause}"
-            raise JobFailed(f"{who} failed in '{call}': {cause} (its log: {self._log(rank)})") from error
+            name = type(error.cause).__name__
+            text = f"failed in '{call}': {name}: {error.cause} (its log: {self.log(rank)})"
+            raised = failure(Fault if name == "EngineDeadError" else Raised, text)  # vLLM lost a process
+            raised.is_out_of_memory = name == "OutOfMemoryError"
+            raise raised from error
         except RayError as error:
-            raise JobFailed(f"{who} died in '{call}' (its log: {self._log(rank)}): {error}") from error
+            # Ray's own text is a page of guesses, but for its memory monitor's.
+            why = ": its node ran out of memory" * isinstance(error, OutOfMemoryError)
+            if "an error raised in its creation task" in str(error):
+                raise failure(Raised, f"could not start: {str(error).splitlines()[-1]}") from error
+            raise failure(Fault, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
         except TimeoutError:
-            raise JobFailed(
-                f"{who} did not answer '{call}' within {self.deadline:g} s (see 'timeouts')"
+            raise failure(
+                Silence, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')"
             ) from None
         finally:
             del self._waits[key]
-
-    def _log(self, rank: int) -> Path:
-        return self._logs / f"{self.role}-{rank}.log"

@@ -1,8 +1,9 @@
 """Warnings about what would otherwise ruin a run in silence."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 
 from protocol.job import Precision
 from protocol.records import StepMetrics
@@ -11,6 +12,10 @@ from protocol.records import StepMetrics
 GAP_LIMIT: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.1}
 STALE_GAP_LIMIT = 0.5  # Past this, importance weights are mostly at their cap or near 0.
 NO_SIGNAL_STEPS = 5
+BASELINE_STEPS = 10  # A trend compares this many of the newest steps with as many of the run's first.
+_TRUNCATED_STEPS = 5
+_SHORTEST_FREE_LENGTH = 16  # A lower limit is meant to cut, as when only a first word is graded.
+_SKIPPED_STEPS = 3
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
     "no_tokens": "every sample was unscored or masked, or its group was filtered",
@@ -19,14 +24,25 @@ _SKIP_REASONS = {
 
 
 class Alarms:
-    def __init__(self, precision: Precision) -> None:
-        self._gap_limit = GAP_LIMIT[precision]
+    def __init__(
+        self, precision: Precision, max_new_tokens: int = 512, first: Iterable[StepMetrics] = ()
+    ) -> None:
+        """`first` are the run's first steps, if it resumes."""
+        self._gap_limit, self._max_new_tokens = GAP_LIMIT[precision], max_new_tokens
+        self._first, self._newest = list(first), deque[StepMetrics](maxlen=BASELINE_STEPS)
         self._streaks: Counter[str] = Counter()
 
     def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[str, str]]:
         """(kind, message) of each warning that this step raises."""
         if metrics.skipped in _SKIP_REASONS:
             yield "skipped_update", f"skipped an update: {_SKIP_REASONS[metrics.skipped]}"
+        if self._rings("repeated_skips", metrics.skipped in _SKIP_REASONS, after=_SKIPPED_STEPS):
+            yield "repeated_skips", f"{self._streaks['repeated_skips']} steps in a row have skipped an update"
+        is_cut = metrics.truncated_share > 0.5 and self._max_new_tokens >= _SHORTEST_FREE_LENGTH
+        if self._rings("truncation", is_cut, after=_TRUNCATED_STEPS):
+            limit_text = f"rollout.max_new_tokens: {self._max_new_tokens}"
+            yield "truncation", f"{metrics.truncated_share:.0%} of the samples are cut off, at {limit_text}"
+        yield from self._trends(metrics)
         if self._rings("reward_error", bool(reward_errors)):
             yield "reward_error", f"{len(reward_errors)} samples are unscored: {reward_errors[0]}"
         if self._rings("no_signal", metrics.no_signal_share == 1, after=NO_SIGNAL_STEPS):
@@ -48,6 +64,29 @@ class Alarms:
                 "logprob_gap",
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} on {weights}",
             )
+
+    def _trends(self, metrics: StepMetrics) -> Iterator[tuple[str, str]]:
+        (self._first if len(self._first) < BASELINE_STEPS else self._newest).append(metrics)
+        if len(self._newest) < BASELINE_STEPS or metrics.probe_gap is None:  # It is None offline.
+            return
+        then, now = self._means("entropy")
+        if self._rings("entropy_collapse", now < min(then / 10, 0.1)):
+            yield (
+                "entropy_collapse",
+                f"entropy has fallen from {then:.3g} to {now:.3g} nats; samples hardly differ",
+            )
+        then, now = self._means("logprob_gap")
+        noise = (STALE_GAP_LIMIT if metrics.staleness else self._gap_limit) / 5
+        if self._rings("growing_gap", now > max(3 * then, noise)):
+            yield (
+                "growing_gap",
+                f"the log-prob gap between sampler and trainer has grown from {then:.3g} to {now:.3g}",
+            )
+
+    def _means(self, key: str) -> list[float]:
+        """NaN, which compares false, where there are no values."""
+        values = ([getattr(step, key) for step in steps] for steps in (self._first, self._newest))
+        return [fmean([value for value in each if value is not None] or [math.nan]) for each in values]
 
     def _rings(self, kind: str, holds: bool, after: int = 1) -> bool:
         """When it has held for `after` steps in a row, and now and then while it goes on."""

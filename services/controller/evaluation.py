@@ -15,6 +15,7 @@ from protocol.messages import Row
 from protocol.records import CheckpointManifest, SampleRecord
 from services.cluster import ray_cluster
 from services.controller.experience import Experience, reward_errors
+from services.controller.faults import RestartBudget
 from services.controller.layout import make_layout
 from services.controller.learners import Learners
 from services.controller.memory import plan_memory
@@ -96,11 +97,13 @@ async def _evaluate(
     logs.mkdir(parents=True, exist_ok=True)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
         memory = plan_memory(plan, layout, reservation.card_bytes)
-        async with start_roles(plan, layout, memory, reservation, logs) as roles:
+        budget = RestartBudget(job.recovery)
+        async with start_roles(
+            plan, layout, memory, reservation, logs, budget, lambda *news: say(news[-1])
+        ) as roles:
             if checkpoint:
                 await Learners(plan, roles).load(checkpoint)
-            sync, experience = WeightSync(roles, memory), Experience(plan, roles)
-            await sync.connect(plan, layout)
+            experience = Experience(plan, roles, sync := WeightSync(plan, layout, memory, roles))
             await sync.publish(0)
             seeds = {draw.row: draw.seeds for draw in draws(job.seed, len(prompts), 0, len(prompts), samples)}
             size = max(1, _SAMPLES_AT_ONCE // samples)

@@ -22,6 +22,7 @@ from services.controller.roles import Roles
 from services.controller.rollout_pool import RolloutPool
 from services.controller.scoring_queue import ScoringQueue
 from services.controller.viewing import view
+from services.controller.weight_sync import WeightSync
 from services.data.order import Draw
 from services.data.prompts import Prompt
 from services.plan import Plan
@@ -65,9 +66,10 @@ class Rollout:
 
 
 class Experience:
-    def __init__(self, plan: Plan, roles: Roles) -> None:
+    def __init__(self, plan: Plan, roles: Roles, sync: WeightSync) -> None:
         self._plan, self._job = plan, plan.job
-        self._pool, self._judges = RolloutPool(roles.rollout), Judges(plan, roles)
+        self._pool = RolloutPool(roles.replicas, sync, is_deterministic=plan.job.deterministic)
+        self._judges = Judges(plan, roles)
         self._reference = ReferenceQueue(roles.reference or roles.trainer, is_teacher=bool(plan.job.teacher))
         self._critic = ScoringQueue(roles.critic, TrainerActor.values)
         self._episodes = EpisodeRunner(plan, roles, self._pool) if plan.dialogue else None

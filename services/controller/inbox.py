@@ -1,6 +1,8 @@
 """The controller's end of a job's inbox."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -25,6 +27,7 @@ class Inbox(Observer):
     def __init__(self, actor: Any, presence: Presence, deadline: float) -> None:
         self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
         self._groups: list[ActorGroup] = []
+        self._signals, self._is_undisturbed = 0, False
 
     def on_status(self, status: JobStatus) -> None:
         self._presence = self._presence.model_copy(update={"status": status})
@@ -33,14 +36,42 @@ class Inbox(Observer):
     def show_actors(self, groups: list[ActorGroup]) -> None:
         self._groups = groups
 
+    def show_replicas(self, wanted: int, most: int) -> None:
+        self._presence = self._presence.model_copy(update={"replicas": wanted, "most_replicas": most})
+
+    @property
+    def replicas(self) -> int:
+        return self._presence.replicas
+
+    @property
+    def is_evicted(self) -> bool:
+        """After one SIGTERM, the job saves what is done and ends. A second one ends it at once."""
+        return self._signals == 1
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """An eviction waits for the end of this block."""
+        self._is_undisturbed = True
+        try:
+            yield
+        finally:
+            self._is_undisturbed = False
+
     async def commands(self) -> list[Command]:
-        return await self._answer(self._actor.take.remote())
+        if self._signals:
+            return [Command(kind="cancel")]
+        commands = await self._answer(self._actor.take.remote())
+        for command in commands:
+            if command.replicas and (most := self._presence.most_replicas):
+                self.show_replicas(min(command.replicas, most), most)
+        return commands
 
     async def attend(self, work: Coroutine[Any, Any, None]) -> bool:
         """Reports on the job while `work` runs. False if a command cut it short."""
         task, listener = asyncio.create_task(work), asyncio.create_task(self._listen())
         try:
-            await asyncio.wait([task, listener], return_when=asyncio.FIRST_COMPLETED)
+            with self._counting_signals():
+                await asyncio.wait([task, listener], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for each in (task, listener):
                 each.cancel()
@@ -57,7 +88,22 @@ class Inbox(Observer):
             has_steps_to_save = self._presence.status.state in ("running", "paused")
             if "abort" in kinds or ("cancel" in kinds and not has_steps_to_save):
                 return
+            if self._signals > self._is_undisturbed:
+                return
             await asyncio.sleep(BEAT_SECONDS)
+
+    @contextmanager
+    def _counting_signals(self) -> Iterator[None]:
+        def count(*_: object) -> None:
+            self._signals += 1
+
+        is_main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(signal.SIGTERM, count) if is_main else None
+        try:
+            yield
+        finally:
+            if before is not None:
+                signal.signal(signal.SIGTERM, before)
 
     def _show(self) -> Awaitable[list[Command]]:
         actors = [activity for group in self._groups for activity in group.activities()]

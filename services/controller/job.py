@@ -1,29 +1,20 @@
-"""A job from start to end: take its folder, place its actors, run the loop, export."""
+"""A job from start to end: take its folder, open its inbox, reserve its resources and run it."""
 
 import asyncio
 
-from protocol.errors import JobFailed
-from protocol.job import Precision
-from protocol.messages import ExportRequest
-from protocol.records import JobStatus, StepMetrics
+from protocol.records import JobStatus
 from services.cluster import ray_cluster
-from services.controller.alarms import Alarms
 from services.controller.inbox import Inbox, open_inbox
-from services.controller.layout import Layout, make_layout
-from services.controller.learners import Learners
-from services.controller.loop import Loop
+from services.controller.layout import make_layout, most_replicas
 from services.controller.memory import plan_memory
 from services.controller.placement import cluster_gpus, reserve
-from services.controller.roles import Roles, start_roles
-from services.controller.weight_sync import WeightSync
+from services.controller.supervisor import Supervisor
 from services.plan import Plan
-from services.run.export import exporting, exporting_adapter
-from services.run.files import read_lines
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
+from services.run.mirror import Mirror
 from services.run.resume import Resume, find_resume
 from services.run.trackers import tracking
-from workers.actors.model_actors import TrainerActor
 
 
 def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool = False) -> JobStatus:
@@ -33,6 +24,7 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
     """
     folder = RunFolder.of(plan.job)
     with folder.claim() as info:
+        fetched = mirror.take_over(info.id) if (mirror := Mirror.of(plan.job, folder)) else []
         resume = find_resume(folder, plan)
         status = JobStatus(
             id=info.id, name=plan.job.name, state="starting", step=resume.position.step, steps=plan.steps
@@ -49,14 +41,17 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
             ray_cluster(),
             open_inbox(journal, plan.job.timeouts.call) as inbox,
         ):
+            for news in fetched:
+                journal.event("warning", "fetched", news)
             if not asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient))):
                 journal.finish("cancelled", "cancelled; the same command resumes from the last checkpoint")
         return journal.status
 
 
 async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
-    job, logs = plan.job, journal.folder.logs
+    job = plan.job
     layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
+    inbox.show_replicas(len(layout.seats["rollout"]), most_replicas(job, layout))
 
     def on_wait(message: str) -> None:
         journal.set_status(state="queued")
@@ -69,36 +64,8 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_pa
         for warning in (*plan.warnings, *layout.warnings):
             journal.event("warning", "plan", warning)
         journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
-        async with start_roles(plan, layout, memory, reservation, logs, inbox.show_actors) as roles:
-            if reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked):
-                message = (
-                    f"this '{plan.model.shape.family}' model runs one sequence to a row, which is slower"
-                )
-                journal.event("warning", "unpacked", f"{message}: {reason}")
-            if resume.checkpoint:
-                await Learners(plan, roles).load(resume.checkpoint)
-            sync = WeightSync(roles, memory)
-            await sync.connect(plan, layout)
-            journal.set_status(state="running")
-            loop = Loop(plan, roles, sync, Alarms(layout.precision), inbox, journal, resume.position)
-            if not await loop.run():
-                journal.finish("cancelled", "cancelled; the same command resumes from here")
-                return
-            _refuse_untrained(journal.folder)
-            await sync.make_room_to_train()  # Offloaded weights come back for the export.
-            await _export(plan, layout, roles, journal.folder)
+        if not await Supervisor(plan, layout, memory, reservation, inbox, journal).run(resume):
+            journal.finish("cancelled", "cancelled; the same command resumes from here")
+            return
     adapter = f", and its adapter in {journal.folder.adapter}" if plan.lora else ""
     journal.finish("succeeded", f"finished; the model is in {journal.folder.model}{adapter}")
-
-
-def _refuse_untrained(folder: RunFolder) -> None:
-    if not any(step.updates for step, _ in read_lines(folder.metrics, StepMetrics)):
-        raise JobFailed(f"every update was skipped, so no model is exported; {folder.events} says why")
-
-
-async def _export(plan: Plan, layout: Layout, roles: Roles, folder: RunFolder) -> None:
-    wanted = plan.job.checkpoint.export_precision
-    precision: Precision = layout.precision if wanted == "auto" else wanted
-    with exporting(plan, precision, folder) as model, exporting_adapter(plan, folder) as adapter:
-        request = ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
-        await roles.trainer.call(TrainerActor.export, request)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from protocol.engines import EngineSpec
 from protocol.errors import BadInput
-from protocol.job import Device, EngineRole, JobSpec, Precision, SamplerName, Transport
+from protocol.job import MAX_REPLICAS, Device, EngineRole, JobSpec, Precision, SamplerName, Transport
 from services.feasibility import BEYOND_VLLM, check_offload
 from workers.model_shape import ModelShape
 
@@ -53,6 +53,13 @@ class Layout:
         roles = ", ".join(f"{len(seats)} {role}" for role, seats in self.seats.items() if seats)
         sampling = f"; {self.sampler} samples; sync by {self.transport}" if self.seats["rollout"] else ""
         return f"{where}, {self.precision}; actors: {roles}{sampling}"
+
+
+def most_replicas(job: JobSpec, layout: Layout) -> int:
+    """That a running job can grow to. 0 if its pool cannot change at all."""
+    if not job.algorithm.is_online or job.deterministic:
+        return 0
+    return job.rollout.replicas if layout.shares_gpus or layout.transport == "ipc" else MAX_REPLICAS
 
 
 def count_gpus(gpus: float) -> str:

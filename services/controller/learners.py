@@ -1,24 +1,39 @@
 """The roles that a step changes: the policy and, in PPO, the critic. They train side by side."""
 
 import asyncio
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from protocol.batch import Batch
 from protocol.messages import StateRequest, TrainRequest, TrainResult
-from services.controller.actor_group import ActorGroup
+from services.controller.faults import Silence
 from services.controller.roles import Roles
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
 from workers.engine.optimizer import learning_rate
 
-_RESTING: dict[str, object] = {"loss": None, "grad_norm": None, "updates": 0, "loss_metrics": {}}
+_RESTING: dict[str, object] = {
+    "loss": None,
+    "grad_norm": None,
+    "updates": 0,
+    "loss_metrics": {},
+    "shrunk_budget": None,
+}
+_ASKING_SECONDS = 0.1
 
 
 class Update(NamedTuple):
     lr: float
     policy: list[TrainResult]  # by rank
     critic: TrainResult | None = None
+
+    @property
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        for role, result in (("trainer", self.policy[0]), ("critic", self.critic)):
+            if result and (budget := result.shrunk_budget):
+                yield "out_of_memory", f"ran out of memory, and went on with {role}.token_budget: {budget}"
 
 
 class Learners:
@@ -44,16 +59,28 @@ class Learners:
         return Update(request.lr, policy, critic[0] if critic else None)
 
     async def save(self, checkpoint: Path) -> None:
-        await asyncio.gather(
-            *(group.call(TrainerActor.save, own) for group, own in self._folders(checkpoint))
-        )
+        await self._each_in_its_folder(TrainerActor.save, checkpoint)
+
+    async def begin_save(self, checkpoint: Path) -> None:
+        await self._each_in_its_folder(TrainerActor.begin_save, checkpoint)
+
+    async def until_saved(self) -> None:
+        """By asking, as a call that waited would keep the next step waiting too."""
+        deadline = time.monotonic() + (seconds := self._plan.job.timeouts.call)
+        for group in (self._policy, self._critic):
+            while not all(ranks := await group.call(TrainerActor.is_saved)):
+                if time.monotonic() > deadline:
+                    who = f"{group.role} rank {ranks.index(False)}"
+                    raise Silence(
+                        f"{who} did not finish 'save' within {seconds:g} s (see 'timeouts')", group.role
+                    )
+                await asyncio.sleep(_ASKING_SECONDS)
 
     async def load(self, checkpoint: Path) -> None:
-        await asyncio.gather(
-            *(group.call(TrainerActor.load, own) for group, own in self._folders(checkpoint))
-        )
+        await self._each_in_its_folder(TrainerActor.load, checkpoint)
 
-    def _folders(self, checkpoint: Path) -> list[tuple[ActorGroup, StateRequest]]:
-        return [
-            (group, StateRequest(folder=checkpoint / group.role)) for group in (self._policy, self._critic)
-        ]
+    async def _each_in_its_folder(self, method: Callable[..., Any], checkpoint: Path) -> None:
+        groups = self._policy, self._critic
+        await asyncio.gather(
+            *(group.call(method, StateRequest(folder=checkpoint / group.role)) for group in groups)
+        )

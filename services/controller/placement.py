@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -18,11 +17,12 @@ from workers.hardware import inspect_gpus
 _PATIENCE_SECONDS = 5  # before saying that the job waits
 
 
-@dataclass(frozen=True)
 class Reservation:
-    group: Any
-    node_cpus: list[int]  # by bundle
-    hardware: dict[int, Hardware]  # by bundle, for those with GPUs
+    def __init__(self, group: Any, bundles: list[Resources]) -> None:
+        self._group, self._bundles = group, bundles
+        self._nodes: dict[int, str] = {}  # by bundle, as are these:
+        self.node_cpus: dict[int, int] = {}
+        self.hardware: dict[int, Hardware] = {}  # for those with GPUs
 
     @property
     def card_bytes(self) -> int | None:
@@ -30,7 +30,34 @@ class Reservation:
         return min((card.gpu_bytes for card in self.hardware.values()), default=None)
 
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
-        return PlacementGroupSchedulingStrategy(self.group, bundle)
+        return PlacementGroupSchedulingStrategy(self._group, bundle)
+
+    async def settle(self, seconds: float, wanted: Collection[int] | None = None) -> None:
+        """Waits for these bundles, or all, to lie on live nodes. Ray moves those of a lost node by itself."""
+        wanted = range(len(self._bundles)) if wanted is None else wanted
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    cpus = {n["NodeID"]: int(n["Resources"].get("CPU", 1)) for n in ray.nodes() if n["Alive"]}
+                    homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+                    if all(homes[index] in cpus for index in wanted):
+                        break
+                    await asyncio.sleep(0.5)
+                moved = [index for index in wanted if homes[index] != self._nodes.get(index)]
+                await asyncio.gather(*(self._inspect(i) for i in moved if "GPU" in self._bundles[i]))
+                self._nodes |= {index: homes[index] for index in moved}
+                self.node_cpus |= {index: cpus[homes[index]] for index in moved}
+        except TimeoutError:
+            need = _describe([self._bundles[index] for index in wanted])
+            raise JobFailed(f"no live nodes held {need} within timeouts.start: {seconds:g} s") from None
+
+    async def _inspect(self, index: int) -> None:
+        task = ray.remote(lambda: inspect_gpus([str(gpu) for gpu in ray.get_gpu_ids()]))
+        options = {"num_gpus": self._bundles[index]["GPU"], "scheduling_strategy": self.strategy(index)}
+        try:
+            self.hardware[index] = await task.options(num_cpus=0, **options).remote()
+        except ray.exceptions.RayError as error:
+            raise JobFailed(f"a GPU node did not answer: {getattr(error, 'cause', error)}") from error
 
 
 @asynccontextmanager
@@ -51,12 +78,11 @@ async def reserve(
         try:
             async with asyncio.timeout(None if is_patient else max(seconds - _PATIENCE_SECONDS, 0.1)):
                 await ready
-            async with asyncio.timeout(seconds):
-                reservation = await _inspect(group, bundles)
         except TimeoutError:
             raise JobFailed(
                 f"no resources came free within timeouts.start: {seconds:g} s; {situation}"
             ) from None
+        await (reservation := Reservation(group, bundles)).settle(seconds)
         yield reservation
     finally:
         ray.util.remove_placement_group(group)
@@ -88,26 +114,6 @@ def _autoscaler_nodes(enough: int) -> list[Resources]:
         for kind in (config.node_group_configs if config else [])
         for _ in range(enough if kind.max_count < 0 else min(kind.max_count, enough))
     ]
-
-
-async def _inspect(group: Any, bundles: list[Resources]) -> Reservation:
-    cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-    homes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    task = ray.remote(lambda: inspect_gpus([str(gpu) for gpu in ray.get_gpu_ids()]))
-    asked = {
-        index: task.options(
-            num_cpus=0,
-            num_gpus=bundle["GPU"],
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        ).remote()
-        for index, bundle in enumerate(bundles)
-        if "GPU" in bundle
-    }
-    try:
-        hardware = {index: await answer for index, answer in asked.items()}
-    except ray.exceptions.RayError as error:
-        raise JobFailed(f"a GPU node did not answer: {getattr(error, 'cause', error)}") from error
-    return Reservation(group, [cpus[homes[index]] for index in range(len(bundles))], hardware)
 
 
 def _describe(parts: list[Resources]) -> str:

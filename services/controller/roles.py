@@ -1,11 +1,10 @@
 """Starting and stopping a job's actor groups."""
 
 import asyncio
-import os
-import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,14 @@ from protocol.episodes import WorldSetup
 from protocol.errors import JobFailed
 from protocol.job import Device, EngineRole, JobSpec, SamplerName
 from protocol.messages import EngineSetup, Message, Rendezvous, SamplerSetup, TrainerSetup
-from services.cluster import USER_HOME
 from services.controller.actor_group import ActorGroup
-from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat, compiles
+from services.controller.diagnosis import diagnosed, end_processes, members
+from services.controller.faults import CallFailed, Report, RestartBudget
+from services.controller.layout import Layout, Role, compiles
 from services.controller.memory import MemoryPlan
 from services.controller.placement import Reservation
+from services.controller.replicas import Replicas
+from services.controller.seating import actor_options, replica_seat
 from services.plan import Plan
 from services.reward_plan import reward_setup
 from workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
@@ -36,17 +38,6 @@ _ACTORS: dict[Role, Any] = {
     "world": WorldActor,
 }
 _CLOSE_SECONDS = 5
-_ALLOCATOR = {
-    "cuda": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},  # Rows differ in length.
-    # glibc would hand large tensors back to the system, and fault every page in again at the next step.
-    "cpu": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
-}
-VLLM_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking a process that runs Ray's threads can deadlock.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
-}
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class Roles:
 
     trainer: ActorGroup
     reference: ActorGroup  # or the teacher
-    rollout: ActorGroup
+    replicas: Replicas
     reward: ActorGroup
     critic: ActorGroup
     reward_model: ActorGroup
@@ -70,52 +61,67 @@ async def start_roles(
     memory: MemoryPlan,
     reservation: Reservation,
     logs: Path,
+    budget: RestartBudget,
+    report: Report,
     on_created: Callable[[list[ActorGroup]], None] = lambda groups: None,
 ) -> AsyncIterator[Roles]:
-    job, rollout = plan.job, plan.job.rollout
+    """A failed call leaves the block with its cause named, and after a fault no process is left."""
+    job, groups = plan.job, dict[str, ActorGroup]()
     with ExitStack() as stack:
-        groups: dict[str, ActorGroup] = {}
         for role, actor in _ACTORS.items():
-            options = [
-                _actor_options(role, seat, plan, layout, reservation) for seat in layout.seats.get(role, ())
-            ]
+            options = [actor_options(role, s, plan, layout, reservation) for s in layout.seats.get(role, ())]
             groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
-        roles = Roles(**groups, sampler=layout.sampler)
         on_created(list(groups.values()))
-        starts = [
-            _start_ranks(groups[role], _role_setup(plan, layout, memory, role), layout.device, job)
-            for role in job.engines()
-        ]
-        if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
-            await starts.pop(0)
-            await roles.trainer.call(TrainerActor.offload_optimizer)
-            if memory.offload_weights:
-                await roles.trainer.call(TrainerActor.offload_weights)
-            await roles.trainer.call(TrainerActor.release_memory)
-        await asyncio.gather(
-            *starts,
-            roles.world.call(
-                WorldActor.start,
-                WorldSetup(
-                    tools=rollout.tools, environment=rollout.environment, seconds=rollout.call_seconds
-                ),
-            ),
-            roles.rollout.call(RolloutActor.start, sampler_setup(plan, layout, memory)),
-            roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
+        seating, setup = (
+            partial(replica_seat, plan, layout, reservation, report),
+            sampler_setup(plan, layout, memory),
         )
-        if plan.teaching and plan.teaching.top_k is None:
-            head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
-            await roles.trainer.call(TrainerActor.learn_from, head)
-            del head  # This frame lives as long as the job.
-        for group in groups.values():
-            group.deadline = job.timeouts.call
+        replicas = Replicas(
+            rollout := groups.pop("rollout"), setup, seating, job.timeouts.start, budget, report
+        )
+        roles = Roles(**groups, replicas=replicas, sampler=layout.sampler)
         try:
+            await _start(plan, layout, memory, roles)
+            for group in (*groups.values(), rollout):
+                group.deadline = job.timeouts.call
             yield roles
+        except CallFailed as error:
+            others = [each for group in groups.values() for each in members(group)]
+            verdict = await diagnosed(error, others + members(rollout, replicas.started))
+            await replicas.close()
+            await end_processes(others + members(rollout))
+            raise verdict from error.__cause__
         finally:
-            roles.rollout.deadline = _CLOSE_SECONDS
+            await replicas.close()
+            rollout.deadline = _CLOSE_SECONDS
             with suppress(JobFailed):  # Whatever does not close is killed next.
-                await roles.rollout.call(RolloutActor.close)
+                await rollout.call(RolloutActor.close)
+
+
+async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -> None:
+    job, rollout = plan.job, plan.job.rollout
+
+    def engine(role: EngineRole) -> Awaitable[None]:
+        return _start_ranks(getattr(roles, role), _role_setup(plan, layout, memory, role), layout.device, job)
+
+    engines = list(job.engines())
+    if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
+        await engine(engines.pop(0))
+        await roles.trainer.call(TrainerActor.offload_optimizer)
+        if memory.offload_weights:
+            await roles.trainer.call(TrainerActor.offload_weights)
+        await roles.trainer.call(TrainerActor.release_memory)
+    world = WorldSetup(tools=rollout.tools, environment=rollout.environment, seconds=rollout.call_seconds)
+    await asyncio.gather(
+        *map(engine, engines),
+        roles.world.call(WorldActor.start, world),
+        roles.replicas.start(),
+        roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
+    )
+    if plan.teaching and plan.teaching.top_k is None:
+        head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
+        await roles.trainer.call(TrainerActor.learn_from, head)
 
 
 def _role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole) -> Message:
@@ -187,34 +193,3 @@ async def _start_ranks(group: ActorGroup, setup: Message, device: Device, job: J
     )
     await asyncio.gather(*(group.call_one(each.rank, RankActor.join_ranks, each) for each in meetings))
     await group.call(_ACTORS[group.role].start, setup)
-
-
-def _actor_options(
-    role: Role, seat: Seat, plan: Plan, layout: Layout, reservation: Reservation
-) -> dict[str, Any]:
-    # Ray would give an actor one thread. On a CPU, the ranks of the role whose turn it is share all cores.
-    ranks = len(layout.seats[role]) * (plan.job.rollout.tensor if role == "rollout" else 1)
-    if role in ("trainer", "critic"):  # These two have their turns together.
-        ranks = len(layout.seats["trainer"]) + len(layout.seats.get("critic", ()))
-    threads = max(1, reservation.node_cpus[seat.bundle] // ranks)
-    gpu_ids = [reservation.hardware[seat.bundle].gpu_ids[gpu] for gpu in seat.gpus]
-    environment = {
-        "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),
-        # Ray would put two fractional actors of a wide bundle on the same card.
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
-    }
-    if USER_HOME in os.environ:
-        environment["HOME"] = os.environ[USER_HOME]
-    if role not in ("rollout", "reward", "world"):
-        environment |= _ALLOCATOR[layout.device]
-    if role == "rollout":
-        environment |= VLLM_ENVIRONMENT
-        if layout.transport == "nccl" and layout.colocated:
-            environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
-    return {
-        "num_cpus": ACTOR_CPUS,
-        "num_gpus": seat.gpu_claim,
-        "scheduling_strategy": reservation.strategy(seat.bundle),
-        "runtime_env": {"env_vars": environment},
-    }

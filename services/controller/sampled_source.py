@@ -15,14 +15,15 @@ from services.controller.reward_failures import FailureWatch
 from services.controller.roles import Roles
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
+from services.controller.weight_sync import WeightSync
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
 
 
 class SampledSource:
-    def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
+    def __init__(self, plan: Plan, roles: Roles, sync: WeightSync, rows_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
-        self._experience = Experience(plan, roles)
+        self._experience = Experience(plan, roles, sync)
         self._failures = FailureWatch(plan.job.scoring.max_failure_share)
         self._rows_requested = rows_taken
         self._rounds: deque[Rollout] = deque()

@@ -1,11 +1,16 @@
 """Checkpoints: each is one commit, and older ones go only after it."""
 
+import hashlib
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+import xxhash
 
 from protocol.errors import BadInput
 from protocol.records import CheckpointManifest
@@ -21,14 +26,22 @@ class Newest(NamedTuple):
     damaged: dict[Path, str]  # newer ones, each with what is wrong with it
 
 
+def path_of(root: Path, step: int) -> Path:
+    return root / f"step-{step:06}"
+
+
+def step_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
+
+
 def list_checkpoints(root: Path) -> list[Path]:
     """Committed ones, oldest first."""
     named = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return sorted(named, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(named, key=lambda path: step_of(path.name))
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
-    return [int(path.name.removeprefix("step-")) for path in list_checkpoints(folder.checkpoints)]
+    return [step_of(path.name) for path in list_checkpoints(folder.checkpoints)]
 
 
 def read_manifest(path: Path) -> CheckpointManifest:
@@ -40,14 +53,13 @@ def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path
     """Each role writes into the yielded folder."""
     for abandoned in root.glob("step-*.partial"):
         shutil.rmtree(abandoned)
-    with replacing_folder(root / f"step-{manifest.step:06}") as folder:
+    with replacing_folder(path_of(root, manifest.step)) as folder:
         yield folder
         sizes = {
             str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
         }
-        (folder / MANIFEST).write_text(
-            manifest.model_copy(update={"file_sizes": sizes}).model_dump_json(indent=2)
-        )
+        contents = {"file_sizes": sizes, "file_digests": _digests(folder, sizes)}
+        (folder / MANIFEST).write_text(manifest.model_copy(update=contents).model_dump_json(indent=2))
     for old in list_checkpoints(root)[:-keep]:
         # Renamed first, so that a half-deleted folder never looks like a checkpoint.
         shutil.rmtree(old.rename(old.with_name(f"{old.name}.partial")))
@@ -58,7 +70,7 @@ def newest_usable(root: Path) -> Newest | None:
     damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(root)):
         try:
-            return Newest(path, _verified(path), damaged)
+            return Newest(path, verified(path), damaged)
         except NewerFormat:
             raise
         except (BadInput, OSError) as error:
@@ -71,9 +83,28 @@ def newest_usable(root: Path) -> Newest | None:
     return None
 
 
-def _verified(path: Path) -> CheckpointManifest:
+def verified(path: Path) -> CheckpointManifest:
     manifest = read_manifest(path)
     for name, size in manifest.file_sizes.items():
         if (found := (path / name).stat().st_size) != size:
             raise BadInput(f"{path / name} has {found:,} bytes, not {size:,}")
+    for name, digest in _digests(path, manifest.file_digests).items():
+        if digest != manifest.file_digests[name]:
+            raise BadInput(f"{path / name} has changed since it was saved")
     return manifest
+
+
+def _digests(folder: Path, names: Collection[str]) -> dict[str, str]:
+    def of(name: str) -> str:
+        found = (folder / name).stat()
+        return _digest(folder / name, found.st_ino, found.st_ctime_ns)
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(names, threads.map(of, names), strict=True))
+
+
+@lru_cache(maxsize=8192)
+def _digest(path: Path, *version: int) -> str:
+    """Cached, as a start asks several times, and a checkpoint may be of many GiB."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

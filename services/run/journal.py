@@ -1,32 +1,23 @@
 """Everything that a running job records, and passes on to whoever watches it."""
 
-import time
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal
 
 from protocol.errors import BadInput, JobFailed
 from protocol.records import (
-    CheckpointManifest,
     EvalRecord,
     Event,
     JobState,
     JobStatus,
-    Record,
     SampleRecord,
     StepMetrics,
 )
-from services.run.checkpoints import saving
-from services.run.files import append_records, drop_unfinished_line, flush_to_disk, read_lines, replace_text
+from services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
 from services.run.folder import RunFolder
-
-
-class _OfStep(Record):
-    """All that a resume reads of a record. A NaN is stored as null, which the full record may refuse."""
-
-    step: int
+from services.run.paging import end_of_step
 
 
 class Observer:
@@ -121,21 +112,14 @@ class Journal:
         for observer in self._observers:
             observer.on_metrics(metrics)
 
-    @contextmanager
-    def checkpoint(self, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
-        started = time.perf_counter()
+    def flush(self) -> None:
         for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
-            flush_to_disk(path)  # A checkpoint must not outlive the records that lead up to it.
-        with saving(self.folder.checkpoints, manifest, keep) as folder:
-            yield folder
-        self.event(
-            "info", "checkpoint", f"saved step {manifest.step} in {time.perf_counter() - started:.1f} s"
-        )
+            flush_to_disk(path)
 
     def rewind(self, step: int) -> None:
         """Drop the records of steps that will run again, so that each step stands once."""
         for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
-            lines = read_lines(path, _OfStep) if step else ()
-            replace_text(path, (line for record, line in lines if record.step <= step))
+            path.touch()
+            os.truncate(path, end_of_step(path, step) if step else 0)
         for observer in self._observers:
             observer.on_rewind(step)

@@ -32,10 +32,14 @@ def records_from(path: Path, kind: type[Kind], offset: int) -> Iterator[tuple[Ki
 
 
 def records_after(path: Path, kind: type[Kind], step: int) -> Iterator[Kind]:
-    """Of a file in the order of its steps, by bisection."""
+    return (record for record, _ in records_from(path, kind, end_of_step(path, step)))
+
+
+def end_of_step(path: Path, step: int) -> int:
+    """The offset after the last whole line of this step or an earlier one, by bisection."""
     if not path.exists():
-        return
-    with path.open("rb") as file:  # once, as a resume replaces the file
+        return 0
+    with path.open("rb") as file:
         low, high = 0, file.seek(0, 2)
         while low < high:
             middle = (low + high) // 2
@@ -44,7 +48,7 @@ def records_after(path: Path, kind: type[Kind], step: int) -> Iterator[Kind]:
                 high = middle
             else:
                 low = line.end
-        yield from (_parse(path, line, kind) for line in _lines(file, low))
+        return low
 
 
 def last_step(path: Path) -> int | None:

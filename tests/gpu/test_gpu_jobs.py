@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.memory import random_model
 from services.cluster import ray_cluster
+from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.pictures import data_uri
 from tests.tiny import save_model
@@ -97,3 +98,15 @@ def test_a_student_learns_from_its_own_samples(tmp_path, tiny):
 def test_pairs_are_learnt(tmp_path, tiny, name):
     before, after = held_out(offline_job(tmp_path, tiny(), name, device="cuda"))
     assert before["metrics"]["accuracy"] < 0.9 < after["metrics"]["accuracy"]
+
+
+def test_a_job_survives_the_loss_of_a_vllm_replica_linked_over_nccl(tmp_path, tiny):
+    settings = {"rollout": {"max_staleness": 1}, "sync": {"transport": "nccl"}, "timeouts": {"call": 120}}
+    with ray_cluster(num_cpus=4, num_gpus=1):
+        survive(
+            tiny_job(tmp_path, tiny("llama"), device="cuda", steps=6, **settings),
+            [Blow(2, "sync", KILL, "rollout")],
+        )
+    assert len(messages(tmp_path / "run", "replica_lost")) == 1
+    assert not messages(tmp_path / "run", "recovering")
+    assert max(step["probe_gap"] for step in records(tmp_path / "run", "metrics")) < 0.05

@@ -47,3 +47,37 @@ def test_reward_errors_are_counted_and_not_repeated_every_step():
     alarms = Alarms("float32")
     assert warnings(alarms, ["boom", "bang"]) == {"reward_error": "2 samples are unscored: boom"}
     assert warnings(alarms, ["boom"]) == {}
+
+
+def first_warning(kind, steps, alarms=None):
+    alarms = alarms or Alarms("bfloat16")
+    return next((number for number, step in enumerate(steps, 1) if kind in warnings(alarms, **step)), None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "before", "after", "step"),
+    [
+        ("entropy_collapse", "entropy", 2.0, 0.05, 30),
+        ("entropy_collapse", "entropy", 2.0, 0.5, None),
+        ("entropy_collapse", "entropy", 0.06, 0.05, None),
+        ("growing_gap", "logprob_gap", 0.01, 0.06, 25),
+        ("growing_gap", "logprob_gap", 0.001, 0.01, None),  # within bfloat16's noise
+        ("truncation", "truncated_share", 0.1, 0.8, 25),
+        ("truncation", "truncated_share", 0.1, 0.4, None),
+        ("repeated_skips", "skipped", None, "non_finite_gradient", 23),
+        ("repeated_skips", "skipped", None, "critic_warmup", None),
+    ],
+)
+def test_a_change_after_twenty_steps_rings_once_it_has_lasted(kind, key, before, after, step):
+    assert first_warning(kind, [{key: before}] * 20 + [{key: after}] * 20) == step
+
+
+def test_a_resumed_run_compares_with_its_own_beginning():
+    alarms = Alarms("bfloat16", first=[metrics(entropy=2.0)] * 10)
+    assert first_warning("entropy_collapse", [{"entropy": 0.05}] * 20, alarms) == 10
+
+
+def test_a_limit_of_a_few_tokens_is_meant_to_cut():
+    assert (
+        first_warning("truncation", [{"truncated_share": 1}] * 9, Alarms("float32", max_new_tokens=4)) is None
+    )

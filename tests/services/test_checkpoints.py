@@ -121,3 +121,18 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     (save(tmp_path, 2) / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(BadInput, match="from a newer Paceline"):
         newest_usable(tmp_path)
+
+
+def test_a_changed_byte_is_damage_too(tmp_path):
+    save(tmp_path, 1)
+    (save(tmp_path, 2) / "trainer/weights").write_text("step 3")
+    assert newest_weights(tmp_path) == "step 1"
+    assert "has changed since it was saved" in str(newest_usable(tmp_path).damaged)
+
+
+def test_a_checkpoint_without_digests_is_still_usable(tmp_path):
+    manifest = save(tmp_path, 1) / MANIFEST
+    manifest.write_text(
+        json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "file_digests"})
+    )
+    assert newest_weights(tmp_path) == "step 1"

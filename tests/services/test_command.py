@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from protocol.job_file import dump_job, load_job
 from services.data.tasks import builtin_rows
+from services.plan import make_plan
+from services.run.checkpoints import saved_steps
+from services.run.folder import RunFolder
+from services.run.mirror import Mirror
+from services.run.resume import find_resume
 from tests.services.jobs import records, tiny_job
 
 PACELINE = [sys.executable, "-m", "services.cli"]
@@ -99,3 +105,25 @@ def test_the_quickstart_learns(tmp_path):
     assert before + 0.2 < 0.8 < after
     assert len(records(run, "metrics")) == load_job(run / "job.yaml").steps
     assert all(heading in done.stdout for heading in ("completion", "expected", "advantage"))
+
+
+def test_sigterm_saves_the_last_step_and_a_lost_folder_comes_back_from_s3(tmp_path, tiny, bucket):
+    job = tiny_job(tmp_path, tiny(), steps=100_000, checkpoint={"every": 10**6, "url": bucket})
+    (tmp_path / "job.yaml").write_text(dump_job(job))
+    with subprocess.Popen(
+        [*PACELINE, "run", "job.yaml"], cwd=tmp_path, stdout=subprocess.PIPE, text=True
+    ) as run:
+        try:
+            assert any(line.split()[:2] == ["step", "3"] for line in run.stdout)
+            family = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            run.terminate()
+        assert "the same command resumes" in run.stdout.read()
+    assert (run.returncode, survivors(family)) == (1, [])
+    metrics, folder = records(tmp_path / "run", "metrics"), RunFolder.of(job)
+    assert saved_steps(folder) == [metrics[-1]["step"]]
+    shutil.rmtree(folder.path)
+    with folder.claim() as info:
+        Mirror(bucket, folder).take_over(info.id)
+        assert find_resume(folder, make_plan(job)).position.step == metrics[-1]["step"]
+    assert records(folder.path, "metrics") == metrics

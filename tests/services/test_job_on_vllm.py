@@ -11,7 +11,7 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from services.controller.roles import VLLM_ENVIRONMENT
+from services.controller.seating import VLLM_ENVIRONMENT
 from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job, trainer_state
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.vllm, pytest.mark.vllm_cpu]

@@ -1,4 +1,4 @@
-"""Sampling runs two steps ahead on two replicas. The trainer is killed, and the job is run again."""
+"""Sampling runs two steps ahead on two replicas. The trainer of a job that may not restart is killed."""
 
 import psutil
 import pytest
@@ -22,9 +22,11 @@ def run(tmp_path_factory, tiny):
         "steps": 10,
         "rollout": {"max_staleness": 2, "replicas": 2},
         "placement": "separate",
+        "recovery": {"restarts": 0},
+        "checkpoint": {"background": False},
     }
     with pytest.raises(JobFailed, match="trainer rank 0 died in 'train'"):
-        run_job(tiny_job(folder, tiny(), **settings), {3: send("checkpoint"), 5: kill_the_trainer})
+        run_job(tiny_job(folder, tiny(), **settings), {3: send("checkpoint"), 6: kill_the_trainer})
     assert run_job(tiny_job(folder, tiny(), **settings, optimizer={"lr": 1e-3})).state == "succeeded"
     return folder / "run"
 

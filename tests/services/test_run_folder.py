@@ -13,6 +13,7 @@ from protocol.messages import ModelSource
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord
 from services.plan import make_plan
 from services.pretrained import open_pretrained
+from services.run.checkpoints import saving
 from services.run.export import exporting
 from services.run.files import append_records, read_record, read_records, replace_text
 from services.run.folder import RunFolder
@@ -53,7 +54,7 @@ def run(plan, stop_after=None):
                 journal.samples([sample(position.step)])
                 journal.metrics(metrics(position.step, probe_gap=math.nan))
                 if position.step % 2 == 0:
-                    with journal.checkpoint(manifest_at(position, plan), keep=2) as staging:
+                    with saving(folder.checkpoints, manifest_at(position, plan), keep=2) as staging:
                         (staging / "weights").write_text("weights")
             if not stop_after:
                 with exporting(plan, "bfloat16", folder) as staging:
@@ -184,7 +185,7 @@ def test_a_starting_adapter_is_pinned_likewise(plan, folder):
     job = made.job.model_copy(update={"lora": LoraSpec(adapter="org/adapter")})
     pinned = {"adapter": ModelSource(name="org/adapter", revision="abc")}
     run(made, stop_after=1)
-    with journal_in(folder).checkpoint(manifest_at(Position(1, 2), made).model_copy(update=pinned), keep=1):
+    with saving(folder.checkpoints, manifest_at(Position(1, 2), made).model_copy(update=pinned), keep=1):
         pass
     assert (pinned_adapter_revision(job), pinned_adapter_revision(made.job)) == ("abc", None)
 

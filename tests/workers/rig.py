@@ -18,7 +18,7 @@ from protocol.messages import (
     SyncLink,
     TensorSpec,
 )
-from services.controller.roles import VLLM_ENVIRONMENT
+from services.controller.seating import VLLM_ENVIRONMENT
 from tests.workers import reference
 from workers.rendezvous import open_store
 from workers.rollout.replica import Replica

@@ -1,3 +1,6 @@
+import time
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -165,3 +168,51 @@ def test_cosine_decay_matches_transformers():
     spec = OptimizerSpec(lr=3e-4, schedule="cosine", min_lr_ratio=0.1)
     expected = [3e-4 * scheduler.lr_lambdas[0](index) for index in range(20)]
     assert [learning_rate(spec, step, 20) for step in range(1, 21)] == pytest.approx(expected)
+
+
+def short_of_memory(monkeypatch, trainer, fits):
+    """The second row of any pass fails, after the first has added its gradient, unless the budget `fits`."""
+    run = trainer.engine._pipeline.run
+
+    def failing(rows):
+        yield next(rows)
+        if trainer.engine.setup.token_budget > fits:
+            raise torch.OutOfMemoryError
+        yield from rows
+
+    monkeypatch.setattr(trainer.engine._pipeline, "run", lambda rows, *a, **k: run(failing(rows), *a, **k))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_running_out_of_memory_shrinks_the_budget_and_changes_no_update(tiny, monkeypatch, precision):
+    budget, request = batch_at(1).longest, TrainRequest(step=1, lr=LR)
+    roomy, cramped, hopeless = (
+        make_trainer(tiny(), token_budget=budget * times, precision=precision) for times in (1, 4, 4)
+    )
+    short_of_memory(monkeypatch, cramped, fits=budget)
+    results = [trainer.train(request, batch_at(1)) for trainer in (roomy, cramped)]
+    assert [result.shrunk_budget for result in results] == [None, budget]
+    assert results[0].grad_norm == pytest.approx(results[1].grad_norm, rel=1e-5)
+    reference.assert_same_tensors(whole(cramped.engine.parameters), whole(roomy.engine.parameters), 1e-5)
+    short_of_memory(monkeypatch, hopeless, fits=0)
+    with pytest.raises(torch.OutOfMemoryError):
+        hopeless.train(request, batch_at(1))
+
+
+def save_behind_a_step(folder, target):
+    trainer = make_trainer(folder)
+    for step in (1, 2):
+        trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))
+        trainer.begin_save(target / str(step))
+    trainer.train(TrainRequest(step=3, lr=LR), batch_at(3))
+    while not trainer.background.is_done():
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_background_save_holds_its_own_step_whatever_trains_meanwhile(tiny, two_ranks, tmp_path, ranks):
+    (save_behind_a_step if ranks == 1 else partial(two_ranks.run, save_behind_a_step))(tiny(), tmp_path)
+    for steps in ([1], [1, 2]):
+        saved, trained = train(tiny(), [], load=tmp_path / str(steps[-1])), train(tiny(), steps)
+        for part in (1, 2):
+            reference.assert_same_tensors(saved[part], trained[part], tolerance=1e-3)

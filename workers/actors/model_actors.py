@@ -3,7 +3,6 @@
 Every rank of a group gets every call. Tensors come back from the first rank only.
 """
 
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -41,13 +40,8 @@ def _from_first_rank(result: Result) -> Result | None:
 
 
 class RankActor(LoggingActor):
-    def __init__(self, log: Path) -> None:
-        super().__init__(log)
-        self._stores: list[dist.TCPStore] = []
-
     def open_store(self) -> Address:
-        store, address = open_store(get_node_ip_address())
-        self._stores.append(store)
+        self._store, address = open_store(get_node_ip_address())
         return address
 
     def join_ranks(self, rendezvous: Rendezvous) -> None:
@@ -81,6 +75,7 @@ class ReferenceActor(RankActor):
 class TrainerActor(RankActor):
     def start(self, setup: TrainerSetup) -> None:
         self._trainer = Trainer(setup)
+        self._source: WeightSource | None = None
 
     def why_unpacked(self) -> str | None:
         return self._trainer.engine.why_unpacked
@@ -112,17 +107,28 @@ class TrainerActor(RankActor):
         tensors = [
             TensorSpec(name=each.name, shape=each.shape, keeps_float32=each.keeps_float32) for each in stored
         ]
-        return SyncOffer(address=self.open_store(), tensors=tensors)
+        self._link_store, address = open_store(get_node_ip_address())
+        return SyncOffer(address=address, tensors=tensors)
 
     def join_sync(self, link: SyncLink) -> None:
+        if self._source:
+            self._source.close()
+        self._source = None  # Its buckets go before new ones come.
         self._source = WeightSource(self._trainer.engine, link, dist.get_rank())
 
     def send_weights(self, update: WeightUpdate) -> WeightProof:
         self._trainer.restore_weights()
+        assert self._source, "join_sync comes first"
         return self._source.publish(update.version)
 
     def save(self, request: StateRequest) -> None:
         self._trainer.save(request.folder)
+
+    def begin_save(self, request: StateRequest) -> None:
+        self._trainer.begin_save(request.folder)
+
+    def is_saved(self) -> bool:
+        return self._trainer.background.is_done()
 
     def load(self, request: StateRequest) -> None:
         self._trainer.load(request.folder)

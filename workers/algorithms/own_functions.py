@@ -42,6 +42,8 @@ class OwnFunction(NamedTuple):
             )
         try:
             return self.function(**{name: offered[name] for name in self.parameters if name in offered})
+        except torch.OutOfMemoryError:
+            raise  # It is no fault of the function, and smaller micro-batches may cure it.
         except (Exception, SystemExit) as error:
             file = self.reference.rpartition(":")[0]
             raise JobFailed(f"{self.name} raised {describe_failure(error, file)}") from error

@@ -5,9 +5,9 @@ Every rank gets the whole batch, computes its own part of it, and returns the wh
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -50,6 +50,24 @@ class Output(NamedTuple):
     reading: Reading
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _shrinking_to_fit(method: Method) -> Method:
+    """Runs a pass again on smaller micro-batches, which give the same result."""
+
+    @wraps(method)
+    def retrying(engine: "Engine", batch: Batch, *args: Any, **options: Any) -> Any:
+        while True:
+            try:
+                return method(engine, batch, *args, **options)
+            except torch.OutOfMemoryError:
+                if not engine._shrink_budget(batch):
+                    raise
+
+    return cast(Method, retrying)
+
+
 class Engine:
     def __init__(self, setup: EngineSetup, *, trainable: bool) -> None:
         self.setup, self.device = setup, torch.device(setup.device)
@@ -88,6 +106,7 @@ class Engine:
             self._logit_transform = self._model.logit_transform()
             self._reshard()
 
+    @_shrinking_to_fit
     @torch.no_grad()
     def score(
         self, batch: Batch, mask: torch.Tensor | None = None, temperature: float | None = None
@@ -99,6 +118,7 @@ class Engine:
         mask, reader = batch.tokens.loss_mask if mask is None else mask, self._reader(None, temperature)
         return self._gather(batch, self._run(batch, mask, reader, bans=temperature is None), reader.fields)
 
+    @_shrinking_to_fit
     @torch.no_grad()
     def score_for(self, batch: Batch, loss: Loss) -> Scores:
         """All that `loss` reads, of the tokens that have a `loss_weight`."""
@@ -106,6 +126,7 @@ class Engine:
         reader = self._reader(loss if self.setup.teaching else None)
         return self._gather(batch, self._run(batch, mask, reader), reader.fields)
 
+    @_shrinking_to_fit
     def backward(self, batch: Batch, loss: Loss) -> Pass:
         """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
         if loss.level == "pair" and (self.why_unpacked or not groups_fit(batch, self.setup)):
@@ -118,6 +139,7 @@ class Engine:
         total, tokens, flops = self._sum_over_ranks(sums).tolist()
         return Pass(total, self._gather(batch, outputs, self._reader(loss).fields), int(tokens), int(flops))
 
+    @_shrinking_to_fit
     @torch.no_grad()
     def teach(self, batch: Batch) -> Lesson | None:
         """For the tokens in the loss mask, on the first rank only."""
@@ -155,6 +177,17 @@ class Engine:
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor of `stored` in turn, whole. All ranks must iterate together."""
         return self.store.merged(dtype)
+
+    def _shrink_budget(self, batch: Batch) -> bool:
+        """Not with peers, which wait in a collective, nor under FSDP, which cannot leave a pass half done."""
+        budget = max(self.setup.token_budget // 2, batch.longest)
+        if self.setup.parallel.ranks > 1 or self._fsdp_units or budget >= self.setup.token_budget:
+            return False
+        print(f"out of memory; the token budget is now {budget:,}", flush=True)
+        self.setup = self.setup.model_copy(update={"token_budget": budget, "stretches_budget": True})
+        for parameter in (*self.parameters.values(), *self._model.parameters()):
+            parameter.grad = None  # An update is one backward pass, so only the failed one has added any.
+        return True
 
     def _head(self, temperature: float) -> Head:
         kind = Softmax

@@ -47,9 +47,9 @@ def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]
         shard[part.expert - experts.start, first - rows.start : last - rows.start].copy_(values)
 
 
-def save_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
+def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = None) -> None:
     with _plain_errors():
-        dcp.save(dict(state), checkpoint_id=folder)
+        dcp.save(dict(state), checkpoint_id=folder, process_group=group)
 
 
 def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, ShardChecksum, WeightProof
+from workers.importing import collection_paused
 from workers.rollout.sampler import FinishedGroups, Sampler
 from workers.sync.proof import check_proof
 from workers.sync.transfer import SyncError
@@ -12,11 +13,11 @@ from workers.sync.transfer import SyncError
 
 def start_sampler(setup: SamplerSetup) -> Sampler:
     if setup.engine == "vllm":
-        from workers.rollout.vllm_sampler import VllmSampler
-
+        with collection_paused():
+            from workers.rollout.vllm_sampler import VllmSampler
         return VllmSampler(setup)
-    from workers.rollout.transformers_sampler import TransformersSampler
-
+    with collection_paused():
+        from workers.rollout.transformers_sampler import TransformersSampler
     return TransformersSampler(setup)
 
 

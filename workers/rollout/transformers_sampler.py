@@ -57,6 +57,8 @@ class TransformersSampler:
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
         self._cache_in_use = asyncio.Lock()
+        self._is_whole = asyncio.Event()  # A sync that was cut leaves parts of two versions.
+        self._receiver: WeightReceiver | None = None
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         for groups in self._fitting_the_cache(request):
@@ -66,12 +68,15 @@ class TransformersSampler:
 
     async def join_sync(self, join: JoinSync) -> None:
         names = [stored.name for stored in self._stored]
+        if self._receiver:
+            self._receiver.close()
         self._receiver = await self._run(
             lambda: WeightReceiver(join.link, self.model.device, join.first_receiver, names)
         )
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         def receive() -> list[ShardChecksum]:
+            assert self._receiver, "join_sync comes first"
             state = self.model.state_dict()
             views = {stored.name: stored.of(state[stored.tensor]) for stored in self._stored}
             for tensors in self._receiver.receive():
@@ -82,7 +87,10 @@ class TransformersSampler:
                 views[self._shape.head] = state[self._shape.head]
             return shard_checksums([(name, tensor, (0, 0)) for name, tensor in views.items()])
 
-        return await self._run(receive)
+        self._is_whole.clear()
+        shards = await self._run(receive)
+        self._is_whole.set()
+        return shards
 
     async def wake_cache(self) -> None:
         """Each request brings its own."""
@@ -106,6 +114,8 @@ class TransformersSampler:
         given = self.model, request, set(self._setup.stop_ids), self._setup.banned_ids
         decoding = VisionDecoding(*given, self._family) if self._family else Decoding(*given)
         while decoding.unfinished:
+            while not self._is_whole.is_set():
+                await self._is_whole.wait()
             await self._run(lambda: decoding.advance(self._version))
         completions = iter(decoding.completions)
         return {

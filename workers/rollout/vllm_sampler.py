@@ -31,6 +31,7 @@ from protocol.messages import (
 from workers.model_files import model_folder
 from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
 from workers.rollout.vllm_visuals import seeing_prompts
+from workers.sync.lifeline import LinkCut
 from workers.sync.transfer import SyncError
 from workers.vision.families import family_of
 
@@ -116,7 +117,7 @@ class VllmSampler:
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
         self._family = family_of(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
-        self._in_flight = 0
+        self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -139,10 +140,12 @@ class VllmSampler:
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         await self._wake({"weights", "kv_cache"} if wake_cache else {"weights"})
-        self._version, self._paused = version, self._in_flight > 0
+        self._version, self._paused = version, self._paused or self._in_flight > 0
         if self._paused:
             await self.engine.pause_generation(mode="keep", clear_cache=False)
         ranks = await self.engine.collective_rpc("receive_weights")
+        if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
+            raise LinkCut("another end of the link was lost")
         if not self._asleep:
             await self._resume()
         return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
@@ -181,6 +184,7 @@ class VllmSampler:
         await self.engine.update_weight_version(str(self._version))
         if self._paused:
             await self.engine.resume_generation()
+            self._paused = False
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         if group.max_new_tokens:

@@ -15,6 +15,7 @@ from protocol.messages import SHARD_CHECKSUMS, JoinSync
 from workers.model_shape import TORCHTITAN_FAMILIES
 from workers.rollout.vllm_shards import LiveModel, head_of
 from workers.sync.checksums import shard_checksums
+from workers.sync.lifeline import LinkCut
 from workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all
 
 # On a CPU, vLLM repacks linear weights and empties the parameters, which could then be neither loaded nor
@@ -55,21 +56,27 @@ class WeightLoader:
         tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
         self._live_model = LiveModel(model, join.link.tensors, tied)
         self._has_loaded = False
+        if earlier := vars(self).pop("_weight_receiver", None):
+            earlier.close()
         try:
             self._weight_receiver = WeightReceiver(
                 join.link, self.device, join.first_receiver + self.rank, self._live_model.names
             )
-        except SyncError as error:
+        except (SyncError, LinkCut) as error:
             return str(error)
         return None
 
     @torch.no_grad()
-    def receive_weights(self) -> str:
+    def receive_weights(self) -> str | None:
+        """None if the link was cut. Raising would leave the other ranks' replies in vLLM's queues."""
         for experts in self._packed_experts:
             _unpack(experts)
         load = self._copier() if self._can_copy() else self._load
-        for tensors in self._weight_receiver.receive():
-            load(tensors)
+        try:
+            for tensors in self._weight_receiver.receive():
+                load(tensors)
+        except LinkCut:
+            return None
         self._has_loaded = True
         self.renew_derived_weights()
         checksums = shard_checksums(self._live_model.shards())

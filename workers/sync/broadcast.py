@@ -3,7 +3,10 @@
 The group stands alone on its own store, so it touches neither the trainer's process groups nor vLLM's.
 """
 
+import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -11,23 +14,26 @@ import torch
 import torch.distributed as dist
 
 from protocol.messages import SyncLink
-from workers.rendezvous import connect_store
 from workers.sync.buckets import BucketPlan
+from workers.sync.lifeline import Lifeline, LinkCut
 
 
 class Broadcast:
     """Rank 0 sends and all others receive."""
 
     def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, rank: int) -> None:
-        self._plan = plan
-        store, timeout = connect_store(link.address, link.timeout), timedelta(seconds=link.timeout)
+        self._plan, self._lifeline, self._transport = plan, Lifeline(link), link.transport
+        store, timeout = self._lifeline.store, timedelta(seconds=link.timeout)
+        store.add("present", 1)  # The group's own wait for its members cannot be called off.
+        self._lifeline.until(lambda: store.add("present", 0) > link.receivers)
         self._group: Any
         if link.transport == "gloo":
             self._group = dist.ProcessGroupGloo(store, rank, link.receivers + 1, timeout)
         else:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
-            self._group = dist.ProcessGroupNCCL(store, rank, link.receivers + 1, options)
+            with _surviving_errors():
+                self._group = dist.ProcessGroupNCCL(store, rank, link.receivers + 1, options)
         self._buffers = plan.new_buffers(device)
 
     def outgoing(self) -> Iterator[torch.Tensor]:
@@ -35,20 +41,35 @@ class Broadcast:
         in_transit: list[Any] = []
         for index in range(len(self._plan.sizes)):
             if len(in_transit) == 2:
-                in_transit.pop(0).wait()
+                self._finish(in_transit.pop(0))
             yield self._bucket(index)
             in_transit.append(self._start(index))
         for transfer in in_transit:
-            transfer.wait()
+            self._finish(transfer)
 
     def incoming(self) -> Iterator[torch.Tensor]:
         """Filled buckets. Each is valid until the next is asked for."""
         transfer = self._start(0)
         for index in range(len(self._plan.sizes)):
-            transfer.wait()
+            self._finish(transfer)
             if index + 1 < len(self._plan.sizes):
                 transfer = self._start(index + 1)
             yield self._bucket(index)
+
+    def close(self) -> None:
+        """Without waiting for a transfer that a lost peer will never finish."""
+        held, self._group = [self._group], None
+        if held[0] is not None and self._transport == "nccl":
+            held[0].abort()
+        threading.Thread(target=held.clear, daemon=True).start()  # gloo's destructor waits for its timeout.
+
+    def _finish(self, transfer: Any) -> None:
+        try:
+            self._lifeline.until(transfer.is_completed)
+            transfer.wait()
+        except (LinkCut, RuntimeError) as error:
+            self.close()
+            raise LinkCut(str(error)) from error
 
     def _bucket(self, index: int) -> torch.Tensor:
         return self._buffers[index % 2, : self._plan.sizes[index]]
@@ -57,4 +78,20 @@ class Broadcast:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         options.asyncOp = True
-        return self._group.broadcast([self._bucket(index)], options)
+        try:
+            return self._group.broadcast([self._bucket(index)], options)
+        except dist.DistError as error:
+            self.close()
+            raise LinkCut(str(error)) from error
+
+
+@contextmanager
+def _surviving_errors() -> Iterator[None]:
+    """A group reads this as it is made. By default, torch ends the whole process when a peer dies."""
+    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+    before, os.environ[name] = os.environ.get(name), clean_up_only
+    try:
+        yield
+    finally:
+        os.environ.pop(name)
+        os.environ.update({name: before} if before else {})

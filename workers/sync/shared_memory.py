@@ -14,8 +14,8 @@ import torch
 
 from protocol.messages import SyncLink
 from workers.engine.meters import wait_for
-from workers.rendezvous import connect_store
 from workers.sync.buckets import BucketPlan
+from workers.sync.lifeline import Lifeline
 
 _SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -23,14 +23,13 @@ _SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 class SharedOutlet:
     def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, rank: int) -> None:
         self._plan, self._device = plan, device
-        self._store = store = connect_store(link.address, link.timeout)
+        self._lifeline = lifeline = Lifeline(link)
+        self._store = store = lifeline.store
         here = _identity(device)
         # Of several ranks on one device, the first to claim it serves it.
         is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
-        neighbours = [r for r in range(link.receivers) if store.get(f"device/{r}").decode() == here]
+        neighbours = [r for r in range(link.receivers) if lifeline.get(f"device/{r}").decode() == here]
         self.receivers = neighbours if is_first else []
-        # torch's store wakes a connection for every queue that it ever waited on, so each has its own.
-        self._releases = {receiver: connect_store(link.address, link.timeout) for receiver in self.receivers}
         if not self.receivers:
             return
         if device.type == "cuda":
@@ -42,7 +41,7 @@ class SharedOutlet:
             self._buffers = _mapped_buffers(plan, file.name)
             for receiver in self.receivers:
                 store.set(f"buffers/{receiver}", file.name)
-            store.wait([f"mapped/{receiver}" for receiver in self.receivers])
+            lifeline.until(lambda: store.check([f"mapped/{receiver}" for receiver in self.receivers]))
 
     def outgoing(self) -> Iterator[torch.Tensor]:
         """Buckets to fill. Each is handed over when the next is asked for."""
@@ -57,16 +56,17 @@ class SharedOutlet:
             self._await_release()
 
     def _await_release(self) -> None:
-        for receiver, store in self._releases.items():
-            store.queue_pop(f"released/{receiver}")
+        for receiver in self.receivers:
+            self._lifeline.pop(f"released/{receiver}")
 
 
 class SharedInlet:
     def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, receiver: int) -> None:
         self._plan, self._device, self._receiver = plan, device, receiver
-        self._store = connect_store(link.address, link.timeout)
+        self._lifeline = Lifeline(link)
+        self._store = self._lifeline.store
         self._store.set(f"device/{receiver}", _identity(device))
-        handle = self._store.get(f"buffers/{receiver}")
+        handle = self._lifeline.get(f"buffers/{receiver}")
         if device.type == "cuda":
             self._buffers = _import_cuda(device, handle)
         else:
@@ -76,7 +76,7 @@ class SharedInlet:
     def incoming(self) -> Iterator[torch.Tensor]:
         """Filled buckets. Each is valid until the next is asked for."""
         for index, size in enumerate(self._plan.sizes):
-            self._store.queue_pop(f"filled/{self._receiver}")
+            self._lifeline.pop(f"filled/{self._receiver}")
             yield self._buffers[index % 2, :size]
             wait_for(self._device)
             self._store.queue_push(f"released/{self._receiver}", "1")

@@ -3,6 +3,7 @@
 from protocol.batch import Batch, Completion
 from protocol.messages import SyncLink, WeightProof
 from workers.engine.engine import Engine
+from workers.sync.lifeline import LinkCut
 from workers.sync.transfer import WeightSender
 
 
@@ -13,8 +14,15 @@ class WeightSource:
         first, *rest = link.probe_ids
         self._probe = Batch.of_group([first], [Completion(rest, [0.0] * len(rest), [0] * len(rest), False)])
 
+    def close(self) -> None:
+        self._sender.close()
+
     def publish(self, version: int) -> WeightProof:
-        checksums = self._sender.send(self._engine.weights(self._sender.plan.dtype))
+        try:
+            checksums = self._sender.send(self._engine.weights(self._sender.plan.dtype))
+        except LinkCut:
+            self._engine.score(self._probe, temperature=1.0)  # with the other ranks, which know of no cut
+            raise
         if (shape := self._engine.shape).tied:  # Sent once, but the sampler must show it in both places.
             embedding = next(part.name for part in self._engine.stored if part.tensor == shape.embedding)
             checksums[shape.head] = checksums[embedding]

@@ -1,5 +1,6 @@
 """The two ends of a weight sync. Neither holds more than three buckets' worth beside its model."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import compress
 
@@ -9,6 +10,7 @@ from protocol.messages import Checksum, SyncLink
 from workers.sync.broadcast import Broadcast
 from workers.sync.buckets import BucketPlan, Slot
 from workers.sync.checksums import whole_checksums
+from workers.sync.lifeline import LinkCut
 from workers.sync.shared_memory import SharedInlet, SharedOutlet
 
 NamedTensor = tuple[str, torch.Tensor]
@@ -33,6 +35,17 @@ class WeightSender:
     def send(self, weights: Iterable[NamedTensor]) -> dict[str, Checksum]:
         """Returns checksums taken from `weights` themselves, before any bucket could corrupt them."""
         weights = iter(weights)
+        try:
+            return self._send(weights)
+        except LinkCut:
+            deque(weights, maxlen=0)  # The other ranks go on gathering.
+            raise
+
+    def close(self) -> None:
+        if isinstance(self._outlet, Broadcast):
+            self._outlet.close()
+
+    def _send(self, weights: Iterator[NamedTensor]) -> dict[str, Checksum]:
         buckets = self._outlet.outgoing() if self._outlet else [None] * len(self.plan.slots)
         sums: dict[str, Checksum] = {}
         for index, (bucket, slots) in enumerate(zip(buckets, self.plan.slots, strict=True)):
@@ -77,6 +90,10 @@ class WeightReceiver:
             self._inlet = SharedInlet(link, self._plan, device, receiver)
         else:
             self._inlet = Broadcast(link, self._plan, device, rank=receiver + 1)
+
+    def close(self) -> None:
+        if isinstance(self._inlet, Broadcast):
+            self._inlet.close()
 
     def receive(self) -> Iterator[list[NamedTensor]]:
         """A bucket's tensors at a time. Copy them out before asking for more: the memory is reused."""

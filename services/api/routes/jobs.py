@@ -7,7 +7,7 @@ from fastapi import Header, HTTPException, Query, Response
 from protocol.records import JobState
 from services.api.inboxes import actor_groups
 from services.api.plane import LARGEST, Known, Plane, refusals, v1_router
-from services.api.schemas import ActorGroupList, Job, JobList, JobRequest, Validation
+from services.api.schemas import ActorGroupList, Job, JobList, JobRequest, Scale, Validation
 
 router = v1_router()
 _COMMAND: dict[str, Any] = {"status_code": 202, "responses": refusals(404, 409)}
@@ -90,3 +90,9 @@ def resume_job(entry: Known, plane: Plane) -> Job:
 def checkpoint_job(entry: Known, plane: Plane) -> Job:
     """Save after the step under way."""
     return plane.shown(plane.scheduler.command(entry.id, "checkpoint"))
+
+
+@router.post("/jobs/{id}/scale", status_code=202, responses=refusals(404, 409, 415))
+def scale_job(entry: Known, scale: Scale, plane: Plane) -> Job:
+    """Change the number of rollout replicas after the step under way."""
+    return plane.shown(plane.scheduler.scale(entry.id, scale.replicas))

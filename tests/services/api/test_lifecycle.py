@@ -117,6 +117,9 @@ def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_can
     server.reach(first, "running", step=server.get(first)["step"] + 3)
 
     actors = actor_processes(server, first)
+    server.cli("scale", first, 2)
+    wait_until(lambda: "scale" in server.kinds_of_events(first))
+    assert server.client.post(f"/v1/jobs/{second}/scale", json={"replicas": 2}).status_code == 409
     server.cli("cancel", first)
     step = server.reach(first, "cancelled")["step"]
     assert saved_steps(server, first)[-1] == step

@@ -1,0 +1,84 @@
+"""Checkpoints in the background: the learners copy their state, and all else happens while steps go on."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from services.controller.learners import Learners
+from services.plan import Plan
+from services.run.checkpoints import path_of, saving
+from services.run.journal import Journal
+from services.run.mirror import Mirror
+from services.run.resume import Position, manifest_at
+
+Result = TypeVar("Result")
+
+
+class Saver:
+    def __init__(self, plan: Plan, learners: Learners, journal: Journal, saved: Position) -> None:
+        self._plan, self._learners, self._journal, self._saved = plan, learners, journal, saved
+        self._mirror = Mirror.of(plan.job, journal.folder)
+        self._task: asyncio.Task[None] | None = None
+
+    async def begin(self, position: Position) -> None:
+        """Returns once training may go on. What runs ahead of `position` is not saved."""
+        if position == self._saved:
+            return
+        started, spec = time.perf_counter(), self._plan.job.checkpoint
+        await self.finish()
+        with ExitStack() as stack:
+            manifest = manifest_at(position, self._plan)
+            folder = stack.enter_context(saving(self._journal.folder.checkpoints, manifest, spec.keep))
+            await (self._learners.begin_save if spec.background else self._learners.save)(folder)
+            stall = time.perf_counter() - started
+            self._task = asyncio.create_task(self._commit(stack.pop_all(), position.step, started, stall))
+        self._saved = position
+        await asyncio.sleep(0)  # A task that is cancelled before it starts would not give up the folder.
+
+    async def finish(self) -> None:
+        """Raises what made the save fail."""
+        if self._task:
+            await asyncio.wait([self._task])
+        self.check()
+
+    def check(self) -> None:
+        if self._task and self._task.done():
+            task, self._task = self._task, None
+            task.result()
+
+    async def abandon(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _commit(self, staged: ExitStack, step: int, started: float, stall: float) -> None:
+        with staged:
+            await self._learners.until_saved()
+            await _in_thread(self._journal.flush)  # A checkpoint must not outlive the records before it.
+            await _in_thread(staged.close)
+        message = f"saved step {step} in {time.perf_counter() - started:.1f} s; training waited {stall:.2f} s"
+        self._journal.event("info", "checkpoint", message, step)
+        if self._mirror:
+            await self._upload(self._mirror, path_of(self._journal.folder.checkpoints, step), step)
+
+    async def _upload(self, mirror: Mirror, checkpoint: Path, step: int) -> None:
+        try:
+            await _in_thread(lambda: mirror.upload(checkpoint, self._plan.job.checkpoint.keep))
+        except Exception as error:  # Each file system has errors of its own, and none is worth the run.
+            self._journal.event(
+                "warning", "upload_failed", f"step {step} is only in the run folder: {error}", step
+            )
+        else:
+            self._journal.event("info", "upload", f"copied step {step} to {mirror.url}", step)
+
+
+async def _in_thread(work: Callable[[], Result]) -> Result:
+    """A thread cannot be cancelled, so it is awaited even then: the folder's next user must be alone."""
+    done = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(done)
+    finally:
+        await asyncio.wait([done])

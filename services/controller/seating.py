@@ -1,0 +1,82 @@
+"""Where an actor runs, and in which environment."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from services.cluster import USER_HOME
+from services.controller.faults import Report
+from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat
+from services.controller.placement import Reservation, reserve
+from services.plan import Plan
+from workers.importing import IN_ACTOR
+
+_ALLOCATOR = {
+    "cuda": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},  # Rows differ in length.
+    # glibc would hand large tensors back to the system, and fault every page in again at the next step.
+    "cpu": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+}
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking a process that runs Ray's threads can deadlock.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
+}
+
+
+def actor_options(
+    role: Role, seat: Seat, plan: Plan, layout: Layout, reservation: Reservation
+) -> dict[str, Any]:
+    # Ray would give an actor one thread. On a CPU, the ranks of the role whose turn it is share all cores.
+    ranks = len(layout.seats[role]) * (plan.job.rollout.tensor if role == "rollout" else 1)
+    if role in ("trainer", "critic"):  # These two have their turns together.
+        ranks = len(layout.seats["trainer"]) + len(layout.seats.get("critic", ()))
+    threads = max(1, reservation.node_cpus[seat.bundle] // ranks)
+    gpu_ids = [reservation.hardware[seat.bundle].gpu_ids[gpu] for gpu in seat.gpus]
+    environment = {
+        "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),
+        # Ray would put two fractional actors of a wide bundle on the same card.
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
+        IN_ACTOR: "1",
+    }
+    if USER_HOME in os.environ:
+        environment["HOME"] = os.environ[USER_HOME]
+    if role not in ("rollout", "reward", "world"):
+        environment |= _ALLOCATOR[layout.device]
+    if role == "rollout":
+        environment |= VLLM_ENVIRONMENT
+        if layout.transport == "nccl" and layout.colocated:
+            environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
+    return {
+        "num_cpus": ACTOR_CPUS,
+        "num_gpus": seat.gpu_claim,
+        "scheduling_strategy": reservation.strategy(seat.bundle),
+        "runtime_env": {"env_vars": environment},
+    }
+
+
+@asynccontextmanager
+async def replica_seat(
+    plan: Plan, layout: Layout, reservation: Reservation, report: Report, rank: int
+) -> AsyncIterator[Callable[[], Awaitable[dict[str, Any]]]]:
+    """A placement group cannot grow, so a replica beyond the job's first ones gets one of its own."""
+    seats, seconds = layout.seats["rollout"], plan.job.timeouts.start
+    seat = seats[min(rank, len(seats) - 1)]
+
+    async def options() -> dict[str, Any]:
+        await reservation.settle(seconds, [seat.bundle])
+        return actor_options("rollout", seat, plan, layout, reservation)
+
+    def on_wait(message: str) -> None:
+        report("warning", "scale", f"rollout replica {rank} is {message}")
+
+    async with AsyncExitStack() as stack:
+        if rank >= len(seats):
+            bundle, seat = layout.bundles[seat.bundle] | {"CPU": ACTOR_CPUS}, seat._replace(bundle=0)
+            reservation = await stack.enter_async_context(
+                reserve([bundle], seconds, on_wait, is_patient=True)
+            )
+        yield options

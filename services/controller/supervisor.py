@@ -1,0 +1,133 @@
+"""Running the loop until it ends, on new actors whenever the old ones cannot go on.
+
+All roles start again together: roles that share a GPU must take their memory in order, and the new
+trainer's start takes about as long as the others' beside it.
+"""
+
+import asyncio
+import time
+from dataclasses import replace
+from itertools import islice
+from typing import cast
+
+from protocol.errors import JobFailed
+from protocol.job import EngineRole, Precision
+from protocol.messages import ExportRequest
+from protocol.records import StepMetrics
+from services.controller.alarms import BASELINE_STEPS, Alarms
+from services.controller.faults import Fault, Raised, RestartBudget
+from services.controller.inbox import Inbox
+from services.controller.layout import Layout
+from services.controller.learners import Learners
+from services.controller.loop import Loop
+from services.controller.memory import MemoryPlan
+from services.controller.placement import Reservation
+from services.controller.roles import Roles, start_roles
+from services.controller.weight_sync import WeightSync
+from services.plan import Plan
+from services.run.export import exporting, exporting_adapter
+from services.run.files import read_lines
+from services.run.journal import Journal, Observer
+from services.run.resume import Resume, find_resume
+from workers.actors.model_actors import TrainerActor
+
+
+class Supervisor(Observer):
+    def __init__(
+        self,
+        plan: Plan,
+        layout: Layout,
+        memory: MemoryPlan,
+        reservation: Reservation,
+        inbox: Inbox,
+        journal: Journal,
+    ) -> None:
+        self._plan, self._layout, self._memory, self._reservation = plan, layout, memory, reservation
+        self._inbox, self._journal = inbox, journal
+        self._budget = RestartBudget(plan.job.recovery)
+        self._broke_at: float | None = None
+
+    def on_metrics(self, metrics: StepMetrics) -> None:
+        self._budget.reach(metrics.step)
+
+    async def run(self, resume: Resume) -> bool:
+        """True once the model is exported; False if a command cancelled the job."""
+        journal = self._journal
+        self._budget.reach(resume.position.step)
+        while True:
+            try:
+                with journal.watched_by(self):
+                    return await self._run_on_new_actors(resume)
+            except (Fault, Raised) as error:
+                cure = self._shrink_micro_batches(error) if isinstance(error, Raised) else ""
+                wait = self._budget.spend("the job", error)
+                journal.event("warning", "recovering", f"{error}\nAll roles start again{cure}.")
+            self._broke_at = self._broke_at or time.monotonic()
+            journal.set_status(state="recovering")
+            await asyncio.sleep(wait)
+            await self._reservation.settle(self._plan.job.timeouts.start)
+            resume = await asyncio.to_thread(find_resume, journal.folder, self._plan)
+            resume.apply(journal, self._plan)
+            journal.set_status(step=resume.position.step)
+
+    async def _run_on_new_actors(self, resume: Resume) -> bool:
+        plan, layout, memory, journal = self._plan, self._layout, self._memory, self._journal
+        async with start_roles(
+            plan,
+            layout,
+            memory,
+            self._reservation,
+            journal.folder.logs,
+            self._budget,
+            journal.event,
+            self._inbox.show_actors,
+        ) as roles:
+            if not self._broke_at and (reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked)):
+                message = (
+                    f"this '{plan.model.shape.family}' model runs one sequence to a row, which is slower"
+                )
+                journal.event("warning", "unpacked", f"{message}: {reason}")
+            if resume.checkpoint:
+                await Learners(plan, roles).load(resume.checkpoint)
+            sync = WeightSync(plan, layout, memory, roles)
+            await sync.publish(resume.position.step)
+            if self._broke_at:
+                seconds, self._broke_at = time.monotonic() - self._broke_at, None
+                journal.event(
+                    "info", "recovered", f"going on from step {resume.position.step}, {seconds:.0f} s later"
+                )
+            journal.set_status(state="running")
+            first = [
+                step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)
+            ]
+            alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
+            if not await Loop(plan, roles, sync, alarms, self._inbox, journal, resume.position).run():
+                return False
+            await sync.make_room_to_train()  # Offloaded weights come back for the export.
+            await self._export(roles)
+            return True
+
+    def _shrink_micro_batches(self, error: Raised) -> str:
+        """Any other error would only come again. A lone rank retries by itself; several cannot, as the others
+        wait in a collective."""
+        role, memory = cast(EngineRole, error.role), self._memory
+        spec = self._plan.job.engines().get(role)
+        if not (error.is_out_of_memory and spec and (spec.parallel.ranks > 1 or spec.cpu_offload)):
+            raise error
+        if (budget := max(memory.budget_of(role) // 2, self._plan.longest_trained)) >= memory.budget_of(role):
+            raise error
+        if role in ("trainer", "reference"):
+            self._memory = replace(memory, **{f"{role}_budget": budget})  # type: ignore[arg-type]
+        else:
+            self._memory = replace(memory, other_budgets=memory.other_budgets | {role: budget})
+        return f", with {role}.token_budget: {budget}"
+
+    async def _export(self, roles: Roles) -> None:
+        plan, folder = self._plan, self._journal.folder
+        if not any(step.updates for step, _ in read_lines(folder.metrics, StepMetrics)):
+            raise JobFailed(f"every update was skipped, so no model is exported; {folder.events} says why")
+        wanted = plan.job.checkpoint.export_precision
+        precision: Precision = self._layout.precision if wanted == "auto" else wanted
+        with exporting(plan, precision, folder) as model, exporting_adapter(plan, folder) as adapter:
+            request = ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
+            await roles.trainer.call(TrainerActor.export, request)

@@ -1,0 +1,129 @@
+"""Copies of a run's checkpoints in object storage, from which a lost run folder can be rebuilt.
+
+Object stores cannot rename a folder, so there a checkpoint is committed by its manifest, which goes up last.
+"""
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+import fsspec
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.records import CheckpointManifest
+from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
+from services.run.files import NewerFormat, parse_record, replacing_folder
+from services.run.folder import RunFolder
+
+_OWNER = "owner"  # the id of the run that writes here
+
+
+class Mirror:
+    def __init__(self, url: str, folder: RunFolder) -> None:
+        self.url, self._folder = url, folder
+        try:
+            self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise BadInput(f"checkpoint.url: {error}") from None
+        # Samples are left out: sending them all again with each checkpoint would soon outweigh it.
+        self._records = folder.metrics, folder.evals, folder.events, folder.applied_job
+
+    @classmethod
+    def of(cls, job: JobSpec, folder: RunFolder) -> Self | None:
+        return cls(job.checkpoint.url, folder) if job.checkpoint.url else None
+
+    def take_over(self, job_id: str) -> list[str]:
+        """Fetches the newest checkpoint if the folder has no usable one. Returns what is worth telling."""
+        try:
+            try:
+                has_own = newest_usable(self._folder.checkpoints) is not None
+            except NewerFormat:
+                raise
+            except BadInput:
+                has_own = False
+            if has_own and self._names() and (owner := self._owner()) not in (job_id, None):
+                raise BadInput(f"checkpoint.url: {self.url} holds the checkpoints of another run, {owner}")
+            news = [] if has_own else self._restore()
+            self._files.makedirs(self._root, exist_ok=True)
+            self._files.pipe_file(f"{self._root}/{_OWNER}", job_id.encode())
+        except BadInput:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            raise BadInput(
+                f"checkpoint.url: cannot use {self.url}: {type(error).__name__}: {error}"
+            ) from error
+        return news
+
+    def upload(self, checkpoint: Path, keep: int) -> None:
+        if (owner := self._owner()) not in (getattr(self._folder.check(), "id", None), None):
+            raise BadInput(f"the run {owner} has taken over {self.url}")
+        self._delete(target := f"{self._root}/{checkpoint.name}")
+        for name in verified(checkpoint).file_sizes:
+            self._files.makedirs(str(PurePosixPath(target, name).parent), exist_ok=True)
+            self._files.put_file(str(checkpoint / name), f"{target}/{name}")
+        for path in filter(Path.exists, self._records):  # At once, as the job appends to them.
+            self._files.pipe_file(f"{target}/{path.name}", path.read_bytes())
+        self._files.put_file(str(checkpoint / MANIFEST), f"{target}/{MANIFEST}")
+        # Later steps are of a past that a resume has dropped.
+        whole = [name for name in self._names() if step_of(name) <= step_of(checkpoint.name)]
+        for name in set(self._names(committed=False)) - set(whole[-keep:]):
+            self._delete(f"{self._root}/{name}")
+
+    def _restore(self) -> list[str]:
+        news = []
+        for name in reversed(self._names()):
+            try:
+                self._download(name)
+            except NewerFormat:
+                raise
+            except (BadInput, FileNotFoundError) as error:
+                news.append(f"passed over {self.url}/{name}: {error}")
+            else:
+                return [*news, f"fetched {name} from {self.url}"]
+        if news and not list_checkpoints(self._folder.checkpoints):
+            raise BadInput(
+                f"no checkpoint in {self.url} is usable ({'; '.join(news)}); choose another to start over"
+            )
+        return news
+
+    def _download(self, name: str) -> None:
+        source = f"{self._root}/{name}"
+        text = self._files.cat_file(f"{source}/{MANIFEST}")
+        with replacing_folder(self._folder.checkpoints / name) as folder:
+            (folder / MANIFEST).write_bytes(text)
+            for file in parse_record(text, CheckpointManifest, MANIFEST).file_sizes:
+                if not (folder / file).resolve().is_relative_to(folder.resolve()):
+                    raise BadInput(f"{MANIFEST} names a file outside its checkpoint")
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                self._files.get_file(f"{source}/{file}", str(folder / file))
+            verified(folder)
+            for path in self._records:
+                with suppress(FileNotFoundError):
+                    if not path.exists() or not path.stat().st_size:
+                        with self._files.open(f"{source}/{path.name}") as stored, path.open("wb") as own:
+                            shutil.copyfileobj(stored, own)
+
+    def _names(self, *, committed: bool = True) -> list[str]:
+        """Oldest first."""
+        try:
+            found = [PurePosixPath(path).name for path in self._files.ls(self._root, detail=False)]
+        except FileNotFoundError:
+            return []
+        names = sorted((name for name in found if re.fullmatch(r"step-\d+", name)), key=step_of)
+        return [
+            name for name in names if not committed or self._files.exists(f"{self._root}/{name}/{MANIFEST}")
+        ]
+
+    def _owner(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return self._files.cat_file(f"{self._root}/{_OWNER}").decode()
+        return None
+
+    def _delete(self, path: str) -> None:
+        """The manifest first, so that what is half gone never looks whole."""
+        for doomed in (f"{path}/{MANIFEST}", path):
+            with suppress(FileNotFoundError):
+                self._files.rm(doomed, recursive=True)

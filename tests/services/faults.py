@@ -1,0 +1,105 @@
+"""Signals to a job's real processes, at chosen moments."""
+
+import signal
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import psutil
+import pytest
+import ray
+from safetensors.torch import load_file
+
+from services.controller.actor_group import ActorGroup
+from services.controller.job import run_plan
+from services.plan import make_plan
+from services.run.journal import Observer
+from tests.services.jobs import records
+
+KILL, STOP = signal.SIGKILL, signal.SIGSTOP
+# The call that begins each phase. A save goes on in the background after `begin_save`.
+PHASES = {"sampling": "sample", "training": "train", "sync": "send_weights", "saving": "is_saved"}
+TIMINGS = ("seconds", "per_second", "peak_memory_gib")
+
+
+class Blow(NamedTuple):
+    step: int  # It falls at the first such phase once this many steps are done.
+    phase: str
+    signal: int
+    role: str
+    rank: int = 0
+    child: str = ""  # part of a child process's name, to hit that one
+
+
+class Assault(Observer):
+    """One blow at a time: the next waits until the job is whole again."""
+
+    def __init__(self, blows, on_step):
+        self.blows, self.victims, self._on_step = list(blows), [], on_step
+        self._groups, self._step = {}, 0
+
+    def on_status(self, status):
+        self._id, self._step = status.id, status.step
+
+    def on_metrics(self, metrics):
+        self._on_step(self._id, metrics.step, self)
+
+    def pids(self, role):
+        ids = self._groups[role].actor_ids()
+        return {rank: ray._private.state.actors(actor_id)["Pid"] for rank, actor_id in ids.items()}
+
+    def before(self, group, call):
+        self._groups[group.role] = group
+        blow = self.blows[0] if self.blows else None
+        if not blow or self._step < blow.step or call != PHASES[blow.phase] or survivors(self.victims):
+            return
+        if pid := self.pids(blow.role).get(blow.rank):
+            family = [actor := psutil.Process(pid), *actor.children(recursive=True)]
+            next(each for each in family if blow.child in each.name()).send_signal(blow.signal)
+            self.victims += family
+            self.blows.pop(0)
+
+
+@contextmanager
+def assaulted(blows, on_step=lambda job_id, step, assault: None):
+    assault, submit = Assault(blows, on_step), ActorGroup._submit
+
+    def strike_and_submit(group, rank, call, args):
+        assault.before(group, call)
+        return submit(group, rank, call, args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ActorGroup, "_submit", strike_and_submit)
+        yield assault
+
+
+def survive(job, blows, **options):
+    with assaulted(blows, **options) as assault:
+        assert run_plan(make_plan(job), assault).state == "succeeded"
+    assert not assault.blows, "the job ended before these fell"
+    assert not survivors(assault.victims)
+
+
+def survivors(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(lives, processes))
+
+
+def messages(run, kind):
+    return [event["message"] for event in records(run, "events") if event["kind"] == kind]
+
+
+def outcome(run):
+    """All that two runs of a deterministic job must share."""
+    metrics = [{k: v for k, v in step.items() if not k.endswith(TIMINGS)} for step in records(run, "metrics")]
+    weights = {name: t.numpy().tobytes() for name, t in load_file(run / "model/model.safetensors").items()}
+    return {
+        "metrics": metrics,
+        "samples": records(run, "samples"),
+        "evals": records(run, "evals"),
+        "weights": weights,
+    }

@@ -1,0 +1,73 @@
+"""The restart budget, and finding out why a call failed."""
+
+import asyncio
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from protocol.errors import JobFailed
+from protocol.job import RecoverySpec
+from services.controller.actor_group import ActorGroup
+from services.controller.diagnosis import diagnosed, end_processes, members
+from services.controller.faults import CallFailed, Fault, Raised, RestartBudget
+from tests.services.faults import survivors
+from workers.actors.logging_actor import LoggingActor
+
+
+def test_restarts_back_off_until_the_job_reaches_a_new_step():
+    budget = RestartBudget(RecoverySpec(restarts=3, backoff_seconds=2))
+    for step in (4, 5):
+        budget.reach(step)
+        assert [budget.spend("the job", JobFailed(f"cause {n}")) for n in range(3)] == [0, 2, 6]
+    assert budget.spend("rollout replica 1", JobFailed("another")) == 0
+    budget.reach(5)
+    with pytest.raises(JobFailed, match=r"(?s)^cause 0.*3 times.*cause 3") as spent:
+        budget.spend("the job", JobFailed("cause 3"))
+    assert not isinstance(spent.value, Fault)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
+    class Rank(LoggingActor):
+        def spawn(self):
+            return subprocess.Popen(
+                [sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True
+            ).pid
+
+        def complain(self):
+            raise ValueError("a bad row")
+
+        def wait_for_peers(self):
+            time.sleep(900)
+
+    async def verdict(call):
+        with pytest.raises(CallFailed) as failure:
+            await call
+        return await diagnosed(failure.value, members(group))
+
+    async def scenario():
+        children = list(map(psutil.Process, await group.call(Rank.spawn)))
+        actors = [child.parent() for child in children]
+        assert isinstance(await verdict(group.call(Rank.complain)), Raised)
+
+        group.deadline = 1
+        hang = str(await verdict(group.call(Rank.wait_for_peers)))
+        assert "trainer rank 0 did not answer 'wait_for_peers' within 1 s" in hang
+        assert all(f"trainer rank {rank} is in wait_for_peers (test_faults.py:" in hang for rank in (0, 1))
+
+        actors[1].suspend()
+        fault = await verdict(group.call_one(0, Rank.complain))
+        assert (str(fault).startswith("trainer rank 1 is stopped"), fault.rank) == (True, 1)
+
+        actors[0].kill()
+        await end_processes(members(group))
+        assert not survivors(actors + children)
+
+    group = ActorGroup("trainer", Rank, [{"num_cpus": 0}] * 2, tmp_path, deadline=120)
+    try:
+        asyncio.run(scenario())
+    finally:
+        group.kill()

@@ -1,0 +1,142 @@
+"""Jobs whose real processes are killed or stopped, beside jobs that nothing touches."""
+
+import itertools
+
+import pytest
+import ray
+
+from protocol.errors import JobFailed
+from protocol.messages import Command
+from services.controller.job import run_plan
+from services.data.order import draws
+from services.plan import make_plan
+from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
+from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job
+
+pytestmark = pytest.mark.usefixtures("cluster")
+# A slow machine may miss these deadlines by itself, which only costs a further restart.
+HEALING = {"timeouts": {"call": 12}, "recovery": {"restarts": 20, "backoff_seconds": 0}}
+REPEATABLE = HEALING | {"deterministic": True, "checkpoint": {"every": 3}, "eval": {"every": 5}}
+
+
+def pair_of_runs(factory, model, blows, **settings):
+    folders = [factory.mktemp(name) for name in ("unbroken", "broken")]
+    unbroken, broken = (tiny_job(folder, model, **REPEATABLE | settings) for folder in folders)
+    run_job(unbroken)
+    survive(broken, blows)
+    return [folder / "run" for folder in folders]
+
+
+class TestOneOfEachKind:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def runs(cls, tmp_path_factory, tiny):
+        blows = [
+            Blow(1, "sync", KILL, "rollout"),
+            Blow(4, "training", STOP, "trainer"),
+            Blow(7, "sampling", KILL, "reward"),
+        ]
+        return pair_of_runs(tmp_path_factory, tiny(), blows, steps=9)
+
+    def test_weights_samples_and_metrics_are_those_of_an_unbroken_run(self, runs):
+        assert outcome(runs[1]) == outcome(runs[0])
+
+    def test_only_the_loss_of_a_learner_costs_steps(self, runs):
+        assert "rollout rank 0 died in 'receive_weights'" in messages(runs[1], "replica_lost")[0]
+        assert "replica 0 has proven version 2" in messages(runs[1], "replica_ready")[0]
+        assert messages(runs[1], "resumed") == ["resuming after step 3", "resuming after step 7"]
+
+    def test_events_name_the_process_and_the_call(self, runs):
+        hang, death = messages(runs[1], "recovering")
+        assert hang.startswith("trainer rank 0 is stopped, and trainer rank 0 did not answer")
+        assert "reward rank 0 died in 'score'" in death
+        assert not live_actors()
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(
+    ("role", "settings"),
+    [
+        ("rollout", {"rollout": {"replicas": 2}}),
+        ("reward", {}),
+        ("trainer", {"trainer": {"parallel": {"fsdp": 2}}}),
+        ("reference", {"algorithm": {"kl_coef": 0.02}}),
+        ("critic", {"algorithm": {"name": "ppo", "group_size": 2}}),
+    ],
+)
+def test_every_signal_in_every_phase_changes_no_bit(tmp_path_factory, tiny, role, settings):
+    cases = enumerate(itertools.product((KILL, STOP), PHASES))
+    blows = [Blow(1 + 3 * place, phase, signal, role) for place, (signal, phase) in cases]
+    unbroken, broken = pair_of_runs(tmp_path_factory, tiny(), blows, steps=36, **settings)
+    assert outcome(broken) == outcome(unbroken)
+    assert len(messages(broken, "replica_lost" if role == "rollout" else "recovering")) >= len(blows)
+    assert role != "rollout" or not messages(broken, "resumed")
+
+
+def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once(tmp_path, tiny):
+    """Sampling runs ahead, so requests are under way throughout."""
+
+    def scale(job_id, step, assault):
+        if step in (1, 12):
+            ray.get(inbox(job_id).send.remote(Command(kind="scale", replicas=2 if step == 1 else 1)))
+
+    job = tiny_job(tmp_path, tiny(), rows=32, steps=16, rollout={"max_staleness": 2}, **HEALING)
+    with assaulted([Blow(6, "sync", STOP, "rollout")], scale) as assault:
+        assert run_plan(make_plan(job), assault).state == "succeeded"
+    run = tmp_path / "run"
+    trained = [sample["row"] for sample in records(run, "samples") if sample["index"] == 0]
+    assert trained == [draw.row for draw in draws(seed=0, rows=32, start=0, count=32, group_size=4)]
+    assert 0 < max(sample["step"] - 1 - sample["policy_version"] for sample in records(run, "samples")) <= 2
+    assert messages(run, "scale") == [f"going from {a} to {b} rollout replicas" for a, b in ((1, 2), (2, 1))]
+    assert "rollout rank 0 is stopped" in messages(run, "replica_lost")[0]
+    assert any("replica 1 has proven" in message for message in messages(run, "replica_ready"))
+    assert not messages(run, "recovering")
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.mark.full
+@pytest.mark.vllm
+@pytest.mark.vllm_cpu
+@pytest.mark.parametrize("child", ["", "VLLM::EngineCor"], ids=["actor", "engine"])
+def test_real_vllm_is_killed_in_a_sync_and_leaves_no_process(tmp_path, tiny, child):
+    settings = {"rollout": {"engine": "vllm", "replicas": 2, "max_staleness": 1}}
+    blows = [Blow(1, "sync", KILL, "rollout", 0, child), Blow(3, "sampling", KILL, "rollout", 1, child)]
+    survive(tiny_job(tmp_path, tiny("qwen3-tied"), steps=7, **settings), blows)
+    assert len(messages(tmp_path / "run", "replica_lost")) == 2
+    assert not messages(tmp_path / "run", "recovering")
+    assert max(step["probe_gap"] for step in records(tmp_path / "run", "metrics")) < 1e-4
+
+
+@pytest.mark.full
+def test_a_spent_budget_fails_the_job_with_the_first_cause(tmp_path, tiny):
+    blows = [Blow(1, "training", KILL, "trainer"), Blow(1, "sampling", KILL, "reward")]
+    job = tiny_job(tmp_path, tiny(), recovery={"restarts": 1})
+    with (
+        assaulted(blows) as assault,
+        pytest.raises(JobFailed, match=r"(?s)^trainer rank 0 died.*reward rank 0"),
+    ):
+        run_plan(make_plan(job), assault)
+
+
+SHORT_OF_MEMORY = """
+import os, torch
+
+def loss(logprob, advantage):
+    if len(logprob) > 30 and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return -advantage * logprob
+"""
+
+
+@pytest.mark.full
+def test_ranks_that_run_out_of_memory_start_again_with_a_smaller_budget(tmp_path, tiny):
+    (tmp_path / "own.py").write_text(SHORT_OF_MEMORY)
+    trainer, algorithm = (
+        {"parallel": {"fsdp": 2}, "token_budget": 64},
+        {"loss": "own.py:loss", "group_size": 8},
+    )
+    survive(tiny_job(tmp_path, tiny(), trainer=trainer, algorithm=algorithm), [])
+    [message] = messages(tmp_path / "run", "recovering")
+    assert "trainer rank 1 failed in 'train': OutOfMemoryError" in message
+    assert "with trainer.token_budget: 32" in message

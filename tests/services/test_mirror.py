@@ -1,0 +1,77 @@
+"""Checkpoints on a real S3 server."""
+
+import fsspec
+import pytest
+
+from protocol.errors import BadInput
+from protocol.job import CheckpointSpec
+from services.run.checkpoints import MANIFEST
+from services.run.folder import RunFolder
+from services.run.mirror import Mirror
+from tests.services.test_checkpoints import newest_weights, save
+
+
+def joined(path, url):
+    folder = RunFolder(path)
+    mirror = Mirror(url, folder)
+    return folder, mirror, mirror.take_over((folder.check() or folder.create()).id)
+
+
+@pytest.fixture
+def stored(tmp_path, bucket):
+    """A run that has uploaded three steps and keeps two."""
+    folder, mirror, news = joined(tmp_path / "first", bucket)
+    assert news == []
+    for step in (1, 2, 3):
+        folder.metrics.write_text("a step\n" * step)
+        mirror.upload(save(folder.checkpoints, step), keep=2)
+    return folder, mirror
+
+
+def rewrite(url, text):
+    with fsspec.open(url, "w") as file:
+        file.write(text)
+
+
+def test_a_new_folder_goes_on_from_the_newest_and_the_old_run_stops_writing(stored, tmp_path, bucket):
+    files, root = fsspec.url_to_fs(bucket, use_listings_cache=False)
+    assert [path.split("/")[-2] for path in files.glob(f"{root}/*/{MANIFEST}")] == [
+        "step-000002",
+        "step-000003",
+    ]
+    folder, _, news = joined(tmp_path / "second", bucket)
+    assert (newest_weights(folder.checkpoints), folder.metrics.read_text()) == ("step 3", "a step\n" * 3)
+    assert news == [f"fetched step-000003 from {bucket}"]
+    with pytest.raises(BadInput, match="has taken over"):
+        stored[1].upload(save(stored[0].checkpoints, 4), keep=2)
+    with pytest.raises(BadInput, match="holds the checkpoints of another run"):
+        joined(stored[0].path, bucket)
+
+
+@pytest.mark.usefixtures("stored")
+def test_an_unfinished_or_damaged_copy_is_passed_over_but_never_for_a_fresh_start(tmp_path, bucket):
+    rewrite(f"{bucket}/step-000004/trainer/weights", "step 4")
+    rewrite(f"{bucket}/step-000003/trainer/weights", "step ?")
+    folder, _, news = joined(tmp_path / "second", bucket)
+    assert newest_weights(folder.checkpoints) == "step 2"
+    assert "has changed since it was saved" in news[0]
+    rewrite(f"{bucket}/step-000002/{MANIFEST}", "{")
+    with pytest.raises(BadInput, match=r"no checkpoint in s3://.* is usable"):
+        joined(tmp_path / "third", bucket)
+
+
+def test_a_failed_upload_prunes_nothing(stored, tmp_path, bucket, monkeypatch):
+    folder, mirror = stored
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(mirror._files, "put_file", None)
+        mirror.upload(save(folder.checkpoints, 4), keep=1)
+    assert newest_weights(joined(tmp_path / "second", bucket)[0].checkpoints) == "step 3"
+
+
+def test_a_url_that_cannot_be_used_is_refused_before_the_job_starts(tmp_path):
+    (tmp_path / "file").touch()
+    for url, message in (("nope://x", "Protocol not known"), (f"file://{tmp_path}/file/x", "cannot use")):
+        with pytest.raises(BadInput, match=message):
+            joined(tmp_path / "run", url)
+    with pytest.raises(ValueError, match="pattern"):
+        CheckpointSpec(url="s3://key:secret@bucket/run")

@@ -1,0 +1,54 @@
+"""A cluster of real Ray nodes on this machine, one of which goes."""
+
+import os
+import secrets
+import threading
+
+import pytest
+import ray
+from ray._private import ray_constants
+from ray.cluster_utils import Cluster
+
+from services.cluster import make_private_home, private_environment, ray_cluster
+from tests.services.faults import messages, survive
+from tests.services.jobs import records, tiny_job
+
+SMALL = {"object_store_memory": 2**27, "dashboard_agent_listen_port": 0}
+
+
+@pytest.fixture
+def nodes(tmp_path_factory, monkeypatch):
+    make_private_home(home := tmp_path_factory.mktemp("home"))
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once per process.
+    for name, value in (private_environment() | {"HOME": str(home)}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False} | SMALL
+    )
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    try:
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.mark.full
+def test_the_trainers_node_goes_and_the_job_goes_on_once_another_comes(nodes, tmp_path, tiny):
+    def add_node():
+        return nodes.add_node(num_cpus=1, resources={"trainers": 1}, **SMALL)
+
+    def remove_node(job_id, step, assault):
+        if step == 3 and doomed:
+            nodes.remove_node(doomed.pop(), allow_graceful=False)
+            threading.Timer(5, add_node).start()
+
+    doomed = [add_node()]
+    settings = {"pools": {"trainer": "trainers"}, "placement": "separate"}
+    job = tiny_job(tmp_path, tiny(), steps=5, checkpoint={"every": 2, "background": False}, **settings)
+    with ray_cluster():
+        survive(job, [], on_step=remove_node)
+        assert sorted(node["Alive"] for node in ray.nodes()) == [False, True, True]
+    assert "trainer rank 0" in messages(tmp_path / "run", "recovering")[0]
+    assert messages(tmp_path / "run", "resumed")[0] == "resuming after step 2"
+    assert [step["step"] for step in records(tmp_path / "run", "metrics")] == [1, 2, 3, 4, 5]

@@ -1,0 +1,47 @@
+"""Saving while training goes on. A step waits only for the copy to the host."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from workers.engine.meters import wait_for
+from workers.engine.shards import local
+from workers.engine.storage import save_state
+
+
+class BackgroundSave:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._thread = device, ThreadPoolExecutor(1)
+        self._copies: dict[str, torch.Tensor] = {}  # kept, as pinning memory takes longer than filling it
+        self._writing: Future[None] | None = None
+        self._group: dist.ProcessGroup | None = None
+
+    def begin(self, state: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """All ranks must call it together."""
+        if self._writing:
+            self._writing.result()
+        # A group of its own, so that the writers' collectives cannot cross those of a step.
+        self._group = self._group or dist.new_group(backend="gloo")
+        copies = {name: self._copy(name, tensor) for name, tensor in state.items()}
+        wait_for(self._device)
+        self._writing = self._thread.submit(save_state, copies, folder, self._group)
+
+    def is_done(self) -> bool:
+        """Raises what the writing raised."""
+        if self._writing and self._writing.done():
+            writing, self._writing = self._writing, None
+            writing.result()
+        return self._writing is None
+
+    def _copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        shard = local(tensor)
+        if name not in self._copies:
+            self._copies[name] = torch.empty(shard.shape, dtype=shard.dtype, pin_memory=shard.is_cuda)
+        copy = self._copies[name].copy_(shard, non_blocking=True)
+        if isinstance(tensor, DTensor):  # `from_local` would move it to the mesh's device.
+            return DTensor(copy, tensor._spec, requires_grad=False)
+        return copy
