@@ -14,7 +14,18 @@ settings.load_profile("quick")
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # Tests start their own clusters, never someone else's.
+    # Ray's workers would starve beside another test, and idle OpenMP threads would spin on its core.
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     interpret_kernels_without_a_gpu()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a cluster or a server run in the same process."""
+    for item in items:
+        shared = item.path.parent if item.path.parent.name in ("api", "deploy") else item.path
+        item.add_marker(pytest.mark.xdist_group(shared.stem))
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,10 @@
 """This node's GPUs, asked through NVML: unlike CUDA, it takes no memory on them and starts at once."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pynvml
 
 from protocol.errors import BadInput
@@ -35,3 +38,12 @@ def visible_gpus() -> list[str]:
     return [
         gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", everything).split(",") if gpu not in ("", "-1")
     ]
+
+
+def free_host_bytes() -> int:
+    """Within a container's limit, which the kernel's own figure ignores."""
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError, KeyError):  # The limit may be "max".
+        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return free

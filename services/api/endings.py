@@ -48,8 +48,6 @@ def _revival(entry: Entry, folder: RunFolder, cause: str) -> Changes:
     with suppress(OSError):
         drop_unfinished_line(folder.events)
         message = f"{cause}; it goes on from step {saved}"
-        append_records(
-            folder.events, [Event(step=entry.step, level="warning", kind="revived", message=message)]
-        )
+        append_records(folder.events, [Event(step=saved, level="warning", kind="revived", message=message)])
     state = waiting("paused" if entry.state == "paused" else "queued")
     return state | {"revivals": revivals, "revived_from": saved, "step": saved}

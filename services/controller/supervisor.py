@@ -67,8 +67,8 @@ class Supervisor(Observer):
             await asyncio.sleep(wait)
             await self._reservation.settle(self._plan.job.timeouts.start)
             resume = await asyncio.to_thread(find_resume, journal.folder, self._plan)
-            resume.apply(journal, self._plan)
             journal.set_status(step=resume.position.step)
+            resume.apply(journal, self._plan)
 
     async def _run_on_new_actors(self, resume: Resume) -> bool:
         plan, layout, memory, journal = self._plan, self._layout, self._memory, self._journal

@@ -5,7 +5,7 @@ link is made and the same version is sent again. A lost replica therefore costs 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -126,7 +126,7 @@ class WeightSync:
         return {rank: self._replicas.group.call_one(rank, method, *args) for rank in ranks}
 
     async def _together(
-        self, trainer: Awaitable[Any] | None, replicas: dict[int, Awaitable[Any]]
+        self, trainer: Awaitable[Any] | None, replicas: Mapping[int, Awaitable[Any]]
     ) -> tuple[Any, list[Any]]:
         tasks = [asyncio.ensure_future(each) for each in (trainer or asyncio.sleep(0), *replicas.values())]
         try:
@@ -152,7 +152,7 @@ class WeightSync:
         """Always raises. One loss makes every end of a link fail or wait, so most errors are only echoes."""
         if dead_trainer := next(filter(_is_dead_trainer, errors), None):
             raise dead_trainer
-        lost = [error for error in errors if type(error) is Fault]
+        lost: list[CallFailed] = [error for error in errors if type(error) is Fault]
         if any(isinstance(error, Silence) for error in errors):
             suspects = members(self._trainer) + members(self._replicas.group, self._replicas.started)
             for each, found in (await examine(suspects)).items():
@@ -168,7 +168,7 @@ class WeightSync:
         raise _ReplicaLost
 
 
-def _errors(tasks: list[asyncio.Future[Any]]) -> list[CallFailed]:
+def _errors(tasks: Sequence[asyncio.Future[Any]]) -> list[CallFailed]:
     errors = [error for task in tasks if task.done() and (error := task.exception())]
     if bug := next((error for error in errors if not isinstance(error, CallFailed)), None):
         raise bug

@@ -107,4 +107,4 @@ def _digests(folder: Path, names: Collection[str]) -> dict[str, str]:
 def _digest(path: Path, *version: int) -> str:
     """Cached, as a start asks several times, and a checkpoint may be of many GiB."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

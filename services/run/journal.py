@@ -52,6 +52,7 @@ class Journal:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """However the block ends, the folder says so."""
+        self.folder.events.touch()
         drop_unfinished_line(self.folder.events)
         self.set_status()
         try:

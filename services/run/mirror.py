@@ -25,7 +25,9 @@ class Mirror:
     def __init__(self, url: str, folder: RunFolder) -> None:
         self.url, self._folder = url, folder
         try:
-            self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._files, self._root = fsspec.url_to_fs(
+                url, use_listings_cache=False, skip_instance_cache=True
+            )
         except (ImportError, ValueError) as error:
             raise BadInput(f"checkpoint.url: {error}") from None
         # Samples are left out: sending them all again with each checkpoint would soon outweigh it.

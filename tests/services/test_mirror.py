@@ -29,12 +29,12 @@ def stored(tmp_path, bucket):
 
 
 def rewrite(url, text):
-    with fsspec.open(url, "w") as file:
+    with fsspec.open(url, "w", skip_instance_cache=True) as file:
         file.write(text)
 
 
 def test_a_new_folder_goes_on_from_the_newest_and_the_old_run_stops_writing(stored, tmp_path, bucket):
-    files, root = fsspec.url_to_fs(bucket, use_listings_cache=False)
+    files, root = fsspec.url_to_fs(bucket, skip_instance_cache=True)
     assert [path.split("/")[-2] for path in files.glob(f"{root}/*/{MANIFEST}")] == [
         "step-000002",
         "step-000003",

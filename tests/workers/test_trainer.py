@@ -209,6 +209,13 @@ def save_behind_a_step(folder, target):
         time.sleep(0.01)
 
 
+def test_a_host_without_room_for_a_copy_saves_at_once(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.engine.background_save.free_host_bytes", lambda: 1000)
+    (trainer := make_trainer(tiny())).begin_save(tmp_path)
+    assert (tmp_path / ".metadata").exists()
+    assert trainer.background.is_done()
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_background_save_holds_its_own_step_whatever_trains_meanwhile(tiny, two_ranks, tmp_path, ranks):
     (save_behind_a_step if ranks == 1 else partial(two_ranks.run, save_behind_a_step))(tiny(), tmp_path)

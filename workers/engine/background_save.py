@@ -1,8 +1,11 @@
 """Saving while training goes on. A step waits only for the copy to the host."""
 
+import socket
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from workers.engine.meters import wait_for
 from workers.engine.shards import local
 from workers.engine.storage import save_state
+from workers.hardware import free_host_bytes
 
 
 class BackgroundSave:
@@ -24,8 +28,13 @@ class BackgroundSave:
         """All ranks must call it together."""
         if self._writing:
             self._writing.result()
-        # A group of its own, so that the writers' collectives cannot cross those of a step.
-        self._group = self._group or dist.new_group(backend="gloo")
+        if self._group is None:  # One of its own, so that the writers' collectives cannot cross a step's.
+            self._group = dist.new_group(backend="gloo")
+            self._has_room = self._hosts_have_room(sum(local(tensor).nbytes for tensor in state.values()))
+        if not self._has_room:
+            print("the host has no room for a copy of the state, so training waits for this save", flush=True)
+            save_state(state, folder)
+            return
         copies = {name: self._copy(name, tensor) for name, tensor in state.items()}
         wait_for(self._device)
         self._writing = self._thread.submit(save_state, copies, folder, self._group)
@@ -36,6 +45,15 @@ class BackgroundSave:
             writing, self._writing = self._writing, None
             writing.result()
         return self._writing is None
+
+    def _hosts_have_room(self, own_bytes: int) -> bool:
+        """For twice what their ranks need, as pinned blocks are rounded up to powers of two."""
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, (socket.gethostname(), own_bytes, free_host_bytes()), self._group)
+        needs = Counter[str]()
+        for host, size, _ in ranks:
+            needs[host] += size
+        return all(2 * needs[host] < free for host, _, free in ranks)
 
     def _copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         shard = local(tensor)

@@ -13,6 +13,7 @@ from protocol.errors import BadInput
 from services.dashboard.report import write_report
 from services.run.charts import MAX_POINTS, RunCharts
 from services.run.folder import RunFolder
+from tests.programs import program
 from tests.services.api.servers import PATIENCE, TOKEN, UNCHECKED_JOB, tiny_job
 
 QUIET_BROWSER = [
@@ -29,9 +30,7 @@ SLOWLY = {"timeout": PATIENCE * 1000}
 
 @pytest.fixture(scope="module")
 def browser():
-    if (path := shutil.which("chromium")) is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("needs `chromium` on PATH")
-    expect.set_options(timeout=30_000)
+    path = program("chromium")
     with sync_playwright() as playwright:
         # Playwright adds --no-sandbox unless it is asked for the sandbox, which root cannot have.
         sandbox = os.geteuid() != 0
