@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from protocol.records import Record
-from services.run.charts import MAX_POINTS, RunCharts
+from services.run.charts import RunCharts
+from services.run.curves import MAX_POINTS
 from services.run.folder import RunFolder
 from services.run.paging import last_step, lines_from, records_after
 
