@@ -16,6 +16,7 @@ STACK_SIGNAL = signal.SIGUSR2
 _DUMP_SECONDS = 2
 _EXIT_SECONDS = 60
 _FRAMES = 6
+_IDLE = re.compile(r"/ray/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
 
 
 class Finding(NamedTuple):
@@ -40,7 +41,10 @@ def end(logs: list[Path]) -> None:
 
 def _examine(pid: int, log: Path) -> Finding:
     family = {process.pid: process for process in _writers(log)}
-    if pid not in family:
+    if pid not in family:  # It may still be importing, with another log and no handler for the signal.
+        with suppress(psutil.NoSuchProcess):
+            if status := _status(psutil.Process(pid)):
+                return Finding("stopped" if status == psutil.STATUS_STOPPED else "running")
         return Finding("gone")
     if psutil.STATUS_STOPPED in map(_status, family.values()):
         return Finding("stopped")
@@ -56,9 +60,9 @@ def _examine(pid: int, log: Path) -> Finding:
 
 
 def _busiest_stack(dump: str) -> str:
-    """Idle threads have short stacks. Of equal ones, the main thread's comes last."""
+    """Idle threads are within Python's library or Ray. Of equal ones, the main thread comes last."""
     threads = [re.findall(r'File "(.*)", line (\d+) in (.*)', thread) for thread in dump.split("\n\n")]
-    frames = max(reversed(threads), key=len)[:_FRAMES]
+    frames = max(reversed(threads), key=lambda own: sum(not _IDLE.search(file) for file, *_ in own))[:_FRAMES]
     return " < ".join(f"{name} ({Path(file).name}:{line})" for file, line, name in frames)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
@@ -48,6 +49,14 @@ class Secrets:
         for value in self._values:
             content = content.replace(value, b"*" * len(value))
         return content
+
+    def hidden_throughout(self, value: Any) -> Any:
+        """In every text of nested lists and dicts."""
+        if isinstance(value, dict):
+            return {key: self.hidden_throughout(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hidden_throughout, value))
+        return self.hidden_in(value) if isinstance(value, str) else value
 
     def hidden_in(self, text: str) -> str:
         return self.hidden(text.encode(errors="replace")).decode(errors="replace")

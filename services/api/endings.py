@@ -35,7 +35,8 @@ def ending(entry: Entry, ray_job: RayJob | None, said: JobStatus | None) -> Chan
         return progress | ended("failed", f"the job {cause}; the command that started it resumes it")
     cause = ray_job.describe_failure(folder.controller_log) if ray_job else "the job's process is gone"
     # A process that said why it could not start would say so again, and one that died in its checks too.
-    if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not entry.is_placed):
+    is_checked = entry.is_placed or entry.state == "queued"
+    if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not is_checked):
         return progress | ended("failed", cause)
     return progress | _revival(entry, folder, cause)
 

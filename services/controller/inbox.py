@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from protocol.errors import JobFailed
-from protocol.messages import Command
+from protocol.messages import Command, CommandKind
 from protocol.presence import Presence
 from protocol.records import JobStatus
 from services.controller.actor_group import ActorGroup
@@ -27,6 +27,7 @@ class Inbox(Observer):
     def __init__(self, actor: Any, presence: Presence, deadline: float) -> None:
         self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
         self._groups: list[ActorGroup] = []
+        self.is_paused = self.is_cancelled = False
         self._signals, self._is_undisturbed = 0, False
 
     def on_status(self, status: JobStatus) -> None:
@@ -57,14 +58,17 @@ class Inbox(Observer):
         finally:
             self._is_undisturbed = False
 
-    async def commands(self) -> list[Command]:
-        if self._signals:
-            return [Command(kind="cancel")]
-        commands = await self._answer(self._actor.take.remote())
+    async def read(self) -> set[CommandKind]:
+        """What the commands ask is kept here, where it outlasts a restart of the roles."""
+        commands = [] if self._signals else await self._answer(self._actor.take.remote())
         for command in commands:
+            if command.kind in ("pause", "resume"):
+                self.is_paused = command.kind == "pause"
             if command.replicas and (most := self._presence.most_replicas):
                 self.show_replicas(min(command.replicas, most), most)
-        return commands
+        kinds = {command.kind for command in commands}
+        self.is_cancelled |= bool(self._signals or kinds & {"cancel", "abort"})
+        return kinds
 
     async def attend(self, work: Coroutine[Any, Any, None]) -> bool:
         """Reports on the job while `work` runs. False if a command cut it short."""
@@ -86,7 +90,7 @@ class Inbox(Observer):
         while True:
             kinds = {command.kind for command in await self._answer(self._show())}
             has_steps_to_save = self._presence.status.state in ("running", "paused")
-            if "abort" in kinds or ("cancel" in kinds and not has_steps_to_save):
+            if "abort" in kinds or ((self.is_cancelled or "cancel" in kinds) and not has_steps_to_save):
                 return
             if self._signals > self._is_undisturbed:
                 return

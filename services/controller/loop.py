@@ -11,7 +11,7 @@ from protocol.errors import JobFailed
 from protocol.records import EvalRecord
 from services.controller.alarms import Alarms
 from services.controller.dataset_source import DatasetSource
-from services.controller.faults import Fault
+from services.controller.faults import CallFailed
 from services.controller.inbox import BEAT_SECONDS, Inbox
 from services.controller.learners import Learners
 from services.controller.reports import sample_records
@@ -58,15 +58,11 @@ class Loop:
                     await self._save()
             await self._save(to_the_end=True)
             return self._done.step == self._plan.steps
-        except (Fault, asyncio.CancelledError) as error:
+        except (JobFailed, asyncio.CancelledError) as error:
             # The steps since the last checkpoint are lost only with a learner, or in the middle of an update.
-            can_save = (
-                error.role not in ("trainer", "critic")
-                if isinstance(error, Fault)
-                else self._inbox.is_evicted
-            )
-            with suppress(JobFailed):
-                if can_save:
+            is_learners = isinstance(error, CallFailed) and error.role in ("trainer", "critic")
+            if self._inbox.is_evicted or (isinstance(error, JobFailed) and not is_learners):
+                with suppress(JobFailed):
                     await (self._saver.finish() if self._is_mid_update else self._save(to_the_end=True))
             raise
         finally:
@@ -96,19 +92,17 @@ class Loop:
 
     async def _obey(self) -> bool:
         """Returns when the next step may start, or False if none should."""
-        is_paused = False
         while True:
             self._saver.check()
-            for command in await self._inbox.commands():
-                if command.kind in ("cancel", "abort"):
-                    return False
-                if command.kind in ("pause", "resume"):
-                    is_paused = command.kind == "pause"
-                if command.kind in ("checkpoint", "pause"):  # A pause may last for days.
-                    await self._save(to_the_end=is_paused)
-            await self._replicas.resize(self._inbox.replicas)
-            self._journal.set_paused(is_paused)
-            if not is_paused:
+            kinds = await self._inbox.read()
+            if self._inbox.is_cancelled:
+                return False
+            if "checkpoint" in kinds or self._inbox.is_paused:  # A pause may last for days.
+                await self._save(to_the_end=self._inbox.is_paused)
+            if "scale" in kinds or self._inbox.replicas != len(self._replicas):
+                await self._replicas.resize(self._inbox.replicas)
+            self._journal.set_paused(self._inbox.is_paused)
+            if not self._inbox.is_paused:
                 return True
             await asyncio.sleep(BEAT_SECONDS)
 

@@ -40,6 +40,10 @@ class Replicas:
         """As many as are wanted."""
         return len(self._keepers)
 
+    @property
+    def are_starting(self) -> bool:
+        return any(not keeper.done() and rank not in self.started for rank, keeper in self._keepers.items())
+
     async def start(self) -> None:
         """The group's first actors."""
         await self.group.call(RolloutActor.start, self._setup)
@@ -52,6 +56,8 @@ class Replicas:
         """The requests of those that leave go to the others."""
         if count != len(self):
             self.report("info", "scale", f"going from {len(self)} to {count} rollout replicas")
+        if self._failure:
+            raise self._failure
         self._grow(count)
         await self._dismiss(range(count, len(self)))
 
@@ -77,8 +83,10 @@ class Replicas:
             raise self._failure
 
     def _grow(self, count: int) -> None:
-        for rank in range(len(self), count):
-            self._keepers[rank] = asyncio.create_task(self._keep(rank, is_new=rank not in self.started))
+        for rank in range(count):
+            if rank not in self._keepers or self._keepers[rank].done():  # It was new, and could not start.
+                self._keepers[rank] = asyncio.create_task(self._keep(rank, is_new=rank not in self.started))
+                self._keepers[rank].add_done_callback(lambda _: self._news.set())
 
     async def _dismiss(self, ranks: range) -> None:
         self.started -= set(ranks)
@@ -100,9 +108,10 @@ class Replicas:
                 fault = await self._launch(rank, options) if is_new else await self._losses[rank]
                 while True:
                     is_new = False
-                    wait = self._budget.spend(f"rollout replica {rank}", fault := await self._explain(fault))
-                    self.report("warning", "replica_lost", f"{fault}\nA new replica takes its place.")
+                    fault = await self._explain(fault)
                     await self._remove(rank)
+                    wait = self._budget.spend(f"rollout replica {rank}", fault)
+                    self.report("warning", "replica_lost", f"{fault}\nA new replica takes its place.")
                     await asyncio.sleep(wait)
                     fault = await self._launch(rank, options)
         except (BadInput, JobFailed) as error:

@@ -86,9 +86,10 @@ async def start_roles(
             for group in (*groups.values(), rollout):
                 group.deadline = job.timeouts.call
             yield roles
-        except CallFailed as error:
+        except JobFailed as error:
             others = [each for group in groups.values() for each in members(group)]
-            verdict = await diagnosed(error, others + members(rollout, replicas.started))
+            suspects = others + members(rollout, replicas.started)
+            verdict = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
             await replicas.close()
             await end_processes(others + members(rollout))
             raise verdict from error.__cause__

@@ -65,11 +65,14 @@ class Saver:
             await self._upload(self._mirror, path_of(self._journal.folder.checkpoints, step), step)
 
     async def _upload(self, mirror: Mirror, checkpoint: Path, step: int) -> None:
+        job = self._plan.job
         try:
-            await _in_thread(lambda: mirror.upload(checkpoint, self._plan.job.checkpoint.keep))
+            async with asyncio.timeout(job.timeouts.call):
+                await asyncio.wrap_future(mirror.begin_upload(checkpoint, job.checkpoint.keep))
         except Exception as error:  # Each file system has errors of its own, and none is worth the run.
+            cause = str(error) or f"its upload took longer than timeouts.call: {job.timeouts.call:g} s"
             self._journal.event(
-                "warning", "upload_failed", f"step {step} is only in the run folder: {error}", step
+                "warning", "upload_failed", f"step {step} is only in the run folder: {cause}", step
             )
         else:
             self._journal.event("info", "upload", f"copied step {step} to {mirror.url}", step)

@@ -41,7 +41,7 @@ class WeightSync:
         """The next `publish` wakes the replicas."""
         while self._memory.sleep and self._replicas:
             # One that is starting takes its memory awake.
-            await self._replicas.until(lambda: len(self._replicas.started) == len(self._replicas))
+            await self._replicas.until(lambda: not self._replicas.are_starting)
             with suppress(_ReplicaLost):
                 await self._together(None, self._calls(sorted(self._replicas.started), RolloutActor.sleep))
                 return
@@ -57,6 +57,7 @@ class WeightSync:
                 await self._replicas.until(lambda: self._replicas.started)
                 with suppress(_ReplicaLost):
                     return await self._send(version)
+                await self._offload_weights()  # The replacement starts with its cache awake.
         finally:
             self.activity += 1
 
@@ -70,10 +71,10 @@ class WeightSync:
 
     async def _send(self, version: int) -> float:
         moves_weights = self._memory.offload_weights
-        if self._linked != self._started():
+        while not self._linked or self._linked != self._started():
+            await self._connect()
             if moves_weights:  # The sync brings the trainer's weights back.
                 await self.make_room_to_train()
-            await self._connect()
         if self._memory.offload:
             await self._trainer.call(TrainerActor.offload_optimizer)
         if self._memory.sleep:
@@ -83,17 +84,26 @@ class WeightSync:
             self._trainer.call(TrainerActor.send_weights, update),
             self._calls(list(linked), RolloutActor.receive_weights, update),
         )
-        if moves_weights:  # The replicas' caches wake in their place.
-            await self._trainer.call(TrainerActor.offload_weights)
-            await self._trainer.call(TrainerActor.release_memory)
-        _, results = await self._together(None, self._calls(list(linked), RolloutActor.prove, proof))
-        proven = {rank for rank, actor_id in self._started().items() if linked.get(rank) == actor_id}
+        await self._offload_weights()  # The replicas' caches wake in their place.
+        _, results = await self._together(None, self._calls(self._left_of(linked), RolloutActor.prove, proof))
+        proven = set(self._left_of(linked))
         for rank in sorted(proven - self._replicas.serving) if self._replicas.has_changed else ():
             self._replicas.report(
                 "info", "replica_ready", f"rollout replica {rank} has proven version {version}"
             )
         self._replicas.serving = proven
         return max(result.probe_gap for result in results)
+
+    async def _offload_weights(self) -> None:
+        if self._memory.offload_weights:
+            await self._trainer.call(TrainerActor.offload_weights)
+            await self._trainer.call(TrainerActor.release_memory)
+
+    def _left_of(self, linked: dict[int, str]) -> list[int]:
+        """A sample's call may find a loss at any time."""
+        if left := [rank for rank, actor_id in self._started().items() if linked.get(rank) == actor_id]:
+            return left
+        raise _ReplicaLost
 
     async def _connect(self) -> None:
         offer: SyncOffer = await self._trainer.call_one(0, TrainerActor.offer_sync)

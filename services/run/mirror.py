@@ -5,6 +5,9 @@ Object stores cannot rename a folder, so there a checkpoint is committed by its 
 
 import re
 import shutil
+import threading
+from collections import defaultdict
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -19,6 +22,7 @@ from services.run.files import NewerFormat, parse_record, replacing_folder
 from services.run.folder import RunFolder
 
 _OWNER = "owner"  # the id of the run that writes here
+_TURNS: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by URL: two uploads would prune each other
 
 
 class Mirror:
@@ -58,6 +62,22 @@ class Mirror:
                 f"checkpoint.url: cannot use {self.url}: {type(error).__name__}: {error}"
             ) from error
         return news
+
+    def begin_upload(self, checkpoint: Path, keep: int) -> Future[None]:
+        """In a thread that nobody has to wait for, as a store that hangs must not hold the job."""
+        result = Future[None]()
+
+        def work() -> None:
+            with _TURNS[self.url]:
+                if result.set_running_or_notify_cancel():
+                    try:
+                        self.upload(checkpoint, keep)
+                        result.set_result(None)
+                    except Exception as error:
+                        result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return result
 
     def upload(self, checkpoint: Path, keep: int) -> None:
         if (owner := self._owner()) not in (getattr(self._folder.check(), "id", None), None):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from services.controller.actor_group import ActorGroup
 from services.controller.job import run_plan
+from services.controller.loop import Loop
 from services.plan import make_plan
 from services.run.journal import Observer
 from tests.services.jobs import records
@@ -33,7 +34,8 @@ class Blow(NamedTuple):
 class Assault(Observer):
     """One blow at a time: the next waits until the job is whole again."""
 
-    def __init__(self, blows, on_step):
+    def __init__(self, blows, on_step, gap):
+        self.gap = gap
         self.blows, self.victims, self._on_step = list(blows), [], on_step
         self._groups, self._step = {}, 0
 
@@ -56,12 +58,21 @@ class Assault(Observer):
             family = [actor := psutil.Process(pid), *actor.children(recursive=True)]
             next(each for each in family if blow.child in each.name()).send_signal(blow.signal)
             self.victims += family
-            self.blows.pop(0)
+            # A blow in a save may fall later than planned.
+            self.blows = [
+                each._replace(step=max(each.step, self._step + self.gap)) for each in self.blows[1:]
+            ]
 
 
 @contextmanager
-def assaulted(blows, on_step=lambda job_id, step, assault: None):
-    assault, submit = Assault(blows, on_step), ActorGroup._submit
+def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
+    assault, submit, obey = Assault(blows, on_step, gap), ActorGroup._submit, Loop._obey
+
+    async def await_replicas_and_obey(loop):
+        """Tiny steps would all be done before a new replica has started."""
+        if assault.blows and loop._done.step >= assault.blows[0].step - 1:
+            await loop._replicas.until(lambda: not loop._replicas.are_starting)
+        return await obey(loop)
 
     def strike_and_submit(group, rank, call, args):
         assault.before(group, call)
@@ -69,6 +80,7 @@ def assaulted(blows, on_step=lambda job_id, step, assault: None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ActorGroup, "_submit", strike_and_submit)
+        patch.setattr(Loop, "_obey", await_replicas_and_obey)
         yield assault
 
 

@@ -11,7 +11,7 @@ from services.controller.job import run_plan
 from services.data.order import draws
 from services.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
-from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job
+from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 # A slow machine may miss these deadlines by itself, which only costs a further restart.
@@ -23,7 +23,7 @@ def pair_of_runs(factory, model, blows, **settings):
     folders = [factory.mktemp(name) for name in ("unbroken", "broken")]
     unbroken, broken = (tiny_job(folder, model, **REPEATABLE | settings) for folder in folders)
     run_job(unbroken)
-    survive(broken, blows)
+    survive(broken, blows, gap=3)
     return [folder / "run" for folder in folders]
 
 
@@ -68,7 +68,7 @@ class TestOneOfEachKind:
 def test_every_signal_in_every_phase_changes_no_bit(tmp_path_factory, tiny, role, settings):
     cases = enumerate(itertools.product((KILL, STOP), PHASES))
     blows = [Blow(1 + 3 * place, phase, signal, role) for place, (signal, phase) in cases]
-    unbroken, broken = pair_of_runs(tmp_path_factory, tiny(), blows, steps=36, **settings)
+    unbroken, broken = pair_of_runs(tmp_path_factory, tiny(), blows, steps=42, **settings)
     assert outcome(broken) == outcome(unbroken)
     assert len(messages(broken, "replica_lost" if role == "rollout" else "recovering")) >= len(blows)
     assert role != "rollout" or not messages(broken, "resumed")
@@ -119,11 +119,23 @@ def test_a_spent_budget_fails_the_job_with_the_first_cause(tmp_path, tiny):
         run_plan(make_plan(job), assault)
 
 
+@pytest.mark.full
+def test_a_cancel_outlasts_a_fault_in_its_save(tmp_path, tiny):
+    def cancel(job_id, step, assault):
+        if step == 2:
+            send("cancel")(job_id)
+
+    with assaulted([Blow(2, "saving", KILL, "trainer")], cancel) as assault:
+        assert run_plan(make_plan(tiny_job(tmp_path, tiny(), steps=50)), assault).state == "cancelled"
+    assert not assault.blows
+    assert len(records(tmp_path / "run", "metrics")) <= 2
+
+
 SHORT_OF_MEMORY = """
 import os, torch
 
 def loss(logprob, advantage):
-    if len(logprob) > 30 and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+    if len(logprob) > 32 and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
         raise torch.OutOfMemoryError("CUDA out of memory")
     return -advantage * logprob
 """

@@ -1,5 +1,7 @@
 """One rollout replica. Its calls run concurrently, so weights can change under requests in flight."""
 
+import asyncio
+import os
 from collections.abc import AsyncIterator
 
 from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, WeightProof, WeightUpdate
@@ -11,6 +13,7 @@ from workers.rollout.sampler import FinishedGroups
 class RolloutActor(LoggingActor):
     async def start(self, setup: SamplerSetup) -> None:
         self._replica = Replica(start_sampler(setup))
+        self._watch = asyncio.create_task(self._exit_with_the_sampler())
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         async for groups in self._replica.sample(request):
@@ -30,4 +33,13 @@ class RolloutActor(LoggingActor):
         await self._replica.sleep()
 
     async def close(self) -> None:
+        self._watch.cancel()
         await self._replica.sampler.close()
+
+    async def _exit_with_the_sampler(self) -> None:
+        """When vLLM's engine dies, calls to its workers are never answered. This actor's end is noticed."""
+        while True:
+            await asyncio.sleep(0.5)
+            if self._replica.sampler.is_dead:
+                print("the sampler's engine has died", flush=True)
+                os._exit(1)

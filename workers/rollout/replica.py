@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, ShardChecksum, WeightProof
 from workers.importing import collection_paused
 from workers.rollout.sampler import FinishedGroups, Sampler
+from workers.sync.lifeline import LinkCut
 from workers.sync.proof import check_proof
 from workers.sync.transfer import SyncError
 
@@ -71,7 +72,8 @@ class Replica:
         try:
             yield
         except Exception as error:
-            if self._has_served or not self.sampler.advice:
+            is_fault = self.sampler.is_dead or isinstance(error, LinkCut)
+            if is_fault or self._has_served or not self.sampler.advice:
                 raise
             raise SyncError(str(error).rstrip(". ") + self.sampler.advice) from error
 

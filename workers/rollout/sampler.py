@@ -13,6 +13,10 @@ PREFILL_TOKENS = 8192  # that vLLM computes at once
 class Sampler(Protocol):
     advice: str  # ends the message when its first weights cannot be proven
 
+    @property
+    def is_dead(self) -> bool:
+        """Whether a process of its own has ended."""
+
     def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         """Groups as they finish. Ids stay as sampled: a stop token is kept, and none is added."""
 

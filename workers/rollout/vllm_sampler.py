@@ -120,6 +120,10 @@ class VllmSampler:
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
 
+    @property
+    def is_dead(self) -> bool:
+        return self.engine.errored
+
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         pending = {asyncio.create_task(self._sample_group(request, group)) for group in request.groups}
         self._in_flight += 1

@@ -54,7 +54,8 @@ class WeightLoader:
             if isinstance(module, RoutedExperts) and self.device.type == "cpu"
         ]
         tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
-        self._live_model = LiveModel(model, join.link.tensors, tied)
+        if "_live_model" not in vars(self):  # It reads the weights, which may be asleep at a later join.
+            self._live_model = LiveModel(model, join.link.tensors, tied)
         self._has_loaded = False
         if earlier := vars(self).pop("_weight_receiver", None):
             earlier.close()

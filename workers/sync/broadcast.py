@@ -34,6 +34,8 @@ class Broadcast:
             options._timeout = timeout
             with _surviving_errors():
                 self._group = dist.ProcessGroupNCCL(store, rank, link.receivers + 1, options)
+            # NCCL connects at its first call, which cannot be called off either. All are here now.
+            self._finish(self._start(torch.zeros(1, dtype=torch.uint8, device=device)))
         self._buffers = plan.new_buffers(device)
 
     def outgoing(self) -> Iterator[torch.Tensor]:
@@ -43,17 +45,17 @@ class Broadcast:
             if len(in_transit) == 2:
                 self._finish(in_transit.pop(0))
             yield self._bucket(index)
-            in_transit.append(self._start(index))
+            in_transit.append(self._start(self._bucket(index)))
         for transfer in in_transit:
             self._finish(transfer)
 
     def incoming(self) -> Iterator[torch.Tensor]:
         """Filled buckets. Each is valid until the next is asked for."""
-        transfer = self._start(0)
+        transfer = self._start(self._bucket(0))
         for index in range(len(self._plan.sizes)):
             self._finish(transfer)
             if index + 1 < len(self._plan.sizes):
-                transfer = self._start(index + 1)
+                transfer = self._start(self._bucket(index + 1))
             yield self._bucket(index)
 
     def close(self) -> None:
@@ -74,12 +76,12 @@ class Broadcast:
     def _bucket(self, index: int) -> torch.Tensor:
         return self._buffers[index % 2, : self._plan.sizes[index]]
 
-    def _start(self, index: int) -> Any:
+    def _start(self, bucket: torch.Tensor) -> Any:
         options = dist.BroadcastOptions()
         options.rootRank = 0
         options.asyncOp = True
         try:
-            return self._group.broadcast([self._bucket(index)], options)
+            return self._group.broadcast([bucket], options)
         except dist.DistError as error:
             self.close()
             raise LinkCut(str(error)) from error

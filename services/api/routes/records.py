@@ -65,6 +65,7 @@ def _charts_of(path: Path) -> RunCharts:
 @router.get("/jobs/{id}/samples")
 def get_samples(
     folder: Folder,
+    plane: Plane,
     step: Annotated[int | None, Query(ge=1, le=LARGEST, description="Unset, the newest.")] = None,
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
@@ -78,7 +79,7 @@ def get_samples(
         total += (is_first := sample.index == 0)
         if offset < total <= offset + limit:
             groups += [SampleGroup(samples=[])] * is_first
-            groups[-1].samples.append(sample)
+            groups[-1].samples.append(SampleRecord(**plane.secrets.hidden_throughout(dict(sample))))
     after = offset + limit if offset + limit < total else None
     return SampleList(step=step, last_step=newest, groups=groups, total=total, next=after)
 

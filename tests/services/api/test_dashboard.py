@@ -11,7 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from protocol.errors import BadInput
 from services.dashboard.report import write_report
-from services.run.charts import MAX_POINTS, RunCharts
+from services.run.charts import RunCharts
+from services.run.curves import MAX_POINTS
 from services.run.folder import RunFolder
 from tests.programs import program
 from tests.services.api.servers import PATIENCE, TOKEN, UNCHECKED_JOB, tiny_job

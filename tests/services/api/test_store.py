@@ -80,7 +80,8 @@ def running(tmp_path):
         ({}, None, "failed", "queued"),  # The cluster died under it.
         ({}, None, "succeeded", "succeeded"),
         ({"state": "paused"}, KILLED, "paused", "paused"),
-        ({"is_placed": False}, KILLED, "queued", "failed"),
+        ({"is_placed": False, "state": "starting"}, KILLED, "queued", "failed"),
+        ({"is_placed": False, "state": "queued"}, KILLED, "queued", "queued"),
         ({"is_cancelling": True}, None, "running", "cancelled"),
         ({"origin": "cluster", "is_ours": False}, None, "running", "failed"),
     ],
