@@ -1,0 +1,89 @@
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: paceline
+spec:
+  rayVersion: 2.61.0  # KubeRay chooses its probes by this.
+  authOptions: {mode: token, secretName: paceline-tokens}
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"  # Keeps actors away: the jobs' controllers run here.
+      num-gpus: "0"
+      object-store-memory: "1073741824"  # Unset, Ray takes 30% of the memory, more than /dev/shm holds.
+    template:
+      metadata: &node-metadata
+        labels: {paceline/ray-node: "true"}
+      spec:
+        automountServiceAccountToken: false
+        securityContext: &pod-security
+          runAsNonRoot: true
+          runAsUser: 1000
+          runAsGroup: 1000
+          fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch  # Or each start would walk through every checkpoint.
+          seccompProfile: {type: RuntimeDefault}
+        containers:
+          - name: ray
+            image: paceline
+            securityContext: &container-security
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL]}
+            resources:  # About 2 GiB for each job's controller, besides Ray's own.
+              requests: {cpu: "4", memory: 16Gi}
+              limits: {memory: 16Gi}
+            volumeMounts: &mounts
+              - {name: shared, mountPath: /shared}
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          - &shared {name: shared, persistentVolumeClaim: {claimName: paceline-shared}}
+          - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+  workerGroupSpecs:
+    - groupName: trainer
+      replicas: 1
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams:
+        # A job's `pools` names this. KubeRay pastes it into a shell line, hence the inner quotes.
+        resources: "'{\"trainer\": 1}'"
+        object-store-memory: "4294967296"
+      template:
+        metadata: *node-metadata
+        spec:
+          automountServiceAccountToken: false
+          securityContext: *pod-security
+          tolerations: &gpu-nodes
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray
+              image: paceline
+              securityContext: *container-security
+              resources:
+                limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+              volumeMounts: *mounts
+          volumes:
+            - *shared
+            # NCCL and vLLM use it too. What it holds counts against the memory limit.
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
+    - groupName: rollout
+      replicas: 1
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams:
+        resources: "'{\"rollout\": 1}'"
+        object-store-memory: "4294967296"
+      template:
+        metadata: *node-metadata
+        spec:
+          automountServiceAccountToken: false
+          securityContext: *pod-security
+          tolerations: *gpu-nodes
+          containers:
+            - name: ray
+              image: paceline
+              securityContext: *container-security
+              resources:
+                limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
+              volumeMounts: *mounts
+          volumes:
+            - *shared
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}

@@ -1,0 +1,4 @@
+# No `pip` list: every node has Paceline installed, and Ray would build gigabytes again on each.
+env_vars:
+  HF_HOME: /shared/huggingface  # All nodes share one download of each model.
+excludes: [runs/, __pycache__/]  # Local runs hold checkpoints, which are too large to upload.
