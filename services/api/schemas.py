@@ -7,17 +7,26 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from protocol.job import JobSpec
+from protocol.job import MAX_REPLICAS, JobSpec
 from protocol.messages import CommandKind
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 
 DIGEST = r"^[0-9a-f]{64}$"
 MAX_FILES = 1500
 Origin = Literal["api", "cluster"]
+_EXAMPLE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": {"train": "builtin:ages/train"},
+    "reward": "numeric",
+    "rollout": {"max_new_tokens": 4},
+    "steps": 30,
+}
 
 
 class JobRequest(JobSpec):
     """A job, with the keys of a job file but for `output`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     output: SkipJsonSchema[None] = None
     files: dict[str, Annotated[str, Field(pattern=DIGEST)]] = Field(
@@ -49,6 +58,11 @@ class JobRequest(JobSpec):
             ):
                 raise ValueError(f"{folder!r:.80} cannot be both a file and a folder")
         return files
+
+
+class Scale(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    replicas: int = Field(ge=1, le=MAX_REPLICAS)
 
 
 class Reply(BaseModel):
