@@ -124,13 +124,17 @@ def describe_problems(problems: Sequence[Any]) -> str:
             text = f"expected keys and values, not {problem['input']!r:.80}"
         elif problem["type"] == "string_pattern_mismatch":
             given = "" if key == "checkpoint.url" else f", not {problem['input']!r:.80}"  # It may hold a key.
-            text = _PATTERN_RULES.get(key, "use text without NUL") + given
+            text = _PATTERN_RULES.get(key, _pattern_rule(problem["ctx"]["pattern"])) + given
         elif problem["input"] is None:
             text = "this key has no value; give it one or remove it"
         elif problem["type"] != "value_error":
             text = f"{text[0].lower()}{text[1:]}, not {problem['input']!r:.80}"
         lines.append(f"{key}: {text}" if key else text)
     return lines[0] if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)
+
+
+def _pattern_rule(pattern: str) -> str:
+    return "use text without NUL" if r"\x00" in pattern else f"use text that matches {pattern}"
 
 
 def _read(path: Path) -> str:

@@ -4,13 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from protocol.errors import BadInput
-from protocol.records import FINAL_STATES, Event, JobStatus
+from protocol.records import FINAL_STATES, Event, JobStatus, StepMetrics
 from services.api.catalog import Entry
 from services.api.ray_jobs import RayJob
 from services.api.transitions import Changes, ended, waiting
 from services.run.checkpoints import saved_steps
 from services.run.files import append_records, drop_unfinished_line, read_record
 from services.run.folder import RunFolder
+from services.run.paging import records_after
 
 MOST_REVIVALS = 3
 
@@ -21,24 +22,38 @@ def last_word(folder: RunFolder) -> JobStatus | None:
     return None
 
 
+def metrics_at(entry: Entry, step: int) -> StepMetrics | None:
+    with suppress(BadInput, OSError):
+        return next(records_after(RunFolder(Path(entry.folder)).metrics, StepMetrics, step - 1), None)
+    return None
+
+
+def progress(entry: Entry, status: JobStatus) -> Changes:
+    changes: Changes = {"step": status.step, "steps": status.steps}
+    if status.step != entry.step:
+        metrics = metrics_at(entry, status.step)
+        changes |= {key: getattr(metrics, key, None) for key in ("reward_mean", "loss")}
+    return changes
+
+
 def ending(entry: Entry, ray_job: RayJob | None, said: JobStatus | None) -> Changes:
     """For a job whose process is gone. `ray_job` is None if it was not ours, or went with its cluster."""
     folder = RunFolder(Path(entry.folder))
-    progress = {"step": said.step, "steps": said.steps} if said else {}
+    reached = progress(entry, said) if said else {}
     is_cluster_gone = entry.is_ours and ray_job is None
     if said and said.state in FINAL_STATES and (said.state == "succeeded" or not is_cluster_gone):
-        return progress | ended(said.state, said.error)
+        return reached | ended(said.state, said.error)
     if entry.is_cancelling or (ray_job and ray_job.was_stopped):
-        return progress | ended("cancelled")
+        return reached | ended("cancelled")
     if entry.origin != "api":
         cause = "was cut off" if said else f"has ended, and this server cannot read {folder.status}"
-        return progress | ended("failed", f"the job {cause}; the command that started it resumes it")
-    cause = ray_job.describe_failure(folder.controller_log) if ray_job else "the job's process is gone"
+        return reached | ended("failed", f"the job {cause}; the command that started it resumes it")
+    cause = ray_job.describe_failure(folder.controller_log) if ray_job else "the job's cluster is gone"
     # A process that said why it could not start would say so again, and one that died in its checks too.
     is_checked = entry.is_placed or entry.state == "queued"
     if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not is_checked):
-        return progress | ended("failed", cause)
-    return progress | _revival(entry, folder, cause)
+        return reached | ended("failed", cause)
+    return reached | _revival(entry, folder, cause)
 
 
 def _revival(entry: Entry, folder: RunFolder, cause: str) -> Changes:

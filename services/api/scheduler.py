@@ -15,7 +15,7 @@ from protocol.messages import Command, CommandKind
 from protocol.presence import Presence
 from protocol.records import FINAL_STATES
 from services.api.catalog import Catalog, Entry
-from services.api.endings import ending, last_word
+from services.api.endings import ending, last_word, progress
 from services.api.inboxes import Inboxes
 from services.api.ray_jobs import RayJobs
 from services.api.store import write_status
@@ -108,7 +108,7 @@ class Scheduler:
             is_placed = entry.is_placed or bool(presence.actors)
             changes = dict(status) | {"state": state, "has_process": True, "is_placed": is_placed}
             own_folder = entry.folder if entry.origin == "api" else presence.folder
-            return changes | {"finished_at": None, "folder": own_folder}
+            return changes | progress(entry, status) | {"finished_at": None, "folder": own_folder}
 
         entry = self._catalog.change(status.id, heard)
         if entry.is_ours and "abort" in presence.pending and presence.silent_seconds > _LAST_WORD_SECONDS:

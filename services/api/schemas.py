@@ -74,6 +74,9 @@ class Job(JobStatus):
 
     origin: Origin = "api"
     """`cluster` for one that was started without this server, and found."""
+    reward_mean: float | None = None
+    """Of the newest step, as is `loss`."""
+    loss: float | None = None
     folder: str
     submitted_at: datetime
     finished_at: datetime | None = None

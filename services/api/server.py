@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,12 +49,25 @@ def _cluster(state: Path) -> Iterator[None]:
     with own.used(), ray_cluster():
         joining = shlex.join(f"{name}={os.environ[name]}" for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH"))
         print(f"Other commands join its Ray cluster with {joining}", flush=True)
-        yield
-        is_busy = has_jobs()
+        threading.Thread(target=_exit_with, args=(own, leaving := threading.Event()), daemon=True).start()
+        try:
+            yield
+            is_busy = has_jobs()
+        finally:
+            leaving.set()
     if is_busy:
         print("Jobs go on. Serve again to steer them; their cluster ends after the last.", flush=True)
     else:
         own.await_end()
+
+
+def _exit_with(cluster: OwnCluster, leaving: threading.Event) -> None:
+    """Ray cannot join another cluster in this process, and would end it a minute later without a reason."""
+    while not leaving.wait(1):
+        if cluster.is_kept():
+            continue
+        print("error: the Ray cluster has died; serve again, and its jobs go on", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _serve(listener: socket.socket, store: Store, token: str | None, max_jobs: int, max_upload: int) -> None:

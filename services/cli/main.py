@@ -114,6 +114,11 @@ def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
 
 def _run(job: JobSpec, *, is_patient: bool = False) -> None:
     console = Console()
+    if "/runtime_resources/working_dir_files/" in str(job.output):
+        warning = (
+            "warning: 'output' is in Ray's temporary copy of the working folder; put it on shared storage"
+        )
+        console.print(plain(warning, "yellow"), soft_wrap=True)
     try:
         with console.status("checking the job"):
             plan = _plan(job)

@@ -14,6 +14,7 @@ from protocol.records import FINAL_STATES, JobState
 from services.cli.arguments import LOCAL_SERVER, AsJson, JobFile, JobId, Overrides, Server
 from services.cli.remote_output import (
     connect,
+    learning_of,
     print_json,
     print_line,
     print_news,
@@ -99,7 +100,8 @@ def _request(
         say("'output' is left out: the server chooses the run folder")
     if extras and not ship:
         raise BadInput("--with has no effect with --no-ship")
-    return shipped(job, file.absolute().parent, extras or (), server, say) if ship else as_request(job)
+    home = file.parent.resolve() if ".." in file.parts else file.absolute().parent  # as in the job's paths
+    return shipped(job, home, extras or (), server, say) if ship else as_request(job)
 
 
 def jobs(
@@ -123,10 +125,17 @@ def jobs(
             print_json(each)
         return
     rows = (
-        (j.id, j.name, state_of(j), progress_of(j), f"{j.submitted_at.astimezone():%Y-%m-%d %H:%M}")
+        (
+            j.id,
+            j.name,
+            state_of(j),
+            progress_of(j),
+            learning_of(j),
+            f"{j.submitted_at.astimezone():%Y-%m-%d %H:%M}",
+        )
         for j in found
     )
-    print_table(("id", "name", "state", "step", "submitted"), rows)
+    print_table(("id", "name", "state", "step", "newest", "submitted"), rows)
     if page.total > len(found):
         print_line(f"{page.total - len(found):,} more; raise --limit", "dim", stderr=True)
 
@@ -141,7 +150,9 @@ def status(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
         print_json(job)
         return
     facts = {"id": job.id, "name": job.name, "state": state_of(job), "step": progress_of(job)}
-    for label, text in (facts | {"folder": job.folder, "ray job": job.ray_job, "error": job.error}).items():
+    for label, text in (
+        facts | {"newest": learning_of(job), "folder": job.folder, "ray job": job.ray_job, "error": job.error}
+    ).items():
         if text:
             print_line(f"{label:<8} {text}")
 

@@ -38,7 +38,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(plain("" if cell is None else str(cell), limit=300) for cell in row))
-    Console().print(table)
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)  # A pipe wants whole lines.
 
 
 def state_of(job: "Job") -> str:
@@ -47,6 +48,11 @@ def state_of(job: "Job") -> str:
 
 def progress_of(job: "Job") -> str:
     return f"{job.step}/{job.steps or '?'}"
+
+
+def learning_of(job: "Job") -> str:
+    name, value = ("loss", job.loss) if job.reward_mean is None else ("reward", job.reward_mean)
+    return "" if value is None else f"{name} {value:.3f}"
 
 
 def print_news(news: "Job | Event | StepMetrics", as_json: bool) -> None:

@@ -103,7 +103,12 @@ class Connection:
         except (ValueError, KeyError, TypeError):
             detail = f"{self.url} answered {reply.status_code} {reply.reason_phrase}"
         if reply.status_code == 401:
-            raise BadInput(f"{self.url} needs its token in PACELINE_TOKEN")
+            has_sent = "authorization" in self._http.headers
+            raise BadInput(f"{self.url} {'refuses the' if has_sent else 'needs its'} token in PACELINE_TOKEN")
+        if detail == "Not Found":
+            raise BadInput(
+                f"{reply.url.copy_with(query=None)} is no route; --server takes the URL without /v1"
+            )
         kinds = {404: NotFound, 429: JobFailed, 502: Unreachable, 504: Unreachable}
         raise kinds.get(reply.status_code, BadInput if reply.is_client_error else JobFailed)(detail)
 

@@ -24,6 +24,9 @@ Point = tuple[float, float, float, float]  # step, mean, least, greatest
 class FileCurves:
     """Reads only what was appended since the last time. A key is a column, or `column/name` within one."""
 
+    _end: int
+    _witness: bytes  # the last that were read
+
     def __init__(self, path: Path, columns: Collection[str]) -> None:
         self._path, self._columns = path, columns
         self._forget()

@@ -132,10 +132,11 @@ def test_a_cancel_outlasts_a_fault_in_its_save(tmp_path, tiny):
 
 
 SHORT_OF_MEMORY = """
-import os, torch
+import torch
+import torch.distributed as dist
 
 def loss(logprob, advantage):
-    if len(logprob) > 32 and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+    if logprob.requires_grad and len(logprob) > 32 and dist.is_initialized() and dist.get_rank() == 1:
         raise torch.OutOfMemoryError("CUDA out of memory")
     return -advantage * logprob
 """

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import threading
 
 import pytest
 import ray
@@ -41,7 +40,7 @@ def test_the_trainers_node_goes_and_the_job_goes_on_once_another_comes(nodes, tm
     def remove_node(job_id, step, assault):
         if step == 3 and doomed:
             nodes.remove_node(doomed.pop(), allow_graceful=False)
-            threading.Timer(5, add_node).start()
+            add_node()
 
     doomed = [add_node()]
     settings = {"pools": {"trainer": "trainers"}, "placement": "separate"}

@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, get_args
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -12,13 +10,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram,
 from prometheus_client.core import GaugeMetricFamily
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from protocol.errors import BadInput
-from protocol.records import JobState, StepMetrics
-from services.api.catalog import Entry
+from protocol.records import JobState
+from services.api.endings import metrics_at
 from services.api.plane import ControlPlane, Plane, refusals
 from services.api.schemas import Health
-from services.run.folder import RunFolder
-from services.run.paging import records_after
 
 router = APIRouter()
 _GAUGES = ("reward_mean", "loss", "kl", "entropy", "logprob_gap", "step_seconds", "tokens_per_second", "mfu")
@@ -62,7 +57,11 @@ def _gauges(plane: ControlPlane, with_jobs: bool) -> Iterator[GaugeMetricFamily]
     for state in get_args(JobState):
         by_state.add_metric([state], counts.get(state, 0))
     yield by_state
-    live = {(e.id, e.name): _newest(e) for e in plane.store.catalog.with_process()} if with_jobs else {}
+    live = (
+        {(e.id, e.name): metrics_at(e, e.step) for e in plane.store.catalog.with_process()}
+        if with_jobs
+        else {}
+    )
     for key in ("step", *_GAUGES):
         gauge = GaugeMetricFamily(
             f"paceline_job_{key}", f"'{key}' of the newest step.", labels=["id", "name"]
@@ -71,12 +70,6 @@ def _gauges(plane: ControlPlane, with_jobs: bool) -> Iterator[GaugeMetricFamily]
             if (value := getattr(metrics, key, None)) is not None:
                 gauge.add_metric(labels, value)
         yield gauge
-
-
-def _newest(entry: Entry) -> StepMetrics | None:
-    with suppress(BadInput, OSError):
-        return next(records_after(RunFolder(Path(entry.folder)).metrics, StepMetrics, entry.step - 1), None)
-    return None
 
 
 class RequestTimer:

@@ -64,11 +64,7 @@ class _News:
         job = self._plane.shown(entry)
         for event, end in events_from(self._folder, self._cursor, self._plane.secrets):
             yield from self._steps(event.step)
-            if event.kind in (
-                "resumed",
-                "recovered",
-                "revived",
-            ):  # Later steps are told again.
+            if event.kind in ("layout", "resumed", "recovered"):  # These follow a rewind of the steps.
                 self._step = min(self._step, event.step)
             self._cursor = end
             yield self._message("event", event)

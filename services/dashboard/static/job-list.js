@@ -15,6 +15,7 @@ function jobRow(job, picked, onPick) {
   const label = `Compare ${job.name} ${job.id}`;
   const box = el("input", { type: "checkbox", "aria-label": label, checked: picked.has(job.id), onchange });
   const [badge, progress, took, note] = [stateBadge(), progressBar(), el("td.number.wide"), el("div.note")];
+  const newest = el("td.number.wide");
   const link = el("a.job-name", { href: `#/jobs/${job.id}` }, job.name);
   return {
     node: el(
@@ -23,6 +24,7 @@ function jobRow(job, picked, onPick) {
       el("td", link, " ", el("code.muted", job.id), note),
       el("td", badge.node),
       el("td", progress.node),
+      newest,
       el("td.muted.wide.tight", moment(job.submitted_at)),
       took,
     ),
@@ -30,6 +32,8 @@ function jobRow(job, picked, onPick) {
       badge.update(now);
       progress.update(now);
       showText(note, now.error);
+      const [name, value] = now.reward_mean == null ? ["loss", now.loss] : ["reward", now.reward_mean];
+      setText(newest, value == null ? "" : `${name} ${value.toFixed(3)}`);
       const end = now.finished_at ? new Date(now.finished_at) : new Date();
       setText(took, duration((end - new Date(now.submitted_at)) / 1000));
     },
@@ -83,7 +87,7 @@ export function jobListView(query) {
   }
   showPicked();
 
-  const headings = ["", "Job", "State", "Progress", "Submitted", "#Elapsed"];
+  const headings = ["", "Job", "State", "Progress", "#Newest", "Submitted", "#Elapsed"];
   const jobs = table(headings, "", (job) => jobRow(job, picked, pick), (job) => job.id);
   const newer = button("Newer", change(() => cursors.pop()));
   const older = button("Older", change(() => next === null || cursors.push(next)));

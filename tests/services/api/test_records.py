@@ -32,7 +32,8 @@ def test_a_command_prints_the_folders_records(server, finished, folder, kind):
 
 
 def test_commands_show_the_job_to_a_person(server, finished):
-    assert "succeeded" in server.cli("status", finished)
+    reward = server.get(f"{finished}/metrics")["metrics"][-1]["reward_mean"]
+    assert f"reward {reward:.3f}" in server.cli("status", finished)
     assert [line.split()[:4] for line in server.cli("jobs", "--name", "SUM").splitlines()[2:]] == [
         [finished, "sums", "succeeded", "12/12"]
     ]
