@@ -82,7 +82,9 @@ class FileCurves:
         rows = self._buckets[key]
         if key.startswith(PHASES):  # Layers stack only on the same steps, so one that is missing counts as 0.
             own, rows = rows, self._buckets["step"] * [1, 1, 1, 0, 0, 0]
-            rows[np.searchsorted(rows[:, 0], own[:, 0]), 3:] = own[:, 3:]
+            places = np.searchsorted(rows[:, 0], own[:, 0])
+            rows[places, 3:] = own[:, 3:]
+            rows[places[own[:, 1] < rows[places, 1]], 4] = 0
         _, count, steps, total, low, high = rows.T
         return list(zip(*np.stack([steps / count, total / count, low, high]).tolist(), strict=True))
 
