@@ -90,7 +90,7 @@ def test_a_job_is_paused_saved_and_resumed_and_outlives_two_servers(tmp_path, ti
         assert "resumed" not in server.kinds_of_events(job_id)
 
         news = [json.loads(line) for line in watcher.communicate(timeout=PATIENCE)[0].splitlines()]
-        assert [each["step"] for each in news if "loss" in each] == list(range(1, 61))
+        assert [each["step"] for each in news if "step_seconds" in each] == list(range(1, 61))
         assert (watcher.returncode, news[-1]["state"]) == (0, "succeeded")
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
