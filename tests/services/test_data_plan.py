@@ -15,6 +15,7 @@ from services.cli.summary import plan_summary
 from services.data import large_sets
 from services.data.store import RowStore
 from services.plan import make_plan
+from services.run.checkpoints import saving
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.resume import Position, find_resume, manifest_at
@@ -180,7 +181,7 @@ def save(made, **fingerprints):
         journal = Journal(folder, JobStatus(id="a", name="job", state="starting"), Observer())
         find_resume(folder, made).apply(journal, made)
         manifest = manifest_at(Position(2, 16), made).model_copy(update=fingerprints)
-        with journal.checkpoint(manifest, keep=1) as staging:
+        with saving(folder.checkpoints, manifest, keep=1) as staging:
             (staging / "weights").write_text("weights")
     return folder
 
