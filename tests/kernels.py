@@ -1,11 +1,14 @@
 import importlib
 import os
+from dataclasses import replace
 
 from workers.hardware import visible_gpus
 
 KERNEL_MODULES = [
     "triton.experimental.gluon",
     "workers.engine.attention_kernels",
+    "workers.engine.convolution_kernels",
+    "workers.engine.gated_norm_kernels",
     "workers.engine.rotary_kernels",
     "workers.engine.softmax_kernels",
     "workers.engine.sum_kernel",
@@ -20,3 +23,24 @@ def interpret_kernels_without_a_gpu():
         for module in KERNEL_MODULES:
             importlib.import_module(module)
         del os.environ["TRITON_INTERPRET"]
+        _spare_the_interpreter_idle_work()
+
+
+def _spare_the_interpreter_idle_work():
+    """Over half of its time: overflow checks whose results it drops, and patching `tl` again at each call."""
+    from triton.runtime import interpreter
+
+    builder, launch, patched = interpreter.interpreter_builder, interpreter.GridExecutor.__call__, set()
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def launch_afresh(executor, *arguments, **options):
+        patched.clear()  # The launch before has undone its patches.
+        return launch(executor, *arguments, **options)
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch_afresh, call

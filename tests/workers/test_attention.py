@@ -76,6 +76,7 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, s
         ("short", (4, 1), 16, {"window": 4, "soft_cap": 1.5}),
         ("edges", (2, 1), 16, {"window": 64, "sinks": True}),
         ("long", (1, 1), 16, {"window": 70}),
+        ("edges", (2, 1), 160, {}),
     ],
 )
 def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, heads, dim, extras):
@@ -85,7 +86,12 @@ def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, he
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "dim", "extras"),
-    [((16, 8), 128, {}), ((9, 3), 64, {}), ((4, 2), 256, {"window": 100, "soft_cap": 2.0, "sinks": True})],
+    [
+        ((16, 8), 128, {}),
+        ((9, 3), 64, {}),
+        ((3, 1), 256, {}),
+        ((4, 2), 256, {"window": 100, "soft_cap": 2.0, "sinks": True}),
+    ],
 )
 def test_bfloat16_kernels_stay_near_float32(device, heads, dim, extras):
     trees = [tree for row in ROWS.values() for tree in row]

@@ -30,7 +30,7 @@ class Constants:
     window: int  # a query sees this many positions, its own included; 0 is all
     soft_cap: float  # 0 is none
     block: int  # tokens that a program owns; divides TILE
-    step: int  # tokens that it visits at a time; divides `block`
+    step: int  # tokens that it visits at a time; divides `block`, or for keys is a multiple of it
     pack: int  # query heads that a program owns; divides `group`
 
 
@@ -227,7 +227,7 @@ def key_gradient_kernel(
     d_k = tl.zeros(k.shape, tl.float32)
     d_v = tl.zeros(k.shape, tl.float32)
     visits = tl.cdiv(reach - start, C.step) * C.group
-    diagonal = tl.minimum(visits, C.block // C.step * C.group)
+    diagonal = tl.minimum(visits, (C.block + C.step - 1) // C.step * C.group)
     for below in tl.static_range(2):
         for index in range(diagonal * below, visits if below else diagonal):
             first, head = start + index // C.group * C.step, kv_head * C.group + index % C.group

@@ -30,6 +30,9 @@ class Settings(NamedTuple):
 # The fastest of about 80 on an H200. Small programs share a multiprocessor and fill each other's gaps.
 HOPPER = Settings(Setting(64, 64, 1, 4, 3), Setting(64, 32, 1, 4, 3), Setting(64, 32, 1, 4, 3))
 HOPPER_PAIRS = HOPPER._replace(forward=Setting(64, 64, 2, 8, 3), queries=Setting(64, 64, 2, 8, 4))
+# For heads of 256: the fastest of 11 on an H100.
+HOPPER_WIDE = Settings(Setting(64, 32, 1, 4, 2), Setting(64, 64, 1, 4, 2), Setting(32, 64, 1, 4, 2))
+HOPPER_WIDE_PAIRS = HOPPER_WIDE._replace(forward=Setting(64, 64, 2, 8, 2), queries=Setting(64, 32, 2, 8, 3))
 # These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
 PORTABLE = Settings(*[Setting(64, 32, 1, 4, 2)] * 3)
 WIDE = Settings(*[Setting(32, 16, 1, 4, 1)] * 3)
@@ -66,12 +69,13 @@ def tiles(segments: list[Segment]) -> Tensor:
 
 @functools.cache
 def _settings(device: torch.device, dim: int, itemsize: int, group: int) -> Settings:
-    hopper = HOPPER if group % 2 else HOPPER_PAIRS
-    if device.type != "cuda":
-        return hopper  # Triton's interpreter, which then checks the tiling that matters most
-    if dim * itemsize > 256:
-        return WIDE
-    return hopper if itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9 else PORTABLE
+    # Triton's interpreter takes Hopper's too, and so checks the tiling that matters most.
+    is_tuned = device.type != "cuda" or (itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9)
+    if is_tuned and dim <= 128:
+        return HOPPER if group % 2 else HOPPER_PAIRS
+    if is_tuned and dim <= 256:
+        return HOPPER_WIDE if group % 2 else HOPPER_WIDE_PAIRS
+    return WIDE if dim * itemsize > 256 else PORTABLE
 
 
 def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -> None:
