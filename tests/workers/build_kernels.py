@@ -1,11 +1,15 @@
 """Compiles every kernel for real cards, without one. Triton's interpreter accepts code that this refuses."""
 
+import sys
+
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from workers.engine import attention_kernels as attention
 from workers.engine import attention_ops, sum_kernel
+from workers.engine import convolution_kernels as convolution
+from workers.engine import gated_norm_kernels as gated_norm
 from workers.engine import rotary_kernels as rotary
 from workers.engine import softmax_kernels as softmax
 from workers.sync import checksum_kernel as checksum
@@ -23,15 +27,17 @@ def build(kernel, card, usual, types, constants, **options):
     assert built.metadata.shared <= SHARED_MEMORY[card], kernel
 
 
-def main():
+def main(tilings):
+    """Attention takes 15 s for each tiling."""
     kernels = (attention.forward_kernel, attention.query_gradient_kernel, attention.key_gradient_kernel)
     types = {"Lse": "*fp32", "Delta": "*fp32", "Tiles": "*i32", "Positions": "*i64", "length": "i32"}
     for card, settings, dim, window_and_cap in (
         (90, attention_ops.HOPPER_PAIRS, 128, (0, 0.0)),
         (90, attention_ops.HOPPER, 128, (4096, 50.0)),
+        (90, attention_ops.HOPPER_WIDE_PAIRS, 256, (0, 0.0)),
         (86, attention_ops.PORTABLE, 128, (0, 0.0)),
         (86, attention_ops.WIDE, 256, (0, 0.0)),
-    ):
+    )[:tilings]:
         for kernel, (*tiling, warps, stages) in zip(kernels, settings, strict=True):
             constants = {"C": attention.Constants(16, 2, dim, 32, 32, 0.1, *window_and_cap, *tiling)}
             build(kernel, card, "*bf16", types, constants, num_warps=warps, num_stages=stages)
@@ -45,6 +51,18 @@ def main():
     for direction in ({"BACKWARD": True}, {"BACKWARD": False, "dWeights": None}):
         for norms in ({}, {"QWeight": None, "KWeight": None}):
             build(rotary._norm_and_rotate_kernel, 90, "*bf16", types, shape | direction | norms)
+
+    types = {"DWeight": "*fp32", "total": "i32", "length": "i32"}
+    for kernel in (
+        convolution._convolve_kernel,
+        convolution._convolve_weight_gradient_kernel,
+        convolution._convolve_input_gradient_kernel,
+    ):
+        build(kernel, 90, "*bf16", types, {"C": 6144, "W": 4}, num_warps=8)
+
+    for kernel in (gated_norm._gated_norm_kernel, gated_norm._gated_norm_gradient_kernel):
+        constants = {"EPS": 1e-6, "D": 128, "BLOCK": 128}
+        build(kernel, 90, "*bf16", {"DWeight": "*fp32", "rows": "i32"}, constants, num_warps=8)
 
     for cap in (None, 30.0):
         constants = {"WIDTH": 151_936, "SCALE": 1.0, "CAP": cap, "TEMPERATURE": 0.7, "BLOCK": softmax.BLOCK}
@@ -62,4 +80,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

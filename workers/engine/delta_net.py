@@ -4,8 +4,9 @@ The state and the short convolution start afresh at each prompt, and each comple
 last state and last tokens. So a prompt is shared here just as it is in full attention.
 """
 
+import importlib.util
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from protocol.messages import EngineSetup
 from workers.engine.packing import Segment
 from workers.vision.sending import send
 
@@ -22,81 +24,104 @@ Tensors = Sequence[torch.Tensor]
 class Runs(NamedTuple):
     """Segments that one call of the delta rule takes."""
 
-    places: torch.Tensor  # of their tokens in the row
-    bounds: torch.Tensor  # [segments + 1] among those
+    bounds: torch.Tensor  # [segments + 1]
     lengths: list[int]
 
 
 class Recurrence(NamedTuple):
-    """Made once for all layers."""
+    """The row in another order, made once for all layers: prompts first, and then completions.
 
+    Before each segment stands a lead: the tokens that its first convolution window reaches back to. So one
+    plain convolution serves all segments. A lead neither decays a state nor writes to it.
+    """
+
+    places: torch.Tensor  # [M] in the row; L, a token of zeros, is before a sample's start
+    is_own: torch.Tensor  # [M, 1] false in a lead
+    row_order: torch.Tensor  # [L] among those M
     prompts: Runs
     completions: Runs
     parents: torch.Tensor  # [completions] among the prompts
-    row_order: torch.Tensor  # [L] each token's place among prompts and completions, end to end
-    edges: torch.Tensor  # [E] tokens whose window reaches past their segment's start
-    windows: torch.Tensor  # [E, width] the places in their windows, oldest first; -1 is before the sample
 
     @classmethod
     def of(cls, segments: list[Segment], width: int, device: torch.device) -> Self:
         def indices(values: Any) -> torch.Tensor:
             return send(np.asarray(values, np.int64), device)
 
-        def places(chosen: list[Segment]) -> np.ndarray:
-            return np.concatenate([np.arange(0), *(np.arange(each.start, each.end) for each in chosen)])
-
         def runs(chosen: list[Segment]) -> Runs:
-            lengths = [each.end - each.start for each in chosen]
-            return Runs(indices(places(chosen)), indices(np.cumsum([0, *lengths])), lengths)
+            lengths = [lead + each.end - each.start for each in chosen]
+            return Runs(indices(np.cumsum([0, *lengths])), lengths)
 
-        roots = [index for index, segment in enumerate(segments) if segment.parent is None]
+        def with_lead(segment: Segment) -> np.ndarray:
+            parent = None if segment.parent is None else segments[segment.parent]
+            before = np.full(lead, segments[-1].end) if parent is None else with_lead(parent)
+            return np.concatenate([before[len(before) - lead :], np.arange(segment.start, segment.end)])
+
+        lead, roots = width - 1, [index for index, each in enumerate(segments) if each.parent is None]
         prompts = [segments[index] for index in roots]
         completions = [segment for segment in segments if segment.parent is not None]
-        previous = np.append(np.arange(-1, segments[-1].end - 1), -1)  # -1 follows from itself.
-        for segment in segments:
-            previous[segment.start] = -1 if segment.parent is None else segments[segment.parent].end - 1
-        windows = [places([each._replace(end=min(each.end, each.start + width - 1)) for each in segments])]
-        while len(windows) < width:
-            windows.insert(0, previous[windows[0]])
+        pieces = [with_lead(segment) for segment in prompts + completions]
+        places = np.concatenate(pieces)
+        is_own = np.concatenate([np.arange(len(piece)) >= lead for piece in pieces])
         return cls(
+            indices(places),
+            send(is_own[:, None], device),
+            indices(np.flatnonzero(is_own)[places[is_own].argsort()]),
             runs(prompts),
             runs(completions),
             indices(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
-            indices(places(prompts + completions).argsort()),
-            indices(windows[-1]),
-            indices(np.stack(windows, 1)),
         )
 
 
-def packed_delta_net(layer: Any, hidden: torch.Tensor, recurrence: Recurrence, *, fla: bool) -> torch.Tensor:
+class Kernels(NamedTuple):
+    convolve: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    rule: Callable[[Tensors, Runs, torch.Tensor | None], Tensors]
+    norm: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
+
+    @classmethod
+    def of(cls, setup: EngineSetup) -> Self:
+        if setup.kernels != "triton":
+            return cls(_plain_convolution, _plain_rule, lambda norm, x, gate: norm(x, gate))
+        from workers.engine.gated_norm_kernels import gated_norm
+
+        has_fla = setup.device == "cuda" and importlib.util.find_spec("fla")
+        return cls(_triton_convolution, _fla_rule if has_fla else _plain_rule, gated_norm)
+
+
+def packed_delta_net(
+    layer: Any, hidden: torch.Tensor, recurrence: Recurrence, kernels: Kernels
+) -> torch.Tensor:
     """In place of the `forward` of transformers' layer. `hidden` is [1, L, D]."""
-    hidden, rule = hidden[0], _fla_rule if fla else _plain_rule
-    mixed = F.silu(_convolved(layer.in_proj_qkv(hidden), layer.conv1d.weight[:, 0], recurrence))
-    beta = layer.in_proj_b(hidden).sigmoid()
-    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
-
-    def inputs(runs: Runs) -> Tensors:
-        q, k, v = mixed.index_select(0, runs.places).split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
-        q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
-        if (copies := layer.num_v_heads // layer.num_k_heads) > 1:
-            q, k = (x.repeat_interleave(copies, 1) for x in (q, k))
-        return q, k, v.unflatten(1, (-1, layer.head_v_dim)), decay[runs.places], beta[runs.places]
-
-    out, states = rule(inputs(recurrence.prompts), recurrence.prompts, None)
-    if recurrence.completions.lengths:
-        later, _ = rule(inputs(recurrence.completions), recurrence.completions, states[recurrence.parents])
-        out = torch.cat([out, later]).index_select(0, recurrence.row_order)
+    convolve, rule, norm = kernels
+    ordered = F.pad(hidden.squeeze(0), (0, 0, 0, 1)).index_select(0, recurrence.places)
+    mixed = convolve(layer.in_proj_qkv(ordered), layer.conv1d.weight[:, 0])  # The projection has no bias.
+    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(ordered).float() + layer.dt_bias)
+    beta = layer.in_proj_b(ordered).sigmoid()
+    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
+    q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
+    if (copies := layer.num_v_heads // layer.num_k_heads) > 1:
+        q, k = (x.repeat_interleave(copies, 1) for x in (q, k))
+    inputs = q, k, v.unflatten(1, (-1, layer.head_v_dim)), decay * recurrence.is_own, beta * recurrence.is_own
+    prompts, completions = recurrence.prompts, recurrence.completions
+    sizes = [sum(prompts.lengths), sum(completions.lengths)]
+    first, second = zip(*(x.split(sizes) for x in inputs), strict=True)
+    out, states = rule(first, prompts, None)
+    if completions.lengths:
+        out = torch.cat([out, rule(second, completions, states[recurrence.parents])[0]])
+    out = out.index_select(0, recurrence.row_order)
     gate = layer.in_proj_z(hidden).view(-1, layer.head_v_dim)
-    return layer.out_proj(layer.norm(out.flatten(0, 1), gate).view(1, len(hidden), -1))
+    return layer.out_proj(norm(layer.norm, out.flatten(0, 1), gate).view(1, hidden.shape[1], -1))
 
 
-def _convolved(x: torch.Tensor, weight: torch.Tensor, recurrence: Recurrence) -> torch.Tensor:
-    """[L, C] by [C, width]: over the whole row, and once more for the few tokens that this gets wrong."""
-    out = F.conv1d(x.T[None], weight[:, None], padding=weight.shape[1] - 1, groups=len(weight))[
-        0, :, : len(x)
-    ]
-    windows = x[recurrence.windows] * (recurrence.windows >= 0)[:, :, None]
-    return out.T.index_copy(0, recurrence.edges, (windows.float() * weight.T).sum(1).to(x.dtype))
+def _triton_convolution(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    from workers.engine.convolution_kernels import convolved
+
+    return convolved(x[None], weight).squeeze(0)
+
+
+def _plain_convolution(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """[L, C] by [C, width], and SiLU."""
+    out = F.conv1d(x.T, weight[:, None], padding=weight.shape[1] - 1, groups=len(weight))
+    return F.silu(out[:, : len(x)].T)
 
 
 def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
@@ -114,7 +139,7 @@ def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tenso
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=runs.bounds,
     )
-    return out[0], last
+    return out.squeeze(0), last
 
 
 def _plain_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:

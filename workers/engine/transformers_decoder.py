@@ -1,6 +1,5 @@
 """Any causal language model, on its transformers implementation, with Paceline's attention and head."""
 
-import importlib.util
 import sys
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from protocol.errors import BadInput
 from protocol.messages import EngineSetup
 from workers.engine.attention import Layout, packed_attention
 from workers.engine.decoder import Decoder, Readout, Result, empty_scalar_head
-from workers.engine.delta_net import Recurrence, packed_delta_net
+from workers.engine.delta_net import Kernels, Recurrence, packed_delta_net
 from workers.engine.micro_batches import MicroBatch
 from workers.engine.softmax import Softmax
 from workers.model_shape import ModelShape
@@ -43,22 +42,19 @@ class TransformersDecoder(Decoder):
         has_cap = getattr(config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if has_cap else self._text_config._attn_implementation
         self.pack(False)
-        if has_kernels := setup.kernels == "triton" and setup.device == "cuda":
+        if setup.kernels == "triton" and setup.device == "cuda":
             _apply_liger(self.model, shape, setup)
         for block in self.blocks() if shape.convolution else ():
             if layer := getattr(block, "linear_attn", None):
-                layer.forward = partial(
-                    _delta_net, layer, has_kernels and bool(importlib.util.find_spec("fla"))
-                )
+                layer.forward = partial(_delta_net, layer, Kernels.of(setup))
         head = self.model.get_output_embeddings()
         head.forward = self._capture
         if shape.scalar_head:
             self.model.score, head.bias = empty_scalar_head(shape), None
         if shape.tied or shape.scalar_head:
             del head.weight
-            head.weight = torch.empty(
-                0, dtype=getattr(torch, setup.precision)
-            )  # Some families read its dtype.
+            # Some families read its dtype.
+            head.weight = torch.empty(0, dtype=getattr(torch, setup.precision))
 
     def pack(self, packs: bool) -> None:
         """Otherwise the model uses its own attention, and a row must hold one sequence."""
@@ -137,11 +133,11 @@ def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
 
 
 def _delta_net(
-    layer: Any, fla: bool, hidden_states: torch.Tensor, row: Surroundings | None = None, **inputs: Any
+    layer: Any, kernels: Kernels, hidden_states: torch.Tensor, row: Surroundings | None = None, **inputs: Any
 ) -> torch.Tensor:
     if row is None or row.recurrence is None:
         return type(layer).forward(layer, hidden_states, **inputs)
-    return packed_delta_net(layer, hidden_states, row.recurrence, fla=fla)
+    return packed_delta_net(layer, hidden_states, row.recurrence, kernels)
 
 
 def _attention(

@@ -22,9 +22,8 @@ class VisionDecoder(TransformersDecoder):
         super().__init__(config, shape, setup)
         self._family = family
         for block in blocks_of(self.model.get_submodule(family.tower[0])):
-            block.forward = recomputing(
-                block.forward, "full", setup
-            )  # It has several tokens to each of a row.
+            # The tower has several tokens to each of a row's, which the token budget does not count.
+            block.forward = recomputing(block.forward, "full", setup)
 
     def layout_of(self, micro: MicroBatch) -> Surroundings:
         ids, scenes, runs = micro.row.ids.numpy(), iter(micro.scenes), list[tuple[int, Placed]]()

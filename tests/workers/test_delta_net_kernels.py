@@ -1,0 +1,60 @@
+"""Linear attention's Triton convolution and gated norm, against PyTorch's and transformers'."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
+
+from workers.engine.convolution_kernels import convolved
+from workers.engine.gated_norm_kernels import gated_norm
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "dtype", "tolerance"),
+    [
+        ((1, 70, 160), 4, torch.float32, 1e-5),
+        ((3, 11, 24), 4, torch.float32, 1e-5),
+        ((2, 2, 8), 3, torch.float32, 1e-5),
+        pytest.param((2, 1000, 6144), 4, torch.bfloat16, 0.02, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_convolution_matches_each_sequence_alone(device, shape, width, dtype, tolerance):
+    torch.manual_seed(0)
+    x, weight, d_out = (torch.randn(size).to(device, dtype) for size in (shape, (shape[2], width), shape))
+
+    def plain(x, weight):
+        return F.silu(F.conv1d(F.pad(x.mT, (width - 1, 0)), weight[:, None], groups=len(weight))).mT
+
+    def results(convolve, *inputs):
+        out = convolve(*(each.requires_grad_() for each in inputs))
+        return out, *torch.autograd.grad(out, inputs, d_out.to(out.dtype))
+
+    expected = results(plain, x.double(), weight.double())
+    for found, wanted in zip(results(convolved, x, weight), expected, strict=True):
+        assert_close(found.double(), wanted, atol=tolerance * wanted.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tolerance"),
+    [
+        ((70, 128), torch.float32, 1e-5),
+        ((5, 24), torch.float32, 1e-5),
+        pytest.param((16_000, 128), torch.bfloat16, 0.02, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_gated_norm_matches_transformers(device, shape, dtype, tolerance):
+    torch.manual_seed(0)
+    x, gate, d_out = (torch.randn(shape).to(device, dtype) for _ in range(3))
+    x[1] *= 1e-2  # so that epsilon counts
+    norm = Qwen3_5RMSNormGated(shape[1], eps=1e-4).to(device, dtype)
+    torch.nn.init.normal_(norm.weight)
+
+    def results(forward, *inputs):
+        out = forward(norm, *(each.requires_grad_() for each in inputs))
+        return out, *torch.autograd.grad(out, (*inputs, norm.weight), d_out.to(out.dtype))
+
+    found = results(gated_norm, x, gate)
+    expected = results(type(norm.float()).forward, x.float(), gate.float())
+    for own, wanted in zip(found, expected, strict=True):
+        assert_close(own.float(), wanted, atol=tolerance * wanted.abs().max().item(), rtol=0)
