@@ -1,6 +1,8 @@
 """Finding a model's files on this node."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from protocol.messages import ModelSource
@@ -8,27 +10,66 @@ from protocol.messages import ModelSource
 SETTINGS_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+_INDEX = "model.safetensors.index.json"
+# Not templates: a tokenizer keeps all but its default one in a subfolder, such as the one for tools.
+_IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]
 
 
 def model_folder(source: ModelSource, *, with_weights: bool = True) -> Path:
     """The folder itself, or the Hub snapshot, downloaded where this node lacks it."""
     if Path(source.name).is_absolute():
         return Path(source.name)
+    if not with_weights:
+        return _snapshot(source, SETTINGS_FILES)
+    folder = _snapshot(source, SETTINGS_FILES + WEIGHT_FILES)
+    if (folder / _INDEX).exists() and (shards := [p.name for p in weight_files(folder) if not p.exists()]):
+        _snapshot(ModelSource(name=source.name, revision=folder.name), shards)  # An index may use any names.
+    return folder
+
+
+def _snapshot(source: ModelSource, patterns: list[str]) -> Path:
+    import httpx
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
-    wanted = SETTINGS_FILES + WEIGHT_FILES if with_weights else SETTINGS_FILES
-    return Path(
-        snapshot_download(
-            source.name, revision=source.revision, allow_patterns=wanted, ignore_patterns=["*/*"]
-        )
+    download = partial(
+        snapshot_download, source.name, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS
     )
+    try:
+        return Path(download(revision=source.revision))
+    except (OfflineModeIsEnabled, httpx.TransportError, HfHubHTTPError) as error:
+        # A mirror that lags may name a newer commit for a branch than the one whose files it has.
+        is_unlisted = isinstance(error, HfHubHTTPError) and error.response.status_code == 404
+        if is_unlisted and (commit := _served_commit(source)) not in (None, source.revision):
+            return Path(download(revision=commit))
+        # The client falls back on its cache for a branch, but not for a commit that transformers put there.
+        with suppress(LocalEntryNotFoundError):
+            folder = Path(download(revision=source.revision, local_files_only=True))
+            if patterns == SETTINGS_FILES or _has_weights(folder):
+                return folder
+        raise
+
+
+def _served_commit(source: ModelSource) -> str | None:
+    """The commit that the settings come from when asked for by name, as transformers and PEFT do."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    for settings in ("config.json", "adapter_config.json"):
+        with suppress(EntryNotFoundError, HfHubHTTPError):
+            return Path(hf_hub_download(source.name, settings, revision=source.revision)).parent.name
+    return None
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / ADAPTER_WEIGHTS).exists() or all(path.exists() for path in weight_files(folder))
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / "model.safetensors", folder / _INDEX
     if single.exists() or not index.exists():
         return [single]
     return [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
