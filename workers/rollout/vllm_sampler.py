@@ -17,6 +17,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineGenerateError
 
 from protocol.batch import Batch, Completion
 from protocol.messages import (
@@ -66,6 +67,8 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
         common["mm_device_do_normalize"] = False  # Else some families would normalise our pixels once more.
     if setup.device == "cpu":
+        if getattr(config, "kv_lora_rank", None):
+            common["attention_backend"] = "CPU_MLA"  # The one for AMX repacks weights, and refuses float32.
         return common | {"enforce_eager": True}
     return common | {
         "enable_sleep_mode": setup.can_sleep,
@@ -161,9 +164,7 @@ class VllmSampler:
 
     async def probe(self, ids: list[int]) -> list[float]:
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        output = await self._generate(
-            tokens_input(ids), parameters, priority=-1
-        )  # ahead of any waiting samples
+        output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         return [logprobs[token].logprob for token, logprobs in scored]
 
@@ -213,7 +214,10 @@ class VllmSampler:
 
     async def _generate(self, prompt: Any, parameters: SamplingParams, priority: int = 0) -> Any:
         outputs = self.engine.generate(prompt, parameters, uuid.uuid4().hex, priority=priority)
-        return [output async for output in outputs][-1]
+        try:
+            return [output async for output in outputs][-1]
+        except EngineGenerateError as error:  # It has no text, and Ray does not carry an error's cause.
+            raise RuntimeError(f"vLLM failed a request: {error.__cause__!r}") from error
 
     def _completion(self, output: Any) -> Completion:
         ids = list(output.token_ids)
