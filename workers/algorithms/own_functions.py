@@ -106,7 +106,15 @@ class _ByToken(Objective):
         # Copies, so that a function which works in place changes nothing that others read.
         offered = {"logprob": scores.logprob, "entropy": scores.entropy} | more
         copies = {name: values.clone() for name, values in offered.items()}
-        return self.function.tensor_like(samples, "token", **copies, sample_sum=Runs(samples).sum)
+        runs = Runs(samples)
+
+        def sample_sum(values: torch.Tensor) -> torch.Tensor:
+            # A sum of booleans would stay a boolean.
+            return runs.sum(values.long() if values.dtype == torch.bool else values)
+
+        losses = self.function.tensor_like(samples, "token", **copies, sample_sum=sample_sum)
+        # A function may return constants for tokens without signal, and the head still needs a slope.
+        return losses if losses.requires_grad else losses + 0 * scores.logprob
 
 
 class OwnPolicyLoss(_ByToken, PolicyGradientLoss):

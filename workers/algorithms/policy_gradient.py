@@ -12,6 +12,8 @@ from workers.algorithms.objective import Objective, Report
 from workers.algorithms.runs import Runs
 from workers.engine.loss import Level
 
+_LARGEST_BOUND = torch.finfo(torch.float32).max  # `clamp` raises on a larger one.
+
 
 class Surrogate(NamedTuple):
     losses: torch.Tensor
@@ -36,7 +38,8 @@ class PolicyGradientLoss(Objective):
     def clipped(self, log_ratio: torch.Tensor, advantage: torch.Tensor) -> Surrogate:
         """A ratio stops counting once it has moved far enough in its advantage's direction."""
         ratio, (low, high) = bounded_exp(log_ratio), self.spec.ratio_bounds
-        counted = torch.where(advantage < 0, ratio.clamp(low, self.spec.dual_clip), ratio.clamp(max=high))
+        dual_clip = self.spec.dual_clip and min(self.spec.dual_clip, _LARGEST_BOUND)
+        counted = torch.where(advantage < 0, ratio.clamp(low, dual_clip), ratio.clamp(max=high))
         return Surrogate(-counted * advantage, (counted != ratio) & (advantage != 0))
 
     def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
@@ -63,13 +66,11 @@ class PolicyGradientLoss(Objective):
 
     def _importance(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         """How much likelier the trainer finds what the sampler drew, up to a cap that bounds the variance."""
-        correction, log_odds = (
-            self.spec.sampler_correction,
-            old_logprob(scores, tokens) - tokens.sampler_logprob,
-        )
+        correction = self.spec.sampler_correction
+        log_odds = old_logprob(scores, tokens) - tokens.sampler_logprob
         if correction == "sequence":
             log_odds = Runs(samples).sum(log_odds)
-        weight = log_odds.exp().clamp(max=self.spec.importance_cap)
+        weight = log_odds.exp().clamp(max=min(self.spec.importance_cap, _LARGEST_BOUND))
         return (
             torch.where(tokens.policy_version < self.version, weight, 1.0)
             if correction == "stale"
