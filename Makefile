@@ -14,7 +14,12 @@ else
 PRODUCT := --editable '.[vllm]'
 endif
 
-.PHONY: run install install-dev test test-full lint constraints
+QUICK_TESTS := tests/protocol tests/test_docs.py tests/released/test_surface.py \
+	tests/workers/test_packing.py tests/workers/test_head.py tests/workers/test_transfer.py \
+	tests/workers/algorithms/test_policy_losses.py tests/workers/algorithms/test_advantages.py \
+	tests/services/test_data_rows.py tests/services/test_plan.py tests/services/test_run_folder.py
+
+.PHONY: run install install-dev test test-quick test-full lint docs constraints
 
 run: install
 	$(BIN)/paceline demo
@@ -26,6 +31,9 @@ install-dev: .venv/installed-dev
 test: install-dev
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not full"
 
+test-quick: install-dev
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not full" $(QUICK_TESTS)
+
 test-full: install-dev
 	$(BIN)/pytest $(SIDE_BY_SIDE)
 
@@ -34,6 +42,9 @@ lint: install-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m docs.key_tables
 
 # Keeps the pins that still fit pyproject.toml. Delete a line to move that package.
 constraints: | $(BIN)/uv

@@ -77,7 +77,7 @@ def start(path):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     before, cpu, started = resident_mib("VmRSS"), cpu_seconds(), time.perf_counter()
     train = encode_job_rows(job, read_job_rows(job), tokenizer, CONTEXT).train
-    assert train.fingerprint
+    assert train.fingerprints.prompts
     assert all(len(train.prompts[draw.row].ids) for draw in train.draws(0, 0, job.prompts_per_step, 8))
     seconds, cpu = time.perf_counter() - started, cpu_seconds() - cpu
     report([seconds, cpu, resident_mib("VmHWM") - before, resident_mib("VmRSS") - before])

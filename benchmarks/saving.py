@@ -34,11 +34,13 @@ def main():
     model = ModelSource(name=str(random_model("0.6B")))
     engine = EngineSetup(model=model, device=device, precision=precision, token_budget=4096)
     trainer = Trainer(TrainerSetup(engine=engine, algorithm=GrpoSpec(), optimizer=OptimizerSpec()))
-    blocking = median(stall(trainer, trainer.save) for _ in range(3))
+    # In this order, as a blocking save would leave pinned memory behind for the first of these.
     first, *later = (stall(trainer, trainer.begin_save) for _ in range(4))
+    blocking = median(stall(trainer, trainer.save) for _ in range(3))
     times = {"Blocking": blocking, "Background, the first": first, "Background, later ones": median(later)}
     rows = [(name, f"{seconds:.2f}", f"{seconds / blocking:.1%}") for name, seconds in times.items()]
     print_table(("Save", "Training waits, s", "Share"), rows)
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from benchmarks.workloads import WORKLOADS, prepared
 from protocol.algorithms import GrpoSpec
 from protocol.messages import EngineSetup, ModelSource, Rendezvous
 from services.controller.memory import GPU_BUDGET
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.rendezvous import join_process_group, open_store
 
-LOSS = GrpoLoss(GrpoSpec(), version=0)
+LOSS = PolicyGradientLoss(GrpoSpec(), version=0)
 PEER_BUDGET = 16_384
 KERNELS = {
     "matrix products": "nvjet|gemm|cublas",
@@ -30,11 +30,15 @@ KERNELS = {
 }
 
 
-def paceline(folder, budget=GPU_BUDGET, **changes):
-    """Its time includes packing, and moving the batch to the GPU and the scores back."""
+def engine_on(folder, **changes):
     settings = {"device": "cuda", "precision": "bfloat16", "kernels": "triton"}
-    settings |= {"token_budget": budget, "compile": True, "checkpointing": "selective"}
-    engine = Engine(EngineSetup(model=ModelSource(name=str(folder)), **settings | changes), trainable=True)
+    settings |= {"token_budget": GPU_BUDGET, "compile": True, "checkpointing": "selective"}
+    return Engine(EngineSetup(model=ModelSource(name=str(folder)), **settings | changes), trainable=True)
+
+
+def paceline(folder):
+    """Its time includes packing, and moving the batch to the GPU and the scores back."""
+    engine = engine_on(folder)
 
     def prepare(batch):
         def work():

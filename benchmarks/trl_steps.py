@@ -14,8 +14,8 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.measuring import SCRATCH, report
 from protocol.job_file import load_job
 from protocol.messages import RewardRequest, Row
-from services.data.rows import read_rows
-from workers.rewards.scorer import Scorer
+from services.data_plan import read_job_rows
+from tests.workers.rewards.in_process import Scorer
 
 
 class Clock(TrainerCallback):
@@ -81,7 +81,7 @@ def main(job, settings):
         **settings,
     )
     rows = Dataset.from_list(
-        [{"prompt": row.prompt, "answer": row.answer} for _, row in read_rows(job.data.train)]
+        [{"prompt": row.prompt, "answer": row.answer} for _, row in read_job_rows(job).train]
     )
     trainer = GRPOTrainer(job.model, reward, config, train_dataset=rows, callbacks=[clock])
     if config.use_vllm:

@@ -1,10 +1,13 @@
-"""Forward and backward with images, without the optimizer: packed rows beside padded transformers.
+"""Training steps with images: packed rows beside padded transformers.
 
-Both sides train the tower, and use flash-linear-attention's delta rule and Liger's layers.
+Both sides train the tower, and use flash-linear-attention's delta rule, Paceline's short convolution and
+gated norm, Liger's layers and fused AdamW. Its rate is 0, so that every step of either side has the same
+gradient.
 """
 
 import gc
 import sys
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 from unittest.mock import patch
@@ -17,20 +20,23 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from benchmarks.head import trl_logprobs
 from benchmarks.measuring import measure, print_setting, print_table
-from benchmarks.trainer import kernel_milliseconds, paceline
+from benchmarks.trainer import LOSS, engine_on, kernel_milliseconds
 from benchmarks.vision_workloads import CONFIG, WORKLOADS, prepared
 from benchmarks.workloads import DEVICE, EOS
+from protocol.job import OptimizerSpec
 from protocol.messages import Rendezvous
 from protocol.visuals import Visual
+from services.controller.memory.division import LINEAR_ATTENTION_BUDGET
+from workers.engine.optimizer import Optimizer
 from workers.rendezvous import join_process_group, open_store
 from workers.vision.families import Qwen, normalised
 
 ON_GPU = DEVICE == "cuda"
 REPEATS = 3 if ON_GPU else 1
-OUR_SETTINGS = {"compile": False, "checkpointing": "none"}
+OUR_SETTINGS = {"compile": False, "checkpointing": "none", "token_budget": LINEAR_ATTENTION_BUDGET}
 if not ON_GPU:
     OUR_SETTINGS |= {"device": "cpu", "precision": "float32", "kernels": "torch"}
-PEER_BUDGETS = (8192, 16_384) if ON_GPU else (256,)  # tokens of a micro-batch, with its padding
+PEER_BUDGETS = (8192, 16_384, 24_576, 32_768) if ON_GPU else (256,)  # of a micro-batch, with its padding
 KERNELS = {
     "the tower's attention": "flash|fmha|sdpa",
     "convolutions": "conv(?!ert)|fprop|wgrad|dgrad",
@@ -38,7 +44,7 @@ KERNELS = {
     "the delta rule": "^chunk_|l2norm|wy_repr|recompute_w_u",
     "full attention": "^(forward|query_gradient|key_gradient)_kernel",
     "the head's softmax": "_statistics_kernel",
-    "Liger's layers": "rms_norm|swiglu",
+    "norms and activations": "rms_norm|gated_norm|swiglu",
     "indexing": "[iI]ndex|gather|scatter",
     "copies, casts and the rest": "",
 }
@@ -93,17 +99,25 @@ def plain_logprobs(hidden, weight, targets):
 def peers(folder):
     """transformers with TRL's head, which reads only the trained tokens, and without checkpointing.
 
-    Its gradients are bfloat16, and its ids, positions and pixels are on the GPU before the clock starts.
+    All its state is bfloat16, and its ids, positions and pixels are on the GPU before the clock starts.
     """
     model = AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.bfloat16 if ON_GPU else torch.float32
     )
     model.to(DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     logprobs = trl_logprobs if ON_GPU else plain_logprobs
     if ON_GPU:
         from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
 
+        from workers.engine.convolution_kernels import convolved
+        from workers.engine.gated_norm_kernels import gated_norm
+
         apply_liger_kernel_to_qwen3_5(model=model, fused_linear_cross_entropy=False)
+        modeling_qwen3_5.causal_conv1d_fn = lambda x, weight, *_, **__: convolved(x.mT, weight).mT
+        for module in model.modules():
+            if isinstance(module, modeling_qwen3_5.Qwen3_5RMSNormGated):
+                module.forward = partial(gated_norm, module)
 
     def prepare(batch, budget):
         parts = [padded(model, samples) for samples in micro_batches(batch, budget)]
@@ -113,7 +127,24 @@ def peers(folder):
             for inputs, sources, targets, weights in parts:
                 hidden = model.model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
                 (logprobs(hidden[sources], model.lm_head.weight, targets) @ weights).backward()
-            return torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            return norm.item()
+
+        return work
+
+    return prepare
+
+
+def paceline(folder):
+    """Its time includes packing, and moving the pixels to the GPU."""
+    engine = engine_on(folder, **OUR_SETTINGS)
+    optimizer = Optimizer(engine.parameters, OptimizerSpec())
+
+    def prepare(batch):
+        def work():
+            engine.backward(batch, LOSS)
+            return optimizer.step(lr=0.0)
 
         return work
 
@@ -160,7 +191,7 @@ def main():
         theirs = [best_of_peers(prepare, workload) for workload in WORKLOADS]
     del prepare
     gc.collect()
-    prepare = paceline(folder, **OUR_SETTINGS)
+    prepare = paceline(folder)
     works = {workload.name: prepare(workload.batch()) for workload in WORKLOADS}
     ours = [cost_and_norm(f"Paceline, {name}", work) for name, work in works.items()]
     rows = [

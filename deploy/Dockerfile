@@ -18,14 +18,15 @@ RUN --mount=type=cache,target=/root/.cache \
     uv pip install --quiet --python "$(command -v python)" --compile-bytecode \
         --constraints constraints.txt --overrides overrides.txt --requirements pyproject.toml --extra vllm
 
-COPY README.md ./
+COPY README.md LICENSE ./
+COPY paceline paceline
 COPY protocol protocol
 COPY workers workers
 COPY services services
 COPY examples examples
 RUN uv pip install --quiet --python "$(command -v python)" --compile-bytecode \
         --no-cache --no-deps --no-build-isolation . && \
-    rm -rf build paceline.egg-info protocol workers services
+    rm -rf build paceline.egg-info paceline protocol workers services
 
 # By number, so that Kubernetes can tell that it is not root.
 USER 1000:1000

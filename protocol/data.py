@@ -104,7 +104,9 @@ class DataSpec(Spec):
     train: Sources = Field(min_length=1)
     """Files, globs, folders, Hub datasets or built-in tasks, each a name or `{path, weight, ...}`."""
     eval: Sources = Field(default_factory=list)
-    """Held-out rows, in the same forms."""
+    """Held-out rows, in the same forms. Prompts that are also in `train` get a warning."""
+    epochs: float | None = Field(None, gt=0, le=10**4)
+    """Passes over the training rows, in place of `steps`."""
     columns: ColumnMapping | None = None
     """Which of the data's columns holds each of ours, as in `{prompt: problem}`. Null removes a column."""
     template: Template | None = None
@@ -112,7 +114,8 @@ class DataSpec(Spec):
     chat: bool = False
     """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
     chat_options: dict[Text, Annotated[str, BeforeValidator(_as_written)]] = Field(default_factory=dict)
-    """Variables of the chat template, such as `{enable_thinking: false}`."""
+    """Variables of the chat template, such as `{enable_thinking: false}`. One that it does not read is
+    refused."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """The longest prompt. Unset, it is what the model's context leaves beside `rollout.max_new_tokens`."""
     max_tokens: int | None = Field(None, ge=2)

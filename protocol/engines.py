@@ -96,21 +96,21 @@ class LearnerSpec(EngineSpec):
 
 
 class TrainerSpec(LearnerSpec):
-    offload: Literal["auto", Offload] = "auto"
+    idle_offload: Literal["auto", Offload] = "auto"
     """What waits on the host while a sampler on the same GPU works. `auto` takes the least that fits."""
     profile_step: int | None = Field(None, ge=1)
     """Write a profiler trace of this step's update to `traces/` in the run folder."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.cpu_offload and self.offload not in ("auto", "none"):
-            raise ValueError(f"offload: {self.offload} has nothing to move while cpu_offload is on")
+        if self.cpu_offload and self.idle_offload not in ("auto", "none"):
+            raise ValueError(f"idle_offload: {self.idle_offload} has nothing to move while cpu_offload is on")
         return self
 
 
 class LoraSpec(Spec):
     rank: int | None = Field(None, ge=1, le=4096)
-    """Unset, it is 16."""
+    """The rank of each adapter. Unset, it is 16."""
     alpha: float | None = Field(None, gt=0)
     """An update is scaled by `alpha / rank`. Unset, it is twice the rank."""
     rslora: bool | None = None
@@ -122,11 +122,15 @@ class LoraSpec(Spec):
     train_in_full: ModuleNames | None = None
     """Modules whose own weights are trained, named likewise."""
     adapter: Text | None = None
-    """A PEFT adapter to start from: a folder or a Hub id. Unset keys then take its values."""
+    """A PEFT adapter to start from: a folder or a Hub id. Unset keys then take its values; `rank`,
+    `alpha`, `rslora` and `targets` may not differ from them."""
 
 
 class CriticSpec(LearnerSpec):
     model: Text | None = None
-    """A language model or a reward model to start from, with the policy's tokenizer. Unset, `model`."""
+    """A language model or a reward model to start from, with the policy's tokenizer. Unset, the job's. A
+    language model gets a new scalar head."""
     optimizer: CriticOptimizerSpec = CriticOptimizerSpec()
+    """The keys of `optimizer`, with a rate of 1e-5. The policy's values do not carry over."""
     lora: LoraSpec | None = None
+    """The keys of `lora`. The scalar head is always trained in full."""

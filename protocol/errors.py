@@ -17,3 +17,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"known: {', '.join(names) or 'none'}"
+
+
+def mapping_hint(name: str) -> str:
+    return f"name its column with columns: {{{name}: NAME}} in a job's data, or with --column {name}=NAME"

@@ -38,7 +38,7 @@ class RolloutSpec(Spec):
     max_new_tokens: int = Field(512, ge=1)
     """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
-    """Sampler, trainer and reference all divide their logits by it. From 0.01 to 2, as in vLLM."""
+    """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
     cache_gib: float | None = Field(None, gt=0)
@@ -67,6 +67,9 @@ class RolloutSpec(Spec):
         for key in ("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"):
             if not self.has_episodes and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} has no effect without tools or an environment")
+        most, default = self.max_observation_tokens, type(self).model_fields["max_observation_tokens"].default
+        if most != default and most >= self.max_new_tokens:
+            raise ValueError("max_observation_tokens has no effect unless it is below max_new_tokens")
         return self
 
     @property
@@ -104,7 +107,7 @@ class CheckpointSpec(Spec):
     keep: int = Field(2, ge=1)
     """How many of the newest to keep."""
     background: bool = True
-    """Write while training goes on. Each rank then keeps a copy of its state in host memory."""
+    """Write while training goes on. Each rank keeps a copy of its state in host memory, if that has room."""
     url: Annotated[str, Field(max_length=1024, pattern=r"^[a-z][a-z0-9]*://[^\x00@?#*\[]+$")] | None = None
     """Also copy each to this fsspec URL, such as `s3://bucket/run`. A job without a checkpoint of its own
     resumes from there."""
@@ -116,7 +119,8 @@ class TimeoutSpec(Spec):
     start: float = Field(1800, gt=0, le=1e6)
     """Seconds to wait for resources, and for each actor to load its model."""
     call: float = Field(3600, gt=0, le=1e6)
-    """Seconds to wait for any later call to an actor."""
+    """Seconds to wait for any later call to an actor. A hang costs this long, so set it to a few times your
+    slowest phase."""
 
     @property
     def collective(self) -> float:
@@ -135,8 +139,10 @@ class LoggingSpec(Spec):
     tensorboard: bool = False
     """Also write the metrics to `tensorboard/` in the run folder."""
     wandb: bool = False
-    """Also send them to Weights & Biases, which takes its key from `WANDB_API_KEY` or `wandb login`."""
+    """Also send them to Weights & Biases, under the job's id. The key comes from `WANDB_API_KEY` or
+    `wandb login` on the controller's node. Steps that run again after a fault show twice there."""
     wandb_project: str = Field("paceline", pattern=r"^[\w .+-]{1,128}$")
+    """The project that the run is filed under."""
     wandb_entity: Text | None = None
     """Unset, the key's default team."""
 
@@ -180,15 +186,15 @@ class JobSpec(Spec):
     require it, unless an environment rewards them."""
     scoring: ScoringSpec = ScoringSpec()
     steps: int | None = Field(None, ge=1, le=10**9)
-    """Steps to train. Unset, enough for one pass over the rows."""
+    """Steps to train. Unset, enough for `data.epochs` passes over the rows, or for one."""
     prompts_per_step: int = Field(8, ge=1, le=10**6)
     """Rows per step."""
-    optimizer: OptimizerSpec = OptimizerSpec()
+    lora: LoraSpec | None = None
+    optimizer: OptimizerSpec = Field(OptimizerSpec(), validate_default=True)
     trainer: TrainerSpec = TrainerSpec()
     reference: EngineSpec = EngineSpec()
     critic: CriticSpec = CriticSpec()
     reward_model: EngineSpec = EngineSpec()
-    lora: LoraSpec | None = None
     vision: VisionSpec = VisionSpec()
     device: Literal["auto", Device] = "auto"
     """`auto` takes GPUs where the cluster has any."""
@@ -209,7 +215,7 @@ class JobSpec(Spec):
     deterministic: bool = False
     """Give bit-identical runs. It needs the transformers sampler and `rollout.max_staleness: 0`."""
     show_columns: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list, max_length=8)
-    """Columns of the data to show in the terminal's sample table, and to keep in `samples.jsonl`."""
+    """Up to 8 columns of the data to show in the terminal's sample table, and to keep in `samples.jsonl`."""
     output: Text | None = None
     """The run folder. Unset, it is `runs/NAME`."""
 
@@ -277,8 +283,19 @@ class JobSpec(Spec):
             raise ValueError(f"the reward model is logged as '{MODEL_REWARD}', so rename that function")
         return reward
 
+    @field_validator("optimizer")
+    @classmethod
+    def _fill_rate(cls, optimizer: OptimizerSpec, info: ValidationInfo) -> OptimizerSpec:
+        if "lr" in optimizer.model_fields_set or "algorithm" not in info.data:
+            return optimizer
+        is_supervised = info.data["algorithm"].name in ("sft", "reward_model", "distill")
+        tenfolds = is_supervised + (info.data.get("lora") is not None)
+        return optimizer.model_copy(update={"lr": (optimizer.lr, 1e-5, 1e-4)[tenfolds]})
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.steps and self.data.epochs:
+            raise ValueError("give steps or data.epochs, not both; null removes one")
         self._refuse_idle_sections()
         self._check_algorithm()
         self._check_rollout()
@@ -306,8 +323,18 @@ class JobSpec(Spec):
             ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
             ("pools.rollout", is_offline and self.pools.rollout, no_sampler),
             ("show_columns", is_offline and self.show_columns, no_sampler),
+            (
+                "recovery.backoff_seconds",
+                not self.recovery.restarts
+                and self.recovery.backoff_seconds != RecoverySpec().backoff_seconds,
+                "recovery.restarts is 0",
+            ),
             ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
-            ("trainer.offload", is_offline and self.trainer.offload in ("optimizer", "all"), no_sampler),
+            (
+                "trainer.idle_offload",
+                is_offline and self.trainer.idle_offload in ("optimizer", "all"),
+                no_sampler,
+            ),
             (
                 "data.max_tokens",
                 not is_offline and self.data.max_tokens,
@@ -355,10 +382,10 @@ class JobSpec(Spec):
         if unusable.get(transport := self.sync.transport):
             roles = "separate roles" if transport == "ipc" else f"roles on {self.device}"
             raise ValueError(f"sync.transport: {transport} cannot link {roles}")
-        if (offload := self.trainer.offload) in ("optimizer", "all") and self.rollout.max_staleness:
+        if (offload := self.trainer.idle_offload) in ("optimizer", "all") and self.rollout.max_staleness:
             raise ValueError(
-                f"trainer.offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
+                f"trainer.idle_offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
             )
         if offload == "all" and self.trainer_scores_beside_sampler:
             use = "evaluate the student" if self.teacher else "serve as LoRA's reference"
-            raise ValueError(f"trainer.offload: all would remove the weights that {use}")
+            raise ValueError(f"trainer.idle_offload: all would remove the weights that {use}")

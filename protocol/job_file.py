@@ -36,8 +36,9 @@ _YAML_HINTS = {
 }
 
 
-def load_job(path: Path, overrides: Sequence[str] = (), *, base: Path | None = None) -> JobSpec:
+def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Path | None = None) -> JobSpec:
     """Paths, those in overrides too, are relative to `base`: the job file's folder unless given."""
+    path = Path(path)
     settings = _parse_yaml(_json_as_yaml(_read(path)), str(path))
     if not isinstance(settings, dict):
         raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
@@ -48,7 +49,7 @@ def load_job(path: Path, overrides: Sequence[str] = (), *, base: Path | None = N
         job = JobSpec.model_validate(settings)
     except ValidationError as error:
         raise BadInput(f"{path}: {describe_problems(error.errors())}") from None
-    return resolve_paths(job, base or path.parent)
+    return resolve_paths(job, Path(base or path.parent))
 
 
 def dump_job(job: JobSpec) -> str:

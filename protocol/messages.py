@@ -311,9 +311,9 @@ class ExportRequest(Message):
 # The inbox
 
 
-CommandKind = Literal["checkpoint", "pause", "resume", "cancel", "abort", "scale"]
+CommandKind = Literal["checkpoint", "pause", "resume", "cancel", "force_cancel", "scale"]
 
 
 class Command(Message):
-    kind: CommandKind  # `abort` cancels in the middle of a step, without saving.
+    kind: CommandKind  # `force_cancel` cancels in the middle of a step, without saving.
     replicas: int | None = None  # for `scale`

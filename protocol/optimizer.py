@@ -11,7 +11,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimizerSpec(Spec):
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. The default is ten times this for `sft`, `reward_model` and `distill`, and
+    ten times more under `lora`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Decay rates of the first and second moments."""
     eps: float = Field(1e-8, gt=0)

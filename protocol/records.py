@@ -11,7 +11,15 @@ FORMAT_VERSION = 1
 JobState = Literal[
     "queued", "starting", "running", "paused", "recovering", "succeeded", "failed", "cancelled"
 ]
+EventKind = Literal[
+    "layout", "started", "started_over", "resumed", "checkpoint", "upload", "paused", "unpaused", "scale",
+    "replica_ready", "recovered", "succeeded", "failed", "cancelled",
+    "plan", "waiting", "unpacked", "changed_setting", "damaged_checkpoint", "fetched", "upload_failed",
+    "logging", "skipped_update", "repeated_skips", "truncation", "entropy_collapse", "growing_gap",
+    "no_signal", "reward_error", "logprob_gap", "out_of_memory", "replica_lost", "recovering", "revived",
+]  # fmt: skip
 FINAL_STATES = ("succeeded", "failed", "cancelled")
+EVICTED = "the job got SIGTERM"  # the `error` of a job that is cancelled, though nobody asked
 
 
 class Record(BaseModel):
@@ -63,7 +71,7 @@ class StepMetrics(Record):
     """The loss on held-out rows, for offline algorithms and distillation."""
     eval_accuracy: float | None = None
     """`accuracy` on held-out rows."""
-    unscored: int
+    unscored: int | None = None
     """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
     unparsed: int | None = None
     """Samples in which a built-in reward found no answer. They score as wrong ones do."""
@@ -77,7 +85,7 @@ class StepMetrics(Record):
     """Share of sampled groups whose rewards are all equal. Without a group baseline, a step is one group."""
     refills: int | None = None
     """Rounds of sampling beyond the step's first."""
-    truncated_share: float
+    truncated_share: float | None = None
     """Share of samples that reached `rollout.max_new_tokens`."""
     completion_length: float
     """Mean tokens per sample, without what tools and environments say."""
@@ -113,8 +121,8 @@ class StepMetrics(Record):
     """Share of pairs whose chosen answer has the higher reward. For KTO, of rows whose reward has the sign
     of their label. A tie counts half."""
     probe_gap: float | None
-    """The same difference on the fixed tokens of this step's sync proof, for the worst replica."""
-    staleness: int
+    """As `logprob_gap`, on the fixed tokens of this step's sync proof, for the worst replica."""
+    staleness: int | None = None
     """Age in steps of the oldest token."""
     tokens_sampled: int
     """Completion tokens; offline, those of the rows."""
@@ -165,8 +173,8 @@ class EvalRecord(Record):
     step: int
     reward_mean: float | None
     prompts: int
-    unscored: int
-    truncated_share: float
+    unscored: int | None = None
+    truncated_share: float | None = None
     loss: float | None = None
     metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
 
@@ -177,7 +185,7 @@ class Event(Record):
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     step: int
     level: Literal["info", "warning", "error"]
-    kind: str
+    kind: str  # an `EventKind`, or one of a later release
     message: str
 
 
@@ -203,4 +211,4 @@ class CheckpointManifest(Record):
     adapter_fingerprint: str | None = None  # of LoRA's structure and starting adapter
     others: dict[str, PinnedModel] = {}  # teacher, critic and reward model, by role
     file_sizes: dict[str, int]
-    file_digests: dict[str, str] = {}  # XXH3-128
+    file_digests: dict[str, str]  # XXH3-128

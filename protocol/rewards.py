@@ -172,15 +172,18 @@ class RewardSpec(Spec):
 
 class ScoringSpec(Spec):
     max_failure_share: float = Field(0.5, gt=0, le=1)
-    """The job stops when scoring fails for this share of the latest samples."""
+    """The job stops, with the traceback, when this share of a step's samples fail. A step of under 32 samples
+    is judged with those before it."""
     seconds: float = Field(60, gt=0, le=1e5)
-    """For one call of a reward, or one request to a judge."""
+    """For one call of a reward, or one request to a judge. A TRL function's call covers its group."""
     memory_gib: float = Field(4, gt=0, le=1e5)
-    """Resident memory of one reward process, with all that it starts."""
+    """Resident memory of one reward process, with all that it starts. It is read every 0.1 s, and new
+    descendants are noticed within 1 s."""
     processes: int = Field(4, ge=1, le=256)
-    """Calls of plain functions that run at once, each in a process of its own."""
+    """Calls of plain functions that run at once, each in a process of its own. Raise it for slow ones."""
     concurrency: int = Field(32, ge=1, le=4096)
-    """Calls that run at once of each async function or judge."""
+    """Calls that run at once of each async function or judge. They share one further process, so they must
+    not block."""
 
 
 def _as_text(value: Any) -> Any:

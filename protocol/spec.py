@@ -7,6 +7,26 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from protocol.errors import suggestion
 
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+# What verl and TRL call some of our keys.
+_OUR_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "max_steps": "steps",
+    "total_training_steps": "steps",
+    "num_train_epochs": "data.epochs",
+    "total_epochs": "data.epochs",
+    "num_iterations": "algorithm.epochs",
+    "ppo_epochs": "algorithm.epochs",
+    "num_generations": "algorithm.group_size",
+    "n": "algorithm.group_size",
+    "train_batch_size": "prompts_per_step",
+    "max_completion_length": "rollout.max_new_tokens",
+    "max_response_length": "rollout.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "r": "lora.rank",
+    "lora_alpha": "lora.alpha",
+    "target_modules": "lora.targets",
+    "output_dir": "output",
+}
 
 
 def as_list(given: Any) -> Any:
@@ -18,6 +38,8 @@ class Spec(BaseModel):
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
+        if key in _OUR_NAMES:
+            return f"unknown key '{key}'; did you mean '{_OUR_NAMES[key]}'?"
         for name, field in cls.model_fields.items():
             kinds = (field.annotation, *get_args(field.annotation))
             if any(key in getattr(kind, "model_fields", ()) for kind in kinds):

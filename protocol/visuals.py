@@ -12,9 +12,7 @@ Kind = Literal["image", "video"]
 class Visual:
     kind: Kind
     key: str  # a hash of the pixels
-    pixels: (
-        np.ndarray
-    )  # [pieces, ...] bytes, a quarter of what the model reads; a piece is channel by channel
+    pixels: np.ndarray  # [pieces, ...] bytes, channel by channel: a quarter of what the model reads
     mean: tuple[float, ...]  # by channel, like the next
     deviation: tuple[float, ...]
     grid: tuple[int, int, int]  # its placeholders in time (or tiles), height and width

@@ -21,6 +21,7 @@ from workers.plugins import refuse_shadowing
 USER_HOME = "PACELINE_USER_HOME"  # Set while Ray has a private home; actors get this one back.
 OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, this binds Ray to 127.0.0.1.
+_LONGEST_RAY_TMPDIR = 39  # A socket's path may have 107 bytes, and Ray adds up to 68.
 
 
 @contextmanager
@@ -69,20 +70,27 @@ def make_private_home(home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
 
 
+def temporary_root(most_bytes: int) -> str:
+    """Where Ray's folder goes. A `TMPDIR` that is too long for the sockets in it would stop Ray's start."""
+    usual = tempfile.gettempdir()
+    return os.environ.get("RAY_TMPDIR") or (usual if len(os.fsencode(usual)) <= most_bytes else "/tmp")
+
+
 @contextmanager
 def _joined(address: str, options: dict[str, Any]) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
 
     refusal = f"cannot join the Ray cluster at RAY_ADDRESS={address}"
-    if address.startswith(("http://", "https://")):
-        raise BadInput(f"{refusal}: that is its dashboard; on one of its nodes, set HOST:6379 or auto")
+    if "://" in address:  # Ray Client can neither stream replies nor read the cluster's tables.
+        kind = "dashboard" if address.startswith("http") else "port for Ray Client"
+        raise BadInput(f"{refusal}: that is its {kind}; on one of its nodes, set HOST:6379 or auto")
     host, _, port = address.rpartition(":")
     if is_loopback(host):  # This process would otherwise listen, and look for its node, on another address.
         os.environ.update(_ON_LOOPBACK)
         ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        if port.isdigit() and "://" not in host:  # Ray itself would retry a dead address for many minutes.
+        if port.isdigit():  # Ray itself would retry a dead address for many minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
         ray.init(address, **options)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
@@ -106,7 +114,7 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         earlier, daemons = set(psutil.Process().children()), set()
         try:
             try:
-                with _environment({"HOME": home}):
+                with _environment({"HOME": home, "RAY_TMPDIR": temporary_root(_LONGEST_RAY_TMPDIR)}):
                     defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
                     ray.init("local", **(defaults | options))
             finally:

@@ -9,6 +9,7 @@ import numpy as np
 from protocol.errors import BadInput
 from protocol.job import JobSpec
 from services.data.large_sets import encode_large
+from services.data.mapping import misspelt_names
 from services.data.order import Mixture, sample_rows
 from services.data.passages import PassageEncoder
 from services.data.prompt_set import PromptSet, SourceRows
@@ -20,7 +21,7 @@ from services.reward_plan import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
 # kind of fingerprint a checkpoint holds, and a resume can compute only the tokens' kind for any set.
-SMALL_ROWS = 10_000
+SMALL_ROWS = 10_000  # It decides which kind of fingerprint a checkpoint holds, so it must never change.
 _CHECKED_ROWS = 2000  # of a larger set
 
 
@@ -54,7 +55,8 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     train = RowStore(data.sources(), kind, chat=data.chat) if trains or not data.eval else held_out
     checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
     scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
-    return Rows(train, held_out, checked, [warning + scope for warning in check_rewards(job, checked)])
+    warnings = [warning + scope for warning in check_rewards(job, checked)]
+    return Rows(train, held_out, checked, [*misspelt_names(data.sources()), *warnings])
 
 
 def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
@@ -74,16 +76,8 @@ def encode_job_rows(
     viewer: Viewer | None = None,
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
-    # Episodes render later turns with the job's tools, so a row's own must not be in their first.
-    encoder = _encoder(job, tokenizer, context, tools, shows_row_tools=not job.rollout.has_episodes)
-    encoder = MediaEncoder(encoder, viewer)
+    encoder = MediaEncoder(_encoder(job, tokenizer, context, tools), viewer)
     train, held_out = (_encode(job, store, encoder) for store in (rows.train, rows.held_out))
-
-    def verbatim() -> PromptSet:
-        store = RowStore(rows.train.sources, rows.train.kind, chat=job.data.chat, verbatim=True)
-        return _encode(job, store, _encoder(job, tokenizer, context, tools, shows_row_tools=False)).prompts
-
-    train.prompts.read_verbatim = verbatim
     too_long = f"with prompts over {encoder.limit:,} tokens"
     if not job.algorithm.is_online:
         too_long = f"of over {encoder.limit:,} tokens"
@@ -98,13 +92,14 @@ def encode_job_rows(
     )
 
 
-def _encoder(job: JobSpec, tokenizer: Any, context: int, tools: Any, *, shows_row_tools: bool) -> Encoder:
+def _encoder(job: JobSpec, tokenizer: Any, context: int, tools: Any) -> Encoder:
     if (kind := job.algorithm.row_kind) is None:
         limit = _prompt_limit(job, context)
-        return PromptEncoder(tokenizer, job.data, limit, tools, shows_row_tools=shows_row_tools)
+        # Episodes render later turns with the job's tools, so a row's own must not be in their first.
+        return PromptEncoder(tokenizer, job.data, limit, tools, shows_row_tools=not job.rollout.has_episodes)
     if (limit := job.data.max_tokens or context) > context:
         raise BadInput(f"data.max_tokens: {limit} exceeds the model's context of {context}")
-    return PassageEncoder(kind, tokenizer, job.data, limit, shows_row_tools=shows_row_tools)
+    return PassageEncoder(kind, tokenizer, job.data, limit)
 
 
 def _prompt_limit(job: JobSpec, context: int) -> int:

@@ -34,15 +34,15 @@ def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
     for role, engine in job.engines().items():
         if engine.cpu_offload and on_cpu:
             raise BadInput(f"{role}.cpu_offload has no effect on the CPU, where all is on the host already")
-    if (offload := job.trainer.offload) in ("auto", "none"):
+    if (offload := job.trainer.idle_offload) in ("auto", "none"):
         return
     if on_cpu:
         raise BadInput(
-            f"trainer.offload: {offload} has no effect on the CPU, where all is on the host already"
+            f"trainer.idle_offload: {offload} has no effect on the CPU, where all is on the host already"
         )
     if separate:
         raise BadInput(
-            f"trainer.offload: {offload} makes room for a sampler on the trainer's GPUs, "
+            f"trainer.idle_offload: {offload} makes room for a sampler on the trainer's GPUs, "
             "and this job's roles are placed on separate ones"
         )
 

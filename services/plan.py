@@ -1,7 +1,7 @@
 """All that can be known of a job without a cluster. Whatever is wrong with it fails here, as `BadInput`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -18,7 +18,7 @@ from services.data.prompt_set import Lengths, PromptSet
 from services.data_plan import Rows, encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
-from services.media.viewer import Viewer
+from services.media.viewer import OTHER_POSITIONS, Viewer
 from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
 from services.vision_plan import check_roles_see, open_viewer
@@ -65,9 +65,8 @@ class Plan:
         """The most places that one sample, or one pair, can take in a row."""
         job = self.job
         if job.algorithm.is_online:
-            prompt = (
-                self.longest_prompt if job.teacher else self.train.longest
-            )  # Held-out samples are taught.
+            # A teacher also reads held-out samples.
+            prompt = self.longest_prompt if job.teacher else self.train.longest
             return max(prompt + job.rollout.max_new_tokens - 1, len(self.probe_ids))
         longest = Lengths.greatest([self.train.lengths, self.held_out.lengths])
         if job.algorithm.row_kind == "labelled":  # KTO's baseline gives each prompt another row's completion.
@@ -128,12 +127,15 @@ def make_plan(
     train, held_out, warnings = encode_job_rows(
         job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None, viewer
     )
-    steps = job.steps or math.ceil(len(train.prompts) / job.prompts_per_step)
+    if viewer and viewer.is_beyond_vllm and job.algorithm.is_online and job.rollout.engine == "auto":
+        job = job.model_copy(update={"rollout": job.rollout.model_copy(update={"engine": "transformers"})})
+        warnings.append(f"sampling with transformers, as {OTHER_POSITIONS}")
+    steps = job.steps or math.ceil((job.data.epochs or 1) * len(train.prompts) / job.prompts_per_step)
     plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue, viewer)
     if job.data.chat_options and not job.data.chat and _has_only_text(train):
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     _check_sizes(plan)
-    warnings += [*_check_reward_model(plan, rows), *_idle_ratio(job)]
+    warnings += [*_check_reward_model(plan, rows), *_doubts_of_ratio(job)]
     return plan
 
 
@@ -204,10 +206,11 @@ def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
     return [f"{len(too_long):,} {problem}, first at {where}" for where in too_long[:1]]
 
 
-def _idle_ratio(job: JobSpec) -> list[str]:
-    name = job.algorithm.name
-    if name not in ("gspo", "cispo") or job.algorithm.passes != (1, 1):
-        return []
-    return [
-        f"{name} differs from grpo in its ratio, which is 1 until algorithm.epochs or minibatches is raised"
-    ]
+def _doubts_of_ratio(job: JobSpec) -> Iterator[str]:
+    name, until = job.algorithm.name, "until algorithm.epochs or minibatches is raised"
+    if name in ("gspo", "cispo") and job.algorithm.passes == (1, 1):
+        yield f"{name} differs from grpo in its ratio, which is 1 {until}"
+    if name == "dapo" and job.algorithm.passes == (1, 1):
+        yield f"dapo's higher clip does nothing, as its ratio is 1 {until}"
+    if job.algorithm.is_online and job.lora and job.lora.dropout:
+        yield "lora.dropout is noise in the trainer's log-probs: it raises logprob_gap, and may be clipped"

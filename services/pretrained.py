@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,9 @@ def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) 
             f"{kind} '{source.name}' is no folder, and the Hugging Face Hub says: {cause}"
         ) from None
     if not (folder / settings).is_file():
-        problem = f"has no {settings}" if folder.is_dir() else "is not a folder"
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        if folder.is_dir():
+            problem = f"has no {settings}"
         if kind == "model" and (folder / "adapter_config.json").is_file():
             problem = "is an adapter: name its base as 'model', and the adapter as 'lora.adapter'"
         raise BadInput(f"{kind} '{source.name}' {problem}")
@@ -79,6 +82,7 @@ def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) 
 def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, ModelShape, Any, list[int]]:
     from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
+    logging.getLogger("transformers.configuration_utils").addFilter(_concerns_the_model)
     try:
         family = json.loads((folder / "config.json").read_bytes()).get("model_type")
         if family not in CONFIG_MAPPING:
@@ -105,7 +109,14 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
         raise BadInput(f"model '{name}' has {shape.vocabulary} embeddings for {len(tokenizer)} tokens")
     stops = getattr(config.get_text_config(), "eos_token_id", None) if stops is None else stops
     stop_ids = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id}
-    return config, shape, tokenizer, sorted(token for token in stop_ids if token is not None)
+    # transformers allows ids outside the vocabulary, and vLLM refuses every request that names one.
+    known = (token for token in stop_ids if token is not None and 0 <= token < shape.vocabulary)
+    return config, shape, tokenizer, sorted(known)
+
+
+def _concerns_the_model(record: logging.LogRecord) -> bool:
+    """transformers builds a default Idefics3 config to compare SmolVLM's with, and warns about that one."""
+    return not re.search(r"pad_token_id .* and 31999\), got 128002\.", record.getMessage())
 
 
 def _fingerprint(rows: dict[str, bytes], shape: ModelShape, stored: list[Stored]) -> str:

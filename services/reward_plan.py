@@ -79,7 +79,7 @@ def trial_call(job: JobSpec, row: Row, completion: str, completion_ids: list[int
         failure = f"on the trial completion {completion!r:.80}, {reward.error}"
         raise BadInput(f"{failure}\n{reward.traceback or ''}".rstrip())
     lines = [(name, "none" if value is None else f"{value:g}") for name, value in reward.parts.items()]
-    total = "unscored" if reward.total is None else f"{reward.total:g}"
+    total = "unscored (is a `return` missing?)" if reward.total is None else f"{reward.total:g}"
     return [*lines, ("total", total + " (no answer found in the completion)" * reward.unparsed)]
 
 

@@ -15,7 +15,7 @@ _CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_si
 
 def open_viewer(job: JobSpec, model: Pretrained) -> Viewer | None:
     if family := _family(model):
-        return Viewer(model.folder, family, job.vision)
+        return Viewer(model.folder, family, job.vision, feeds_vllm=job.rollout.needs_vllm)
     if job.vision != VisionSpec():
         raise BadInput(f"'vision' is set, but a '{model.shape.family}' model reads only text")
     return None

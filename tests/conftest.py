@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.kernels import interpret_kernels_without_a_gpu
+from tests.warm_python import warm_python, warm_ray
 from workers.hardware import visible_gpus
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -14,6 +15,7 @@ settings.load_profile("quick")
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # Tests start their own clusters, never someone else's.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile the source.
     # Ray's workers would starve beside another test, and idle OpenMP threads would spin on its core.
     os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -55,3 +57,16 @@ def tiny(tmp_path_factory):
         return save(tmp_path_factory.mktemp(variant), variant, seed)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def warm_executable():
+    with warm_python() as command:
+        yield command
+
+
+@pytest.fixture(scope="module")
+def warm_cluster(warm_executable):
+    """Its workers start in a moment."""
+    with warm_ray(warm_executable):
+        yield

@@ -1,4 +1,4 @@
-"""Real process groups that many tests share, since each process takes seconds to import the engine."""
+"""Real process groups that many tests share."""
 
 import multiprocessing
 import os
@@ -9,7 +9,6 @@ from multiprocessing.connection import wait
 import torch
 
 from protocol.messages import Rendezvous
-from tests.kernels import interpret_kernels_without_a_gpu
 from workers.rendezvous import join_process_group, open_store
 
 DEADLINE = 300
@@ -28,7 +27,8 @@ class Ranks:
     def _spawn(self):
         count, device = self._count, self._device
         self._store, address = open_store("127.0.0.1")
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.rank_imports"])
         self._pipes, far_ends = zip(*(context.Pipe() for _ in range(count)), strict=True)
         self._processes = [
             context.Process(target=_serve, args=(pipe, address, device, rank, count), daemon=True)
@@ -69,7 +69,6 @@ class Ranks:
 def _serve(pipe, address, device, rank, ranks):
     os.environ["NCCL_HOSTID"] = uuid.uuid4().hex  # lets ranks share one card
     torch.set_num_threads(1)
-    interpret_kernels_without_a_gpu()
     join(address, device, rank, ranks)
     while True:
         function, args = pipe.recv()

@@ -1,33 +1,86 @@
+"""The manual against the code."""
+
 import re
+import shlex
+from pathlib import Path
 from typing import get_args
 
 import pytest
+import typer
+import yaml
 
+from docs.key_tables import with_tables
 from protocol.algorithms import ALGORITHMS
 from protocol.job import JobSpec
-from protocol.records import StepMetrics
-from protocol.spec import Spec
+from protocol.job_file import load_job
+from protocol.records import EventKind, StepMetrics
+from services.cli.main import QUICKSTART, app
+from tests.manual import PAGES, ROOT, blocks
+
+SMALLEST_JOB = {"model": "owner/model", "data": {"train": "train.jsonl"}, "reward": "exact"}
 
 
-def keys(model):
-    for name, field in model.model_fields.items():
-        kinds = (
-            (field.annotation, *get_args(field.annotation))
-            if type(None) in get_args(field.annotation)
-            else [field.annotation]
-        )
-        sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Spec)]
-        yield from keys(sections[0]) if sections else [name]
+def named(cases):
+    return [pytest.param(page, case, id=f"{page.name}-{n}") for n, (page, case) in enumerate(cases)]
 
 
-PAGES = [
-    ("job-file.md", JobSpec),
-    ("runs.md", StepMetrics),
-    *(("algorithms.md", s) for s in ALGORITHMS.values()),
-]
+@pytest.mark.parametrize(
+    ("page", "model"),
+    [
+        ("job-file.md", JobSpec),
+        ("runs.md", StepMetrics),
+        *(("algorithms.md", s) for s in ALGORITHMS.values()),
+    ],
+)
+def test_every_key_is_in_the_manual(page, model):
+    mentioned = re.findall(r"`(?:\w+\.)*(\w+)[`:]", (ROOT / "docs" / page).read_text())
+    assert not set(model.model_fields) - set(mentioned)
 
 
-@pytest.mark.parametrize(("page", "model"), PAGES)
-def test_every_key_is_in_the_manual(pytestconfig, page, model):
-    named = re.findall(r"`(?:\w+\.)*(\w+)[`:]", (pytestconfig.rootpath / "docs" / page).read_text())
-    assert not set(keys(model)) - set(named)
+def test_every_kind_of_event_is_in_the_manual():
+    manual = (ROOT / "docs/runs.md").read_text().partition("## Warnings")[2]
+    assert [kind for kind in get_args(EventKind) if f"`{kind}`" not in manual] == []
+
+
+def test_the_tables_of_keys_are_the_schemas():
+    stale = [page.name for page in PAGES if with_tables(page.read_text()) != page.read_text()]
+    assert not stale, "run make docs"
+
+
+@pytest.mark.parametrize(("page", "text"), named((p, text) for p in PAGES for text in blocks(p, "yaml")))
+def test_every_job_file_and_part_of_one_loads(tmp_path, page, text):
+    shown = yaml.safe_load(text)
+    is_distilling = shown.get("algorithm", {}).get("name") == "distill"
+    rest = {k: v for k, v in SMALLEST_JOB.items() if k not in shown and not (is_distilling and k == "reward")}
+    (tmp_path / "job.yaml").write_text(text + (yaml.safe_dump(rest) if rest else ""))
+    assert shown.keys() <= load_job(tmp_path / "job.yaml").model_fields_set
+
+
+def commands(page):
+    for text in blocks(page, "sh"):
+        for line in re.findall(r"^paceline (.*)", text, re.MULTILINE):
+            yield [word for word in shlex.split(line, comments=True) if word != "&"]
+
+
+@pytest.mark.parametrize(("page", "words"), named((p, words) for p in PAGES for words in commands(p)))
+def test_every_command_parses_with_its_overrides(tmp_path, page, words):
+    name, *arguments = words
+    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    if overrides := given.get("overrides"):
+        (readmes := tmp_path / "job.yaml").write_text(blocks(ROOT / "README.md", "yaml")[0])
+        named_file = next((word for word in arguments if word.endswith(".yaml")), None)
+        file = {None: QUICKSTART, "job.yaml": readmes}.get(named_file) or ROOT / named_file
+        assert load_job(file, overrides) != load_job(file)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / Path(path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -11,8 +11,6 @@ import torch
 from protocol.errors import BadInput
 from workers.vision.families import FAMILIES, auto_model, family_of
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
 TORCHTITAN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length.
@@ -44,6 +42,8 @@ class ModelShape:
     buffers: frozenset[str]  # tensors that are stored, but never trained
     shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
     convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
+    convolved_values: int = 0  # one token's queries, keys and values in such a layer
+    state_values: int = 0  # numbers that one such layer keeps of a sequence
     tower: tuple[str, ...] = ()  # the modules that see, in a vision-language model
     placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
     tower_values: int = 0  # that its blocks keep for the backward pass, per placeholder
@@ -93,7 +93,7 @@ class ModelShape:
             linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
-            convolution=config.linear_conv_kernel_dim if family.startswith("qwen3_5") else 0,
+            **(_linear_attention(config) if family.startswith("qwen3_5") else {}),
         )
         if vision:
             depth = len(blocks_of(model.get_submodule(vision.tower[0])))
@@ -158,6 +158,14 @@ class ModelShape:
         attention = 4 * self.heads * self.head_dim * round(self.layers * attended_pairs)
         blocks = 2 * self.active_block_parameters * tokens + attention
         return blocks + 2 * self.outputs * self.hidden * targets
+
+
+def _linear_attention(config: Any) -> dict[str, Any]:
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    width, convolved = config.linear_conv_kernel_dim, 2 * keys + values
+    state = values * config.linear_key_head_dim + convolved * width
+    return {"convolution": width, "convolved_values": convolved, "state_values": state}
 
 
 def skeleton(config: Any) -> Any:

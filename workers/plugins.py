@@ -42,7 +42,8 @@ def _load_module(path: Path) -> ModuleType:
     name = f"_paceline_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise BadInput(f"{path} is not a Python file" if path.exists() else f"{path} does not exist")
+        hint = f"; did you mean {path.name}.py?" * Path(f"{path}.py").is_file()
+        raise BadInput(f"{path} {'is not a Python file' if path.exists() else 'does not exist'}{hint}")
     refuse_shadowing(path.parent)
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

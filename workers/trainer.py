@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,12 @@ from workers.engine.optimizer import Optimizer
 from workers.model_files import ADAPTER_WEIGHTS
 
 
+class _Update(NamedTuple):
+    backward: Pass
+    grad_norm: float
+    report: Report
+
+
 class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
@@ -35,44 +42,13 @@ class Trainer:
         # For LoRA's dropout. Seeded by the step, so that a resumed run draws the same.
         torch.manual_seed(hash((self.engine.setup.seed, request.step, dist.get_rank())))
         meters.reset_peak_memory(self.engine.device)
-        objective, (epochs, _) = self._objective(version=request.step - 1), self._setup.algorithm.passes
-        passes: list[Pass] = []
-        norms: list[float] = []
-        metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
-        tokens, masks = batch.tokens, self._minibatch_masks(batch)
+        objective = self._objective(version=request.step - 1)
         with meters.trace(request.trace_folder, self.engine.device):
             started = time.perf_counter()
-            # Only tokens that are trained after the weights have moved need a pass for their old log-probs.
-            later: torch.Tensor | int = 0
-            if masks[1:] and not self.engine.shape.scalar_head:
-                later = self.engine.score(batch, tokens.loss_mask & ~masks[0]).logprob
-            for mask in masks * epochs:
-                loss = objective.for_update(batch, mask, self.engine.score)
-                passes.append(self.engine.backward(batch, loss))
-                norms.append(self.optimizer.step(request.lr))
-                scores = passes[-1].scores
-                for name, values in _report(loss, scores, batch).items():
-                    metrics[name].append(values)
-                if tokens.old_logprob is None:
-                    tokens.old_logprob = scores.logprob + later
+            updates = self._run_updates(batch, objective, request.lr)
             meters.wait_for(self.engine.device)
             seconds = time.perf_counter() - started
-        means = {name: torch.cat(values).mean().item() for name, values in metrics.items()}
-        non_finite = None if all(map(math.isfinite, norms)) else "non_finite_gradient"
-        flops_per_card = sum(done.flops for done in passes) / self.engine.setup.parallel.ranks
-        told, self._told_budget = self._told_budget, self.engine.setup.token_budget
-        return TrainResult(
-            loss=_finite_mean([done.loss for done in passes]),
-            grad_norm=_finite_mean(norms),
-            updates=sum(map(math.isfinite, norms)),
-            skipped=non_finite if masks else "no_tokens",
-            loss_metrics={name: mean for name, mean in means.items() if math.isfinite(mean)},
-            tokens_computed=sum(done.tokens for done in passes),
-            seconds=seconds,
-            mfu=meters.utilization(flops_per_card / seconds, self.engine.device),
-            peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
-            shrunk_budget=self._told_budget if self._told_budget < told else None,
-        )
+        return self._result(updates, seconds)
 
     def evaluate(self, batch: Batch) -> EvalResult:
         """The loss and its metrics, as if `batch` were one update."""
@@ -94,8 +70,6 @@ class Trainer:
     def offload_optimizer(self) -> None:
         """Until the next step."""
         self._moments_away.move_out(self.optimizer.moments())
-
-    offload = offload_optimizer  # its name in earlier releases
 
     def offload_weights(self) -> None:
         """Until the next step, or `restore_weights`."""
@@ -123,6 +97,43 @@ class Trainer:
         storage.write_safetensors(weights, request.folder)
         if request.adapter_folder:
             storage.write_file(adapter, request.adapter_folder / ADAPTER_WEIGHTS)
+
+    def _run_updates(self, batch: Batch, objective: Objective, lr: float) -> list[_Update]:
+        """One for each minibatch of each epoch."""
+        epochs, _ = self._setup.algorithm.passes
+        tokens, masks = batch.tokens, self._minibatch_masks(batch)
+        # Only tokens that are trained after the weights have moved need a pass for their old log-probs.
+        later: torch.Tensor | int = 0
+        if masks[1:] and not self.engine.shape.scalar_head:
+            later = self.engine.score(batch, tokens.loss_mask & ~masks[0]).logprob
+        updates = []
+        for mask in masks * epochs:
+            loss = objective.for_update(batch, mask, self.engine.score)
+            done = self.engine.backward(batch, loss)
+            grad_norm = self.optimizer.step(lr)
+            updates.append(_Update(done, grad_norm, _report(loss, done.scores, batch)))
+            if tokens.old_logprob is None:
+                tokens.old_logprob = done.scores.logprob + later
+        return updates
+
+    def _result(self, updates: list[_Update], seconds: float) -> TrainResult:
+        passes = [update.backward for update in updates]
+        norms = [update.grad_norm for update in updates]
+        non_finite = None if all(map(math.isfinite, norms)) else "non_finite_gradient"
+        flops_per_card = sum(done.flops for done in passes) / self.engine.setup.parallel.ranks
+        told, self._told_budget = self._told_budget, self.engine.setup.token_budget
+        return TrainResult(
+            loss=_finite_mean([done.loss for done in passes]),
+            grad_norm=_finite_mean(norms),
+            updates=sum(map(math.isfinite, norms)),
+            skipped=non_finite if updates else "no_tokens",
+            loss_metrics=_metric_means([update.report for update in updates]),
+            tokens_computed=sum(done.tokens for done in passes),
+            seconds=seconds,
+            mfu=meters.utilization(flops_per_card / seconds, self.engine.device),
+            peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
+            shrunk_budget=self._told_budget if self._told_budget < told else None,
+        )
 
     def _objective(self, version: int) -> Objective:
         setup = self._setup
@@ -158,6 +169,16 @@ def _trained(scores: Scores, batch: Batch) -> tuple[Scores, Tokens, torch.Tensor
 
 def _report(loss: Objective, scores: Scores, batch: Batch) -> Report:
     return loss.report(*_trained(scores, batch))
+
+
+def _metric_means(reports: list[Report]) -> dict[str, float]:
+    """Those that are finite."""
+    metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for report in reports:
+        for name, values in report.items():
+            metrics[name].append(values)
+    means = {name: torch.cat(values).mean().item() for name, values in metrics.items()}
+    return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 
 def _finite_mean(values: list[float]) -> float | None:

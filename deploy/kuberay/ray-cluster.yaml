@@ -15,6 +15,7 @@ spec:
         labels: {paceline/ray-node: "true"}
       spec:
         automountServiceAccountToken: false
+        terminationGracePeriodSeconds: &grace 600  # for one step and a save
         securityContext: &pod-security
           runAsNonRoot: true
           runAsUser: 1000
@@ -28,6 +29,8 @@ spec:
             securityContext: &container-security
               allowPrivilegeEscalation: false
               capabilities: {drop: [ALL]}
+            lifecycle: &save-first
+              preStop: {exec: {command: [python, -m, services.eviction]}}
             resources:  # About 2 GiB for each job's controller, besides Ray's own.
               requests: {cpu: "4", memory: 16Gi}
               limits: {memory: 16Gi}
@@ -50,6 +53,7 @@ spec:
         metadata: *node-metadata
         spec:
           automountServiceAccountToken: false
+          terminationGracePeriodSeconds: *grace
           securityContext: *pod-security
           tolerations: &gpu-nodes
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -57,6 +61,7 @@ spec:
             - name: ray
               image: paceline
               securityContext: *container-security
+              lifecycle: *save-first
               resources:
                 limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
               volumeMounts: *mounts
@@ -75,12 +80,14 @@ spec:
         metadata: *node-metadata
         spec:
           automountServiceAccountToken: false
+          terminationGracePeriodSeconds: *grace
           securityContext: *pod-security
           tolerations: *gpu-nodes
           containers:
             - name: ray
               image: paceline
               securityContext: *container-security
+              lifecycle: *save-first
               resources:
                 limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
               volumeMounts: *mounts

@@ -29,6 +29,6 @@ def draw_row(path: Path, chance: random.Random) -> dict:
 if __name__ == "__main__":
     folder, chance = Path(__file__).with_name("drawn"), random.Random(0)
     folder.mkdir(exist_ok=True)
-    for split, count in (("train", 400), ("test", 100)):
+    for split, count in (("train", 800), ("test", 200)):
         rows = (draw_row(folder / f"{split}-{number}.png", chance) for number in range(count))
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

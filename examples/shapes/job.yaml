@@ -5,7 +5,7 @@ data: {train: drawn/train.jsonl, eval: drawn/test.jsonl}
 vision: {max_pixels: 262144, train_tower: false}  # one tile of 512 x 512
 reward: numeric
 algorithm: {name: grpo, group_size: 8}
-steps: 40
-prompts_per_step: 8
+steps: 60
+prompts_per_step: 16
 optimizer: {lr: 2e-5}
 rollout: {max_new_tokens: 4}

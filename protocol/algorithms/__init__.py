@@ -44,7 +44,10 @@ def _by_name(given: Any) -> Any:
     for key in given:
         owners = [other for other, kind in ALGORITHMS.items() if key in kind.model_fields]
         if owners and name not in owners:
-            raise ValueError(f"'{key}' is no setting of {name}, but of {', '.join(owners)}")
+            is_kl = key == "beta" and "kl_coef" in ALGORITHMS[name].model_fields  # as TRL calls it
+            hint = "; the weight of the KL term is 'kl_coef'" * is_kl
+            hint += "; passes over the rows are data.epochs" * (key == "epochs")
+            raise ValueError(f"'{key}' is no setting of {name}, but of {', '.join(owners)}{hint}")
     return ALGORITHMS[name].model_validate(given)
 
 

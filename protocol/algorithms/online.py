@@ -86,7 +86,7 @@ class PolicyGradientSpec(Algorithm):
         if self.sampler_correction == "stale" and not has_stale_tokens:
             self._refuse_idle("while rollout.max_staleness is 0", "importance_cap")
         if not self.kl_coef:
-            self._refuse_idle("while algorithm.kl_coef is 0", "kl_estimator", "kl_in")
+            self._refuse_idle("while algorithm.kl_coef is 0", "kl_in", "kl_estimator")
         if not self.overlong_penalty:
             self._refuse_idle("while algorithm.overlong_penalty is 0", "overlong_tokens")
 

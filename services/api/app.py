@@ -13,7 +13,7 @@ from protocol.errors import BadInput, JobFailed
 from protocol.job_file import describe_problems
 from services.api.access import AccessGuard
 from services.api.plane import ControlPlane
-from services.api.routes import files, jobs, monitoring, records, stream
+from services.api.routes import exports, files, jobs, monitoring, records, stream
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard" / "static"
 
@@ -30,7 +30,7 @@ def make_app(plane: ControlPlane, token: str | None) -> FastAPI:
     app.state.plane = plane
     app.add_middleware(AccessGuard, token=token)
     app.add_middleware(monitoring.RequestTimer)
-    for routes in (jobs, files, records, stream, monitoring):
+    for routes in (jobs, files, records, exports, stream, monitoring):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=_DASHBOARD))
 

@@ -1,10 +1,11 @@
-"""Reading a request's JSON within the limits of a job file. FastAPI alone reads a body of any size."""
+"""Reading a request as strictly as a job file. FastAPI alone reads a body of any size."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
+from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
@@ -15,20 +16,32 @@ MAX_BODY_BYTES = MAX_CHARACTERS
 
 class BoundedJsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, known = super().get_route_handler(), set(_query_keys(self.dependant))
 
         async def check_and_handle(request: Request) -> Response:
             request = _BoundedRequest(request.scope, request.receive)
             body = await request.body()
+            if unknown := sorted(request.query_params.keys() - known):
+                takes = f"this route takes {', '.join(sorted(known)) or 'none'}"
+                raise HTTPException(422, f"unknown query parameter {unknown[0]!r:.80}; {takes}")
             if self.body_field:
                 # A browser sends the types of a form to another origin without asking it first.
                 kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
                 if kind != "application/json":
                     raise HTTPException(415, "send the body as JSON, with 'Content-Type: application/json'")
                 _check_json(body)
+            elif body.strip() not in (b"", b"{}"):
+                raise HTTPException(422, "this route takes no body; its options go in the query")
             return await handle(request)
 
         return check_and_handle
+
+
+def _query_keys(dependant: Dependant) -> Iterator[str]:
+    """FastAPI ignores any others, so a misspelt `after` would give the first page for ever."""
+    yield from (parameter.alias for parameter in dependant.query_params)
+    for inner in dependant.dependencies:
+        yield from _query_keys(inner)
 
 
 class _BoundedRequest(Request):

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from protocol.errors import BadInput
-from protocol.records import FINAL_STATES, Event, JobStatus, StepMetrics
+from protocol.records import EVICTED, FINAL_STATES, Event, JobStatus, StepMetrics
 from services.api.catalog import Entry
 from services.api.ray_jobs import RayJob
 from services.api.transitions import Changes, ended, waiting
@@ -41,9 +41,12 @@ def ending(entry: Entry, ray_job: RayJob | None, said: JobStatus | None) -> Chan
     folder = RunFolder(Path(entry.folder))
     reached = progress(entry, said) if said else {}
     is_cluster_gone = entry.is_ours and ray_job is None
+    is_stopped = entry.is_cancelling or (ray_job and ray_job.was_stopped)
+    if said and said.error == EVICTED and entry.origin == "api" and not is_stopped:
+        return reached | _revival(entry, folder, EVICTED)
     if said and said.state in FINAL_STATES and (said.state == "succeeded" or not is_cluster_gone):
         return reached | ended(said.state, said.error)
-    if entry.is_cancelling or (ray_job and ray_job.was_stopped):
+    if is_stopped:
         return reached | ended("cancelled")
     if entry.origin != "api":
         cause = "was cut off" if said else f"has ended, and this server cannot read {folder.status}"

@@ -26,12 +26,14 @@ from services.cluster import (
     make_private_home,
     private_environment,
     ray_cluster,
+    temporary_root,
 )
 from services.run.files import replace_text
 
 _START_SECONDS = 300
 _STOP_SECONDS = 60
 _LOOK_SECONDS = 1
+_LONGEST_ROOT = 18  # A socket's path may have 107 bytes, and the dashboard's add up to 89.
 _FREE_PORTS = ("port", "dashboard-port", "dashboard-agent-listen-port", "min-worker-port", "max-worker-port")
 
 
@@ -68,7 +70,11 @@ class OwnCluster:
     def keep(self) -> None:
         """The keeper's whole life."""
         # Not under the state folder: Ray's sockets need a short path, on a local disk.
-        with self._kept, tempfile.TemporaryDirectory(prefix="paceline-", ignore_cleanup_errors=True) as home:
+        root = temporary_root(_LONGEST_ROOT)
+        with (
+            self._kept,
+            tempfile.TemporaryDirectory(prefix="paceline-", dir=root, ignore_cleanup_errors=True) as home,
+        ):
             make_private_home(Path(home))
             head = _start_head(Path(home))
             try:

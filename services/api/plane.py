@@ -42,7 +42,9 @@ class ControlPlane:
     def shown(self, entry: Entry) -> Job:
         presence = self.scheduler.presence(entry.id) if entry.has_process else None
         pending = [*(presence.pending if presence else ()), *entry.pending]
-        if entry.is_cancelling and not {"cancel", "abort"} & set(pending):  # The loop has it, and is saving.
+        if entry.is_cancelling and not {"cancel", "force_cancel"} & set(
+            pending
+        ):  # The loop has it, and is saving.
             pending.append("cancel")
         error = entry.error and self.secrets.hidden_in(entry.error)
         return Job.model_validate(dict(entry) | {"pending": pending, "error": error})
@@ -58,7 +60,7 @@ Plane = Annotated[ControlPlane, Depends(_plane)]
 def _entry(plane: Plane, job_id: Annotated[str, Path(alias="id")]) -> Entry:
     """An id is only ever a key of the database, never part of a path."""
     if (entry := plane.store.catalog.find(job_id)) is None:
-        raise HTTPException(404, "no job has this id")
+        raise HTTPException(404, "no job has this id; `paceline jobs` lists the ids")
     return entry
 
 

@@ -37,7 +37,9 @@ class RayJob(NamedTuple):
 class _Client(JobSubmissionClient):
     def _do_request(self, *args: Any, **options: Any) -> Any:
         # Ray would wait forever, and send its token through any proxy that the environment names.
-        return super()._do_request(*args, timeout=_REQUEST_SECONDS, proxies={"http": ""}, **options)
+        options |= {"timeout": _REQUEST_SECONDS, "proxies": {"http": ""}}
+        # Without an `auth`, a login from ~/.netrc would take the token's place.
+        return super()._do_request(*args, auth=lambda request: request, **options)
 
 
 class RayJobs:

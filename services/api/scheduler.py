@@ -79,7 +79,7 @@ class Scheduler:
                     if entry.id not in found:
                         with self._surviving():
                             self._look_for_end(entry)
-                    elif entry.is_ours and "abort" in entry.pending:  # Its inbox does not take it.
+                    elif entry.is_ours and "force_cancel" in entry.pending:  # Its inbox does not take it.
                         self._ray_jobs.stop(str(entry.ray_job))
                 self._start_next()
 
@@ -111,7 +111,11 @@ class Scheduler:
             return changes | progress(entry, status) | {"finished_at": None, "folder": own_folder}
 
         entry = self._catalog.change(status.id, heard)
-        if entry.is_ours and "abort" in presence.pending and presence.silent_seconds > _LAST_WORD_SECONDS:
+        if (
+            entry.is_ours
+            and "force_cancel" in presence.pending
+            and presence.silent_seconds > _LAST_WORD_SECONDS
+        ):
             self._ray_jobs.stop(str(entry.ray_job))  # The controller hangs.
         for kind in entry.pending:
             command = Command(kind=kind, replicas=entry.wanted_replicas if kind == "scale" else None)
@@ -125,7 +129,7 @@ class Scheduler:
         folder = RunFolder(Path(entry.folder))
         ray_job = self._ray_jobs.find(str(entry.ray_job)) if entry.is_ours else None
         if ray_job and not ray_job.is_over:
-            if {"cancel", "abort"} & set(entry.pending):  # It has no inbox yet, and nothing to lose.
+            if {"cancel", "force_cancel"} & set(entry.pending):  # It has no inbox yet, and nothing to lose.
                 self._ray_jobs.stop(str(entry.ray_job))
             return
         if folder.is_claimed():

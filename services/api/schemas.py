@@ -138,9 +138,23 @@ class SampleList(Reply):
 class EventList(Reply):
     events: list[Event]
     """Oldest first."""
-    cursor: int
-    """Gives the events after these, now or later."""
+    next: int
+    """The `cursor` of the events after these, now or later."""
     more: bool
+
+
+ExportKind = Literal["model", "adapter"]
+
+
+class ExportedFile(Reply):
+    name: str
+    """Its path within the export."""
+    bytes: int
+    modified_at: datetime
+
+
+class Export(Reply):
+    files: list[ExportedFile] = Field(min_length=1)
 
 
 class LogFile(Reply):
@@ -154,7 +168,7 @@ class LogList(Reply):
 
 class LogText(Reply):
     text: str
-    cursor: int
+    next: int
     """The `offset` of what follows, now or later."""
     more: bool
 

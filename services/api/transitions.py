@@ -16,7 +16,7 @@ _MOST_PENDING = 16
 
 def commanded(entry: Entry, kind: CommandKind) -> Changes:
     """Asking for what already holds is no error, so a client may repeat itself."""
-    is_cancel = kind in ("cancel", "abort")
+    is_cancel = kind in ("cancel", "force_cancel")
     if entry.has_process:
         if entry.is_cancelling and not is_cancel:
             raise HTTPException(409, "the job is being cancelled; resume it once it has ended")

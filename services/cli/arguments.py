@@ -4,6 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ValidationError
+
+from protocol.data import SourceSpec
+from protocol.errors import BadInput
+from protocol.job_file import describe_problems
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 Overrides = Annotated[
@@ -14,4 +19,20 @@ JobId = Annotated[
 ]
 Server = Annotated[str, typer.Option(envvar="PACELINE_SERVER", help="Its token comes from PACELINE_TOKEN.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
-LOCAL_SERVER = "http://127.0.0.1:8700"
+Columns = Annotated[
+    list[str] | None, typer.Option(metavar="OURS=YOURS", help="Such as prompt=problem. May be repeated.")
+]
+
+
+def source_of(name: str, pairs: list[str] | None, **settings: str | None) -> SourceSpec:
+    columns: dict[str, str | None] = {}
+    for pair in pairs or ():
+        ours, equals, yours = pair.partition("=")
+        if not (ours and equals) or ours in columns:
+            raise BadInput(f"--column {pair}: name each column once, as in --column prompt=problem")
+        columns[ours] = yours or None
+    path = str(Path.home() / name[2:]) if name.startswith("~/") else name  # A quoted glob keeps its tilde.
+    try:
+        return SourceSpec.model_validate({"path": path, "columns": columns} | settings)
+    except ValidationError as error:
+        raise BadInput(describe_problems(error.errors())) from None

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterable
 from enum import StrEnum
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from protocol.errors import BadInput
+from services.cli.arguments import Columns, source_of
 
 # JSON leaves these as they are, but they would end a line for some readers, or steer a terminal.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -36,41 +35,17 @@ def data(
             help="prompt for online algorithms, completion for sft, pair for dpo, labelled for kto."
         ),
     ] = Kind.AUTO,
-    column: Annotated[
-        list[str] | None, typer.Option(metavar="OURS=YOURS", help="Such as prompt=problem. May be repeated.")
-    ] = None,
+    column: Columns = None,
     template: Annotated[str | None, typer.Option(help="Makes each prompt, as in 'Solve: {problem}'.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make turns of text, as data.chat does.")] = False,
     split: Annotated[str | None, typer.Option(help="Of a Hub dataset or a folder.")] = None,
     config: Annotated[str | None, typer.Option(help="Of a Hub dataset.")] = None,
 ) -> None:
     """Print rows as Paceline reads them, one JSON object a line."""
-    from pydantic import ValidationError
-
-    from protocol.data import SourceSpec
-    from protocol.job_file import describe_problems
     from services.data.preview import preview
 
-    settings = {"columns": _mapping(column or []), "template": template, "split": split, "config": config}
-    try:
-        sources = [SourceSpec.model_validate({"path": _source(name)} | settings) for name in files]
-    except ValidationError as error:
-        raise BadInput(describe_problems(error.errors())) from None
+    sources = [source_of(name, column, template=template, split=split, config=config) for name in files]
     _print_lines(islice(preview(sources, kind.value, chat=chat), limit))
-
-
-def _source(name: str) -> str:
-    return str(Path.home() / name[2:]) if name.startswith("~/") else name  # A quoted glob keeps its tilde.
-
-
-def _mapping(pairs: list[str]) -> dict[str, str | None]:
-    columns: dict[str, str | None] = {}
-    for pair in pairs:
-        ours, equals, yours = pair.partition("=")
-        if not (ours and equals) or ours in columns:
-            raise BadInput(f"--column {pair}: name each column once, as in --column prompt=problem")
-        columns[ours] = yours or None
-    return columns
 
 
 def _print_lines(rows: Iterable[dict[str, Any]]) -> None:

@@ -39,6 +39,7 @@ class Display(Observer):
         )
         self._bar = self._progress.add_task("starting", total=None)
         self._steps: int | None = None
+        self._evaluation: Text | None = None  # It waits for its step's line, which comes later.
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -59,7 +60,7 @@ class Display(Observer):
         elif event.level == "info":  # An error is printed once, on the way out.
             self._console.print(plain(event.message, "dim"), soft_wrap=True)
 
-    def on_evaluation(self, record: EvalRecord) -> None:
+    def on_eval(self, record: EvalRecord) -> None:
         figures = {
             "reward": record.reward_mean,
             "loss": record.loss,
@@ -70,7 +71,9 @@ class Display(Observer):
         ]
         rest = "".join(f", {other} {figure:.3f}" for other, figure in others)
         line = f"held-out {name} at step {record.step}: {number(value)}{rest} ({record.prompts} prompts)"
-        self._console.print(plain(line, "bold green"))
+        self._evaluation = plain(line, "bold green")
+        if record.step == 0:
+            self._print_evaluation()
 
     def on_samples(self, samples: list[SampleRecord]) -> None:
         step = samples[0].step
@@ -79,6 +82,12 @@ class Display(Observer):
 
     def on_metrics(self, metrics: StepMetrics) -> None:
         self._console.print(step_line(metrics, len(str(self._steps))), soft_wrap=True)
+        self._print_evaluation()
+
+    def _print_evaluation(self) -> None:
+        if self._evaluation:
+            self._console.print(self._evaluation)
+        self._evaluation = None
 
 
 def step_line(metrics: StepMetrics, width: int = 1) -> Text:

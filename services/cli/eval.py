@@ -43,6 +43,7 @@ def evaluate(
     spec, errors = load_job(job, overrides or ()), Console(stderr=True)
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
+    right = _chosen_reward(spec, right)
     from services.controller import evaluation
     from services.run.files import append_records
 
@@ -63,12 +64,9 @@ def evaluate(
         )
     if out:
         append_records(out, (sample for trial in trials for sample in trial.samples))
-    parts = _parts(trials)
-    if (right := right or _first_reward(spec)) not in parts:
-        errors.print(
-            plain(f"warning: no reward is logged as '{right}'; {suggestion(right, parts)}", "yellow")
-        )
-        right = _first_reward(spec)  # The samples have cost too much to drop.
+    if right not in (parts := _parts(trials)):  # What a reward logs beside its value shows only now.
+        kept = f"; the samples are in {out}" * bool(out)
+        raise BadInput(f"--right: no reward is logged as '{right}'; {suggestion(right, parts)}{kept}")
     errors.print(plain(f"a sample is right where '{right}' is at least {threshold:g}", "dim"))
     slices = breakdown(trials, by, right, threshold)
     if not as_json:
@@ -102,20 +100,23 @@ def _figures(trials: Sequence["Trial"], name: str, threshold: float) -> Figures:
     values = ([sample.rewards.get(name) for sample in trial.samples] for trial in trials)
     right = [sum(value is not None and value >= threshold for value in row) for row in values]
     scored = [sample.reward for sample in samples if sample.reward is not None]
-    figures: Figures = {"rows": len(trials)}
+    figures: Figures = {"prompts": len(trials)}
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         figures["accuracy" if k == 1 else f"pass@{k}"] = fmean(pass_at(k, count, each) for each in right)
     return figures | {
-        "reward": fmean(scored) if scored else None,
-        "truncated": sum(sample.truncated for sample in samples),
+        "reward_mean": fmean(scored) if scored else None,
+        "truncated_share": fmean(sample.truncated for sample in samples),
         "unparsed": sum(sample.unparsed for sample in samples),
         "unscored": len(samples) - len(scored),
     }
 
 
-def _first_reward(job: JobSpec) -> str:
-    first = next(iter(job.reward), None)
-    return ENVIRONMENT_REWARD if first is None else MODEL_REWARD if first.is_model else first.logged_as
+def _chosen_reward(job: JobSpec, wanted: str | None) -> str:
+    names = [MODEL_REWARD if each.is_model else each.logged_as for each in job.reward]
+    names += [ENVIRONMENT_REWARD] * (bool(job.rollout.environment) or not names)
+    if wanted is not None and not any(f"{wanted}/".startswith(f"{name}/") for name in names):
+        raise BadInput(f"--right: no reward is logged as '{wanted}'; {suggestion(wanted, names)}")
+    return wanted or names[0]
 
 
 def _parts(trials: Sequence["Trial"]) -> list[str]:

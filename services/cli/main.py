@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"paceline {version('paceline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None: ...
 
 
 @app.command()
@@ -105,11 +120,9 @@ for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
 
 def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
     with collection_paused():
-        from services.plan import make_plan
-        from services.run.resume import pinned_adapter_revision, pinned_others, pinned_revision
+        from services.jobs import plan_job
 
-    revisions = pinned_revision(job), pinned_adapter_revision(job)
-    return make_plan(job, *revisions, with_weights=with_weights, pins=pinned_others(job))
+    return plan_job(job, with_weights=with_weights)
 
 
 def _run(job: JobSpec, *, is_patient: bool = False) -> None:

@@ -9,3 +9,4 @@ prompts_per_step: 4
 optimizer: {lr: 2e-5}
 rollout: {max_new_tokens: 4}
 eval: {every: 15}
+checkpoint: {every: 10, keep: 1}

@@ -1,17 +1,15 @@
 """The commands that submit, list and steer jobs on a control plane."""
 
-import secrets
-import time
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import Annotated, cast, get_args
 
 import typer
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import load_job
+from protocol.errors import JobFailed
 from protocol.records import FINAL_STATES, JobState
-from services.cli.arguments import LOCAL_SERVER, AsJson, JobFile, JobId, Overrides, Server
+from services.address import LOCAL_SERVER
+from services.cli.arguments import AsJson, JobFile, JobId, Overrides, Server
 from services.cli.remote_output import (
     connect,
     learning_of,
@@ -23,15 +21,11 @@ from services.cli.remote_output import (
     state_of,
 )
 
-if TYPE_CHECKING:
-    from services.client.connection import Connection
-
 State = StrEnum("State", get_args(JobState))  # type: ignore[misc]
 Ship = Annotated[bool, typer.Option(help="Without it, paths must hold on the cluster as they are here.")]
 Extras = Annotated[
     list[Path] | None, typer.Option("--with", help="A further file, folder or glob to ship, such as images.")
 ]
-_SUBMIT_TRIES = 3
 
 
 def submit(
@@ -47,22 +41,7 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Queue a job, with its local data and code, and print its id."""
-    from services.api.schemas import Job
-    from services.client.connection import Unreachable
-
-    if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
-        raise BadInput("--key must be printable ASCII, with no space at either end")
-    connection = connect(server)
-    request = _request(job, overrides, ship, extras, connection)
-    headers = {"Idempotency-Key": key or secrets.token_hex(16)}  # so that trying again is safe
-    for tries in range(1, _SUBMIT_TRIES + 1):
-        try:
-            queued = connection.call(Job, "POST", "/v1/jobs", json=request, headers=headers)
-            break
-        except Unreachable:
-            if tries == _SUBMIT_TRIES:
-                raise
-            time.sleep(tries)
+    queued = connect(server).submit(job, overrides or (), ship=ship, extras=extras or (), key=key)
     if as_json:
         print_json(queued)
     else:
@@ -79,29 +58,7 @@ def validate(
     server: Server = LOCAL_SERVER,
 ) -> None:
     """Run `paceline check` on the cluster, for the job as `submit` would send it."""
-    from services.api.schemas import Validation
-
-    connection = connect(server)
-    request = _request(job, overrides, ship, extras, connection)
-    reply = connection.call(Validation, "POST", "/v1/jobs/validate?full=true", json=request, timeout=700)
-    print_line((reply.plan or "").rstrip())
-
-
-def _request(
-    file: Path, overrides: list[str] | None, ship: bool, extras: list[Path] | None, server: "Connection"
-) -> dict[str, Any]:
-    from services.client.shipping import as_request, shipped
-
-    def say(text: str) -> None:
-        print_line(text, "dim", stderr=True)
-
-    job = load_job(file, overrides or ())
-    if not str(job.output).endswith(f"/runs/{job.name}"):
-        say("'output' is left out: the server chooses the run folder")
-    if extras and not ship:
-        raise BadInput("--with has no effect with --no-ship")
-    home = file.parent.resolve() if ".." in file.parts else file.absolute().parent  # as in the job's paths
-    return shipped(job, home, extras or (), server, say) if ship else as_request(job)
+    print_line(connect(server).validate(job, overrides or (), ship=ship, extras=extras or ()))
 
 
 def jobs(
@@ -112,14 +69,8 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    from services.api.schemas import JobList
-
-    connection, states = connect(server), list(map(str, state or ()))
-    page = connection.get(JobList, "/v1/jobs", state=states, name=name, limit=min(limit, 1000))
+    page = connect(server).jobs([cast(JobState, str(each)) for each in state or ()], name, limit)
     found = page.jobs
-    while page.next is not None and len(found) < limit:
-        page = connection.get(JobList, "/v1/jobs", state=states, name=name, limit=1000, cursor=page.next)
-        found = (found + page.jobs)[:limit]
     if as_json:
         for each in found:
             print_json(each)
@@ -142,10 +93,7 @@ def jobs(
 
 def status(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Show a job's state, step and run folder."""
-    from services.api.schemas import Job
-    from services.client.connection import job_path
-
-    job = connect(server).get(Job, job_path(job_id))
+    job = connect(server).status(job_id)
     if as_json:
         print_json(job)
         return
@@ -162,7 +110,7 @@ def watch(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False)
     from services.api.schemas import Job
 
     shown = None
-    for news in connect(server).follow(job_id):
+    for news in connect(server).watch(job_id):
         if not isinstance(news, Job):
             print_news(news, as_json)
             continue
@@ -174,17 +122,17 @@ def watch(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False)
 
 def pause(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Save after the step under way, and wait. The job keeps its resources."""
-    _command(job_id, "pause", server, as_json)
+    print_news(connect(server).pause(job_id), as_json)
 
 
 def resume(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Go on after a pause, or queue a cancelled or failed job again."""
-    _command(job_id, "resume", server, as_json)
+    print_news(connect(server).resume(job_id), as_json)
 
 
 def checkpoint(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Save after the step under way."""
-    _command(job_id, "checkpoint", server, as_json)
+    print_news(connect(server).checkpoint(job_id), as_json)
 
 
 def cancel(
@@ -194,7 +142,7 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Save after the step under way, and end the job."""
-    _command(job_id, "cancel", server, as_json, params={"force": force})
+    print_news(connect(server).cancel(job_id, force=force), as_json)
 
 
 def scale(
@@ -204,14 +152,7 @@ def scale(
     as_json: AsJson = False,
 ) -> None:
     """Change the number of a running job's samplers."""
-    _command(job_id, "scale", server, as_json, json={"replicas": replicas})
-
-
-def _command(job_id: str, name: str, server: str, as_json: bool, **request: Any) -> None:
-    from services.api.schemas import Job
-    from services.client.connection import job_path
-
-    print_news(connect(server).call(Job, "POST", job_path(job_id, name), **request), as_json)
+    print_news(connect(server).scale(job_id, replicas), as_json)
 
 
 CONTROL_COMMANDS = (submit, validate, jobs, status, watch, pause, resume, checkpoint, scale, cancel)

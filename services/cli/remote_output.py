@@ -14,15 +14,15 @@ from services.cli.text import plain
 
 if TYPE_CHECKING:
     from services.api.schemas import Job
-    from services.client.connection import Connection
+    from services.client import Client
 
 _LEVEL_STYLES = {"info": "dim", "warning": "yellow", "error": "red"}
 
 
-def connect(server: str) -> "Connection":
-    from services.client.connection import Connection
+def connect(server: str) -> "Client":
+    from services.client import Client
 
-    return Connection(server)
+    return Client(server, say=lambda text: print_line(text, "dim", stderr=True))
 
 
 def print_json(record: BaseModel) -> None:
@@ -62,6 +62,9 @@ def print_news(news: "Job | Event | StepMetrics", as_json: bool) -> None:
         print_json(news)
     elif isinstance(news, StepMetrics):
         Console().print(step_line(news), soft_wrap=True)
+        held_out = {"reward": news.eval_reward, "loss": news.eval_loss, "accuracy": news.eval_accuracy}
+        if shown := ", ".join(f"{name} {value:.3f}" for name, value in held_out.items() if value is not None):
+            print_line(f"held out: {shown}", "bold green")
     elif isinstance(news, Event):
         when = news.time.astimezone().strftime("%m-%d %H:%M:%S")
         print_line(f"{when}  step {news.step}  {news.kind}: {news.message}", _LEVEL_STYLES[news.level])

@@ -1,6 +1,7 @@
 """The commands that read a job's records from a control plane."""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,7 +9,8 @@ from rich.console import Console
 
 from protocol.errors import BadInput, suggestion
 from protocol.records import FINAL_STATES
-from services.cli.arguments import LOCAL_SERVER, AsJson, JobId, Server
+from services.address import LOCAL_SERVER
+from services.cli.arguments import AsJson, JobId, Server
 from services.cli.remote_output import connect, print_json, print_line, print_news, print_table
 from services.cli.sample_table import number, sample_table
 from services.cli.text import plain
@@ -18,30 +20,16 @@ After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help=
 
 def metrics(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's steps."""
-    from services.api.schemas import MetricsList
-    from services.client.connection import job_path
-
-    connection, page = connect(server), MetricsList(metrics=[], next=after)
-    while page.next is not None:
-        page = connection.get(MetricsList, job_path(job_id, "metrics"), after=page.next)
-        for step in page.metrics:
-            print_news(step, as_json)
+    for step in connect(server).metrics(job_id, after):
+        print_news(step, as_json)
 
 
 def evals(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's held-out results."""
-    from services.api.schemas import EvalList
-    from services.client.connection import job_path
-
-    connection, page = connect(server), EvalList(evals=[], next=after)
-    while page.next is not None:
-        page = connection.get(EvalList, job_path(job_id, "evals"), after=page.next)
-        for record in page.evals:
-            figures = {"reward": record.reward_mean, "loss": record.loss} | record.metrics
-            shown = "  ".join(
-                f"{name} {number(value)}" for name, value in figures.items() if value is not None
-            )
-            print_json(record) if as_json else print_line(f"step {record.step}  {shown}")
+    for record in connect(server).evals(job_id, after):
+        figures = {"reward": record.reward_mean, "loss": record.loss} | record.metrics
+        shown = "  ".join(f"{name} {number(value)}" for name, value in figures.items() if value is not None)
+        print_json(record) if as_json else print_line(f"step {record.step}  {shown}")
 
 
 def samples(
@@ -51,18 +39,10 @@ def samples(
     as_json: AsJson = False,
 ) -> None:
     """Show the best and worst samples of a step; with --json, all of them."""
-    from services.api.schemas import SampleList
-    from services.client.connection import job_path
-
-    connection, path = connect(server), job_path(job_id, "samples")
-    page = connection.get(SampleList, path, step=step)
-    groups = page.groups
-    while page.next is not None:
-        page = connection.get(SampleList, path, step=page.step, offset=page.next)
-        groups = groups + page.groups
-    found = [sample for group in groups for sample in group.samples]
-    if not found:
-        print_line(f"no samples; the newest step with any is {page.last_step or 'yet to come'}", stderr=True)
+    client = connect(server)
+    if not (found := list(client.samples(job_id, step))):
+        newest = next((sample.step for sample in client.samples(job_id)), "yet to come")
+        print_line(f"no samples; the newest step with any is {newest}", stderr=True)
     elif as_json:
         for sample in found:
             print_json(sample)
@@ -72,14 +52,8 @@ def samples(
 
 def events(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's warnings, checkpoints and other events."""
-    from services.api.schemas import EventList
-    from services.client.connection import job_path
-
-    connection, page = connect(server), EventList(events=[], cursor=0, more=True)
-    while page.more:
-        page = connection.get(EventList, job_path(job_id, "events"), cursor=page.cursor)
-        for event in page.events:
-            print_news(event, as_json)
+    for event in connect(server).events(job_id):
+        print_news(event, as_json)
 
 
 def logs(
@@ -90,13 +64,9 @@ def logs(
     server: Server = LOCAL_SERVER,
 ) -> None:
     """Print what a job's controller, or one of its actors, printed."""
-    from services.api.schemas import Job, LogList, LogText
-    from services.client.connection import job_path
-
-    connection, cursor = connect(server), 0
+    client, offset = connect(server), 0
     while True:
-        is_over = connection.get(Job, job_path(job_id)).state in FINAL_STATES
-        known = {log.name: log.bytes for log in connection.get(LogList, job_path(job_id, "logs")).logs}
+        is_over, known = client.status(job_id).state in FINAL_STATES, client.log_sizes(job_id)
         if as_list:
             return print_table(("log", "bytes"), known.items())
         if name not in known and (is_over or not follow):
@@ -105,9 +75,9 @@ def logs(
             raise BadInput(f"the job has no log '{name}'; {suggestion(name, known)}")
         more = name in known
         while more:
-            page = connection.get(LogText, job_path(job_id, "logs", name), offset=cursor)
+            page = client.log(job_id, name, offset)
             print(plain(page.text.expandtabs(), keep_lines=True).plain, end="", flush=True)
-            cursor, more = page.cursor, page.more
+            offset, more = page.next, page.more
         if is_over or not follow:
             return None
         time.sleep(1)
@@ -115,10 +85,7 @@ def logs(
 
 def checkpoints(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """List a job's checkpoints."""
-    from services.api.schemas import CheckpointList
-    from services.client.connection import job_path
-
-    found = connect(server).get(CheckpointList, job_path(job_id, "checkpoints")).checkpoints
+    found = connect(server).checkpoints(job_id)
     if as_json:
         for each in found:
             print_json(each)
@@ -129,12 +96,20 @@ def checkpoints(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = 
     print_table(("step", "MiB", "saved", "path"), rows)
 
 
+def download(
+    job_id: JobId,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new one.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="LoRA's adapter, not the merged model.")] = False,
+    server: Server = LOCAL_SERVER,
+) -> None:
+    """Fetch the model that a job exported."""
+    connect(server).download(job_id, folder, adapter=adapter)
+    print_line(str(folder))
+
+
 def actors(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Show each of a job's actors, and the call that it is in."""
-    from services.api.schemas import ActorGroupList
-    from services.client.connection import job_path
-
-    groups = connect(server).get(ActorGroupList, job_path(job_id, "actors")).groups
+    groups = connect(server).actors(job_id)
     if as_json:
         for group in groups:
             print_json(group)
@@ -147,4 +122,4 @@ def actors(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
     print_table(("role", "rank", "state", "node", "pid", "call"), rows)
 
 
-RECORD_COMMANDS = (metrics, evals, samples, events, logs, checkpoints, actors)
+RECORD_COMMANDS = (metrics, evals, samples, events, logs, checkpoints, download, actors)

@@ -17,6 +17,7 @@ from protocol.errors import BadInput
 from protocol.job_file import describe_problems
 from protocol.messages import Reward, RewardRequest, RewardSetup
 from protocol.rewards import RewardSpec, ScoringSpec
+from services.cli.arguments import Columns, source_of
 from services.cli.text import plain
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def score(
             help="A built-in name, file.py:function or {name: ..., options: ...}. Repeat it to sum."
         ),
     ],
+    column: Columns = None,
     chat: Annotated[bool, typer.Option("--chat", help="As data.chat in a job.")] = False,
     tokenizer: Annotated[
         str | None, typer.Option(help="A model folder or Hub id, for rewards that count tokens.")
@@ -63,7 +65,9 @@ def score(
         problem = error.errors()[0]
         raise BadInput(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg'].lower()}") from None
     setup = RewardSetup(rewards=[_reward_spec(text) for text in reward], scoring=scoring, chat=chat)
-    given = read_given(file) if tokenizer is None else tokenized(read_given(file), tokenizer)
+    given = read_given(source_of(file, column))
+    if tokenizer is not None:
+        given = tokenized(given, tokenizer)
     chunks = iter(lambda: list(islice(given, _ROWS_AT_ONCE)), [])
     first = next(chunks)
     with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
@@ -105,22 +109,24 @@ def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: 
 async def _score_all(
     setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list["Given"]]
 ) -> None:
-    from services.controller.reward_failures import WINDOW, failure
+    from services.controller.reward_failures import NO_VALUE, WINDOW, failure
     from services.reward_plan import check_rows
     from workers.rewards.pool import RewardPool
 
-    count, failures, example = 0, 0, None
+    count, scored, failures, example = 0, 0, 0, None
     strict = [function for function in functions if not function.convention.fills_gaps]
     async with RewardPool(setup) as pool:
         for chunk in chunks:
             check_rows(strict, [(each.where, each.row) for each in chunk])
             for reward in await _score_chunk(pool, chunk):
-                count += 1
                 sys.stdout.write(json.dumps(_record(count, reward)) + "\n")
+                count, scored = count + 1, scored + (reward.total is not None)
                 if reward.error:
                     failures, example = failures + 1, example or reward
             sys.stdout.flush()
     if example is None:
+        if not scored:
+            _warn(NO_VALUE)
         return
     summary = f"{failures:,} of {count:,} rows failed to score"
     if failures == count or (count >= WINDOW and failures >= setup.scoring.max_failure_share * count):

@@ -1,6 +1,8 @@
 """A job's plan, as `paceline check` prints it."""
 
 import math
+from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
 from rich.table import Column, Table
@@ -42,7 +44,8 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
         ("prompt tokens" if job.algorithm.is_online else "row tokens", _describe_lengths(plan.train)),
         *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
-        ("passes", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows{refills}"),
+        ("learning rate", f"{job.optimizer.lr:g}, {job.optimizer.schedule}"),
+        ("epochs", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows{refills}"),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
         *machine,
         *(("changed", change) for change in resume.changes),
@@ -67,7 +70,7 @@ def _source_lines(plan: Plan) -> Lines:
             if prompts.mixture:
                 share = float(prompts.mixture.shares[number])
                 passes = share * plan.steps * job.prompts_per_step / rows
-                text += f", {share:.1%} of draws, {passes:.3g} passes"
+                text += f", {share:.1%} of draws, {passes:.3g} epochs"
             lines.append((title, text))
     return lines
 
@@ -94,7 +97,7 @@ def _prompt_lines(plan: Plan) -> Lines:
     job, longest = plan.job, f"{_at_most(plan)}{plan.longest_prompt:,}"
     return [
         ("longest prompt", f"{longest} tokens, and up to {job.rollout.max_new_tokens:,} new ones"),
-        ("first prompt", plan.model.tokenizer.decode(plan.train.prompts[0].ids)),
+        ("first prompt", _readable(plan, plan.train.prompts[0].ids)),
         ("reward", ", ".join(f"{reward.name} x {reward.weight:g}" for reward in job.reward) or "none"),
         *_trial_lines(plan),
         *([("tools", ", ".join(job.rollout.tools))] if job.rollout.tools else []),
@@ -120,9 +123,18 @@ def _example_lines(plan: Plan) -> Lines:
     names = ("its chosen", "its rejected") if len(completions) == 2 else ("its trained part",)
     return [
         ("longest row", f"{_at_most(plan)}{plan.longest_trained:,} tokens in a micro-batch"),
-        ("first prompt", decode(passage.prompt)),
+        ("first prompt", _readable(plan, passage.prompt)),
         *zip(names, map(decode, completions), strict=True),
     ]
+
+
+def _readable(plan: Plan, ids: Iterable[int]) -> str:
+    """A picture's run of placeholders stands once, with its length."""
+    decode, placeholders, parts = plan.model.tokenizer.decode, plan.model.shape.placeholders, []
+    for is_picture, run in groupby(map(int, ids), placeholders.__contains__):
+        own = list(run)
+        parts.append(f"[{len(own):,} x {decode(own[:1])}]" if is_picture else decode(own))
+    return "".join(parts)
 
 
 def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Lines, list[str]]:

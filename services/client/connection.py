@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -67,6 +68,14 @@ class Connection:
             return kind.model_validate_json(reply.content)
         except ValidationError:
             raise JobFailed(f"{self.url} does not answer as Paceline does") from None
+
+    def download(self, path: str, target: Path) -> None:
+        """Goes on after whatever `target` holds already."""
+        headers = {"Range": f"bytes={held}-"} if (held := target.exists() and target.stat().st_size) else {}
+        with self._reaching(), self._http.stream("GET", path, headers=headers) as reply:
+            is_the_rest = self._accepted(reply).status_code == httpx.codes.PARTIAL_CONTENT
+            with target.open("ab" if is_the_rest else "wb") as file:
+                file.writelines(reply.iter_bytes())
 
     def follow(self, job_id: str) -> Iterator[Job | Event | StepMetrics]:
         """Until the job ends, also across a restart of the server."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, UnserializableException
 
 from protocol.presence import Activity
 from services.controller.faults import CallFailed, Fault, Raised, Silence
@@ -99,6 +99,9 @@ class ActorGroup:
             raised = failure(Fault if name == "EngineDeadError" else Raised, text)  # vLLM lost a process
             raised.is_out_of_memory = name == "OutOfMemoryError"
             raise raised from error
+        except UnserializableException as error:  # The actor lives, but its error could not be unpickled.
+            text = f"failed in '{call}': {str(error).strip().splitlines()[-1]} (its log: {self.log(rank)})"
+            raise failure(Raised, text) from error
         except RayError as error:
             # Ray's own text is a page of guesses, but for its memory monitor's.
             why = ": its node ran out of memory" * isinstance(error, OutOfMemoryError)
@@ -106,8 +109,8 @@ class ActorGroup:
                 raise failure(Raised, f"could not start: {str(error).splitlines()[-1]}") from error
             raise failure(Fault, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
         except TimeoutError:
-            raise failure(
-                Silence, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')"
-            ) from None
+            silence = failure(Silence, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
+            silence.reply = reply if isinstance(reply, ray.ObjectRef) else None
+            raise silence from None
         finally:
             del self._waits[key]

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from protocol.job import Precision
-from protocol.records import StepMetrics
+from protocol.records import EventKind, StepMetrics
+from services.controller.reward_failures import NO_VALUE
 
 # Equal weights give a gap of about 1e-5 in float32, and 0.01 to 0.03 in bfloat16.
 GAP_LIMIT: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.1}
@@ -32,13 +33,15 @@ class Alarms:
         self._first, self._newest = list(first), deque[StepMetrics](maxlen=BASELINE_STEPS)
         self._streaks: Counter[str] = Counter()
 
-    def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[str, str]]:
+    def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[EventKind, str]]:
         """(kind, message) of each warning that this step raises."""
-        if metrics.skipped in _SKIP_REASONS:
-            yield "skipped_update", f"skipped an update: {_SKIP_REASONS[metrics.skipped]}"
+        if reason := _SKIP_REASONS.get(metrics.skipped or ""):
+            if metrics.unscored and metrics.reward_mean is None and not reward_errors:
+                reason = NO_VALUE
+            yield "skipped_update", f"skipped an update: {reason}"
         if self._rings("repeated_skips", metrics.skipped in _SKIP_REASONS, after=_SKIPPED_STEPS):
             yield "repeated_skips", f"{self._streaks['repeated_skips']} steps in a row have skipped an update"
-        is_cut = metrics.truncated_share > 0.5 and self._max_new_tokens >= _SHORTEST_FREE_LENGTH
+        is_cut = (metrics.truncated_share or 0) > 0.5 and self._max_new_tokens >= _SHORTEST_FREE_LENGTH
         if self._rings("truncation", is_cut, after=_TRUNCATED_STEPS):
             limit_text = f"rollout.max_new_tokens: {self._max_new_tokens}"
             yield "truncation", f"{metrics.truncated_share:.0%} of the samples are cut off, at {limit_text}"
@@ -65,7 +68,7 @@ class Alarms:
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} on {weights}",
             )
 
-    def _trends(self, metrics: StepMetrics) -> Iterator[tuple[str, str]]:
+    def _trends(self, metrics: StepMetrics) -> Iterator[tuple[EventKind, str]]:
         (self._first if len(self._first) < BASELINE_STEPS else self._newest).append(metrics)
         if len(self._newest) < BASELINE_STEPS or metrics.probe_gap is None:  # It is None offline.
             return

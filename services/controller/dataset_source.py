@@ -12,7 +12,7 @@ from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
 from services.controller.viewing import view
 from services.data.given_batches import given_batch
-from services.data.prompts import Prompt
+from services.data.prompt_set import Prompt
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
 
@@ -20,7 +20,7 @@ from workers.actors.model_actors import TrainerActor
 class DatasetSource:
     def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
-        self._reference = ReferenceQueue(roles.reference or roles.trainer, is_teacher=bool(plan.job.teacher))
+        self._reference = ReferenceQueue(plan, roles)
         self._rows_requested = rows_taken
         self._ahead: deque[asyncio.Task[Batch]] = deque()
         self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change

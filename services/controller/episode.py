@@ -10,6 +10,7 @@ from protocol.episodes import Reaction, Turn
 from protocol.job import ENVIRONMENT_REWARD
 from protocol.messages import Reward, Row
 from services.data.passages import shared_length
+from services.data.turns import as_turns
 
 
 @dataclass
@@ -69,16 +70,12 @@ def episode_group(episodes: Sequence[Episode], longest_prompt: int) -> Batch:
     return batch
 
 
-def as_turns(row: Row) -> list[Turn]:
-    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-
-
 def as_opened(row: Row, episodes: Sequence[Episode]) -> Row:
     """With the prompt that the model saw, if all of the group's episodes began alike."""
     opening, *others = {episode.opening for episode in episodes}
     if others or not opening:
         return row
-    *earlier, last = as_turns(row)
+    *earlier, last = as_turns(row.prompt)
     return row.model_copy(
         update={"prompt": [*earlier, last | {"content": f"{last['content']}\n\n{opening}"}]}
     )

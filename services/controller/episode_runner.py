@@ -10,12 +10,13 @@ import numpy as np
 from protocol.batch import Batch
 from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall
 from protocol.messages import GroupRequest
-from services.controller.episode import Episode, as_turns, episode_group
+from services.controller.episode import Episode, episode_group
 from services.controller.roles import Roles
 from services.controller.rollout_pool import Homes, RolloutPool
 from services.controller.turn_queue import TurnQueue
 from services.data.order import Draw
-from services.data.prompts import Prompt
+from services.data.prompt_set import Prompt
+from services.data.turns import as_turns
 from services.plan import Plan
 from workers.actors.world_actor import WorldActor
 
@@ -90,7 +91,7 @@ class EpisodeRunner:
             start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
             reaction = await self._world.call_one(0, WorldActor.begin, start)
         if reaction.turns:
-            longer = self._dialogue.prompt_ids(as_turns(prompt.row), reaction.turns[0]["content"])
+            longer = self._dialogue.prompt_ids(as_turns(prompt.row.prompt), reaction.turns[0]["content"])
             if len(longer) >= end:
                 reaction = Reaction(
                     error="the environment's first observation takes all of rollout.max_new_tokens"

@@ -14,14 +14,16 @@ from protocol.job import JobSpec, OptimizerSpec
 from protocol.messages import Row
 from protocol.records import CheckpointManifest, SampleRecord
 from services.cluster import ray_cluster
-from services.controller.experience import Experience, reward_errors
+from services.controller.experience import reward_errors
 from services.controller.faults import RestartBudget
+from services.controller.group_scorer import GroupScorer
 from services.controller.layout import make_layout
 from services.controller.learners import Learners
 from services.controller.memory import plan_memory
 from services.controller.placement import cluster_gpus, reserve
 from services.controller.reports import sample_records
 from services.controller.roles import start_roles
+from services.controller.rollouts import Rollouts
 from services.controller.weight_sync import WeightSync
 from services.data.order import Draw, draws
 from services.lora import lora_fingerprint, resolve_lora
@@ -54,7 +56,7 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
     }
     job = job.model_copy(update=bare)
     if checkpoint is None:
-        return _frozen(make_plan(job, trains=False))
+        return _frozen(_plan_of_model(job))
     if not (checkpoint / MANIFEST).is_file():
         raise BadInput(
             f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
@@ -67,6 +69,18 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
         plan.lora and lora_fingerprint(plan.lora),
     ):
         raise BadInput(f"{checkpoint} is of another 'model' or other 'lora' settings than this job's")
+    return plan
+
+
+def _plan_of_model(job: JobSpec) -> Plan:
+    """An export holds the job's starting adapter already, and must not get it twice."""
+    if Path(job.model).resolve() == RunFolder.of(job).model.resolve():
+        job = job.model_copy(update={"lora": None})
+    plan = make_plan(job, trains=False)
+    if job.lora and job.lora.adapter:
+        plan.warnings.append(
+            "lora.adapter is added to 'model'; if that is an export of this job, set lora=null"
+        )
     return plan
 
 
@@ -103,14 +117,15 @@ async def _evaluate(
         ) as roles:
             if checkpoint:
                 await Learners(plan, roles).load(checkpoint)
-            experience = Experience(plan, roles, sync := WeightSync(plan, layout, memory, roles))
+            sync = WeightSync(plan, layout, memory, roles)
+            rollouts = Rollouts(plan, roles, sync, GroupScorer(plan, roles))
             await sync.publish(0)
             seeds = {draw.row: draw.seeds for draw in draws(job.seed, len(prompts), 0, len(prompts), samples)}
             size = max(1, _SAMPLES_AT_ONCE // samples)
             for first in range(0, len(prompts), size):
                 drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
                 temperature = job.rollout.temperature if samples > 1 else 0.0
-                groups = await experience.start_trial(prompts, drawn, temperature).groups()
+                groups = await rollouts.start_trial(prompts, drawn, temperature).groups()
                 if errors := reward_errors(groups, must_score=True):
                     say(f"{len(errors)} samples are unscored: {errors[0]}")
                 trials += [Trial(group.row, sample_records(0, [group], job.show_columns)) for group in groups]

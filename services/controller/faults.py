@@ -1,12 +1,13 @@
 """What can go wrong with an actor, and how often a job may start one again."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from protocol.errors import JobFailed
 from protocol.job import RecoverySpec
+from protocol.records import EventKind
 
-Report = Callable[[Literal["info", "warning", "error"], str, str], None]  # level, kind, message
+Report = Callable[[Literal["info", "warning", "error"], EventKind, str], None]
 _LONGEST_BACKOFF_SECONDS = 300
 
 
@@ -28,6 +29,8 @@ class Fault(CallFailed):
 
 class Silence(Fault):
     """A missed deadline. The actor may only be waiting for the one that hangs."""
+
+    reply: Awaitable[object] | None = None  # which may still come
 
 
 class RestartBudget:

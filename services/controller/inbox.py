@@ -67,7 +67,7 @@ class Inbox(Observer):
             if command.replicas and (most := self._presence.most_replicas):
                 self.show_replicas(min(command.replicas, most), most)
         kinds = {command.kind for command in commands}
-        self.is_cancelled |= bool(self._signals or kinds & {"cancel", "abort"})
+        self.is_cancelled |= bool(self._signals or kinds & {"cancel", "force_cancel"})
         return kinds
 
     async def attend(self, work: Coroutine[Any, Any, None]) -> bool:
@@ -90,7 +90,9 @@ class Inbox(Observer):
         while True:
             kinds = {command.kind for command in await self._answer(self._show())}
             has_steps_to_save = self._presence.status.state in ("running", "paused")
-            if "abort" in kinds or ((self.is_cancelled or "cancel" in kinds) and not has_steps_to_save):
+            if "force_cancel" in kinds or (
+                (self.is_cancelled or "cancel" in kinds) and not has_steps_to_save
+            ):
                 return
             if self._signals > self._is_undisturbed:
                 return

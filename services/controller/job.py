@@ -2,7 +2,8 @@
 
 import asyncio
 
-from protocol.records import JobStatus
+from protocol.errors import BadInput
+from protocol.records import EVICTED, JobStatus
 from services.cluster import ray_cluster
 from services.controller.inbox import Inbox, open_inbox
 from services.controller.layout import make_layout, most_replicas
@@ -24,8 +25,7 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
     """
     folder = RunFolder.of(plan.job)
     with folder.claim() as info:
-        fetched = mirror.take_over(info.id) if (mirror := Mirror.of(plan.job, folder)) else []
-        resume = find_resume(folder, plan)
+        resume, fetched = _starting_point(plan, folder, info.id)
         status = JobStatus(
             id=info.id, name=plan.job.name, state="starting", step=resume.position.step, steps=plan.steps
         )
@@ -44,8 +44,30 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
             for news in fetched:
                 journal.event("warning", "fetched", news)
             if not asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient))):
-                journal.finish("cancelled", "cancelled; the same command resumes from the last checkpoint")
+                _finish_cancelled(journal, inbox)
         return journal.status
+
+
+def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume, list[str]]:
+    """A job that is refused must not take `checkpoint.url` from the run that writes there."""
+    if not (mirror := Mirror.of(plan.job, folder)):
+        return find_resume(folder, plan), []
+    fetched = mirror.fetch(job_id)
+    try:
+        resume = find_resume(folder, plan)
+    except BadInput as error:
+        if not fetched:
+            raise
+        raise BadInput(f"{error}. A new run also needs another checkpoint.url ({fetched[-1]})") from error
+    mirror.own(job_id)
+    return resume, fetched
+
+
+def _finish_cancelled(journal: Journal, inbox: Inbox) -> None:
+    if inbox.is_evicted:
+        journal.finish_cancelled("cancelled by SIGTERM", EVICTED)
+    else:
+        journal.finish_cancelled("cancelled")
 
 
 async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
@@ -65,7 +87,7 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_pa
             journal.event("warning", "plan", warning)
         journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
         if not await Supervisor(plan, layout, memory, reservation, inbox, journal).run(resume):
-            journal.finish("cancelled", "cancelled; the same command resumes from here")
+            _finish_cancelled(journal, inbox)
             return
     adapter = f", and its adapter in {journal.folder.adapter}" if plan.lora else ""
     journal.finish("succeeded", f"finished; the model is in {journal.folder.model}{adapter}")

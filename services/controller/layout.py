@@ -1,5 +1,6 @@
 """Resolving a job's `auto` settings against what a cluster has, and seating every actor in a bundle."""
 
+import importlib.metadata
 import importlib.util
 import math
 from collections import Counter
@@ -18,7 +19,7 @@ Resources = dict[str, float]
 ACTOR_CPUS = 0.2
 SHARED_GPU = 0.25
 _POOL_CLAIM = 0.001  # A pool's resource marks nodes, and should never run out.
-GET_VLLM = "install it with `pip install '.[vllm]'` in Paceline's folder"
+GET_VLLM = "it needs a GPU, and comes with Paceline's `vllm` extra, as in `pip install '.[vllm]'`"
 
 
 class Seat(NamedTuple):
@@ -87,6 +88,11 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
         warnings.append(
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
+    if device == "cuda" and colocated and 0 < counts["rollout"] * job.rollout.tensor < counts["trainer"]:
+        warnings.append(
+            f"only {counts['rollout'] * job.rollout.tensor} of the trainer's {counts['trainer']} GPUs will "
+            "sample, while the others wait; raise rollout.replicas"
+        )
     bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
     for role in counts:
         pool = job.pools.rollout if role == "rollout" else job.pools.trainer
@@ -125,8 +131,9 @@ def _choose_sampler(
     has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
-    if job.rollout.needs_vllm:
-        return "vllm", []
+    if job.rollout.needs_vllm:  # Only a warning: a head node without a GPU may check a job for others.
+        warning = "this build of vLLM needs a GPU, and will not start on the CPU; unset rollout.engine there"
+        return "vllm", [warning] * (device == "cpu" and _vllm_needs_a_gpu())
     # vLLM's official build cannot run on a CPU, so being installed is no reason to take it there.
     if (
         job.rollout.engine == "transformers"
@@ -139,9 +146,7 @@ def _choose_sampler(
         return "transformers", [f"sampling with transformers, as vLLM's '{family}' weights cannot be proven"]
     if has_vllm:
         return "vllm", []
-    return "transformers", [
-        f"sampling with transformers, as vLLM is missing; it is far faster on a GPU: {GET_VLLM}"
-    ]
+    return "transformers", [f"sampling with transformers, as the far faster vLLM is missing: {GET_VLLM}"]
 
 
 def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transport:
@@ -185,3 +190,10 @@ def _seat(
         for index, width in enumerate(gpus + [0] * any(cpu_roles.values()))
     ]
     return bundles, seats
+
+
+def _vllm_needs_a_gpu() -> bool:
+    try:
+        return "cpu" not in importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:  # A build for CPUs may go by another name.
+        return False

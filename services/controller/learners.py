@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from protocol.batch import Batch
 from protocol.messages import StateRequest, TrainRequest, TrainResult
+from protocol.records import EventKind
 from services.controller.faults import Silence
 from services.controller.roles import Roles
 from services.plan import Plan
@@ -30,7 +31,7 @@ class Update(NamedTuple):
     critic: TrainResult | None = None
 
     @property
-    def warnings(self) -> Iterator[tuple[str, str]]:
+    def warnings(self) -> Iterator[tuple[EventKind, str]]:
         for role, result in (("trainer", self.policy[0]), ("critic", self.critic)):
             if result and (budget := result.shrunk_budget):
                 yield "out_of_memory", f"ran out of memory, and went on with {role}.token_budget: {budget}"

@@ -38,9 +38,11 @@ class Loop:
         journal: Journal,
         start: Position,
     ) -> None:
-        self._plan, self._job, self._learners, self._sync = plan, plan.job, Learners(plan, roles), sync
-        self._alarms, self._inbox, self._journal, self._replicas = alarms, inbox, journal, roles.replicas
-        self._saver, taken = Saver(plan, self._learners, journal, start), start.prompts_taken
+        self._plan, self._job, self._replicas, self._sync = plan, plan.job, roles.replicas, sync
+        self._alarms, self._inbox, self._journal = alarms, inbox, journal
+        self._learners = Learners(plan, roles)
+        self._saver = Saver(plan, self._learners, journal, start)
+        taken = start.prompts_taken
         self._source: Source = (
             SampledSource(plan, roles, sync, taken) if self._replicas else DatasetSource(plan, roles, taken)
         )

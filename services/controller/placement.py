@@ -1,12 +1,14 @@
 """Reserving all of a job's resources at once, as one placement group."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import ray
+from pydantic import Field, TypeAdapter, ValidationError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from protocol.errors import BadInput, JobFailed
@@ -15,6 +17,8 @@ from services.controller.layout import Resources
 from workers.hardware import inspect_gpus
 
 _PATIENCE_SECONDS = 5  # before saying that the job waits
+AUTOSCALER_NODES = "PACELINE_AUTOSCALER_NODES"
+_NODES = TypeAdapter(list[dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]])
 
 
 class Reservation:
@@ -108,12 +112,16 @@ def cluster_gpus() -> float:
 
 
 def _autoscaler_nodes(enough: int) -> list[Resources]:
+    """Ray's own autoscaler, which KubeRay runs, does not report its node types. They must be named."""
     config = ray._private.state.state.get_cluster_config()
-    return [
-        dict(kind.resources)
-        for kind in (config.node_group_configs if config else [])
-        for _ in range(enough if kind.max_count < 0 else min(kind.max_count, enough))
-    ]
+    try:
+        named = _NODES.validate_json(os.environ.get(AUTOSCALER_NODES) or "[]")
+    except ValidationError:
+        example = '[{"CPU": 8, "GPU": 1, "count": 4}]'
+        raise BadInput(f"{AUTOSCALER_NODES} must list each kind of node, as in {example}") from None
+    kinds = [(dict(kind.resources), kind.max_count) for kind in (config.node_group_configs if config else [])]
+    kinds += [(node, int(node.pop("count", -1))) for node in named]
+    return [node for node, most in kinds for _ in range(enough if most < 0 else min(most, enough))]
 
 
 def _describe(parts: list[Resources]) -> str:

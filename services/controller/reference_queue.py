@@ -1,17 +1,17 @@
 """What a loss needs of the reference, or of the teacher."""
 
 from protocol.batch import Batch
-from services.controller.actor_group import ActorGroup
+from services.controller.roles import Roles
 from services.controller.scoring_queue import ScoringQueue
+from services.plan import Plan
 from workers.actors.model_actors import RankActor, ReferenceActor
 
 
 class ReferenceQueue(ScoringQueue):
-    """Under LoRA, `ranks` are the trainer's, which answer the reference's call too."""
-
-    def __init__(self, ranks: ActorGroup, *, is_teacher: bool = False) -> None:
-        super().__init__(ranks, ReferenceActor.teach if is_teacher else RankActor.score)
-        self._is_teacher = is_teacher
+    def __init__(self, plan: Plan, roles: Roles) -> None:
+        self._is_teacher = bool(plan.job.teacher)
+        ranks = roles.reference or roles.trainer  # Under LoRA, the trainer's answer the reference's call too.
+        super().__init__(ranks, ReferenceActor.teach if self._is_teacher else RankActor.score)
 
     async def score(self, group: Batch, *, alone: bool = False) -> None:
         """Fills in its `lesson` or its `reference_logprob`."""

@@ -63,8 +63,6 @@ def loss_record(step: int, rows: int, results: Sequence[EvalResult]) -> EvalReco
         step=step,
         reward_mean=None,
         prompts=rows,
-        unscored=0,
-        truncated_share=0.0,
         loss=_joined([result.loss for result in results]),
         metrics=with_margin({name: mean for name, mean in means.items() if mean is not None}),
     )

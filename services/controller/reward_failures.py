@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from protocol.errors import JobFailed
 from protocol.messages import Reward
 
+NO_VALUE = "no reward gave any sample a number; does one lack its `return`?"
 WINDOW = 32  # samples; a smaller step is judged with those before it
 
 

@@ -91,7 +91,10 @@ async def start_roles(
             suspects = others + members(rollout, replicas.started)
             verdict = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
             await replicas.close()
-            await end_processes(others + members(rollout))
+            doomed = others + members(rollout)
+            for group in (*groups.values(), rollout):
+                group.kill()  # Ray would print an alarm for each process that ends without its knowledge.
+            await end_processes(doomed)
             raise verdict from error.__cause__
         finally:
             await replicas.close()

@@ -9,10 +9,12 @@ from collections import deque
 
 from protocol.algorithms.online import ReturnSpec
 from protocol.batch import Batch, filled
-from services.controller.experience import Experience, Group, Rollout, reward_errors, training_batch
+from services.controller.experience import Group, reward_errors, training_batch
+from services.controller.group_scorer import GroupScorer
 from services.controller.reports import eval_record
 from services.controller.reward_failures import FailureWatch
 from services.controller.roles import Roles
+from services.controller.rollouts import Rollout, Rollouts
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
 from services.controller.weight_sync import WeightSync
@@ -23,7 +25,8 @@ from workers.actors.model_actors import TrainerActor
 class SampledSource:
     def __init__(self, plan: Plan, roles: Roles, sync: WeightSync, rows_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
-        self._experience = Experience(plan, roles, sync)
+        self._scorer = GroupScorer(plan, roles)
+        self._rollouts = Rollouts(plan, roles, sync, self._scorer)
         self._failures = FailureWatch(plan.job.scoring.max_failure_share)
         self._rows_requested = rows_taken
         self._rounds: deque[Rollout] = deque()
@@ -39,7 +42,7 @@ class SampledSource:
         with clock("score"):
             errors = reward_errors(groups, must_score=True)
             self._failures.check([reward for group in groups for reward in group.rewards])
-            await self._experience.add_values(groups)
+            await self._scorer.add_late_values(groups)
         with clock("train"):
             batch = training_batch(groups, job, step)
         if isinstance(job.algorithm, ReturnSpec):
@@ -47,7 +50,7 @@ class SampledSource:
         return Material(batch, len(groups), groups, errors)
 
     async def evaluate(self, step: int) -> Evaluation:
-        groups, results = await self._experience.held_out_groups(), []
+        groups, results = await self._rollouts.held_out_groups(), []
         # Later on, a failed evaluation is not worth the steps since the last checkpoint.
         errors = reward_errors(groups, must_score=step == 0)
         for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):
@@ -65,7 +68,7 @@ class SampledSource:
             drawn = self._plan.train.draws(
                 job.seed, self._rows_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
             )
-            self._rounds.append(self._experience.start_training_rollout(drawn))
+            self._rounds.append(self._rollouts.start_training(drawn))
             self._rows_requested += job.prompts_per_step
         with clock("sample"):
             await self._rounds[0].sampled

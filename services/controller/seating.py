@@ -24,6 +24,8 @@ VLLM_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
 }
+# Ray runs 1,000 calls of an async actor at once. If that many waited for a proof, the proof could never run.
+ROLLOUT_CALLS = 10**6
 
 
 def actor_options(
@@ -55,7 +57,7 @@ def actor_options(
         "num_gpus": seat.gpu_claim,
         "scheduling_strategy": reservation.strategy(seat.bundle),
         "runtime_env": {"env_vars": environment},
-    }
+    } | ({"max_concurrency": ROLLOUT_CALLS} if role == "rollout" else {})
 
 
 @asynccontextmanager

@@ -51,7 +51,7 @@ def step_metrics(
         eval_loss=evaluation and evaluation.loss,
         eval_accuracy=evaluation and evaluation.metrics.get("accuracy"),
         probe_gap=probe_gap,
-        staleness=staleness(batch, step) if material.groups else 0,
+        staleness=staleness(batch, step) if material.groups else None,
         tokens_computed=result.tokens_computed,
         tokens_per_second=fields["tokens_sampled"] / seconds,
         train_tokens_per_second=result.tokens_computed / result.seconds,
@@ -78,7 +78,7 @@ def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
         "reward_mean": mean_of_present(scored),
         "reward_std": float(np.std(scored)) if scored else None,
         "rewards": {name: mean_of_present(reward.parts.get(name) for reward in rewards) for name in names},
-        "unscored": len(rewards) - len(scored) if job.is_rewarded else 0,
+        "unscored": len(rewards) - len(scored) if job.is_rewarded else None,
         "unparsed": sum(reward.unparsed for reward in rewards),
         "no_signal_share": no_signal,
         "refills": len(groups) // job.prompts_per_step - 1 if algorithm.refills else None,
@@ -101,15 +101,8 @@ def _of_rows(job: JobSpec, batch: Batch) -> Fields:
     lengths = batch.completion_lengths - int(job.algorithm.trains_scalar_head)  # See `to_be_judged`.
     if job.algorithm.row_kind == "labelled":
         lengths = lengths[::2]
-    unsampled: Fields = {
-        "reward_mean": None,
-        "reward_std": None,
-        "rewards": {},
-        "unscored": 0,
-        "no_signal_share": None,
-    }
     sizes = {"completion_length": lengths.float().mean().item(), "tokens_sampled": int(lengths.sum())}
-    return {**unsampled, **sizes, "truncated_share": 0.0}
+    return {"reward_mean": None, "reward_std": None, "rewards": {}, "no_signal_share": None, **sizes}
 
 
 def _of_critic(result: TrainResult, batch: Batch) -> Fields:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import cast
 
-from protocol.errors import JobFailed
 from protocol.job import EngineRole, Precision
 from protocol.messages import ExportRequest
 from protocol.records import StepMetrics
@@ -28,7 +27,7 @@ from services.plan import Plan
 from services.run.export import exporting, exporting_adapter
 from services.run.files import read_lines
 from services.run.journal import Journal, Observer
-from services.run.resume import Resume, find_resume
+from services.run.resume import Resume, find_resume, require_an_update
 from workers.actors.model_actors import TrainerActor
 
 
@@ -96,6 +95,8 @@ class Supervisor(Observer):
                 journal.event(
                     "info", "recovered", f"going on from step {resume.position.step}, {seconds:.0f} s later"
                 )
+            elif (done := resume.position.step) < plan.steps:
+                journal.event("info", "started", f"all roles are ready for steps {done + 1} to {plan.steps}")
             journal.set_status(state="running")
             first = [
                 step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)
@@ -124,8 +125,7 @@ class Supervisor(Observer):
 
     async def _export(self, roles: Roles) -> None:
         plan, folder = self._plan, self._journal.folder
-        if not any(step.updates for step, _ in read_lines(folder.metrics, StepMetrics)):
-            raise JobFailed(f"every update was skipped, so no model is exported; {folder.events} says why")
+        require_an_update(folder)
         wanted = plan.job.checkpoint.export_precision
         precision: Precision = self._layout.precision if wanted == "auto" else wanted
         with exporting(plan, precision, folder) as model, exporting_adapter(plan, folder) as adapter:

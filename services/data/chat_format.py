@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from protocol.errors import BadInput
 
 _WORDS = {"true": True, "false": False}
 _OURS = ("messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
+# A template that prints today's date would make other prompts each day, and no run could resume.
+_CLOCK, _FIXED_DATE = "strftime_now", "2026-01-01"
 
 
 class ChatFormat:
@@ -17,12 +20,15 @@ class ChatFormat:
         """A `processor` brings its own template, which reads each turn as a list of parts."""
         self._in_parts = processor is not None
         self.chat_template = (processor and processor.chat_template) or tokenizer.chat_template
-        self._tokenizer, self._options = tokenizer, {key: _typed(text) for key, text in options.items()}
+        self._tokenizer = tokenizer
+        self._options: dict[str, Any] = {key: _typed(text) for key, text in options.items()}
         for key in options:
             if key in _OURS:
                 raise BadInput(f"data.chat_options: Paceline sets '{key}' itself")
             if not re.search(rf"\b{re.escape(key)}\b", str(self.chat_template or "")):
                 raise BadInput(f"data.chat_options: the model's chat template does not read '{key}'")
+        if _CLOCK in str(self.chat_template):
+            self._options[_CLOCK] = _date(options.get(_CLOCK, _FIXED_DATE)).strftime
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_tokenizer"), name)
@@ -39,6 +45,13 @@ class ChatFormat:
 def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
     content = turn["content"]
     return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
+def _date(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise BadInput(f"data.chat_options.{_CLOCK} takes a date such as {_FIXED_DATE}") from None
 
 
 def _typed(text: str) -> str | bool | int:

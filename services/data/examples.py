@@ -1,17 +1,14 @@
 """The rows of offline algorithms: a prompt with given completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from protocol.algorithms.base import RowKind
-from protocol.data import Source
 from protocol.errors import BadInput
 from services.data.columns import as_text, get_column, take_column
-from services.data.conventions import standardise
 from services.data.records import Record, plain_values
-from services.data.sources import read_sources
-from services.data.turns import Tools, Turns, are_tools, checked_turns, opened_by
-from services.media.markers import media_columns
+from services.data.turns import Tools, Turns, are_tools, as_turns, checked_turns, opened_by
+from services.media.markers import COLUMNS
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _FORMS = {
@@ -31,19 +28,11 @@ class Example(NamedTuple):
     columns: dict[str, Any] | None = None  # those with images and videos
 
 
-def read_examples(
-    sources: Sequence[Source], kind: RowKind, *, chat: bool, held_out: bool = False
-) -> Iterator[tuple[str, Example]]:
-    for where, record in read_sources(sources, held_out=held_out):
-        standardise(record, kind, where)
-        yield where, to_example(record, kind, chat, where)
-
-
 def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: bool) -> Example:
     """Text beside turns, or under `chat`, becomes the user's or the assistant's turn."""
     if not chat and all(isinstance(part, str) for part in (prompt, *completions)):
         return Example(prompt, list(completions))
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    turns = as_turns(prompt)
     begun = turns[-1]["content"] if turns[-1]["role"] == "assistant" else None
 
     def replies(completion: str | Turns) -> Turns:
@@ -79,10 +68,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
         whole = take("messages") if kind == "completion" else None
         completions = [whole or (prompt and take("completion", "answer"))]
         if whole or not completions[0]:
-            prompt, completions = (
-                None,
-                [whole or (take("text") if kind == "completion" and not prompt else None)],
-            )
+            text = take("text") if kind == "completion" and not (whole or prompt) else None
+            prompt, completions = None, [whole or text]
     if None in completions or (kind == "labelled" and label is None):
         raise BadInput(
             f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(columns):.200})"
@@ -93,7 +80,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     prompt = opened_by(get_column(record, "system", where), prompt)
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     tools = plain_values(record.pop("tools")) if has_tools else None
-    return Example(prompt, completions, label, tools, media_columns(record) or None)
+    shown = {name: record[name] for name in COLUMNS if name in record}  # An empty one may mean a lost file.
+    return Example(prompt, completions, label, tools, shown or None)
 
 
 def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:

@@ -52,6 +52,7 @@ def read_file(path: Path, wanted: Collection[str] = ()) -> Blocks:
     except UnicodeError:
         raise BadInput(
             f"{path}{_first_bad_byte(path)} is not UTF-8 or UTF-16 text; save it as UTF-8"
+            + ' (in Excel, "CSV UTF-8")' * (suffix == "csv")
         ) from None
 
 

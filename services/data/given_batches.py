@@ -7,7 +7,7 @@ import torch
 from protocol.algorithms.base import Algorithm
 from protocol.batch import Batch
 from protocol.visuals import Visual
-from services.data.prompts import Passage, Prompt
+from services.data.prompt_set import Passage, Prompt
 
 
 def given_batch(

@@ -7,6 +7,7 @@ its tokens. Only rows whose bound passes a limit need the tokenizer before the j
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import overload
 
 import numpy as np
@@ -14,11 +15,10 @@ import numpy as np
 from protocol.errors import BadInput
 from services.data.order import sample_rows
 from services.data.outlines import hollowed
-from services.data.prompt_set import Lengths, Prompt, PromptSet
+from services.data.prompt_set import Fingerprints, Lengths, Prompt, PromptSet
 from services.data.prompts import Encoder
 from services.data.store import RowStore
 
-TEXT_FINGERPRINT = "text:"
 # Checkpoints hold a digest of the sample, so these two must never change.
 _SAMPLED_ROWS, _SAMPLE_SEED = 1000, 0
 _LONGEST_ROWS, _LONGEST_BYTES = 1000, 2**21  # that are encoded only to tighten the bound
@@ -69,15 +69,12 @@ class LargePromptSet(PromptSet):
     def measured(self) -> list[int]:
         return [prompt.lengths.sequence for prompt in self.sample]
 
-    @property
-    def fingerprint(self) -> str:
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
         """Of all text, and of the sample's tokens, which another tokenizer or template would change."""
         tokens = b"".join(prompt.as_bytes() for prompt in self.sample)
-        return TEXT_FINGERPRINT + hashlib.sha256(self.mixture_bytes() + self.text_digest + tokens).hexdigest()
-
-    @property
-    def answers_fingerprint(self) -> str:
-        return self.content_checksum
+        digest = hashlib.sha256(self.mixture_bytes() + self.text_digest + tokens).hexdigest()
+        return Fingerprints(f"text:{digest}", self.content_checksum)
 
 
 def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[PromptSet, np.ndarray]:

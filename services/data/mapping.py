@@ -1,6 +1,8 @@
 """A source's column mapping and prompt template."""
 
 import json
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from typing import Any
 
 from protocol.data import SourceSpec, template_columns, template_parts
@@ -11,6 +13,17 @@ from services.data.turns import is_plain_turn
 from services.data.written_values import decoded
 
 Parts = list[tuple[str, str | None]]
+_OUR_COLUMNS = (
+    "prompt",
+    "answer",
+    "completion",
+    "messages",
+    "chosen",
+    "rejected",
+    "label",
+    "images",
+    "videos",
+)
 
 
 class Mapping:
@@ -51,6 +64,16 @@ class Mapping:
         if self._text is not None:
             return filled(self._text)
         return [{"role": role, "content": filled(parts)} for role, parts in self._turns]
+
+
+def misspelt_names(sources: Iterable[SourceSpec]) -> Iterator[str]:
+    """Only warnings, as a reward or a template may read a column of any name."""
+    for name in dict.fromkeys(
+        name for each in sources for name, path in (each.columns or {}).items() if path
+    ):
+        nearest = get_close_matches(name.lower(), _OUR_COLUMNS, n=1, cutoff=0.8)
+        if nearest and nearest[0] != name.lower():
+            yield f"'columns' makes a column '{name}'; did you mean '{nearest[0]}'?"
 
 
 def _look_up(record: Record, path: str, where: str, setting: str) -> Any:

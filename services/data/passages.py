@@ -13,7 +13,8 @@ from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
 from services.data.examples import Example
-from services.data.prompts import Encoder, Passage, Prompt, PromptSet, opening_ids, render_turns
+from services.data.prompt_set import Passage, Prompt
+from services.data.prompts import Encoder, opening_ids, render_turns
 from services.data.turns import Tools, Turns
 
 Ids = list[int]
@@ -95,28 +96,18 @@ class ExampleEncoder:
 
 
 class PassageEncoder(Encoder):
-    def __init__(
-        self, kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int, *, shows_row_tools: bool = True
-    ) -> None:
+    def __init__(self, kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int) -> None:
         super().__init__(spec, spec.max_prompt_tokens or limit, limit)
-        encoder, self._shows_row_tools = ExampleEncoder(tokenizer), shows_row_tools
+        encoder = ExampleEncoder(tokenizer)
         self._passages = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
 
     def encode(self, rows: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Prompt]]:
         for where, example in rows:
-            shown = example if self._shows_row_tools else example._replace(tools=None)
-            passages = tuple(self._passages(shown, where))
+            passages = tuple(self._passages(example, where))
             yield where, Prompt(Row(prompt=example.prompt), passages[0].prompt, passages, example.label)
 
     def nothing_fits(self, rows: int) -> BadInput:
         return BadInput(f"all {rows:,} rows are too long: at most {self.limit:,} tokens fit")
-
-
-def encode_examples(
-    examples: Iterable[tuple[str, Example]], kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int
-) -> PromptSet:
-    encoder = PassageEncoder(kind, tokenizer, spec, limit)
-    return encoder.collect(encoder.fitting(examples))
 
 
 def shared_length(sequences: Sequence[Ids]) -> int:

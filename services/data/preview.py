@@ -10,6 +10,7 @@ from services.data.examples import Example, to_example
 from services.data.records import Record, plain_values
 from services.data.rows import row_fields, with_system
 from services.data.sources import read_sources
+from services.data.turns import as_turns
 
 
 def preview(sources: Sequence[Source], kind: str, *, chat: bool) -> Iterator[Record]:
@@ -20,8 +21,8 @@ def preview(sources: Sequence[Source], kind: str, *, chat: bool) -> Iterator[Rec
         if own == "prompt":
             prompt, answer, columns, written = with_system(row_fields(record, where), chat=chat)
             answer = written.get("answer") if answer is None else answer
-            if chat and isinstance(prompt, str):
-                prompt = [{"role": "user", "content": prompt}]
+            if chat:
+                prompt = as_turns(prompt)
             yield plain_values({"prompt": prompt, "answer": answer} | columns)
         else:
             shown = _example_columns(to_example(record, own, chat, where))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -83,8 +83,6 @@ class PromptSet:
     sources: list[SourceRows] = field(default_factory=list)
     duplicates: int = 0  # rows whose text an earlier one has
     mixture: Mixture | None = None
-    # The same sources without the conventions of other trainers, which a stored run may have read so.
-    read_verbatim: Callable[[], "PromptSet"] | None = None
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -106,16 +104,8 @@ class PromptSet:
             return self.mixture.draws(seed, start, count, group_size)
         return draws(seed, len(self.prompts), start, count, group_size)
 
-    @property
-    def fingerprint(self) -> str:
-        return self.token_fingerprints.prompts
-
-    @property
-    def answers_fingerprint(self) -> str:
-        return self.token_fingerprints.answers
-
     @cached_property
-    def token_fingerprints(self) -> Fingerprints:
+    def fingerprints(self) -> Fingerprints:
         """Checkpoints hold these, so how they are computed must never change."""
         prompts, answers = hashlib.sha256(self.mixture_bytes()), hashlib.sha256()
         for prompt in self.prompts:

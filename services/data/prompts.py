@@ -11,10 +11,8 @@ from jinja2 import TemplateError
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
-from services.data.prompt_set import Passage as Passage
-from services.data.prompt_set import Prompt as Prompt
-from services.data.prompt_set import PromptSet as PromptSet
-from services.data.turns import Tools, are_tools
+from services.data.prompt_set import Prompt, PromptSet
+from services.data.turns import Tools, are_tools, as_turns
 
 _ROWS_AT_ONCE = 256
 
@@ -84,7 +82,7 @@ class PromptEncoder(Encoder):
         if isinstance(row.prompt, str):
             if not self.spec.chat:
                 return row.prompt
-            turns = [{"role": "user", "content": row.prompt}]
+            turns = as_turns(row.prompt)
         else:
             turns = row.prompt
             if not tools and self._shows_row_tools and are_tools(row.columns.get("tools")):
@@ -98,13 +96,6 @@ class PromptEncoder(Encoder):
             add_generation_prompt=not is_begun,
             continue_final_message=is_begun,
         )
-
-
-def encode_prompts(
-    rows: Iterable[tuple[str, Row]], tokenizer: Any, spec: DataSpec, limit: int, tools: Tools | None = None
-) -> PromptSet:
-    encoder = PromptEncoder(tokenizer, spec, limit, tools)
-    return encoder.collect(encoder.fitting(rows))
 
 
 def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **options: Any) -> str:

@@ -1,26 +1,15 @@
-"""From a job's sources to rows with a prompt and an answer."""
+"""From records to rows with a prompt and an answer."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-from protocol.data import Source
-from protocol.errors import BadInput
+from protocol.errors import BadInput, mapping_hint
 from protocol.messages import Row
 from services.data.columns import as_text, get_column, is_scalar, take_column
-from services.data.conventions import standardise
 from services.data.records import Record, plain_values
-from services.data.sources import read_sources as read_sources
-from services.data.turns import Turns, checked_turns, opened_by
+from services.data.turns import Turns, as_turns, checked_turns, opened_by
 
-RowFields = tuple[
-    str | Turns, str | None, dict[str, Any], dict[str, Any]
-]  # a `Row` that is cheap to make and to store
-
-
-def read_rows(sources: Sequence[Source], *, held_out: bool = False) -> Iterator[tuple[str, Row]]:
-    for where, record in read_sources(sources, held_out=held_out):
-        standardise(record, None, where)
-        yield where, to_row(*row_fields(record, where))
+# A `Row` that is cheap to make and to store.
+RowFields = tuple[str | Turns, str | None, dict[str, Any], dict[str, Any]]
 
 
 def row_fields(record: Record, where: str) -> RowFields:
@@ -30,7 +19,7 @@ def row_fields(record: Record, where: str) -> RowFields:
     if prompt is None:
         raise BadInput(
             f"{where}: no value for 'prompt' or 'question' (the columns are: {', '.join(columns):.200}); "
-            "a mapping such as columns: {prompt: NAME} names another column"
+            + mapping_hint("prompt")
         )
     answer = _answer(record, written, where)
     if not isinstance(prompt, str):
@@ -43,8 +32,8 @@ def row_fields(record: Record, where: str) -> RowFields:
 def with_system(fields: RowFields, *, chat: bool) -> RowFields:
     prompt, answer, columns, written = fields
     system = get_column(columns, "system", "a row")
-    if system and isinstance(prompt, str) and chat:
-        prompt = [{"role": "user", "content": prompt}]
+    if system and chat:
+        prompt = as_turns(prompt)
     return opened_by(system, prompt), answer, columns, written
 
 

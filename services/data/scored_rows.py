@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from protocol.errors import BadInput
+from protocol.data import Source
+from protocol.errors import BadInput, mapping_hint
 from protocol.messages import Row
 from services.data.columns import as_text, get_column, take_column
 from services.data.conventions import standardise
@@ -21,14 +22,17 @@ class Given(NamedTuple):
     turns: list[dict[str, Any]] | None
 
 
-def read_given(file: str) -> Iterator[Given]:
-    for where, row in _rows(file):
+def read_given(source: Source) -> Iterator[Given]:
+    for where, row in _rows(source):
         columns, turns = dict(row.columns), None
         completion, ids, truncated = (
             take_column(columns, name, where) for name in ("completion", "completion_ids", "truncated")
         )
         if completion is None:
-            raise BadInput(f"{where}: no value for 'completion' (the columns are: {', '.join(columns):.200})")
+            raise BadInput(
+                f"{where}: no value for 'completion' (the columns are: {', '.join(columns):.200}); "
+                + mapping_hint("completion")
+            )
         if isinstance(completion, list | dict):
             turns = checked_turns(completion, f"{where}: a completion")
             completion = next((turn["content"] for turn in turns[::-1] if turn["role"] == "assistant"), "")
@@ -51,9 +55,9 @@ def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
         yield each
 
 
-def _rows(file: str) -> Iterator[tuple[str, Row]]:
+def _rows(source: Source) -> Iterator[tuple[str, Row]]:
     """As a job reads them, but the prompt may be absent."""
-    for where, record in read_sources([file]):
+    for where, record in read_sources([source]):
         standardise(record, None, where)
         has_prompt = any(get_column(record, name, where) is not None for name in ("prompt", "question"))
         yield where, to_row(*row_fields(record, where)) if has_prompt else unprompted_row(record, where)

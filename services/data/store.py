@@ -40,10 +40,8 @@ class RowStore(Sequence[Placed]):
         chat: bool,
         held_out: bool = False,
         limit: int | None = None,
-        verbatim: bool = False,
     ) -> None:
-        """`verbatim` leaves out the conventions of other trainers, as stored runs may have."""
-        self.sources, self.kind, self._chat, self._verbatim = sources, kind, chat, verbatim
+        self.sources, self.kind, self._chat = sources, kind, chat
         self.source_ends: list[int] = []
         self.has_media = False
         self.keys = bytearray()  # 8 bytes of a hash of each row's text
@@ -93,12 +91,10 @@ class RowStore(Sequence[Placed]):
         return where, parsed if self.kind else to_row(*parsed)
 
     def _parsed(self, where: str, record: Record) -> Any:
-        if not self._verbatim:
-            standardise(record, self.kind, where)
+        standardise(record, self.kind, where)
         if self.kind:
             return to_example(record, self.kind, self._chat, where)
-        fields = row_fields(record, where)
-        return fields if self._verbatim else with_system(fields, chat=self._chat)
+        return with_system(row_fields(record, where), chat=self._chat)
 
     def _add(self, block: Block, count: int) -> None:
         texts, forms, prompt_bytes, row_bytes = zip(*self._outlines(block, count), strict=True)
@@ -120,7 +116,7 @@ class RowStore(Sequence[Placed]):
 
     def _outlines(self, block: Block, count: int) -> list[Outline]:
         """It checks the block's first `count` rows, and marks them."""
-        columns = block.columns() if count == len(block) and not self._verbatim else None
+        columns = block.columns() if count == len(block) else None
         if self.kind is None and columns and (prompts := regular_prompts(columns)):
             return list(map(outline_of_prompt, prompts))
         parsed = starmap(self._parsed, block.records(range(count)))
@@ -136,7 +132,7 @@ class RowStore(Sequence[Placed]):
             self.marks.extend([each.completions[0] == each.completions[1] for each in examples])
         else:
             self.marks.extend([bool(each.label) for each in examples])
-        return [self._seen(outline_of_example(each), each.columns) for each in examples]
+        return [self._seen(outline_of_example(each), media_columns(each.columns or {})) for each in examples]
 
     def _seen(self, outline: Outline, columns: dict[str, Any] | None) -> Outline:
         self.has_media |= bool(columns)

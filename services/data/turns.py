@@ -39,6 +39,11 @@ def checked_turns(turns: Any, subject: str) -> Turns:
     return [{key: value for key, value in plain_values(turn).items() if value is not None} for turn in turns]
 
 
+def as_turns(prompt: str | Turns) -> Turns:
+    """Text becomes the user's turn."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def opened_by(system: Any, prompt: str | Turns) -> str | Turns:
     """A conversation without a system turn gets that of its row's `system` column."""
     has_system = isinstance(system, str) and system.strip()

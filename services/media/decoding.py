@@ -14,6 +14,7 @@ MAX_PIXELS = 2**26  # of an image or a frame, as it is stored
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Others may start a program.
 # Playlists are left out: they name further files and addresses.
 _VIDEO_FORMATS = "mov,mp4,matroska,webm,avi,gif,apng,ogg,flv,mpeg,mpegts,asf"
+_WHOLE_FORMATS = ("mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi")  # Others are streams, and end anywhere.
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,7 +45,7 @@ def decode_image(content: bytes) -> Image.Image:
         raise BadInput(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise BadInput(f"it is none of {', '.join(_IMAGE_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # The last is AVIF's.
         raise BadInput(f"it is damaged: {error}") from None
 
 
@@ -58,6 +59,8 @@ def decode_video(content: bytes, fps: float, max_frames: int) -> Clip:
             if not file.streams.video:
                 raise BadInput("it holds no video")
             stream = file.streams.video[0]
+            if stream.codec_context is None:
+                raise BadInput("FFmpeg has no decoder for its codec")
             width, height = stream.codec_context.width, stream.codec_context.height
             _check_size(width, height)
             width = round(width * (stream.sample_aspect_ratio or 1))  # Pixels need not be square.
@@ -71,7 +74,7 @@ def decode_video(content: bytes, fps: float, max_frames: int) -> Clip:
         # Not every packet gives a frame, so the last ones may not exist.
         return Clip(np.stack([found.get(i, found[max(found)]) for i in stored]), indices, total, rate)
     except (av.FFmpegError, ValueError) as error:
-        raise BadInput(f"it is damaged, or no video: {error}") from None
+        raise BadInput(f"it is damaged, or no video: {getattr(error, 'strerror', error)}") from None
 
 
 def frame_indices(total: int, rate: float, fps: float, max_frames: int) -> list[int]:
@@ -82,7 +85,7 @@ def frame_indices(total: int, rate: float, fps: float, max_frames: int) -> list[
 
 def _chosen(file: Any, stream: Any, fps: float, max_frames: int) -> tuple[list[int], list[int], int, float]:
     """Which stored frames to take, and a clip's `indices`, `total` and `fps`, which give their times."""
-    spans = [(each.pts, each.duration) for each in file.demux(stream) if each.size and not each.is_discard]
+    spans = _spans(file, stream)
     total, rate = len(spans), float(stream.average_rate or fps)
     if spans and all(start is not None for start, _ in spans):
         spans.sort(key=lambda span: span[0])
@@ -98,6 +101,24 @@ def _chosen(file: Any, stream: Any, fps: float, max_frames: int) -> tuple[list[i
     return indices, indices, total, rate
 
 
+def _spans(file: Any, stream: Any) -> list[tuple[Any, Any]]:
+    """Each stored frame's start and duration. FFmpeg reads a file that is cut short without a word."""
+    spans, end, is_cut = [], 0.0, False
+    for packet in file.demux():  # The sound may outlast the picture.
+        if not packet.size:
+            continue
+        if packet.stream.index == stream.index and not packet.is_discard:
+            spans.append((packet.pts, packet.duration))
+        end = max(end, float(((packet.pts or 0) + (packet.duration or 0)) * packet.time_base))
+        is_cut = packet.is_corrupt
+    if "matroska" in file.format.name:  # It drops a partial packet, but its header has the length.
+        slack = 1 + 1 / float(stream.average_rate or 1)
+        is_cut = (file.duration or 0) / 1e6 > end + slack
+    if is_cut and file.format.name in _WHOLE_FORMATS:
+        raise BadInput(f"it is cut short after {end:.1f} seconds")
+    return spans
+
+
 def _frame_as_seen(frame: Any, width: int, height: int) -> np.ndarray:
     """At the stream's first size, which a recorded call may leave."""
     if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
@@ -105,7 +126,14 @@ def _frame_as_seen(frame: Any, width: int, height: int) -> np.ndarray:
         pixels = np.asarray(_as_seen(Image.fromarray(pixels)))
     else:
         pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
-    return np.rot90(pixels, frame.rotation // 90)
+    pixels = np.rot90(pixels, frame.rotation // 90)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    if a * d >= b * c:
+        return pixels
+    # It also mirrors, which its angle leaves out.
+    return pixels[:, ::-1] if frame.rotation % 180 else pixels[::-1]
 
 
 def _check_size(width: int, height: int) -> None:

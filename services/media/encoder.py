@@ -1,6 +1,6 @@
 """Encoding rows that may show images and videos."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ from protocol.messages import Media, Row
 from services.data.examples import Example, joined
 from services.data.prompt_set import Passage, Prompt
 from services.data.prompts import Encoder
+from services.data.turns import as_turns
 from services.media.markers import COLUMNS, as_parts, expanded, marked_kinds, media_columns, with_markers
 from services.media.viewer import Viewer
 
@@ -57,14 +58,15 @@ def _conversation(item: Row | Example) -> Any:
     if not isinstance(item.prompt, str):
         return item
     if isinstance(item, Row):
-        return item.model_copy(update={"prompt": [{"role": "user", "content": item.prompt}]})
+        return item.model_copy(update={"prompt": as_turns(item.prompt)})
     prompt, completions, *_ = joined(item.prompt, item.completions, chat=True)
     return item._replace(prompt=prompt, completions=completions)
 
 
 def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
-    if not (columns := media_columns(item.columns or {})):
-        _refuse_lost_files(item, where)
+    columns = media_columns(item.columns or {})
+    _refuse_lost_files(item, {COLUMNS[name] for name in columns}, where)
+    if not columns:
         return item, []
     shown = _conversation(item)
     if not isinstance(item, Row):
@@ -76,10 +78,10 @@ def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     return shown.model_copy(update={"prompt": prompt, "columns": kept}), media
 
 
-def _refuse_lost_files(item: Row | Example, where: str) -> None:
+def _refuse_lost_files(item: Row | Example, given: Container[str], where: str) -> None:
     """Where a row has no such column at all, a marker may be text, such as HTML's."""
     for name in COLUMNS.keys() & (item.columns or {}).keys():
-        if (kind := COLUMNS[name]) in marked_kinds([_conversation(item).prompt]):
+        if (kind := COLUMNS[name]) not in given and kind in marked_kinds([_conversation(item).prompt]):
             raise BadInput(f"{where}: the text has <{kind}>, and '{name}' is empty")
 
 
@@ -91,10 +93,14 @@ def _is_name(value: Any) -> bool:
 def _for_template(item: Any, media: list[Media]) -> Any:
     if not media:
         return item
+    kinds = {each.kind for each in media}
     if not isinstance(item, Example):
-        return item.model_copy(update={"prompt": as_parts(item.prompt)})
+        return item.model_copy(update={"prompt": as_parts(item.prompt, kinds)})
     prompt: Any = item.prompt
-    return item._replace(prompt=as_parts(prompt), completions=list(map(as_parts, item.completions)))
+    completions: list[Any] = item.completions
+    return item._replace(
+        prompt=as_parts(prompt, kinds), completions=[as_parts(c, kinds) for c in completions]
+    )
 
 
 def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequence[np.ndarray]) -> Prompt:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 import unicodedata
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -51,11 +52,19 @@ def _local(folder: str, name: str) -> bytes:
     try:
         # Only files: a pipe or a device might never end.
         if not (path := next(filter(Path.is_file, (Path(folder, each) for each in names)), None)):
-            raise BadInput(f"there is no file {Path(folder, name)}")
+            raise BadInput(_why_no_path(name) or f"there is no file {Path(folder, name)!s:.500}")
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise BadInput(f"it cannot be read: {error}") from None
+        raise BadInput(_why_no_path(name) or f"it cannot be read: {error!s:.500}") from None
+
+
+def _why_no_path(name: str) -> str | None:
+    if scheme := re.match(r"[a-z0-9]{2,16}://", name):
+        return f"{scheme[0]} addresses are not fetched; give a path, bytes, or an http or https address"
+    if re.fullmatch(r"[A-Za-z0-9+/\s]{256,}={0,2}\s*", name):
+        return "it is no path; if it is base64, put 'data:;base64,' before it"
+    return None
 
 
 def _fetched(address: str) -> bytes:

@@ -51,7 +51,7 @@ def with_markers(
         files[COLUMNS[name]] = [_media(COLUMNS[name], each, folder, where) for each in values]
     if sum(map(len, files.values())) > MAX_PER_ROW:
         raise BadInput(f"{where}: a row may have {MAX_PER_ROW} images and videos")
-    if not marked_kinds([turns, others]):
+    if files.keys().isdisjoint(marked_kinds([turns, others])):
         first = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
         markers = "".join(f"<{kind}>" * len(own) for kind, own in files.items())
         turns = [
@@ -59,20 +59,21 @@ def with_markers(
             turns[first] | {"content": markers + turns[first]["content"]},
             *turns[first + 1 :],
         ]
-    kinds = marked_kinds([turns, others])
-    for kind in ("image", "video"):
-        if (marked := kinds.count(kind)) != (given := len(files.get(kind, ()))):
+    kinds = [kind for kind in marked_kinds([turns, others]) if kind in files]  # The other may be HTML's.
+    for kind, own in files.items():
+        if (marked := kinds.count(kind)) != (given := len(own)):
             raise BadInput(
                 f"{where}: the text has {marked} of <{kind}>, and the row gives {given} {kind} files"
             )
     return turns, [files[kind].pop(0) for kind in kinds]
 
 
-def as_parts(turns: Turns) -> Turns:
-    """As a processor's chat template reads them."""
+def as_parts(turns: Turns, kinds: Iterable[str] = ("image", "video")) -> Turns:
+    """As a processor's chat template reads them. Markers of other kinds stay text."""
+    marker = re.compile(f"<({'|'.join(kinds)})>")
 
     def parts(text: str) -> list[dict[str, str]]:
-        pieces = enumerate(_MARKER.split(text))
+        pieces = enumerate(marker.split(text))
         return [{"type": each} if odd % 2 else {"type": "text", "text": each} for odd, each in pieces if each]
 
     return [turn | {"content": parts(turn["content"]) or turn["content"]} for turn in turns]
@@ -88,6 +89,9 @@ def _media(kind: Kind, value: Any, folder: str, where: str) -> Media:
     fps = value.get("fps") if isinstance(value, dict) else None
     if fps is not None and not (isinstance(fps, int | float) and 0 < fps <= 1000):
         raise BadInput(f"{where}: a video's 'fps' is a number above 0, not {fps!r:.40}")
+    for key in ("video_start", "video_end"):  # qwen-vl-utils', which verl's rows may hold
+        if isinstance(value, dict) and value.get(key):
+            raise BadInput(f"{where}: a video is read whole, so '{key}' cannot be honoured; cut the file")
     value = _source(value)
     is_frames = kind == "video" and isinstance(value, list)
     sources: Sequence[Any] = [_source(each) for each in value] if is_frames else [value]

@@ -22,11 +22,12 @@ from services.media.decoding import Clip, decode_image, decode_video, frame_indi
 from services.media.files import describe, file_bytes
 from workers.vision.families import Family
 
+OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
 _RAW = {"do_rescale": False, "do_normalize": False}
 
 
 class Viewer:
-    def __init__(self, folder: Path, family: Family, spec: VisionSpec) -> None:
+    def __init__(self, folder: Path, family: Family, spec: VisionSpec, *, feeds_vllm: bool = False) -> None:
         from transformers import AutoProcessor
 
         try:
@@ -34,7 +35,8 @@ class Viewer:
             images = self.processor.image_processor
         except Exception as error:  # transformers raises many unrelated kinds.
             raise BadInput(f"cannot read the model's processor: {error}") from None
-        self.family, self._spec = family, spec
+        self.family, self._spec, self._feeds_vllm = family, spec, feeds_vllm
+        self.is_beyond_vllm = False  # going by the files that were read so far
         self._expansions: dict[tuple, np.ndarray] = {}  # by what they depend on
         self._turn = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
         if spec.max_pixels and family.has_axes:
@@ -73,11 +75,19 @@ class Viewer:
             raise BadInput(f"a '{self.family.config.model_type}' model takes no {item.kind}")
         if item.kind == "image":
             return decode_image(content(item.sources[0]))
+        self.is_beyond_vllm = not self.family.splits_video
+        if self._feeds_vllm and self.is_beyond_vllm:
+            raise BadInput(f"{OTHER_POSITIONS}; set rollout.engine: transformers")
         if not item.is_frames:
             return decode_video(content(item.sources[0]), spec.fps, spec.max_frames)
         rate = item.fps or spec.fps
         indices = frame_indices(len(item.sources), rate, rate, spec.max_frames)
-        frames = [decode_image(content(item.sources[index])) for index in indices]
+        frames = []
+        for index in indices:
+            try:
+                frames.append(decode_image(content(item.sources[index])))
+            except BadInput as error:
+                raise BadInput(f"frame {index + 1}, {describe(item.sources[index])}: {error}") from None
         if len({frame.size for frame in frames}) > 1:
             raise BadInput("its frames differ in size")
         return Clip(np.stack([np.asarray(frame) for frame in frames]), indices, len(item.sources), rate)
@@ -110,20 +120,25 @@ class Viewer:
             pixels, side = pixels[0], math.isqrt(processor.image_seq_len)
             grid = len(pixels), side, side
         pixels = np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)
+        seconds = float(output.get("second_per_grid_ts", [0])[0])
         visual = Visual(
             kind="video" if is_video else "image",
-            key=hashlib.sha256(pixels.data).hexdigest() + str(grid),
+            # A still video has an image's pixels, and the same frames at another rate take other positions.
+            key=hashlib.sha256(pixels.data).hexdigest() + str(grid) + (f" {seconds} s" if is_video else ""),
             pixels=pixels,
             mean=tuple(part.image_mean),
             deviation=tuple(part.image_std),
             grid=grid,
-            seconds=float(output.get("second_per_grid_ts", [0])[0]),
+            seconds=seconds,
         )
         return _Processed(visual, ids)
 
     def _of(self, clip: Clip) -> dict[str, Any]:
         metadata = {"total_num_frames": clip.total, "fps": clip.fps, "frames_indices": list(clip.indices)}
         options = _RAW | {"do_sample_frames": False, "video_metadata": [metadata]}
+        # Unset, the first is guessed from the shape, and the second warns that its default will change.
+        options["input_data_format"] = "channels_last"
+        options["cap_pixels_per_frame"] = bool(self.processor.video_processor.cap_pixels_per_frame)
         if most := self._spec.max_pixels:  # Newer processors count a video's pixels over all its frames.
             most *= len(clip.frames) if self.family.splits_video else 1
             options["size"] = _bounds(self.processor.video_processor.size, most)
@@ -145,4 +160,5 @@ def _naming(item: Media, where: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise BadInput(f"{where}: cannot use the {item.kind} {describe(item.sources[0])}: {error}") from None
+        name = "that is given as frames" if item.is_frames else describe(item.sources[0])
+        raise BadInput(f"{where}: cannot use the {item.kind} {name}: {error}") from None

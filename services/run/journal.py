@@ -10,11 +10,12 @@ from protocol.errors import BadInput, JobFailed
 from protocol.records import (
     EvalRecord,
     Event,
-    JobState,
+    EventKind,
     JobStatus,
     SampleRecord,
     StepMetrics,
 )
+from services.run.checkpoints import saved_steps
 from services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
 from services.run.folder import RunFolder
 from services.run.paging import end_of_step
@@ -29,7 +30,7 @@ class Observer:
 
     def on_samples(self, samples: list[SampleRecord]) -> None: ...
 
-    def on_evaluation(self, record: EvalRecord) -> None: ...
+    def on_eval(self, record: EvalRecord) -> None: ...
 
     def on_metrics(self, metrics: StepMetrics) -> None: ...
 
@@ -58,7 +59,7 @@ class Journal:
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            self.finish("cancelled", "interrupted; the same command resumes from the last checkpoint")
+            self.finish_cancelled("interrupted")
             raise
         except Exception as error:
             message = (
@@ -84,12 +85,25 @@ class Journal:
             self.event("info", "paused" if is_paused else "unpaused", message)
             self.set_status(state="paused" if is_paused else "running")
 
-    def finish(self, state: JobState, message: str) -> None:
+    def finish(
+        self, state: Literal["succeeded", "cancelled"], message: str, error: str | None = None
+    ) -> None:
         self.event("info", state, message)
-        self.set_status(state=state)
+        self.set_status(state=state, error=error)
+
+    def finish_cancelled(self, how: str, error: str | None = None) -> None:
+        saved = saved_steps(self.folder)
+        next_time = f"resumes after step {saved[-1]}" if saved else "starts over, as no step is saved"
+        self.finish(
+            "cancelled", f"{how}; the same command (if submitted, `paceline resume`) {next_time}", error
+        )
 
     def event(
-        self, level: Literal["info", "warning", "error"], kind: str, message: str, step: int | None = None
+        self,
+        level: Literal["info", "warning", "error"],
+        kind: EventKind,
+        message: str,
+        step: int | None = None,
     ) -> None:
         event = Event(
             step=self.status.step if step is None else step, level=level, kind=kind, message=message
@@ -106,7 +120,7 @@ class Journal:
     def evaluation(self, record: EvalRecord) -> None:
         append_records(self.folder.evals, [record])
         for observer in self._observers:
-            observer.on_evaluation(record)
+            observer.on_eval(record)
 
     def metrics(self, metrics: StepMetrics) -> None:
         append_records(self.folder.metrics, [metrics])

@@ -7,8 +7,9 @@ import re
 import shutil
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -18,7 +19,7 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.records import CheckpointManifest
 from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
-from services.run.files import NewerFormat, parse_record, replacing_folder
+from services.run.files import NewerFormat, parse_record, replace_text, replacing_folder
 from services.run.folder import RunFolder
 
 _OWNER = "owner"  # the id of the run that writes here
@@ -36,32 +37,38 @@ class Mirror:
             raise BadInput(f"checkpoint.url: {error}") from None
         # Samples are left out: sending them all again with each checkpoint would soon outweigh it.
         self._records = folder.metrics, folder.evals, folder.events, folder.applied_job
+        # What the URL held at a fetch that `own` has not followed. While that stands, a later start may.
+        self._fetched = folder.path / ".fetched"
 
     @classmethod
     def of(cls, job: JobSpec, folder: RunFolder) -> Self | None:
         return cls(job.checkpoint.url, folder) if job.checkpoint.url else None
 
-    def take_over(self, job_id: str) -> list[str]:
+    def fetch(self, job_id: str) -> list[str]:
         """Fetches the newest checkpoint if the folder has no usable one. Returns what is worth telling."""
-        try:
+        with self._refusing():
             try:
                 has_own = newest_usable(self._folder.checkpoints) is not None
             except NewerFormat:
                 raise
             except BadInput:
                 has_own = False
-            if has_own and self._names() and (owner := self._owner()) not in (job_id, None):
+            names, owner = self._names(), self._owner()
+            state = f"{self.url} {owner} {names}"
+            if not has_own:
+                replace_text(self._fetched, state)
+                return self._restore()
+            is_copy = self._fetched.exists() and self._fetched.read_text() == state
+            if names and owner not in (job_id, None) and not is_copy:
                 raise BadInput(f"checkpoint.url: {self.url} holds the checkpoints of another run, {owner}")
-            news = [] if has_own else self._restore()
+            return []
+
+    def own(self, job_id: str) -> None:
+        """From here on, the uploads of any other run fail."""
+        with self._refusing():
             self._files.makedirs(self._root, exist_ok=True)
             self._files.pipe_file(f"{self._root}/{_OWNER}", job_id.encode())
-        except BadInput:
-            raise
-        except Exception as error:  # Each file system has errors of its own.
-            raise BadInput(
-                f"checkpoint.url: cannot use {self.url}: {type(error).__name__}: {error}"
-            ) from error
-        return news
+            self._fetched.unlink(missing_ok=True)
 
     def begin_upload(self, checkpoint: Path, keep: int) -> Future[None]:
         """In a thread that nobody has to wait for, as a store that hangs must not hold the job."""
@@ -93,6 +100,17 @@ class Mirror:
         whole = [name for name in self._names() if step_of(name) <= step_of(checkpoint.name)]
         for name in set(self._names(committed=False)) - set(whole[-keep:]):
             self._delete(f"{self._root}/{name}")
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput:
+            raise
+        except Exception as error:  # Each file system has errors of its own.
+            raise BadInput(
+                f"checkpoint.url: cannot use {self.url}: {type(error).__name__}: {error}"
+            ) from error
 
     def _restore(self) -> list[str]:
         news = []

@@ -2,24 +2,22 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from protocol.errors import BadInput
+from protocol.errors import BadInput, JobFailed
 from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job
-from protocol.records import CheckpointManifest, JobStatus, PinnedModel
-from services.data.large_sets import TEXT_FINGERPRINT
-from services.data.prompt_set import Fingerprints, PromptSet
+from protocol.records import CheckpointManifest, JobStatus, PinnedModel, StepMetrics
 from services.lora import lora_fingerprint
 from services.models import TITLES
 from services.plan import Plan
 from services.run.checkpoints import newest_usable
-from services.run.files import read_record, replace_text
+from services.run.files import NewerFormat, read_lines, read_record, replace_text
 from services.run.folder import RunFolder
 from services.run.journal import Journal
+from services.run.paging import last_step
 
 # With no step left these would do nothing, except mislabel the exported model.
 _NEED_STEPS = (
@@ -61,6 +59,8 @@ class Resume:
         for path, problem in self.damaged.items():
             aside = path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
             journal.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
+        if not self.checkpoint and (lost := last_step(journal.folder.metrics)):
+            journal.event("info", "started_over", f"starting over, as none of {lost} earlier steps was saved")
         journal.rewind(self.position.step)
         if self.checkpoint:
             journal.event("info", "resumed", f"resuming after step {self.position.step}")
@@ -77,12 +77,13 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         seed=plan.job.seed,
         model=plan.model.source,
         model_fingerprint=plan.model.fingerprint,
-        data_fingerprint=plan.train.fingerprint,
-        answers_fingerprint=plan.train.answers_fingerprint,
+        data_fingerprint=plan.train.fingerprints.prompts,
+        answers_fingerprint=plan.train.fingerprints.answers,
         adapter=plan.lora and plan.lora.adapter,
         adapter_fingerprint=plan.lora and lora_fingerprint(plan.lora),
         others={role: model.pinned() for role, model in plan.others.items()},
         file_sizes={},
+        file_digests={},
     )
 
 
@@ -103,7 +104,14 @@ def pinned_others(job: JobSpec) -> dict[str, PinnedModel]:
 
 def _newest_manifest(job: JobSpec) -> CheckpointManifest | None:
     folder = RunFolder.of(job)
-    newest = newest_usable(folder.checkpoints) if folder.check() else None
+    if not folder.check():
+        return None
+    try:
+        newest = newest_usable(folder.checkpoints)
+    except BadInput as error:
+        if isinstance(error, NewerFormat) or not job.checkpoint.url:
+            raise
+        return None  # The URL may have a sound one. If not, `find_resume` refuses.
     return newest.manifest if newest else None
 
 
@@ -125,14 +133,14 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
             "choose another output for a new run, and name that run's model folder as 'model'"
         )
     others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}
-    data_changes = _data_changes(saved, plan.train)
+    data = plan.train.fingerprints
     differences = {
         "another model": plan.model.fingerprint not in (saved.model_fingerprint, ""),
         "another critic.model or critic.lora": others.pop("critic", False),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != (plan.lora and lora_fingerprint(plan.lora)),
         f"other {'prompts' if now.is_online else 'rows'} in data.train"
-        + ", or other weights" * bool(plan.train.mixture): data_changes is None,
+        + ", or other weights" * bool(plan.train.mixture): data.prompts != saved.data_fingerprint,
         f"seed: {saved.seed}": saved.seed != plan.job.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
     }
@@ -140,16 +148,19 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         raise BadInput(
             f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
         )
-    changes = [*_changes(applied.model_dump(), plan.job.model_dump()), *(data_changes or ())]
+    changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
+    changes += ["data.train: changed answers or columns"] * (data.answers != saved.answers_fingerprint)
     changes += [f"the {TITLES[role]}'s new weights" for role, differs in others.items() if differs]
     is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
     if before.refills or now.refills:  # Refills take rows too.
         is_off_grid = applied.prompts_per_step != plan.job.prompts_per_step
     if plan.job.steps is None and is_off_grid:
         raise BadInput(
-            f"{folder.path} holds a run with another prompts_per_step, so one pass over the rows is not "
+            f"{folder.path} holds a run with another prompts_per_step, so its passes over the rows are not "
             f"{plan.steps} steps; set 'steps' ({saved.step} are done, on {saved.prompts_taken:,} rows)"
         )
+    if saved.step == plan.steps:
+        require_an_update(folder)
     if saved.step == plan.steps and (late := [text for text in changes if text.startswith(_NEED_STEPS)]):
         raise BadInput(
             f"{folder.path} has done all {plan.steps} steps, so {late[0]} would change nothing; "
@@ -162,28 +173,13 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     )
 
 
-def _data_changes(saved: CheckpointManifest, train: PromptSet) -> list[str] | None:
-    """None if the run would meet other prompts, or these in another order."""
-    then = Fingerprints(saved.data_fingerprint, saved.answers_fingerprint)
-    now, changed = Fingerprints(train.fingerprint, train.answers_fingerprint), []
-    if then != now and not then.prompts.startswith(TEXT_FINGERPRINT):
-        now = train.token_fingerprints  # Runs that tokenized even a large set whole hold these.
-        if then != now and train.read_verbatim:
-            with suppress(BadInput):
-                verbatim = train.read_verbatim()
-                if verbatim.token_fingerprints == then and _rows(verbatim) == _rows(train):
-                    if then.prompts != now.prompts:
-                        changed.append(
-                            "data.train: the same rows, now read with their tools and conversations"
-                        )
-                    now = then
-    if then.prompts != now.prompts:
-        return None
-    return changed + ["data.train: changed answers or columns"] * (then.answers != now.answers)
-
-
-def _rows(prompts: PromptSet) -> list[int]:
-    return [source.rows for source in prompts.sources]
+def require_an_update(folder: RunFolder) -> None:
+    has_updated = any(step.updates for step, _ in read_lines(folder.metrics, StepMetrics))
+    if not has_updated and last_step(folder.metrics):
+        raise JobFailed(
+            f"every update was skipped, so no model is exported; {folder.events} says why. "
+            "Once that is mended, choose another output or delete this one"
+        )
 
 
 def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:

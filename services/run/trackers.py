@@ -21,12 +21,12 @@ def tracking(job: JobSpec, journal: Journal) -> Iterator[None]:
         yield
 
 
-def scalars(record: Record, prefix: str = "") -> dict[str, float]:
+def scalars(record: Record) -> dict[str, float]:
     """Its numbers by name, such as `phase_seconds/train`."""
     flat: dict[str, Any] = {}
     for key, value in record.model_dump(exclude={"step"}).items():
         flat |= {f"{key}/{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
-    return {prefix + key: value for key, value in flat.items() if isinstance(value, int | float)}
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}
 
 
 class _Tracker(Observer):
@@ -37,11 +37,13 @@ class _Tracker(Observer):
 
     def on_metrics(self, metrics: StepMetrics) -> None:
         with self._harmless():
-            self._write(metrics.step, scalars(metrics))
+            own = {name: value for name, value in scalars(metrics).items() if not name.startswith("eval_")}
+            self._write(metrics.step, own)  # `on_eval` has the others.
 
-    def on_evaluation(self, record: EvalRecord) -> None:
+    def on_eval(self, record: EvalRecord) -> None:
         with self._harmless():
-            self._write(record.step, scalars(record, "eval/"))
+            named = {f"eval/{name.removeprefix('metrics/')}": v for name, v in scalars(record).items()}
+            self._write(record.step, named)
 
     def close(self) -> None:
         with self._harmless():

@@ -1,12 +1,14 @@
 """The manifests' pods as processes on loopback. Only addresses, ports, sizes and paths differ."""
 
 import os
+import random
 import re
 import shlex
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -21,9 +23,13 @@ SMALL_STORE = 100 * 2**20
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
+    """Below those that the system hands out, one of which might be taken again before it is bound."""
+
+    def is_free(port):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return list(islice(filter(is_free, random.sample(range(20_000, 32_000), 1000)), count))
 
 
 def bearing(port, token):
@@ -96,19 +102,24 @@ class Pods:
         return re.sub("|".join(map(re.escape, swaps)), lambda found: swaps[found[0]], text)
 
     def start(self):
-        self._start_node("head")
-        self._await(lambda: is_healthy(self.dashboard_port, "/api/gcs_healthz"))
-        for name in ray_groups().keys() - {"head"}:
+        """One at a time: a node gives up if its start takes 30 seconds, as it may on a busy machine."""
+        for name in sorted(ray_groups(), key=lambda name: name != "head"):
             self._start_node(name)
+            self._await(lambda: is_healthy(self.dashboard_port, "/api/gcs_healthz"))
+            # The probe that KubeRay adds.
+            self._await(lambda name=name: is_healthy(self._agent_ports[name], "/api/healthz"))
         container = self._start_control_plane()
-        for port in self._agent_ports.values():  # The probe that KubeRay adds.
-            self._await(lambda port=port: is_healthy(port, "/api/healthz"))
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             self._await(lambda probe=probe: is_healthy(self.api_port, container[probe]["httpGet"]["path"]))
 
     def submit(self, name, line, folder):
         """Runs a `ray job submit` line as a user, or a RayJob's submitter, would."""
         return self._spawn(name, ["bash", "-c", line], self._auth, folder)
+
+    def run_hook(self, name):
+        """As a kubelet does before it stops that pod."""
+        command = container_of(name)["lifecycle"]["preStop"]["exec"]["command"]
+        return self._spawn("hook", command, self._auth | {"RAY_ADDRESS": self.address})
 
     def while_alive(self, name, condition):
         """Waits for the condition, and fails with the output of `name` if that ends first."""

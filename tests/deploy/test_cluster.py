@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from protocol.job_file import load_job
+from services.run.checkpoints import saved_steps
+from services.run.folder import RunFolder
 from tests.deploy.pods import SECRET, Pods
 from tests.deploy.sources import ROOT, documented, spec_of
 from tests.services.api.servers import PATIENCE, survivors
@@ -96,10 +98,16 @@ def test_the_documented_submission_runs_on_two_nodes_and_can_be_steered(pods, ti
     assert list((folder / "runs" / "ages" / "model").glob("*.safetensors"))
 
 
-def test_the_rayjobs_entrypoint_trains(pods, tiny):
-    entrypoint = f"{pods.here(spec_of('RayJob')['entrypoint'])} {shrunk(tiny)}"
+def test_the_rayjobs_entrypoint_trains_and_saves_before_a_pod_stops(pods, tiny):
+    endless = "steps=100000 checkpoint.every=100000"
+    entrypoint = f"{pods.here(spec_of('RayJob')['entrypoint'])} {shrunk(tiny)} {endless}"
     line = f"ray job submit --address http://127.0.0.1:{pods.dashboard_port} -- {entrypoint}"
-    assert pods.submit("example", line, pods.home).wait(PATIENCE) == 0, pods.log("example")
-    job_id = job_named(pods, "example")
-    pods.server.reach(job_id, "succeeded", step=2)
-    assert json.loads((pods.shared / "runs" / "example" / "status.json").read_text())["id"] == job_id
+    pods.submit("example", line, pods.home)
+    job_id, folder = job_named(pods, "example"), RunFolder(pods.shared / "runs" / "example")
+    step = pods.while_alive("example", lambda: pods.server.get(job_id)["step"])
+    assert json.loads(folder.status.read_text())["id"] == job_id
+    assert not saved_steps(folder)
+    assert pods.run_hook("trainer").wait(PATIENCE) == 0, pods.log("hook")
+    assert max(saved_steps(folder)) >= step
+    pods.server.command(job_id, "cancel")
+    pods.server.reach(job_id, "cancelled")

@@ -135,6 +135,12 @@ def test_every_pod_runs_the_image_without_privileges(pod):
     assert not any("hostPath" in volume for volume in spec.get("volumes", ()))
 
 
+@pytest.mark.parametrize("pod", ["head", "trainer", "rollout"])
+def test_every_pod_of_a_job_has_time_to_save_it(pod):
+    assert container_of(pod)["lifecycle"] == container_of("trainer")["lifecycle"]
+    assert pod_templates()[pod]["spec"]["terminationGracePeriodSeconds"] >= 300
+
+
 def test_tokens_come_from_the_secret_that_the_manual_makes():
     assert "Secret" not in {each["kind"] for each in manifests()}
     line = documented("kubectl -n paceline create secret generic")

@@ -1,12 +1,16 @@
 """Small jobs on one GPU, in bfloat16, with CUDA vLLM."""
 
 import json
+import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.memory import random_model
+from protocol.job_file import load_job
 from services.cluster import ray_cluster
 from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import offline_job, records, run_job, tiny_job
@@ -27,7 +31,7 @@ def run_on_gpu(folder, model, **settings):
 
 
 def test_a_sampler_with_experts_sleeps_and_wakes_with_the_trained_weights(tmp_path, tiny):
-    metrics = run_on_gpu(tmp_path, tiny("qwen3_moe"), trainer={"offload": "all"})
+    metrics = run_on_gpu(tmp_path, tiny("qwen3_moe"), trainer={"idle_offload": "all"})
     assert max(step["logprob_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
     assert "fall asleep" in (tmp_path / "run/logs/rollout-0.log").read_text()
 
@@ -73,6 +77,46 @@ def held_out(job):
         assert run_job(job).state == "succeeded"
     first, *_, last = records(Path(job.output), "evals")
     return first, last
+
+
+def circles_counted(model, drawn):
+    """Greedy accuracy on the held-out pictures, by transformers alone."""
+    processor = AutoProcessor.from_pretrained(model, size={"longest_edge": 512})
+    network = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.bfloat16).cuda()
+    rows = records(drawn, "test")
+
+    def turn(row):
+        image = {"type": "image", "path": str(drawn / row["images"][0])}
+        text = {"type": "text", "text": row["prompt"].removeprefix("<image>")}
+        return [{"role": "user", "content": [image, text]}]
+
+    inputs = processor.apply_chat_template(
+        list(map(turn, rows)),
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    ).to("cuda", torch.bfloat16)
+    ids = network.generate(**inputs, max_new_tokens=4, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    replies = processor.batch_decode(ids, skip_special_tokens=True)
+    right = [reply.strip(" .") == str(row["answer"]) for reply, row in zip(replies, rows, strict=True)]
+    return sum(right) / len(right)
+
+
+def test_smolvlm_learns_to_count_circles(tmp_path):
+    example = shutil.copytree(Path(__file__).parents[2] / "examples/shapes", tmp_path / "shapes")
+    runpy.run_path(example / "draw.py", run_name="__main__")
+    job = load_job(example / "job.yaml", [f"output={tmp_path / 'run'}"])
+    before, after = (each["reward_mean"] for each in held_out(job))
+    gaps = [step["logprob_gap"] for step in records(tmp_path / "run", "metrics")]
+    print(
+        f"held out: {before:.3f}, {after:.3f}; gap: mean {sum(gaps) / len(gaps):.4f}, worst {max(gaps):.4f}"
+    )
+    models = job.model, tmp_path / "run/model"
+    base, trained = (circles_counted(model, example / "drawn") for model in models)
+    print(f"by transformers: {base:.3f}, {trained:.3f}")
+    assert after - before >= 0.15 <= trained - base
+    assert sum(gaps) / len(gaps) < 0.05
 
 
 def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):

@@ -24,6 +24,7 @@ def test_every_algorithm_survives_its_own_dump(name):
     ("algorithm", "settings", "message"),
     [
         ({"name": "grpo", "beta": 0.1}, {}, "'beta' is no setting of grpo, but of dpo"),
+        ({"name": "sft", "epochs": 2}, {}, "passes over the rows are data.epochs"),
         ({"name": "dpo", "betta": 0.1}, {}, "did you mean 'beta'?"),
         ({"name": "dpo", "loss": "hing"}, {}, "did you mean 'hinge'?"),
         ({"name": "dpo", "loss": "ipo", "label_smoothing": 0.1}, {}, "no effect on any loss but sigmoid"),
@@ -36,6 +37,7 @@ def test_every_algorithm_survives_its_own_dump(name):
         ("grpo", {"reward": ["a/b", "c/d"]}, "one reward model at most"),
         ({"name": "dapo", "dual_clip": 3}, {"reward": "exact"}, "until algorithm.epochs or minibatches"),
         ({"name": "rloo", "kl_in": "loss"}, {"reward": "exact"}, "no effect while algorithm.kl_coef is 0"),
+        ({"name": "rloo", "kl_in": "loss", "kl_coef": 0}, {"reward": "exact"}, "kl_in has no effect"),
         ({"name": "reinforce_pp", "group_baseline": True}, {"reward": "exact"}, "group_size above 1"),
         ({"name": "distill", "teacher": "t", "beta": 0.1}, {}, "on any divergence but jsd"),
     ],

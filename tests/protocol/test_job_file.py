@@ -32,6 +32,22 @@ def test_model_data_and_reward_are_enough(load, tmp_path):
     assert job.output == str(tmp_path / "runs" / job.name)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        ([], 1e-6),
+        (["lora={}", "optimizer.schedule=cosine"], 1e-5),
+        (["algorithm=dpo", "reward=[]"], 1e-6),
+        (["algorithm=sft", "reward=[]"], 1e-5),
+        (["algorithm=sft", "reward=[]", "lora={}"], 1e-4),
+        (["algorithm=sft", "reward=[]", "lora={}", "optimizer.lr=1e-6"], 1e-6),
+    ],
+)
+def test_the_default_rate_follows_what_is_trained(load, overrides, rate):
+    job = load(MINIMAL, *overrides)
+    assert job.optimizer.lr == load(dump_job(job)).optimizer.lr == rate
+
+
 def test_every_missing_key_is_named(load):
     with pytest.raises(BadInput, match=r"(?s)model: this key is required.*data: .*reward: "):
         load("steps: 3")
@@ -41,6 +57,11 @@ def test_every_missing_key_is_named(load):
     ("extra", "message"),
     [
         ("stepz: 3", "unknown key 'stepz'; did you mean 'steps'?"),
+        ("num_train_epochs: 3", "did you mean 'data.epochs'?"),
+        ("epochs: 3", "did you mean 'data.epochs'?"),
+        ("lora: {r: 8}", "did you mean 'lora.rank'?"),
+        ("algorithm: {beta: 0.04}", "the weight of the KL term is 'kl_coef'"),
+        ("rollout: {tools: t.py:f, max_observation_tokens: 600}", "unless it is below max_new_tokens"),
         ("Steps: 3", "did you mean 'steps'?"),
         (
             "rollout: {max_new_token: 3}",
@@ -61,6 +82,7 @@ def test_every_missing_key_is_named(load):
         ('output: "a\\0b"', "output: use text without NUL"),
         ("algorithm: {name: pppo}", "unknown algorithm 'pppo'; did you mean 'ppo'?"),
         ("trainer: {parallel: {fsdp: 3, expert: 2}}", "expert: 2 must divide"),
+        ("recovery: {restarts: 0, backoff_seconds: 9}", "recovery.restarts is 0"),
         ("eval: {every: 5}", "data.eval names no held-out rows"),
         ("reference: {token_budget: 64}", "no reference runs"),
         ("steps: 1\nsteps: 2", "line 5: 'steps' is given twice"),

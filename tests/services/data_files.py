@@ -7,7 +7,8 @@ import json
 import pyarrow
 import pyarrow.parquet
 
-from services.data.rows import read_rows
+from protocol.data import SourceSpec
+from services.data.store import RowStore
 
 
 def as_table(rows, delimiter=",", **options):
@@ -41,6 +42,14 @@ def rows_of(*sources, **options):
     return [row.model_copy(update={"as_written": {}}) for _, row in read_rows(sources, **options)]
 
 
+def examples_of(path, kind, *, chat=False):
+    return list(RowStore([SourceSpec(path=str(path))], kind, chat=chat))
+
+
+def encoded(encoder, rows):
+    return encoder.collect(encoder.fitting(rows))
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -66,3 +75,9 @@ TOOL_TEMPLATE = (
     "{% for call in turn.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+
+
+def read_rows(sources, **options):
+    """(place, row), read as a job does."""
+    specs = [SourceSpec(path=each) if isinstance(each, str) else each for each in sources]
+    return list(RowStore(specs, None, chat=False, **options))

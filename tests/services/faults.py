@@ -29,6 +29,7 @@ class Blow(NamedTuple):
     role: str
     rank: int = 0
     child: str = ""  # part of a child process's name, to hit that one
+    spares_save: bool = False  # It waits for a save in the background, which tiny steps can outrun.
 
 
 class Assault(Observer):
@@ -72,6 +73,8 @@ def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
         """Tiny steps would all be done before a new replica has started."""
         if assault.blows and loop._done.step >= assault.blows[0].step - 1:
             await loop._replicas.until(lambda: not loop._replicas.are_starting)
+            if assault.blows[0].spares_save:
+                await loop._saver.finish()
         return await obey(loop)
 
     def strike_and_submit(group, rank, call, args):

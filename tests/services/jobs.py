@@ -4,6 +4,7 @@ import json
 import random
 import string
 
+import pytest
 import ray
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,6 +17,11 @@ from services.plan import make_plan
 from services.run.journal import Observer
 from workers.actors.inbox_actor import NAMESPACE, inbox_name
 
+# vLLM takes a minute to start on a CPU, and test_job_on_vllm.py has a whole job on it.
+SAMPLERS = [
+    "transformers",
+    pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.vllm_cpu, pytest.mark.full]),
+]
 REWARDS = """
 def letters(completion):
     return sum(character.islower() for character in completion) / 6

@@ -35,6 +35,7 @@ def save(root, step, keep=9):
         data_fingerprint="d",
         answers_fingerprint="a",
         file_sizes={},
+        file_digests={},
     )
     with saving(root, manifest, keep) as folder:
         (folder / "trainer").mkdir()
@@ -128,11 +129,3 @@ def test_a_changed_byte_is_damage_too(tmp_path):
     (save(tmp_path, 2) / "trainer/weights").write_text("step 3")
     assert newest_weights(tmp_path) == "step 1"
     assert "has changed since it was saved" in str(newest_usable(tmp_path).damaged)
-
-
-def test_a_checkpoint_without_digests_is_still_usable(tmp_path):
-    manifest = save(tmp_path, 1) / MANIFEST
-    manifest.write_text(
-        json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "file_digests"})
-    )
-    assert newest_weights(tmp_path) == "step 1"

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,13 +16,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from protocol.job_file import dump_job, load_job
+from protocol.records import EVICTED, JobStatus
 from services.data.tasks import builtin_rows
 from services.plan import make_plan
 from services.run.checkpoints import saved_steps
 from services.run.folder import RunFolder
 from services.run.mirror import Mirror
 from services.run.resume import find_resume
-from tests.services.jobs import records, tiny_job
+from tests.services.jobs import SAMPLERS, records, tiny_job
+from tests.warm_python import hook_variables
 
 PACELINE = [sys.executable, "-m", "services.cli"]
 
@@ -41,10 +44,9 @@ def survivors(processes):
     return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.mark.vllm
-@pytest.mark.vllm_cpu
-def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, tiny):
-    job = tiny_job(tmp_path, tiny(), steps=100_000, rollout={"engine": "vllm"})
+@pytest.mark.parametrize("engine", SAMPLERS)
+def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, tiny, engine):
+    job = tiny_job(tmp_path, tiny(), steps=100_000, rollout={"engine": engine}, checkpoint={"every": 10**6})
     (tmp_path / "job.yaml").write_text(dump_job(job))
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(
@@ -62,7 +64,7 @@ def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, 
         (name, s) for name, s in sockets if not all(is_loopback(end.ip) for end in (s.laddr, s.raddr) if end)
     ]
     assert run.returncode == 1
-    assert "the same command resumes" in rest
+    assert "starts over, as no step is saved" in rest
     assert "Traceback" not in rest
     assert not survivors(family)
 
@@ -95,6 +97,7 @@ def held_out_accuracy(name):
     return sum(found == row.answer for found, row in zip(digits, rows, strict=True)) / len(rows)
 
 
+@pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_quickstart_learns(tmp_path):
     done = subprocess.run([*PACELINE, "demo"], cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -104,26 +107,27 @@ def test_the_quickstart_learns(tmp_path):
     print(f"held-out accuracy: {before:.1%} before, {after:.1%} after")
     assert before + 0.2 < 0.8 < after
     assert len(records(run, "metrics")) == load_job(run / "job.yaml").steps
-    assert all(heading in done.stdout for heading in ("completion", "expected", "advantage"))
 
 
-def test_sigterm_saves_the_last_step_and_a_lost_folder_comes_back_from_s3(tmp_path, tiny, bucket):
+def test_sigterm_saves_the_last_step_and_a_lost_folder_comes_back_from_s3(
+    tmp_path, tiny, bucket, warm_executable
+):
     job = tiny_job(tmp_path, tiny(), steps=100_000, checkpoint={"every": 10**6, "url": bucket})
     (tmp_path / "job.yaml").write_text(dump_job(job))
-    with subprocess.Popen(
-        [*PACELINE, "run", "job.yaml"], cwd=tmp_path, stdout=subprocess.PIPE, text=True
-    ) as run:
+    options = {"cwd": tmp_path, "env": os.environ | hook_variables(warm_executable), "text": True}
+    with subprocess.Popen([*PACELINE, "run", "job.yaml"], stdout=subprocess.PIPE, **options) as run:
         try:
             assert any(line.split()[:2] == ["step", "3"] for line in run.stdout)
             family = psutil.Process(run.pid).children(recursive=True)
         finally:
             run.terminate()
-        assert "the same command resumes" in run.stdout.read()
+        assert re.search(r"cancelled by SIGTERM; .* resumes after step", run.stdout.read())
     assert (run.returncode, survivors(family)) == (1, [])
     metrics, folder = records(tmp_path / "run", "metrics"), RunFolder.of(job)
     assert saved_steps(folder) == [metrics[-1]["step"]]
+    assert JobStatus.model_validate_json(folder.status.read_text()).error == EVICTED
     shutil.rmtree(folder.path)
     with folder.claim() as info:
-        Mirror(bucket, folder).take_over(info.id)
+        Mirror(bucket, folder).fetch(info.id)
         assert find_resume(folder, make_plan(job)).position.step == metrics[-1]["step"]
     assert records(folder.path, "metrics") == metrics

@@ -11,12 +11,24 @@ from protocol.errors import BadInput
 from protocol.messages import Row
 from services.data.blocks import Columns
 from services.data.conventions import standardise
-from services.data.examples import Example, read_examples, to_example
-from services.data.passages import encode_examples
-from services.data.prompts import encode_prompts
+from services.data.examples import Example, to_example
+from services.data.passages import PassageEncoder
+from services.data.prompts import PromptEncoder
 from services.data.regular_blocks import regular_examples, regular_prompts
-from services.data.rows import read_rows, row_fields
-from tests.services.data_files import CALL, TOOL_TEMPLATE, TOOLS, assistant, rows_of, user, verl_row, write
+from services.data.rows import row_fields
+from tests.services.data_files import (
+    CALL,
+    TOOL_TEMPLATE,
+    TOOLS,
+    assistant,
+    encoded,
+    examples_of,
+    read_rows,
+    rows_of,
+    user,
+    verl_row,
+    write,
+)
 from tests.tiny import make_tokenizer
 
 Q, A, B, SYSTEM = user("q"), assistant("a"), assistant("b"), {"role": "system", "content": "s"}
@@ -97,7 +109,7 @@ def test_online_algorithms_find_a_prompt_and_keep_the_other_columns(tmp_path, na
     ],
 )
 def test_offline_algorithms_find_their_example(tmp_path, name, kind, record, expected):
-    ((_, example),) = read_examples([write(tmp_path / name, [record])], kind, chat=False)
+    ((_, example),) = examples_of(write(tmp_path / name, [record]), kind)
     assert example == Example(*expected)
 
 
@@ -129,12 +141,10 @@ def test_tools_are_shown_calls_are_trained_and_results_are_not(tmp_path, name, c
         write(tmp_path / name, [{"messages": c, "tools": TOOLS} for c in conversations]),
     )
     tokenizer.chat_template, spec = TOOL_TEMPLATE, DataSpec(train=path)
-    examples = read_examples([path], "completion", chat=False)
-    ((prompt, (ids,), trained, _),) = (
-        encode_examples(examples, "completion", tokenizer, spec, 99).prompts[0].passages
-    )
+    examples = encoded(PassageEncoder("completion", tokenizer, spec, 99), examples_of(path, "completion"))
+    ((prompt, (ids,), trained, _),) = examples.prompts[0].passages
     assert (tokenizer.decode(prompt), tokenizer.decode(ids[trained])) == ("[add]u:q;a:", '{"a": 1};a;')
-    asked = encode_prompts(read_rows([path]), tokenizer, spec, 99).prompts[0].ids
+    asked = encoded(PromptEncoder(tokenizer, spec, 99, None), read_rows([path])).prompts[0].ids
     assert tokenizer.decode(asked) == '[add]u:q;a:{"a": 1};t:1;a:'
 
 

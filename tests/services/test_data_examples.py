@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 from protocol.algorithms import KtoSpec, RewardModelSpec, SftSpec
 from protocol.errors import BadInput
 from protocol.job import DataSpec
-from services.data.examples import read_examples
 from services.data.given_batches import given_batch
-from services.data.passages import encode_examples
+from services.data.passages import PassageEncoder
+from tests.services.data_files import encoded, examples_of
 from tests.tiny import make_tokenizer
 
 FORGETFUL = (
@@ -30,8 +30,8 @@ def encode(tmp_path):
     def encode(kind, *rows, tokenizer=None, limit=500, **settings):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         spec = DataSpec(train=str(tmp_path / "rows.jsonl"), **settings)
-        examples = read_examples(spec.train, kind, chat=spec.chat)
-        return encode_examples(examples, kind, tokenizer or make_tokenizer(), spec, limit)
+        examples = examples_of(tmp_path / "rows.jsonl", kind, chat=spec.chat)
+        return encoded(PassageEncoder(kind, tokenizer or make_tokenizer(), spec, limit), examples)
 
     return encode
 
@@ -161,8 +161,8 @@ def test_a_resume_would_notice_other_completions_and_other_labels(encode):
         encode("labelled", {"prompt": "q", "completion": text, "label": label})
         for text, label in (("a", True), ("b", True), ("a", False))
     )
-    assert first.fingerprint != other_text.fingerprint
-    assert first.answers_fingerprint != other_label.answers_fingerprint
+    assert first.fingerprints.prompts != other_text.fingerprints.prompts
+    assert first.fingerprints.answers != other_label.fingerprints.answers
 
 
 def test_a_template_that_moves_the_system_prompt_still_trains_only_replies(encode):

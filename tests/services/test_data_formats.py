@@ -42,7 +42,7 @@ SAVED = {
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    """As `read_rows` does, after checking that a job's own way in agrees."""
+    """Record by record, after checking that a job's own way in agrees."""
     folder = tmp_path_factory.mktemp("formats")
 
     def read(name, content):

@@ -4,7 +4,8 @@ from tokenizers import processors
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
-from services.data.prompts import encode_prompts
+from services.data.prompts import PromptEncoder
+from tests.services.data_files import encoded
 from tests.tiny import BOS, EOS, make_tokenizer
 
 USER = {"role": "user", "content": "hi"}
@@ -17,7 +18,7 @@ def tokenizer():
 
 def encode(tokenizer, *prompts, limit=100, **settings):
     rows = [(f"line {number}", Row(prompt=prompt)) for number, prompt in enumerate(prompts, 1)]
-    return encode_prompts(rows, tokenizer, DataSpec(train="unused", **settings), limit)
+    return encoded(PromptEncoder(tokenizer, DataSpec(train="unused", **settings), limit, None), rows)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,6 @@ def test_a_missing_or_refusing_template_is_bad_input(tokenizer, template, messag
 
 def test_the_fingerprint_follows_content_order_and_boundaries(tokenizer):
     sets = [("a", "b"), ("b", "a"), ("a<s>b",), ("a", "c"), ("a", "b")]
-    fingerprints = [encode(tokenizer, *prompts).fingerprint for prompts in sets]
+    fingerprints = [encode(tokenizer, *prompts).fingerprints.prompts for prompts in sets]
     assert len(set(fingerprints)) == 4
     assert fingerprints[0] == fingerprints[-1]

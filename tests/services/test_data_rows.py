@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from protocol.errors import BadInput
 from protocol.messages import Row
 from services.data import formats
-from services.data.rows import read_rows
+from tests.services.data_files import read_rows
 
 GOOD = '{"prompt": "a", "answer": "1"}\n'
 

@@ -11,9 +11,8 @@ from protocol.data import SourceSpec
 from protocol.errors import BadInput
 from protocol.job_file import dump_job, load_job
 from protocol.messages import Row
-from services.data.examples import read_examples
-from services.data.rows import read_sources
-from tests.services.data_files import CALL, assistant, rows_of, user, write
+from services.data.sources import read_sources
+from tests.services.data_files import CALL, assistant, examples_of, rows_of, user, write
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +76,7 @@ def test_turns_that_datasets_stores_in_its_json_type_are_decoded(tmp_path):
     messages = [user("q"), assistant("") | {"tool_calls": [CALL]}]
     features = datasets.Features(messages=datasets.List(datasets.Json()))
     datasets.Dataset.from_list([{"messages": messages}], features).save_to_disk(tmp_path / "saved")
-    ((_, example),) = read_examples([str(tmp_path / "saved")], "completion", chat=False)
+    ((_, example),) = examples_of(tmp_path / "saved", "completion")
     assert example.prompt + example.completions[0] == messages
 
 

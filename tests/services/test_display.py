@@ -92,8 +92,8 @@ def test_a_table_comes_first_last_and_now_and_then(display, screen, step, is_sho
 
 def test_a_step_and_an_evaluation_take_one_line_each(display, screen):
     phases = {"sample": 1, "train": 2, "eval": 9}
+    display.on_eval(EvalRecord(step=3, reward_mean=None, prompts=8, unscored=8, truncated_share=0))
     display.on_metrics(metrics(3, reward_mean=0.5, kl=0.0, step_seconds=3, phase_seconds=phases))
-    display.on_evaluation(EvalRecord(step=3, reward_mean=None, prompts=8, unscored=8, truncated_share=0))
     assert screen.getvalue().splitlines() == [
         "step  3  reward 0.500  kl 0.000  3.0 s (sample 1.0, train 2.0)",
         "held-out reward at step 3: unscored (8 prompts)",

@@ -13,7 +13,7 @@ from protocol.messages import Row
 from services.controller.episode import as_opened
 from services.controller.episode_runner import EpisodeRunner
 from services.data.order import Draw
-from services.data.prompts import Prompt
+from services.data.prompt_set import Prompt
 from tests.workers.episodes.templates import dialogue_of, ids_of
 from workers.episodes.tools import load_tools
 from workers.episodes.world import World

@@ -1,11 +1,15 @@
+import shutil
 from itertools import combinations
 from statistics import fmean
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from protocol.messages import Row
 from services.cli.eval import breakdown, pass_at
-from services.controller.evaluation import Trial
+from services.controller.evaluation import Trial, plan_evaluation
+from tests.services.jobs import tiny_job
 from tests.services.records import sample
 
 
@@ -31,3 +35,14 @@ def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_w
         ("10", 0.75, 1, 0),
         (None, 0.5, 2 / 3, 1),
     ]
+
+
+def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_path):
+    base, lora = AutoModelForCausalLM.from_pretrained(tiny()), {"adapter": str(tmp_path / "adapter")}
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
+    job = tiny_job(tmp_path, tiny(), lora=lora)
+    export = shutil.copytree(tiny(), f"{job.output}/model")
+    assert plan_evaluation(job.model_copy(update={"model": export}), 1, None).lora.adapter is None
+    plan = plan_evaluation(job, 1, None)
+    assert plan.lora.adapter
+    assert "set lora=null" in plan.warnings[-1]

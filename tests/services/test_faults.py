@@ -40,6 +40,13 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
         def complain(self):
             raise ValueError("a bad row")
 
+        def complain_in_parts(self):
+            class RowError(Exception):
+                def __init__(self, row, problem):
+                    super().__init__(f"row {row} {problem}")
+
+            raise RowError(3, "is bad")
+
         def wait_for_peers(self):
             time.sleep(900)
 
@@ -52,6 +59,8 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
         children = list(map(psutil.Process, await group.call(Rank.spawn)))
         actors = [child.parent() for child in children]
         assert isinstance(await verdict(group.call(Rank.complain)), Raised)
+        with pytest.raises(Raised, match=r"failed in 'complain_in_parts': .*RowError: row 3 is bad"):
+            await group.call(Rank.complain_in_parts)  # Its class cannot be unpickled.
 
         group.deadline = 1
         hang = str(await verdict(group.call(Rank.wait_for_peers)))

@@ -65,8 +65,8 @@ def test_the_sampler_has_its_own_rule():
 
 @pytest.mark.parametrize("setting", [{"device": "cpu"}, {"placement": "separate"}])
 def test_a_useless_offload_needs_no_cluster_to_be_refused(setting):
-    with pytest.raises(BadInput, match=r"trainer\.offload: all"):
-        demand_of(DENSE, 8, trainer={"offload": "all"}, **setting)
+    with pytest.raises(BadInput, match=r"trainer\.idle_offload: all"):
+        demand_of(DENSE, 8, trainer={"idle_offload": "all"}, **setting)
 
 
 def test_vllm_is_refused_for_a_family_that_it_cannot_prove():

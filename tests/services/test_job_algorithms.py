@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.tiny import save_model
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 ONLINE = {
     "grpo": {"sampler_correction": "token"},
     "dr_grpo": {"kl_coef": 0.01, "kl_estimator": "k2"},

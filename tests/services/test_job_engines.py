@@ -8,10 +8,10 @@ from peft import PeftModel
 from torch.testing import assert_close
 
 from protocol.errors import BadInput
-from tests.services.jobs import live_actors, records, run_job, tiny_job, trainer_state
+from tests.services.jobs import SAMPLERS, live_actors, records, run_job, tiny_job, trainer_state
 from tests.workers import reference
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
 def run_with_kl(folder, model, **settings):
@@ -27,13 +27,12 @@ def run_with_kl(folder, model, **settings):
     return actors
 
 
-@pytest.mark.vllm
-@pytest.mark.vllm_cpu
-def test_lora_reaches_vllm_needs_no_reference_actor_and_exports_both_forms(tmp_path, tiny):
+@pytest.mark.parametrize("engine", SAMPLERS)
+def test_lora_reaches_the_sampler_needs_no_reference_actor_and_exports_both_forms(tmp_path, tiny, engine):
     base, run = tiny("qwen3-tied"), tmp_path / "run"
     settings = {
         "trainer": {"parallel": {"pipeline": 2}},
-        "rollout": {"engine": "vllm"},
+        "rollout": {"engine": engine},
         "optimizer": {"lr": 0.01},
     }
     actors = run_with_kl(tmp_path, base, lora={"rank": 4}, **settings)

@@ -9,10 +9,10 @@ from protocol.errors import BadInput, JobFailed
 from protocol.job_file import dump_job
 from services.cli.main import app
 from services.plan import make_plan
-from tests.services.jobs import live_actors, records, run_job
+from tests.services.jobs import SAMPLERS, live_actors, records, run_job
 from tests.services.tool_user import lookup_job
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_the_records_hold_turns_and_count_sampled_tokens_only(run):
 
 def test_eval_of_a_checkpoint_repeats_the_jobs_own_and_breaks_it_down(run):
     figures = evaluation(run, "--checkpoint", run / "checkpoints/step-000012", "--by", "vowel")
-    assert {name: each["rows"] for name, each in figures.items()} == {"false": 9, "true": 1, None: 10}
+    assert {name: each["prompts"] for name, each in figures.items()} == {"false": 9, "true": 1, None: 10}
     assert figures[None]["accuracy"] == pytest.approx(records(run, "evals")[-1]["reward_mean"])
 
 
@@ -70,6 +70,7 @@ def test_eval_of_any_model_gives_pass_at_k_and_its_samples(run, tmp_path):
     ("arguments", "message"),
     [
         (["--by", "vowels"], "did you mean 'vowel'"),
+        (["--right", "exakt"], "no reward is logged as 'exakt'"),
         (["--checkpoint", "."], "is no checkpoint"),
         (["--out", "."], "exists already"),
     ],
@@ -79,10 +80,9 @@ def test_eval_refuses_bad_input(run, arguments, message):
         evaluation(run, *arguments)
 
 
-@pytest.mark.vllm
-@pytest.mark.vllm_cpu
-def test_vllm_plays_tools_and_an_environment_for_ppo_with_a_reference(tmp_path, tool_user):
-    rollout = {"engine": "vllm", "environment": "world.py:Strict"}
+@pytest.mark.parametrize("engine", SAMPLERS)
+def test_tools_and_an_environment_are_played_for_ppo_with_a_reference(tmp_path, tool_user, engine):
+    rollout = {"engine": engine, "environment": "world.py:Strict"}
     run_job(lookup_job(tmp_path, tool_user, rollout, algorithm={"name": "ppo", "kl_coef": 0.01}, steps=2))
     steps, samples = records(tmp_path / "run", "metrics"), records(tmp_path / "run", "samples")
     assert max(step["logprob_gap"] for step in steps) < 1e-4

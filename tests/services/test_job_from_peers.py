@@ -70,7 +70,7 @@ def assert_learned(run):
     assert before < 0.3 < 0.8 < after
 
 
-def test_a_verl_parquet_trains_with_its_reward_file(cluster, tiny, tmp_path):
+def test_a_verl_parquet_trains_with_its_reward_file(warm_cluster, tiny, tmp_path):
     run_job(load_job(verl_job(tmp_path, tiny())))
     assert_learned(tmp_path / "run")
     assert records(tmp_path / "run", "metrics")[-1]["rewards"].keys() == {
@@ -79,7 +79,7 @@ def test_a_verl_parquet_trains_with_its_reward_file(cluster, tiny, tmp_path):
     }
 
 
-def test_a_trl_dataset_trains_with_its_reward_functions(cluster, tiny, tmp_path):
+def test_a_trl_dataset_trains_with_its_reward_functions(warm_cluster, tiny, tmp_path):
     splits = {
         split: datasets.Dataset.from_list(
             [{"prompt": asked(n), "allowed": DIGITS, "number": n} for n in numbers]
@@ -105,6 +105,22 @@ def test_check_calls_the_reward_once(tiny, tmp_path):
     assert "trial call compute_score 0.333333, compute_score/acc 0, total 0.333333, for the" in check()
     with pytest.raises(BadInput, match=r"(?s)trial completion.*KeyError: 'wanted'.*Traceback"):
         check(VERL_REWARD.replace("allowed", "wanted"))
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompts_on_any_day(tmp_path):
+    model, tokenizer = save_model(tmp_path / "model"), make_tokenizer()
+    tokenizer.chat_template = TEMPLATE + "{{ strftime_now('%d %b %Y') }}"
+    tokenizer.save_pretrained(model)
+
+    def prompt(*overrides):
+        return tokenizer.decode(
+            make_plan(load_job(verl_job(tmp_path, model), overrides)).train.prompts[0].ids
+        )
+
+    assert prompt().endswith("01 Jan 2026")
+    assert prompt("data.chat_options.strftime_now=2027-03-04").endswith("04 Mar 2027")
+    with pytest.raises(BadInput, match="takes a date such as"):
+        prompt("data.chat_options.strftime_now=soon")
 
 
 def test_chat_options_reach_the_template_and_idle_ones_are_refused(tmp_path):

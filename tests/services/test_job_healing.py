@@ -1,5 +1,6 @@
 """Jobs whose real processes are killed or stopped, beside jobs that nothing touches."""
 
+import asyncio
 import itertools
 
 import pytest
@@ -13,7 +14,7 @@ from services.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
 from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 # A slow machine may miss these deadlines by itself, which only costs a further restart.
 HEALING = {"timeouts": {"call": 12}, "recovery": {"restarts": 20, "backoff_seconds": 0}}
 REPEATABLE = HEALING | {"deterministic": True, "checkpoint": {"every": 3}, "eval": {"every": 5}}
@@ -33,7 +34,7 @@ class TestOneOfEachKind:
     def runs(cls, tmp_path_factory, tiny):
         blows = [
             Blow(1, "sync", KILL, "rollout"),
-            Blow(4, "training", STOP, "trainer"),
+            Blow(4, "training", STOP, "trainer", spares_save=True),
             Blow(7, "sampling", KILL, "reward"),
         ]
         return pair_of_runs(tmp_path_factory, tiny(), blows, steps=9)
@@ -93,6 +94,24 @@ def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once
     assert any("replica 1 has proven" in message for message in messages(run, "replica_ready"))
     assert not messages(run, "recovering")
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.mark.full
+def test_a_replica_that_lives_but_hangs_in_a_sync_costs_no_step(tmp_path, tiny):
+    """As in a deadlock: no process is stopped or gone, and every end of the link misses its deadline."""
+
+    def never_receive(actor):
+        actor._replica.receive_weights = lambda *_: asyncio.Event().wait()
+
+    def jam(job_id, step, assault):
+        if step == 2 and not messages(run, "recovering"):
+            ray.get(assault._groups["rollout"]._actors[1].__ray_call__.remote(never_receive))
+
+    run, settings = tmp_path / "run", {"rollout": {"replicas": 2}, "sync": {"bucket_mib": 0.01}}
+    survive(tiny_job(tmp_path, tiny(), steps=40, **HEALING | settings), [], on_step=jam)
+    assert messages(run, "recovering") == []
+    [message] = messages(run, "replica_lost")
+    assert message.startswith("rollout rank 1 did not answer 'receive_weights'")
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ import ray
 from protocol.errors import JobFailed
 from tests.services.jobs import live_actors, records, run_job, tiny_job
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
 def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
@@ -17,6 +17,11 @@ def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
         ("no_tokens", 8)
     ] * 4
     assert not (tmp_path / "run/model").exists()
+    events = records(tmp_path / "run", "events")
+    assert any("lack its `return`" in event["message"] for event in events)
+    with pytest.raises(JobFailed, match="choose another output"):
+        run_job(tiny_job(tmp_path, tiny()))
+    assert records(tmp_path / "run", "events") == events  # No actor was started to find that out.
 
 
 def test_a_grader_that_fails_at_the_last_evaluation_costs_no_training(tmp_path, tiny):
@@ -26,10 +31,11 @@ def test_a_grader_that_fails_at_the_last_evaluation_costs_no_training(tmp_path, 
     assert any("the grader is down" in event["message"] for event in records(tmp_path / "run", "events"))
 
 
-def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, tiny):
+def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, tiny, capfd):
     with pytest.raises(JobFailed, match=r"KeyError: 'no such grader' \(rewards.py, line \d+\)"):
         run_job(tiny_job(tmp_path, tiny(), reward="rewards.py:broken"))
     assert "no such grader" in (tmp_path / "run/status.json").read_text()
+    assert "A worker died" not in capfd.readouterr().out
 
 
 def test_memory_and_object_references_stay_flat_over_200_steps(tmp_path, tiny):

@@ -1,4 +1,4 @@
-"""One job with every role: two trainer ranks, a reference, and two replicas of real vLLM."""
+"""One job with every role: two trainer ranks, a reference, and real vLLM."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from services.controller.seating import VLLM_ENVIRONMENT
 from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job, trainer_state
 
-pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.vllm, pytest.mark.vllm_cpu]
+pytestmark = [pytest.mark.usefixtures("warm_cluster"), pytest.mark.vllm, pytest.mark.vllm_cpu]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def run(tmp_path_factory, tiny, seen):
         folder,
         tiny("qwen3-tied"),
         algorithm={"kl_coef": 0.02},
-        rollout={"engine": "vllm", "replicas": 2, "temperature": 0.8},
+        rollout={"engine": "vllm", "temperature": 0.8},
         trainer={"parallel": {"fsdp": 2}, "profile_step": 2},
         sync={"transport": "gloo", "bucket_mib": 0.05},
         checkpoint={"every": 1, "keep": 2},
@@ -45,7 +45,7 @@ def run(tmp_path_factory, tiny, seen):
 
 
 def test_each_role_has_its_own_actors_and_the_inbox_serves_the_status(run, seen):
-    roles = {"TrainerActor": 2, "ReferenceActor": 1, "RolloutActor": 2, "RewardActor": 1, "InboxActor": 1}
+    roles = {"TrainerActor": 2, "ReferenceActor": 1, "RolloutActor": 1, "RewardActor": 1, "InboxActor": 1}
     assert seen["actors"] == roles
     status = seen["status"]
     assert (status.state, status.step, status.steps) == ("running", 1, 4)

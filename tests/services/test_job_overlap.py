@@ -7,7 +7,7 @@ from protocol.errors import JobFailed
 from services.data.order import draws
 from tests.services.jobs import live_actors, records, run_job, send, tiny_job
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
 @pytest.fixture(scope="module")

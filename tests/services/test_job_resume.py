@@ -9,9 +9,7 @@ import torch
 from services.controller import job as job_module
 from services.controller.memory import plan_memory
 from tests.services.jobs import records, run_job, send, tiny_job, trainer_state
-
-pytestmark = pytest.mark.usefixtures("cluster")
-
+from tests.warm_python import warm_python, warm_ray
 
 SETTINGS = {
     "algorithm": {"kl_coef": 0.02},
@@ -22,7 +20,7 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny):
+def runs(tmp_path_factory, tiny, warm_executable):
     folders = [tmp_path_factory.mktemp(name) for name in ("straight", "resumed")]
     straight, resumed = (tiny_job(folder, tiny(), **SETTINGS) for folder in folders)
 
@@ -32,13 +30,15 @@ def runs(tmp_path_factory, tiny):
             replace(memory, sleep=True, offload=True, offload_weights=True) if plan.job == resumed else memory
         )
 
-    # Two jobs that start at once must not collide.
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:
+    with pytest.MonkeyPatch.context() as patch, warm_python() as of_another_hash_seed:
         patch.setattr(job_module, "plan_memory", taking_turns_if_resumed)
-        first = threads.submit(run_job, straight)
-        stopped = run_job(resumed, {2: send("cancel")})
-        assert (first.result().state, stopped.state, stopped.step) == ("succeeded", "cancelled", 2)
-        assert run_job(resumed).state == "succeeded"
+        # Two jobs that start at once must not collide.
+        with warm_ray(warm_executable), ThreadPoolExecutor() as threads:
+            first = threads.submit(run_job, straight)
+            stopped = run_job(resumed, {2: send("cancel")})
+            assert (first.result().state, stopped.state, stopped.step) == ("succeeded", "cancelled", 2)
+        with warm_ray(of_another_hash_seed):
+            assert run_job(resumed).state == "succeeded"
     return [folder / "run" for folder in folders]
 
 
@@ -57,6 +57,7 @@ def test_the_sampler_resumes_from_the_checkpoint_and_the_reference_from_the_base
     assert third["logprob_gap"] < 1e-4 < 1e-2 < third["kl"]
 
 
+@pytest.mark.usefixtures("warm_cluster")
 def test_a_finished_job_is_left_as_it_is(runs, tiny):
     before = records(runs[0], "metrics")
     assert run_job(tiny_job(runs[0].parent, tiny(), **SETTINGS)).state == "succeeded"

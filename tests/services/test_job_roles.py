@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from protocol.errors import BadInput
 from tests.services.jobs import offline_job, records, run_job, send, tiny_job, trainer_state
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
 def straight_and_resumed(tmp_path, make_job):

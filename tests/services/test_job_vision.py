@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.pictures import data_uri, shade
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("warm_cluster")
 DATA = {"train": "train-shades.jsonl", "eval": "test-shades.jsonl"}
 QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
 

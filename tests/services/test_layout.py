@@ -8,6 +8,7 @@ from protocol.engines import EngineSpec
 from protocol.errors import BadInput
 from services.controller import layout as layout_module
 from services.controller.layout import compiles, make_layout
+from services.controller.seating import actor_options
 from tests.services.jobs import tiny_job
 
 
@@ -38,6 +39,12 @@ def test_overlapped_sampling_gets_its_own_gpus_where_there_are_enough(job):
     assert len({(seat.bundle, seat.gpus) for seat in together.seats["trainer"]}) == 4
 
 
+def test_gpus_that_would_idle_while_others_sample_are_named(job):
+    trainer = {"parallel": {"fsdp": 4}}
+    assert "only 1 of the trainer's 4 GPUs" in make_layout(job(trainer=trainer), 4).warnings[0]
+    assert not make_layout(job(trainer=trainer, rollout={"replicas": 4}), 4).warnings
+
+
 def test_a_family_that_vllm_cannot_prove_samples_with_transformers(job):
     layout = make_layout(job(), 1, family="falcon_h1")
     assert (make_layout(job(), 1, family="phi3").sampler, layout.sampler) == ("vllm", "transformers")
@@ -64,9 +71,13 @@ def test_under_lora_the_reference_takes_no_seat(job):
 @pytest.mark.parametrize(
     ("settings", "gpus", "message"),
     [
-        ({"trainer": {"offload": "optimizer"}}, 0, "trainer.offload: optimizer has no effect on the CPU"),
+        (
+            {"trainer": {"idle_offload": "optimizer"}},
+            0,
+            "trainer.idle_offload: optimizer has no effect on the CPU",
+        ),
         ({"trainer": {"cpu_offload": True}}, 0, "trainer.cpu_offload has no effect on the CPU"),
-        ({"trainer": {"offload": "all"}, "rollout": {"replicas": 2}}, 3, "placed on separate ones"),
+        ({"trainer": {"idle_offload": "all"}, "rollout": {"replicas": 2}}, 3, "placed on separate ones"),
     ],
 )
 def test_an_offload_that_would_do_nothing_is_refused(job, settings, gpus, message):
@@ -87,3 +98,24 @@ def test_an_offload_that_would_do_nothing_is_refused(job, settings, gpus, messag
 def test_only_torchtitan_blocks_on_a_gpu_compile_unasked(wanted, on_torchtitan, device, expected):
     shape = SimpleNamespace(on_torchtitan=on_torchtitan)
     assert compiles(EngineSpec(compile=wanted), shape, device) == expected
+
+
+def test_waiting_samples_cannot_take_all_of_a_replicas_calls(job):
+    plan = SimpleNamespace(job=job())
+    layout = make_layout(plan.job, cluster_gpus=0)
+    reservation = SimpleNamespace(node_cpus={0: 2}, strategy=str)
+    trainer, rollout = (
+        actor_options(role, layout.seats[role][0], plan, layout, reservation)
+        for role in ("trainer", "rollout")
+    )
+    assert rollout["max_concurrency"] > 100_000
+    assert "max_concurrency" not in trainer  # Its calls must run in order.
+
+
+@pytest.mark.parametrize(
+    ("build", "gpus", "warns"), [("1.0", 0, True), ("1.0+cpu", 0, False), ("1.0", 1, False)]
+)
+def test_a_vllm_for_gpus_is_warned_of_on_the_cpu(job, monkeypatch, build, gpus, warns):
+    monkeypatch.setattr(layout_module.importlib.metadata, "version", lambda name: build)
+    layout = make_layout(job(rollout={"engine": "vllm"}), gpus, assume_vllm=True)
+    assert any("needs a GPU" in warning for warning in layout.warnings) == warns

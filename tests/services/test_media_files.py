@@ -154,3 +154,47 @@ def test_paths_and_uris_give_the_same_bytes_and_addresses_need_permission(tmp_pa
                 file_bytes(address, "", allow_remote=False)
         finally:
             server.shutdown()
+
+
+def test_a_damaged_avif_and_an_unknown_codec_are_bad_input():
+    whole = saved(picture(0), "AVIF")
+    pixels = whole.index(b"mdat") + 4
+    with pytest.raises(BadInput, match="it is damaged"):
+        decode_image(whole[:pixels].ljust(len(whole), b"\0"))
+    with pytest.raises(BadInput, match="no decoder for its codec"):
+        decode_video(recording(range(4), "avi").replace(b"FMP4", b"ZZZZ"), 2, 8)
+
+
+@pytest.mark.parametrize("container", ["matroska", "avi", "mp4"])
+def test_a_video_that_is_cut_short_is_refused_but_not_one_whose_sound_goes_on(tmp_path, container):
+    options = {"movflags": "faststart"} if container == "mp4" else {}
+    for seconds_of_sound in (9, 0):
+        with av.open(str(path := tmp_path / "film"), "w", format=container, options=options) as output:
+            stream = output.add_stream("mpeg4", 10, width=64, height=64)
+            if seconds_of_sound:
+                silence = np.zeros((1, 16000 * seconds_of_sound), np.int16)
+                frame = av.AudioFrame.from_ndarray(silence, layout="mono")
+                frame.sample_rate, sound = 16000, output.add_stream("aac", 16000, layout="mono")
+                output.mux([*sound.encode(frame), *sound.encode()])
+            for number in range(40):
+                output.mux(stream.encode(av.VideoFrame.from_image(picture(number))))
+            output.mux(stream.encode())
+        whole = path.read_bytes()
+        assert len(decode_video(whole, 2, 32).frames) == 8
+    with pytest.raises(BadInput, match="it is cut short after"):
+        decode_video(whole[: len(whole) // 2], 2, 32)
+
+
+@pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_video_is_turned_and_mirrored_as_its_matrix_says(signs, swaps):
+    """A stored point (x, y) is shown at (a x + c y, b x + d y)."""
+    with av.open(file := io.BytesIO(), "w", format="mp4") as output:
+        stream = output.add_stream("png", 10, width=8, height=4, pix_fmt="rgb24")
+        output.mux([*stream.encode(av.VideoFrame.from_image(stored := picture(0, 4, 8))), *stream.encode()])
+    across, down = (sign << 16 for sign in signs)
+    a, b, c, d = (0, down, across, 0) if swaps else (across, 0, 0, down)
+    content = bytearray(file.getvalue())
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a, b, 0, c, d)
+    shown = np.asarray(stored).swapaxes(0, int(swaps))[:: signs[1], :: signs[0]]
+    assert np.array_equal(decode_video(bytes(content), 2, 8).frames[0], shown)

@@ -9,6 +9,8 @@ import pytest
 
 from protocol.errors import BadInput
 from services import data_plan
+from services.cli.summary import _prompt_lines
+from services.controller.layout import make_layout
 from services.data.given_batches import given_batch
 from services.plan import make_plan
 from tests.services.jobs import offline_job, tiny_job
@@ -116,6 +118,10 @@ def test_an_image_in_a_later_turn_is_shown_and_not_trained(plan):
         ({"image": "c.mp4"}, {}, "line 2: cannot use the image c.mp4: it is none of"),
         ({"image": "http://127.0.0.1:9/a.png"}, {}, "line 2: .* set vision.allow_remote"),
         ({"prompt": user({"type": "image"})}, {}, "line 2, .* one of the row's 'images', and it has none"),
+        ({"videos": [{"video": "c.mp4", "video_start": 1}]}, {}, "line 2: .* 'video_start' cannot be"),
+        ({"video": ["a.png", "c.mp4"]}, {}, "line 2: .* given as frames: frame 2, c.mp4: it is none of"),
+        ({"image": "s3://set/a.png"}, {}, "line 2: .* s3:// addresses are not fetched"),
+        ({"image": "iVBO" * 5000}, {}, "line 2: .{,300} put 'data:;base64,' before it$"),
         ({"image": 7}, {}, "line 2: an entry for images is a path"),
         (
             {"prompt": "<image><image>", "image": "a.png"},
@@ -144,7 +150,62 @@ def test_a_marker_whose_file_is_lost_does_not_train_as_text(plan, tmp_path):
     for lost in (None, "", []):
         with pytest.raises(BadInput, match="line 1: the text has <image>, and 'image' is empty"):
             plan({"prompt": "<image>What?", "image": lost})
+        with pytest.raises(BadInput, match="line 1: the text has <image>, and 'image' is empty"):
+            plan({"prompt": "<image>What?", "completion": "A cat.", "image": lost}, offline="sft")
     (tmp_path / "set/rows.csv").write_text("prompt,image\n<image>What?,a.png\n<image>Who?,\n")
     with pytest.raises(BadInput, match="line 3: the text has <image>"):
         plan(source="set/rows.csv")
     assert len(plan({"prompt": "What is HTML's <video>?", "images": []}).train.prompts) == 1
+
+
+def test_beside_an_image_a_video_tag_is_text_unless_the_row_has_that_column(plan):
+    row = {"prompt": "A <video> tag?", "image": "a.png"}
+    assert seen(plan(row)) == [(f"<s>u:{IMAGE}A <video> tag?</s>a:", [40])]
+    made = plan({"prompt": "<image>HTML?", "completion": "<video></video>", "image": "a.png"}, offline="sft")
+    assert (
+        made.model.tokenizer.decode(made.train.prompts[0].passages[0].completions[0]) == "<video></video></s>"
+    )
+    with pytest.raises(BadInput, match="the text has <video>, and 'videos' is empty"):
+        plan(row | {"videos": []})
+
+
+def test_equal_pixels_share_a_key_only_if_the_model_reads_them_alike(plan):
+    rows = [{"image": "a.png"}, *({"video": {"video": ["a.png"] * 2, "fps": fps}} for fps in (1, 2, 2))]
+    made = plan(*({"prompt": "?"} | row for row in rows), model="qwen2_5_vl")
+    image, slow, fast, again = (made.viewer.visuals(row.media, "")[0].key for row in made.train.prompts)
+    assert len({image, slow, fast}) == 3
+    assert fast == again
+
+
+def test_a_video_3_pixels_high_is_not_taken_for_one_with_its_channels_first(plan):
+    frame = data_uri(shade(40, (40, 3)))
+    made = plan({"prompt": "<image><video>", "image": frame, "video": [frame] * 2}, model="qwen2_5_vl")
+    assert [visual.grid for visual in made.viewer.visuals(made.train.prompts[0].media, "")] == [(1, 1, 4)] * 2
+
+
+def test_a_video_that_vllm_would_misplace_is_refused_before_the_job_starts(plan):
+    row, settings = {"prompt": "?", "video": "c.mp4"}, {"rollout": {"engine": "vllm"}}
+    with pytest.raises(BadInput, match=r"line 1: .* set rollout\.engine: transformers"):
+        plan(row, model="qwen2_5_vl", **settings)
+    assert plan(row, **settings).train.prompts
+    assert plan({"prompt": "?", "image": "a.png"}, model="qwen2_5_vl", **settings).train.prompts
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "sampler"),
+    [
+        ("qwen2_5_vl", {"video": "c.mp4"}, "transformers"),
+        ("qwen2_5_vl", {"image": "a.png"}, "vllm"),
+        ("qwen3_5", {"video": "c.mp4"}, "vllm"),
+    ],
+)
+def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model, files, sampler):
+    made = plan({"prompt": "?"} | files, model=model, device="auto")
+    assert make_layout(made.job, 1, assume_vllm=True).sampler == sampler
+    assert any("other positions" in warning for warning in made.warnings) == (sampler == "transformers")
+
+
+def test_the_summary_counts_a_pictures_placeholders(plan):
+    made = plan({"prompt": "What?", "image": "a.png"})
+    shown = "<s>u:<|vision_start|>[4 x <|image_pad|>]<|vision_end|>What?</s>a:"
+    assert dict(_prompt_lines(made))["first prompt"] == shown

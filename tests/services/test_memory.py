@@ -53,7 +53,7 @@ def test_the_estimate_lies_just_above_the_peaks_that_the_benchmark_measured(
     [
         ("0.6B", H100_GIB, KL, (False, "none", "selective")),
         ("0.6B", H100_GIB, {"trainer": {"compile": False}}, (False, "none", "none")),
-        ("0.6B", H100_GIB, {"trainer": {"offload": "optimizer"}}, (True, "optimizer", "selective")),
+        ("0.6B", H100_GIB, {"trainer": {"idle_offload": "optimizer"}}, (True, "optimizer", "selective")),
         ("0.6B", 24, {}, (True, "none", "selective")),
         ("0.6B", 27, {"rollout": {"max_staleness": 1}}, (False, "none", "full")),
         ("4B", H100_GIB, {}, (True, "none", "full")),
@@ -164,7 +164,9 @@ def test_check_prints_each_role_s_memory_on_a_cluster(check):
 def test_a_cluster_s_plan_needs_no_weights_and_counts_offloaded_state(check, tiny, tmp_path):
     bare = shutil.copytree(tiny(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     qwen3("4B").save_pretrained(bare)
-    printed = check("--gpus", "2", f"model={bare}", "trainer.parallel.fsdp=2", "trainer.offload=optimizer")
+    printed = check(
+        "--gpus", "2", f"model={bare}", "trainer.parallel.fsdp=2", "trainer.idle_offload=optimizer"
+    )
     assert "weights not read" in printed
     assert "host memory 30.0 GiB" in printed  # two float32 moments for each of 4.02 billion parameters
     with pytest.raises(BadInput, match="no readable safetensors weights"):
@@ -191,3 +193,19 @@ def test_check_refuses_what_a_named_cluster_cannot_run(check, arguments, message
 
 def test_the_manual_s_table_is_the_calculated_one(pytestconfig):
     assert f"\n\n{layouts.table()}\n\n" in (pytestconfig.rootpath / "docs/memory.md").read_text()
+
+
+@pytest.mark.parametrize(("cache_gib", "sequences"), [(None, 256), (1, 7)])
+def test_the_cache_holds_the_states_of_every_sequence_that_vllm_may_run(cache_gib, sequences):
+    config = AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256)
+    rollout = {"max_new_tokens": 4, "cache_gib": cache_gib}
+    _, memory = plan_cluster(demand_of(config, 16, prompts_per_step=32, rollout=rollout), 1, 79 * GIB)
+    state = 4 * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    assert memory.max_sequences == sequences
+    assert memory.cache_bytes > sequences * 2 * config.layer_types.count("linear_attention") * state
+
+
+def test_linear_attention_gets_longer_rows_where_they_fit():
+    demand = demand_of(AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256), 128)
+    assert plan_cluster(demand, 1, 139 * GIB)[1].trainer_budget == 32_768
+    assert plan_cluster(demand, 1, 24 * GIB)[1].trainer_budget < 16_384

@@ -14,7 +14,10 @@ from tests.services.test_checkpoints import newest_weights, save
 def joined(path, url):
     folder = RunFolder(path)
     mirror = Mirror(url, folder)
-    return folder, mirror, mirror.take_over((folder.check() or folder.create()).id)
+    job_id = (folder.check() or folder.create()).id
+    news = mirror.fetch(job_id)
+    mirror.own(job_id)
+    return folder, mirror, news
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import ray
 
 from protocol.errors import BadInput, JobFailed
 from services.controller.actor_group import ActorGroup
-from services.controller.placement import fits, reserve
+from services.controller.placement import AUTOSCALER_NODES, cluster_gpus, fits, reserve
 from tests.services.jobs import live_actors, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -42,6 +42,25 @@ def test_a_job_behind_another_says_that_it_waits_and_gives_up_at_its_deadline():
     asyncio.run(scenario())
     assert "waiting for other jobs" in messages[-1]
     assert not live_groups()
+
+
+def test_a_job_waits_for_nodes_that_an_autoscaler_can_add_and_says_so(monkeypatch):
+    monkeypatch.setenv(AUTOSCALER_NODES, '[{"CPU": 8, "GPU": 1, "count": 3}]')
+    assert cluster_gpus() == 3
+    messages = []
+
+    async def ask(gpus):
+        async with reserve([{"CPU": 1, "GPU": gpus}], 1, messages.append):
+            pass
+
+    with pytest.raises(JobFailed, match="no resources came free"):
+        asyncio.run(ask(1))
+    assert "waiting for the autoscaler" in messages[-1]
+    with pytest.raises(BadInput, match="must fit on one node"):
+        asyncio.run(ask(2))
+    monkeypatch.setenv(AUTOSCALER_NODES, "{GPU: 1}")
+    with pytest.raises(BadInput, match="must list each kind of node"):
+        cluster_gpus()
 
 
 def test_a_missed_deadline_names_the_role_the_rank_and_the_call(tmp_path):

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from protocol.errors import BadInput
+from protocol.job import JobSpec
 from protocol.job_file import load_job
+from services.jobs import plan_job
 from services.plan import make_plan
 
 ROWS = [{"question": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
@@ -28,6 +30,24 @@ def test_steps_default_to_one_whole_pass(plan):
     made = plan()
     assert (made.steps, made.warnings, made.longest_prompt) == (3, [], 5)
     assert plan("steps=7").steps == 7
+
+
+def test_epochs_give_the_steps(plan):
+    assert [plan(f"data.epochs={epochs}").steps for epochs in (0.5, 2, 3)] == [2, 5, 8]
+    with pytest.raises(BadInput, match=r"steps or data\.epochs"):
+        plan("data.epochs=2", "steps=7")
+
+
+def test_a_job_built_in_python_finds_its_files_from_the_working_folder(plan, tiny, tmp_path, monkeypatch):
+    plan()
+    monkeypatch.chdir(tmp_path)
+    job = plan_job(
+        JobSpec(
+            model=str(tiny()), data={"train": "train.jsonl"}, reward="numeric", rollout={"max_new_tokens": 4}
+        )
+    ).job
+    assert job.output == str(tmp_path / "runs/job")
+    assert load_job("job.yaml", base=".").output == job.output
 
 
 def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):
@@ -90,7 +110,7 @@ def test_a_budget_that_just_holds_the_longest_sample_also_holds_the_probe(plan):
         ("algorithm.kl_coef=1 reference.token_budget=7", "reference.token_budget: 7"),
         ("rollout.tensor=3", "does not divide the model's 4 heads"),
         ("optimizer.warmup_steps=4", "exceeds the job's 3 steps"),
-        ("model=./absent", "is not a folder"),
+        ("model=./absent", "does not exist"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(plan, overrides, message):

@@ -102,11 +102,6 @@ def test_a_micro_batch_must_hold_one_side_of_a_pair(tiny, tmp_path):
         make_plan(offline_job(tmp_path, tiny(), "dpo", trainer={"token_budget": 15}))
 
 
-def test_a_loss_whose_ratio_would_stay_1_gets_a_warning(tiny, tmp_path):
-    plans = (make_plan(tiny_job(tmp_path, tiny(), algorithm={"name": "gspo", "epochs": n})) for n in (1, 2))
-    assert [len(plan.warnings) for plan in plans] == [1, 0]
-
-
 def test_kl_in_the_loss_is_never_k1_unless_asked_for(tiny, tmp_path):
     algorithm = {"name": "ppo", "kl_coef": 0.1, "kl_in": "loss"}
     jobs = (tiny_job(tmp_path, tiny(), algorithm=algorithm | own) for own in ({}, {"kl_estimator": "k1"}))
@@ -154,3 +149,18 @@ def test_every_example_passes_its_check(pytestconfig, tmp_path, tiny, classifier
         names.add(job.algorithm.name)
     assert names == set(ALGORITHMS)
     assert re.search(r"its rejected +\d\d</s>", console.export_text())
+
+
+@pytest.mark.parametrize(
+    ("settings", "doubt"),
+    [
+        ({"algorithm": {"name": "gspo"}}, "gspo differs from grpo in its ratio, which is 1"),
+        ({"algorithm": {"name": "gspo", "epochs": 2}}, None),
+        ({"algorithm": {"name": "dapo", "overlong_penalty": 0}}, "dapo's higher clip does nothing"),
+        ({"algorithm": {"name": "dapo", "overlong_penalty": 0, "minibatches": 2}}, None),
+        ({"lora": {"dropout": 0.1}}, "lora.dropout is noise"),
+    ],
+)
+def test_a_ratio_that_is_idle_or_noisy_gets_a_warning(tmp_path, tiny, settings, doubt):
+    warnings = make_plan(tiny_job(tmp_path, tiny(), **settings)).warnings
+    assert [warning[: len(doubt)] for warning in warnings] == ([doubt] if doubt else [])

@@ -1,16 +1,21 @@
 import json
+import logging
 import shutil
 
+import httpx
 import huggingface_hub
 import pytest
 import torch
+import transformers
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
 from services.pretrained import open_pretrained
 from tests.tiny import EOS, FAMILIES, STRANGERS, VARIANTS, make_model
-from workers.model_shape import EMBEDDING, HEAD
+from workers.model_files import model_folder
 
 NORM = "model.norm.weight"
 
@@ -63,6 +68,11 @@ def test_a_missing_expert_is_named(tiny, tmp_path):
 def test_stop_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
     change_json(folder / "generation_config.json", eos_token_id=[9, 5])
     assert opened(folder).stop_ids == [EOS, 5, 9]
+
+
+def test_stop_tokens_outside_the_vocabulary_are_dropped(folder):
+    change_json(folder / "generation_config.json", eos_token_id=[-1, 5, 50256])
+    assert opened(folder).stop_ids == [EOS, 5]
 
 
 @pytest.mark.parametrize(
@@ -120,10 +130,10 @@ def test_a_half_copied_file_is_refused(folder, name):
 
 
 def test_a_tied_model_may_store_its_head_only_as_a_copy(folder):
-    embedding = load_file(folder / "model.safetensors")[EMBEDDING].clone()
-    change_weights(folder, {HEAD: embedding, "model.rotary_emb.inv_freq": torch.ones(4)})
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    change_weights(folder, {"lm_head.weight": embedding, "model.rotary_emb.inv_freq": torch.ones(4)})
     assert opened(folder).shape.tied
-    change_weights(folder, {HEAD: embedding + 1})
+    change_weights(folder, {"lm_head.weight": embedding + 1})
     with pytest.raises(BadInput, match="stores its own lm_head"):
         opened(folder)
 
@@ -149,6 +159,61 @@ def test_a_hub_model_is_pinned_and_its_weights_wait_for_the_config_check(folder,
     assert calls == [(None, False), ("0123abc", True), (None, False)]
 
 
+def test_a_model_that_transformers_cached_opens_offline(tiny, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--org--model", "a" * 40
+    shutil.copytree(tiny(), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert opened("org/model").source.revision == commit
+    with pytest.raises(BadInput, match="offline mode"):
+        open_pretrained(ModelSource(name="org/model", revision="b" * 40))
+
+
+def test_a_cache_without_weights_does_not_hide_why_they_were_not_fetched(tiny, tmp_path, monkeypatch):
+    commit = "a" * 40
+    snapshot = tmp_path / "models--org--model" / "snapshots" / commit
+    shutil.copytree(tiny(), snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    source = ModelSource(name="org/model", revision=commit)
+    assert open_pretrained(source, with_weights=False).folder == snapshot
+    with pytest.raises(BadInput, match="offline mode"):
+        open_pretrained(source)
+
+
+def test_a_mirror_that_cannot_list_a_branch_gives_the_commit_that_it_serves(folder, monkeypatch):
+    def download(name, revision, **_):
+        if revision != folder.name:
+            reply = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1/tree"))
+            raise HfHubHTTPError("404 Not Found", response=reply)
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: folder / file)
+    assert opened("org/model").source == ModelSource(name="org/model", revision=folder.name)
+
+
+def test_a_download_takes_named_templates_and_the_shards_of_the_index(tmp_path, monkeypatch):
+    wanted = {
+        "model.safetensors.index.json",
+        "part-1.safetensors",
+        "additional_chat_templates/tool_use.jinja",
+    }
+    others = {"consolidated.safetensors", "onnx/config.json", "models/old.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "part-1.safetensors"}}')
+    taken = set()
+
+    def download(name, revision, **patterns):
+        taken.update(filter_repo_objects(wanted | others, **patterns))
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    model_folder(ModelSource(name="org/model"))
+    assert taken == wanted
+
+
 def test_a_hub_failure_is_one_line(monkeypatch):
     def download(*_, **__):
         raise RuntimeError("\n404 Client Error\n\nA page of advice")
@@ -156,3 +221,15 @@ def test_a_hub_failure_is_one_line(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(BadInput, match=r"is no folder, and the Hugging Face Hub says: 404 Client Error$"):
         opened("org/model")
+
+
+def test_transformers_warns_of_a_models_own_pad_id_and_not_of_its_default(tiny, caplog, monkeypatch):
+    folder, logger = tiny("idefics3"), logging.getLogger("transformers.configuration_utils")
+    monkeypatch.setattr(logger, "filters", [])
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    logger.warning_once.cache_clear()
+    caplog.clear()
+    opened(folder)
+    assert "pad_token_id" not in caplog.text
+    transformers.LlamaConfig(pad_token_id=-1)
+    assert "pad_token_id" in caplog.text

@@ -7,11 +7,11 @@ import pytest
 from protocol.data import SourceSpec
 from protocol.messages import RewardRequest
 from protocol.rewards import RewardSpec
-from services.data.rows import read_rows
 from services.data.scored_rows import read_given
 from services.data.store import RowStore
+from tests.services.data_files import read_rows
+from tests.workers.rewards.in_process import Scorer
 from workers.rewards.builtin import MATCHES
-from workers.rewards.scorer import Scorer
 
 
 def written(folder, *rows):

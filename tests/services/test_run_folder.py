@@ -11,6 +11,7 @@ from protocol.errors import BadInput, JobFailed
 from protocol.job_file import load_job
 from protocol.messages import ModelSource
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord
+from services.controller.job import run_plan
 from services.plan import make_plan
 from services.pretrained import open_pretrained
 from services.run.checkpoints import saving
@@ -18,6 +19,7 @@ from services.run.export import exporting
 from services.run.files import append_records, read_record, read_records, replace_text
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
+from services.run.mirror import Mirror
 from services.run.resume import Position, find_resume, manifest_at, pinned_adapter_revision, pinned_revision
 from tests.services.records import metrics, sample
 
@@ -52,7 +54,7 @@ def run(plan, stop_after=None):
             while position.step < (stop_after or plan.steps):
                 position = position.after_step(plan.job.prompts_per_step)
                 journal.samples([sample(position.step)])
-                journal.metrics(metrics(position.step, probe_gap=math.nan))
+                journal.metrics(metrics(position.step, updates=1, probe_gap=math.nan))
                 if position.step % 2 == 0:
                     with saving(folder.checkpoints, manifest_at(position, plan), keep=2) as staging:
                         (staging / "weights").write_text("weights")
@@ -105,6 +107,21 @@ def test_after_a_resume_each_step_is_recorded_once(plan, folder):
     for path in (folder.metrics, folder.samples):
         assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [1, 2, 3, 4]
     assert messages(folder, "resumed") == ["resuming after step 2"]
+
+
+@pytest.mark.parametrize(
+    ("steps_done", "promise", "kind"),
+    [(1, "starts over, as no step is saved", "started_over"), (3, "resumes after step 2", "resumed")],
+)
+def test_an_interrupt_says_what_the_next_start_then_does(plan, folder, steps_done, promise, kind):
+    run(plan(), stop_after=steps_done)
+    with folder.claim(), pytest.raises(KeyboardInterrupt), journal_in(folder).recording():
+        raise KeyboardInterrupt
+    assert messages(folder, "cancelled") == [
+        f"interrupted; the same command (if submitted, `paceline resume`) {promise}"
+    ]
+    run(plan())
+    assert [each for each in ("started_over", "resumed") if messages(folder, each)] == [kind]
 
 
 def test_a_changed_learning_rate_is_applied_and_logged(plan, folder):
@@ -169,6 +186,34 @@ def test_a_damaged_checkpoint_is_set_aside_with_a_warning(plan, folder):
     assert run(plan("steps=6")).position.step == 2
     (aside,) = folder.checkpoints.glob("step-000004.damaged-*")
     assert str(aside) in messages(folder, "damaged_checkpoint")[0]
+
+
+def test_a_folder_with_only_damaged_checkpoints_is_left_to_its_url(plan, folder, tmp_path):
+    run(plan(), stop_after=2)
+    (folder.checkpoints / "step-000002/weights").write_text("cut")
+    with pytest.raises(BadInput, match=r"no checkpoint in .* is usable"):
+        pinned_revision(plan().job)
+    mirrored = plan(f"checkpoint.url=file://{tmp_path}/store")
+    assert pinned_revision(mirrored.job) is None
+    with pytest.raises(BadInput, match=r"no checkpoint in .* is usable"):  # The URL had none either.
+        run_plan(mirrored)
+
+
+def test_a_job_that_cannot_go_on_from_a_url_leaves_it_to_its_run(plan, folder, tmp_path):
+    url = f"file://{tmp_path}/store"
+    run(plan(f"checkpoint.url={url}"), stop_after=2)
+    mirror = Mirror(url, folder)
+    mirror.own(folder.check().id)
+    mirror.upload(folder.checkpoints / "step-000002", keep=2)
+    with pytest.raises(BadInput, match=r"holds a run with seed: 0.*another checkpoint.url"):
+        run_plan(plan(f"checkpoint.url={url}", "output=other", "seed=1"))
+    mirror.upload(folder.checkpoints / "step-000002", keep=2)
+
+    corrected = RunFolder(tmp_path / "other")
+    Mirror(url, corrected).fetch(corrected.check().id)
+    Mirror(url, corrected).own(corrected.check().id)
+    with pytest.raises(BadInput, match="has taken over"):
+        mirror.upload(folder.checkpoints / "step-000002", keep=2)
 
 
 def test_a_resume_reads_the_hub_commit_that_the_run_began_from(plan):

@@ -51,9 +51,9 @@ def rewards(result):
 def test_rows_need_only_a_completion_and_an_answer(run):
     rows = [{"completion": completion, "answer": 1080} for completion in ("1,080", 5, "")]
     assert run(rows, "--reward", "numeric")[0] == [
-        {"row": 1, "reward": 1, "rewards": {"numeric": 1}, "unparsed": False},
-        {"row": 2, "reward": 0, "rewards": {"numeric": 0}, "unparsed": False},
-        {"row": 3, "reward": 0, "rewards": {"numeric": 0}, "unparsed": True},
+        {"row": 0, "reward": 1, "rewards": {"numeric": 1}, "unparsed": False},
+        {"row": 1, "reward": 0, "rewards": {"numeric": 0}, "unparsed": False},
+        {"row": 2, "reward": 0, "rewards": {"numeric": 0}, "unparsed": True},
     ]
 
 
@@ -132,3 +132,19 @@ def test_it_needs_neither_ray_nor_torch_and_ends_quietly_on_a_closed_pipe(tmp_pa
         assert json.loads(process.stdout.readline())["reward"] == 1
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_columns_of_any_name_are_mapped_to_a_rewards_parameters(run, tmp_path):
+    (tmp_path / "teams.py").write_text("def same(completion, team): return completion == team\n")
+    rows = [{"Reply": "red", "Correct Team": team} for team in ("red", "blue")]
+    arguments = "--reward=teams.py:same", "--column=completion=Reply"
+    with pytest.raises(BadInput, match="--column team=NAME"):
+        run(rows, *arguments)
+    assert [each["reward"] for each in run(rows, *arguments, "--column=team=Correct Team")[0]] == [1, 0]
+
+
+def test_a_forgotten_return_or_suffix_is_named(run, tmp_path):
+    (tmp_path / "silent.py").write_text("def score(completion): len(completion)\n")
+    assert "lack its `return`" in run([{"completion": "a"}], "--reward=silent.py:score")[1]
+    with pytest.raises(BadInput, match=r"did you mean silent\.py\?"):
+        run([{"completion": "a"}], "--reward=silent:score")

@@ -1,5 +1,8 @@
 """The plain way to the same numbers: transformers, one sample at a time, with all logits and autograd."""
 
+import inspect
+import sys
+
 import torch
 from transformers import AutoConfig
 
@@ -8,7 +11,11 @@ from workers.vision.families import auto_model
 
 def load(folder):
     kind = auto_model(AutoConfig.from_pretrained(folder))
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    family, rule = vars(sys.modules[type(model).__module__]), "torch_chunk_gated_delta_rule"
+    if rule in family:  # Where flash-linear-attention is installed, transformers takes it even on the CPU.
+        family[rule] = inspect.unwrap(family[rule])
+    return model
 
 
 def scores(model, batch, temperature=1.0):

@@ -10,7 +10,7 @@ from protocol.messages import ModelSource
 from tests.tiny import EOS, VARIANTS, make_model
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients, random_batch
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.model_files import model_folder
 
@@ -92,7 +92,7 @@ def test_a_stop_token_that_is_also_the_pad_is_trained(tiny):
 @pytest.mark.parametrize("entropy_coef", [0, 0.3])
 def test_gradients_match_transformers(tiny, variant, entropy_coef):
     batch, spec = random_batch(), GrpoSpec(kl_coef=0.1, entropy_coef=entropy_coef)
-    loss, actual = backward(tiny(variant), batch, GrpoLoss(spec, 0), {"temperature": 0.7})
+    loss, actual = backward(tiny(variant), batch, PolicyGradientLoss(spec, 0), {"temperature": 0.7})
     expected_loss, expected = expected_backward(tiny(variant), batch, spec, temperature=0.7)
     assert loss == expected_loss
     reference.assert_same_tensors(actual, expected)
@@ -102,7 +102,12 @@ def test_gradients_match_transformers(tiny, variant, entropy_coef):
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_no_budget_and_no_number_of_ranks_changes_the_gradient(tiny, two_ranks, budget, share_prompts):
     folder, batch = tiny("qwen3-tied"), random_batch(groups=5)
-    arguments = (folder, batch, GrpoLoss(SPEC, 0), {"token_budget": budget, "share_prompts": share_prompts})
+    arguments = (
+        folder,
+        batch,
+        PolicyGradientLoss(SPEC, 0),
+        {"token_budget": budget, "share_prompts": share_prompts},
+    )
     expected_loss, expected = expected_backward(folder, batch)
     for loss, actual in (backward(*arguments), *two_ranks.run(backward, *arguments)):
         assert loss == expected_loss
@@ -150,7 +155,9 @@ def test_two_ranks_with_one_idle_or_an_odd_share(tiny, two_ranks, trained_sample
     tokens.loss_mask = batch.per_token(torch.arange(5) < trained_samples)
     tokens.loss_weight = tokens.loss_mask / tokens.loss_mask.sum()
     expected_loss, expected = expected_backward(tiny(), batch)
-    for loss, actual in two_ranks.run(backward, tiny(), batch, GrpoLoss(SPEC, 0), {"token_budget": 20}):
+    for loss, actual in two_ranks.run(
+        backward, tiny(), batch, PolicyGradientLoss(SPEC, 0), {"token_budget": 20}
+    ):
         assert loss == expected_loss
         reference.assert_same_tensors(actual, expected)
 
@@ -161,7 +168,7 @@ def test_masked_tokens_inside_a_completion_are_context_only(tiny):
     tokens.loss_mask = torch.arange(len(tokens)) % 3 > 0
     tokens.loss_weight = tokens.loss_mask / tokens.loss_mask.sum()
     expected_loss, expected = expected_backward(tiny(), batch)
-    loss, actual = backward(tiny(), batch, GrpoLoss(SPEC, 0))
+    loss, actual = backward(tiny(), batch, PolicyGradientLoss(SPEC, 0))
     assert loss == expected_loss
     reference.assert_same_tensors(actual, expected)
 
@@ -169,7 +176,12 @@ def test_masked_tokens_inside_a_completion_are_context_only(tiny):
 @pytest.mark.parametrize("budget", [40, 512])
 def test_bfloat16_compute_gives_float32_gradients_near_the_reference(tiny, two_ranks, budget):
     folder, batch = tiny("qwen3-tied"), random_batch(groups=6)
-    arguments = (folder, batch, GrpoLoss(SPEC, 0), {"precision": "bfloat16", "token_budget": budget})
+    arguments = (
+        folder,
+        batch,
+        PolicyGradientLoss(SPEC, 0),
+        {"precision": "bfloat16", "token_budget": budget},
+    )
     for _, actual in (backward(*arguments), *two_ranks.run(backward, *arguments)):
         assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
         reference.assert_same_tensors(actual, expected_backward(folder, batch)[1], tolerance=0.1)
@@ -178,7 +190,9 @@ def test_bfloat16_compute_gives_float32_gradients_near_the_reference(tiny, two_r
 def test_a_shared_prompt_is_counted_and_computed_once(tiny):
     batch = random_batch(groups=1, size=4, prompt=(10, 10), completion=(3, 3))
     passes = [
-        Engine(engine_setup(tiny(), share_prompts=share), trainable=True).backward(batch, GrpoLoss(SPEC, 0))
+        Engine(engine_setup(tiny(), share_prompts=share), trainable=True).backward(
+            batch, PolicyGradientLoss(SPEC, 0)
+        )
         for share in (True, False)
     ]
     assert [done.tokens for done in passes] == [10 + 4 * 2, 4 * 12]

@@ -20,7 +20,7 @@ from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.engine.probing import PACKED_FAMILIES
 from workers.engine.transformers_decoder import _apply_liger
@@ -28,7 +28,7 @@ from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 LISTED = [*TORCHTITAN_FAMILIES, *FAMILIES]
-LOSS = GrpoLoss(SPEC, 0)
+LOSS = PolicyGradientLoss(SPEC, 0)
 
 
 def exported(folder, target, precision="float32", settings=None):
@@ -66,8 +66,8 @@ def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tin
 @pytest.mark.parametrize("family", [*LISTED, "falcon_h1"])
 def test_the_triton_kernels_give_the_same(tiny, device, family, checkpointing):
     """On a GPU, with Liger's layers."""
-    if device == "cpu" and family not in ("mistral", "gemma2", "gpt_oss", "deepseek_v3"):
-        pytest.skip("Triton's interpreter is slow, and these four use all that the kernels can do")
+    if device == "cpu" and family not in ("mistral", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"):
+        pytest.skip("Triton's interpreter is slow, and these five use all that the kernels can do")
     batch = random_batch(groups=1, prompt=(6, 6))
     settings = {"kernels": "triton", "checkpointing": checkpointing}
     with patch.dict(vars(inspect.getmodule(reference.load(tiny(family))))):  # Liger replaces its rotation.

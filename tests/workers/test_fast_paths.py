@@ -14,7 +14,8 @@ from tests.tiny import VOCABULARY
 from tests.workers import reference
 from tests.workers.batches import gradients, random_batch
 from tests.workers.test_trainer import make_trainer
-from workers.algorithms.grpo import GrpoLoss, group_advantages
+from workers.algorithms.grpo import group_advantages
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.sum_kernel import add_
 from workers.rollout.decoding import Decoding
 
@@ -51,12 +52,13 @@ def record(model, step):
     return batch
 
 
-def test_ten_recorded_batches_replay_the_same_and_compile_once(tiny):
+@pytest.mark.parametrize("steps", [4, pytest.param(10, marks=pytest.mark.full)])
+def test_recorded_batches_replay_the_same_and_compile_once(tiny, steps):
     folder = tiny("qwen3-tied")
     torch.compiler.reset()
     fast, plain = (make_trainer(folder, SPEC, OptimizerSpec(eps=1e-4), **path) for path in (FAST, PLAIN))
     model, lengths = reference.load(folder), set()
-    for step in range(1, 11):
+    for step in range(1, steps + 1):
         batch, request = record(model, step), TrainRequest(step=step, lr=1e-3)
         with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
             actual = fast.train(request, batch.clone())
@@ -66,7 +68,7 @@ def test_ten_recorded_batches_replay_the_same_and_compile_once(tiny):
         assert actual.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
         assert actual.tokens_computed < expected.tokens_computed
         lengths.add(actual.tokens_computed)
-    assert len(lengths) > 5
+    assert len(lengths) > steps / 2
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_ten_recorded_batches_replay_the_same_and_compile_once(tiny):
 def test_gradients_match_transformers(tiny, precision, tolerance):
     folder, batch = tiny("qwen3-tied"), random_batch(groups=4)
     engine = make_trainer(folder, precision=precision, **FAST).engine
-    engine.backward(batch, GrpoLoss(SPEC, 0))
+    engine.backward(batch, PolicyGradientLoss(SPEC, 0))
     model = reference.load(folder)
     expected = reference.gradients(model, reference.grpo_loss(model, batch, SPEC))
     reference.assert_same_tensors(gradients(engine), expected, tolerance)
@@ -92,17 +94,18 @@ def test_gradient_sums_are_exact(device, shape):
 @pytest.mark.gpu
 def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
     engine = make_trainer(tiny("qwen3-tied"), precision="bfloat16", **FAST).engine
-    batch, loss = random_batch(groups=8), GrpoLoss(SPEC, 0)
+    batch, loss = random_batch(groups=8), PolicyGradientLoss(SPEC, 0)
     engine.backward(batch, loss)  # Compiling does wait.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        rows = engine._accumulate(batch, loss)
+        rows = engine._run(batch, batch.tokens.loss_weight != 0, engine._reader(loss), loss)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(rows) > 2
 
 
-def test_every_kernel_compiles_for_real_cards(pytestconfig):
-    command = [sys.executable, "-m", "tests.workers.build_kernels"]
+@pytest.mark.parametrize("tilings", [1, pytest.param(5, marks=pytest.mark.full)])
+def test_every_kernel_compiles_for_real_cards(pytestconfig, tilings):
+    command = [sys.executable, "-m", "tests.workers.build_kernels", str(tilings)]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -73,18 +73,17 @@ def test_a_token_loss_matches_autograd_on_all_logits(softmax, device, transform,
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_sequence_loss_with_top_k_matches_autograd_on_all_logits(softmax, device, transform):
+def test_a_sequence_loss_matches_autograd_on_all_logits(softmax, device, transform):
     leaves, targets, weights = inputs(device, with_bias=True, size=0.7)
 
-    def loss(logprob, entropy, top):
-        return (weights * logprob).mean().sigmoid() + entropy.std() + (weights[:, None] * top.exp()).sum()
+    def loss(logprob, entropy):
+        return (weights * logprob).mean().sigmoid() + entropy.std()
 
     head = Head(softmax(**transform), chunk_bytes=4 * VOCABULARY * 4)
-    actual = head.scores(*leaves.values(), targets, top_k=3)
-    top = all_logprobs(leaves, **transform).topk(3)
-    expected = (*plain_scores(leaves, targets, transform), top.values.float())
-    assert_close(tuple(actual), (*expected, top.indices), atol=1e-4, rtol=1e-5)
-    assert_same_tensors(gradients_of(loss(*actual[:3]), leaves), gradients_of(loss(*expected), leaves))
+    actual = head.scores(*leaves.values(), targets)
+    expected = plain_scores(leaves, targets, transform)
+    assert_close(tuple(actual), expected, atol=1e-4, rtol=1e-5)
+    assert_same_tensors(gradients_of(loss(*actual), leaves), gradients_of(loss(*expected), leaves))
 
 
 def test_logits_hundreds_apart_neither_overflow_nor_lose_the_gradient(softmax, device):

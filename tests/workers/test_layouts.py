@@ -11,7 +11,7 @@ from tests.workers import reference
 from tests.workers.batches import engine_setup, gradients, of_all_stages, random_batch
 from tests.workers.test_engine import GivenLoss
 from tests.workers.test_trainer import LR, batch_at, make_trainer
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.engine.shards import local
 
@@ -69,7 +69,7 @@ def assert_matches_transformers(results, folder, batch, spec=SPEC, tolerance=1e-
 def test_logprobs_loss_and_gradients_are_those_of_one_process(on, tiny, layout, variant):
     batch = random_batch(groups=7)
     assert_matches_transformers(
-        on(layout, passes, tiny(variant), batch, GrpoLoss(SPEC, 0), {}), tiny(variant), batch
+        on(layout, passes, tiny(variant), batch, PolicyGradientLoss(SPEC, 0), {}), tiny(variant), batch
     )
 
 
@@ -84,7 +84,7 @@ def test_logprobs_loss_and_gradients_are_those_of_one_process(on, tiny, layout, 
 )
 def test_one_short_sample_leaves_ranks_idle_and_none_hangs(on, tiny, layout, variant):
     batch, spec = random_batch(groups=1, size=1, prompt=(3, 3), completion=(1, 1)), GrpoSpec(kl_coef=0.1)
-    results = on(layout, passes, tiny(variant), batch, GrpoLoss(spec, 0), {})
+    results = on(layout, passes, tiny(variant), batch, PolicyGradientLoss(spec, 0), {})
     assert_matches_transformers(results, tiny(variant), batch, spec)
 
 
@@ -101,7 +101,7 @@ def test_one_short_sample_leaves_ranks_idle_and_none_hangs(on, tiny, layout, var
 )
 def test_no_memory_setting_changes_the_gradient(on, tiny, layout, variant, settings):
     batch = random_batch(groups=7)
-    results = on(layout, passes, tiny(variant), batch, GrpoLoss(SPEC, 0), settings)
+    results = on(layout, passes, tiny(variant), batch, PolicyGradientLoss(SPEC, 0), settings)
     assert_matches_transformers(results, tiny(variant), batch)
 
 
@@ -109,7 +109,12 @@ def test_no_memory_setting_changes_the_gradient(on, tiny, layout, variant, setti
 def test_the_triton_kernels_work_on_shards(on, tiny, layout, variant):
     batch, spec = random_batch(groups=2), GrpoSpec(kl_coef=0.1)
     results = on(
-        layout, passes, tiny(variant), batch, GrpoLoss(spec, 0), {"kernels": "triton", "token_budget": 64}
+        layout,
+        passes,
+        tiny(variant),
+        batch,
+        PolicyGradientLoss(spec, 0),
+        {"kernels": "triton", "token_budget": 64},
     )
     assert_matches_transformers(results, tiny(variant), batch, spec)
 
@@ -127,7 +132,7 @@ def test_the_triton_kernels_work_on_shards(on, tiny, layout, variant):
 )
 def test_compiled_blocks_work_under_each_layout(on, tiny, layout, variant):
     batch, fast = random_batch(groups=4), {"kernels": "triton", "compile": True, "checkpointing": "selective"}
-    results = on(layout, passes, tiny(variant), batch, GrpoLoss(SPEC, 0), fast)
+    results = on(layout, passes, tiny(variant), batch, PolicyGradientLoss(SPEC, 0), fast)
     assert_matches_transformers(results, tiny(variant), batch)
 
 
@@ -141,7 +146,7 @@ def test_bfloat16_stays_near_float32(on, tiny, layout, variant):
     model = reference.load(tiny(variant))
     expected = reference.gradients(model, reference.grpo_loss(model, batch, SPEC))
     for _, _, actual in on(
-        layout, passes, tiny(variant), batch, GrpoLoss(SPEC, 0), {"precision": "bfloat16"} | fast
+        layout, passes, tiny(variant), batch, PolicyGradientLoss(SPEC, 0), {"precision": "bfloat16"} | fast
     ):
         reference.assert_same_tensors(actual, expected, tolerance=0.1)
 
@@ -168,7 +173,7 @@ def test_a_sequence_level_loss_is_given_whole_samples(on, tiny, layout):
 
 def work(folder, layout):
     engine = Engine(engine_setup(folder, parallel=layout), trainable=True)
-    done = engine.backward(random_batch(groups=8), GrpoLoss(SPEC, 0))
+    done = engine.backward(random_batch(groups=8), PolicyGradientLoss(SPEC, 0))
     return done.tokens, done.flops, sum(local(tensor).numel() for tensor in engine.store.tensors())
 
 

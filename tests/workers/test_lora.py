@@ -19,7 +19,7 @@ from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, passes
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
@@ -74,7 +74,7 @@ def test_scores_and_gradients_from_a_peft_adapter_match_peft(on, tiny, tmp_path,
         for name, p in model.named_parameters()
         if p.requires_grad
     }
-    arguments = (folder, batch, GrpoLoss(SPEC, 0), {"lora": lora_of(folder, adapter=str(tmp_path))})
+    arguments = (folder, batch, PolicyGradientLoss(SPEC, 0), {"lora": lora_of(folder, adapter=str(tmp_path))})
     for scores, _, actual in on(layout, passes, *arguments):
         assert_close(scores.logprob, logprobs(model, batch), atol=1e-4, rtol=0)
         reference.assert_same_tensors(actual, expected)
@@ -179,7 +179,7 @@ def test_dropout_acts_in_training_only_and_follows_the_step(tiny, tmp_path):
     lora = lora_of(folder, adapter=str(tmp_path), dropout=0.5)
     engine = Engine(engine_setup(folder, lora=lora), trainable=True)
     assert (
-        engine.backward(batch, GrpoLoss(SPEC, 0)).scores.logprob - logprobs(model, batch)
+        engine.backward(batch, PolicyGradientLoss(SPEC, 0)).scores.logprob - logprobs(model, batch)
     ).abs().mean() > 0.01
     assert_close(engine.score(batch).logprob, logprobs(model, batch), atol=1e-4, rtol=0)
     norms = [

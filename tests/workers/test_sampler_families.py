@@ -29,6 +29,7 @@ LATENT = {
 }
 FOR_VLLM = {
     "deepseek_v3": LATENT,
+    "gpt2": {"hidden_size": 128},  # Its attention takes no head of 16.
     "gpt_oss": {"intermediate_size": 128},
     "qwen2": {"use_sliding_window": False, "hidden_size": 128},  # It refuses a window on only some layers.
 }
@@ -144,9 +145,10 @@ def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
 @pytest.mark.full
 @pytest.mark.vllm
 @pytest.mark.parametrize("family", BEYOND_VLLM)
-def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(run, tiny, device, family):
+def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(run, tmp_path, device, family):
+    folder = save_model(tmp_path, family, **FOR_VLLM.get(family, {}))
     with (
         pytest.raises((SyncError, RuntimeError), match=r"set `rollout\.engine: transformers`"),
-        PlainRig(tiny(family), device).serving(run, "vllm", device),
+        PlainRig(folder, device).serving(run, "vllm", device),
     ):
         pass

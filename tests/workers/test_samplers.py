@@ -1,6 +1,7 @@
 """Each sampler behind its gate, fed by a real trainer on two ranks."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,7 +71,11 @@ def run():
         pytest.param(("transformers", "llama-biased", "fsdp", 1), id="transformers"),
         pytest.param(("transformers", "qwen3_moe", "tensor", 1), id="transformers-experts"),
         pytest.param(("vllm", "qwen3-tied", "fsdp", 1), id="vllm", marks=pytest.mark.vllm),
-        pytest.param(("vllm", "qwen3_moe", "expert", 2), id="vllm-two-ranks-experts", marks=pytest.mark.vllm),
+        pytest.param(
+            ("vllm", "qwen3_moe", "expert", 2),
+            id="vllm-two-ranks-experts",
+            marks=[pytest.mark.vllm, pytest.mark.full],
+        ),
         pytest.param(
             ("vllm", "llama", "tensor", 2), id="vllm-two-ranks", marks=[pytest.mark.vllm, pytest.mark.full]
         ),
@@ -193,3 +198,19 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
     assert batch.tokens.policy_version.unique().tolist() == [rig.version - 1, rig.version]
     assert gap(batch, rig.policy, 0.5)[is_new].max() < 10 * tolerance
     assert gap(batch, old, 0.5)[~is_new].max() < 10 * tolerance
+
+
+@pytest.mark.vllm
+def test_a_request_that_vllm_fails_names_the_cause():
+    from vllm.v1.engine.exceptions import EngineGenerateError
+
+    from workers.rollout.vllm_sampler import VllmSampler
+
+    async def generate(*_, **__):
+        yield
+        raise EngineGenerateError from KeyError("pixels")
+
+    sampler = object.__new__(VllmSampler)
+    sampler.engine = SimpleNamespace(generate=generate)
+    with pytest.raises(RuntimeError, match=r"KeyError\('pixels'\)"):
+        asyncio.run(sampler.probe([1, 2]))

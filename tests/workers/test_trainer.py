@@ -136,6 +136,13 @@ def test_offloading_frees_the_moments_and_changes_no_result(tiny):
     reference.assert_same_tensors(whole(trainer.engine.parameters), train(tiny(), [1, 2])[1], tolerance=1e-5)
 
 
+def test_exported_weights_are_as_readable_as_any_other_file(tmp_path):
+    (tmp_path / "config.json").touch()
+    storage.write_safetensors([("weight", torch.ones(1))], tmp_path)
+    storage.write_file([("weight", torch.ones(1))], tmp_path / "adapter.safetensors")
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
 def test_a_large_export_is_split_into_files_that_transformers_loads(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "EXPORT_SHARD_BYTES", 100_000)
     storage.write_safetensors(make_trainer(tiny("qwen3")).engine.weights(torch.float32), tmp_path)
@@ -197,6 +204,24 @@ def test_running_out_of_memory_shrinks_the_budget_and_changes_no_update(tiny, mo
     short_of_memory(monkeypatch, hopeless, fits=0)
     with pytest.raises(torch.OutOfMemoryError):
         hopeless.train(request, batch_at(1))
+
+
+@pytest.mark.gpu
+def test_a_real_shortage_of_gpu_memory_changes_no_update(tiny):
+    batch, request = partial(random_batch, groups=128, completion=(100, 120)), TrainRequest(step=1, lr=LR)
+    roomy, cramped = (make_trainer(tiny(), token_budget=65_536, kernels="triton") for _ in range(2))
+    expected = roomy.train(request, batch())
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    limit = held + (expected.peak_memory_gib * 2**30 - held) / 2
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        result = cramped.train(request, batch())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert (expected.shrunk_budget, result.shrunk_budget < 65_536) == (None, True)
+    assert result.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
+    reference.assert_same_tensors(whole(cramped.engine.parameters), whole(roomy.engine.parameters))
 
 
 def save_behind_a_step(folder, target):

@@ -3,12 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-import torch
-
 from protocol.algorithms.online import CentredSpec
-from protocol.batch import Scores, Tokens
-from workers.algorithms.objective import Report
-from workers.algorithms.policy_gradient import PolicyGradientLoss
 
 STD_EPSILON = 1e-6
 
@@ -39,10 +34,3 @@ def among_scored(
     scored = {place: r for place, r in enumerate(rewards) if r is not None and math.isfinite(r)}
     judged = dict(zip(scored, judge(list(scored.values())) if scored else (), strict=True))
     return [judged.get(place) for place in range(len(rewards))]
-
-
-class GrpoLoss(PolicyGradientLoss):
-    def metrics(self, logprob: torch.Tensor, entropy: torch.Tensor, tokens: Tokens) -> Report:
-        """`report`, for callers without sample numbers."""
-        scores = Scores(logprob=logprob, entropy=entropy, batch_size=logprob.shape)
-        return self.report(scores, tokens, torch.zeros_like(tokens.ids))

@@ -5,7 +5,6 @@ from workers.algorithms.cispo import CispoLoss
 from workers.algorithms.cpo import CpoLoss
 from workers.algorithms.distill import DistillLoss
 from workers.algorithms.dpo import DpoLoss
-from workers.algorithms.grpo import GrpoLoss
 from workers.algorithms.gspo import GspoLoss
 from workers.algorithms.kto import KtoLoss
 from workers.algorithms.objective import Objective
@@ -18,8 +17,7 @@ from workers.algorithms.sft import SftLoss
 from workers.algorithms.simpo import SimpoLoss
 
 LOSSES: dict[str, type[Objective]] = {
-    **dict.fromkeys(("grpo", "dr_grpo", "dapo"), GrpoLoss),
-    **dict.fromkeys(("rloo", "reinforce_pp", "ppo"), PolicyGradientLoss),
+    **dict.fromkeys(("grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "ppo"), PolicyGradientLoss),
     "gspo": GspoLoss,
     "cispo": CispoLoss,
     "sft": SftLoss,

@@ -4,25 +4,24 @@ Every rank gets the whole batch, computes its own part of it, and returns the wh
 """
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
 from protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
 from protocol.messages import BAN, EngineSetup
 from workers.engine.assembly import assemble
+from workers.engine.gathering import Output, gather_lesson, gather_scores, sum_over_ranks
 from workers.engine.head import Head
 from workers.engine.lora import AdaptedLinear
 from workers.engine.loss import Linear, Loss
 from workers.engine.mesh import Mesh, make_mesh
+from workers.engine.meters import row_work
 from workers.engine.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
-from workers.engine.packing import Row
 from workers.engine.pipeline import Pipeline
 from workers.engine.probing import probe
 from workers.engine.readouts import Reader, Reading, TokenReader, ValueReader
@@ -45,11 +44,6 @@ class Pass(NamedTuple):
     flops: int
 
 
-class Output(NamedTuple):
-    row: Row
-    reading: Reading
-
-
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -70,7 +64,7 @@ def _shrinking_to_fit(method: Method) -> Method:
 
 class Engine:
     def __init__(self, setup: EngineSetup, *, trainable: bool) -> None:
-        self.setup, self.device = setup, torch.device(setup.device)
+        self.setup, self.device, self._ranks = setup, torch.device(setup.device), setup.parallel.ranks
         self.dtype: torch.dtype = getattr(torch, setup.precision)
         if setup.deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -116,7 +110,8 @@ class Engine:
         As they were sampled; at a given `temperature`, as the bare model has them.
         """
         mask, reader = batch.tokens.loss_mask if mask is None else mask, self._reader(None, temperature)
-        return self._gather(batch, self._run(batch, mask, reader, bans=temperature is None), reader.fields)
+        outputs = self._run(batch, mask, reader, bans=temperature is None)
+        return gather_scores(batch, outputs, reader.fields, self._ranks)
 
     @_shrinking_to_fit
     @torch.no_grad()
@@ -124,20 +119,23 @@ class Engine:
         """All that `loss` reads, of the tokens that have a `loss_weight`."""
         mask = filled(batch.tokens.loss_weight) != 0
         reader = self._reader(loss if self.setup.teaching else None)
-        return self._gather(batch, self._run(batch, mask, reader), reader.fields)
+        return gather_scores(batch, self._run(batch, mask, reader), reader.fields, self._ranks)
 
     @_shrinking_to_fit
     def backward(self, batch: Batch, loss: Loss) -> Pass:
         """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
         if loss.level == "pair" and (self.why_unpacked or not groups_fit(batch, self.setup)):
             return self._backward_apart(batch, loss)
-        outputs = self._accumulate(batch, loss)
+        reader = self._reader(loss)
+        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, reader, loss)
+        self.store.sum_tied_gradient()
         sums = torch.zeros(3, dtype=torch.float64)
         if outputs:
             sums[0] = torch.stack([filled(output.reading.loss) for output in outputs]).sum().item()
-            sums[1:] = torch.tensor([self._work(output.row) for output in outputs]).sum(0)
-        total, tokens, flops = self._sum_over_ranks(sums).tolist()
-        return Pass(total, self._gather(batch, outputs, self._reader(loss).fields), int(tokens), int(flops))
+            work = [row_work(output.row, self.shape, self._mesh, self.setup) for output in outputs]
+            sums[1:] = torch.tensor(work).sum(0)
+        total, tokens, flops = sum_over_ranks(sums, self._ranks).tolist()
+        return Pass(total, gather_scores(batch, outputs, reader.fields, self._ranks), int(tokens), int(flops))
 
     @_shrinking_to_fit
     @torch.no_grad()
@@ -145,19 +143,7 @@ class Engine:
         """For the tokens in the loss mask, on the first rank only."""
         assert self.setup.teaching is not None
         reader = TeacherReader(self._head(1.0), self.setup.teaching, self._vocabulary())
-        own = [
-            (output.row.token_indices, {name: field.cpu() for name, field in output.reading.fields.items()})
-            for output in self._run(batch, batch.tokens.loss_mask, reader)
-        ]
-        by_rank: list[Any] = [own]
-        if self.setup.parallel.ranks > 1:
-            by_rank *= self.setup.parallel.ranks
-            dist.gather_object(own, by_rank if dist.get_rank() == 0 else None)
-        if dist.get_rank() > 0:
-            return None
-        rows = [row for rows in by_rank for row in rows]
-        lesson = Lesson.joined([Lesson(**fields, batch_size=indices.shape) for indices, fields in rows])
-        return lesson[torch.cat([indices for indices, _ in rows]).argsort()]
+        return gather_lesson(self._run(batch, batch.tokens.loss_mask, reader), self._ranks)
 
     def teacher_head(self) -> TeacherHead:
         """All ranks must call it together."""
@@ -181,7 +167,7 @@ class Engine:
     def _shrink_budget(self, batch: Batch) -> bool:
         """Not with peers, which wait in a collective, nor under FSDP, which cannot leave a pass half done."""
         budget = max(self.setup.token_budget // 2, batch.longest)
-        if self.setup.parallel.ranks > 1 or self._fsdp_units or budget >= self.setup.token_budget:
+        if self._ranks > 1 or self._fsdp_units or budget >= self.setup.token_budget:
             return False
         print(f"out of memory; the token budget is now {budget:,}", flush=True)
         self.setup = self.setup.model_copy(update={"token_budget": budget, "stretches_budget": True})
@@ -211,11 +197,6 @@ class Engine:
         if loss is not None and self.setup.teaching:
             return StudentReader(head, self.setup.teaching, self._vocabulary(), self._teacher, loss)
         return TokenReader(head, loss)
-
-    def _accumulate(self, batch: Batch, loss: Loss) -> list[Output]:
-        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, self._reader(loss), loss)
-        self.store.sum_tied_gradient()
-        return outputs
 
     def _backward_apart(self, batch: Batch, loss: Loss) -> Pass:
         """Where a pair cannot share a row, a first pass finds the loss's slope in each token's score."""
@@ -258,33 +239,6 @@ class Engine:
         )
         self._reshard()
         return outputs
-
-    def _work(self, row: Row) -> tuple[int, int]:
-        """Tokens and arithmetic of a row's forward and backward pass."""
-        shape, tokens, pairs = self.shape, 0, 0.0
-        if self._mesh.context.rank == 0:  # The others differ only in their targets.
-            tokens = len(row.ids) - row.padding
-            layers = Counter(shape.windows)
-            pairs = sum(layers[window] * row.pairs_within(window) for window in layers) / shape.layers
-        passes = 2 if self.setup.lora else 3  # Frozen weights take no gradient.
-        matrices = shape.forward_flops(tokens, 0, len(row.targets))
-        return tokens, passes * matrices + 3 * shape.forward_flops(0, pairs, 0)
-
-    def _gather(self, batch: Batch, outputs: list[Output], names: tuple[str, ...]) -> Scores:
-        """From rows back to the batch's order."""
-        scores = torch.zeros(len(names), len(batch.tokens))
-        if outputs:
-            places = torch.cat([output.row.token_indices for output in outputs])
-            joined = [torch.cat([output.reading.fields[name] for output in outputs]) for name in names]
-            scores[:, places] = torch.stack(joined).cpu()
-        fields = {name: row.clone() for name, row in zip(names, self._sum_over_ranks(scores), strict=True)}
-        unread = {name: torch.zeros(len(batch.tokens)) for name in TokenReader.fields if name not in names}
-        return Scores(**fields, **unread, batch_size=batch.tokens.batch_size)
-
-    def _sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
-        if self.setup.parallel.ranks > 1:
-            dist.all_reduce(values)
-        return values
 
     def _reshard(self) -> None:
         # FSDP keeps some gathered weights for a backward pass; they would go stale at the next update.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workers.engine.softmax import Softmax, SplitSoftmax, Statistics
+from workers.engine.softmax import Softmax, Statistics
 
 # On a GPU, fewer chunks mean fewer passes over the weight's gradient; on a CPU, temporaries triple this.
 CHUNK_BYTES = {"cuda": 1280 * 2**20, "cpu": 64 * 2**20}
@@ -22,8 +22,6 @@ ChunkLoss = Callable[[slice, torch.Tensor, torch.Tensor], torch.Tensor]
 class HeadScores(NamedTuple):
     logprob: torch.Tensor  # [N]
     entropy: torch.Tensor  # [N]
-    top_logprobs: torch.Tensor  # [N, k], likeliest first
-    top_ids: torch.Tensor  # [N, k]
 
 
 class HeadLoss(NamedTuple):
@@ -38,17 +36,10 @@ class Head:
     chunk_bytes: int | None = None
 
     def scores(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        top_k: int = 0,
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
     ) -> HeadScores:
         """Differentiable scores, for any loss. The backward pass makes the logits again: four products."""
-        if top_k and isinstance(self.softmax, SplitSoftmax):
-            raise ValueError("top-k log-probs need the whole vocabulary on one rank")
-        return HeadScores(*_Scores.apply(hidden, weight, bias, targets, top_k, self))
+        return HeadScores(*_Scores.apply(hidden, weight, bias, targets, self))
 
     def loss(
         self,
@@ -175,37 +166,27 @@ class _Scores(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        top_k: int,
         head: Head,
     ) -> tuple[torch.Tensor, ...]:
         statistics = Statistics(*(hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3)))
-        top_logits, top_ids = hidden.new_empty(len(hidden), top_k), targets.new_empty(len(hidden), top_k)
         for part, logits in head.logits(hidden, weight, bias):
             for whole, chunk in zip(statistics, head.softmax.statistics(logits, targets[part]), strict=True):
                 whole[part] = chunk
-            if top_k:
-                top_logits[part], top_ids[part] = logits.topk(top_k)
-        top_logprobs = head.softmax.transform(top_logits)[0] - statistics.log_normalizer[:, None]
         ctx.head = head
-        ctx.save_for_backward(hidden, weight, bias, targets, top_logits, top_ids, *statistics)
-        ctx.mark_non_differentiable(top_ids)
+        ctx.save_for_backward(hidden, weight, bias, targets, *statistics)
         ctx.set_materialize_grads(False)
-        return statistics.logprob, statistics.entropy, top_logprobs, top_ids
+        return statistics.logprob, statistics.entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients_out: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        hidden, weight, bias, targets, top_logits, top_ids, *statistics = ctx.saved_tensors
-        d_logprob, d_entropy, d_top, _ = gradients_out
+        hidden, weight, bias, targets, *statistics = ctx.saved_tensors
+        d_logprob, d_entropy = gradients_out
         softmax, gradients = ctx.head.softmax, Gradients(hidden, weight, bias, ctx.needs_input_grad[1])
         if d_logprob is None:
             d_logprob = torch.zeros_like(statistics[0])
-        d_all = d_logprob if d_top is None else d_logprob + d_top.sum(1)
         for part, logits in ctx.head.logits(hidden, weight, bias):
             chunk = Statistics(*(whole[part] for whole in statistics))
             d_chunk_entropy = None if d_entropy is None else d_entropy[part]
-            softmax.gradient_(logits, targets[part], chunk, d_logprob[part], d_all[part], d_chunk_entropy)
-            if d_top is not None:
-                _, slope = softmax.transform(top_logits[part])
-                logits.scatter_add_(1, top_ids[part], (d_top[part] * slope).to(logits.dtype))
+            softmax.gradient_(logits, targets[part], chunk, d_logprob[part], d_logprob[part], d_chunk_entropy)
             gradients.add(part, logits)
-        return *gradients.result(), None, None, None
+        return *gradients.result(), None, None

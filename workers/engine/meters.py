@@ -1,6 +1,7 @@
 """What a step cost: memory, share of the card's peak, and profiler traces."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,11 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
+
+from protocol.messages import EngineSetup
+from workers.engine.mesh import Mesh
+from workers.engine.packing import Row
+from workers.model_shape import ModelShape
 
 
 def wait_for(device: torch.device) -> None:
@@ -23,6 +29,18 @@ def reset_peak_memory(device: torch.device) -> None:
 
 def peak_memory(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated() if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def row_work(row: Row, shape: ModelShape, mesh: Mesh, setup: EngineSetup) -> tuple[int, int]:
+    """Tokens and arithmetic of a row's forward and backward pass."""
+    tokens, pairs = 0, 0.0
+    if mesh.context.rank == 0:  # The others differ only in their targets.
+        tokens = len(row.ids) - row.padding
+        layers = Counter(shape.windows)
+        pairs = sum(layers[window] * row.pairs_within(window) for window in layers) / shape.layers
+    passes = 2 if setup.lora else 3  # Frozen weights take no gradient.
+    matrices = shape.forward_flops(tokens, 0, len(row.targets))
+    return tokens, passes * matrices + 3 * shape.forward_flops(0, pairs, 0)
 
 
 def utilization(flops_per_second: float, device: torch.device) -> float | None:

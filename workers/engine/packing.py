@@ -40,10 +40,6 @@ class Row:
     samples: torch.Tensor  # [N] its sample in the batch
     token_indices: torch.Tensor  # [N] its place in `batch.tokens`
 
-    @property
-    def attended_pairs(self) -> int:
-        return self.pairs_within(0)
-
     def pairs_within(self, window: int) -> int:
         """Pairs of a query and a key that it sees. A window of 0 is none."""
         seen = self.positions[: len(self.ids) - self.padding] + 1

@@ -48,7 +48,7 @@ class TokenReader:
                 hidden, weight, bias, micro.targets, chunk_loss, trains_entropy=loss.trains_entropy
             )
         else:
-            logprob, entropy, *_ = head.scores(hidden, weight, bias, micro.targets)
+            logprob, entropy = head.scores(hidden, weight, bias, micro.targets)
             if loss is not None:
                 total = chunk_loss(slice(None), logprob, entropy)
         return Reading(total, {"logprob": logprob.detach(), "entropy": entropy.detach()})

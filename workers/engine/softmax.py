@@ -62,7 +62,7 @@ class Softmax:
     ) -> None:
         """Overwrite `logits` with their gradient.
 
-        `d_all_logprobs` sums `d_logprob` and the gradients of any other log-probs taken from the row.
+        `d_all_logprobs` is `d_logprob`, but is not zeroed where the target's column lies on another rank.
         """
         inputs, slope = self.transform(logits)
         logprobs = inputs.sub_(statistics.log_normalizer[:, None])

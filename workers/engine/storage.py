@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path)
     total = 0
     for number, tensors in enumerate(_in_shards(weights), 1):
         name = f"model-{number:05}.safetensors"
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        _save(tensors, folder / name)
         files |= dict.fromkeys(tensors, name)
         total += sum(tensor.nbytes for tensor in tensors.values())
     if number == 1:
@@ -75,7 +75,16 @@ def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path)
 
 
 def write_file(weights: Iterable[tuple[str, torch.Tensor]], path: Path) -> None:
-    save_file({name: _own_copy(tensor) for name, tensor in weights}, path, metadata={"format": "pt"})
+    _save({name: _own_copy(tensor) for name, tensor in weights}, path)
+
+
+def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """safetensors makes a file that its owner alone can read, whatever the umask allows."""
+    path.touch()
+    usual = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    with suppress(OSError):  # A mounted bucket may have no modes to set.
+        path.chmod(usual)
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:

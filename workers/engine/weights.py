@@ -161,10 +161,8 @@ class Weights:
                     first_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
                 )
         if setup.lora.adapter:
-            file, keys = (
-                model_folder(setup.lora.adapter) / ADAPTER_WEIGHTS,
-                peft_names(self._shape, setup.lora),
-            )
+            file = model_folder(setup.lora.adapter) / ADAPTER_WEIGHTS
+            keys = peft_names(self._shape, setup.lora)
             parts = [Stored(key, self._shapes[name], file, False, name) for key, name in keys.items()]
             storage.load_stored(self._best, parts, may_lack=True)
 

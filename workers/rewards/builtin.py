@@ -12,7 +12,7 @@ from protocol.rewards import BySourceOptions, ChoiceOptions, LengthOptions, Rege
 from workers.rewards import maths
 from workers.rewards.calls import UNPARSED, Context
 from workers.rewards.choices import chosen_letter
-from workers.rewards.numbers import final_number as final_number
+from workers.rewards.numbers import final_number
 
 # The values of `data_source` that verl's scripts write.
 _SOURCES = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocol.errors import BadInput, suggestion
+from protocol.errors import BadInput, mapping_hint, suggestion
 from protocol.rewards import BUILTIN_OPTIONS, RewardSpec
 from workers.plugins import describe_failure, load_function
 from workers.rewards.builtin import builtin_reward
@@ -94,7 +94,7 @@ class RewardFunction:
         if missing := needed - offered:
             raise BadInput(
                 f"{where}: reward '{self.name}' needs '{min(missing)}', which {subject} lacks "
-                f"(it offers: {', '.join(sorted(offered)):.300})"
+                f"(it offers: {', '.join(sorted(offered)):.300}); {mapping_hint(min(missing))}"
             )
 
 

@@ -1,4 +1,4 @@
-"""From a request to its rewards: in this process, and the parts of that which the pool shares."""
+"""From a request to its samples, and from their outcomes to rewards."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,6 @@ from collections.abc import Sequence
 from protocol.messages import Reward, RewardRequest, RewardSetup, Row
 from protocol.rewards import RewardSpec
 from workers.rewards.calls import Context, Group, Outcome, Sample, Turns
-from workers.rewards.function import load_rewards
-
-
-class Scorer:
-    """For trusted functions: one call at a time, without the pool's limits."""
-
-    def __init__(self, specs: Sequence[RewardSpec], context: Context | None = None) -> None:
-        self._specs, self.functions = specs, load_rewards(specs, context or Context())
-
-    def score(self, request: RewardRequest) -> list[Reward]:
-        group = group_of(request)
-        alone = [group.only([place]) for place in range(len(group.samples))]
-        outcomes = [
-            [
-                each
-                for part in ([group] if function.traits.takes_group else alone)
-                for each in function.call(part)
-            ]
-            for function in self.functions
-        ]
-        return combined(self._specs, outcomes, len(group.samples))
 
 
 def context_of(setup: RewardSetup) -> Context:

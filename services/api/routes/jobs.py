@@ -71,7 +71,7 @@ def get_actors(entry: Known, plane: Plane) -> ActorGroupList:
 @router.post("/jobs/{id}/cancel", **_COMMAND)
 def cancel_job(entry: Known, plane: Plane, force: bool = False) -> Job:
     """Save after the step under way, and end. With `force`, end at once and without saving."""
-    return plane.shown(plane.scheduler.command(entry.id, "abort" if force else "cancel"))
+    return plane.shown(plane.scheduler.command(entry.id, "force_cancel" if force else "cancel"))
 
 
 @router.post("/jobs/{id}/pause", **_COMMAND)

@@ -99,10 +99,10 @@ def get_events(
     for event, end in events_from(folder, cursor, plane.secrets):
         if not level or event.level in level:
             if len(events) == limit and not newest:
-                return EventList(events=list(events), cursor=cursor, more=True)
+                return EventList(events=list(events), next=cursor, more=True)
             events.append(event)
         cursor = end
-    return EventList(events=list(events), cursor=cursor, more=False)
+    return EventList(events=list(events), next=cursor, more=False)
 
 
 def events_from(folder: RunFolder, cursor: int, secrets: Secrets) -> Iterator[tuple[Event, int]]:
@@ -138,7 +138,7 @@ def get_log(
     if more := len(content) > _LOG_PAGE_BYTES:  # At a line's end, so that no character is cut.
         content = content[: content.rfind(b"\n", 0, _LOG_PAGE_BYTES) + 1 or _LOG_PAGE_BYTES]
     end = start + len(content)
-    return LogText(text=content.decode(errors="replace"), cursor=end, more=more or end < size)
+    return LogText(text=content.decode(errors="replace"), next=end, more=more or end < size)
 
 
 def _logs(folder: RunFolder) -> dict[str, Path]:

@@ -134,5 +134,6 @@ class Demand:
     @property
     def block_values(self) -> int:
         """All that one block makes of one token."""
-        dense = 4 * self.shape.hidden + 3 * self.attention_values + 3 * self.census.feed_forward
-        return dense + self.routed_values
+        # Linear attention keeps its inputs from before and after their convolution.
+        attention = max(3 * self.attention_values, 2 * self.shape.convolved_values)
+        return 4 * self.shape.hidden + attention + 3 * self.census.feed_forward + self.routed_values

@@ -20,7 +20,8 @@ from services.controller.memory.demand import GIB, Demand
 from services.controller.memory.engine_needs import EngineNeeds, value_bytes
 from services.controller.memory.sampler_needs import SamplerNeeds
 
-GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster.
+GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster,
+LINEAR_ATTENTION_BUDGET = 32768  # but for layers whose many small kernels leave the GPU waiting for the host.
 _GOOD_BUDGET = 8192  # Shorter rows are worth a sleep to avoid,
 _FAIR_BUDGET = 4096  # and shorter ones than these a second forward pass.
 _BUDGET_STEP = 256
@@ -137,6 +138,10 @@ def _checkpointings(demand: Demand, layout: Layout, role: EngineRole = "trainer"
     return ["selective" if compiles(spec, demand.of_role(role).shape, layout.device) else "none", "full"]
 
 
+def _ample_budget(demand: Demand) -> int:
+    return LINEAR_ATTENTION_BUDGET if demand.shape.convolution else GPU_BUDGET
+
+
 def _extras(demand: Demand) -> dict[EngineRole, EngineSpec]:
     return {role: spec for role, spec in demand.job.engines().items() if role in ("critic", "reward_model")}
 
@@ -146,7 +151,7 @@ def _taught_values(demand: Demand) -> float:
     job = demand.job
     if not isinstance(job.algorithm, DistillSpec) or job.algorithm.top_k:
         return 0
-    teacher, budget = demand.of_role("reference").shape, max(GPU_BUDGET, demand.longest_trained)
+    teacher, budget = demand.of_role("reference").shape, max(_ample_budget(demand), demand.longest_trained)
     return teacher.hidden * (teacher.vocabulary / job.trainer.parallel.tensor + 2 * budget)
 
 
@@ -187,10 +192,12 @@ class _Card:
         room = self._room - shared * sum(others.values())
         sleep = shared and self._sleeps(checkpointing, room)
         frees_memory = sleep and self._layout.sampler == "vllm"
-        beside = self._asleep if frees_memory else self._awake + self._good_cache
         offloads = self._offloads(sleep)
 
         def overflows(budget: int) -> bool:
+            is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The whole cache then comes first.
+            cache = max(self._good_cache, is_spare * self._sampler.full_cache)
+            beside = self._asleep if frees_memory else self._awake + cache
             if self._trainer_base + self._trainer.training(budget, checkpointing) + shared * beside > room:
                 return True
             # The trainer may score rows of this length beside a sampler that is awake.
@@ -224,7 +231,7 @@ class _Card:
             },
             critic_checkpointing=critic_checkpointing,
             cache_bytes=int(cache),
-            max_sequences=self._sampler.max_sequences,
+            max_sequences=self._sampler.sequences_in(cache),
             max_length=self._demand.max_length,
             checkpointing=checkpointing,
             sleep=sleep,
@@ -243,7 +250,7 @@ class _Card:
         return _process(spec.parallel.ranks > 1) + tensors
 
     def _sleeps(self, checkpointing: Checkpointing, room: float) -> bool:
-        if self._job.trainer.offload in ("optimizer", "all"):
+        if self._job.trainer.idle_offload in ("optimizer", "all"):
             return True
         # Overlapped sampling never pauses, and the transformers sampler keeps its weights.
         if self._job.rollout.max_staleness or self._layout.sampler != "vllm":
@@ -252,15 +259,15 @@ class _Card:
         return self._trainer_base + training + self._awake + self._good_cache > room
 
     def _largest_budget(self, overflows: Callable[[int], bool]) -> int:
-        least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, GPU_BUDGET))
+        least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, _ample_budget(self._demand)))
         budgets = [least, *range(least // _BUDGET_STEP * _BUDGET_STEP + _BUDGET_STEP, most + 1, _BUDGET_STEP)]
         return budgets[max(0, bisect_left(budgets, True, key=overflows) - 1)]
 
     def _offloads(self, sleep: bool) -> list[Offload]:
         """The least first."""
         job = self._job
-        if job.trainer.offload != "auto":
-            return [job.trainer.offload]
+        if job.trainer.idle_offload != "auto":
+            return [job.trainer.idle_offload]
         if not sleep or job.trainer.cpu_offload:
             return ["none"]
         return (

@@ -18,7 +18,7 @@ class SamplerNeeds:
         job, shape, value = demand.job, demand.shape, value_bytes(precision)
         if not job.algorithm.is_online:
             self.max_sequences = 0
-            self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
+            self._states = self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
             return
         rollout, held_out = job.rollout, demand.held_out_prompts
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
@@ -31,8 +31,10 @@ class SamplerNeeds:
         tokens = prompts * demand.longest_prompt + self.max_sequences * (
             rollout.max_new_tokens + _CACHE_BLOCK
         )
-        self.least_cache = (demand.max_length + 2 * _CACHE_BLOCK) * per_token
-        self.full_cache = max(tokens * per_token, self.least_cache)
+        # For linear attention, vLLM keeps two float32 states of a sequence, and makes every block that large.
+        self._states = 2 * 4 * shape.layers * shape.state_values / rollout.tensor
+        self.least_cache = (demand.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states
+        self.full_cache = max(tokens * per_token + self.max_sequences * self._states, self.least_cache)
         if rollout.cache_gib is not None:
             if rollout.cache_gib * GIB < self.least_cache:
                 raise BadInput(
@@ -47,3 +49,9 @@ class SamplerNeeds:
         prefill = 2 * PREFILL_TOKENS * value * demand.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + 12 * logits
+
+    def sequences_in(self, cache_bytes: float) -> int:
+        """vLLM refuses to start for more sequences than it has states for."""
+        return (
+            min(self.max_sequences, int(cache_bytes // self._states)) if self._states else self.max_sequences
+        )

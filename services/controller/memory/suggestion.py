@@ -24,7 +24,7 @@ _WITHIN_NODE = (1, 2, 4, 8)
 _AUTOMATIC: Changes = {
     "trainer.token_budget": None,
     "trainer.activation_checkpointing": "auto",
-    "trainer.offload": "auto",
+    "trainer.idle_offload": "auto",
     "trainer.reshard_after_forward": None,
     "reference.token_budget": None,
     "critic.token_budget": None,

@@ -7,7 +7,7 @@ import { FINAL_STATES } from "./status.js";
 
 function allowed({ state, pending, origin }) {
   if (FINAL_STATES.includes(state)) return { resume: state !== "succeeded" && origin === "api" };
-  if (pending.includes("cancel") || pending.includes("abort")) return { cancel: true }; // It can still be forced.
+  if (pending.includes("cancel") || pending.includes("force_cancel")) return { cancel: true }; // It can still be forced.
   const last = pending.findLast((kind) => kind === "pause" || kind === "resume");
   const isPausing = last ? last === "pause" : state === "paused";
   return { pause: !isPausing, resume: isPausing, checkpoint: true, cancel: true };
@@ -54,7 +54,7 @@ export function controls(id) {
     state = job.state;
     const can = allowed(job);
     for (const [command, node] of Object.entries(buttons)) setEnabled(node, Boolean(can[command]));
-    const kinds = job.pending.map((kind) => (kind === "abort" ? "force cancel" : kind)).join(", ");
+    const kinds = job.pending.map((kind) => kind.replace("_", " ")).join(", ");
     showText(waiting, kinds && `Pending: ${kinds}. The job takes commands at the end of a step.`);
   }
 

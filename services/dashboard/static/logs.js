@@ -18,7 +18,7 @@ export function logsTab(id, query) {
   let reading;
 
   function open(name, span = FIRST_BYTES) {
-    reading = { name, span, start: null, cursor: null };
+    reading = { name, span, start: null, offset: null };
     text.replaceChildren();
   }
   const onchange = () => {
@@ -29,7 +29,7 @@ export function logsTab(id, query) {
   const choice = el("select", { "aria-label": "Log", onchange });
   const showNames = keyedList(choice, (name) => el("option", { value: name }, name));
   const earlier = button("Show earlier lines", () => {
-    open(reading.name, Math.min(MOST_BYTES, 4 * (reading.cursor - reading.start) || FIRST_BYTES));
+    open(reading.name, Math.min(MOST_BYTES, 4 * (reading.offset - reading.start) || FIRST_BYTES));
     refreshNow();
   });
   const empty = el("p.card.empty", "Loading…");
@@ -38,16 +38,16 @@ export function logsTab(id, query) {
 
   async function readOn(log) {
     // It was rewritten, or would take the page too long to catch up with.
-    if (reading.cursor > log.bytes || log.bytes - (reading.cursor ?? log.bytes) > MOST_BYTES) open(log.name);
+    if (reading.offset > log.bytes || log.bytes - (reading.offset ?? log.bytes) > MOST_BYTES) open(log.name);
     const mine = reading;
-    mine.cursor ??= mine.start = Math.max(0, log.bytes - mine.span);
-    while (mine.cursor < log.bytes) {
-      const page = await get([id, "logs", log.name], { offset: mine.cursor });
-      if (mine !== reading || page.cursor <= mine.cursor) return;
+    mine.offset ??= mine.start = Math.max(0, log.bytes - mine.span);
+    while (mine.offset < log.bytes) {
+      const page = await get([id, "logs", log.name], { offset: mine.offset });
+      if (mine !== reading || page.next <= mine.offset) return;
       const isAtBottom = text.scrollHeight - text.scrollTop - text.clientHeight < 8;
-      text.append(Object.assign(new Text(readable(page.text)), { end: page.cursor }));
-      mine.cursor = page.cursor;
-      while (isAtBottom && mine.cursor - text.firstChild.end > MOST_BYTES) {
+      text.append(Object.assign(new Text(readable(page.text)), { end: page.next }));
+      mine.offset = page.next;
+      while (isAtBottom && mine.offset - text.firstChild.end > MOST_BYTES) {
         mine.start = text.firstChild.end;
         text.firstChild.remove();
       }
@@ -68,8 +68,8 @@ export function logsTab(id, query) {
       if (log.name !== reading.name) open(log.name);
       if (choice.value !== log.name) choice.value = log.name;
       await readOn(log);
-      const shown = reading.cursor - reading.start;
-      setText(size, reading.start ? `The last ${bytes(shown)} of ${bytes(reading.cursor)}` : bytes(shown));
+      const shown = reading.offset - reading.start;
+      setText(size, reading.start ? `The last ${bytes(shown)} of ${bytes(reading.offset)}` : bytes(shown));
       setEnabled(earlier, reading.start > 0 && shown < MOST_BYTES);
     },
   };

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests.services.api.servers import TOKEN, UNCHECKED_JOB, make_home, serving, tiny_job
+from tests.warm_python import hook_variables
 
 CURIOUS = """
 import os
@@ -18,10 +19,20 @@ def length(completion):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def server(tmp_path_factory, warm_executable):
     """With a token, and a Ray cluster of its own."""
-    with serving(make_home(tmp_path_factory.mktemp("service")), TOKEN) as server:
+    home = make_home(tmp_path_factory.mktemp("service"))
+    with serving(home, TOKEN, variables=hook_variables(warm_executable)) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _no_job_outlives_its_test(request):
+    """A failed test's endless job would fail those after it."""
+    server = request.getfixturevalue("server") if "server" in request.fixturenames else None
+    yield
+    if server:
+        server.cancel_all()
 
 
 @pytest.fixture(scope="package")

@@ -107,6 +107,10 @@ class Server:
             job["id"] for job in self.client.get("/v1/jobs", params=query).raise_for_status().json()["jobs"]
         ]
 
+    def cancel_all(self):
+        for job_id in self.ids(state=["queued", "starting", "running", "paused", "recovering"]):
+            self.client.post(f"/v1/jobs/{job_id}/cancel?force=true")
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -121,8 +125,7 @@ def serving(home, *arguments, **options):
     finally:
         if "join its Ray cluster" in server.log.read_text():  # A failed test's jobs would keep the cluster.
             with suppress(httpx.HTTPError):
-                for job_id in server.ids(state=["queued", "starting", "running", "paused", "recovering"]):
-                    server.client.post(f"/v1/jobs/{job_id}/cancel?force=true")
+                server.cancel_all()
         server.process.terminate()
         server.process.wait(PATIENCE)
         for process in survivors(started):

@@ -21,6 +21,7 @@ from tests.services.api.servers import (
     tiny_job,
     wait_until,
 )
+from tests.warm_python import hook_variables
 
 TAKE_EVERY_CPU = """
 import ray, sys
@@ -50,8 +51,8 @@ def saved_steps(server, job_id):
     return [each["step"] for each in server.get(f"{job_id}/checkpoints")["checkpoints"]]
 
 
-def test_a_job_is_paused_saved_and_resumed_and_outlives_two_servers(tmp_path, tiny):
-    with serving(make_home(tmp_path)) as server:
+def test_a_job_is_paused_saved_and_resumed_and_outlives_two_servers(tmp_path, tiny, warm_executable):
+    with serving(make_home(tmp_path), variables=hook_variables(warm_executable)) as server:
         cluster = server.descendants()
         job_id = server.submit(tiny_job(tiny, steps=60, reward="slow.py:length", checkpoint={"keep": 9}))
         watcher = subprocess.Popen(
@@ -98,7 +99,8 @@ def test_a_job_is_paused_saved_and_resumed_and_outlives_two_servers(tmp_path, ti
 
 
 def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_cancelled(server, tiny):
-    job = tiny_job(tiny, steps=10**6, checkpoint={"every": 2}, timeouts={"start": 200})
+    settings = {"reward": "slow.py:length", "checkpoint": {"every": 2}, "timeouts": {"start": 200}}
+    job = tiny_job(tiny, steps=10**6, **settings)
     holder = take_every_cpu(server)
     first, second = server.submit(job), server.submit(job)
     wait_until(lambda: "waiting" in server.kinds_of_events(first))
@@ -107,13 +109,14 @@ def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_can
     assert server.command(second, "pause")["state"] == "paused"
     holder.communicate("")
 
-    server.reach(first, "running", step=3)
+    wait_until(lambda: saved_steps(server, first))
     [controller] = [
         p for p in server.descendants() if p.cmdline()[-1:] == [f"{server.state}/{first}/job.yaml"]
     ]
     controller.kill()
     wait_until(lambda: "resumed" in server.kinds_of_events(first))
-    assert "signal 9" in server.get(f"{first}/events", level="warning")["events"][1]["message"]
+    warnings = server.get(f"{first}/events", level="warning")["events"]
+    assert sum("signal 9" in event["message"] for event in warnings) == 1
     server.reach(first, "running", step=server.get(first)["step"] + 3)
 
     actors = actor_processes(server, first)
@@ -167,7 +170,7 @@ def test_a_job_is_cancelled_while_it_is_checked_and_can_be_queued_again(server):
     server.reach(job_id, "cancelled")
     (server.home / "stalling.py").write_text("def score(completion): return 1\n")
     assert server.command(job_id, "resume")["state"] == "queued"
-    assert "no-model' is not a folder" in server.reach(job_id, "failed")["error"]
+    assert "no-model' does not exist" in server.reach(job_id, "failed")["error"]
 
 
 def test_a_full_check_runs_on_the_cluster_and_leaves_no_job(server, tiny, tmp_path):

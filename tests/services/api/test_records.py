@@ -6,7 +6,10 @@ import struct
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from protocol.errors import JobFailed
 from protocol.job_file import load_job
+from services.client import Client, Unreachable
+from services.client.connection import Connection
 from services.run.folder import RunFolder
 from tests.services.api.servers import TOKEN
 
@@ -38,6 +41,7 @@ def test_commands_show_the_job_to_a_person(server, finished):
         [finished, "sums", "succeeded", "12/12"]
     ]
     assert [line.split()[0] for line in server.cli("checkpoints", finished).splitlines()[2:]] == ["10", "12"]
+    assert server.cli("metrics", finished).count("held out: reward") == 3
     assert "</b> + 1 =" in server.cli("samples", finished)
     assert "no job has this id" in server.cli("status", "x?y", status=2)
     assert "did you mean 'trainer-0'?" in server.cli("logs", finished, "trainer", status=2)
@@ -62,7 +66,7 @@ def test_samples_come_by_step_and_group(server, finished, folder):
 
 def test_events_come_from_a_cursor_or_from_the_end(server, finished, folder):
     stored, first = lines(folder.events.read_text()), server.get(f"{finished}/events", limit=2)
-    rest = server.get(f"{finished}/events", cursor=first["cursor"])
+    rest = server.get(f"{finished}/events", cursor=first["next"])
     assert (first["events"] + rest["events"], first["more"], rest["more"]) == (stored, True, False)
     assert server.get(f"{finished}/events", newest=True, limit=2)["events"] == stored[-2:]
 
@@ -101,6 +105,58 @@ def test_no_log_name_or_link_reaches_outside_the_run(server, finished, folder):
     for name in ("linked", "..%2f..%2f..%2fserver", "%2e%2e", "%00", "a" * 5000):
         assert server.client.get(f"/v1/jobs/{finished}/logs/{name}").status_code == 404
     assert "linked" not in [log["name"] for log in server.get(f"{finished}/logs")["logs"]]
+
+
+def test_the_export_is_downloaded_whole_and_replaces_nothing(server, finished, folder, tmp_path):
+    def contents(root):
+        return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+    (folder.model / "more").mkdir()
+    (folder.model / "more" / "a name?.jinja").write_text("nested")
+    server.cli("download", finished, target := tmp_path / "models" / "sums")
+    assert contents(target) == contents(folder.model)
+    assert (target / "model.safetensors").is_file()
+    assert "exists; name a new folder" in server.cli("download", finished, target, status=2)
+    assert "only under LoRA" in server.cli("download", finished, target.with_name("a"), "--adapter", status=2)
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_a_download_goes_on_after_a_cut_and_never_mixes_two_exports(
+    server, finished, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PACELINE_TOKEN", TOKEN)
+    download, weights, held = Connection.download, folder.model / "model.safetensors", []
+
+    def cut_once(connection, path, target):
+        if target.name == weights.name:
+            held.append(target.exists() and target.stat().st_size)
+            if len(held) == 1:
+                target.write_bytes(weights.read_bytes()[:1000])
+                raise Unreachable("cut")
+        download(connection, path, target)
+
+    monkeypatch.setattr(Connection, "download", cut_once)
+    Client(server.url).download(finished, tmp_path / "whole")
+    assert held == [0, 1000]
+    assert (tmp_path / "whole" / weights.name).read_bytes() == weights.read_bytes()
+
+    monkeypatch.setattr(Connection, "download", lambda *given: (download(*given), weights.touch()))
+    with pytest.raises(JobFailed, match="exported another model meanwhile"):
+        Client(server.url).download(finished, tmp_path / "mixed")
+    assert [path.name for path in tmp_path.iterdir()] == ["whole"]
+
+
+def test_no_name_or_link_reaches_outside_the_export(held, stocked):
+    run, route = RunFolder(held.state / stocked), f"/v1/jobs/{stocked}/exports"
+    run.model.mkdir()
+    (run.model / "config.json").write_text("{}")
+    (run.model / "linked").symlink_to(held.log)
+    (run.model / "up").symlink_to(run.path)
+    run.adapter.symlink_to(run.logs)
+    assert held.client.get(f"{route}/model/config.json").text == "{}"
+    assert held.client.get(f"{route}/model").status_code == 409  # The job has not succeeded.
+    for name in ("model/linked", "model/up/run.json", "model/..%2frun.json", "model/%2fetc", "adapter"):
+        assert held.client.get(f"{route}/{name}").status_code == 404
 
 
 def test_prometheus_reads_the_counts_without_a_token(server, finished):

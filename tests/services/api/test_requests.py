@@ -244,3 +244,11 @@ def test_the_server_imports_no_model_library():
     script = "import sys, services.api.server, services.api.app"
     script += "; print({'torch', 'transformers', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_an_option_in_the_wrong_place_is_refused_not_ignored(held):
+    job = f"/v1/jobs/{held.submit(UNCHECKED_JOB)}"
+    reply = held.client.get(f"{job}/metrics?cursor=3")
+    assert (reply.status_code, "this route takes after" in reply.json()["detail"]) == (422, True)
+    assert held.client.post(f"{job}/cancel", json={"force": True}).status_code == 422
+    assert held.client.post(f"{job}/cancel?force=true", json={}).json()["state"] == "cancelled"

@@ -17,7 +17,7 @@ include-operation-id = "stream_job"
 parameters = {{ id = "{ended}" }}
 
 [[operations]]
-include-operation-id-regex = "^get_|^list_logs"
+include-operation-id-regex = "^get_|^list_logs|^list_export"
 parameters = {{ id = "{known}" }}
 """
 
@@ -30,12 +30,10 @@ def test_no_generated_request_gets_a_server_error_or_an_undeclared_reply(held, s
     options = (
         f"--checks {CHECKS} --phases {phases} --max-examples {examples} --seed 0 --suppress-health-check all"
     )
-    done = subprocess.run(
-        [sys.executable, "-m", "schemathesis.cli", "run", f"{held.url}/openapi.json", *options.split()],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    print(done.stdout[-6000:])
-    assert done.returncode == 0, done.stderr
-    assert "generated" in done.stdout
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{held.url}/openapi.json", *options.split()]
+    # The stream comes first, as a generated `resume` may bring its job back to life.
+    for choice in ("--include-operation-id", "--exclude-operation-id"):
+        done = subprocess.run([*command, choice, "stream_job"], cwd=tmp_path, capture_output=True, text=True)
+        print(done.stdout[-6000:])
+        assert done.returncode == 0, done.stderr
+        assert "generated" in done.stdout

@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 from protocol.errors import BadInput
-from protocol.records import JobStatus
+from protocol.records import EVICTED, JobStatus
 from services.api.endings import MOST_REVIVALS, ending
 from services.api.ray_jobs import RayJob
 from services.api.schemas import JobRequest
@@ -88,6 +88,21 @@ def running(tmp_path):
 )
 def test_only_a_job_that_was_cut_off_starts_again(running, changes, ray_job, said, state):
     status = JobStatus(id=running.id, name="job", state=said)
+    assert ending(running.model_copy(update=changes), ray_job, status)["state"] == state
+
+
+@pytest.mark.parametrize(
+    ("changes", "ray_job", "error", "state"),
+    [
+        ({}, KILLED, EVICTED, "queued"),
+        ({}, KILLED, None, "cancelled"),
+        ({}, STOPPED, EVICTED, "cancelled"),
+        ({"is_cancelling": True}, KILLED, EVICTED, "cancelled"),
+        ({"origin": "cluster", "is_ours": False}, None, EVICTED, "cancelled"),
+    ],
+)
+def test_after_a_sigterm_that_nobody_asked_for_a_job_starts_again(running, changes, ray_job, error, state):
+    status = JobStatus(id=running.id, name="job", state="cancelled", error=error)
     assert ending(running.model_copy(update=changes), ray_job, status)["state"] == state
 
 

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 from protocol.algorithms import GrpoSpec
 from protocol.batch import Tokens
-from workers.algorithms.grpo import GrpoLoss, group_advantages
+from workers.algorithms.grpo import group_advantages
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 
 
 @pytest.mark.parametrize("size", [8, 1])
@@ -48,7 +49,9 @@ def slopes(spec, ratios, advantages, *, sampler_odds=1.0, versions=5, **fields):
         **fields,
     )
     logprob = (old + torch.tensor(ratios).log()).requires_grad_()
-    return torch.autograd.grad(GrpoLoss(spec, version=5)(logprob, old, tokens, tokens.ids), logprob)[0]
+    return torch.autograd.grad(
+        PolicyGradientLoss(spec, version=5)(logprob, old, tokens, tokens.ids), logprob
+    )[0]
 
 
 def test_clipping_stops_only_the_moves_that_went_too_far():

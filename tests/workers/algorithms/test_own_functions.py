@@ -1,14 +1,17 @@
 """A user's own loss or advantage, and the contract that it must meet."""
 
 import pytest
+import torch
 
 from protocol.algorithms import DpoSpec, GrpoSpec, GspoSpec, PpoSpec, RlooSpec, SftSpec
+from protocol.batch import Batch, Scores
 from protocol.errors import BadInput, JobFailed
 from tests.workers.algorithms import by_verl
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, given, off_value, with_gaps, with_reference
 from tests.workers.algorithms.updates import SCALAR, SPLITS, Expected, assert_matches, update
 from workers.algorithms.advantages import sample_advantages
 from workers.algorithms.contract import check_contract
+from workers.algorithms.registry import make_objective
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 CLIPPED = "-torch.minimum((r := {}.exp()) * advantage, r.clamp(0.8, 1.2) * advantage)"
@@ -82,6 +85,23 @@ def test_a_pair_loss_gives_the_built_in_result_however_it_is_split(on, tiny, own
     expected = as_expected(update(tiny(), DpoSpec(sft_weight=0.5, loss="ipo"), batch, {}))
     assert_trains_like(on, tiny(), spec, batch, expected)
     assert_matches([update(tiny(), spec, batch, {"share_prompts": False})], expected)
+
+
+def test_a_loss_may_return_plain_zeros_where_it_has_nothing_to_learn(tiny, own):
+    result = "-logprob * advantage if advantage.any() else torch.zeros_like(logprob)"
+    spec, batch = GrpoSpec(loss=own("logprob, advantage", result)), given()
+    check_contract(spec)
+    batch.tokens.advantage = torch.zeros(len(batch.tokens))
+    done = update(tiny(), spec, batch, {}).result
+    assert (done.loss, done.grad_norm, done.skipped) == (0, 0, None)
+
+
+def test_sample_sum_counts_the_tokens_that_meet_a_condition(own):
+    spec = SftSpec(loss=own("logprob, sample_sum", "-logprob / sample_sum(logprob < -1)"))
+    batch, logprob = Batch.of_given([5], [[6, 7, 8], [9]]), torch.tensor([-4.0, -0.5, -2.0, -3.0])
+    scores = Scores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
+    terms = make_objective(spec).terms(scores, batch.tokens, batch.sample_of_tokens())
+    assert terms.tolist() == [2, 0.25, 1, 3]
 
 
 def test_the_critic_keeps_its_own_loss(classifier, own):

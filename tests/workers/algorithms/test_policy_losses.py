@@ -75,6 +75,16 @@ def test_each_option_matches_verl_in_value_slope_and_metrics(option, aggregation
     assert_same_loss(make_objective(spec, VERSION, MAX_NEW_TOKENS), batch, scores, theirs, leaves)
 
 
+@pytest.mark.parametrize("key", ["dual_clip", "importance_cap"])
+def test_a_bound_past_float32s_range_binds_nothing(key):
+    batch = with_gaps(given(8, 4))
+    logprob = torch.full((len(batch.tokens),), -4.0)
+    scores = Scores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
+    inputs = scores, off_policy(batch, logprob).tokens, batch.sample_of_tokens()
+    huge, large = (make_objective(GrpoSpec(**{key: bound}), VERSION).terms(*inputs) for bound in (1e100, 1e9))
+    assert large.any() and torch.equal(huge, large)
+
+
 def test_no_option_is_idle_on_that_batch():
     batch = with_gaps(given(8, 4))
     logprob, entropy = torch.rand(2, len(batch.tokens), generator=torch.Generator().manual_seed(0))

@@ -8,12 +8,13 @@ from pydantic import ValidationError
 from protocol.errors import BadInput
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
+from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request, totals
 from workers.rewards import maths
-from workers.rewards.builtin import choice, exact, final_number, math, numeric
+from workers.rewards.builtin import choice, exact, math, numeric
 from workers.rewards.calls import Context
 from workers.rewards.choices import chosen_letter
-from workers.rewards.scorer import Scorer
+from workers.rewards.numbers import final_number
 
 PIECES = [*"AB c019-.,/$(){}*:\n", "####", "\\boxed{", "Answer: ", " or ", "\\frac{1}{2}"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)

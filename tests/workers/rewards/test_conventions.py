@@ -7,9 +7,10 @@ import pytest
 from protocol.errors import BadInput
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
+from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import in_pool, own, request, setup, totals
 from workers.rewards.calls import Context
-from workers.rewards.scorer import Scorer, without_samples
+from workers.rewards.scorer import without_samples
 
 ASKED = [{"role": "user", "content": "2 + 2?"}]
 VERL_ROW = Row(

@@ -8,8 +8,8 @@ import pytest
 
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
+from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request, totals
-from workers.rewards.scorer import Scorer
 
 
 @pytest.fixture(scope="module")

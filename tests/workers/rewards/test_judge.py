@@ -10,10 +10,10 @@ import pytest
 from protocol.errors import BadInput
 from protocol.job_file import dump_job, load_job
 from protocol.rewards import RewardSpec
+from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import in_pool, request, setup, totals
 from workers.rewards import judge
 from workers.rewards.calls import Context
-from workers.rewards.scorer import Scorer
 
 KEY = "mock-key/1234"
 

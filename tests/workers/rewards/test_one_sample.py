@@ -5,8 +5,8 @@ import pytest
 
 from protocol.errors import BadInput
 from protocol.job import RewardSpec
+from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request
-from workers.rewards.scorer import Scorer
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.tiny_vision import SEEING
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
 from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
-from workers.algorithms.grpo import GrpoLoss
+from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.engine import Engine
 from workers.vision.families import Qwen, auto_model, family_of
 
@@ -23,22 +23,32 @@ pytestmark = pytest.mark.usefixtures("one_rank")
 
 def backward(folder, batch, settings, parallel):
     engine = Engine(engine_setup(folder, parallel=parallel, **settings), trainable=True)
-    return engine.backward(batch, GrpoLoss(GrpoSpec(), 0)).scores.logprob, gradients(engine)
+    return engine.backward(batch, PolicyGradientLoss(GrpoSpec(), 0)).scores.logprob, gradients(engine)
 
 
-def assert_as_alone(results, folder, scenes, batch, **sampling):
+def assert_as_alone(results, folder, scenes, batch, tolerance=1e-4):
     model = reference.load(folder)
-    expected = logprobs_alone(model, scenes, batch, **sampling)
+    expected = logprobs_alone(model, scenes, batch)
     (-expected * batch.tokens.advantage).mean().backward()
     for logprobs, found in results:
-        assert_close(logprobs, expected.detach(), atol=1e-4, rtol=0)
+        assert_close(logprobs, expected.detach(), atol=tolerance, rtol=0)
         wanted = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
         # No softmax feels the bias of its keys, and a tower that saw nothing gets zeros.
         wanted = {
             name: grad for name, grad in wanted.items() if not name.endswith("k_proj.bias") or "lang" in name
         }
-        assert all(found[name].abs().max() < 1e-6 for name in found.keys() - wanted.keys())
-        reference.assert_same_tensors({name: found[name] for name in wanted}, wanted, 3e-4)
+        assert all(found[name].abs().max() < tolerance / 100 for name in found.keys() - wanted.keys())
+        reference.assert_same_tensors({name: found[name] for name in wanted}, wanted, 3 * tolerance)
+
+
+@pytest.mark.gpu
+def test_flash_linear_attention_and_the_triton_kernels_give_the_same(tiny):
+    """Its products round float32 to TF32."""
+    folder, scenes = tiny("qwen3_5"), mixed_scenes(tiny("qwen3_5"))
+    batch, settings = batch_of_scenes(scenes), {"token_budget": 1024, "kernels": "triton"}
+    with patch("workers.engine.delta_net._plain_rule", side_effect=AssertionError):
+        result = backward(folder, batch, settings, ParallelSpec())
+    assert_as_alone([result], folder, scenes, batch, tolerance=1e-2)
 
 
 @pytest.mark.parametrize("family", SEEING)

@@ -1,0 +1,65 @@
+"""Writes the manual's tables of job-file keys from the schema: `make docs`.
+
+A table stands between `<!-- keys of A -->` and `<!-- end -->`. `A - B` leaves out the keys that B has.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import protocol.job  # noqa: F401 - It defines or imports every section.
+from protocol.spec import Spec
+
+PAGES = sorted(Path(__file__).parent.glob("*.md"))
+_TABLE = re.compile(r"(<!-- keys of (\w+)(?: - (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_BOUNDS = {"exclusiveMinimum": "above", "minimum": "from", "exclusiveMaximum": "below", "maximum": "up to"}
+
+
+def sections(base=Spec):
+    return {name: kind for own in base.__subclasses__() for name, kind in sections(own).items()} | {
+        base.__name__: base
+    }
+
+
+def default_of(field):
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    if value is None or isinstance(value, Spec):
+        return "unset"
+    if value in ([], {}):
+        return "none"
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def values_of(schema):
+    options = schema.get("anyOf", [schema])
+    choices = [f"`{choice}`" for option in options for choice in option.get("enum", ())]
+    bounds = [f"{word} {each[key]:,.10g}" for each in options for key, word in _BOUNDS.items() if key in each]
+    return ", ".join(choices + [bound for bound in bounds if "e+" not in bound])
+
+
+def table(section, without):
+    """A key with no description is a section, which has a table of its own."""
+    schemas = section.model_json_schema()["properties"]
+    rows = [
+        (f"`{name}`", default_of(field), values_of(schemas[name]), " ".join(field.description.split()))
+        for name, field in section.model_fields.items()
+        if field.description and name not in without.model_fields
+    ]
+    header = ("Key", "Default", "Values", "Meaning"), ("---",) * 4
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (*header, *rows))
+
+
+def with_tables(text):
+    known = sections()
+
+    def filled(found):
+        return f"{found[1]}{table(known[found[2]], known[found[3] or 'Spec'])}{found[4]}"
+
+    return _TABLE.sub(filled, text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text()))

@@ -1,0 +1,73 @@
+"""From a sampled group to a scored one: rewards, the passes of the other models, and advantages."""
+
+import asyncio
+from collections.abc import Sequence
+
+from protocol.algorithms.online import PolicyGradientSpec
+from protocol.batch import Batch
+from protocol.messages import RewardRequest, Row
+from services.controller.episode import Episode, as_opened
+from services.controller.experience import Group
+from services.controller.judging import Judges, summed
+from services.controller.reference_queue import ReferenceQueue
+from services.controller.roles import Roles
+from services.controller.scoring_queue import ScoringQueue
+from services.data.order import Draw
+from services.plan import Plan
+from workers.actors.model_actors import TrainerActor
+from workers.algorithms.advantages import sample_advantages
+
+
+class GroupScorer:
+    def __init__(self, plan: Plan, roles: Roles) -> None:
+        self._job, self._tokenizer = plan.job, plan.model.tokenizer
+        self._judges = Judges(plan, roles)
+        self._reference = ReferenceQueue(plan, roles)
+        self._critic = ScoringQueue(roles.critic, TrainerActor.values)
+
+    async def score(
+        self, draw: Draw, row: Row, batch: Batch, episodes: Sequence[Episode], *, trains: bool
+    ) -> Group:
+        job, request = self._job, self._reward_request(row, batch, episodes)
+        passes = []
+        if job.teacher or (trains and job.needs_reference):
+            passes.append(self._reference.score(batch))
+        if trains and not job.rollout.max_staleness:
+            passes.append(self._add_values(batch))
+        rewards, _ = await asyncio.gather(self._judges.score(request), asyncio.gather(*passes))
+        if job.rollout.environment:
+            rewards = [
+                summed(r, each.environment_reward()) for r, each in zip(rewards, episodes, strict=True)
+            ]
+        advantages: list[float | None] = [None] * len(rewards)
+        if trains and isinstance(job.algorithm, PolicyGradientSpec):
+            totals = [reward.total for reward in rewards]
+            advantages = sample_advantages(totals, batch, job.algorithm, job.rollout.max_new_tokens)
+        return Group(draw, request.row, batch, request.completions, rewards, advantages, episodes=episodes)
+
+    async def add_late_values(self, groups: list[Group]) -> None:
+        """Groups that were sampled ahead wait for this: the critic has changed since they finished."""
+        if self._job.rollout.max_staleness:
+            await asyncio.gather(*(self._add_values(group.batch) for group in groups))
+
+    def _reward_request(self, row: Row, batch: Batch, episodes: Sequence[Episode]) -> RewardRequest:
+        ids, truncated, turns = batch.completion_ids(), batch.truncated.tolist(), None
+        if episodes:  # The last reply alone: a tool's output must not pass for the model's answer.
+            row = as_opened(row, episodes)
+            texts = ["".join(each.replies[-1:]) for each in episodes]
+            turns = [each.turns for each in episodes]
+        else:
+            without_stop = [own if is_cut else own[:-1] for own, is_cut in zip(ids, truncated, strict=True)]
+            texts = self._tokenizer.batch_decode(without_stop, skip_special_tokens=True)
+        return RewardRequest(
+            row=row,
+            completions=texts,
+            completion_ids=ids,
+            truncated=truncated,
+            turns=turns,
+            step=int(batch.tokens.policy_version.max()),
+        )
+
+    async def _add_values(self, batch: Batch) -> None:
+        if self._job.has_critic:
+            batch.tokens.old_value = (await self._critic.result(batch)).value

@@ -1,0 +1,50 @@
+"""Reaching Ray, without starting it."""
+
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import ray
+
+from protocol.errors import BadInput
+from services.api.ray_jobs import _Client
+from services.cluster import ray_cluster, temporary_root
+
+
+@pytest.mark.parametrize(("scheme", "kind"), [("http", "dashboard"), ("ray", "port for Ray Client")])
+def test_an_address_that_cannot_run_a_job_is_refused(monkeypatch, scheme, kind):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("it tried to join"))
+    monkeypatch.setenv("RAY_ADDRESS", f"{scheme}://127.0.0.1:1")
+    with pytest.raises(BadInput, match=f"that is its {kind}"), ray_cluster():
+        pass
+
+
+def test_rays_sockets_leave_a_temporary_folder_with_a_long_path(monkeypatch):
+    monkeypatch.delenv("RAY_TMPDIR", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", "/scratch/someone/job-1234567")
+    assert (temporary_root(39), temporary_root(18)) == (tempfile.tempdir, "/tmp")
+    monkeypatch.setenv("RAY_TMPDIR", "/chosen")
+    assert temporary_root(18) == "/chosen"
+
+
+def test_a_netrc_login_does_not_replace_the_clusters_token(tmp_path, monkeypatch):
+    seen = set()
+
+    class Dashboard(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.add(self.headers["Authorization"])
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"ray_version": "2.61.0"}')
+
+    (tmp_path / "netrc").write_text("default login someone password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    with HTTPServer(("127.0.0.1", 0), Dashboard) as server:
+        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            _Client(headers={"Authorization": "Bearer ours"})
+        finally:
+            server.shutdown()
+    assert seen == {"Bearer ours"}
