@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from protocol.optimizer import CriticOptimizerSpec
 from protocol.spec import Spec, Text, as_list
@@ -130,7 +130,15 @@ class CriticSpec(LearnerSpec):
     model: Text | None = None
     """A language model or a reward model to start from, with the policy's tokenizer. Unset, the job's. A
     language model gets a new scalar head."""
-    optimizer: CriticOptimizerSpec = CriticOptimizerSpec()
-    """The keys of `optimizer`, with a rate of 1e-5. The policy's values do not carry over."""
     lora: LoraSpec | None = None
     """The keys of `lora`. The scalar head is always trained in full."""
+    optimizer: CriticOptimizerSpec = Field(CriticOptimizerSpec(), validate_default=True)
+    """The keys of `optimizer`, with a rate of 1e-5, or 1e-4 under the critic's `lora`. The policy's values do
+    not carry over."""
+
+    @field_validator("optimizer")
+    @classmethod
+    def _fill_rate(cls, optimizer: CriticOptimizerSpec, info: ValidationInfo) -> CriticOptimizerSpec:
+        if "lr" in optimizer.model_fields_set or info.data.get("lora") is None:
+            return optimizer
+        return optimizer.model_copy(update={"lr": 1e-4})

@@ -48,6 +48,20 @@ def test_the_default_rate_follows_what_is_trained(load, overrides, rate):
     assert job.optimizer.lr == load(dump_job(job)).optimizer.lr == rate
 
 
+@pytest.mark.parametrize(
+    ("overrides", "rate"),
+    [
+        (["lora={}"], 1e-5),
+        (["critic.lora={}"], 1e-4),
+        (["critic.lora={}", "critic.optimizer.schedule=cosine"], 1e-4),
+        (["critic.lora={}", "critic.optimizer.lr=1e-5"], 1e-5),
+    ],
+)
+def test_the_critics_default_rate_follows_its_own_lora(load, overrides, rate):
+    job = load(MINIMAL, "algorithm=ppo", *overrides)
+    assert job.critic.optimizer.lr == load(dump_job(job)).critic.optimizer.lr == rate
+
+
 def test_every_missing_key_is_named(load):
     with pytest.raises(BadInput, match=r"(?s)model: this key is required.*data: .*reward: "):
         load("steps: 3")
