@@ -1,6 +1,7 @@
 """Writes the manual's tables of job-file keys from the schema: `make docs`.
 
-A table stands between `<!-- keys of A -->` and `<!-- end -->`. `A - B` leaves out the keys that B has.
+A table stands between `<!-- keys of A -->` and `<!-- end -->`. `A - B` leaves out the keys that B has,
+and `A in B` gives A's keys as its subclass B has them.
 """
 
 import json
@@ -11,7 +12,7 @@ import protocol.job  # noqa: F401 - It defines or imports every section.
 from protocol.spec import Spec
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
-_TABLE = re.compile(r"(<!-- keys of (\w+)(?: - (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(r"(<!-- keys of (\w+)(?: - (\w+))?(?: in (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
 _BOUNDS = {"exclusiveMinimum": "above", "minimum": "from", "exclusiveMaximum": "below", "maximum": "up to"}
 
 
@@ -39,13 +40,13 @@ def values_of(schema):
     return ", ".join(choices + [bound for bound in bounds if "e+" not in bound])
 
 
-def table(section, without):
+def table(section, without, owner):
     """A key with no description is a section, which has a table of its own."""
-    schemas = section.model_json_schema()["properties"]
+    schemas = owner.model_json_schema()["properties"]
     rows = [
         (f"`{name}`", default_of(field), values_of(schemas[name]), " ".join(field.description.split()))
-        for name, field in section.model_fields.items()
-        if field.description and name not in without.model_fields
+        for name, field in owner.model_fields.items()
+        if field.description and name in section.model_fields and name not in without.model_fields
     ]
     header = ("Key", "Default", "Values", "Meaning"), ("---",) * 4
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (*header, *rows))
@@ -55,7 +56,8 @@ def with_tables(text):
     known = sections()
 
     def filled(found):
-        return f"{found[1]}{table(known[found[2]], known[found[3] or 'Spec'])}{found[4]}"
+        start, section, without, owner, end = found.groups()
+        return start + table(known[section], known[without or "Spec"], known[owner or section]) + end
 
     return _TABLE.sub(filled, text)
 

@@ -11,21 +11,22 @@ from protocol.spec import Text
 class DistillSpec(Algorithm):
     name: Literal["distill"] = "distill"
     teacher: Text
-    """A Hub id or a folder, with the student's tokenizer. The `reference` section lays it out."""
+    """A Hub id or a folder, of any size and family. The `reference` section lays it out."""
     source: Literal["dataset", "student"] = "dataset"
-    """Whose completions are trained on."""
+    """Train on the rows' completions, as `sft` does, or on the student's own samples. A `reward` is then only
+    measured, and stale samples get no importance weights."""
     group_size: int = Field(1, ge=1, le=4096)
     """The student's samples per prompt."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
-    """KL(teacher, student), KL(student, teacher), or the generalised Jensen-Shannon divergence."""
+    """Between teacher T and student S: `KL(T, S)`, `KL(S, T)`, or `beta KL(T, M) + (1 - beta) KL(S, M)`."""
     beta: float = Field(0.5, gt=0, lt=1)
-    """The teacher's share of the mixture in `jsd`."""
+    """The mixture M in `jsd` is `beta T + (1 - beta) S`."""
     temperature: float = Field(1.0, ge=0.01, le=100)
-    """Both sides' logits are divided by it for the divergence."""
+    """Divides both sides' logits for the divergence. The loss is not multiplied by its square."""
     soft_weight: float = Field(1.0, gt=0)
     """Weight of the divergence."""
     hard_weight: float = Field(0.0, ge=0)
-    """Weight of the completion's negative log-likelihood."""
+    """Weight of the completion's negative log-likelihood, which is at `rollout.temperature`."""
     top_k: int | None = Field(None, ge=1, le=4096)
     """Compare the teacher's likeliest tokens, and all others as one. Unset, the whole vocabulary."""
     aggregation: Literal["token", "sequence"] = "token"

@@ -19,12 +19,12 @@ class PolicyGradientSpec(Algorithm):
     group_size: GroupSize = 1
     """Samples per prompt."""
     aggregation: Aggregation = "token"
-    """The mean over an update's tokens, the mean of its samples' means, or the sum over samples x
+    """The mean over an update's tokens, the mean of its samples' means, or the sum divided by samples x
     `rollout.max_new_tokens`."""
     kl_coef: Weight = 0.0
     """Weight of the KL divergence from the step-0 policy. At 0, no reference starts."""
     kl_estimator: Estimator = "k3"
-    """With d = reference's log-prob - policy's: -d, d^2 / 2, or exp(d) - d - 1."""
+    """With `d` the reference's log-prob minus the policy's: `-d`, `d^2 / 2`, or `exp(d) - d - 1`."""
     kl_in: KlPlace = "loss"
     """Whether it is a term of the loss, or comes off the reward."""
     entropy_coef: Weight = 0.0
@@ -41,12 +41,13 @@ class PolicyGradientSpec(Algorithm):
     minibatches: int = Field(1, ge=1)
     """Optimizer updates per pass. A group stays within one."""
     sampler_correction: Literal["stale", "token", "sequence"] = "stale"
-    """Importance weights from the sampler's probabilities to the trainer's: for tokens that older weights
-    sampled, for every token, or one for each whole sample."""
+    """Weights a token by its probability at the start of the step over the sampler's: only if older weights
+    sampled it, always, or by the product over its sample."""
     importance_cap: float = Field(2.0, ge=1)
-    """The largest such weight."""
+    """The largest such weight, `w`."""
     mask_truncated: bool = False
-    """Leave samples that reached `rollout.max_new_tokens` out of the loss."""
+    """Leave samples that reached `rollout.max_new_tokens` out of the loss. Their rewards stay in their
+    group's baseline."""
     overlong_penalty: Weight = 0.0
     """What a sample of `rollout.max_new_tokens` loses in reward."""
     overlong_tokens: int | None = Field(None, ge=1)
@@ -186,9 +187,10 @@ class PpoSpec(ReturnSpec):
     whiten: bool = True
     """Bring a step's advantages to mean 0 and deviation 1."""
     value_clip: float | None = Field(0.2, gt=0)
-    """How far a value may move within a step. Like `clip`, it binds from the second update on."""
+    """How far a value may move within a step. Like `clip`, it binds from the second update on. `null` turns
+    it off."""
     critic_warmup: int = Field(0, ge=0)
-    """First steps in which only the critic is trained."""
+    """First steps in which only the critic trains. The policy's schedule starts after them."""
 
     def check_effects(self, *, has_stale_tokens: bool) -> None:
         super().check_effects(has_stale_tokens=has_stale_tokens)
