@@ -21,9 +21,9 @@ from workers.rollout.vllm_sampler import engine_arguments
 
 def main(job):
     plan, gpus = make_plan(job), visible_gpus()[:1]
-    # Its engine gets a process of its own, as behind Paceline's actor.
-    os.environ.update(VLLM_ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
     layout = make_layout(job, len(gpus))
+    # Its engine gets a process of its own, as behind Paceline's actor.
+    os.environ.update(VLLM_ENVIRONMENT[layout.device] | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
     setup = sampler_setup(
         plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)
     )

@@ -18,11 +18,16 @@ _ALLOCATOR = {
     # glibc would hand large tensors back to the system, and fault every page in again at the next step.
     "cpu": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
 }
-VLLM_ENVIRONMENT = {
+_VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking a process that runs Ray's threads can deadlock.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
+}
+VLLM_ENVIRONMENT = {
+    "cuda": _VLLM,
+    # Even an eager engine compiles a few helpers, which on a CPU takes g++ and half a minute.
+    "cpu": _VLLM | {"TORCHDYNAMO_DISABLE": "1"},
 }
 # Ray runs 1,000 calls of an async actor at once. If that many waited for a proof, the proof could never run.
 ROLLOUT_CALLS = 10**6
@@ -49,7 +54,7 @@ def actor_options(
     if role not in ("rollout", "reward", "world"):
         environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
-        environment |= VLLM_ENVIRONMENT
+        environment |= VLLM_ENVIRONMENT[layout.device]
         if layout.transport == "nccl" and layout.colocated:
             environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
     return {

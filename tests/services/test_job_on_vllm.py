@@ -69,7 +69,7 @@ def test_the_run_folder_holds_every_step_and_the_newest_checkpoints(run):
         assert set(step["phase_seconds"]) == {"sample", "score", "train", "sync", "eval"}
 
 
-def test_the_export_holds_the_trained_weights_and_loads_in_a_new_process(run, tiny):
+def test_the_export_holds_the_trained_weights(run, tiny):
     exported, state = (
         load_file(run / "model/model.safetensors"),
         trainer_state(run / "checkpoints/step-000004"),
@@ -77,32 +77,30 @@ def test_the_export_holds_the_trained_weights_and_loads_in_a_new_process(run, ti
     for name, base in load_file(tiny("qwen3-tied") / "model.safetensors").items():
         assert torch.equal(exported[name], state[f"weight/{name}"])
         assert not torch.equal(exported[name], base)
-    check = (
-        "import sys, transformers as t;"
-        "model, problems = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True);"
-        "assert not any(problems.values()), problems;"
-        "assert model.lm_head.weight is model.model.embed_tokens.weight;"
-        "assert t.AutoTokenizer.from_pretrained(sys.argv[1]).chat_template"
-    )
-    subprocess.run([sys.executable, "-c", check, run / "model"], check=True)
     assert "Held-out reward at step 4" in (run / "model/README.md").read_text()
 
 
-LOAD_IN_VLLM = """
-import sys, torch, transformers, vllm
+LOAD = """
+import sys, torch, transformers
+model, problems = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+assert not any(problems.values()), problems
+assert model.lm_head.weight is model.model.embed_tokens.weight
+assert transformers.AutoTokenizer.from_pretrained(sys.argv[1]).chat_template
+
+import vllm
 ids = list(range(10, 30))
 engine = vllm.LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=64,
                   kv_cache_memory_bytes=2**26, gpu_memory_utilization=0.01)
 (output,) = engine.generate({"prompt_token_ids": ids}, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
 served = [scores[token].logprob for token, scores in zip(ids[1:], output.prompt_logprobs[1:])]
-logits = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.tensor([ids])).logits[0]
+logits = model(torch.tensor([ids])).logits[0]
 torch.testing.assert_close(torch.tensor(served), logits.log_softmax(1)[range(19), ids[1:]], atol=1e-4, rtol=0)
 """
 
 
-def test_vllm_serves_the_export_as_transformers_does(run):
-    environment = os.environ | VLLM_ENVIRONMENT
-    subprocess.run([sys.executable, "-c", LOAD_IN_VLLM, run / "model"], env=environment, check=True)
+def test_a_new_process_loads_the_export_in_transformers_and_vllm_alike(run):
+    environment = os.environ | VLLM_ENVIRONMENT["cpu"]
+    subprocess.run([sys.executable, "-c", LOAD, run / "model"], env=environment, check=True)
 
 
 def test_nothing_of_the_job_is_left(run):

@@ -81,7 +81,7 @@ class Rig:
 
         local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_HOSTID": uuid.uuid4().hex}
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in (VLLM_ENVIRONMENT | local | {"OMP_NUM_THREADS": "1"}).items():
+            for name, value in (VLLM_ENVIRONMENT[device] | local | {"OMP_NUM_THREADS": "1"}).items():
                 patch.setenv(name, value)
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
             run(start())
