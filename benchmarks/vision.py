@@ -1,14 +1,15 @@
 """Training steps with images: packed rows beside padded transformers.
 
-Both sides train the tower, and use flash-linear-attention's delta rule, Paceline's short convolution and
-gated norm, Liger's layers and fused AdamW. Its rate is 0, so that every step of either side has the same
-gradient.
+Both sides train the tower, and use flash-linear-attention's delta rule, Paceline's kernels before and after
+it, Liger's layers and fused AdamW. Its rate is 0, so that every step of either side has the same gradient.
 """
 
 import gc
+import os
 import sys
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -27,21 +28,22 @@ from protocol.job import OptimizerSpec
 from protocol.messages import Rendezvous
 from protocol.visuals import Visual
 from services.controller.memory.division import LINEAR_ATTENTION_BUDGET
+from workers.engine.delta_net import Kernels, layer_output, rule_inputs
 from workers.engine.optimizer import Optimizer
 from workers.rendezvous import join_process_group, open_store
 from workers.vision.families import Qwen, normalised
 
 ON_GPU = DEVICE == "cuda"
 REPEATS = 3 if ON_GPU else 1
-OUR_SETTINGS = {"compile": False, "checkpointing": "none", "token_budget": LINEAR_ATTENTION_BUDGET}
+OUR_SETTINGS = {"compile": False, "checkpointing": "none"}
 if not ON_GPU:
     OUR_SETTINGS |= {"device": "cpu", "precision": "float32", "kernels": "torch"}
-PEER_BUDGETS = (8192, 16_384, 24_576, 32_768) if ON_GPU else (256,)  # of a micro-batch, with its padding
+BUDGETS = (16_384, 20_480, 24_576, 32_768, 40_960) if ON_GPU else (256,)  # of a micro-batch, padded
 KERNELS = {
     "the tower's attention": "flash|fmha|sdpa",
     "convolutions": "conv(?!ert)|fprop|wgrad|dgrad",
     "matrix products": "nvjet|gemm|cublas",
-    "the delta rule": "^chunk_|l2norm|wy_repr|recompute_w_u",
+    "the delta rule": "^chunk_|wy_repr|recompute_w_u",
     "full attention": "^(forward|query_gradient|key_gradient)_kernel",
     "the head's softmax": "_statistics_kernel",
     "norms and activations": "rms_norm|gated_norm|swiglu",
@@ -96,6 +98,14 @@ def plain_logprobs(hidden, weight, targets):
     return -torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
 
 
+def padded_delta_net(layer, kernels, hidden_states, **_):
+    """transformers' layer on Paceline's kernels, which are faster than its own."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    out, _ = chunk_gated_delta_rule(*rule_inputs(layer, hidden_states, kernels))
+    return layer_output(layer, hidden_states, out, kernels)
+
+
 def peers(folder):
     """transformers with TRL's head, which reads only the trained tokens, and without checkpointing.
 
@@ -110,14 +120,10 @@ def peers(folder):
     if ON_GPU:
         from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
 
-        from workers.engine.convolution_kernels import convolved
-        from workers.engine.gated_norm_kernels import gated_norm
-
         apply_liger_kernel_to_qwen3_5(model=model, fused_linear_cross_entropy=False)
-        modeling_qwen3_5.causal_conv1d_fn = lambda x, weight, *_, **__: convolved(x.mT, weight).mT
         for module in model.modules():
-            if isinstance(module, modeling_qwen3_5.Qwen3_5RMSNormGated):
-                module.forward = partial(gated_norm, module)
+            if isinstance(module, modeling_qwen3_5.Qwen3_5GatedDeltaNet):
+                module.forward = partial(padded_delta_net, module, Kernels.in_triton(has_fla=True))
 
     def prepare(batch, budget):
         parts = [padded(model, samples) for samples in micro_batches(batch, budget)]
@@ -141,32 +147,56 @@ def paceline(folder):
     engine = engine_on(folder, **OUR_SETTINGS)
     optimizer = Optimizer(engine.parameters, OptimizerSpec())
 
-    def prepare(batch):
+    def prepare(batch, budget):
         def work():
+            engine.setup = engine.setup.model_copy(update={"token_budget": budget})
             engine.backward(batch, LOSS)
-            return optimizer.step(lr=0.0)
+            norm = optimizer.step(lr=0.0)
+            if engine.setup.token_budget < budget:  # It has gone on with shorter rows.
+                raise torch.OutOfMemoryError
+            return norm
 
         return work
 
     return prepare
 
 
-def cost_and_norm(name, work):
-    """Each result is shown at once, so that a run which is cut short still tells something."""
-    cost, norm = measure(work, REPEATS), work()
-    print(f"{name}: {cost.seconds:.3f} s, {cost.peak_gib:.1f} GiB, norm {norm:.6g}", file=sys.stderr)
-    return cost, norm
+def cost_and_norm(name, prepare, workload, budget):
+    """None if it does not fit. Shown at once, so that a run which is cut short still tells something."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        work, norms = prepare(workload.batch(), budget), []
+        result = measure(lambda: norms.append(work()), REPEATS), norms[-1]
+    except torch.OutOfMemoryError:
+        result = None
+    print(f"{name}, {workload.name}, {budget:,} tokens: {result or 'out of memory'}", file=sys.stderr)
+    return result
 
 
-def best_of_peers(prepare, workload):
-    results = []
-    for budget in PEER_BUDGETS:
-        name = f"transformers, {workload.name}, {budget:,} tokens"
-        try:
-            results.append(cost_and_norm(name, prepare(workload.batch(), budget)))
-        except torch.OutOfMemoryError:
-            print(f"{name}: out of memory", file=sys.stderr)
-    return min(results)
+def results_of(name, prepare):
+    cases = product(WORKLOADS, BUDGETS)
+    return {case: result for case in cases if (result := cost_and_norm(name, prepare, *case))}
+
+
+def print_comparison(ours, theirs):
+    """Each of Paceline's budgets is held against the best of transformers'."""
+
+    def cell(result):
+        return f"{result[0].seconds:.2f} s, {result[0].peak_gib:.1f} GiB" if result else "out of memory"
+
+    rows = []
+    for case in product(WORKLOADS, BUDGETS):
+        workload, budget = case
+        fitting = [result for (own, _), result in theirs.items() if own == workload]
+        ratio = norms = ""
+        if fitting and case in ours:
+            (our, our_norm), (best, their_norm) = ours[case], min(fitting)
+            ratio, norms = f"{best.seconds / our.seconds:.2f}", f"{our_norm:.6g}, {their_norm:.6g}"
+        rows.append(
+            [workload.name, f"{budget:,}", cell(ours.get(case)), cell(theirs.get(case)), ratio, norms]
+        )
+    print_table(["Workload", "Tokens", "Paceline", "transformers", "Ratio", "Gradient norms"], rows)
 
 
 def require_the_delta_rule():
@@ -181,30 +211,18 @@ def require_the_delta_rule():
 
 def main():
     if ON_GPU:
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Neither side loses room to gaps.
         require_the_delta_rule()
     print_setting("transformers", *(("triton", "trl", "liger-kernel", "fla-core") if ON_GPU else ()))
     _store, address = open_store("127.0.0.1")
     join_process_group(Rendezvous(address=address, device=DEVICE, rank=0, ranks=1, timeout=600))
     folder = prepared()
     with patch.dict(vars(modeling_qwen3_5)):  # Liger's rotation must not stay behind for the engine.
-        prepare = peers(folder)
-        theirs = [best_of_peers(prepare, workload) for workload in WORKLOADS]
-    del prepare
+        theirs = results_of("transformers", peers(folder))
     gc.collect()
-    prepare = paceline(folder)
-    works = {workload.name: prepare(workload.batch()) for workload in WORKLOADS}
-    ours = [cost_and_norm(f"Paceline, {name}", work) for name, work in works.items()]
-    rows = [
-        [
-            name,
-            *(f"{cost.seconds:.3f} s, {cost.peak_gib:.1f} GiB" for cost in (our, their)),
-            f"{their.seconds / our.seconds:.2f}",
-            f"{our_norm:.6g}, {their_norm:.6g}",
-        ]
-        for name, (our, our_norm), (their, their_norm) in zip(works, ours, theirs, strict=True)
-    ]
-    print_table(["Workload", "Paceline", "Padded transformers", "Ratio", "Gradient norms"], rows)
+    print_comparison(results_of("Paceline", prepare := paceline(folder)), theirs)
     if ON_GPU:  # last: a profiler slows all that follows it
+        works = {workload.name: prepare(workload.batch(), LINEAR_ATTENTION_BUDGET) for workload in WORKLOADS}
         profiles = [kernel_milliseconds(work, KERNELS) for work in works.values()]
         rows = [[kind, *(f"{profile[kind]:.0f}" for profile in profiles)] for kind in KERNELS]
         print_table(["Paceline's kernels, ms", *works], rows)

@@ -58,7 +58,8 @@ def main(tilings):
         convolution._convolve_weight_gradient_kernel,
         convolution._convolve_input_gradient_kernel,
     ):
-        build(kernel, 90, "*bf16", types, {"C": 6144, "W": 4}, num_warps=8)
+        constants = {"C": 6144, "W": 4, "KEYS": 2048, "D": 128, "BLOCK": 128}
+        build(kernel, 90, "*bf16", types, constants, num_warps=8)
 
     for kernel in (gated_norm._gated_norm_kernel, gated_norm._gated_norm_gradient_kernel):
         constants = {"EPS": 1e-6, "D": 128, "BLOCK": 128}

@@ -1,7 +1,7 @@
-"""Linear attention's short causal convolution and its SiLU, in Triton.
+"""Linear attention's short causal convolution, its SiLU and the norms of its queries and keys, in Triton.
 
-PyTorch's needs the channels first, which costs four transposed copies. flash-linear-attention's tunes itself
-anew for each 1,024 tokens of length.
+PyTorch's convolution needs the channels first, which costs four transposed copies. flash-linear-attention's
+convolution and norm tune themselves anew as rows change in length.
 """
 
 from typing import Any
@@ -11,101 +11,177 @@ import triton
 import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
 
-TOKENS, CHANNELS = tl.constexpr(32), tl.constexpr(128)  # of one program
+TOKENS = tl.constexpr(32)  # of one program, which takes the D channels of one head
+EPSILON = tl.constexpr(1e-6)
 
 
 @triton.jit
-def _tile(total: Array, C: tl.constexpr) -> Array:
+def _tile(total: Array, C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr) -> Array:
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    channels = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
-    return tokens * C + channels, tokens.to(tl.int32), channels, (tokens < total) & (channels < C)
+    columns = tl.arange(0, BLOCK)[None, :]
+    channels = tl.program_id(1) * D + columns
+    return tokens, channels, tokens < total, (columns < D) & (channels < C)
 
 
 @triton.jit
-def _shifted(X: Array, shift: Array, total: Array, length: Array, C: tl.constexpr) -> Array:
+def _shifted(X: Array, shift: Array, tile: Array, length: Array, C: tl.constexpr) -> Array:
     """Zero past either end of a sequence."""
-    cells, tokens, _, exists = _tile(total, C)
-    place = tokens % length + shift
-    return tl.load(X + cells + shift * C, exists & (place >= 0) & (place < length), 0.0).to(tl.float32)
+    tokens, channels, is_token, is_channel = tile
+    place = tokens.to(tl.int32) % length + shift
+    exists = is_token & is_channel & (place >= 0) & (place < length)
+    return tl.load(X + (tokens + shift) * C + channels, exists, 0.0).to(tl.float32)
 
 
 @triton.jit
 def _windowed(
-    X: Array, Weight: Array, total: Array, length: Array, C: tl.constexpr, W: tl.constexpr, WAY: tl.constexpr
+    X: Array, Weight: Array, tile: Array, length: Array, C: tl.constexpr, W: tl.constexpr, WAY: tl.constexpr
 ) -> Array:
     """Over earlier tokens if WAY is -1, and later ones if it is 1."""
-    _, _, channels, _ = _tile(total, C)
-    out = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    tokens, channels, _, is_channel = tile
+    out = tl.zeros((tokens + channels).shape, tl.float32)
     for lag in tl.static_range(W):
-        weight = tl.load(Weight + channels * W + (W - 1 - lag), channels < C, 0.0).to(tl.float32)
-        out += weight * _shifted(X, WAY * lag, total, length, C)
+        weight = tl.load(Weight + channels * W + (W - 1 - lag), is_channel, 0.0).to(tl.float32)
+        out += weight * _shifted(X, WAY * lag, tile, length, C)
     return out
+
+
+@triton.jit
+def _in_its_part(
+    Q: Array, K: Array, V: Array, tile: Array, C: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr
+) -> Array:
+    """The tile's addresses among queries, keys or values, and whether that part has a norm."""
+    tokens, channels, _, _ = tile
+    part = tl.minimum(tl.program_id(1) // (KEYS // D), 2)
+    start, width = tl.where(part == 0, Q, tl.where(part == 1, K, V)), tl.where(part < 2, KEYS, C - 2 * KEYS)
+    return start + tokens * width + (channels - part * KEYS), part < 2
+
+
+@triton.jit
+def _inverse_length(x: Array) -> Array:
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + EPSILON)
 
 
 @triton.jit(do_not_specialize=["total", "length"])
 def _convolve_kernel(
-    X: Array, Weight: Array, Out: Array, total: Array, length: Array, C: tl.constexpr, W: tl.constexpr
+    X: Array,
+    Weight: Array,
+    Q: Array,
+    K: Array,
+    V: Array,
+    total: Array,
+    length: Array,
+    C: tl.constexpr,
+    W: tl.constexpr,
+    KEYS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    cells, _, _, exists = _tile(total, C)
-    linear = _windowed(X, Weight, total, length, C, W, -1)
-    tl.store(Out + cells, linear * tl.sigmoid(linear), exists)
+    tile = _tile(total, C, D, BLOCK)
+    _, _, is_token, is_channel = tile
+    linear = _windowed(X, Weight, tile, length, C, W, -1)
+    out = linear * tl.sigmoid(linear)
+    cells, has_norm = _in_its_part(Q, K, V, tile, C, KEYS, D)
+    if has_norm:
+        out *= _inverse_length(out)
+    tl.store(cells, out, is_token & is_channel)
 
 
 @triton.jit(do_not_specialize=["total", "length"])
 def _convolve_weight_gradient_kernel(
     X: Array,
     Weight: Array,
-    DOut: Array,
+    DQ: Array,
+    DK: Array,
+    DV: Array,
     DLinear: Array,
     DWeight: Array,  # [programs along the tokens, W, C]: atomic adds would sum in any order
     total: Array,
     length: Array,
     C: tl.constexpr,
     W: tl.constexpr,
+    KEYS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    cells, _, channels, exists = _tile(total, C)
-    linear = _windowed(X, Weight, total, length, C, W, -1)
+    tile = _tile(total, C, D, BLOCK)
+    tokens, channels, is_token, is_channel = tile
+    linear = _windowed(X, Weight, tile, length, C, W, -1)
     gate = tl.sigmoid(linear)
-    d_linear = tl.load(DOut + cells, exists, 0.0).to(tl.float32) * gate * (1 + linear * (1 - gate))
-    tl.store(DLinear + cells, d_linear, exists)
+    cells, has_norm = _in_its_part(DQ, DK, DV, tile, C, KEYS, D)
+    d_out = tl.load(cells, is_token & is_channel, 0.0).to(tl.float32)
+    if has_norm:
+        scale = _inverse_length(linear * gate)
+        unit = linear * gate * scale
+        d_out = scale * (d_out - unit * tl.sum(d_out * unit, 1, keep_dims=True))
+    d_linear = d_out * gate * (1 + linear * (1 - gate))
+    tl.store(DLinear + tokens * C + channels, d_linear, is_token & is_channel)
     for lag in tl.static_range(W):
-        part = tl.sum(d_linear * _shifted(X, -lag, total, length, C), 0, keep_dims=True)
-        tl.store(DWeight + (tl.program_id(0) * W + (W - 1 - lag)) * C + channels, part, channels < C)
+        part = tl.sum(d_linear * _shifted(X, -lag, tile, length, C), 0, keep_dims=True)
+        tl.store(DWeight + (tl.program_id(0) * W + (W - 1 - lag)) * C + channels, part, is_channel)
 
 
 @triton.jit(do_not_specialize=["total", "length"])
 def _convolve_input_gradient_kernel(
-    DLinear: Array, Weight: Array, DX: Array, total: Array, length: Array, C: tl.constexpr, W: tl.constexpr
+    DLinear: Array,
+    Weight: Array,
+    DX: Array,
+    total: Array,
+    length: Array,
+    C: tl.constexpr,
+    W: tl.constexpr,
+    KEYS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    cells, _, _, exists = _tile(total, C)
-    tl.store(DX + cells, _windowed(DLinear, Weight, total, length, C, W, 1), exists)
+    tile = _tile(total, C, D, BLOCK)
+    tokens, channels, is_token, is_channel = tile
+    d_x = _windowed(DLinear, Weight, tile, length, C, W, 1)
+    tl.store(DX + tokens * C + channels, d_x, is_token & is_channel)
 
 
-def _grid(x: torch.Tensor) -> tuple[int, int]:
-    return triton.cdiv(x.shape[0] * x.shape[1], TOKENS.value), triton.cdiv(x.shape[2], CHANNELS.value)
+def _programs(x: torch.Tensor) -> int:
+    return triton.cdiv(x.shape[0] * x.shape[1], TOKENS.value)
 
 
-def _run(kernel: Any, x: torch.Tensor, weight: torch.Tensor, *others: torch.Tensor) -> None:
-    kernel[_grid(x)](x, weight, *others, x.shape[0] * x.shape[1], x.shape[1], *weight.shape, num_warps=8)
+def _run(
+    kernel: Any, key_dim: int, head_dim: int, x: torch.Tensor, weight: torch.Tensor, *others: Any
+) -> None:
+    sizes = (
+        x.shape[0] * x.shape[1],
+        x.shape[1],
+        *weight.shape,
+        key_dim,
+        head_dim,
+        triton.next_power_of_2(head_dim),
+    )
+    kernel[_programs(x), triton.cdiv(x.shape[2], head_dim)](x, weight, *others, *sizes, num_warps=8)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> Any:
         ctx.save_for_backward(x, weight)
-        _run(_convolve_kernel, x, weight, out := torch.empty_like(x))
-        return out
+        ctx.sizes = key_dim, head_dim
+        parts = tuple(
+            x.new_empty(*x.shape[:2], width) for width in (key_dim, key_dim, x.shape[2] - 2 * key_dim)
+        )
+        _run(_convolve_kernel, key_dim, head_dim, x, weight, *parts)
+        return parts
 
     @staticmethod
-    def backward(ctx: Any, d_out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(ctx: Any, *d_parts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
         x, weight = ctx.saved_tensors
         d_linear, d_x = torch.empty_like(x), torch.empty_like(x)
-        parts = x.new_empty((_grid(x)[0], *weight.T.shape), dtype=torch.float32)
-        _run(_convolve_weight_gradient_kernel, x, weight, d_out.contiguous(), d_linear, parts)
-        _run(_convolve_input_gradient_kernel, d_linear, weight, d_x)
-        return d_x, parts.sum(0).T.to(weight.dtype)
+        sums = x.new_empty((_programs(x), *weight.T.shape), dtype=torch.float32)
+        d_parts = tuple(part.contiguous() for part in d_parts)
+        _run(_convolve_weight_gradient_kernel, *ctx.sizes, x, weight, *d_parts, d_linear, sums)
+        _run(_convolve_input_gradient_kernel, *ctx.sizes, d_linear, weight, d_x)
+        return d_x, sums.sum(0).T.to(weight.dtype), None, None
 
 
-def convolved(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[sequences, L, C] by [C, width], whose last column weighs the token itself."""
-    return _Convolution.apply(x.contiguous(), weight.contiguous())
+def convolved(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> tuple[torch.Tensor, ...]:
+    """[sequences, L, C] by [C, width], whose last column weighs the token itself.
+
+    Gives queries and keys of `key_dim` channels, with each head scaled to unit norm, and the rest as values.
+    """
+    return _Convolution.apply(x.contiguous(), weight.contiguous(), key_dim, head_dim)

@@ -73,7 +73,7 @@ class Recurrence(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    convolve: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    convolve: Callable[[torch.Tensor, torch.Tensor, int, int], Tensors]
     rule: Callable[[Tensors, Runs, torch.Tensor | None], Tensors]
     norm: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -81,73 +81,78 @@ class Kernels(NamedTuple):
     def of(cls, setup: EngineSetup) -> Self:
         if setup.kernels != "triton":
             return cls(_plain_convolution, _plain_rule, lambda norm, x, gate: norm(x, gate))
+        return cls.in_triton(has_fla=setup.device == "cuda" and bool(importlib.util.find_spec("fla")))
+
+    @classmethod
+    def in_triton(cls, *, has_fla: bool) -> Self:
+        from workers.engine.convolution_kernels import convolved
         from workers.engine.gated_norm_kernels import gated_norm
 
-        has_fla = setup.device == "cuda" and importlib.util.find_spec("fla")
-        return cls(_triton_convolution, _fla_rule if has_fla else _plain_rule, gated_norm)
+        return cls(convolved, _fla_rule if has_fla else _plain_rule, gated_norm)
 
 
 def packed_delta_net(
     layer: Any, hidden: torch.Tensor, recurrence: Recurrence, kernels: Kernels
 ) -> torch.Tensor:
     """In place of the `forward` of transformers' layer. `hidden` is [1, L, D]."""
-    convolve, rule, norm = kernels
-    ordered = F.pad(hidden.squeeze(0), (0, 0, 0, 1)).index_select(0, recurrence.places)
-    mixed = convolve(layer.in_proj_qkv(ordered), layer.conv1d.weight[:, 0])  # The projection has no bias.
-    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(ordered).float() + layer.dt_bias)
-    beta = layer.in_proj_b(ordered).sigmoid()
-    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
-    q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
-    if (copies := layer.num_v_heads // layer.num_k_heads) > 1:
-        q, k = (x.repeat_interleave(copies, 1) for x in (q, k))
-    inputs = q, k, v.unflatten(1, (-1, layer.head_v_dim)), decay * recurrence.is_own, beta * recurrence.is_own
+    # The token of zeros before each sample reaches the convolution as zeros: the projection has no bias.
+    ordered = F.pad(hidden, (0, 0, 0, 1)).index_select(1, recurrence.places)
+    q, k, v, decay, beta = rule_inputs(layer, ordered, kernels)
+    inputs = q, k, v, decay * recurrence.is_own, beta * recurrence.is_own
     prompts, completions = recurrence.prompts, recurrence.completions
     sizes = [sum(prompts.lengths), sum(completions.lengths)]
-    first, second = zip(*(x.split(sizes) for x in inputs), strict=True)
-    out, states = rule(first, prompts, None)
+    first, second = zip(*(x.split(sizes, 1) for x in inputs), strict=True)
+    out, states = kernels.rule(first, prompts, None)
     if completions.lengths:
-        out = torch.cat([out, rule(second, completions, states[recurrence.parents])[0]])
-    out = out.index_select(0, recurrence.row_order)
-    gate = layer.in_proj_z(hidden).view(-1, layer.head_v_dim)
-    return layer.out_proj(norm(layer.norm, out.flatten(0, 1), gate).view(1, hidden.shape[1], -1))
+        rest, _ = kernels.rule(second, completions, states.index_select(0, recurrence.parents))
+        out = torch.cat([out, rest], 1)
+    return layer_output(layer, ordered, out, kernels).index_select(1, recurrence.row_order)
 
 
-def _triton_convolution(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    from workers.engine.convolution_kernels import convolved
+def rule_inputs(layer: Any, hidden: torch.Tensor, kernels: Kernels) -> Tensors:
+    """Queries, keys and values [B, L, heads, dim], and log decays and write strengths [B, L, heads]."""
+    weight = layer.conv1d.weight.squeeze(1)
+    q, k, v = kernels.convolve(layer.in_proj_qkv(hidden), weight, layer.key_dim, layer.head_k_dim)
+    q, k = (x.unflatten(2, (-1, layer.head_k_dim)) for x in (q, k))
+    if (copies := layer.num_v_heads // layer.num_k_heads) > 1:
+        q, k = (x.repeat_interleave(copies, 2) for x in (q, k))
+    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    return q, k, v.unflatten(2, (-1, layer.head_v_dim)), decay, layer.in_proj_b(hidden).sigmoid()
 
-    return convolved(x[None], weight).squeeze(0)
+
+def layer_output(layer: Any, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+    """[B, L, D], from the delta rule's `out`."""
+    gate = layer.in_proj_z(hidden)
+    heads = (x.reshape(-1, layer.head_v_dim) for x in (out, gate))
+    return layer.out_proj(kernels.norm(layer.norm, *heads).view_as(gate))
 
 
-def _plain_convolution(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[L, C] by [C, width], and SiLU."""
-    out = F.conv1d(x.T, weight[:, None], padding=weight.shape[1] - 1, groups=len(weight))
-    return F.silu(out[:, : len(x)].T)
+def _plain_convolution(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> Tensors:
+    """As `convolution_kernels.convolved`."""
+
+    def of_unit_norm(part: torch.Tensor) -> torch.Tensor:
+        heads = part.unflatten(2, (-1, head_dim)).float()
+        return (heads * torch.rsqrt(heads.square().sum(3, keepdim=True) + 1e-6)).flatten(2).to(part.dtype)
+
+    linear = F.conv1d(F.pad(x.mT, (weight.shape[1] - 1, 0)), weight[:, None], groups=len(weight))
+    q, k, v = F.silu(linear.mT).tensor_split([key_dim, 2 * key_dim], 2)
+    return of_unit_norm(q), of_unit_norm(k), v
 
 
 def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    q, k, v, decay, beta = (x[None] for x in inputs)
-    out, last = chunk_gated_delta_rule(
-        q,
-        k,
-        v,
-        g=decay,
-        beta=beta,
-        initial_state=states,
-        output_final_state=states is None,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=runs.bounds,
+    return chunk_gated_delta_rule(
+        *inputs, initial_state=states, output_final_state=states is None, cu_seqlens=runs.bounds
     )
-    return out.squeeze(0), last
 
 
 def _plain_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
     """Side by side. Padding neither decays a state nor writes to it."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    padded = (pad_sequence(list(x.split(runs.lengths)), batch_first=True) for x in inputs)
+    padded = (pad_sequence(list(x[0].split(runs.lengths)), batch_first=True) for x in inputs)
     out, last = inspect.unwrap(torch_chunk_gated_delta_rule)(  # The wrapper would take fla, even on a CPU.
-        *padded, initial_state=states, output_final_state=True, use_qk_l2norm_in_kernel=True
+        *padded, initial_state=states, output_final_state=True
     )
-    return torch.cat([own[:length] for own, length in zip(out, runs.lengths, strict=True)]), last
+    return torch.cat([own[:length] for own, length in zip(out, runs.lengths, strict=True)])[None], last
