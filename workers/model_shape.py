@@ -47,6 +47,7 @@ class ModelShape:
     tower: tuple[str, ...] = ()  # the modules that see, in a vision-language model
     placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
     tower_values: int = 0  # that its blocks keep for the backward pass, per placeholder
+    unrecomputed_tower_values: int = 0  # the same, if none is computed again
 
     @classmethod
     def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
@@ -97,10 +98,15 @@ class ModelShape:
         )
         if vision:
             depth = len(blocks_of(model.get_submodule(vision.tower[0])))
-            # Each block's input, and all that one block makes while it is computed again.
-            values = vision.pieces_per_token * vision.config.vision_config.hidden_size * (depth + 32)
-            ids = tuple(vision.placeholders.values())
-            shape = replace(shape, tower=vision.tower, placeholders=ids, tower_values=values)
+            block_input = vision.pieces_per_token * vision.config.vision_config.hidden_size
+            made_by_block = 32 * block_input
+            shape = replace(
+                shape,
+                tower=vision.tower,
+                placeholders=tuple(vision.placeholders.values()),
+                tower_values=depth * block_input + made_by_block,
+                unrecomputed_tower_values=depth * made_by_block,
+            )
         return shape._with_scalar_head(paths[head]) if scalar_head else shape
 
     def _with_scalar_head(self, old_head: str) -> Self:

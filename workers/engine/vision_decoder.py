@@ -1,5 +1,6 @@
 """A vision-language model on its transformers implementation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +21,9 @@ class VisionDecoder(TransformersDecoder):
 
     def __init__(self, config: Any, shape: ModelShape, setup: EngineSetup, family: Family) -> None:
         super().__init__(config, shape, setup)
-        self._family = family
+        self._family, self._keeps_tower = family, False
         for block in blocks_of(self.model.get_submodule(family.tower[0])):
-            # The tower has several tokens to each of a row's, which the token budget does not count.
-            block.forward = recomputing(block.forward, "full", setup)
+            block.forward = self._recomputing_unless_kept(block.forward, setup)
 
     def layout_of(self, micro: MicroBatch) -> Surroundings:
         ids, scenes, runs = micro.row.ids.numpy(), iter(micro.scenes), list[tuple[int, Placed]]()
@@ -42,12 +42,25 @@ class VisionDecoder(TransformersDecoder):
         self, inputs: torch.Tensor, layout: Surroundings, sources: torch.Tensor, readout: Readout[Result]
     ) -> Result:
         assert layout.sight is not None
+        self._keeps_tower = self._tower_fits(layout.sight, len(inputs))
         packing = {"row": layout} if self.packs else {}
         output = last_states(self.model, self._family, inputs[None], layout.sight, use_cache=False, **packing)
         hidden = output.last_hidden_state
         if not layout.sight.visuals and torch.is_grad_enabled():
             hidden = hidden + self._nothing_of_the_tower()
         return self._read(hidden, sources, readout)
+
+    def _tower_fits(self, sight: Sight, tokens: int) -> bool:
+        """Whether all its activations fit in what the memory plan allows it.
+
+        The plan takes every token of a row for a placeholder, and every block to be computed again.
+        """
+        placeholders = sum(visual.tokens for visual in sight.visuals)
+        return placeholders * self._shape.unrecomputed_tower_values <= tokens * self._shape.tower_values
+
+    def _recomputing_unless_kept(self, forward: Callable[..., Any], setup: EngineSetup) -> Callable[..., Any]:
+        twice = recomputing(forward, "full", setup)
+        return lambda *args, **kwargs: (forward if self._keeps_tower else twice)(*args, **kwargs)
 
     def _nothing_of_the_tower(self) -> torch.Tensor | float:
         """FSDP sums only the gradients that exist, so every rank must have the same ones."""

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoConfig
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock
 
 from protocol.algorithms import GrpoSpec
 from protocol.engines import ParallelSpec
-from tests.tiny_vision import SEEING
+from tests.tiny_vision import SEEING, TOWER
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
 from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
@@ -97,6 +98,17 @@ def test_a_groups_image_is_encoded_once(tiny, shares):
     with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
         backward(tiny("qwen3_5"), batch, {"share_prompts": shares}, ParallelSpec())
     assert [len(call.args[2]) for call in features.call_args_list] == [1]
+
+
+@pytest.mark.parametrize(("picture_side", "passes"), [(32, 1), (512, 2)])
+def test_the_tower_is_computed_again_only_where_pictures_fill_the_row(tiny, picture_side, passes):
+    folder, block = tiny("qwen3_5"), Qwen3_5VisionBlock
+    scenes = [scene(folder, (picture_side, picture_side))]
+    batch = batch_of_scenes(scenes)
+    with patch.object(block, "forward", autospec=True, side_effect=block.forward) as forward:
+        result = backward(folder, batch, {"token_budget": 1024}, ParallelSpec())
+    assert forward.call_count == passes * TOWER["depth"]
+    assert_as_alone([result], folder, scenes, batch)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "qwen2_5_vl"])
