@@ -66,6 +66,7 @@ class Engine:
     def __init__(self, setup: EngineSetup, *, trainable: bool) -> None:
         self.setup, self.device, self._ranks = setup, torch.device(setup.device), setup.parallel.ranks
         self.dtype: torch.dtype = getattr(torch, setup.precision)
+        torch.backends.cudnn.allow_tf32 = False  # It would round float32 convolutions to 10 bits.
         if setup.deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             torch.use_deterministic_algorithms(True)
