@@ -56,6 +56,8 @@ class WeightLoader:
         tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
         if "_live_model" not in vars(self):  # It reads the weights, which may be asleep at a later join.
             self._live_model = LiveModel(model, join.link.tensors, tied)
+            if self.device.type == "cpu":
+                _never_rewind_generators(self.model_runner)
         self._has_loaded = False
         if earlier := vars(self).pop("_weight_receiver", None):
             earlier.close()
@@ -110,6 +112,21 @@ class WeightLoader:
         if self.device.type == "cpu":  # The head computes with a packed copy there.
             head = head_of(self.model_runner.get_model())
             head.quant_method.process_weights_after_loading(head)
+
+
+def _never_rewind_generators(runner: Any) -> None:
+    """vLLM takes back its draw for a prompt that is only partly read. A CPU's generator would raise."""
+    keep_books = runner._bookkeeping_sync
+
+    def without_generators(*arguments: Any, **options: Any) -> Any:
+        batch = runner.input_batch
+        generators, batch.generators = batch.generators, {}
+        try:
+            return keep_books(*arguments, **options)
+        finally:
+            batch.generators = generators
+
+    runner._bookkeeping_sync = without_generators
 
 
 def _unpack(experts: Any) -> None:
