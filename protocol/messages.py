@@ -110,6 +110,7 @@ class SamplerSetup(Message):
     can_sleep: bool = False
     stop_ids: list[int]
     banned_ids: list[int] = []  # their logits are lowered by `BAN`
+    largest_visual: int = 0  # in placeholders
 
 
 class RewardSetup(Message):

@@ -20,8 +20,8 @@ from services.media.viewer import Viewer
 from services.reward_plan import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
-# kind of fingerprint a checkpoint holds, and a resume can compute only the tokens' kind for any set.
-SMALL_ROWS = 10_000  # It decides which kind of fingerprint a checkpoint holds, so it must never change.
+# kind of fingerprint a checkpoint holds, so it must never change.
+SMALL_ROWS = 10_000
 _CHECKED_ROWS = 2000  # of a larger set
 
 
@@ -127,7 +127,7 @@ def _encode(job: JobSpec, store: RowStore, encoder: Encoder) -> _Encoded:
             raise BadInput(f"{empty.name} cannot have its weight: {encoder.nothing_fits(empty.dropped)}")
         weights = [source.weight or 1 for source in store.sources]
         prompts.mixture = Mixture([source.rows for source in prompts.sources], weights)
-    keys = np.frombuffer(store.keys, np.uint64)[is_kept]
+    keys = (np.frombuffer(store.keys, np.uint64) ^ np.frombuffer(store.file_keys, np.uint64))[is_kept]
     prompts.duplicates = int((np.diff(np.sort(keys)) == 0).sum())
     marks = np.frombuffer(store.marks, bool)
     return _Encoded(prompts, keys, marks[is_kept] if store.kind else marks)

@@ -18,10 +18,11 @@ from services.data.prompt_set import Lengths, PromptSet
 from services.data_plan import Rows, encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
 from services.lora import resolve_lora
-from services.media.viewer import OTHER_POSITIONS, Viewer
+from services.media.doubts import doubts_of_sight
+from services.media.viewer import Viewer
 from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
-from services.vision_plan import check_roles_see, open_viewer
+from services.vision_plan import check_roles_see, check_tower_rests, open_viewer, with_sampler_for_files
 from workers.algorithms.contract import check_contract
 from workers.episodes.dialogue import Dialogue
 from workers.episodes.environment import EnvironmentClass
@@ -59,6 +60,12 @@ class Plan:
     @property
     def longest_prompt(self) -> int:
         return max(self.train.longest, self.held_out.longest)
+
+    @property
+    def largest_visual(self) -> int:
+        """In placeholders. A file of a row that was dropped may be larger than any prompt."""
+        sizes = (each.features for each in (self.viewer.met if self.viewer else ()))
+        return max((size for size in sizes if size <= self.longest_prompt), default=0)
 
     @cached_property
     def longest_trained(self) -> int:
@@ -115,6 +122,7 @@ def make_plan(
         lora = resolve_lora(
             job.lora.model_copy(update={"train_in_full": in_full}), model.shape, adapter_revision
         )
+        check_tower_rests(job, lora, model.shape.tower)
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
     dialogue, tokenizer = (
@@ -127,15 +135,19 @@ def make_plan(
     train, held_out, warnings = encode_job_rows(
         job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None, viewer
     )
-    if viewer and viewer.is_beyond_vllm and job.algorithm.is_online and job.rollout.engine == "auto":
-        job = job.model_copy(update={"rollout": job.rollout.model_copy(update={"engine": "transformers"})})
-        warnings.append(f"sampling with transformers, as {OTHER_POSITIONS}")
+    if viewer:
+        job, changes = with_sampler_for_files(job, viewer)
+        warnings += changes
     steps = job.steps or math.ceil((job.data.epochs or 1) * len(train.prompts) / job.prompts_per_step)
     plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue, viewer)
     if job.data.chat_options and not job.data.chat and _has_only_text(train):
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     _check_sizes(plan)
-    warnings += [*_check_reward_model(plan, rows), *_doubts_of_ratio(job)]
+    warnings += [
+        *_check_reward_model(plan, rows),
+        *doubts_of_sight(job, rows.checked, viewer),
+        *_doubts_of_ratio(job),
+    ]
     return plan
 
 

@@ -1,14 +1,15 @@
 """What a job's model and other roles must be, for its `vision` settings and its rows' images."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from protocol.errors import BadInput
 from protocol.job import EngineRole, JobSpec
+from protocol.messages import LoraSetup
 from protocol.vision import VisionSpec
 from services.media.viewer import Viewer
 from services.models import TITLES, RoleModel
 from services.pretrained import Pretrained
-from workers.vision.families import Family, family_of
+from workers.vision.families import OTHER_POSITIONS, Family, family_of
 
 _CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
 
@@ -33,6 +34,29 @@ def check_roles_see(job: JobSpec, model: Pretrained, others: Mapping[EngineRole,
                 f"the {TITLES[role]} must see images as 'model' does: take one of the same family, "
                 "with the same patches"
             )
+
+
+def check_tower_rests(job: JobSpec, lora: LoraSetup, tower: Iterable[str]) -> None:
+    """LoRA trains all that its adapter holds."""
+    held = (f"{module}." for module in lora.train_in_full)
+    own = [f"{module}." for module in tower]
+    seeing = next(
+        (each for each in held for part in own if each.startswith(part) or part.startswith(each)), None
+    )
+    if seeing and job.vision.train_tower is False:
+        raise BadInput(
+            f"vision.train_tower is false, but lora.adapter or lora.train_in_full trains {seeing[:-1]}; "
+            "leave it unset, or start from the merged model with a new adapter"
+        )
+
+
+def with_sampler_for_files(job: JobSpec, viewer: Viewer) -> tuple[JobSpec, list[str]]:
+    """With its warning. The viewer has read all rows."""
+    is_misplaced = viewer.family.vllm_misplaces_video and any(each.kind == "video" for each in viewer.met)
+    if not (is_misplaced and job.algorithm.is_online and job.rollout.engine == "auto"):
+        return job, []
+    rollout = job.rollout.model_copy(update={"engine": "transformers"})
+    return job.model_copy(update={"rollout": rollout}), [f"sampling with transformers, as {OTHER_POSITIONS}"]
 
 
 def _family(model: Pretrained) -> Family | None:

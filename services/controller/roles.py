@@ -184,6 +184,7 @@ def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetu
         can_sleep=memory.sleep,
         stop_ids=plan.model.stop_ids,
         banned_ids=plan.banned_ids,
+        largest_visual=plan.largest_visual,
     )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 from protocol.algorithms.base import RowKind
 from protocol.errors import BadInput
 from services.data.columns import as_text, find_column, get_column, is_scalar, set_column, spellings
-from services.data.records import Cells, Record
-from services.data.turns import Turns, checked_turns, standard_tools, standard_turns
+from services.data.records import Cells, Record, Turns
+from services.data.turns import checked_turns, standard_tools, standard_turns
 from services.data.written_values import decoded, looks_like_turns
+from services.media.markers import media_columns, media_keys
 
 _ASKING = ("prompt", "question")
 _ANSWERING = ("completion", "messages", "chosen", "rejected")
@@ -47,12 +48,16 @@ def _turns(record: Record, value: Any, where: str) -> Any:
     files: dict[str, list] = {}
     turns = standard_turns(decoded(value, where) if looks_like_turns(value) else value, where, files)
     for name, found in files.items():
-        given = record.get(name) or record.get(name.removesuffix("s"))
+        keys = [key for key, kind in media_keys(media_columns(record)).items() if f"{kind}s" == name]
+        given = record[keys[0]] if keys else None
         if not (found or given):
             raise BadInput(f"{where}: a part stands for one of the row's '{name}', and it has none")
         if found and given and given != found:  # A pair's sides may each repeat the prompt's.
-            raise BadInput(f"{where}: both its parts and a column name {name}; give them in one place")
-        if found:
+            raise BadInput(
+                f"{where}: its parts name other {name} than the rest of the row does; "
+                f"list them all, in order, in the column '{name}'"
+            )
+        if found and not given:
             record[name] = found
     return turns
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from protocol.algorithms.base import RowKind
 from protocol.errors import BadInput
 from services.data.columns import as_text, get_column, take_column
-from services.data.records import Record, plain_values
-from services.data.turns import Tools, Turns, are_tools, as_turns, checked_turns, opened_by
-from services.media.markers import COLUMNS
+from services.data.records import Record, Turns, plain_values
+from services.data.turns import Tools, are_tools, as_turns, checked_turns, opened_by
+from services.media.markers import media_keys
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _FORMS = {
@@ -25,7 +25,7 @@ class Example(NamedTuple):
     completions: list[Any]  # one; or chosen, then rejected
     label: bool | None = None
     tools: Tools | None = None  # for the chat template
-    columns: dict[str, Any] | None = None  # those with images and videos
+    columns: dict[str, Any] | None = None  # those with images and videos, and beside them `system`
 
 
 def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: bool) -> Example:
@@ -77,10 +77,12 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
     prompt, completions, *_ = with_prompt(prompt, completions, chat, where)
-    prompt = opened_by(get_column(record, "system", where), prompt)
+    prompt = opened_by(system := get_column(record, "system", where), prompt)
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     tools = plain_values(record.pop("tools")) if has_tools else None
-    shown = {name: record[name] for name in COLUMNS if name in record}  # An empty one may mean a lost file.
+    shown = {key: record[key] for key in media_keys(record)}  # An empty one may mean a lost file.
+    if shown and system:
+        shown["system"] = system
     return Example(prompt, completions, label, tools, shown or None)
 
 

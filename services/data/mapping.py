@@ -11,6 +11,7 @@ from services.data.columns import as_text, find_column, is_scalar, remove_column
 from services.data.records import Record
 from services.data.turns import is_plain_turn
 from services.data.written_values import decoded
+from services.media.markers import COLUMNS
 
 Parts = list[tuple[str, str | None]]
 _OUR_COLUMNS = (
@@ -21,8 +22,7 @@ _OUR_COLUMNS = (
     "chosen",
     "rejected",
     "label",
-    "images",
-    "videos",
+    *COLUMNS,
 )
 
 

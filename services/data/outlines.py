@@ -7,8 +7,9 @@ from typing import Any
 
 from protocol.messages import Row
 from services.data.examples import Example
-from services.data.turns import Turns, are_tools
-from services.media.markers import COLUMNS
+from services.data.records import Turns
+from services.data.turns import are_tools
+from services.media.markers import COLUMNS, media_keys
 
 UNBOUNDED = 2**31 - 1
 _STAND_IN = "x y z"
@@ -37,10 +38,13 @@ def outline_of_example(example: Example) -> Outline:
     return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
 
 
-def with_media(outline: Outline, columns: dict[str, Any] | None) -> Outline:
-    """Its files tell the row from others, and only the model's processor can tell its length."""
+def with_media(outline: Outline, columns: dict[str, Any]) -> Outline:
+    """Only the model's processor can tell its length. Checkpoints hold a digest of this text, so only
+    columns in lower case may add to it."""
     text, form, *_ = outline
-    return (text + repr(columns).encode(), form, UNBOUNDED, UNBOUNDED) if columns else outline
+    named = {name: columns[name] for name in COLUMNS if name in columns}
+    text += repr(named).encode() if named else b""
+    return text, form, UNBOUNDED, UNBOUNDED
 
 
 def hollowed(item: Row | Example) -> Any:
@@ -52,7 +56,8 @@ def hollowed(item: Row | Example) -> Any:
         return [turn | {"content": _STAND_IN} for turn in part]
 
     if isinstance(item, Row):
-        columns = {name: value for name, value in item.columns.items() if name not in COLUMNS}
+        files = media_keys(item.columns)
+        columns = {name: value for name, value in item.columns.items() if name not in files}
         return item.model_copy(update={"prompt": hollow(item.prompt), "columns": columns})
     return item._replace(
         prompt=hollow(item.prompt), completions=list(map(hollow, item.completions)), columns=None

@@ -15,7 +15,8 @@ from protocol.messages import Row
 from services.data.examples import Example
 from services.data.prompt_set import Passage, Prompt
 from services.data.prompts import Encoder, opening_ids, render_turns
-from services.data.turns import Tools, Turns
+from services.data.records import Turns
+from services.data.turns import Tools
 
 Ids = list[int]
 _MARK = "paceline_said"

@@ -9,6 +9,7 @@ from protocol.errors import BadInput
 MAX_NESTING = 32
 MAX_BLANK_LINES = 2**20  # a spreadsheet's height
 Record = dict[str, Any]
+Turns = list[dict[str, Any]]
 Records = Iterator[tuple[str, Record]]  # each with its place, as in "train.jsonl, line 3", for messages
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from protocol.errors import BadInput, mapping_hint
 from protocol.messages import Row
 from services.data.columns import as_text, get_column, is_scalar, take_column
-from services.data.records import Record, plain_values
-from services.data.turns import Turns, as_turns, checked_turns, opened_by
+from services.data.records import Record, Turns, plain_values
+from services.data.turns import as_turns, checked_turns, opened_by
 
 # A `Row` that is cheap to make and to store.
 RowFields = tuple[str | Turns, str | None, dict[str, Any], dict[str, Any]]

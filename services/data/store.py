@@ -23,7 +23,7 @@ from services.data.records import Record
 from services.data.regular_blocks import regular_examples, regular_prompts
 from services.data.rows import row_fields, to_row, with_system
 from services.data.sources import read_blocks
-from services.media.markers import media_columns
+from services.media.markers import folder_of_files, media_columns
 
 Placed = tuple[str, Any]  # a place, and a `Row` or an `Example`
 _IN_MEMORY_BYTES = 2**23
@@ -45,7 +45,8 @@ class RowStore(Sequence[Placed]):
         self.source_ends: list[int] = []
         self.has_media = False
         self.keys = bytearray()  # 8 bytes of a hash of each row's text
-        self.forms = array("q")  # hashes, good in this process only
+        self.file_keys = array("q")  # of what a row shows, or 0; good in this process only, like the next
+        self.forms = array("q")  # hashes
         self.prompt_bytes, self.row_bytes = array("i"), array("i")
         self.marks = bytearray()  # whether a label is true, or a pair's sides are the same
         self.form_digest, self.content_checksum = hashlib.sha256(), 0
@@ -102,6 +103,7 @@ class RowStore(Sequence[Placed]):
         self._offsets.append(self._file.tell())
         self.keys += b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
         self.forms.extend(map(hash, forms))
+        self.file_keys.extend([0] * (len(self) - len(self.file_keys)))
         self.prompt_bytes.extend(prompt_bytes)
         self.row_bytes.extend(row_bytes)
         self.form_digest.update(("\n".join(forms) + "\n").encode())
@@ -119,21 +121,27 @@ class RowStore(Sequence[Placed]):
         columns = block.columns() if count == len(block) else None
         if self.kind is None and columns and (prompts := regular_prompts(columns)):
             return list(map(outline_of_prompt, prompts))
-        parsed = starmap(self._parsed, block.records(range(count)))
+        parsed = ((where, self._parsed(where, record)) for where, record in block.records(range(count)))
         if self.kind is None:
             return [
-                self._seen(outline_of_prompt(prompt, others.get("tools")), media_columns(others))
-                for prompt, _, others, _ in parsed
+                self._seen(outline_of_prompt(prompt, others.get("tools")), others, where)
+                for where, (prompt, _, others, _) in parsed
             ]
-        examples: list[Example] = (columns and regular_examples(columns, self.kind, chat=self._chat)) or [
-            *parsed
-        ]
+        if columns and (examples := regular_examples(columns, self.kind, chat=self._chat)):
+            self._mark(examples)
+            return list(map(outline_of_example, examples))
+        placed = list(parsed)
+        self._mark([each for _, each in placed])
+        return [self._seen(outline_of_example(each), each.columns or {}, where) for where, each in placed]
+
+    def _mark(self, examples: list[Example]) -> None:
         if self.kind == "pair":
             self.marks.extend([each.completions[0] == each.completions[1] for each in examples])
         else:
             self.marks.extend([bool(each.label) for each in examples])
-        return [self._seen(outline_of_example(each), media_columns(each.columns or {})) for each in examples]
 
-    def _seen(self, outline: Outline, columns: dict[str, Any] | None) -> Outline:
-        self.has_media |= bool(columns)
-        return with_media(outline, columns)
+    def _seen(self, outline: Outline, columns: dict[str, Any], where: str) -> Outline:
+        files = media_columns(columns)
+        self.has_media |= bool(files)
+        self.file_keys.append(hash((repr([*files.values()]), folder_of_files(files, where))) if files else 0)
+        return with_media(outline, files) if files else outline

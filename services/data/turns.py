@@ -4,11 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from protocol.errors import BadInput, suggestion
-from services.data.records import plain_values
+from services.data.records import Turns, plain_values
 from services.data.written_values import decoded
-from services.media.markers import as_marker
+from services.media.markers import as_marker, without_files
 
-Turns = list[dict[str, Any]]
 Tools = list[dict[str, Any]]
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -81,7 +80,7 @@ def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list]) -> 
         if not all(isinstance(text, str) for text in texts):
             raise BadInput(f"{where}: a part of this turn's content is neither text, an image nor a video")
         turn["content"] = "".join(texts)
-    return turn
+    return without_files(turn, files)
 
 
 def _from_sharegpt(turn: dict[str, Any], where: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from services.data.examples import Example, joined
 from services.data.prompt_set import Passage, Prompt
 from services.data.prompts import Encoder
 from services.data.turns import as_turns
-from services.media.markers import COLUMNS, as_parts, expanded, marked_kinds, media_columns, with_markers
+from services.media.markers import as_parts, expanded, marked_kinds, media_columns, media_keys, with_markers
 from services.media.viewer import Viewer
 
 _ROWS_AT_ONCE = 64
@@ -35,6 +35,7 @@ class MediaEncoder(Encoder):
             yield from self._text.encode((where, _refuse_media(item, where)) for where, item in rows)
             return
         rows, viewer = iter(rows), self._viewer
+        placeholders = list(viewer.family.placeholders.values())
         with ThreadPoolExecutor(_DECODERS) as threads:
             while chunk := [(where, *_shown(item, where)) for where, item in islice(rows, _ROWS_AT_ONCE)]:
                 prompts = self._text.encode(
@@ -44,7 +45,7 @@ class MediaEncoder(Encoder):
                 for (where, item, media), (_, prompt), own in zip(chunk, prompts, sizes, strict=True):
                     row = item if isinstance(item, Row) else Row(prompt=item.prompt)
                     prompt = prompt._replace(row=row, media=tuple(media), where=where)
-                    yield where, _with_expansions(prompt, list(viewer.family.placeholders.values()), own)
+                    yield where, _with_expansions(prompt, placeholders, [each.ids for each in own])
 
 
 def _refuse_media(item: Row | Example, where: str) -> Row | Example:
@@ -65,7 +66,7 @@ def _conversation(item: Row | Example) -> Any:
 
 def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     columns = media_columns(item.columns or {})
-    _refuse_lost_files(item, {COLUMNS[name] for name in columns}, where)
+    _refuse_lost_files(item, set(media_keys(columns).values()), where)
     if not columns:
         return item, []
     shown = _conversation(item)
@@ -80,8 +81,8 @@ def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
 
 def _refuse_lost_files(item: Row | Example, given: Container[str], where: str) -> None:
     """Where a row has no such column at all, a marker may be text, such as HTML's."""
-    for name in COLUMNS.keys() & (item.columns or {}).keys():
-        if (kind := COLUMNS[name]) not in given and kind in marked_kinds([_conversation(item).prompt]):
+    for name, kind in media_keys(item.columns or {}).items():
+        if kind not in given and kind in marked_kinds([_conversation(item).prompt]):
             raise BadInput(f"{where}: the text has <{kind}>, and '{name}' is empty")
 
 

@@ -13,26 +13,57 @@ import numpy as np
 from protocol.errors import BadInput
 from protocol.messages import Media
 from protocol.visuals import Kind
+from services.data.columns import spellings
+from services.data.records import Turns
+from services.data.written_values import decoded
 
 COLUMNS: dict[str, Kind] = {"images": "image", "image": "image", "videos": "video", "video": "video"}
 MAX_PER_ROW = 64
 _MARKER = re.compile("<(image|video)>")
 _SOURCE_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
-Turns = list[dict[str, Any]]
+_WRITTEN_LIST = re.compile(r"""\s*\[\s*["'{\]]""")  # in a table's cell
+
+
+def media_keys(record: dict[str, Any]) -> dict[str, Kind]:
+    """Its columns for files, in any letter case."""
+    names = spellings(tuple(record))
+    return {key: kind for name, kind in COLUMNS.items() for key in names.get(name, ())}
 
 
 def media_columns(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: record[name] for name in COLUMNS if record.get(name) not in (None, "", [])}
+    return {key: record[key] for key in media_keys(record) if record[key] not in (None, "", [])}
+
+
+def folder_of_files(columns: dict[str, Any], where: str) -> str:
+    """Empty, unless one of them is named by a relative path."""
+
+    def is_relative(value: Any) -> bool:
+        if isinstance(value := source_of(value), list):
+            return any(map(is_relative, value))
+        return isinstance(value, str) and not re.match(r"/|[a-z]+:", value)
+
+    return _folder(where) if any(map(is_relative, columns.values())) else ""
 
 
 def as_marker(part: dict[str, Any], found: dict[str, list]) -> str | None:
     """For a turn's content part, as TRL and OpenAI write them. A file that it names is added to `found`."""
-    if (kind := str(part.get("type")).removesuffix("_url")) not in ("image", "video"):
+    untyped = next((key for key in ("image", "video", "image_url", "video_url") if part.get(key)), "")
+    if (kind := str(part.get("type") or untyped).removesuffix("_url")) not in ("image", "video"):
         return None
     named = found.setdefault(f"{kind}s", [])
     if any(part.get(key) for key in _SOURCE_KEYS):
         named.append(part)
-    return f"<{kind}>"
+    return f"<{kind}>" if part.get("type") else f"<{kind}>{part.get('text', '')}"
+
+
+def without_files(turn: dict[str, Any], found: dict[str, list]) -> dict[str, Any]:
+    """For a turn that lists its own images, as Ollama's do. They are added to `found`."""
+    if not (images := turn.get("images")) or not isinstance(text := turn.get("content"), str):
+        return turn
+    images = images if isinstance(images, list) else [images]
+    found.setdefault("images", []).extend(images)
+    text = text if "<image>" in text else "<image>" * len(images) + text
+    return {key: value for key, value in turn.items() if key != "images"} | {"content": text}
 
 
 def marked_kinds(conversations: Iterable[Turns]) -> list[str]:
@@ -44,11 +75,13 @@ def with_markers(
 ) -> tuple[Turns, list[Media]]:
     """The prompt, and the media in their markers' order. Without markers, they open the first question."""
     folder, files = _folder(where), dict[str, list[Media]]()
-    for name, value in columns.items():
-        if COLUMNS[name] in files:
-            raise BadInput(f"{where}: give '{COLUMNS[name]}' or '{COLUMNS[name]}s', not both")
-        values = value if isinstance(value, list) and name != "video" else [value]
-        files[COLUMNS[name]] = [_media(COLUMNS[name], each, folder, where) for each in values]
+    for key, kind in media_keys(columns).items():
+        if kind in files:
+            raise BadInput(f"{where}: give '{kind}' or '{kind}s', not both")
+        if isinstance(value := columns[key], str) and _WRITTEN_LIST.match(value):
+            value = decoded(value, f"{where}, column '{key}'")
+        values = value if isinstance(value, list) and key.strip().lower() != "video" else [value]
+        files[kind] = [_media(kind, each, folder, where) for each in values]
     if sum(map(len, files.values())) > MAX_PER_ROW:
         raise BadInput(f"{where}: a row may have {MAX_PER_ROW} images and videos")
     if files.keys().isdisjoint(marked_kinds([turns, others])):
@@ -60,10 +93,10 @@ def with_markers(
             *turns[first + 1 :],
         ]
     kinds = [kind for kind in marked_kinds([turns, others]) if kind in files]  # The other may be HTML's.
-    for kind, own in files.items():
-        if (marked := kinds.count(kind)) != (given := len(own)):
+    for name, own in files.items():
+        if (marked := kinds.count(name)) != (given := len(own)):
             raise BadInput(
-                f"{where}: the text has {marked} of <{kind}>, and the row gives {given} {kind} files"
+                f"{where}: the text has {marked} of <{name}>, and the row gives {given} {name} files"
             )
     return turns, [files[kind].pop(0) for kind in kinds]
 
@@ -92,15 +125,15 @@ def _media(kind: Kind, value: Any, folder: str, where: str) -> Media:
     for key in ("video_start", "video_end"):  # qwen-vl-utils', which verl's rows may hold
         if isinstance(value, dict) and value.get(key):
             raise BadInput(f"{where}: a video is read whole, so '{key}' cannot be honoured; cut the file")
-    value = _source(value)
+    value = source_of(value)
     is_frames = kind == "video" and isinstance(value, list)
-    sources: Sequence[Any] = [_source(each) for each in value] if is_frames else [value]
+    sources: Sequence[Any] = [source_of(each) for each in value] if is_frames else [value]
     if not sources or not all(source and isinstance(source, str | bytes) for source in sources):
         raise BadInput(f"{where}: an entry for {kind}s is a path, a URI or bytes, not {value!r:.60}")
     return Media(kind, tuple(sources), folder, is_frames, fps)
 
 
-def _source(value: Any) -> Any:
+def source_of(value: Any) -> Any:
     while isinstance(value, dict) and (inner := next(filter(None, map(value.get, _SOURCE_KEYS)), None)):
         value = inner
     return value

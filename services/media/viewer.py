@@ -17,13 +17,22 @@ from PIL import Image
 from protocol.errors import BadInput
 from protocol.messages import Media
 from protocol.vision import VisionSpec
-from protocol.visuals import Visual
+from protocol.visuals import Kind, Visual
 from services.media.decoding import Clip, decode_image, decode_video, frame_indices
 from services.media.files import describe, file_bytes
-from workers.vision.families import Family
+from workers.vision.families import OTHER_POSITIONS, Family
 
-OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
 _RAW = {"do_rescale": False, "do_normalize": False}
+_USUAL_TILES = 4  # to a side. An export's processor may have been saved with fewer.
+
+
+class Expansion(NamedTuple):
+    """What takes the place of a file's one placeholder."""
+
+    kind: Kind
+    ids: np.ndarray
+    features: int  # the placeholders among those
+    is_timeless: bool  # a video whose frames all take one position in time
 
 
 class Viewer:
@@ -36,34 +45,52 @@ class Viewer:
         except Exception as error:  # transformers raises many unrelated kinds.
             raise BadInput(f"cannot read the model's processor: {error}") from None
         self.family, self._spec, self._feeds_vllm = family, spec, feeds_vllm
-        self.is_beyond_vllm = False  # going by the files that were read so far
-        self._expansions: dict[tuple, np.ndarray] = {}  # by what they depend on
+        self._by_size: dict[tuple, Expansion] = {}
+        self._by_file: dict[int, Expansion] = {}  # by hash, so that no row's bytes are kept
         self._turn = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
-        if spec.max_pixels and family.has_axes:
+        if spec.max_pixels and not family.is_tiled:
             images.size = _bounds(images.size, spec.max_pixels)
         elif spec.max_pixels:
             tile = images.max_image_size["longest_edge"]
-            tiles = min(math.isqrt(spec.max_pixels) // tile, images.size["longest_edge"] // tile)
+            most = max(_USUAL_TILES, images.size["longest_edge"] // tile)
+            tiles = min(math.isqrt(spec.max_pixels) // tile, most)
             images.size, images.do_image_splitting = {"longest_edge": tile * max(1, tiles)}, tiles > 1
 
-    def expansions(self, media: Sequence[Media], where: str) -> list[np.ndarray]:
-        """The ids that take each one's placeholder's place. Every file is decoded, and so checked."""
-        found = []
+    @property
+    def met(self) -> list[Expansion]:
+        """One for each size among the files that were read so far."""
+        return list(self._by_size.values())
+
+    def expansions(self, media: Sequence[Media], where: str) -> list[Expansion]:
+        """A file that is new to it is decoded, and so checked."""
         for item in media:
-            with _naming(item, where):
-                seen = self._decode(item)
-                size = (seen.frames.shape, *seen[2:]) if isinstance(seen, Clip) else seen.size
-                if size not in self._expansions:
-                    self._expansions[size] = self._process(seen).ids
-            found.append(self._expansions[size])
-        return found
+            if hash(item) not in self._by_file:
+                with _naming(item, where):
+                    self._by_file[hash(item)] = self._expansion(item)
+        return [self._by_file[hash(item)] for item in media]
 
     def visuals(self, media: Sequence[Media], where: str) -> list[Visual]:
         found = []
         for item in media:
             with _naming(item, where):
-                found.append(self._process(self._decode(item)).visual)
+                visual, ids = self._process(self._decode(item), item)
+                if (planned := self._by_file.get(hash(item))) and not np.array_equal(ids, planned.ids):
+                    raise BadInput("it has changed in size since the job began")
+                found.append(visual)
         return found
+
+    def _expansion(self, item: Media) -> Expansion:
+        seen = self._decode(item)
+        size = (seen.frames.shape, *seen[2:], self._rate(item)) if isinstance(seen, Clip) else seen.size
+        if size not in self._by_size:
+            visual, ids = self._process(seen, item)
+            is_timeless = visual.kind == "video" and visual.grid[0] > 1 and not self.family.time_step(visual)
+            self._by_size[size] = Expansion(item.kind, ids, visual.tokens, is_timeless)
+        return self._by_size[size]
+
+    def _rate(self, item: Media) -> float:
+        """Frames to take from each second of a video."""
+        return item.fps if item.is_frames and item.fps else self._spec.fps
 
     def _decode(self, item: Media) -> Image.Image | Clip:
         spec = self._spec
@@ -75,12 +102,11 @@ class Viewer:
             raise BadInput(f"a '{self.family.config.model_type}' model takes no {item.kind}")
         if item.kind == "image":
             return decode_image(content(item.sources[0]))
-        self.is_beyond_vllm = not self.family.splits_video
-        if self._feeds_vllm and self.is_beyond_vllm:
+        if self._feeds_vllm and self.family.vllm_misplaces_video:
             raise BadInput(f"{OTHER_POSITIONS}; set rollout.engine: transformers")
         if not item.is_frames:
             return decode_video(content(item.sources[0]), spec.fps, spec.max_frames)
-        rate = item.fps or spec.fps
+        rate = self._rate(item)
         indices = frame_indices(len(item.sources), rate, rate, spec.max_frames)
         frames = []
         for index in indices:
@@ -92,7 +118,7 @@ class Viewer:
             raise BadInput("its frames differ in size")
         return Clip(np.stack([np.asarray(frame) for frame in frames]), indices, len(item.sources), rate)
 
-    def _process(self, seen: Image.Image | Clip) -> "_Processed":
+    def _process(self, seen: Image.Image | Clip, item: Media) -> tuple[Visual, np.ndarray]:
         processor, is_video = self.processor, isinstance(seen, Clip)
         part = processor.video_processor if is_video else processor.image_processor
         inputs: dict[str, Any] = {
@@ -113,7 +139,7 @@ class Viewer:
             raise BadInput(f"the model's processor refuses it: {error}") from None
         ids = np.array(output["input_ids"][0], np.int32)
         pixels = np.asarray(output["pixel_values_videos" if is_video else "pixel_values"])
-        if self.family.has_axes:
+        if not self.family.is_tiled:
             time, height, width = output["video_grid_thw" if is_video else "image_grid_thw"][0].tolist()
             grid = time, height // part.merge_size, width // part.merge_size
         else:
@@ -121,6 +147,8 @@ class Viewer:
             grid = len(pixels), side, side
         pixels = np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)
         seconds = float(output.get("second_per_grid_ts", [0])[0])
+        if seconds:  # A count of frames that was rounded up gives 0.95, which the model would cut to 0.
+            seconds = max(seconds, part.temporal_patch_size / self._rate(item))
         visual = Visual(
             kind="video" if is_video else "image",
             # A still video has an image's pixels, and the same frames at another rate take other positions.
@@ -131,7 +159,7 @@ class Viewer:
             grid=grid,
             seconds=seconds,
         )
-        return _Processed(visual, ids)
+        return visual, ids
 
     def _of(self, clip: Clip) -> dict[str, Any]:
         metadata = {"total_num_frames": clip.total, "fps": clip.fps, "frames_indices": list(clip.indices)}
@@ -143,11 +171,6 @@ class Viewer:
             most *= len(clip.frames) if self.family.splits_video else 1
             options["size"] = _bounds(self.processor.video_processor.size, most)
         return options
-
-
-class _Processed(NamedTuple):
-    visual: Visual
-    ids: np.ndarray
 
 
 def _bounds(size: Any, most: int) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """Rows with images and video, from the file to the plan."""
 
 import json
+import re
+import shutil
 
 import datasets
 import pyarrow
@@ -15,6 +17,7 @@ from services.data.given_batches import given_batch
 from services.plan import make_plan
 from tests.services.jobs import offline_job, tiny_job
 from tests.services.pictures import data_uri, movie, saved, shade
+from workers.vision.placing import place_sample
 
 IMAGE = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
 TEXT = {"type": "text", "text": "What?"}
@@ -65,8 +68,14 @@ def test_every_way_to_name_an_image_gives_the_same_row(plan, tmp_path):
         {"prompt": user({"type": "image"}, TEXT), "images": ["a.png"]},
         {"prompt": user({"type": "image", "image": "a.png", "text": None}, TEXT)},
         {"prompt": user({"type": "image_url", "image_url": {"url": data_uri(shade(40))}}, TEXT)},
+        {"Prompt": "<image>What?", "Image ": "a.png"},
+        {"prompt": user({"type": "image"}, TEXT), "IMAGES": ["a.png"]},
+        {"prompt": [{"role": "user", "content": "What?", "images": ["a.png"]}]},
+        {"prompt": user({"image": "a.png"}, {"text": "What?"})},
+        {"prompt": user({"image": "a.png", "text": "What?"})},
     ]
-    assert seen(plan(*rows)) == [expected] * 6
+    assert seen(plan(*rows)) == [expected] * len(rows)
+    assert seen(plan(*(row | {"completion": "x"} for row in rows), offline="sft")) == [expected] * len(rows)
     verl = {"prompt": rows[0]["prompt"], "images": [{"bytes": saved(shade(40)), "path": "gone.png"}]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([verl]), tmp_path / "verl.parquet")
     datasets.Dataset.from_dict({"prompt": ["What?"], "image": [shade(40)]}).save_to_disk(tmp_path / "trl")
@@ -203,6 +212,85 @@ def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model
     made = plan({"prompt": "?"} | files, model=model, device="auto")
     assert make_layout(made.job, 1, assume_vllm=True).sampler == sampler
     assert any("other positions" in warning for warning in made.warnings) == (sampler == "transformers")
+
+
+def test_a_tables_cell_may_list_files(plan, tmp_path):
+    cells = ['"[""a.png"", ""b.png""]"', "\"['b.png']\"", "[]"]
+    (tmp_path / "set/rows.csv").write_text("Prompt,Images\n" + "".join(f"?,{cell}\n" for cell in cells))
+    assert [levels for _, levels in seen(plan(source="set/rows.csv"))] == [[40, 90], [90], []]
+
+
+def test_a_clip_of_any_length_keeps_its_frames_apart_in_time(plan, tmp_path):
+    (tmp_path / "set/c.mp4").write_bytes(movie(19, 5))  # 7.6 frames to take
+    for fps, times in ((2, 4), (4, 1)):
+        made = plan({"prompt": "?", "video": "c.mp4"}, model="qwen2_5_vl", vision={"fps": fps})
+        (row,) = made.train.prompts
+        placed = place_sample(made.viewer.family, row.ids, made.viewer.visuals(row.media, ""))
+        assert len(set(placed.positions[0, placed.spans[0].places])) == times
+        assert any("one position in time" in warning for warning in made.warnings) == (times == 1)
+
+
+def test_an_exports_pixel_budget_can_be_raised_again(plan, tiny, tmp_path):
+    row, export = {"prompt": "?", "image": "b.png"}, shutil.copytree(tiny("idefics3"), tmp_path / "export")
+    plan(row, model="idefics3", vision={"max_pixels": 64 * 64}).viewer.processor.save_pretrained(export)
+    for vision, placeholders in (({}, 4), ({"max_pixels": 128 * 128}, 12)):
+        data = {"train": "set/rows.jsonl", "eval": []}
+        ((text, _),) = seen(make_plan(tiny_job(tmp_path, export, data=data, vision=vision)))
+        assert text.count("<image>") == placeholders
+
+
+def test_a_drawn_row_of_a_large_set_reads_its_file_once_and_notices_another_size(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(data_plan, "SMALL_ROWS", 1)
+    made = plan({"prompt": "?", "image": "a.png"}, {"prompt": "?", "image": "b.png"})
+    (tmp_path / "set/a.png").unlink()
+    row = made.train.prompts[0]
+    (tmp_path / "set/a.png").write_bytes(saved(shade(40, (128, 128))))
+    with pytest.raises(BadInput, match=r"line 1: cannot use the image a\.png: it has changed in size"):
+        made.viewer.visuals(row.media, row.where)
+
+
+PICTURED = {"prompt": "?", "image": "a.png"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "warning"),
+    [
+        (
+            [{"prompt": "<image>?", "image_path": "a.png"}],
+            {},
+            "line 1 have <image> in their text and no file",
+        ),
+        ([PICTURED, {"prompt": "?"}], {}, "plain text such as .*line 2 does not"),
+        ([PICTURED, {"prompt": "?"}], {"data": {"chat": True}}, None),
+        ([PICTURED | {"system": "Look."}], {}, "'system' is left out"),
+        ([PICTURED | {"system": "Look.", "answer": "x"}], {"offline": "sft"}, "'system' is left out"),
+        ([PICTURED | {"system": "Look."}], {"data": {"chat": True}}, None),
+        ([PICTURED], {"model": "llama"}, "reads only text, and will not see the files"),
+        ([{"prompt": "?", "video": "A talk on rivers"}], {"model": "llama"}, None),
+        ([{"prompt": "?"}], {"optimizer": {"weight_decay": 0.1}}, "only shrinks the tower"),
+        ([PICTURED], {"optimizer": {"weight_decay": 0.1}}, None),
+        ([{"prompt": "?", "png": "a.png"}], {"data": {"columns": {"image": "png"}}}, None),
+    ],
+)
+def test_what_a_model_would_not_see_draws_a_warning(plan, rows, settings, warning):
+    warnings = plan(*rows, prompts_per_step=1, **settings).warnings
+    assert len(warnings) == bool(warning)
+    assert all(re.search(warning, each) for each in warnings)
+
+
+def test_files_of_one_name_in_two_folders_are_no_leak(plan, tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(shade(7)))
+    for name, leaks in (("a.png", False), (str(tmp_path / "a.png"), True)):
+        (tmp_path / "held.jsonl").write_text(json.dumps(row := {"prompt": "?", "image": name}))
+        warnings = plan(row, data={"eval": "held.jsonl"}).warnings
+        assert any("in data.train too" in warning for warning in warnings) == leaks
+
+
+def test_lora_cannot_train_a_tower_that_is_to_rest(plan):
+    settings = {"lora": {"train_in_full": ["model.visual.merger"]}}
+    assert plan(PICTURED, **settings).lora.train_in_full == ["model.visual.merger"]
+    with pytest.raises(BadInput, match=r"train_tower is false, but .* trains model\.visual\.merger"):
+        plan(PICTURED, vision={"train_tower": False}, **settings)
 
 
 def test_the_summary_counts_a_pictures_placeholders(plan):

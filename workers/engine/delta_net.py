@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from protocol.messages import EngineSetup
 from workers.engine.packing import Segment
-from workers.vision.sending import send
+from workers.sending import send
 
 Tensors = Sequence[torch.Tensor]
 

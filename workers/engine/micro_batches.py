@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from protocol.batch import Batch, Lesson, Tokens
 from protocol.messages import EngineSetup
 from protocol.visuals import Visual
+from workers import sending
 from workers.engine.attention import Layout, tree_masks
 from workers.engine.loss import Level
 from workers.engine.mesh import Mesh
@@ -61,11 +63,7 @@ def own_rows(
 
 def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
     device = torch.device(setup.device)
-
-    def send(tensor: torch.Tensor) -> torch.Tensor:
-        # A copy from unpinned memory would wait for all queued kernels.
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
+    send = partial(sending.send, device=device)
     if setup.kernels == "torch":
         layout = Layout(tree_masks(row.segments, device), send(row.positions))
     else:

@@ -55,7 +55,8 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "distributed_executor_backend": "uni" if setup.tensor == 1 else "mp",
         "max_model_len": setup.max_length,
         "max_num_seqs": setup.max_sequences,
-        "max_num_batched_tokens": max(PREFILL_TOKENS, setup.max_sequences),
+        # It also sizes the encoder's cache, which must hold any one image or video.
+        "max_num_batched_tokens": max(PREFILL_TOKENS, setup.max_sequences, setup.largest_visual),
         "kv_cache_memory_bytes": setup.cache_bytes,
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
         "enable_prefix_caching": True,

@@ -8,7 +8,7 @@ from vllm.inputs import mm_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItem, PlaceholderRange
 
 from protocol.visuals import Visual
-from workers.vision.families import Family, Qwen, normalised
+from workers.vision.families import OTHER_POSITIONS, Family, Qwen, normalised
 from workers.vision.placing import Span, place_sample
 
 
@@ -35,11 +35,8 @@ def _range(family: Family, span: Span) -> PlaceholderRange:
 def _item(family: Family, visual: Visual, dtype: torch.dtype) -> MultiModalKwargsItem:
     pixels, kind = normalised([visual], torch.empty(0, dtype=dtype)), visual.kind
     if isinstance(family, Qwen):
-        if kind == "video" and not family.splits_video:
-            raise ValueError(
-                "vLLM gives this family's videos other positions than transformers does; "
-                "set rollout.engine: transformers"
-            )
+        if kind == "video" and family.vllm_misplaces_video:
+            raise ValueError(f"{OTHER_POSITIONS}; set rollout.engine: transformers")
         by_piece = {"pixel_values_videos" if kind == "video" else "pixel_values": pixels}
         by_item = {f"{kind}_grid_thw": torch.tensor([family.patch_grid(visual)])}
     else:

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from protocol.visuals import Kind, Visual
-from workers.vision.sending import send
+from workers.sending import send
+
+OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
 
 
 class Family:
@@ -14,6 +16,8 @@ class Family:
     language_model: ClassVar[str]
     has_axes: ClassVar[bool] = False  # rotary positions in time, height and width
     splits_video: ClassVar[bool] = False  # into frames, with text between them
+    is_tiled: ClassVar[bool] = False  # Its processor cuts squares of one size, and not a grid of patches.
+    vllm_misplaces_video: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -36,6 +40,7 @@ class Family:
 class SmolVlm(Family):
     tower = ("model.vision_model", "model.connector")
     language_model = "model.text_model"
+    is_tiled = True
 
     def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
         tiles = normalised(visuals, model.get_input_embeddings().weight)
@@ -88,6 +93,7 @@ class Qwen(Family):
 
 class Qwen25(Qwen):
     splits_video = False
+    vllm_misplaces_video = True
 
     def time_step(self, visual: Visual) -> int:
         return self.config.vision_config.tokens_per_second * int(visual.seconds)

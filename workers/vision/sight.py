@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from protocol.visuals import Visual
+from workers.sending import send
 from workers.vision.families import Family
 from workers.vision.placing import Placed
-from workers.vision.sending import send
 
 
 class Sight(NamedTuple):

@@ -95,6 +95,7 @@ class Demand:
     longest_trained: int
     max_length: int  # of a sample with its prompt
     held_out_prompts: int = 0
+    largest_visual: int = 0
     others: dict[EngineRole, tuple[ModelShape, Census]] = field(default_factory=dict)  # as in `Plan`
 
     @classmethod
@@ -108,6 +109,7 @@ class Demand:
             longest_trained=plan.longest_trained,
             max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
             held_out_prompts=len(plan.held_out.prompts),
+            largest_visual=plan.largest_visual,
             others={
                 role: (
                     model.pretrained.shape,

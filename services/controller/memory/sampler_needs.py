@@ -46,7 +46,7 @@ class SamplerNeeds:
         logits = self.max_sequences * shape.vocabulary
         self.asleep = _GRAPHS + 4 * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
-        prefill = 2 * PREFILL_TOKENS * value * demand.block_values
+        prefill = 2 * max(PREFILL_TOKENS, demand.largest_visual) * value * demand.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + 12 * logits
 

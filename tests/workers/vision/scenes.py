@@ -56,7 +56,8 @@ def scene(folder, *parts, seed=0):
         inputs |= {"videos": videos, "do_sample_frames": False, "video_metadata": times}
     theirs = dict(processor(text=[text], **inputs, add_special_tokens=False, return_tensors="pt"))
     marked = np.array(processor.tokenizer.encode(text, add_special_tokens=False))
-    ids = expanded(marked, viewer.family.placeholders.values(), iter(viewer.expansions(media, "a row")))
+    expansions = (each.ids for each in viewer.expansions(media, "a row"))
+    ids = expanded(marked, viewer.family.placeholders.values(), expansions)
     return Scene(ids.tolist(), viewer.visuals(media, "a row"), theirs)
 
 
