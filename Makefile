@@ -15,6 +15,7 @@ PRODUCT := --editable '.[vllm]'
 endif
 
 QUICK_TESTS := tests/protocol tests/test_docs.py tests/released/test_surface.py \
+	tests/released/test_keys_are_read.py \
 	tests/workers/test_packing.py tests/workers/test_head.py tests/workers/test_transfer.py \
 	tests/workers/algorithms/test_policy_losses.py tests/workers/algorithms/test_advantages.py \
 	tests/services/test_data_rows.py tests/services/test_plan.py tests/services/test_run_folder.py

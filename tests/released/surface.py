@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -15,6 +16,8 @@ from services.api.app import make_app
 from services.cli.main import app
 
 RECORD = Path(__file__).with_name("surface.txt")
+LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems")
+UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 
 
 def shown_default(value):
@@ -32,6 +35,9 @@ def schema_facts(place, schema, root):
         yield from schema_facts(place, option, root)
     if "items" in schema:
         yield from schema_facts(f"{place}[]", schema["items"], root)
+    if kind := schema.get("type"):
+        bounds = "".join(f" {key}={float(schema[key])}" for key in (*LOWER, *UPPER) if key in schema)
+        yield f"{place} holds {kind}{bounds}"
     for value in schema.get("enum", ()):
         yield f"{place} is {value}"
     properties = schema.get("properties", {})
@@ -42,6 +48,28 @@ def schema_facts(place, schema, root):
         shown = "" if default is None or isinstance(default, dict) else f" = {json.dumps(default)}"
         yield f"{place}.{name}{'!' * (name in schema.get('required', ()))}{shown}"
         yield from schema_facts(f"{place}.{name}", inner, root)
+
+
+def without_bounds(fact):
+    return re.sub(r" \w+=\S+", "", fact) if " holds " in fact else fact
+
+
+def covers(new, old):
+    """Whether it accepts all that an older fact of the same place and type did."""
+    now, before = ({k: float(v) for k, v in re.findall(r" (\w+)=(\S+)", fact)} for fact in (new, old))
+    return all(
+        key in before and (bound <= before[key] if key in LOWER else bound >= before[key])
+        for key, bound in now.items()
+    )
+
+
+def lost(before, now):
+    """A bound may widen or go."""
+    return {
+        old
+        for old in before - now
+        if not any(without_bounds(new) == without_bounds(old) and covers(new, old) for new in now)
+    }
 
 
 def job_facts():
@@ -70,7 +98,8 @@ def route_facts():
                 replies[name] = schema
     for name, schema in replies.items():
         for fact in schema_facts(name, schema, document):
-            yield f"reply {fact.partition(' = ')[0].removesuffix('!')}"
+            if not fact.endswith(" holds null"):
+                yield f"reply {without_bounds(fact).partition(' = ')[0].removesuffix('!')}"
 
 
 def command_facts():

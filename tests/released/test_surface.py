@@ -1,17 +1,11 @@
 """What has been released stays."""
 
-import ast
-from typing import get_args
-
-from protocol.algorithms.base import Algorithm
-from protocol.job import JobSpec, RolloutSpec
-from protocol.rewards import BUILTIN_OPTIONS
-from protocol.spec import Spec
+from protocol.job import RolloutSpec
 from tests.released import surface
 
 
 def test_no_key_value_default_flag_route_field_or_argument_is_gone():
-    assert not sorted(surface.recorded() - surface.present())
+    assert not sorted(surface.lost(surface.recorded(), surface.present()))
 
 
 def test_whatever_is_new_is_recorded():
@@ -19,83 +13,14 @@ def test_whatever_is_new_is_recorded():
     assert not new, "if these are meant to stay, run python -m tests.released.surface"
 
 
-def test_a_removed_key_or_another_default_would_show():
+def test_a_removed_key_another_default_or_a_narrower_bound_would_show():
     schema = RolloutSpec.model_json_schema()
     del schema["properties"]["tensor"]
     schema["properties"]["replicas"]["default"] = 2
+    schema["properties"]["max_turns"]["maximum"] = 10
+    schema["properties"]["max_new_tokens"]["maximum"] = 10**6
+    schema["properties"]["temperature"]["maximum"] = 5  # wider
     before = {fact for fact in surface.recorded() if fact.startswith("job.rollout.")}
-    lost = before - set(surface.schema_facts("job.rollout", schema, schema))
-    assert lost == {"job.rollout.tensor = 1", "job.rollout.replicas = 1"}
-
-
-def keys_within(kind):
-    """Each with the name of the spec that declares it. All algorithms count as one."""
-    if isinstance(kind, type) and issubclass(kind, Spec):
-        for name, field in kind.model_fields.items():
-            declaring = [each for each in kind.__mro__ if name in getattr(each, "model_fields", ())][-1]
-            yield name, "Algorithm" if issubclass(kind, Algorithm) else declaring.__name__
-            yield from keys_within(field.annotation)
-    for inner in get_args(kind):
-        yield from keys_within(inner)
-
-
-KEYS = {key for kind in (JobSpec, *BUILTIN_OPTIONS.values()) for key in keys_within(kind)}
-# Where specs share a key's name, the name alone shows nothing. This is how the code reads each.
-READ_AS = {
-    "columns": {"DataSpec": "self.columns if source", "SourceSpec": "source.columns"},
-    "epochs": {"Algorithm": "self.epochs, self.minibatches", "DataSpec": "job.data.epochs"},
-    "eval": {"DataSpec": "self.eval if held_out", "JobSpec": "job.eval."},
-    "every": {"CheckpointSpec": "job.checkpoint.every", "EvalSpec": "job.eval.every"},
-    "lora": {"CriticSpec": "job.critic.lora", "JobSpec": "job.lora"},
-    "max_tokens": {"DataSpec": "job.data.max_tokens", "LengthOptions": "options.max_tokens"},
-    "model": {"CriticSpec": "job.critic.model", "JobSpec": "job.model", "JudgeOptions": "options.model"},
-    "name": {"Algorithm": "LOSSES[spec.name]", "JobSpec": "job.name", "RewardSpec": "reward.name"},
-    "optimizer": {"CriticSpec": "job.critic.optimizer", "JobSpec": "job.optimizer"},
-    "rollout": {"JobSpec": "job.rollout.", "PoolSpec": "job.pools.rollout"},
-    "temperature": {
-        "Algorithm": 'include={"temperature"',
-        "JudgeOptions": "options.temperature",
-        "RolloutSpec": "job.rollout.temperature",
-    },
-    "template": {"DataSpec": "or self.template", "SourceSpec": "source.template"},
-    "tensor": {"ParallelSpec": "parallel.tensor", "RolloutSpec": "job.rollout.tensor"},
-    "trainer": {"JobSpec": "job.trainer.", "PoolSpec": "job.pools.trainer"},
-    "url": {"CheckpointSpec": "job.checkpoint.url", "JudgeOptions": "options.url"},
-    "weight": {"RewardSpec": "spec.weight", "SourceSpec": "source.weight"},
-}
-
-
-def attributes_read(node):
-    return {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
-
-
-def names_with_effect(root):
-    """Read by what runs a job, directly or through the spec's properties. A validator's reading is none."""
-
-    def parsed(*packages):
-        return [ast.parse(file.read_text()) for each in packages for file in (root / each).rglob("*.py")]
-
-    read = set().union(*map(attributes_read, parsed("services", "workers")))
-    functions = [n for tree in parsed("protocol") for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)]
-    while more := set().union(*(attributes_read(each) for each in functions if each.name in read)) - read:
-        read |= more
-    return read
-
-
-def test_no_key_is_accepted_and_then_never_read(pytestconfig):
-    """Keys that are idle only beside others are refused; tests/protocol holds those cases."""
-    keys = {key for key, _ in KEYS}
-    assert {"gae_lambda", "rubric", "revision", "fsdp"} <= keys
-    assert not keys - names_with_effect(pytestconfig.rootpath)
-
-
-def test_each_spec_that_shares_a_keys_name_has_a_reader_of_its_own(pytestconfig):
-    shared = {(key, spec) for key, spec in KEYS if sum(key == other for other, _ in KEYS) > 1}
-    assert shared == {(key, spec) for key, specs in READ_AS.items() for spec in specs}
-    files = [
-        file
-        for each in ("protocol", "services", "workers")
-        for file in (pytestconfig.rootpath / each).rglob("*.py")
-    ]
-    source = "".join(file.read_text() for file in files)
-    assert [code for specs in READ_AS.values() for code in specs.values() if code not in source] == []
+    lost = surface.lost(before, set(surface.schema_facts("job.rollout", schema, schema)))
+    keys = {fact.split()[0].removeprefix("job.rollout.") for fact in lost}
+    assert keys == {"tensor", "replicas", "max_turns", "max_new_tokens"}
