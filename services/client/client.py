@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from protocol.errors import BadInput, JobFailed
+from protocol.job import JobSpec
 from protocol.job_file import load_job, resolve_paths
 from protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
+from protocol.spec import as_list
 from services.address import LOCAL_SERVER
 from services.api import schemas
 from services.api.schemas import Job
@@ -44,7 +46,7 @@ class Client:
     ) -> Job:
         if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
             raise BadInput("--key must be printable ASCII, with no space at either end")
-        request = self._request(Path(file), overrides, ship, extras)
+        request = self._request(file, overrides, ship, extras)
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}  # so that trying again is safe
         for pause in range(1, _SUBMIT_TRIES):
             try:
@@ -62,7 +64,7 @@ class Client:
         extras: Sequence[str | Path] = (),
     ) -> str:
         """What `paceline check` prints on the cluster."""
-        request, path = self._request(Path(file), overrides, ship, extras), "/v1/jobs/validate?full=true"
+        request, path = self._request(file, overrides, ship, extras), "/v1/jobs/validate?full=true"
         reply = self._connection.call(schemas.Validation, "POST", path, json=request, timeout=_CHECK_SECONDS)
         return (reply.plan or "").rstrip()
 
@@ -70,7 +72,7 @@ class Client:
         """Newest first."""
         found, cursor = list[Job](), None
         while True:
-            query = {"state": list(states), "name": name, "limit": min(limit - len(found), _PAGE)}
+            query = {"state": list(as_list(states)), "name": name, "limit": min(limit - len(found), _PAGE)}
             page = self._connection.get(schemas.JobList, "/v1/jobs", cursor=cursor, **query)
             found, cursor = found + page.jobs, page.next
             if cursor is None or len(found) >= limit:
@@ -155,13 +157,16 @@ class Client:
         return self._connection.call(Job, "POST", job_path(job_id, name), **request)
 
     def _request(
-        self, file: Path, overrides: Sequence[str], ship: bool, extras: Sequence[str | Path]
+        self, file: str | Path, overrides: Sequence[str], ship: bool, extras: Sequence[str | Path]
     ) -> dict[str, Any]:
-        job = load_job(file, overrides)
+        if isinstance(file, JobSpec):
+            raise BadInput("a client takes a job file's path, and not a JobSpec")
+        job = load_job(file := Path(file), overrides)
         if job.output != resolve_paths(job.model_copy(update={"output": None}), file.parent).output:
             self._say("'output' is left out: the server chooses the run folder")
         if extras and not ship:
             raise BadInput("--with has no effect with --no-ship")
+        self._connection.await_start()
         if not ship:
             return as_request(job)
         home = file.parent.resolve() if ".." in file.parts else file.absolute().parent  # as in its paths

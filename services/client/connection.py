@@ -21,6 +21,7 @@ from services.cluster import is_loopback
 Reply = TypeVar("Reply", bound=BaseModel)
 _NEWS: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
 _RECONNECT_SECONDS = 120  # long enough for a server to restart
+_START_SECONDS = 10  # for one that was just started to take its port
 
 
 class Unreachable(JobFailed):
@@ -57,6 +58,19 @@ class Connection:
             timeout=httpx.Timeout(60, connect=10),
             trust_env=not is_loopback(address.host),
         )
+
+    def await_start(self) -> None:
+        """For a script that starts a server and goes straight on. The next request reports any failure."""
+        deadline = time.monotonic() + _START_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                self._http.get("/healthz")
+            except httpx.ConnectError:
+                time.sleep(0.2)
+                continue
+            except httpx.TransportError:
+                pass
+            return
 
     def get(self, kind: type[Reply], path: str, **query: Any) -> Reply:
         return self.call(kind, "GET", path, params={k: v for k, v in query.items() if v is not None})
