@@ -33,6 +33,10 @@ __all__ = [
 _MODULES = ("protocol.errors", "protocol.records", "protocol.job_file", "services.client", "services.jobs")
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'paceline' has no attribute '{name}'")

@@ -15,6 +15,7 @@ from protocol.data import BUILTIN_DATA, HUB_DATA, Source, is_hub_id
 from protocol.engines import LoraSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec, RewardSpec
+from protocol.spec import as_list
 from protocol.text_files import open_text
 
 Rename = Callable[[str], str]
@@ -43,13 +44,24 @@ def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Pat
     if not isinstance(settings, dict):
         raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
     settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
-    for override in overrides:
-        _apply_override(settings, override)
+    overridden = [_apply_override(settings, override) for override in as_list(overrides)]
     try:
-        job = JobSpec.model_validate(settings)
+        job = _validated(settings, overridden)
     except ValidationError as error:
         raise BadInput(f"{path}: {describe_problems(error.errors())}") from None
     return resolve_paths(job, Path(base or path.parent))
+
+
+def _validated(settings: dict[str, Any], overridden: Sequence[tuple[dict[str, Any], str]]) -> JobSpec:
+    """An override of `null` removes a key that cannot be null."""
+    try:
+        return JobSpec.model_validate(settings)
+    except ValidationError as error:
+        refused = {problem["loc"][-1] for problem in error.errors() if problem["input"] is None}
+        for section, key in overridden:
+            if key in refused and section.get(key, "") is None:
+                del section[key]
+    return JobSpec.model_validate(settings)
 
 
 def dump_job(job: JobSpec) -> str:
@@ -216,7 +228,8 @@ def _describe_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
     return f", line {number + 1}: not valid YAML: {problem}{hints}"
 
 
-def _apply_override(settings: dict[str, Any], override: str) -> None:
+def _apply_override(settings: dict[str, Any], override: str) -> tuple[dict[str, Any], str]:
+    """Gives the section and the key that it has set."""
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise BadInput(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-5")
@@ -232,3 +245,4 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
     is_glob = text.startswith("*")  # YAML would look for an alias, and an override has none.
     is_template = dotted == "data.template" and not re.match(r"""["']|\[\s*\{|(null)?\Z""", text)
     settings[key] = text if is_glob or is_template else _parse_yaml(text, f"override '{override}'")
+    return settings, key

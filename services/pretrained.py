@@ -73,6 +73,8 @@ def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) 
         problem = "is not a folder" if folder.exists() else "does not exist"
         if folder.is_dir():
             problem = f"has no {settings}"
+        if (folder / kind / settings).is_file():  # a run folder
+            problem += f"; did you mean {folder / kind}?"
         if kind == "model" and (folder / "adapter_config.json").is_file():
             problem = "is an adapter: name its base as 'model', and the adapter as 'lora.adapter'"
         raise BadInput(f"{kind} '{source.name}' {problem}")

@@ -18,19 +18,19 @@ from workers.actors.model_actors import TrainerActor
 
 
 class DatasetSource:
-    def __init__(self, plan: Plan, roles: Roles, rows_taken: int) -> None:
+    def __init__(self, plan: Plan, roles: Roles, prompts_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
         self._reference = ReferenceQueue(plan, roles)
-        self._rows_requested = rows_taken
+        self._prompts_requested = prompts_taken
         self._ahead: deque[asyncio.Task[Batch]] = deque()
         self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change
 
     async def material(self, step: int, clock: Stopwatch) -> Material:
         job, rows = self._job, self._plan.train.prompts
         while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
-            drawn = self._plan.train.draws(job.seed, self._rows_requested, job.prompts_per_step, 0)
+            drawn = self._plan.train.draws(job.seed, self._prompts_requested, job.prompts_per_step, 0)
             self._ahead.append(asyncio.create_task(self._batch([rows[draw.row] for draw in drawn])))
-            self._rows_requested += job.prompts_per_step
+            self._prompts_requested += job.prompts_per_step
         with clock("score"):
             return Material(await self._ahead.popleft(), job.prompts_per_step)
 

@@ -31,9 +31,8 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         )
         journal = Journal(folder, status, observer or Observer())
         if resume.is_finished:
-            journal.finish(
-                "succeeded", f"all {plan.steps} steps are done; raise 'steps' to go on with {folder.path}"
-            )
+            ways = f"raise 'steps' to go on with {folder.path}, or choose another output for a new run"
+            journal.finish("succeeded", f"all {plan.steps} steps are done; {ways}")
             return journal.status
         with (
             tracking(plan.job, journal),

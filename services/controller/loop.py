@@ -88,7 +88,7 @@ class Loop:
                 evaluation = await self._evaluate(step)
             metrics = step_metrics(self._job, step, material, update, probe_gap, evaluation, clock)
             self._journal.metrics(metrics)
-            self._done, self._is_mid_update = self._done.after_step(material.rows_taken), False
+            self._done, self._is_mid_update = self._done.after_step(material.prompts_taken), False
         for kind, message in (*self._alarms.check(metrics, material.reward_errors), *update.warnings):
             self._journal.event("warning", kind, message, step)
 

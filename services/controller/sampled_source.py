@@ -23,12 +23,12 @@ from workers.actors.model_actors import TrainerActor
 
 
 class SampledSource:
-    def __init__(self, plan: Plan, roles: Roles, sync: WeightSync, rows_taken: int) -> None:
+    def __init__(self, plan: Plan, roles: Roles, sync: WeightSync, prompts_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
         self._scorer = GroupScorer(plan, roles)
         self._rollouts = Rollouts(plan, roles, sync, self._scorer)
         self._failures = FailureWatch(plan.job.scoring.max_failure_share)
-        self._rows_requested = rows_taken
+        self._prompts_requested = prompts_taken
         self._rounds: deque[Rollout] = deque()
 
     async def material(self, step: int, clock: Stopwatch) -> Material:
@@ -66,10 +66,10 @@ class SampledSource:
         job = self._job
         while len(self._rounds) <= min(job.rollout.max_staleness, self._plan.steps - step):
             drawn = self._plan.train.draws(
-                job.seed, self._rows_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
+                job.seed, self._prompts_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
             )
             self._rounds.append(self._rollouts.start_training(drawn))
-            self._rows_requested += job.prompts_per_step
+            self._prompts_requested += job.prompts_per_step
         with clock("sample"):
             await self._rounds[0].sampled
         with clock("score"):

@@ -13,7 +13,7 @@ EVAL_ROWS = 64  # held-out rows that the trainer gets at once
 
 class Material(NamedTuple):
     batch: Batch
-    rows_taken: int  # from the seeded order
+    prompts_taken: int  # from the seeded order
     groups: Sequence[Group] = ()  # all that were sampled, filtered ones too
     reward_errors: Sequence[str] = ()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from protocol.algorithms.base import RowKind
-from protocol.errors import BadInput
+from protocol.errors import BadInput, mapping_hint
 from services.data.columns import as_text, get_column, take_column
 from services.data.records import Record, Turns, plain_values
 from services.data.turns import Tools, are_tools, as_turns, checked_turns, opened_by
@@ -72,7 +72,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
             prompt, completions = None, [whole or text]
     if None in completions or (kind == "labelled" and label is None):
         raise BadInput(
-            f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(columns):.200})"
+            f"{where}: this algorithm reads {_FORMS[kind]} (the row has: {', '.join(columns):.200}); "
+            + mapping_hint("chosen" if kind == "pair" else "completion")
         )
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")

@@ -88,6 +88,10 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         "Reward": ", ".join(f"{_last_names(reward.name)} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
+    if environment := job.rollout.environment:
+        facts["Environment"] = Path(environment).name
+    if job.rollout.tools:
+        facts["Tools"] = ", ".join(Path(tool).name for tool in job.rollout.tools)
     facts |= {TITLES[role].capitalize(): _public_name(m.pretrained.source) for role, m in plan.others.items()}
     if lora := plan.lora:
         facts["LoRA"] = f"rank {lora.rank} on {len(lora.targets)} linear modules, merged in"

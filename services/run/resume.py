@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from protocol.errors import BadInput, JobFailed
-from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job
 from protocol.records import CheckpointManifest, JobStatus, PinnedModel, StepMetrics
 from services.lora import lora_fingerprint
 from services.models import TITLES
 from services.plan import Plan
 from services.run.checkpoints import newest_usable
-from services.run.files import NewerFormat, read_lines, read_record, replace_text
+from services.run.files import read_lines, read_record, replace_text
 from services.run.folder import RunFolder
 from services.run.journal import Journal
 from services.run.paging import last_step
 
+_SHAPING_SAMPLES = (
+    *("max_new_tokens", "max_staleness", "temperature", "environment", "tools"),
+    *("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"),
+)
 # With no step left these would do nothing, except mislabel the exported model.
 _NEED_STEPS = (
     "algorithm.",
@@ -31,10 +34,8 @@ _NEED_STEPS = (
     "optimizer.",
     "prompts_per_step:",
     "reward:",
-    "the ",
-    "rollout.max_new_tokens:",
-    "rollout.max_staleness:",
-    "rollout.temperature:",
+    *(f"the {title}'s new weights" for title in TITLES.values()),
+    *(f"rollout.{key}:" for key in _SHAPING_SAMPLES),
 )
 
 
@@ -85,34 +86,6 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         file_sizes={},
         file_digests={},
     )
-
-
-def pinned_revision(job: JobSpec) -> str | None:
-    """The Hub commit that the run in `job.output` began from, if there is one."""
-    saved = _newest_manifest(job)
-    return saved.model.revision if saved and saved.model.name == job.model else None
-
-
-def pinned_adapter_revision(job: JobSpec) -> str | None:
-    adapter = saved.adapter if (saved := _newest_manifest(job)) else None
-    return adapter.revision if adapter and job.lora and adapter.name == job.lora.adapter else None
-
-
-def pinned_others(job: JobSpec) -> dict[str, PinnedModel]:
-    return saved.others if (saved := _newest_manifest(job)) else {}
-
-
-def _newest_manifest(job: JobSpec) -> CheckpointManifest | None:
-    folder = RunFolder.of(job)
-    if not folder.check():
-        return None
-    try:
-        newest = newest_usable(folder.checkpoints)
-    except BadInput as error:
-        if isinstance(error, NewerFormat) or not job.checkpoint.url:
-            raise
-        return None  # The URL may have a sound one. If not, `find_resume` refuses.
-    return newest.manifest if newest else None
 
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:

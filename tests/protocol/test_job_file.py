@@ -146,6 +146,14 @@ def test_merge_keys_inherit_and_the_first_parent_wins(load):
     assert (job.reference.token_budget, job.reference.kernels, job.reference.compile) == (64, "torch", True)
 
 
+def test_an_override_of_null_removes_a_list_or_a_section(load):
+    fuller = MINIMAL + "show_columns: [level]\nrollout: {temperature: 0.5}"
+    job = load(fuller, "data.eval=b.jsonl", "data.eval=null", "show_columns=null", "rollout=null")
+    assert job == load(MINIMAL)
+    with pytest.raises(BadInput, match="model: this key is required"):
+        load(MINIMAL, "model=null")
+
+
 def test_overrides_replace_add_and_unset_values_in_order(load):
     job = load(
         MINIMAL + "steps: 5\noptimizer: {lr: 1, eps: 0.5}",

@@ -50,6 +50,21 @@ def test_a_job_built_in_python_finds_its_files_from_the_working_folder(plan, tin
     assert load_job("job.yaml", base=".").output == job.output
 
 
+def test_so_does_one_with_an_output_while_a_loaded_one_keeps_its_hub_id(plan, tiny, tmp_path, monkeypatch):
+    loaded = plan().job
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own").symlink_to(tiny())
+    settings = {"data": {"train": "train.jsonl"}, "reward": "numeric", "rollout": {"max_new_tokens": 4}}
+    job = plan_job(JobSpec(model="own", output="out", **settings)).job
+    assert [job.model, job.output, *job.data.train] == [
+        str(tmp_path / n) for n in ("own", "out", "train.jsonl")
+    ]
+    monkeypatch.setattr("services.jobs.make_plan", lambda job, *_, **__: job)
+    assert plan_job(loaded.model_copy(update={"model": "own"})).model == "own"
+    with pytest.raises(BadInput, match="load_job reads one from a file"):
+        plan_job("job.yaml")
+
+
 def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):
     made = plan(train=ROWS[:3])
     assert made.steps == 1

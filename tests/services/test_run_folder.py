@@ -20,7 +20,8 @@ from services.run.files import append_records, read_record, read_records, replac
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.mirror import Mirror
-from services.run.resume import Position, find_resume, manifest_at, pinned_adapter_revision, pinned_revision
+from services.run.pins import pinned_adapter_revision, pinned_revision
+from services.run.resume import Position, find_resume, manifest_at
 from tests.services.records import metrics, sample
 
 
@@ -170,6 +171,13 @@ def test_a_finished_run_can_go_on_or_export_again_but_not_pretend_to_retrain(pla
     assert not find_resume(folder, plan("checkpoint.export_precision=float32")).is_finished
     with pytest.raises(BadInput, match=r"has done all 4 steps, so optimizer.lr: 0.5 .* would change nothing"):
         find_resume(folder, plan("optimizer.lr=0.5"))
+
+
+def test_a_finished_run_does_not_take_a_tool_that_it_never_trained_with(plan, folder):
+    run(made := plan())
+    rollout = made.job.rollout.model_copy(update={"tools": ["/tools.py:add"]})
+    with pytest.raises(BadInput, match=r"has done all 4 steps, so rollout\.tools"):
+        find_resume(folder, dataclasses.replace(made, job=made.job.model_copy(update={"rollout": rollout})))
 
 
 def test_a_trained_model_without_checkpoints_is_never_overwritten(plan, folder):
