@@ -83,6 +83,11 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
     colocated = _is_colocated(job, counts, device, cluster_gpus)
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
     sampler, warnings = _choose_sampler(job, family, device, assume_vllm)
+    if (sampler, device, precision) == ("vllm", "cpu", "float32") and family.startswith("qwen3_5"):
+        raise BadInput(
+            "the 'rollout' settings need vLLM, which runs Qwen3.5 on a CPU only in bfloat16; "
+            "leave rollout.engine and cache_gib unset"
+        )
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(

@@ -51,6 +51,14 @@ def test_a_family_that_vllm_cannot_prove_samples_with_transformers(job):
     assert "'falcon_h1' weights cannot be proven" in layout.warnings[0]
 
 
+def test_vllm_is_refused_for_qwen3_5_in_float32_on_a_cpu(job):
+    asking = job(rollout={"engine": "vllm"})
+    with pytest.raises(BadInput, match="only in bfloat16"):
+        make_layout(asking, 0, family="qwen3_5_moe_text")
+    assert make_layout(asking, 1, family="qwen3_5").sampler == "vllm"
+    assert make_layout(asking, 0, family="qwen3").sampler == "vllm"
+
+
 def test_without_vllm_a_gpu_job_says_how_to_get_it(job, monkeypatch):
     monkeypatch.setattr(layout_module.importlib.util, "find_spec", lambda name: None)
     on_gpu, on_cpu = make_layout(job(), 1), make_layout(job(), 0)
