@@ -32,4 +32,9 @@ def run_job(job: JobSpec, observer: Observer | None = None, *, patient: bool = F
 
 
 def _without_hub_ids(job: JobSpec) -> JobSpec:
-    return with_paths(job, source=str, code=str, model=lambda name: name * name.startswith((".", "~")))
+    """Of models' names, only those that are plainly relative paths stay."""
+
+    def model(name: str) -> str:
+        return name if name.startswith((".", "~")) else ""
+
+    return with_paths(job, source=str, code=str, model=model)
