@@ -60,12 +60,16 @@ def make_processor(family):
     return kind(images, tokenizer, videos(**cut), chat_template=tokenizer.chat_template)
 
 
+def qwen_marks(processor):
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    return dict(zip(names, processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+
+
 def save_seeing_model(folder, family, seed=0):
     processor, (text, tower) = make_processor(family), SEEING[family]
     own = {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": EOS}
     if family != "idefics3":
-        names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-        own = dict(zip(names, processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+        own = qwen_marks(processor)
     is_tied = {"tie_word_embeddings": family == "qwen3_5"}
     config = AutoConfig.for_model(
         family, text_config=TEXT | text | is_tied, vision_config=tower, **own | is_tied

@@ -1,33 +1,16 @@
 """Small jobs on one GPU, in bfloat16, with CUDA vLLM."""
 
-import json
-import runpy
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.memory import random_model
-from protocol.job_file import load_job
 from services.cluster import ray_cluster
+from tests.gpu.jobs import held_out, run_on_gpu
 from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import offline_job, records, run_job, tiny_job
-from tests.services.pictures import data_uri
 from tests.tiny import save_model
-from tests.tiny_vision import picture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
-
-
-def run_on_gpu(folder, model, **settings):
-    with ray_cluster(num_cpus=4, num_gpus=1):
-        status = run_job(
-            tiny_job(folder, model, device="cuda", steps=6, algorithm={"kl_coef": 0.02}, **settings)
-        )
-    assert status.state == "succeeded"
-    return records(folder / "run", "metrics")
 
 
 def test_a_sampler_with_experts_sleeps_and_wakes_with_the_trained_weights(tmp_path, tiny):
@@ -55,68 +38,6 @@ def test_overlapped_sampling_over_nccl(tmp_path, tiny):
     metrics = run_on_gpu(tmp_path, tiny("llama"), rollout={"max_staleness": 1}, sync={"transport": "nccl"})
     assert {step["staleness"] for step in metrics} == {0, 1}
     assert max(step["probe_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
-
-
-def test_qwen3_5_samples_from_images_as_its_trainer_scores_them(tmp_path, tiny):
-    def row(number):
-        """With none, one or two images."""
-        images = [data_uri(picture((number, n), 64 + 32 * n, 96)) for n in range(number % 3)]
-        return json.dumps({"prompt": f"row {number}:", "images": images}) + "\n"
-
-    (tmp_path / "pictures.jsonl").write_text("".join(map(row, range(12))))
-    data = {"train": "pictures.jsonl", "eval": []}
-    # Rows come again after the tower has changed, when features left in vLLM's cache would be stale.
-    metrics = run_on_gpu(tmp_path, tiny("qwen3_5"), data=data, prompts_per_step=6)
-    print("logprob_gap:", [step["logprob_gap"] for step in metrics])
-    assert max(step["logprob_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
-
-
-def held_out(job):
-    """Before and after."""
-    with ray_cluster(num_cpus=4, num_gpus=1):
-        assert run_job(job).state == "succeeded"
-    first, *_, last = records(Path(job.output), "evals")
-    return first, last
-
-
-def circles_counted(model, drawn):
-    """Greedy accuracy on the held-out pictures, by transformers alone."""
-    processor = AutoProcessor.from_pretrained(model, size={"longest_edge": 512})
-    network = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.bfloat16).cuda()
-    rows = records(drawn, "test")
-
-    def turn(row):
-        image = {"type": "image", "path": str(drawn / row["images"][0])}
-        text = {"type": "text", "text": row["prompt"].removeprefix("<image>")}
-        return [{"role": "user", "content": [image, text]}]
-
-    inputs = processor.apply_chat_template(
-        list(map(turn, rows)),
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-    ).to("cuda", torch.bfloat16)
-    ids = network.generate(**inputs, max_new_tokens=4, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    replies = processor.batch_decode(ids, skip_special_tokens=True)
-    right = [reply.strip(" .") == str(row["answer"]) for reply, row in zip(replies, rows, strict=True)]
-    return sum(right) / len(right)
-
-
-def test_smolvlm_learns_to_count_circles(tmp_path):
-    example = shutil.copytree(Path(__file__).parents[2] / "examples/shapes", tmp_path / "shapes")
-    runpy.run_path(example / "draw.py", run_name="__main__")
-    job = load_job(example / "job.yaml", [f"output={tmp_path / 'run'}"])
-    before, after = (each["reward_mean"] for each in held_out(job))
-    gaps = [step["logprob_gap"] for step in records(tmp_path / "run", "metrics")]
-    print(
-        f"held out: {before:.3f}, {after:.3f}; gap: mean {sum(gaps) / len(gaps):.4f}, worst {max(gaps):.4f}"
-    )
-    models = job.model, tmp_path / "run/model"
-    base, trained = (circles_counted(model, example / "drawn") for model in models)
-    print(f"by transformers: {base:.3f}, {trained:.3f}")
-    assert after - before >= 0.15 <= trained - base
-    assert sum(gaps) / len(gaps) < 0.05
 
 
 def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):
