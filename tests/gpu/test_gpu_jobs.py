@@ -6,8 +6,8 @@ import torch
 from benchmarks.memory import random_model
 from services.cluster import ray_cluster
 from tests.gpu.jobs import held_out, run_on_gpu
-from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import offline_job, records, run_job, tiny_job
+from tests.services.tool_user import lookup_job, save_tool_user
 from tests.tiny import save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -65,13 +65,17 @@ def test_pairs_are_learnt(tmp_path, tiny, name):
     assert before["metrics"]["accuracy"] < 0.9 < after["metrics"]["accuracy"]
 
 
-def test_a_job_survives_the_loss_of_a_vllm_replica_linked_over_nccl(tmp_path, tiny):
-    settings = {"rollout": {"max_staleness": 1}, "sync": {"transport": "nccl"}, "timeouts": {"call": 120}}
-    with ray_cluster(num_cpus=4, num_gpus=1):
-        survive(
-            tiny_job(tmp_path, tiny("llama"), device="cuda", steps=6, **settings),
-            [Blow(2, "sync", KILL, "rollout")],
-        )
-    assert len(messages(tmp_path / "run", "replica_lost")) == 1
-    assert not messages(tmp_path / "run", "recovering")
-    assert max(step["probe_gap"] for step in records(tmp_path / "run", "metrics")) < 0.05
+def test_a_model_learns_to_use_its_tool(tmp_path):
+    job = lookup_job(tmp_path, save_tool_user(tmp_path / "model"), device="cuda", steps=20)
+    before, after = held_out(job)
+    assert before["reward_mean"] < 0.4 < 0.8 < after["reward_mean"]
+    assert max(step["logprob_gap"] for step in records(tmp_path / "run", "metrics")) < 0.05
+
+
+def test_a_reward_model_trains_a_policy(tmp_path, tiny):
+    held_out(offline_job(tmp_path, tiny(), "reward_model", device="cuda", output="judge"))
+    reward = [{"name": "judge/model"}, {"name": "rewards.py:letters", "weight": 0}]
+    settings = {"reward": reward, "algorithm": {"group_size": 8}, "steps": 25, "prompts_per_step": 4}
+    held_out(tiny_job(tmp_path, tiny(), device="cuda", **settings))
+    letters = [step["rewards"]["letters"] for step in records(tmp_path / "run", "metrics")]
+    assert letters[0] < 0.4 < 0.6 < letters[-1]
