@@ -27,7 +27,8 @@ class Ranks:
     def _spawn(self):
         count, device = self._count, self._device
         self._store, address = open_store("127.0.0.1")
-        context = multiprocessing.get_context("forkserver")
+        # The preloaded modules ask for a GPU, after which no fork can use it.
+        context = multiprocessing.get_context("spawn" if device == "cuda" else "forkserver")
         context.set_forkserver_preload(["tests.rank_imports"])
         self._pipes, far_ends = zip(*(context.Pipe() for _ in range(count)), strict=True)
         self._processes = [

@@ -34,7 +34,8 @@ def warm_python():
         listener.bind(path := f"{folder}/socket")
         listener.listen(64)
         command = [sys.executable, "-m", __name__, "serve", str(listener.fileno())]
-        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=_ROOT) as server:
+        no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # A fork would see one that it cannot use.
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=_ROOT, env=no_gpu) as server:
             try:
                 yield f"{sys.executable} -S {__file__} run {path}"
             finally:

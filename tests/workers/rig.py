@@ -26,6 +26,8 @@ from workers.rollout.transformers_sampler import TransformersSampler
 from workers.stored_tensors import stored_tensors
 
 STOP_IDS = [2]
+# On a GPU, Triton and cuDNN would round the factors of float32 products to 10 bits.
+EXACT_FLOAT32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
 class Rig:
@@ -80,6 +82,8 @@ class Rig:
             await self.sync()
 
         local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_HOSTID": uuid.uuid4().hex}
+        if (engine, precision) == ("vllm", "float32"):
+            local |= EXACT_FLOAT32
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (VLLM_ENVIRONMENT[device] | local | {"OMP_NUM_THREADS": "1"}).items():
                 patch.setenv(name, value)

@@ -15,8 +15,8 @@ ON_VLLM = [pytest.mark.vllm, pytest.mark.full]
 
 
 class SeeingRig(PlainRig):
-    def __init__(self, folder, device):
-        super().__init__(folder, device)
+    def __init__(self, folder):
+        super().__init__(folder)
         self.banned_ids = list(self._shape.placeholders)
 
     @torch.no_grad()
@@ -51,7 +51,7 @@ class SeeingRig(PlainRig):
     ],
 )
 def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engine, family):
-    rig, scenes = SeeingRig(tiny(family), device), mixed_scenes(tiny(family))
+    rig, scenes = SeeingRig(tiny(family)), mixed_scenes(tiny(family))
     if (engine, family) == ("vllm", "qwen2_5_vl"):
         scenes = scenes[:3]  # without video
     is_exact = engine == "transformers" or not family.startswith("qwen3_5")  # Its kernels need bfloat16.
