@@ -23,8 +23,8 @@ class Pipeline:
     def __init__(self, mesh: Mesh, hidden: int, dtype: torch.dtype, device: torch.device) -> None:
         self._mesh, self._hidden, self._dtype = mesh, hidden, dtype
         self._unsent: list[dist.P2POp] = []
-        if mesh.pipeline.size > 1:  # NCCL wants every rank in a group's first call.
-            dist.all_reduce(torch.zeros(1, device=device), group=mesh.pipeline.group)
+        if mesh.pipeline.size > 1:
+            self._connect(torch.zeros(1, device=device))
 
     def run(self, micro_batches: Iterable[MicroBatch], stage: Stage, *, backward: bool) -> None:
         mesh, started = self._mesh, deque[tuple[torch.Tensor, torch.Tensor]]()
@@ -43,6 +43,16 @@ class Pipeline:
         while started:
             self._backward(*started.popleft())
         self._exchange(None, 0)
+
+    def _connect(self, token: torch.Tensor) -> None:
+        """NCCL connects each direction on first use, and holds back the whole batch until the peer joins.
+
+        With fewer rows than stages, that peer would first need the row which is being held back.
+        """
+        dist.all_reduce(token, group=self._mesh.pipeline.group)  # A group's first call needs every rank.
+        for direction in (+1, -1):
+            self._unsent = self._transfer(dist.isend, token, direction)
+            self._exchange(torch.empty_like(token), -direction)
 
     def _backward(self, inputs: torch.Tensor, output: torch.Tensor) -> None:
         gradient = None if self._mesh.is_last_stage else torch.empty_like(output)
