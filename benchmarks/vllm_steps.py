@@ -12,7 +12,7 @@ from protocol.job_file import load_job
 from services.controller.layout import make_layout
 from services.controller.memory import plan_memory
 from services.controller.roles import sampler_setup
-from services.controller.seating import VLLM_ENVIRONMENT
+from services.controller.seating import vllm_environment
 from services.data.order import draws
 from services.plan import make_plan
 from workers.hardware import inspect_gpus, visible_gpus
@@ -23,7 +23,7 @@ def main(job):
     plan, gpus = make_plan(job), visible_gpus()[:1]
     layout = make_layout(job, len(gpus))
     # Its engine gets a process of its own, as behind Paceline's actor.
-    os.environ.update(VLLM_ENVIRONMENT[layout.device] | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"})
+    os.environ.update(vllm_environment(layout.device, layout.precision), VLLM_ENABLE_V1_MULTIPROCESSING="1")
     setup = sampler_setup(
         plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)
     )

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from protocol.job import Device, Precision
 from services.cluster import USER_HOME
 from services.controller.faults import Report
 from services.controller.layout import ACTOR_CPUS, Layout, Role, Seat
@@ -24,13 +25,17 @@ _VLLM = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
 }
-VLLM_ENVIRONMENT = {
-    "cuda": _VLLM,
-    # Even an eager engine compiles a few helpers, which on a CPU takes g++ and half a minute.
-    "cpu": _VLLM | {"TORCHDYNAMO_DISABLE": "1"},
-}
 # Ray runs 1,000 calls of an async actor at once. If that many waited for a proof, the proof could never run.
 ROLLOUT_CALLS = 10**6
+
+
+def vllm_environment(device: Device, precision: Precision) -> dict[str, str]:
+    if device == "cpu":
+        # Even an eager engine compiles a few helpers, which on a CPU takes g++ and half a minute.
+        return _VLLM | {"TORCHDYNAMO_DISABLE": "1"}
+    if precision == "float32":  # Triton and cuDNN would round the factors of its products to 10 bits.
+        return _VLLM | {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
+    return _VLLM
 
 
 def actor_options(
@@ -54,7 +59,7 @@ def actor_options(
     if role not in ("rollout", "reward", "world"):
         environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
-        environment |= VLLM_ENVIRONMENT[layout.device]
+        environment |= vllm_environment(layout.device, layout.precision)
         if layout.transport == "nccl" and layout.colocated:
             environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
     return {

@@ -11,7 +11,7 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from services.controller.seating import VLLM_ENVIRONMENT
+from services.controller.seating import vllm_environment
 from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job, trainer_state
 
 pytestmark = [pytest.mark.usefixtures("warm_cluster"), pytest.mark.vllm, pytest.mark.vllm_cpu]
@@ -99,7 +99,7 @@ torch.testing.assert_close(torch.tensor(served), logits.log_softmax(1)[range(19)
 
 
 def test_a_new_process_loads_the_export_in_transformers_and_vllm_alike(run):
-    environment = os.environ | VLLM_ENVIRONMENT["cpu"]
+    environment = os.environ | vllm_environment("cpu", "float32")
     subprocess.run([sys.executable, "-c", LOAD, run / "model"], env=environment, check=True)
 
 

@@ -18,7 +18,7 @@ from protocol.messages import (
     SyncLink,
     TensorSpec,
 )
-from services.controller.seating import VLLM_ENVIRONMENT
+from services.controller.seating import vllm_environment
 from tests.workers import reference
 from workers.rendezvous import open_store
 from workers.rollout.replica import Replica
@@ -26,8 +26,6 @@ from workers.rollout.transformers_sampler import TransformersSampler
 from workers.stored_tensors import stored_tensors
 
 STOP_IDS = [2]
-# On a GPU, Triton and cuDNN would round the factors of float32 products to 10 bits.
-EXACT_FLOAT32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
 class Rig:
@@ -82,10 +80,10 @@ class Rig:
             await self.sync()
 
         local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_HOSTID": uuid.uuid4().hex}
-        if (engine, precision) == ("vllm", "float32"):
-            local |= EXACT_FLOAT32
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in (VLLM_ENVIRONMENT[device] | local | {"OMP_NUM_THREADS": "1"}).items():
+            for name, value in (
+                vllm_environment(device, precision) | local | {"OMP_NUM_THREADS": "1"}
+            ).items():
                 patch.setenv(name, value)
             patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
             run(start())

@@ -90,7 +90,7 @@ def rig(request, run, tiny, two_ranks, device):
 
 @pytest.fixture
 def tolerance(device):
-    return 1e-2 if device == "cuda" else 1e-4  # vLLM's float32 attention rounds to TF32 on a GPU.
+    return 1e-2 if device == "cuda" else 1e-4
 
 
 def test_logprobs_are_those_of_the_tempered_distribution(run, rig, tolerance):
