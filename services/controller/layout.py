@@ -83,11 +83,14 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
     colocated = _is_colocated(job, counts, device, cluster_gpus)
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
     sampler, warnings = _choose_sampler(job, family, device, assume_vllm)
-    if (sampler, device, precision) == ("vllm", "cpu", "float32") and family.startswith("qwen3_5"):
-        raise BadInput(
-            "the 'rollout' settings need vLLM, which runs Qwen3.5 on a CPU only in bfloat16; "
-            "leave rollout.engine and cache_gib unset"
-        )
+    if (sampler, precision) == ("vllm", "float32") and _vllm_lacks_float32(family, device):
+        reason = f"vLLM runs '{family}' only in bfloat16"
+        if job.rollout.needs_vllm:
+            raise BadInput(
+                f"the 'rollout' settings need vLLM, but {reason}; "
+                "set precision: bfloat16, or leave rollout.engine, tensor and cache_gib unset"
+            )
+        sampler, warnings = "transformers", [f"sampling with transformers, as {reason}"]
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(
@@ -152,6 +155,11 @@ def _choose_sampler(
     if has_vllm:
         return "vllm", []
     return "transformers", [f"sampling with transformers, as the far faster vLLM is missing: {GET_VLLM}"]
+
+
+def _vllm_lacks_float32(family: str, device: Device) -> bool:
+    """Its kernels for linear attention do, and on a GPU those for latent attention."""
+    return family.startswith("qwen3_5") or (family, device) == ("deepseek_v3", "cuda")
 
 
 def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transport:

@@ -59,6 +59,24 @@ def test_vllm_is_refused_for_qwen3_5_in_float32_on_a_cpu(job):
     assert make_layout(asking, 0, family="qwen3").sampler == "vllm"
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
+def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, family):
+    layout = make_layout(job(precision="float32"), 1, family=family)
+    assert layout.sampler == "transformers"
+    assert f"'{family}' only in bfloat16" in layout.warnings[0]
+    with pytest.raises(BadInput, match="set precision: bfloat16"):
+        make_layout(job(precision="float32", rollout={"engine": "vllm"}), 1, family=family)
+
+
+@pytest.mark.parametrize(("precision", "products"), [("float32", "ieee"), ("bfloat16", None)])
+def test_a_float32_sampler_on_a_gpu_does_not_round_its_products(job, precision, products):
+    plan = SimpleNamespace(job=job(precision=precision))
+    layout = make_layout(plan.job, cluster_gpus=1)
+    reservation = SimpleNamespace(node_cpus={0: 2}, hardware={0: SimpleNamespace(gpu_ids="0")}, strategy=str)
+    options = actor_options("rollout", layout.seats["rollout"][0], plan, layout, reservation)
+    assert options["runtime_env"]["env_vars"].get("TRITON_F32_DEFAULT") == products
+
+
 def test_without_vllm_a_gpu_job_says_how_to_get_it(job, monkeypatch):
     monkeypatch.setattr(layout_module.importlib.util, "find_spec", lambda name: None)
     on_gpu, on_cpu = make_layout(job(), 1), make_layout(job(), 0)

@@ -24,15 +24,15 @@ def passes_on_new_links(name, *arguments):
         store.wait([f"{name}/{link}/{end}" for link in links for end in link], timedelta(seconds=60))
         return start(transfers)
 
-    make_mesh.cache_clear()  # On a GPU, earlier tests have connected the old groups.
+    make_mesh.cache_clear()  # New groups for NCCL too, unless the pipeline spans all ranks.
     with patch.object(dist, "batch_isend_irecv", connect_and_start):
         return passes(*arguments)
 
 
-@pytest.mark.parametrize(("stages", "rows"), [(2, 1), (4, 2)])
-def test_a_first_step_may_have_fewer_rows_than_stages(on, tiny, stages, rows):
+@pytest.mark.parametrize(("layout", "rows"), [("pipeline=2 context=2", 1), ("pipeline=4", 2)])
+def test_a_first_step_may_have_fewer_rows_than_stages(on, tiny, layout, rows):
     folder = tiny("qwen3-deep")
     batch = random_batch(groups=rows, size=1, prompt=(20, 20), completion=(4, 4))
     loss = PolicyGradientLoss(SPEC, 0)
-    results = on(f"pipeline={stages}", passes_on_new_links, uuid.uuid4().hex, folder, batch, loss, {})
+    results = on(layout, passes_on_new_links, uuid.uuid4().hex, folder, batch, loss, {})
     assert_matches_transformers(results, folder, batch)
