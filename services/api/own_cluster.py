@@ -6,56 +6,50 @@ That keeper ends the cluster once no server uses it and no job runs on it.
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
 
 from protocol.errors import JobFailed
-from services.cluster import (
-    OBJECT_STORE_BYTES,
-    USER_HOME,
-    ending_all_below,
-    make_private_home,
-    private_environment,
-    ray_cluster,
-    temporary_root,
-)
+from services.api.ray_head import START_SECONDS, start_head
+from services.cluster import USER_HOME, ending_all_below, ray_cluster, temporary_root
 from services.run.files import replace_text
 
-_START_SECONDS = 300
 _STOP_SECONDS = 60
 _LOOK_SECONDS = 1
 _LONGEST_ROOT = 18  # A socket's path may have 107 bytes, and the dashboard's add up to 89.
-_FREE_PORTS = ("port", "dashboard-port", "dashboard-agent-listen-port", "min-worker-port", "max-worker-port")
 
 
 class OwnCluster:
     def __init__(self, state: Path) -> None:
         self._state, self._folder = state, state / ".ray"
         self.address, self.token = self._folder / "address", self._folder / "token"
-        self._log = self._folder / "keeper.log"
+        self.log = self._folder / "keeper.log"
         self._in_use, self._kept = (FileLock(self._folder / f"{name}.lock") for name in ("in-use", "kept"))
 
     @contextmanager
     def used(self) -> Iterator[None]:
-        """Finds or starts it, and points this process's environment at it."""
+        """Finds or starts it, points this process's environment at it, and joins it."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if not self.token.exists():
             replace_text(self.token, secrets.token_hex(32))
         for name in ("RAY_AUTH_TOKEN", "RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):  # These are for another.
             os.environ.pop(name, None)
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token)}
-        with self._in_use:  # A keeper that is ending holds it until it has.
+        with self._in_use, ExitStack() as joined:  # A keeper that is ending holds the lock until it has.
             self._await_address(None if self.is_kept() else self._start_keeper())
             os.environ |= {"RAY_ADDRESS": self.address.read_text(), USER_HOME: str(Path.home())}
+            try:
+                joined.enter_context(ray_cluster())
+            except JobFailed as error:
+                raise JobFailed(f"{error}; this server's own cluster logs to {self.log}") from error
             yield
 
     def is_kept(self) -> bool:
@@ -75,8 +69,7 @@ class OwnCluster:
             self._kept,
             tempfile.TemporaryDirectory(prefix="paceline-", dir=root, ignore_cleanup_errors=True) as home,
         ):
-            make_private_home(Path(home))
-            head = _start_head(Path(home))
+            head = start_head(Path(home))
             try:
                 while not (written := Path(home, "ray_current_cluster")).exists() or not written.read_text():
                     if head.poll() is not None:
@@ -105,7 +98,7 @@ class OwnCluster:
 
     def _start_keeper(self) -> subprocess.Popen[bytes]:
         self.address.unlink(missing_ok=True)
-        with self._log.open("wb") as log:
+        with self.log.open("ab") as log:  # A supervisor's restart must not erase why the last one died.
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(self._state)],
                 stdin=subprocess.DEVNULL,
@@ -115,28 +108,11 @@ class OwnCluster:
             )
 
     def _await_address(self, keeper: subprocess.Popen[bytes] | None) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         while not self.address.exists():
             if time.monotonic() > deadline or (keeper and keeper.poll() is not None):
-                raise JobFailed(f"Ray did not start; see {self._log}")
+                raise JobFailed(f"Ray did not start; see {self.log}")
             time.sleep(0.1)
-
-
-def _start_head(home: Path) -> psutil.Popen:
-    # `ray.init` has no setting for the port of the agent that starts jobs, so two clusters would collide.
-    options = [f"--{port}=0" for port in _FREE_PORTS]
-    with socket.create_server(("127.0.0.1", 0)) as free:  # This one can be neither 0 nor turned off.
-        options.append(f"--ray-client-server-port={free.getsockname()[1]}")
-    options += [
-        f"--temp-dir={home}",
-        f"--object-store-memory={OBJECT_STORE_BYTES}",
-        "--include-dashboard=true",
-    ]
-    return psutil.Popen(
-        [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--head", "--block", *options],
-        env=os.environ | private_environment() | {"HOME": str(home)},
-        cwd=home,
-    )
 
 
 def has_jobs() -> bool:

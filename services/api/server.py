@@ -46,7 +46,7 @@ def _cluster(state: Path) -> Iterator[None]:
             yield
         return
     own = OwnCluster(state)
-    with own.used(), ray_cluster():
+    with own.used():
         joining = shlex.join(f"{name}={os.environ[name]}" for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH"))
         print(f"Other commands join its Ray cluster with {joining}", flush=True)
         threading.Thread(target=_exit_with, args=(own, leaving := threading.Event()), daemon=True).start()
@@ -66,7 +66,8 @@ def _exit_with(cluster: OwnCluster, leaving: threading.Event) -> None:
     while not leaving.wait(1):
         if cluster.is_kept():
             continue
-        print("error: the Ray cluster has died; serve again, and its jobs go on", file=sys.stderr, flush=True)
+        death = f"the Ray cluster has died (see {cluster.log}); serve again, and its jobs go on"
+        print(f"error: {death}", file=sys.stderr, flush=True)
         os._exit(1)
 
 

@@ -5,9 +5,10 @@ process alone, with 127.0.0.1 as the node's address. The daemons still get the s
 """
 
 from ray._private import ray_constants, services
-from ray.scripts.scripts import main
+
+from services.api.ray_head import run_ray_command
 
 if __name__ == "__main__":
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
-    main()
+    run_ray_command()

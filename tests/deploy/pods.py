@@ -1,4 +1,8 @@
-"""The manifests' pods as processes on loopback. Only addresses, ports, sizes and paths differ."""
+"""The manifests' pods as processes on loopback.
+
+Addresses, ports, sizes and paths differ. As they share a busy machine, they also get longer to start, and the
+head has no server for Ray Client.
+"""
 
 import os
 import random
@@ -14,6 +18,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from services.api.ray_head import START_LIMITS
 from services.cluster import make_private_home, private_environment
 from tests.deploy.sources import ROOT, container_of, image_variables, ray_groups, spec_of
 from tests.services.api.servers import QUIET, Server, wait_until
@@ -68,7 +73,7 @@ class ControlPlane(Server):
 class Pods:
     def __init__(self, home):
         self.home, self.shared, self._leaders = home, home / "shared", {}
-        self.gcs_port, self.dashboard_port, self.client_port, self.api_port, *agents = free_ports(7)
+        self.gcs_port, self.dashboard_port, self.api_port, *agents = free_ports(6)
         self._agent_ports = dict(zip(ray_groups(), agents, strict=True))
         self.address = f"127.0.0.1:{self.gcs_port}"
         self.dashboard = bearing(self.dashboard_port, SECRET["auth_token"])
@@ -83,6 +88,7 @@ class Pods:
             {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
             | {name: self.here(value) for name, value in image_variables().items()}
             | private_environment()
+            | START_LIMITS
             | QUIET
             | {"HOME": str(home), "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
         )
@@ -147,7 +153,6 @@ class Pods:
                 "port": self.gcs_port,
                 "dashboard-host": "127.0.0.1",
                 "dashboard-port": self.dashboard_port,
-                "ray-client-server-port": self.client_port,
             }
         else:
             flags, own = "--block", {"address": self.address, "num-cpus": 1, "num-gpus": 0}

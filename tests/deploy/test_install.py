@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from services.api.own_cluster import OwnCluster
 from tests.deploy.pods import end, family_of, free_ports, is_healthy
 from tests.deploy.sources import ROOT
 from tests.services.api.servers import PATIENCE, QUIET, wait_until
@@ -77,6 +78,7 @@ def test_an_install_runs_the_demo_and_serves_the_dashboard(tmp_path, tiny, packa
     server = subprocess.Popen([paceline, "serve", "--port", str(port)], start_new_session=True, **options)
     try:
         wait_until(lambda: server.poll() is not None or is_healthy(port, "/readyz"))
+        assert server.poll() is None, OwnCluster(tmp_path / "runs/service").log.read_text()
         for path, name in (("/", "index.html"), ("/static/main.js", "main.js")):
             page = httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False)
             assert page.content == (ROOT / "services/dashboard/static" / name).read_bytes()
