@@ -115,14 +115,28 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
         try:
             try:
                 with _environment({"HOME": home, "RAY_TMPDIR": temporary_root(_LONGEST_RAY_TMPDIR)}):
-                    defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
-                    ray.init("local", **(defaults | options))
+                    _start_locally(options)
             finally:
                 daemons = set(psutil.Process().children()) - earlier
             yield
         finally:
             with ending_all_below(daemons):
                 ray.shutdown()
+
+
+def _start_locally(options: dict[str, Any]) -> None:
+    import ray
+
+    defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+    try:
+        ray.init("local", **(defaults | options))
+    except Exception as error:  # Ray raises no narrower kind, and has no setting for this limit.
+        if "timed out during startup" not in str(error):
+            raise
+        raise JobFailed(
+            "Ray did not start. It gives its agents 15 seconds, so try again if this machine is very busy; "
+            f"its logs are in {os.environ['RAY_TMPDIR']}/ray/session_latest/logs"
+        ) from error
 
 
 @contextmanager

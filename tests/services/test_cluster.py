@@ -1,15 +1,20 @@
-"""Reaching Ray, without starting it."""
+"""Reaching Ray, and what is said when that fails."""
 
+import json
+import subprocess
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
 from protocol.errors import BadInput
 from services.api.ray_jobs import _Client
 from services.cluster import ray_cluster, temporary_root
+from tests.services.api import servers
 
 
 @pytest.mark.parametrize(("scheme", "kind"), [("http", "dashboard"), ("ray", "port for Ray Client")])
@@ -26,6 +31,32 @@ def test_rays_sockets_leave_a_temporary_folder_with_a_long_path(monkeypatch):
     assert (temporary_root(39), temporary_root(18)) == (tempfile.tempdir, "/tmp")
     monkeypatch.setenv("RAY_TMPDIR", "/chosen")
     assert temporary_root(18) == "/chosen"
+
+
+@pytest.mark.full
+def test_a_ray_that_starts_too_slowly_says_so_and_leaves_nothing(tmp_path, tiny):
+    (servers.make_home(tmp_path) / "job.json").write_text(json.dumps(servers.tiny_job(tiny)))
+    job = psutil.Popen(
+        [*servers.PACELINE, "run", "job.json"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+    )
+
+    def agents():  # The raylet's command holds theirs.
+        raylets = servers.running("raylet/raylet", job.children())
+        return [agent for raylet in raylets for agent in raylet.children()]
+
+    for agent in (stalled := servers.wait_until(agents)):
+        agent.suspend()
+    started = job.children(recursive=True)
+    try:
+        said = job.communicate(timeout=servers.PATIENCE)[1]
+        assert job.returncode == 1
+        assert "error: Ray did not start. It gives its agents 15 seconds" in said
+        assert "Traceback" not in said
+        assert "Timed out waiting for file" in Path(said.split()[-1], "raylet.err").read_text()
+    finally:
+        for agent in servers.survivors(stalled):
+            agent.resume()
+    servers.wait_until(lambda: not servers.survivors(started))
 
 
 def test_a_netrc_login_does_not_replace_the_clusters_token(tmp_path, monkeypatch):

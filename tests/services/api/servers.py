@@ -149,6 +149,15 @@ def survivors(processes):
     return alive
 
 
+def running(part_of_command, processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if part_of_command in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
 def make_home(path):
     rows = [{"prompt": f"<b>{number}</b> + 1 =", "answer": str(number + 1)} for number in range(4)]
     (path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))

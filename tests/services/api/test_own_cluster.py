@@ -4,23 +4,13 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import psutil
 import pytest
 from filelock import FileLock
 
 from services.api.own_cluster import OwnCluster
-from tests.services.api.servers import PACELINE, PATIENCE, make_home, serving, survivors, wait_until
-
-
-def running(part_of_command, processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if part_of_command in " ".join(process.cmdline()):
-                found.append(process)
-    return found
+from tests.services.api.servers import PACELINE, PATIENCE, make_home, running, serving, survivors, wait_until
 
 
 def test_it_has_no_server_for_ray_client(server):
