@@ -40,6 +40,10 @@ def ray_cluster(**embedded_options: Any) -> Iterator[None]:
         yield
 
 
+def failed_start(log: Path) -> JobFailed:
+    return JobFailed(f"Ray did not start. A very busy machine can miss its limit of 15 seconds; see {log}")
+
+
 def is_loopback(host: str) -> bool:
     """Names are not looked up: whoever owns one can point it at loopback."""
     try:
@@ -133,10 +137,9 @@ def _start_locally(options: dict[str, Any]) -> None:
     except Exception as error:  # Ray raises no narrower kind, and has no setting for this limit.
         if "timed out during startup" not in str(error):
             raise
-        raise JobFailed(
-            "Ray did not start. It gives its agents 15 seconds, so try again if this machine is very busy; "
-            f"its logs are in {os.environ['RAY_TMPDIR']}/ray/session_latest/logs"
-        ) from error
+        # By now `session_latest` may be another job's.
+        session = max(Path(os.environ["RAY_TMPDIR"], "ray").glob(f"session_*_{os.getpid()}"))
+        raise failed_start(session / "logs" / "raylet.err") from error
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from protocol.errors import JobFailed
 from services.api.ray_head import START_SECONDS, start_head
-from services.cluster import USER_HOME, ending_all_below, ray_cluster, temporary_root
+from services.cluster import USER_HOME, ending_all_below, failed_start, ray_cluster, temporary_root
 from services.run.files import replace_text
 
 _STOP_SECONDS = 60
@@ -73,6 +73,8 @@ class OwnCluster:
             try:
                 while not (written := Path(home, "ray_current_cluster")).exists() or not written.read_text():
                     if head.poll() is not None:
+                        with suppress(OSError):  # The reason is in this file alone, which goes with `home`.
+                            print(Path(home, "session_latest/logs/raylet.err").read_text(errors="replace"))
                         return
                     time.sleep(0.1)
                 os.environ["RAY_ADDRESS"] = written.read_text().strip()
@@ -111,7 +113,7 @@ class OwnCluster:
         deadline = time.monotonic() + START_SECONDS
         while not self.address.exists():
             if time.monotonic() > deadline or (keeper and keeper.poll() is not None):
-                raise JobFailed(f"Ray did not start; see {self.log}")
+                raise failed_start(self.log)
             time.sleep(0.1)
 
 

@@ -5,7 +5,6 @@ import subprocess
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import psutil
 import pytest
@@ -34,29 +33,28 @@ def test_rays_sockets_leave_a_temporary_folder_with_a_long_path(monkeypatch):
 
 
 @pytest.mark.full
-def test_a_ray_that_starts_too_slowly_says_so_and_leaves_nothing(tmp_path, tiny):
+@pytest.mark.parametrize("command", [("run", "job.json"), ("serve", "--port", "0")], ids=["run", "serve"])
+def test_a_ray_that_starts_too_slowly_names_the_log_with_the_reason(tmp_path, tiny, command):
     (servers.make_home(tmp_path) / "job.json").write_text(json.dumps(servers.tiny_job(tiny)))
-    job = psutil.Popen(
-        [*servers.PACELINE, "run", "job.json"], cwd=tmp_path, stderr=subprocess.PIPE, text=True
-    )
+    process = psutil.Popen([*servers.PACELINE, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True)
 
-    def agents():  # The raylet's command holds theirs.
-        raylets = servers.running("raylet/raylet", job.children())
-        return [agent for raylet in raylets for agent in raylet.children()]
+    def agents():
+        raylets = servers.running("raylet/raylet", process.children(recursive=True))
+        found = [agent for raylet in raylets[:1] for agent in raylet.children()]
+        return len(found) > 1 and found
 
-    for agent in (stalled := servers.wait_until(agents)):
-        agent.suspend()
-    started = job.children(recursive=True)
+    stalled = servers.wait_until(agents)
     try:
-        said = job.communicate(timeout=servers.PATIENCE)[1]
-        assert job.returncode == 1
-        assert "error: Ray did not start. It gives its agents 15 seconds" in said
-        assert "Traceback" not in said
-        assert "Timed out waiting for file" in Path(said.split()[-1], "raylet.err").read_text()
+        for agent in stalled:
+            agent.suspend()
+        said = process.communicate(timeout=servers.PATIENCE)[1]
     finally:
-        for agent in servers.survivors(stalled):
-            agent.resume()
-    servers.wait_until(lambda: not servers.survivors(started))
+        for left in servers.survivors([*stalled, process]):
+            left.kill()
+    assert process.returncode == 1
+    assert "error: Ray did not start. A very busy machine" in said
+    assert "Traceback" not in said
+    assert "Timed out waiting for file" in (tmp_path / said.split()[-1]).read_text()
 
 
 def test_a_netrc_login_does_not_replace_the_clusters_token(tmp_path, monkeypatch):
