@@ -148,7 +148,7 @@ def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
             follows_changed_weights(run, rig, 0.06, torch.mean)
         return
     with PlainRig(folder).serving(run, "vllm", device, tensor) as rig:
-        follows_changed_weights(run, rig, 1e-2 if device == "cuda" else 1e-4)
+        follows_changed_weights(run, rig, 1e-4)
 
 
 @pytest.mark.full

@@ -19,6 +19,7 @@ from workers.sync.source import WeightSource
 from workers.sync.transfer import SyncError
 
 LONG_PROMPT = [3 + index % 90 for index in range(300)]  # more than two blocks of any prefix cache
+TOLERANCE = 1e-4
 _rank = {}  # the state of a trainer process
 
 
@@ -88,14 +89,9 @@ def rig(request, run, tiny, two_ranks, device):
         yield rig
 
 
-@pytest.fixture
-def tolerance(device):
-    return 1e-2 if device == "cuda" else 1e-4
-
-
-def test_logprobs_are_those_of_the_tempered_distribution(run, rig, tolerance):
+def test_logprobs_are_those_of_the_tempered_distribution(run, rig):
     for batch in run(rig.sample([[5, 6, 7], [8], list(range(20, 45))], temperature=0.5)):
-        assert gap(batch, rig.policy, temperature=0.5).max() < tolerance < gap(batch, rig.policy).max()
+        assert gap(batch, rig.policy, temperature=0.5).max() < TOLERANCE < gap(batch, rig.policy).max()
 
 
 def test_tokens_are_drawn_from_that_whole_distribution(run, rig):
@@ -121,7 +117,7 @@ def test_a_stop_token_is_kept_and_a_capped_sample_gets_none(run, rig):
         assert (len(ids) == 30 and ids[-1] not in STOP_IDS) if truncated else ids[-1] in STOP_IDS
 
 
-def test_after_each_sync_a_cached_prompt_follows_the_trainer_and_leaves_the_base(run, rig, device, tolerance):
+def test_after_each_sync_a_cached_prompt_follows_the_trainer_and_leaves_the_base(run, rig, device):
     run(rig.sample([LONG_PROMPT]))
     for _ in range(5):
         run(rig.train())
@@ -130,13 +126,13 @@ def test_after_each_sync_a_cached_prompt_follows_the_trainer_and_leaves_the_base
         proof = run(rig.sync())
         (batch,) = run(rig.sample([LONG_PROMPT]))
         assert proof.tensors == len(rig.stored) + rig.policy.config.tie_word_embeddings
-        assert gap(batch, rig.policy).max() < tolerance
+        assert gap(batch, rig.policy).max() < TOLERANCE
         assert gap(batch, rig.base).mean() > 0.1
         assert_close(batch.tokens.policy_version, torch.full_like(batch.tokens.policy_version, rig.version))
 
 
 @pytest.mark.parametrize("wake_cache", [True, False])
-def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig, tolerance, wake_cache):
+def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig, wake_cache):
     engine = getattr(rig.replica.sampler, "engine", None)
     run(rig.sample([LONG_PROMPT]))
     run(rig.replica.sleep())
@@ -146,7 +142,7 @@ def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig,
     run(rig.replica.wake_cache())
     rig.replica.prove(proof)
     (batch,) = run(rig.sample([LONG_PROMPT]))
-    assert gap(batch, rig.policy).max() < tolerance
+    assert gap(batch, rig.policy).max() < TOLERANCE
     assert batch.tokens.policy_version.unique().tolist() == [rig.version]
 
 
@@ -180,7 +176,7 @@ def test_a_stale_copy_of_the_head_fails_the_probe(run, rig, device):
     run(rig.sync())
 
 
-def test_weights_change_under_requests_in_flight_and_each_token_knows_its_version(run, rig, tolerance):
+def test_weights_change_under_requests_in_flight_and_each_token_knows_its_version(run, rig):
     async def scenario():
         before = {name: tensor.clone() for name, tensor in rig.policy.state_dict().items()}
         await rig.train()
@@ -196,8 +192,8 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
     old.load_state_dict(before)
     is_new = batch.tokens.policy_version == rig.version
     assert batch.tokens.policy_version.unique().tolist() == [rig.version - 1, rig.version]
-    assert gap(batch, rig.policy, 0.5)[is_new].max() < 10 * tolerance
-    assert gap(batch, old, 0.5)[~is_new].max() < 10 * tolerance
+    assert gap(batch, rig.policy, 0.5)[is_new].max() < 10 * TOLERANCE
+    assert gap(batch, old, 0.5)[~is_new].max() < 10 * TOLERANCE
 
 
 @pytest.mark.vllm
