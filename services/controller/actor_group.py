@@ -23,6 +23,7 @@ class ActorGroup:
         self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
         self._actors: dict[int, Any] = {}
         self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
+        self._with_peers = asyncio.Lock()
         for rank, each in enumerate(options):
             self.add(rank, each)
 
@@ -53,9 +54,17 @@ class ActorGroup:
 
         No other call comes between its submissions, so ranks meet concurrent calls in one order.
         """
-        if len(self) > 1:
-            args = tuple(map(ray.put, args))  # serialised once
-        return await asyncio.gather(*(self.call_one(rank, method, *args) for rank in sorted(self._actors)))
+        async with self._with_peers:
+            replies = self._on_every_rank(method, args)
+        return await replies
+
+    async def call_with_peers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """A `call` that waits on another role. Later ones wait here until it ends.
+
+        In the actors' own queues they would miss their deadlines when that role hangs, and blame this one.
+        """
+        async with self._with_peers:
+            return await self._on_every_rank(method, args)
 
     async def stream(
         self, rank: int, method: Callable[..., AsyncIterator[Result]], *args: Any
@@ -77,6 +86,11 @@ class ActorGroup:
     def kill(self) -> None:
         for rank in list(self._actors):
             self.remove(rank)
+
+    def _on_every_rank(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[list[Any]]:
+        if len(self) > 1:
+            args = tuple(map(ray.put, args))  # serialised once
+        return asyncio.gather(*(self.call_one(rank, method, *args) for rank in sorted(self._actors)))
 
     def _submit(self, rank: int, call: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
         if (actor := self._actors.get(rank)) is None:

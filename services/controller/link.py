@@ -64,12 +64,12 @@ class Link:
             )
             for place, rank in enumerate(started)
         }
-        await self._together(self._trainer.call(TrainerActor.join_sync, link), joins)
+        await self._together(self._trainer.call_with_peers(TrainerActor.join_sync, link), joins)
         self._linked = started
 
     async def transfer(self, update: WeightUpdate) -> WeightProof:
         """Returns what the replicas must then prove."""
-        sending = self._trainer.call(TrainerActor.send_weights, update)
+        sending = self._trainer.call_with_peers(TrainerActor.send_weights, update)
         receiving = self._calls(self._linked, RolloutActor.receive_weights, update)
         (proof, *_), _ = await self._together(sending, receiving)
         return proof
