@@ -123,14 +123,23 @@ class Link:
                         raise fault
                     lost.append(fault)
         if not lost:  # A process that deadlocks looks sound, but the cut has freed all the other ends.
-            lost = await _still_silent(errors)
-            if trainer := next((error for error in lost if error.role != "rollout"), None):
-                raise trainer
+            lost = await self._deadlocked_replicas(errors)
         if not lost:
             raise errors[0]
         for fault in lost:
             self._replicas.lose(fault)
         raise ReplicaLost
+
+    async def _deadlocked_replicas(self, errors: list[CallFailed]) -> list[CallFailed]:
+        """Raises the trainer's silence if that lasts too."""
+        silent = await _still_silent(errors, _CUT_SECONDS)
+        replicas = [error for error in silent if error.role == "rollout"]
+        trainer = [error for error in silent if error.role != "rollout"]
+        if replicas:  # After a cut the trainer gathers its remaining weights, however large they are.
+            trainer = await _still_silent(trainer, self._trainer.deadline)
+        if trainer:
+            raise trainer[0]
+        return replicas
 
 
 def _errors(tasks: Sequence[asyncio.Future[Any]]) -> list[CallFailed]:
@@ -140,12 +149,12 @@ def _errors(tasks: Sequence[asyncio.Future[Any]]) -> list[CallFailed]:
     return [error for error in errors if isinstance(error, CallFailed)]
 
 
-async def _still_silent(errors: list[CallFailed]) -> list[CallFailed]:
+async def _still_silent(errors: list[CallFailed], seconds: float) -> list[CallFailed]:
     async def stays_silent(error: CallFailed) -> bool:
         if not isinstance(error, Silence) or error.reply is None:
             return False
         try:
-            async with asyncio.timeout(_CUT_SECONDS):
+            async with asyncio.timeout(seconds):
                 await error.reply
         except (RayError, TimeoutError) as outcome:
             return not isinstance(outcome, RayTaskError)

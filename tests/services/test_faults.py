@@ -12,7 +12,7 @@ from protocol.errors import JobFailed
 from protocol.job import RecoverySpec
 from services.controller.actor_group import ActorGroup
 from services.controller.diagnosis import diagnosed, end_processes, members
-from services.controller.faults import CallFailed, Fault, Raised, RestartBudget
+from services.controller.faults import CallFailed, Fault, Raised, RestartBudget, Silence
 from tests.services.faults import survivors
 from workers.actors.logging_actor import LoggingActor
 
@@ -80,3 +80,25 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
         asyncio.run(scenario())
     finally:
         group.kill()
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_call_behind_one_that_waits_on_peers_has_its_whole_deadline(tmp_path):
+    class Rank(LoggingActor):
+        def wait(self, seconds):
+            time.sleep(seconds)
+            return seconds
+
+    async def scenario():
+        await group.call(Rank.wait, 0)
+        group.deadline = 4
+        calls = group.call_with_peers(Rank.wait, 5), group.call(Rank.wait, 0)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    group = ActorGroup("trainer", Rank, [{"num_cpus": 0}], tmp_path, deadline=120)
+    try:
+        held_up, later = asyncio.run(scenario())
+    finally:
+        group.kill()
+    assert isinstance(held_up, Silence)
+    assert later == [0]

@@ -15,7 +15,6 @@ from services.data.order import draws
 from services.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
 from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
-from workers.sync.lifeline import cut
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")
 # A slow machine may miss these deadlines by itself, which only costs a further restart.
@@ -103,26 +102,29 @@ def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once
 def test_a_replica_that_lives_but_hangs_in_a_sync_costs_no_step(tmp_path, tiny, monkeypatch):
     """As in a deadlock: no process is stopped or gone, and every end of the link misses its deadline.
 
-    A save is under way, so the trainer is asked about it while the sync holds it up past a deadline.
+    The trainer is slow to get free, as a large model's is, and is asked about a save meanwhile.
     """
-    monkeypatch.setattr(link, "cut", lambda *args: time.sleep(2) or cut(*args))
+    monkeypatch.setattr(link, "_CUT_SECONDS", 3)
 
     def never_receive(actor):
         actor._replica.receive_weights = lambda *_: asyncio.Event().wait()
 
-    def save_until_the_next_sync(actor):
+    def slow_down(actor):
         saver, source = actor._trainer.background, actor._source
 
         def publish(version):
             del saver.is_done, source.publish
-            return source.publish(version)
+            try:
+                return source.publish(version)
+            finally:
+                time.sleep(8)
 
         saver.is_done, source.publish = lambda: False, publish
 
     def jam(job_id, step, assault):
         if step == 2 and not messages(run, "recovering"):
             ray.get(assault._groups["rollout"]._actors[1].__ray_call__.remote(never_receive))
-            ray.get(assault._groups["trainer"]._actors[0].__ray_call__.remote(save_until_the_next_sync))
+            ray.get(assault._groups["trainer"]._actors[0].__ray_call__.remote(slow_down))
             send("checkpoint")(job_id)
 
     run, settings = tmp_path / "run", {"rollout": {"replicas": 2}, "sync": {"bucket_mib": 0.01}}
