@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.full
+
 
 def test_every_benchmark_imports(pytestconfig):
     names = [f"benchmarks.{path.stem}" for path in (pytestconfig.rootpath / "benchmarks").glob("[a-z]*.py")]
@@ -14,7 +16,6 @@ def test_every_benchmark_imports(pytestconfig):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(("name", "last_row"), [("overhead", "| All |"), ("step", "| Ratio per token |")])
 def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -23,7 +24,6 @@ def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
     assert last_row in done.stdout, done.stderr
 
 
-@pytest.mark.full
 def test_both_sides_of_the_vision_benchmark_take_the_same_gradient(pytestconfig):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "benchmarks.vision"]

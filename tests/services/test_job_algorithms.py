@@ -38,7 +38,7 @@ def roles(run):
     return {log.name.partition("-")[0] for log in (run / "logs").iterdir()}
 
 
-@pytest.mark.parametrize("name", some_in_full(ONLINE, "grpo", "dr_grpo", "cispo", "reinforce_pp"))
+@pytest.mark.parametrize("name", some_in_full(ONLINE, "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"))
 def test_a_policy_gradient_raises_the_held_out_reward(tiny, tmp_path, name):
     settings = {"critic": {"optimizer": {"lr": 3e-3}}} if name == "ppo" else {}
     algorithm = {"name": name, "group_size": 8} | ONLINE[name]

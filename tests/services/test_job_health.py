@@ -38,6 +38,7 @@ def test_a_reward_that_always_raises_fails_the_job_with_its_message(tmp_path, ti
     assert "A worker died" not in capfd.readouterr().out
 
 
+@pytest.mark.full
 def test_memory_and_object_references_stay_flat_over_200_steps(tmp_path, tiny):
     seen = []
 
