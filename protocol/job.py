@@ -104,6 +104,8 @@ class EvalSpec(Spec):
 class CheckpointSpec(Spec):
     every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step is always saved."""
+    minutes: float | None = Field(30, gt=0, le=1e6)
+    """Also save after the first step that ends this long after the last save. `null` turns that off."""
     keep: int = Field(2, ge=1)
     """How many of the newest to keep."""
     background: bool = True

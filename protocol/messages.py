@@ -109,6 +109,7 @@ class SamplerSetup(Message):
     cache_bytes: int
     can_sleep: bool = False
     stop_ids: list[int]
+    stop_strings: list[str] = []  # A sample ends, untruncated, with the token that completes one.
     banned_ids: list[int] = []  # their logits are lowered by `BAN`
     largest_visual: int = 0  # in placeholders
 
@@ -179,6 +180,8 @@ class RewardRequest(Message):
     completions: list[str]
     completion_ids: list[list[int]]
     truncated: list[bool]
+    # The answer part of each parsed reply; None where its reasoning never closed. Unset for plain text.
+    answers: list[str | None] | None = None
     turns: list[list[dict[str, Any]]] | None = None  # all after the prompt, where episodes have several
     step: int = 0  # steps done by the weights that sampled
 
@@ -187,6 +190,7 @@ class Reward(Message):
     total: float | None  # None: unscored
     parts: dict[str, float | None]
     error: str | None = None
+    is_outage: bool = False  # `error` is a judge's, and no fault of the sample.
     abstains: bool = False  # Every part gave None, and none failed.
     unparsed: bool = False  # A built-in reward found no answer in the completion.
     traceback: str | None = None  # of `error`

@@ -17,6 +17,7 @@ EventKind = Literal[
     "plan", "waiting", "unpacked", "changed_setting", "damaged_checkpoint", "fetched", "upload_failed",
     "logging", "skipped_update", "repeated_skips", "truncation", "entropy_collapse", "growing_gap",
     "no_signal", "reward_error", "logprob_gap", "out_of_memory", "replica_lost", "recovering", "revived",
+    "decoding",
 ]  # fmt: skip
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 EVICTED = "the job got SIGTERM"  # the `error` of a job that is cancelled, though nobody asked
@@ -73,6 +74,8 @@ class StepMetrics(Record):
     """`accuracy` on held-out rows."""
     unscored: int | None = None
     """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
+    failed: int | None = None
+    """Samples on which a reward or an environment raised, crashed, passed a limit or gave NaN or infinity."""
     unparsed: int | None = None
     """Samples in which a built-in reward found no answer. They score as wrong ones do."""
     turns: float | None = None
@@ -163,6 +166,7 @@ class SampleRecord(Record):
     filtered: bool = False  # A refill left its group out of the step.
     rewards: dict[str, float | None] = {}  # by name, before weighting
     unparsed: bool = False
+    error: str | None = None  # why its reward or environment failed
     turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
     columns: dict[str, Any] = {}  # those in `show_columns`
 
@@ -174,6 +178,7 @@ class EvalRecord(Record):
     reward_mean: float | None
     prompts: int
     unscored: int | None = None
+    failed: int | None = None
     truncated_share: float | None = None
     loss: float | None = None
     metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
