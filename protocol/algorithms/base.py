@@ -1,6 +1,6 @@
 """What the loop needs to know of any algorithm."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field
 
@@ -54,6 +54,10 @@ class Algorithm(Spec):
     def passes(self) -> tuple[int, int]:
         """Over a step's samples, and the optimizer updates in each."""
         return 1, 1
+
+    def for_batch(self, prompts_per_step: int) -> Self:
+        """With the defaults that depend on a step's size."""
+        return self
 
     def files(self) -> dict[str, str]:
         """Those of its settings that name a user's `file.py:function`."""
