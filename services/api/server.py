@@ -22,7 +22,15 @@ from services.cluster import is_loopback, ray_cluster
 _REQUEST_GRACE_SECONDS = 5  # A client that stalls must not keep the server from stopping.
 
 
-def serve_api(host: str, port: int, state: Path, *, max_jobs: int = 8, max_upload_bytes: int = 2**32) -> None:
+def serve_api(
+    host: str,
+    port: int,
+    state: Path,
+    *,
+    max_jobs: int = 8,
+    max_upload_bytes: int = 2**32,
+    no_token: bool = False,
+) -> None:
     """Serves until Ctrl-C, SIGTERM or SIGHUP."""
     token = take_token()
     if token is None and not is_loopback(host):

@@ -1,13 +1,16 @@
-"""Showing users' and models' text in a terminal as text: no markup, no escape sequences."""
+"""Showing users' and models' text in a terminal as text: no markup, no escape sequences, no secrets."""
 
 import unicodedata
 
 from rich.text import Text
 
+from protocol.redaction import redact
+
 _JOINERS = "\u200c\u200d"  # Scripts and emoji need these two invisible characters.
 
 
 def plain(text: str, style: str = "", *, limit: int | None = None, keep_lines: bool = False) -> Text:
+    text = redact(text)
     if limit is not None and len(text) > limit:
         text = f"{text[: limit // 2]} … {text[-limit // 2 :]}"
 

@@ -21,6 +21,7 @@ from protocol.records import CheckpointManifest
 from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
 from services.run.files import NewerFormat, parse_record, replace_text, replacing_folder
 from services.run.folder import RunFolder
+from services.run.journal import Journal
 
 _OWNER = "owner"  # the id of the run that writes here
 _TURNS: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by URL: two uploads would prune each other
@@ -167,3 +168,14 @@ class Mirror:
         for doomed in (f"{path}/{MANIFEST}", path):
             with suppress(FileNotFoundError):
                 self._files.rm(doomed, recursive=True)
+
+
+def repair_checkpoints(job: JobSpec, journal: Journal) -> None:
+    """Before a recovery within a job: a damaged checkpoint is fetched again, if the URL has a sound copy."""
+    if mirror := Mirror.of(job, journal.folder):
+        try:
+            news = mirror.fetch(journal.status.id)
+        except BadInput as error:  # The folder may still hold an older checkpoint.
+            news = [str(error)]
+        for each in news:
+            journal.event("warning", "fetched", each)

@@ -1,0 +1,77 @@
+"""Hiding secrets in all that leaves the process. Paceline prints none, but users' code and its errors may."""
+
+import json
+import os
+import re
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+Value = TypeVar("Value")
+SHORTEST_SECRET = 8  # Hiding every "1" would ruin a log, and protect nothing.
+URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
+_SECRET_VARIABLE = re.compile(r"(TOKEN|(^|_|API)KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+_remembered: set[str] = set()
+
+
+def remember_secret(value: str | None) -> None:
+    """From now on, `redact` hides it in this process."""
+    if value:
+        _remembered.add(value)
+
+
+def known_secrets() -> set[str]:
+    """Those that were remembered, and those of the environment."""
+    found = set(_remembered)
+    for name, value in os.environ.items():
+        found.update([value] if _SECRET_VARIABLE.search(name) else URL_PASSWORD.findall(value))
+    return {value.strip() for value in found if len(value.strip()) >= SHORTEST_SECRET}
+
+
+def redact(value: Value) -> Value:
+    """Text, bytes, or nested lists, dicts and records, with asterisks in place of each known secret.
+
+    Lengths stay the same, so offsets into a log hold. Redact a text before you shorten it.
+    """
+    spellings = _spellings_to_hide()
+
+    def hidden(part: Any) -> Any:
+        if isinstance(part, str):
+            for spelling in spellings:
+                part = part.replace(spelling, "*" * len(spelling))
+        elif isinstance(part, bytes):
+            for encoded in map(os.fsencode, spellings):
+                part = part.replace(encoded, b"*" * len(encoded))
+        elif isinstance(part, list):
+            part = list(map(hidden, part))
+        elif isinstance(part, dict):
+            part = {hidden(key): hidden(item) for key, item in part.items()}
+        elif isinstance(part, BaseModel):
+            part = part.model_copy(update={key: hidden(item) for key, item in part})
+        return part
+
+    return hidden(value) if spellings else value
+
+
+def longest_secret_bytes() -> int:
+    """How far a secret may reach past the end of a part of a file."""
+    return max((len(os.fsencode(spelling)) for spelling in _spellings_to_hide()), default=0)
+
+
+def _spellings_to_hide() -> list[str]:
+    """The longest come first, as one secret may hold another."""
+    return sorted({each for value in known_secrets() for each in _spellings(value)}, key=len, reverse=True)
+
+
+@cache
+def _spellings(secret: str) -> set[str]:
+    """An error may quote it as Python, JSON or a URL would, or give only the part after `Bearer`."""
+    parts = {secret, re.sub(r"(?i)^(bearer|basic) +", "", secret), *URL_PASSWORD.findall(secret)}
+    return {
+        spelling
+        for part in parts
+        if len(part) >= SHORTEST_SECRET
+        for spelling in (part, repr(part)[1:-1], json.dumps(part)[1:-1], quote(os.fsencode(part), safe=""))
+    }

@@ -1,0 +1,47 @@
+"""A command's terminal may close while a job runs, and no secret may reach it."""
+
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, TextIO
+
+from protocol.redaction import redact
+
+
+def outlive_terminal() -> None:
+    """A closed terminal, or a `tee` that Ctrl-C has ended, must not cut a job's last save short."""
+    sys.stdout, sys.stderr = _DroppingStream(sys.stdout), _DroppingStream(sys.stderr)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
+        signal.signal(signal.SIGHUP, _interrupt_once)
+
+
+def print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """For `sys.excepthook`."""
+    sys.stderr.write(redact("".join(traceback.format_exception(kind, error, trace))))
+
+
+def _interrupt_once(*_: object) -> None:
+    """The shell and the kernel each send a SIGHUP, and the second must not interrupt the clean-up."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+class _DroppingStream:
+    """Drops what cannot be written. The run folder has all of it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
