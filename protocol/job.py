@@ -1,6 +1,6 @@
 """The job spec: everything that a user can say about a run."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
@@ -26,6 +26,9 @@ EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
 SamplerName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+# Peers' recipes spell out these values, which truncate nothing.
+_UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0")}
 
 
 class RolloutSpec(Spec):
@@ -39,6 +42,8 @@ class RolloutSpec(Spec):
     """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
+    stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
+    """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
     cache_gib: float | None = Field(None, gt=0)
@@ -62,6 +67,17 @@ class RolloutSpec(Spec):
     def has_episodes(self) -> bool:
         return bool(self.tools or self.environment)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_untruncated(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if key not in _UNTRUNCATED or (value is not None and str(value) not in _UNTRUNCATED[key])
+        }
+
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
         for key in ("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"):
@@ -78,10 +94,11 @@ class RolloutSpec(Spec):
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
-        if key in ("top_k", "top_p", "min_p"):
+        if key in _UNTRUNCATED:
             return (
-                f"'{key}' is not allowed: samples would come from another distribution than the one "
-                "that the trainer scores, which biases the gradient; lower 'temperature' instead"
+                f"'{key}' is not allowed, except as {_UNTRUNCATED[key][0]}: samples would come from another "
+                "distribution than the one that the trainer scores, which biases the gradient; "
+                "lower 'temperature' instead"
             )
         return super().explain_unknown(key)
 
@@ -178,6 +195,8 @@ class JobSpec(Spec):
     """A label for the run. In a job file it defaults to the file's name."""
     model: Text
     """A Hugging Face Hub id or a folder, with safetensors weights."""
+    chat_template: Text | None = None
+    """A Jinja file to use in place of the model's chat template. The export carries it."""
     data: DataSpec
     algorithm: AlgorithmSpec = GrpoSpec()
     rollout: RolloutSpec = RolloutSpec()

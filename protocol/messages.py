@@ -157,6 +157,7 @@ class Row(Message):
     answer: str | None = None
     columns: dict[str, Any] = {}  # all the others
     as_written: dict[str, Any] = {}  # `question`, and an `answer` that was no text
+    chat: bool = False  # A text prompt is sent as a user's turn.
 
     def column(self, name: str) -> Any:
         """`extra_info.level` reaches into a column. None if there is no such value."""
