@@ -36,7 +36,7 @@ def with_secret_values(reward: RewardSpec) -> RewardSpec:
             )
         return value
 
-    _remember(reward)
+    remember_secrets_in(reward)
     return _changed(reward, lambda _, text: _REFERENCE.sub(read, text))
 
 
@@ -57,10 +57,10 @@ def spelt_out_secrets(job: JobSpec) -> dict[str, str]:
 
 def remember_secrets_of(job: JobSpec) -> None:
     for reward in job.reward:
-        _remember(reward)
+        remember_secrets_in(reward)
 
 
-def _remember(reward: RewardSpec) -> None:
+def remember_secrets_in(reward: RewardSpec) -> None:
     if reward.name == "judge":
         remember_secret(os.environ.get(reward.options.get("key_variable") or ""))
     for place, text in _texts(reward):
