@@ -116,6 +116,7 @@ def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> 
     return changed(
         job,
         model=model,
+        chat_template=code,
         data=partial(changed, train=sources, eval=sources),
         algorithm=partial(changed, teacher=model, loss=function, advantage=function),
         rollout=partial(changed, tools=lambda names: list(map(function, names)), environment=function),
