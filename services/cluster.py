@@ -9,6 +9,7 @@ import socket
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from workers.plugins import refuse_shadowing
 
 USER_HOME = "PACELINE_USER_HOME"  # Set while Ray has a private home; actors get this one back.
 OBJECT_STORE_BYTES = 2**30  # Only batches of token ids pass through it.
+START_ATTEMPTS = 3  # Ray gives its agents 15 seconds, and has no setting for that.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, this binds Ray to 127.0.0.1.
 _LONGEST_RAY_TMPDIR = 39  # A socket's path may have 107 bytes, and Ray adds up to 68.
 
@@ -41,7 +43,10 @@ def ray_cluster(**embedded_options: Any) -> Iterator[None]:
 
 
 def failed_start(log: Path) -> JobFailed:
-    return JobFailed(f"Ray did not start. A very busy machine can miss its limit of 15 seconds; see {log}")
+    return JobFailed(
+        f"Ray did not start in {START_ATTEMPTS} attempts. "
+        f"A very busy machine can miss its limit of 15 seconds; see {log}"
+    )
 
 
 def is_loopback(host: str) -> bool:
@@ -115,31 +120,53 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
     ray_constants.ENABLE_RAY_CLUSTER = False  # It was read from the environment at import.
     with tempfile.TemporaryDirectory(prefix="paceline-") as home, _environment(private_environment()):
         make_private_home(Path(home))
-        earlier, daemons = set(psutil.Process().children()), set()
+        with _environment({"HOME": home, "RAY_TMPDIR": temporary_root(_LONGEST_RAY_TMPDIR)}):
+            daemons = _start_locally(options)
         try:
-            try:
-                with _environment({"HOME": home, "RAY_TMPDIR": temporary_root(_LONGEST_RAY_TMPDIR)}):
-                    _start_locally(options)
-            finally:
-                daemons = set(psutil.Process().children()) - earlier
             yield
         finally:
             with ending_all_below(daemons):
                 ray.shutdown()
 
 
-def _start_locally(options: dict[str, Any]) -> None:
+def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
+    """Returns the daemons."""
     import ray
 
     defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+    earlier = set(psutil.Process().children())
+    for _ in range(START_ATTEMPTS):
+        try:
+            with _daemons_in_own_sessions():
+                ray.init("local", **(defaults | options))
+            return set(psutil.Process().children()) - earlier
+        except BaseException as error:
+            with ending_all_below(set(psutil.Process().children()) - earlier):
+                ray.shutdown()
+            # Ray raises a plain `Exception` for a daemon that does not come up.
+            if isinstance(error, ValueError | TypeError) or not isinstance(error, Exception):
+                raise
+            failure = error
+    # By now `session_latest` may be another job's.
+    if sessions := list(Path(os.environ["RAY_TMPDIR"], "ray").glob(f"session_*_{os.getpid()}")):
+        raise failed_start(max(sessions) / "logs") from failure
+    raise JobFailed(f"Ray did not start: {failure}") from failure
+
+
+@contextmanager
+def _daemons_in_own_sessions() -> Iterator[None]:
+    """A closing terminal signals our whole process group, and the job needs its cluster to save.
+
+    The kernel still ends the daemons when this process dies.
+    """
+    from ray._private import services
+
+    usual = services.ConsolePopen
+    services.ConsolePopen = partial(usual, start_new_session=True)  # type: ignore[misc, assignment]
     try:
-        ray.init("local", **(defaults | options))
-    except Exception as error:  # Ray raises no narrower kind, and has no setting for this limit.
-        if "timed out during startup" not in str(error):
-            raise
-        # By now `session_latest` may be another job's.
-        session = max(Path(os.environ["RAY_TMPDIR"], "ray").glob(f"session_*_{os.getpid()}"))
-        raise failed_start(session / "logs" / "raylet.err") from error
+        yield
+    finally:
+        services.ConsolePopen = usual  # type: ignore[misc]
 
 
 @contextmanager

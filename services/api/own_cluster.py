@@ -19,7 +19,14 @@ from filelock import FileLock, Timeout
 
 from protocol.errors import JobFailed
 from services.api.ray_head import START_SECONDS, start_head
-from services.cluster import USER_HOME, ending_all_below, failed_start, ray_cluster, temporary_root
+from services.cluster import (
+    START_ATTEMPTS,
+    USER_HOME,
+    ending_all_below,
+    failed_start,
+    ray_cluster,
+    temporary_root,
+)
 from services.run.files import replace_text
 
 _STOP_SECONDS = 60
@@ -63,25 +70,30 @@ class OwnCluster:
 
     def keep(self) -> None:
         """The keeper's whole life."""
+        with self._kept:
+            for _ in range(START_ATTEMPTS):
+                if self._run_head():
+                    return
+
+    def _run_head(self) -> bool:
+        """Until it is idle or dead. False if it did not start."""
         # Not under the state folder: Ray's sockets need a short path, on a local disk.
         root = temporary_root(_LONGEST_ROOT)
-        with (
-            self._kept,
-            tempfile.TemporaryDirectory(prefix="paceline-", dir=root, ignore_cleanup_errors=True) as home,
-        ):
+        with tempfile.TemporaryDirectory(prefix="paceline-", dir=root, ignore_cleanup_errors=True) as home:
             head = start_head(Path(home))
             try:
                 while not (written := Path(home, "ray_current_cluster")).exists() or not written.read_text():
                     if head.poll() is not None:
                         with suppress(OSError):  # The reason is in this file alone, which goes with `home`.
                             print(Path(home, "session_latest/logs/raylet.err").read_text(errors="replace"))
-                        return
+                        return False
                     time.sleep(0.1)
                 os.environ["RAY_ADDRESS"] = written.read_text().strip()
                 with ray_cluster():
                     replace_text(self.address, os.environ["RAY_ADDRESS"])
                     while head.poll() is None and not self._take_if_idle():
                         time.sleep(_LOOK_SECONDS)
+                return True
             finally:
                 self.address.unlink(missing_ok=True)
                 with ending_all_below([head]), suppress(psutil.Error):

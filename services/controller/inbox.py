@@ -1,9 +1,7 @@
 """The controller's end of a job's inbox."""
 
 import asyncio
-import signal
-import threading
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,19 +14,23 @@ from protocol.messages import Command, CommandKind
 from protocol.presence import Presence
 from protocol.records import JobStatus
 from services.controller.actor_group import ActorGroup
+from services.controller.stop_signals import StopSignals
 from services.run.journal import Journal, Observer
 from workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_name
 
 BEAT_SECONDS = 0.5
+_SIGNAL_SECONDS = 0.05  # between two looks for a signal
 _LONGEST_SILENCE = 120  # seconds; the inbox computes nothing, so it gets less than `timeouts.call`
 
 
 class Inbox(Observer):
-    def __init__(self, actor: Any, presence: Presence, deadline: float) -> None:
+    def __init__(
+        self, actor: Any, presence: Presence, deadline: float, signals: StopSignals, journal: Journal
+    ) -> None:
         self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
+        self._signals, self._journal = signals, journal
         self._groups: list[ActorGroup] = []
-        self.is_paused = self.is_cancelled = False
-        self._signals, self._is_undisturbed = 0, False
+        self.is_paused = self.is_cancelled = self._is_undisturbed = self._is_forced = False
 
     def on_status(self, status: JobStatus) -> None:
         self._presence = self._presence.model_copy(update={"status": status})
@@ -46,12 +48,12 @@ class Inbox(Observer):
 
     @property
     def is_evicted(self) -> bool:
-        """After one SIGTERM, the job saves what is done and ends. A second one ends it at once."""
-        return self._signals == 1
+        """After one signal, the job saves what is done and ends. A second one ends it at once."""
+        return self._signals.first is not None and not self._must_end_now()
 
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        """An eviction waits for the end of this block."""
+        """A first signal waits for the end of this block."""
         self._is_undisturbed = True
         try:
             yield
@@ -60,56 +62,61 @@ class Inbox(Observer):
 
     async def read(self) -> set[CommandKind]:
         """What the commands ask is kept here, where it outlasts a restart of the roles."""
-        commands = [] if self._signals else await self._answer(self._actor.take.remote())
+        commands = [] if self._signals.first else await self._answer(self._actor.take.remote())
         for command in commands:
             if command.kind in ("pause", "resume"):
                 self.is_paused = command.kind == "pause"
             if command.replicas and (most := self._presence.most_replicas):
                 self.show_replicas(min(command.replicas, most), most)
         kinds = {command.kind for command in commands}
-        self.is_cancelled |= bool(self._signals or kinds & {"cancel", "force_cancel"})
+        self.is_cancelled |= bool(self._signals.first or kinds & {"cancel", "force_cancel"})
         return kinds
 
-    async def attend(self, work: Coroutine[Any, Any, None]) -> bool:
-        """Reports on the job while `work` runs. False if a command cut it short."""
+    async def attend(self, work: Coroutine[Any, Any, None]) -> None:
+        """Reports on the job while `work` runs, and cuts it short if a command or a signal asks for that."""
         task, listener = asyncio.create_task(work), asyncio.create_task(self._listen())
+
+        async def goes_on_until(condition: Callable[[], object]) -> bool:
+            """False if the work ends first, or must end at once."""
+            while not (task.done() or listener.done() or self._must_end_now()):
+                if condition():
+                    return True
+                await asyncio.wait([task], timeout=_SIGNAL_SECONDS)
+            return False
+
         try:
-            with self._counting_signals():
-                await asyncio.wait([task, listener], return_when=asyncio.FIRST_COMPLETED)
+            if await goes_on_until(lambda: self._signals.first):
+                self._announce_stop()
+                if await goes_on_until(lambda: not self._is_undisturbed):
+                    task.cancel()  # The loop saves on its way out.
+                    await goes_on_until(task.done)
         finally:
             for each in (task, listener):
                 each.cancel()
             await asyncio.wait([task, listener])
-        if task.cancelled():
-            listener.result()
-            return False
-        task.result()
-        return True
+        for each in (task, listener):
+            if not each.cancelled():
+                each.result()
 
     async def _listen(self) -> None:
-        while True:
+        while not self._is_forced:
             kinds = {command.kind for command in await self._answer(self._show())}
-            has_steps_to_save = self._presence.status.state in ("running", "paused")
-            if "force_cancel" in kinds or (
-                (self.is_cancelled or "cancel" in kinds) and not has_steps_to_save
-            ):
-                return
-            if self._signals > self._is_undisturbed:
-                return
+            is_cancelled = self.is_cancelled or "cancel" in kinds
+            self._is_forced = "force_cancel" in kinds or (is_cancelled and not self._has_steps_to_save())
             await asyncio.sleep(BEAT_SECONDS)
 
-    @contextmanager
-    def _counting_signals(self) -> Iterator[None]:
-        def count(*_: object) -> None:
-            self._signals += 1
+    def _must_end_now(self) -> bool:
+        return self._is_forced or self._signals.is_repeated
 
-        is_main = threading.current_thread() is threading.main_thread()
-        before = signal.signal(signal.SIGTERM, count) if is_main else None
-        try:
-            yield
-        finally:
-            if before is not None:
-                signal.signal(signal.SIGTERM, before)
+    def _has_steps_to_save(self) -> bool:
+        return self._presence.status.state in ("running", "paused")
+
+    def _announce_stop(self) -> None:
+        if self._has_steps_to_save():
+            message = (
+                f"got {self._signals.name}, and saving the last finished step; Ctrl-C again leaves at once"
+            )
+            self._journal.event("info", "stopping", message)
 
     def _show(self) -> Awaitable[list[Command]]:
         actors = [activity for group in self._groups for activity in group.activities()]
@@ -127,7 +134,7 @@ class Inbox(Observer):
 
 
 @contextmanager
-def open_inbox(journal: Journal, deadline: float) -> Iterator[Inbox]:
+def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
     """Outside the job's placement group, so that it answers while the job waits for resources."""
     presence = Presence(status=journal.status, folder=str(journal.folder.path))
     options = {
@@ -145,7 +152,7 @@ def open_inbox(journal: Journal, deadline: float) -> Iterator[Inbox]:
             f"job {presence.status.id} already runs on this cluster, from a copy of this run folder"
         ) from None
     try:
-        with journal.watched_by(inbox := Inbox(actor, presence, deadline)):
+        with journal.watched_by(inbox := Inbox(actor, presence, deadline, signals, journal)):
             yield inbox
     finally:
         ray.kill(actor)

@@ -1,19 +1,24 @@
 """A job from start to end: take its folder, open its inbox, reserve its resources and run it."""
 
 import asyncio
+import signal
 
-from protocol.errors import BadInput
+from protocol.errors import BadInput, JobFailed
 from protocol.records import EVICTED, JobStatus
+from protocol.secret_options import remember_secrets_of
 from services.cluster import ray_cluster
 from services.controller.inbox import Inbox, open_inbox
 from services.controller.layout import make_layout, most_replicas
 from services.controller.memory import plan_memory
 from services.controller.placement import cluster_gpus, reserve
+from services.controller.stop_signals import StopSignals
 from services.controller.supervisor import Supervisor
 from services.plan import Plan
+from services.run.checkpoints import path_of
+from services.run.disk import check_disk_space, refuse_temporary_output
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
-from services.run.mirror import Mirror
+from services.run.mirror import Mirror, UploadFailed
 from services.run.resume import Resume, find_resume
 from services.run.trackers import tracking
 
@@ -23,7 +28,9 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
 
     A patient job waits for resources without a deadline.
     """
-    folder = RunFolder.of(plan.job)
+    remember_secrets_of(plan.job)
+    refuse_temporary_output(plan.job)
+    folder, signals = RunFolder.of(plan.job), StopSignals()
     with folder.claim() as info:
         resume, fetched = _starting_point(plan, folder, info.id)
         status = JobStatus(
@@ -34,17 +41,21 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
             ways = f"raise 'steps' to go on with {folder.path}, or choose another output for a new run"
             journal.finish("succeeded", f"all {plan.steps} steps are done; {ways}")
             return journal.status
+        check_disk_space(plan, folder, resume.position.step)
         with (
             tracking(plan.job, journal),
             journal.recording(),
             ray_cluster(),
-            open_inbox(journal, plan.job.timeouts.call) as inbox,
+            signals.caught(),  # Ray's start sets a handler of its own.
+            open_inbox(journal, plan.job.timeouts.call, signals) as inbox,
         ):
             for news in fetched:
                 journal.event("warning", "fetched", news)
-            if not asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient))):
-                _finish_cancelled(journal, inbox)
-        return journal.status
+            asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient)))
+            if journal.status.state != "succeeded":
+                _finish_cancelled(journal, signals)
+    signals.pass_on()
+    return journal.status
 
 
 def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume, list[str]]:
@@ -62,11 +73,10 @@ def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume,
     return resume, fetched
 
 
-def _finish_cancelled(journal: Journal, inbox: Inbox) -> None:
-    if inbox.is_evicted:
-        journal.finish_cancelled("cancelled by SIGTERM", EVICTED)
-    else:
-        journal.finish_cancelled("cancelled")
+def _finish_cancelled(journal: Journal, signals: StopSignals) -> None:
+    # The control plane queues an evicted job again.
+    error = EVICTED if signals.first == signal.SIGTERM and not signals.is_repeated else None
+    journal.finish_cancelled(f"cancelled by {signals.name}" if signals.first else "cancelled", error)
 
 
 async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
@@ -86,7 +96,26 @@ async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_pa
             journal.event("warning", "plan", warning)
         journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
         if not await Supervisor(plan, layout, memory, reservation, inbox, journal).run(resume):
-            _finish_cancelled(journal, inbox)
             return
+    if mirror := Mirror.of(job, journal.folder):
+        await _upload_results(mirror, plan, journal)
     adapter = f", and its adapter in {journal.folder.adapter}" if plan.lora else ""
     journal.finish("succeeded", f"finished; the model is in {journal.folder.model}{adapter}")
+
+
+async def _upload_results(mirror: Mirror, plan: Plan, journal: Journal) -> None:
+    """The run folder may go with its machine, so a job whose results are only there has not succeeded."""
+    job, folder = plan.job, journal.folder
+    checkpoint = path_of(folder.checkpoints, plan.steps)
+    exports = [folder.model, folder.adapter] if plan.lora else [folder.model]
+    files = [path for export in exports for path in export.rglob("*") if path.is_file()]
+    try:
+        await mirror.in_background(
+            lambda: mirror.upload_results(checkpoint, job.checkpoint.keep, files), job.timeouts.call
+        )
+    except UploadFailed as error:
+        raise JobFailed(
+            f"all steps are done and the model is in {folder.model}, but the upload to {mirror.url} failed: "
+            f"{error}; the same command (if submitted, `paceline resume`) uploads again"
+        ) from error
+    journal.event("info", "upload", f"copied the export to {mirror.export_url(checkpoint)}")

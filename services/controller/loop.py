@@ -5,7 +5,6 @@ every sampler has proven the new weights. A sync lands between two tokens of any
 """
 
 import asyncio
-from contextlib import suppress
 
 from protocol.errors import JobFailed
 from protocol.records import EvalRecord
@@ -56,16 +55,15 @@ class Loop:
             while self._done.step < self._plan.steps and await self._obey():
                 await self._step(self._done.step + 1)
                 self._journal.set_status(step=self._done.step)
-                if self._is_due(self._job.checkpoint.every, self._done.step):
+                if self._is_due(self._job.checkpoint.every, self._done.step) or self._saver.is_overdue:
                     await self._save()
             await self._save(to_the_end=True)
             return self._done.step == self._plan.steps
-        except (JobFailed, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError) as error:
             # The steps since the last checkpoint are lost only with a learner, or in the middle of an update.
             is_learners = isinstance(error, CallFailed) and error.role in ("trainer", "critic")
-            if self._inbox.is_evicted or (isinstance(error, JobFailed) and not is_learners):
-                with suppress(JobFailed):
-                    await (self._saver.finish() if self._is_mid_update else self._save(to_the_end=True))
+            if self._inbox.is_evicted or (isinstance(error, Exception) and not is_learners):
+                await self._save_before_leaving()
             raise
         finally:
             self._source.cancel()
@@ -113,7 +111,7 @@ class Loop:
             return None
         record, errors = await self._source.evaluate(step)
         if errors:
-            message = f"{len(errors)} held-out samples are unscored: {errors[0]}"
+            message = f"{len(errors)} held-out samples failed to score: {errors[0]}"
             self._journal.event("warning", "reward_error", message, step)
         self._journal.evaluation(record)
         return record
@@ -123,6 +121,13 @@ class Loop:
             await self._saver.begin(self._done)
             if to_the_end:
                 await self._saver.finish()
+
+    async def _save_before_leaving(self) -> None:
+        """Its failure must not hide why the loop ends."""
+        try:
+            await (self._saver.finish() if self._is_mid_update else self._save(to_the_end=True))
+        except (JobFailed, OSError) as error:
+            self._journal.event("warning", "save_failed", f"step {self._done.step} is not saved: {error}")
 
     def _is_due(self, every: int, step: int) -> bool:
         return step % every == 0 or step == self._plan.steps

@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TypeVar
 
 from services.controller.learners import Learners
 from services.plan import Plan
 from services.run.checkpoints import path_of, saving
 from services.run.journal import Journal
-from services.run.mirror import Mirror
+from services.run.mirror import Mirror, UploadFailed
 from services.run.resume import Position, manifest_at
 
 Result = TypeVar("Result")
@@ -22,6 +21,14 @@ class Saver:
         self._plan, self._learners, self._journal, self._saved = plan, learners, journal, saved
         self._mirror = Mirror.of(plan.job, journal.folder)
         self._task: asyncio.Task[None] | None = None
+        self._saved_at = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        """Never while a save is under way: a slow disk or store would otherwise stall every step."""
+        minutes = self._plan.job.checkpoint.minutes
+        is_saving = self._task is not None and not self._task.done()
+        return minutes is not None and not is_saving and time.monotonic() - self._saved_at >= 60 * minutes
 
     async def begin(self, position: Position) -> None:
         """Returns once training may go on. What runs ahead of `position` is not saved."""
@@ -35,7 +42,7 @@ class Saver:
             await (self._learners.begin_save if spec.background else self._learners.save)(folder)
             stall = time.perf_counter() - started
             self._task = asyncio.create_task(self._commit(stack.pop_all(), position.step, started, stall))
-        self._saved = position
+        self._saved, self._saved_at = position, time.monotonic()
         await asyncio.sleep(0)  # A task that is cancelled before it starts would not give up the folder.
 
     async def finish(self) -> None:
@@ -62,18 +69,18 @@ class Saver:
         message = f"saved step {step} in {time.perf_counter() - started:.1f} s; training waited {stall:.2f} s"
         self._journal.event("info", "checkpoint", message, step)
         if self._mirror:
-            await self._upload(self._mirror, path_of(self._journal.folder.checkpoints, step), step)
+            await self._upload(self._mirror, step)
 
-    async def _upload(self, mirror: Mirror, checkpoint: Path, step: int) -> None:
-        job = self._plan.job
+    async def _upload(self, mirror: Mirror, step: int) -> None:
+        """A failure is not worth the run: the next checkpoint goes up, or else the job's end says so."""
+        job, checkpoint = self._plan.job, path_of(self._journal.folder.checkpoints, step)
         try:
-            async with asyncio.timeout(job.timeouts.call):
-                await asyncio.wrap_future(mirror.begin_upload(checkpoint, job.checkpoint.keep))
-        except Exception as error:  # Each file system has errors of its own, and none is worth the run.
-            cause = str(error) or f"its upload took longer than timeouts.call: {job.timeouts.call:g} s"
-            self._journal.event(
-                "warning", "upload_failed", f"step {step} is only in the run folder: {cause}", step
+            await mirror.in_background(
+                lambda: mirror.upload(checkpoint, job.checkpoint.keep), job.timeouts.call
             )
+        except UploadFailed as error:
+            message = f"step {step} is only in the run folder: {error}"
+            self._journal.event("warning", "upload_failed", message, step)
         else:
             self._journal.event("info", "upload", f"copied step {step} to {mirror.url}", step)
 

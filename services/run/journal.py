@@ -1,5 +1,6 @@
 """Everything that a running job records, and passes on to whoever watches it."""
 
+import errno
 import os
 import traceback
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from protocol.errors import BadInput, JobFailed
 from protocol.records import (
+    FINAL_STATES,
     EvalRecord,
     Event,
     EventKind,
@@ -15,10 +17,13 @@ from protocol.records import (
     SampleRecord,
     StepMetrics,
 )
+from protocol.redaction import redact
 from services.run.checkpoints import saved_steps
 from services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
 from services.run.folder import RunFolder
 from services.run.paging import end_of_step
+
+_RESERVE_BYTES = 2**18
 
 
 class Observer:
@@ -56,23 +61,39 @@ class Journal:
         self.folder.events.touch()
         drop_unfinished_line(self.folder.events)
         self.set_status()
+        # Room that is given back at a failure, so that a full disk can still record that it is the cause.
+        reserve = self.folder.path / ".reserve"
         try:
+            reserve.write_bytes(os.urandom(_RESERVE_BYTES))
             yield
         except (KeyboardInterrupt, SystemExit):
-            self.finish_cancelled("interrupted")
+            if self.status.state not in FINAL_STATES:
+                self.finish_cancelled("interrupted")
             raise
         except Exception as error:
-            message = (
-                str(error) if isinstance(error, BadInput | JobFailed) else f"{type(error).__name__}: {error}"
-            )
-            with suppress(OSError):  # A full disk may be the very cause.
-                (self.folder.logs / "failure.log").write_text(traceback.format_exc())
-                self.event("error", "failed", message)
-            with suppress(OSError):
-                self.set_status(state="failed", error=message)
+            reserve.unlink(missing_ok=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                path = error.filename or self.folder.path  # A failed `write` names no file.
+                self._record_failure(message := f"the disk of {path} is full: {error.strerror}")
+                raise JobFailed(message) from error
+            is_ours = isinstance(error, BadInput | JobFailed)
+            self._record_failure(str(error) if is_ours else f"{type(error).__name__}: {error}")
             raise
+        finally:
+            reserve.unlink(missing_ok=True)
+
+    def _record_failure(self, message: str) -> None:
+        """Each part by itself, as the disk may be the very cause."""
+        with suppress(OSError):
+            self.event("error", "failed", message)
+        with suppress(OSError):
+            self.set_status(state="failed", error=message)
+        with suppress(OSError):
+            (self.folder.logs / "failure.log").write_text(redact(traceback.format_exc()))
 
     def set_status(self, **changes: Any) -> JobStatus:
+        if error := changes.get("error"):
+            changes["error"] = redact(error)
         self.status = self.status.model_copy(update=changes)
         replace_text(self.folder.status, self.status.model_dump_json(indent=2))
         for observer in self._observers:
@@ -106,14 +127,14 @@ class Journal:
         step: int | None = None,
     ) -> None:
         event = Event(
-            step=self.status.step if step is None else step, level=level, kind=kind, message=message
+            step=self.status.step if step is None else step, level=level, kind=kind, message=redact(message)
         )
         append_records(self.folder.events, [event])
         for observer in self._observers:
             observer.on_event(event)
 
     def samples(self, samples: list[SampleRecord]) -> None:
-        append_records(self.folder.samples, samples)
+        append_records(self.folder.samples, samples := redact(samples))
         for observer in self._observers:
             observer.on_samples(samples)
 

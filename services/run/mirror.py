@@ -1,13 +1,15 @@
-"""Copies of a run's checkpoints in object storage, from which a lost run folder can be rebuilt.
+"""Copies of a run's checkpoints and exports in object storage, from which a lost run folder can be rebuilt.
 
 Object stores cannot rename a folder, so there a checkpoint is committed by its manifest, which goes up last.
 """
 
+import asyncio
+import json
 import re
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -15,7 +17,7 @@ from typing import Self
 
 import fsspec
 
-from protocol.errors import BadInput
+from protocol.errors import BadInput, JobFailed
 from protocol.job import JobSpec
 from protocol.records import CheckpointManifest
 from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
@@ -24,7 +26,12 @@ from services.run.folder import RunFolder
 from services.run.journal import Journal
 
 _OWNER = "owner"  # the id of the run that writes here
+_EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
 _TURNS: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by URL: two uploads would prune each other
+
+
+class UploadFailed(JobFailed):
+    pass
 
 
 class Mirror:
@@ -46,23 +53,31 @@ class Mirror:
         return cls(job.checkpoint.url, folder) if job.checkpoint.url else None
 
     def fetch(self, job_id: str) -> list[str]:
-        """Fetches the newest checkpoint if the folder has no usable one. Returns what is worth telling."""
+        """Fetches the newest checkpoint if the folder's is damaged or missing. Returns what to tell."""
         with self._refusing():
             try:
-                has_own = newest_usable(self._folder.checkpoints) is not None
+                own = newest_usable(self._folder.checkpoints)
             except NewerFormat:
                 raise
             except BadInput:
-                has_own = False
+                own = None
             names, owner = self._names(), self._owner()
             state = f"{self.url} {owner} {names}"
-            if not has_own:
+            if own is None:
                 replace_text(self._fetched, state)
-                return self._restore()
+                return self._restore(names)
             is_copy = self._fetched.exists() and self._fetched.read_text() == state
             if names and owner not in (job_id, None) and not is_copy:
                 raise BadInput(f"checkpoint.url: {self.url} holds the checkpoints of another run, {owner}")
-            return []
+            damaged = {path.name: problem for path, problem in own.damaged.items() if path.name in names}
+            news = self._restore(sorted(damaged, key=step_of))
+            return [*damaged.values(), *news]
+
+    def read_newest(self, name: str) -> bytes | None:
+        """A file of the newest committed checkpoint, without fetching the rest."""
+        with self._refusing():
+            names = self._names()
+            return self._read(f"{names[-1]}/{name}") if names else None
 
     def own(self, job_id: str) -> None:
         """From here on, the uploads of any other run fail."""
@@ -71,29 +86,31 @@ class Mirror:
             self._files.pipe_file(f"{self._root}/{_OWNER}", job_id.encode())
             self._fetched.unlink(missing_ok=True)
 
-    def begin_upload(self, checkpoint: Path, keep: int) -> Future[None]:
+    async def in_background(self, upload: Callable[[], object], seconds: float) -> None:
         """In a thread that nobody has to wait for, as a store that hangs must not hold the job."""
-        result = Future[None]()
+        result = Future[object]()
 
         def work() -> None:
             with _TURNS[self.url]:
                 if result.set_running_or_notify_cancel():
                     try:
-                        self.upload(checkpoint, keep)
-                        result.set_result(None)
+                        result.set_result(upload())
                     except Exception as error:
                         result.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        return result
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                await asyncio.wrap_future(result)
+        except Exception as error:  # Each file system has errors of its own.
+            late = f"its upload took longer than timeouts.call: {seconds:g} s"
+            raise UploadFailed(late if limit.expired() else f"{type(error).__name__}: {error}") from error
 
     def upload(self, checkpoint: Path, keep: int) -> None:
-        if (owner := self._owner()) not in (getattr(self._folder.check(), "id", None), None):
-            raise BadInput(f"the run {owner} has taken over {self.url}")
+        self._check_owner()
         self._delete(target := f"{self._root}/{checkpoint.name}")
         for name in verified(checkpoint).file_sizes:
-            self._files.makedirs(str(PurePosixPath(target, name).parent), exist_ok=True)
-            self._files.put_file(str(checkpoint / name), f"{target}/{name}")
+            self._put(checkpoint / name, f"{target}/{name}")
         for path in filter(Path.exists, self._records):  # At once, as the job appends to them.
             self._files.pipe_file(f"{target}/{path.name}", path.read_bytes())
         self._files.put_file(str(checkpoint / MANIFEST), f"{target}/{MANIFEST}")
@@ -101,6 +118,38 @@ class Mirror:
         whole = [name for name in self._names() if step_of(name) <= step_of(checkpoint.name)]
         for name in set(self._names(committed=False)) - set(whole[-keep:]):
             self._delete(f"{self._root}/{name}")
+
+    def upload_results(self, checkpoint: Path, keep: int, exported: Sequence[Path]) -> None:
+        """The last checkpoint, unless it is there, and the files of the export that was made from it."""
+        self._check_owner()
+        if self._read(f"{checkpoint.name}/{MANIFEST}") != (checkpoint / MANIFEST).read_bytes():
+            self.upload(checkpoint, keep)
+        target = f"{_EXPORTS}/{checkpoint.name}"
+        sizes = {path.relative_to(self._folder.path).as_posix(): path.stat().st_size for path in exported}
+        # An earlier export of this step may have had other shards, which must not mix with these.
+        if earlier := self._read(f"{target}/{MANIFEST}"):
+            for name in (MANIFEST, *json.loads(earlier)["file_sizes"]):
+                with suppress(FileNotFoundError):
+                    self._files.rm_file(f"{self._root}/{target}/{name}")
+        for name in sizes:
+            self._put(self._folder.path / name, f"{self._root}/{target}/{name}")
+        self._files.pipe_file(f"{self._root}/{target}/{MANIFEST}", json.dumps({"file_sizes": sizes}).encode())
+
+    def export_url(self, checkpoint: Path) -> str:
+        return f"{self.url.rstrip('/')}/{_EXPORTS}/{checkpoint.name}"
+
+    def _check_owner(self) -> None:
+        if (owner := self._owner()) not in (getattr(self._folder.check(), "id", None), None):
+            raise BadInput(f"the run {owner} has taken over {self.url}")
+
+    def _put(self, file: Path, target: str) -> None:
+        self._files.makedirs(str(PurePosixPath(target).parent), exist_ok=True)
+        self._files.put_file(str(file), target)
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._files.cat_file(f"{self._root}/{name}")
+        return None
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -113,9 +162,10 @@ class Mirror:
                 f"checkpoint.url: cannot use {self.url}: {type(error).__name__}: {error}"
             ) from error
 
-    def _restore(self) -> list[str]:
+    def _restore(self, names: list[str]) -> list[str]:
+        """Fetches the newest of these that is sound."""
         news = []
-        for name in reversed(self._names()):
+        for name in reversed(names):
             try:
                 self._download(name)
             except NewerFormat:
@@ -159,9 +209,7 @@ class Mirror:
         ]
 
     def _owner(self) -> str | None:
-        with suppress(FileNotFoundError):
-            return self._files.cat_file(f"{self._root}/{_OWNER}").decode()
-        return None
+        return None if (owner := self._read(_OWNER)) is None else owner.decode()
 
     def _delete(self, path: str) -> None:
         """The manifest first, so that what is half gone never looks whole."""

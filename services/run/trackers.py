@@ -7,6 +7,8 @@ from typing import Any
 from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.records import EvalRecord, Record, StepMetrics
+from protocol.redaction import redact
+from protocol.secret_options import with_secret_names
 from services.run.journal import Journal, Observer
 
 
@@ -26,7 +28,7 @@ def scalars(record: Record) -> dict[str, float]:
     flat: dict[str, Any] = {}
     for key, value in record.model_dump(exclude={"step"}).items():
         flat |= {f"{key}/{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
-    return {key: value for key, value in flat.items() if isinstance(value, int | float)}
+    return redact({key: value for key, value in flat.items() if isinstance(value, int | float)})
 
 
 class _Tracker(Observer):
@@ -101,8 +103,16 @@ class _Wandb(_Tracker):
                 id=journal.status.id,
                 resume="allow",
                 dir=journal.folder.path,
-                config=job.model_dump(mode="json"),
-                settings=wandb.Settings(console="off", silent=True, login_timeout=1),
+                config=redact(with_secret_names(job).model_dump(mode="json")),
+                # Its metadata would hold the command line, whose overrides may spell out a secret.
+                settings=wandb.Settings(
+                    console="off",
+                    silent=True,
+                    login_timeout=1,
+                    x_disable_meta=True,
+                    disable_git=True,
+                    save_code=False,
+                ),
             )
         except wandb.Error as error:
             raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None

@@ -12,7 +12,7 @@ import ray
 
 from protocol.errors import BadInput
 from services.api.ray_jobs import _Client
-from services.cluster import ray_cluster, temporary_root
+from services.cluster import START_ATTEMPTS, ray_cluster, temporary_root
 from tests.services.api import servers
 
 
@@ -43,18 +43,23 @@ def test_a_ray_that_starts_too_slowly_names_the_log_with_the_reason(tmp_path, ti
         found = [agent for raylet in raylets[:1] for agent in raylet.children()]
         return len(found) > 1 and found
 
-    stalled = servers.wait_until(agents)
+    stalled = []
     try:
-        for agent in stalled:
-            agent.suspend()
+        for _ in range(START_ATTEMPTS):
+            for agent in servers.wait_until(
+                lambda: (found := agents()) and found[0] not in stalled and found
+            ):
+                stalled.append(agent)
+                agent.suspend()
         said = process.communicate(timeout=servers.PATIENCE)[1]
     finally:
         for left in servers.survivors([*stalled, process]):
             left.kill()
     assert process.returncode == 1
-    assert "error: Ray did not start. A very busy machine" in said
+    assert "error: Ray did not start in 3 attempts. A very busy machine" in said
     assert "Traceback" not in said
-    assert "Timed out waiting for file" in (tmp_path / said.split()[-1]).read_text()
+    log = tmp_path / said.split()[-1]
+    assert "Timed out waiting for file" in (log / "raylet.err" if log.is_dir() else log).read_text()
 
 
 def test_a_netrc_login_does_not_replace_the_clusters_token(tmp_path, monkeypatch):

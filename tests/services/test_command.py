@@ -45,7 +45,7 @@ def survivors(processes):
 
 
 @pytest.mark.parametrize("engine", SAMPLERS)
-def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, tiny, engine):
+def test_a_running_job_stays_on_loopback_and_ctrl_c_saves_and_leaves_no_process(tmp_path, tiny, engine):
     job = tiny_job(tmp_path, tiny(), steps=100_000, rollout={"engine": engine}, checkpoint={"every": 10**6})
     (tmp_path / "job.yaml").write_text(dump_job(job))
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -64,7 +64,8 @@ def test_a_running_job_stays_on_loopback_and_ctrl_c_leaves_no_process(tmp_path, 
         (name, s) for name, s in sockets if not all(is_loopback(end.ip) for end in (s.laddr, s.raddr) if end)
     ]
     assert run.returncode == 1
-    assert "starts over, as no step is saved" in rest
+    last = records(tmp_path / "run", "metrics")[-1]["step"]
+    assert re.search(f"cancelled by Ctrl-C; .* resumes after step {last}\n", rest)
     assert "Traceback" not in rest
     assert not survivors(family)
 

@@ -1,5 +1,6 @@
 """Tensors to and from disk. Each rank reads and writes only its own shards."""
 
+import errno
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from workers.engine.shards import local, region
@@ -48,13 +49,13 @@ def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]
 
 
 def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = None) -> None:
-    with _plain_errors():
-        dcp.save(dict(state), checkpoint_id=folder, process_group=group)
+    with _plain_errors(f"cannot write to {folder}"):
+        dcp.save(dict(state), storage_writer=_Writer(folder), process_group=group)
 
 
 def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
     """In place, from a checkpoint of any layout."""
-    with _plain_errors():
+    with _plain_errors(f"cannot read {folder}"):
         dcp.load(dict(state), checkpoint_id=folder)
 
 
@@ -82,7 +83,10 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """safetensors makes a file that its owner alone can read, whatever the umask allows."""
     path.touch()
     usual = path.stat().st_mode
-    save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write to {path}: {error}") from error
     with suppress(OSError):  # A mounted bucket may have no modes to set.
         path.chmod(usual)
 
@@ -104,11 +108,24 @@ def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str
     yield tensors
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """When a write fails, torch's zip writer raises "unexpected pos" on top of the system's error."""
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(failure: str) -> Iterator[None]:
     """torch reports a failed save as a `BaseException`, which would take the actor down unexplained."""
     try:
         yield
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise OSError(f"{type(cause).__name__}: {cause}") from error
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(f"{failure}, as its disk is full: {cause.strerror}") from error
+        raise OSError(f"{failure}: {type(cause).__name__}: {cause}") from error

@@ -1,0 +1,72 @@
+"""Whether the disk under a run folder can keep what the job will write."""
+
+import math
+import shutil
+from pathlib import Path
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from services.plan import Plan
+from services.run.checkpoints import list_checkpoints
+from services.run.folder import RunFolder
+from workers.lora_tensors import learned_shapes
+
+_STATE_BYTES = 12  # for each trained parameter: its weight and Adam's two moments, in float32
+_RAYS_TEMPORARY_FOLDER = "/runtime_resources/working_dir_files/"
+
+
+def refuse_temporary_output(job: JobSpec) -> None:
+    if _RAYS_TEMPORARY_FOLDER in str(job.output) and not job.checkpoint.url:
+        raise BadInput(
+            f"output: {job.output} is in Ray's copy of the working folder, which Ray deletes with the "
+            "checkpoints and the model; put it on shared storage, or set checkpoint.url"
+        )
+
+
+def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
+    """Refuses a job that would fill the disk, even if its logs and samples took no room."""
+    spec, size = plan.job.checkpoint, checkpoint_bytes(plan)
+    present = len(list_checkpoints(folder.checkpoints))
+    total = (
+        present + math.ceil(plan.steps / spec.every) - done // spec.every if done < plan.steps else present
+    )
+    # An old checkpoint goes only once the new one is whole, and the export comes after that.
+    while_saving = (min(total, spec.keep + 1) - present) * size
+    at_the_end, export = (min(total, spec.keep) - present) * size, export_bytes(plan)
+    if folder.checkpoints.exists() and folder.checkpoints.stat().st_dev != folder.path.stat().st_dev:
+        needs = {folder.checkpoints: while_saving, folder.path: export}
+    else:
+        needs = {folder.path: max(while_saving, at_the_end + export)}
+    for path, need in needs.items():
+        if need > (free := _free_bytes(path)):
+            raise BadInput(
+                f"the disk of {path} has {_in_words(free)} free, and the job needs {_in_words(need)} more: "
+                f"it holds up to {min(total, spec.keep + 1):,} checkpoints of {_in_words(size)} at once, and "
+                f"exports {_in_words(export)}; make room, lower checkpoint.keep, or choose another output"
+            )
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    learners = [plan.model_of(role) for role in plan.job.engines() if role in ("trainer", "critic")]
+    return _STATE_BYTES * sum(
+        math.prod(dims)
+        for model in learners
+        for dims in learned_shapes(model.pretrained.shape, model.lora, plan.trains_tower).values()
+    )
+
+
+def export_bytes(plan: Plan) -> int:
+    """Before a cluster is joined, `auto` is known to mean float32 only if the job names the CPU."""
+    job = plan.job
+    choices = job.checkpoint.export_precision, job.precision, "float32" if job.device == "cpu" else "bfloat16"
+    precision = next(choice for choice in choices if choice != "auto")
+    return plan.model.shape.parameters * (4 if precision == "float32" else 2)
+
+
+def _free_bytes(path: Path) -> float:
+    usage = shutil.disk_usage(path)
+    return usage.free if usage.total else math.inf  # A mounted bucket may report no size.
+
+
+def _in_words(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
