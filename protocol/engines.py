@@ -116,7 +116,8 @@ class LoraSpec(Spec):
     rslora: bool | None = None
     """Scale by `alpha / sqrt(rank)` instead."""
     dropout: float | None = Field(None, ge=0, lt=1)
-    """On the adapters' inputs, in training passes. Unset, it is 0."""
+    """On the adapters' inputs, in training passes. Unset, it is 0, or in an offline job the starting
+    adapter's."""
     targets: ModuleNames | None = Field(None, min_length=1)
     """Linear layers to adapt, by the end of their Hugging Face names. Unset, all those in the blocks."""
     train_in_full: ModuleNames | None = None

@@ -41,5 +41,6 @@ class Reaction(Message):
     reward: float = 0.0
     is_over: bool = False
     failed_calls: int = 0
+    seconds: float = 0.0  # that its calls ran, without their time in the queue
     error: str | None = None  # of the environment
     traceback: str | None = None

@@ -198,6 +198,10 @@ class JobSpec(Spec):
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's chat template. The export carries it."""
     data: DataSpec
+    steps: int | None = Field(None, ge=1, le=10**9)
+    """Steps to train. Unset, enough for `data.epochs` passes over the rows, or for one."""
+    prompts_per_step: int = Field(8, ge=1, le=10**6)
+    """Rows per step."""
     algorithm: AlgorithmSpec = GrpoSpec()
     rollout: RolloutSpec = RolloutSpec()
     reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(
@@ -206,10 +210,6 @@ class JobSpec(Spec):
     """A built-in name, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
     require it, unless an environment rewards them."""
     scoring: ScoringSpec = ScoringSpec()
-    steps: int | None = Field(None, ge=1, le=10**9)
-    """Steps to train. Unset, enough for `data.epochs` passes over the rows, or for one."""
-    prompts_per_step: int = Field(8, ge=1, le=10**6)
-    """Rows per step."""
     lora: LoraSpec | None = None
     optimizer: OptimizerSpec = Field(OptimizerSpec(), validate_default=True)
     trainer: TrainerSpec = TrainerSpec()
@@ -287,6 +287,13 @@ class JobSpec(Spec):
             ("reward_model", self.reward_model, self.model_reward),
         ]
         return {role: spec for role, spec, runs in wanted if runs}
+
+    @field_validator("algorithm")
+    @classmethod
+    def _fit_updates(cls, algorithm: AlgorithmSpec, info: ValidationInfo) -> AlgorithmSpec:
+        if "prompts_per_step" not in info.data:  # It has an error of its own.
+            return algorithm
+        return algorithm.for_batch(info.data["prompts_per_step"])
 
     @field_validator("reward")
     @classmethod

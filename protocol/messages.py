@@ -191,7 +191,8 @@ class Reward(Message):
     total: float | None  # None: unscored
     parts: dict[str, float | None]
     error: str | None = None
-    is_outage: bool = False  # `error` is a judge's, and no fault of the sample.
+    is_at_fault: bool = False  # The sample made a weighted part raise, crash or pass a limit.
+    partial_total: float = 0.0  # of the parts that gave a number
     abstains: bool = False  # Every part gave None, and none failed.
     unparsed: bool = False  # A built-in reward found no answer in the completion.
     traceback: str | None = None  # of `error`

@@ -119,9 +119,10 @@ def make_plan(
         check_roles_see(job, model, others)
     if job.lora:
         in_full = [*(job.lora.train_in_full or ()), *model.shape.tower * bool(job.vision.train_tower)]
-        lora = resolve_lora(
-            job.lora.model_copy(update={"train_in_full": in_full}), model.shape, adapter_revision
-        )
+        changes: dict[str, object] = {"train_in_full": in_full}
+        if job.algorithm.is_online and job.lora.dropout is None:
+            changes["dropout"] = 0.0  # A starting adapter's dropout would be noise in the probability ratio.
+        lora = resolve_lora(job.lora.model_copy(update=changes), model.shape, adapter_revision)
         check_tower_rests(job, lora, model.shape.tower)
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
@@ -219,10 +220,5 @@ def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
 
 
 def _doubts_of_ratio(job: JobSpec) -> Iterator[str]:
-    name, until = job.algorithm.name, "until algorithm.epochs or minibatches is raised"
-    if name in ("gspo", "cispo") and job.algorithm.passes == (1, 1):
-        yield f"{name} differs from grpo in its ratio, which is 1 {until}"
-    if name == "dapo" and job.algorithm.passes == (1, 1):
-        yield f"dapo's higher clip does nothing, as its ratio is 1 {until}"
     if job.algorithm.is_online and job.lora and job.lora.dropout:
         yield "lora.dropout is noise in the trainer's log-probs: it raises logprob_gap, and may be clipped"

@@ -1,7 +1,6 @@
 """Playing episodes, all at once: sample a turn, let the world react, and append what it says."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Callable, Sequence
 
@@ -107,11 +106,10 @@ class EpisodeRunner:
         return episode
 
     async def _react(self, episode: Episode, name: str, text: str, calls: list[ToolCall]) -> Reaction:
-        started = time.monotonic()
         reaction = await self._world.call_one(
             0, WorldActor.react, Action(episode=name, text=text, calls=calls)
         )
-        episode.seconds += time.monotonic() - started
+        episode.seconds += reaction.seconds
         episode.reward += reaction.reward
         episode.calls += len(reaction.turns) if calls else 0
         episode.failed_calls += reaction.failed_calls
