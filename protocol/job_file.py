@@ -15,11 +15,13 @@ from protocol.data import BUILTIN_DATA, HUB_DATA, Source, is_hub_id
 from protocol.engines import LoraSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec, RewardSpec
+from protocol.secret_options import with_secret_names
 from protocol.spec import as_list
 from protocol.text_files import open_text
 
 Rename = Callable[[str], str]
 MAX_CHARACTERS = 2**18
+MAX_KEY_CHARACTERS = 256  # The place of each value below a key repeats that key.
 MAX_NESTING = 16
 MAX_VALUES = 20_000
 _STANDARD_TAG = "tag:yaml.org,2002:"
@@ -40,16 +42,20 @@ _YAML_HINTS = {
 def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Path | None = None) -> JobSpec:
     """Paths, those in overrides too, are relative to `base`: the job file's folder unless given."""
     path = Path(path)
-    settings = _parse_yaml(_json_as_yaml(_read(path)), str(path))
+    parser = YamlParser()
+    settings = parser.parse(_json_as_yaml(_read(path)), str(path))
     if not isinstance(settings, dict):
         raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
     settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
-    overridden = [_apply_override(settings, override) for override in as_list(overrides)]
+    overridden = [_apply_override(settings, override, parser) for override in as_list(overrides)]
     try:
         job = _validated(settings, overridden)
     except ValidationError as error:
         raise BadInput(f"{path}: {describe_problems(error.errors())}") from None
-    return resolve_paths(job, Path(base or path.parent))
+    job = resolve_paths(job, Path(base or path.parent))
+    if len(dump_job(job)) > MAX_CHARACTERS:  # A resume could not read the run's copy.
+        raise _too_long(f"{path}, with every default and whole paths,")
+    return job
 
 
 def _validated(settings: dict[str, Any], overridden: Sequence[tuple[dict[str, Any], str]]) -> JobSpec:
@@ -65,7 +71,7 @@ def _validated(settings: dict[str, Any], overridden: Sequence[tuple[dict[str, An
 
 
 def dump_job(job: JobSpec) -> str:
-    return yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(with_secret_names(job).model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
@@ -160,7 +166,7 @@ def _read(path: Path) -> str:
     except UnicodeError:
         raise BadInput(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     if len(text) > MAX_CHARACTERS:
-        raise BadInput(f"{path} is longer than a job file may be ({MAX_CHARACTERS:,} characters)")
+        raise _too_long(str(path))
     return text
 
 
@@ -173,29 +179,56 @@ def _json_as_yaml(text: str) -> str:
     return text.replace("\t", " ")
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
-    """Scalars stay text for pydantic to type, so YAML's guesses (`no`, `010`, `1e-5`) change nothing."""
-    visited = 0
+class YamlParser:
+    """Scalars stay text for pydantic to type, so YAML's guesses (`no`, `010`, `1e-5`) change nothing.
 
-    def convert(node: yaml.Node, depth: int) -> Any:
-        nonlocal visited
-        visited += 1  # Aliases let a short file stand for a huge or endless one.
-        if depth > MAX_NESTING or visited > MAX_VALUES:
-            raise RecursionError
+    Aliases let a short text stand for a huge or endless one. So the limits count each use of an alias, and
+    hold for all that one parser reads: a job file and its overrides together.
+    """
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def parse(self, text: str, origin: str, depth: int = 0) -> Any:
+        if len(text) > MAX_CHARACTERS:
+            raise _too_long(origin)
+        try:
+            root = yaml.compose(text, yaml.SafeLoader)
+            return None if root is None else self._convert(root, origin, depth)
+        except yaml.MarkedYAMLError as error:
+            raise BadInput(f"{origin}{_describe_syntax(error, text)}") from None
+        except UnicodeError:
+            raise BadInput(f"{origin} holds half of a character, or bytes that are not UTF-8") from None
+        except yaml.YAMLError as error:
+            raise BadInput(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
+        except RecursionError:
+            raise _too_many(origin) from None
+
+    def _convert(self, node: yaml.Node, origin: str, depth: int) -> Any:
+        self._values += 1
+        if depth > MAX_NESTING or self._values > MAX_VALUES:
+            raise _too_many(origin)
         if not node.tag.startswith(_STANDARD_TAG) or "python/" in node.tag:
             raise BadInput(f"{origin}, line {node.start_mark.line + 1}: tags such as {node.tag} are not read")
         if isinstance(node, yaml.ScalarNode):
+            self._characters += len(node.value)
+            if self._characters > MAX_CHARACTERS:
+                raise _too_long(f"{origin}, with each alias written out,")
             # JSON escapes an emoji as two halves, which PyYAML leaves apart.
             joined = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
             return None if node.tag.endswith(":null") else joined
+        convert = partial(self._convert, origin=origin, depth=depth + 1)
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, depth + 1) for item in node.value]
+            return list(map(convert, node.value))
         inherited: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, value = str(convert(key_node, depth + 1)), convert(value_node, depth + 1)
+            key, value = str(convert(key_node)), convert(value_node)
+            where = f"{origin}, line {key_node.start_mark.line + 1}"
+            if len(key) > MAX_KEY_CHARACTERS:
+                raise BadInput(f"{where}: a key is past the limit of {MAX_KEY_CHARACTERS} characters")
             if key in own:
-                raise BadInput(f"{origin}, line {key_node.start_mark.line + 1}: '{key}' is given twice")
+                raise BadInput(f"{where}: '{key}' is given twice")
             parents = value if isinstance(value, list) else [value]
             if key == "<<" and all(isinstance(parent, dict) for parent in parents):
                 for parent in reversed(parents):
@@ -204,19 +237,13 @@ def _parse_yaml(text: str, origin: str) -> Any:
                 own[key] = value
         return inherited | own
 
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        return None if root is None else convert(root, 0)
-    except yaml.MarkedYAMLError as error:
-        raise BadInput(f"{origin}{_describe_syntax(error, text)}") from None
-    except UnicodeError:
-        raise BadInput(f"{origin} holds half of a character, or bytes that are not UTF-8") from None
-    except yaml.YAMLError as error:
-        raise BadInput(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
-    except RecursionError:
-        raise BadInput(
-            f"{origin} is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
-        ) from None
+
+def _too_long(subject: str) -> BadInput:
+    return BadInput(f"{subject} is longer than a job file may be ({MAX_CHARACTERS:,} characters)")
+
+
+def _too_many(origin: str) -> BadInput:
+    return BadInput(f"{origin} is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values")
 
 
 def _describe_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -229,12 +256,17 @@ def _describe_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
     return f", line {number + 1}: not valid YAML: {problem}{hints}"
 
 
-def _apply_override(settings: dict[str, Any], override: str) -> tuple[dict[str, Any], str]:
+def _apply_override(
+    settings: dict[str, Any], override: str, parser: YamlParser
+) -> tuple[dict[str, Any], str]:
     """Gives the section and the key that it has set."""
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise BadInput(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-5")
+    origin = f"override '{dotted:.200}'"  # Its value may be a secret.
     *sections, key = dotted.split(".")
+    if len(dotted) > MAX_KEY_CHARACTERS:
+        raise BadInput(f"{origin}: a key is past the limit of {MAX_KEY_CHARACTERS} characters")
     for name in sections:
         if settings.get(name) is None:
             settings[name] = {}
@@ -242,8 +274,8 @@ def _apply_override(settings: dict[str, Any], override: str) -> tuple[dict[str, 
             settings[name] = {"name": settings[name]}
         settings = settings[name]
         if not isinstance(settings, dict):
-            raise BadInput(f"override '{override}': '{name}' has no keys of its own")
+            raise BadInput(f"{origin}: '{name}' has no keys of its own")
     is_glob = text.startswith("*")  # YAML would look for an alias, and an override has none.
     is_template = dotted == "data.template" and not re.match(r"""["']|\[\s*\{|(null)?\Z""", text)
-    settings[key] = text if is_glob or is_template else _parse_yaml(text, f"override '{override}'")
+    settings[key] = text if is_glob or is_template else parser.parse(text, origin, len(sections) + 1)
     return settings, key

@@ -178,7 +178,7 @@ def test_overrides_replace_add_and_unset_values_in_order(load):
         ("=3", "write key=value"),
         ("model.size=3", "'model' has no keys of its own"),
         ("optimiser.lr=1", "did you mean 'optimizer'"),
-        ("steps=[1", "override 'steps=.1', line 1: not valid YAML"),
+        ("steps=[1", "override 'steps', line 1: not valid YAML"),
     ],
 )
 def test_a_bad_override_is_refused(load, override, message):
@@ -214,17 +214,46 @@ def test_dot_dot_after_a_link_leads_where_the_shell_would_go(tmp_path):
     "extra",
     [
         "#" * MAX_CHARACTERS,
+        f"seed: [&a {'x' * 1000}, {'*a,' * 300}]",
+        f"show_columns: &a {'x' * 200}\nseed: [{'{*a : 1},' * 2000}]",
+        f"{'k' * 257}: 1",
         "seed: " + "[" * 17 + "]" * 17,
         "seed: " + "[" * 1000 + "]" * 1000,
         "seed: &self [*self]",
         "seed: [" + "1," * MAX_VALUES + "]",
         "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),
     ],
-    ids=["long", "deep", "very deep", "endless", "many values", "multiplied by aliases"],
+    ids=[
+        "long",
+        "aliased text",
+        "aliased key",
+        "deep",
+        "very deep",
+        "endless",
+        "many values",
+        "multiplied by aliases",
+    ],
 )
 def test_size_and_nesting_have_limits(load, extra):
     with pytest.raises(BadInput, match=r"longer than a job file may be|past the limit"):
         load(MINIMAL + extra)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [f"a{n}=[&a {'x' * 1000}, {'*a,' * 100}]" for n in range(3)],
+        [f"a{n}=[{'1,' * 7000}]" for n in range(3)],
+        ["seed=" + " " * 2**20],
+        ["a." * 5000 + "a=1"],
+        ["a." * 10 + "a=" + "[" * 10 + "]" * 10],
+        [f"data.train=[{'a,' * 10_000}]"],
+    ],
+    ids=["aliases", "values", "long", "deep key", "deep key and value", "too long to be stored"],
+)
+def test_overrides_count_towards_the_files_limits(load, overrides):
+    with pytest.raises(BadInput, match=r"longer than a job file may be|past the limit"):
+        load(MINIMAL, *overrides)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
