@@ -197,6 +197,7 @@ def _refuse_unsupported(config: Any) -> None:
         "quantized weights": getattr(config, "quantization_config", None),
         "parts for images or sound": not sees and config.get_text_config() is not config,
         "attention in both directions": getattr(config, "use_bidirectional_attention", False)
+        or getattr(config.get_text_config(), "is_causal", None) is False
         or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
         "'dynamic' rope scaling": _rope(config.get_text_config()).get("rope_type") == "dynamic",
     }

@@ -3,6 +3,7 @@
 import inspect
 import re
 import shutil
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -21,9 +22,12 @@ from tests.workers.batches import batch_of, engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
 from tests.workers.test_trainer import batch_at, make_trainer
 from workers.algorithms.policy_gradient import PolicyGradientLoss
+from workers.engine import attention_adapter
+from workers.engine.attention import Layout, tree_masks
 from workers.engine.engine import Engine
+from workers.engine.packing import Segment
 from workers.engine.probing import PACKED_FAMILIES
-from workers.engine.transformers_decoder import _apply_liger
+from workers.engine.transformers_decoder import Surroundings, _apply_liger
 from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -92,7 +96,7 @@ def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of
         ("gptj", "its attention cannot be replaced"),
         ("phi", None),
         ("gpt_neox", None),
-        ("stablelm", "packed sequences differ from each alone"),
+        ("stablelm", "its layers do not pass the row's layout on to their attention"),
         ("gpt2", None),
     ],
 )
@@ -100,6 +104,68 @@ def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, family, rea
     engine = Engine(engine_setup(tiny(family), precision=precision), trainable=True)
     done = engine.backward(random_batch(groups=1, size=4, prompt=(10, 10), completion=(3, 3)), LOSS)
     assert (engine.why_unpacked, done.tokens) == (reason, 4 * 12 if reason else 10 + 4 * 2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_listed_family_passes_the_probe(tiny, family, precision):
+    assert Engine(engine_setup(tiny(family), precision=precision), trainable=False).why_unpacked is None
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_values_that_are_wider_than_keys_are_packed_and_right(tmp_path, device, kernels):
+    folder, batch = save_model(tmp_path, "deepseek_v3", v_head_dim=64), random_batch(groups=1, prompt=(6, 6))
+    assert Engine(engine_setup(folder), trainable=False).why_unpacked is None
+    result = passes(folder, batch, LOSS, {"kernels": kernels}, ParallelSpec())
+    assert_matches_transformers([result], folder, batch, tolerance=1e-4 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_listed_family_whose_packed_attention_is_wrong_runs_on_its_own(tiny, monkeypatch, precision):
+    monkeypatch.setattr(attention_adapter, "packed_attention", lambda q, *_: torch.zeros_like(q))
+    engine = Engine(engine_setup(tiny("deepseek_v3"), precision=precision), trainable=False)
+    assert engine.why_unpacked == "packed sequences differ from each alone"
+
+
+def test_a_window_that_only_the_mask_holds_is_kept_also_under_fsdp(two_ranks, tmp_path):
+    """The adapter raises in the second layer, in the middle of the probe's pass."""
+    kinds = ["full_attention", "sliding_attention"]
+    folder, batch = save_model(tmp_path, "smollm3", sliding_window=4, layer_types=kinds), random_batch()
+    assert "a window that only its mask holds" in Engine(engine_setup(folder), trainable=False).why_unpacked
+    results = two_ranks.run(passes, folder, batch, LOSS, {"checkpointing": "full"}, ParallelSpec(fsdp=2))
+    assert_matches_transformers(results, folder, batch)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"row": None}, "do not pass the row's layout"),
+        ({"attention_mask": torch.zeros(1, 1, 5, 5)}, "a mask of its own"),
+        ({"is_causal": False}, "no causal order"),
+        ({"module": SimpleNamespace(is_causal=False)}, "no causal order"),
+        ({"dropout": 0.1}, "dropout"),
+        ({"position_bias": torch.zeros(1, 4, 5, 5)}, "position_bias"),
+        ({"indices": torch.zeros(1, 5, 2)}, "indices"),
+        ({"s_aux": torch.zeros(4, 2)}, "sinks"),
+        (dict.fromkeys(("key", "value"), torch.zeros(1, 2, 7, 8)), "other queries or keys"),
+        (dict.fromkeys(("key", "value"), torch.zeros(1, 3, 5, 8)), "other queries or keys"),
+        ({"query": torch.zeros(2, 4, 5, 8)}, "other queries or keys"),
+    ],
+)
+def test_the_adapter_raises_on_what_it_does_not_compute(changes, reason):
+    layout = Layout(tree_masks([Segment(0, 5, None)], "cpu"), torch.arange(5))
+    keys = torch.ones(1, 2, 5, 8)
+    call = {"module": None, "query": torch.ones(1, 4, 5, 8), "key": keys, "value": keys}
+    call |= {"attention_mask": None, "row": Surroundings(layout), "position_bias": None}
+    assert_close(attention_adapter.attention_forward(**call)[0], torch.ones(1, 5, 4, 8))
+    with pytest.raises(attention_adapter.UnsupportedAttention, match=reason):
+        attention_adapter.attention_forward(**call | changes)
+
+
+@pytest.mark.parametrize("family", ["llama", "granite"])
+def test_a_config_that_turns_the_causal_mask_off_is_refused(family):
+    with pytest.raises(BadInput, match="attention in both directions"):
+        ModelShape.of(AutoConfig.for_model(family, is_causal=False))
 
 
 def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):

@@ -2,16 +2,18 @@
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 from protocol.batch import Batch, Completion
 from protocol.messages import EngineSetup
+from workers.engine.attention_adapter import UnsupportedAttention
 from workers.engine.micro_batches import micro_batch
 from workers.engine.packing import Packer
 from workers.engine.transformers_decoder import TransformersDecoder
 from workers.model_shape import ModelShape
 from workers.vision.families import FAMILIES as VISION_FAMILIES
 
-# Tests hold these against transformers, windows included.
+# Tests hold these against transformers, windows included, which the probe is too short to reach.
 PACKED_FAMILIES = (
     *("gemma", "gemma2", "gemma3_text", "phi3", "cohere", "cohere2", "granite", "olmo2", "smollm3"),
     *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -20,6 +22,8 @@ PACKED_FAMILIES = (
 # Settings of attention that only shows on sequences longer than a probe.
 _LONG_RANGE = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "index_topk")
 _ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
+# Rounding grows with depth and sends near-ties to other experts, which must not unpack a tested family.
+_LISTED_ROUNDING = 0.25
 
 
 @torch.no_grad()
@@ -43,18 +47,26 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         dist.all_reduce(error, dist.ReduceOp.MAX)
         return bool(error > tolerance)
 
-    alone, config = last_states(second), decoder.model.config
-    if shape.family in PACKED_FAMILIES:
-        decoder.pack(True)
-        return None
+    alone, is_listed = last_states(second), shape.family in PACKED_FAMILIES
     if not decoder.model._can_set_attn_implementation():
         return "its attention cannot be replaced"
-    if long_range := next((key for key in _LONG_RANGE if getattr(config, key, None)), None):
-        return f"its '{long_range}' cannot be checked on short sequences"
+    long_range = [key for key in _LONG_RANGE if getattr(decoder.model.config, key, None)]
+    if long_range and not is_listed:
+        return f"its '{long_range[0]}' cannot be checked on short sequences"
     decoder.pack(True)
-    packed = last_states(first, second)
+    try:
+        packed = last_states(first, second)
+    except UnsupportedAttention as error:  # Every rank runs the same row, so all raise in the same layer.
+        if isinstance(decoder, FSDPModule):
+            decoder.reset_iter_state()
+        decoder.pack(False)
+        return str(error)
     # The second comparison is free of rounding, so it shows a leak that bfloat16 would hide from the first.
-    if differ(alone, packed, _ROUNDING[setup.precision]) | differ(packed, last_states(other, second), 1e-4):
+    rounding, leak = _ROUNDING[setup.precision], 1e-4
+    if is_listed and setup.precision == "bfloat16":
+        # Experts' products change size with the other tokens, so with experts the second one rounds too.
+        rounding, leak = _LISTED_ROUNDING, _LISTED_ROUNDING if shape.experts else leak
+    if differ(alone, packed, rounding) | differ(packed, last_states(other, second), leak):
         decoder.pack(False)
         return "packed sequences differ from each alone"
     return None

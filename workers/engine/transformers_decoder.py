@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AttentionInterface
 
 from protocol.errors import BadInput
 from protocol.messages import EngineSetup
-from workers.engine.attention import Layout, packed_attention
+from workers.engine.attention import Layout
+from workers.engine.attention_adapter import attention_forward
 from workers.engine.decoder import Decoder, Readout, Result, empty_scalar_head
 from workers.engine.delta_net import Kernels, Recurrence, packed_delta_net
 from workers.engine.micro_batches import MicroBatch
@@ -140,31 +140,4 @@ def _delta_net(
     return packed_delta_net(layer, hidden_states, row.recurrence, kernels)
 
 
-def _attention(
-    _module: torch.nn.Module,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    *,
-    row: Surroundings | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """transformers' interface: [1, heads, L, dim] in, and [1, L, heads, dim] out."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    width = v.shape[3]
-    if row is None or mask is not None or width > q.shape[3]:
-        # The start-up probe then stops packing. An exception here would leave FSDP in mid-pass.
-        return v.new_zeros(*q.shape[:3], width), None
-    if width < q.shape[3]:  # Latent attention has narrower values than keys.
-        v = F.pad(v, (0, q.shape[3] - width))
-    scale = q.shape[3] ** -0.5 if scaling is None else scaling
-    out = packed_attention(q, k, v, row.attention, scale, sliding_window or 0, softcap or 0.0, s_aux)
-    return out[..., :width].contiguous(), None
-
-
-AttentionInterface.register(_PACKED, _attention)
+AttentionInterface.register(_PACKED, attention_forward)
