@@ -17,7 +17,7 @@ EventKind = Literal[
     "plan", "waiting", "unpacked", "changed_setting", "damaged_checkpoint", "fetched", "upload_failed",
     "logging", "skipped_update", "repeated_skips", "truncation", "entropy_collapse", "growing_gap",
     "no_signal", "reward_error", "logprob_gap", "out_of_memory", "replica_lost", "recovering", "revived",
-    "decoding",
+    "decoding", "stopping", "save_failed", "kept_export",
 ]  # fmt: skip
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 EVICTED = "the job got SIGTERM"  # the `error` of a job that is cancelled, though nobody asked
@@ -61,7 +61,8 @@ class StepMetrics(Record):
     skipped: str | None
     """Why an update was skipped: `no_tokens`, `non_finite_gradient` or `critic_warmup`."""
     reward_mean: float | None
-    """Over scored samples, before any penalty."""
+    """Over scored samples, failed ones at their `scoring.on_failure` value, before length and KL
+    penalties."""
     reward_std: float | None
     """Over scored samples."""
     rewards: dict[str, float | None]
@@ -73,7 +74,7 @@ class StepMetrics(Record):
     eval_accuracy: float | None = None
     """`accuracy` on held-out rows."""
     unscored: int | None = None
-    """Samples for which a reward raised or gave NaN or infinity, or all rewards gave None."""
+    """Samples without a reward, which stay out of the loss."""
     failed: int | None = None
     """Samples on which a reward or an environment raised, crashed, passed a limit or gave NaN or infinity."""
     unparsed: int | None = None
@@ -182,6 +183,7 @@ class EvalRecord(Record):
     truncated_share: float | None = None
     loss: float | None = None
     metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
+    held_out: bool = True  # False where `data.eval` names rows that are trained on
 
 
 class Event(Record):
@@ -217,3 +219,10 @@ class CheckpointManifest(Record):
     others: dict[str, PinnedModel] = {}  # teacher, critic and reward model, by role
     file_sizes: dict[str, int]
     file_digests: dict[str, str]  # XXH3-128
+
+
+class ExportRecord(Record):
+    """`.export.json`: the files of `model/` and `adapter/` that Paceline wrote."""
+
+    step: int
+    file_sizes: dict[str, int]  # by path within the run folder

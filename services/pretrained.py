@@ -97,7 +97,8 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         shape, tokenizer = (
             ModelShape.of(config, scalar_head=scalar_head),
-            AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+            # With vLLM installed, a folder with tekken.json would get a tokenizer without its chat template.
+            AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False),
         )
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None

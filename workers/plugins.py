@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from protocol.errors import BadInput, suggestion
+from workers.code_copy import CodeCopy, spec_of_source
 
 _OUR_ROOT = Path(__file__).resolve().parent.parent
 _OUR_PACKAGES = ("protocol", "workers", "services")
@@ -19,7 +20,7 @@ _OUR_PACKAGES = ("protocol", "workers", "services")
 
 def load_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
-    module = _load_module(Path(file))
+    module = _load_module(Path(file), read_source(Path(file)))
     if not callable(function := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise BadInput(f"{file} has no function '{name}'; {suggestion(name, functions)}")
@@ -36,14 +37,28 @@ def refuse_shadowing(folder: Path) -> None:
                 raise BadInput(f"{path} shadows Paceline's own package '{package}'; rename or move it")
 
 
+def read_source(path: Path) -> bytes:
+    """In a job's actors and their processes, the file as it was when the job started."""
+    if copy := CodeCopy.of_this_job():
+        copy.install()
+        if (source := copy.read(path)) is not None:
+            return source
+    if not path.is_file() or path.suffix != ".py":
+        hint = f"; did you mean {path.name}.py?" if Path(f"{path}.py").is_file() else ""
+        raise BadInput(f"{path} {'is not a Python file' if path.exists() else 'does not exist'}{hint}")
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
 @functools.cache
-def _load_module(path: Path) -> ModuleType:
+def _load_module(path: Path, source: bytes) -> ModuleType:
     """Under a private name, so that a file called `math.py` replaces nothing."""
     name = f"_paceline_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        hint = f"; did you mean {path.name}.py?" * Path(f"{path}.py").is_file()
-        raise BadInput(f"{path} {'is not a Python file' if path.exists() else 'does not exist'}{hint}")
+    spec = spec_of_source(name, path, source)
+    assert spec
+    assert spec.loader
     refuse_shadowing(path.parent)
     sys.path.append(str(path.parent))  # so that it can import its neighbours
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -14,10 +14,18 @@ JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAM
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=10 or optimizer.lr=1e-5.")
 ]
+ApplyChanges = Annotated[
+    bool, typer.Option("--apply-changes", help="Let a run that resumes change what it learns.")
+]
 JobId = Annotated[
     str, typer.Argument(metavar="ID", help="As `paceline submit` and `paceline jobs` print it.")
 ]
-Server = Annotated[str, typer.Option(envvar="PACELINE_SERVER", help="Its token comes from PACELINE_TOKEN.")]
+Server = Annotated[
+    str,
+    typer.Option(
+        envvar="PACELINE_SERVER", help="The token of one on another machine comes from PACELINE_TOKEN."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 Columns = Annotated[
     list[str] | None, typer.Option(metavar="OURS=YOURS", help="Such as prompt=problem. May be repeated.")

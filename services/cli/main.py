@@ -19,6 +19,7 @@ from services.cli.remote_control import CONTROL_COMMANDS
 from services.cli.remote_records import RECORD_COMMANDS
 from services.cli.report import report
 from services.cli.score import score
+from services.cli.terminal import outlive_terminal, print_traceback
 from services.cli.text import plain
 from workers.importing import collection_paused
 
@@ -102,16 +103,26 @@ app.command()(report)
 
 @app.command()
 def serve(
-    host: Annotated[str, typer.Option(help="Any address but loopback needs PACELINE_TOKEN.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8700,
     state: Annotated[Path, typer.Option(help="For the job database and run folders.")] = Path("runs/service"),
     max_jobs: Annotated[int, typer.Option(min=0, help="The most to run at once. 0 holds the queue.")] = 8,
     max_upload_mib: Annotated[int, typer.Option(min=1, help="The largest file that a job may ship.")] = 4096,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Let every user of this machine in. Only on loopback.")
+    ] = False,
 ) -> None:
     """Serve the REST control plane and the dashboard."""
     from services.api.server import serve_api
 
-    serve_api(host, port, state.absolute(), max_jobs=max_jobs, max_upload_bytes=max_upload_mib * 2**20)
+    serve_api(
+        host,
+        port,
+        state.absolute(),
+        max_jobs=max_jobs,
+        max_upload_bytes=max_upload_mib * 2**20,
+        no_token=no_token,
+    )
 
 
 for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
@@ -126,12 +137,8 @@ def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
 
 
 def _run(job: JobSpec, *, is_patient: bool = False) -> None:
+    outlive_terminal()
     console = Console()
-    if "/runtime_resources/working_dir_files/" in str(job.output):
-        warning = (
-            "warning: 'output' is in Ray's temporary copy of the working folder; put it on shared storage"
-        )
-        console.print(plain(warning, "yellow"), soft_wrap=True)
     try:
         with console.status("checking the job"):
             plan = _plan(job)
@@ -148,6 +155,7 @@ def _run(job: JobSpec, *, is_patient: bool = False) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.excepthook = print_traceback
     try:
         app(prog_name="paceline")
     except (BadInput, JobFailed, OSError) as error:

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, and reading what a crash left."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from protocol.errors import BadInput
 from protocol.records import FORMAT_VERSION, Record
 
 Kind = TypeVar("Kind", bound=Record)
+_SCRATCH = ".paceline-partial"  # Only what has this suffix may be deleted unseen.
 
 
 class NewerFormat(BadInput):
@@ -24,7 +26,7 @@ class _Versioned(Record):
 
 
 def replace_text(path: Path, text: str | Iterable[str]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
+    partial = _scratch_for(path)
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.writelines([text] if isinstance(text, str) else text)
@@ -37,22 +39,67 @@ def replace_text(path: Path, text: str | Iterable[str]) -> None:
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Fill the yielded folder; it takes `path`'s place only once it is whole and on the disk."""
-    partial, old = path.with_name(f"{path.name}.partial"), path.with_name(f"{path.name}.old")
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+    with scratch_folder(path) as partial:
+        yield partial
+        flush_folder(partial)
+        if path.exists():
+            set_aside(path, "replaced")
+        partial.rename(path)
+        flush_to_disk(path.parent)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder beside `path`, which is deleted after the block unless that renames it."""
+    shutil.rmtree(partial := _scratch_for(path), ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for written in (*partial.rglob("*"), partial):
-            flush_to_disk(written)
-    except BaseException:
+    finally:
         shutil.rmtree(partial, ignore_errors=True)
-        raise
-    if path.exists():
-        path.rename(old)
-    partial.rename(path)
-    flush_to_disk(path.parent)
-    shutil.rmtree(old, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch folders that a crash left."""
+    for abandoned in folder.glob(f".*{_SCRATCH}/"):
+        shutil.rmtree(abandoned)
+
+
+def remove_written(folder: Path, names: Iterable[str]) -> None:
+    """Deletes the named files, and the folder if it holds no other. Any others stay, in `NAME.kept`.
+
+    It is renamed first, so that what is half deleted never looks whole.
+    """
+    ours = {Path(name) for name in names}
+    subfolders = {parent for name in ours for parent in name.parents}
+    found = {path.relative_to(folder) for path in folder.rglob("*")}
+    if folder.is_symlink():  # Someone has moved it elsewhere, to keep it.
+        set_aside(folder, "kept")
+    elif found <= ours | subfolders:
+        shutil.rmtree(folder.rename(_scratch_for(folder)))
+    else:
+        kept = set_aside(folder, "kept")
+        for name in ours & found:
+            (kept / name).unlink()
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    return path.rename(unused_name(path.with_name(f"{path.name}.{reason}")))
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3` and so on that nothing has."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def _scratch_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}{_SCRATCH}")
+
+
+def flush_folder(folder: Path) -> None:
+    for written in (*folder.rglob("*"), folder):
+        flush_to_disk(written)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Where everything lies in a run folder, and who may write to it."""
 
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
+from protocol.moved_runs import APPLIED_JOB, RUN_INFO, former_place
 from protocol.records import RunInfo
 from services.run.files import read_record, replace_text
 
@@ -17,9 +19,11 @@ from services.run.files import read_record, replace_text
 class RunFolder:
     def __init__(self, path: Path, *, has_adapter: bool = False) -> None:
         self.path, self._has_adapter = path, has_adapter
-        self.info = path / "run.json"
+        self.info = path / RUN_INFO
         self.job = path / "job.yaml"
-        self.applied_job = path / ".applied.yaml"  # A copy to compare with, as people edit and run job.yaml.
+        self.applied_job = path / APPLIED_JOB
+        self.history = path / ".history.json"  # what the next checkpoint's manifest takes over
+        self.export_record = path / ".export.json"
         self.status = path / "status.json"
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
@@ -42,7 +46,12 @@ class RunFolder:
     def check(self) -> RunInfo | None:
         """The run that is here, if any. Refuses a place that holds something else."""
         if self.info.exists():
-            return read_record(self.info, RunInfo)
+            info = read_record(self.info, RunInfo)
+            if "format_version" not in info.model_fields_set:
+                raise BadInput(
+                    f"output: {self.path} is no run folder, as its {RUN_INFO} is another program's"
+                )
+            return info
         if file := next((path for path in (self.path, *self.path.parents) if path.is_file()), None):
             raise BadInput(f"output: {file} is a file")
         ours = (
@@ -54,7 +63,8 @@ class RunFolder:
             self.status,
             self.checkpoints,
             self.model,
-            *[self.adapter] * self._has_adapter,
+            self.logs / "failure.log",
+            *([self.adapter] if self._has_adapter else []),
         )
         if taken := next((path for path in ours if path.exists()), None):
             raise BadInput(
@@ -86,12 +96,23 @@ class RunFolder:
             try:
                 self.logs.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(self.path / ".lock", timeout=1))  # `is_claimed` may hold it.
-                info = self.check() or self.create()
+                info = self.check()
+                if info is None or self._is_copy(info):
+                    info = self.create()
             except Timeout:
                 raise BadInput(f"another process is running the job in {self.path}") from None
             except OSError as error:
                 raise BadInput(f"output: cannot write to {self.path}: {error.strerror}") from None
             yield info
+
+    def _is_copy(self, info: RunInfo) -> bool:
+        """Under its original's id, a copy would share its inbox, its tracker's run and its checkpoint.url."""
+        if info.id == self.path.name:  # A control plane knows it by that.
+            return False
+        original = Path(former_place(self.path) or self.path) / RUN_INFO
+        if not os.path.isfile(original) or original.parent.samefile(self.path):  # noqa: PTH113 - it may be locked
+            return False
+        return info.id in original.read_text()
 
 
 def new_job_id() -> str:

@@ -1,0 +1,40 @@
+"""A run folder's job file holds absolute paths, which must follow the folder when it is copied or moved."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+RUN_INFO = "run.json"
+APPLIED_JOB = ".applied.yaml"  # Paceline's own copy of the job, as people edit and run job.yaml
+
+
+def follow_move(settings: dict[str, Any], job_file: Path) -> dict[str, Any]:
+    """For a job file in a run folder, the settings with every path into its former place renamed."""
+    folder = job_file.absolute().parent
+    if not (folder / RUN_INFO).is_file():
+        return settings
+    # A job that has never started has no copy, and nobody has given it another output.
+    former = former_place(folder) or (settings.get("output") if job_file.name == "job.yaml" else None)
+    if not isinstance(former, str) or not Path(former).is_absolute():
+        return settings
+    if Path(former).exists() and folder.samefile(former):
+        return settings
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: renamed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(renamed, value))
+        if isinstance(value, str) and f"{value}/".startswith(f"{former}/"):
+            return str(folder) + value.removeprefix(former)
+        return value
+
+    return renamed(settings)
+
+
+def former_place(folder: Path) -> str | None:
+    """Where the run folder was when its job last started."""
+    if not (applied := folder / APPLIED_JOB).is_file():
+        return None
+    return yaml.safe_load(applied.read_bytes())["output"]
