@@ -31,9 +31,15 @@ class Address(Message):
     port: int
 
 
+class FileDigest(Message):
+    digest: str  # XXH3-128
+    stamp: str  # While a file has this size, inode and times, it need not be read again.
+
+
 class ModelSource(Message):
     name: str  # a folder or a Hub id
     revision: str | None = None  # the Hub commit, so that every node and every resume reads the same weights
+    files: dict[str, FileDigest] = {}  # as the job found them; every load checks them
 
 
 class Rendezvous(Message):
