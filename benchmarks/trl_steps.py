@@ -59,7 +59,7 @@ def main(job, settings):
     if settings.get("use_vllm"):
         from trl.generation import vllm_generation
 
-        from workers.rollout.vllm_sampler import GPU_GRAPHS, PREFILL_TOKENS
+        from workers.rollout.vllm_engine.sampler import GPU_GRAPHS, PREFILL_TOKENS
 
         plain = vllm_generation.LLM
         tuned = {"compilation_config": GPU_GRAPHS, "max_num_batched_tokens": PREFILL_TOKENS}

@@ -16,7 +16,7 @@ from services.controller.seating import vllm_environment
 from services.data.order import draws
 from services.plan import make_plan
 from workers.hardware import inspect_gpus, visible_gpus
-from workers.rollout.vllm_sampler import engine_arguments
+from workers.rollout.vllm_engine.sampler import engine_arguments
 
 
 def main(job):

@@ -1,6 +1,6 @@
 """A sampler's side of the sync, with faults that report success."""
 
-from workers.rollout.vllm_worker import WeightLoader
+from workers.rollout.vllm_engine.weight_loader import WeightLoader
 
 
 class Withholding:

@@ -32,6 +32,7 @@ class Rig:
     """Subclasses `connect` and `publish`, and keep `policy` at the weights that they publish."""
 
     stop_ids = STOP_IDS
+    stop_strings = ()
     banned_ids = ()
 
     def __init__(self, folder):
@@ -54,6 +55,7 @@ class Rig:
             cache_bytes=2**26,
             can_sleep=device == "cuda",
             stop_ids=self.stop_ids,
+            stop_strings=self.stop_strings,
             banned_ids=self.banned_ids,
         )
         _store, address = open_store("127.0.0.1")
@@ -125,6 +127,6 @@ def gap(batch, model, temperature=1.0):
 def _start_sampler(setup):
     if setup.engine == "transformers":
         return TransformersSampler(setup)
-    from workers.rollout.vllm_sampler import VllmSampler
+    from workers.rollout.vllm_engine.sampler import VllmSampler
 
     return VllmSampler(setup, extension="tests.workers.faulty_worker.FaultyLoader")

@@ -18,6 +18,7 @@ from workers.algorithms.grpo import group_advantages
 from workers.algorithms.policy_gradient import PolicyGradientLoss
 from workers.engine.sum_kernel import add_
 from workers.rollout.decoding import Decoding
+from workers.rollout.stop_strings import StopStrings
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(group_size=4, kl_coef=0.05)
@@ -40,7 +41,7 @@ def record(model, step):
     for prompt in prompts:
         group = GroupRequest(key=0, prompt_ids=prompt, seeds=list(range(4 * step, 4 * step + 4)))
         request = SampleRequest(groups=[group], max_new_tokens=8, temperature=1)
-        decoding = Decoding(model, request, stop_ids=range(15))
+        decoding = Decoding(model, request, range(15), StopStrings("", []))
         while decoding.unfinished:
             decoding.advance(version=0)
         batches.append(Batch.of_group(prompt, decoding.completions))

@@ -200,7 +200,7 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
 def test_a_request_that_vllm_fails_names_the_cause():
     from vllm.v1.engine.exceptions import EngineGenerateError
 
-    from workers.rollout.vllm_sampler import VllmSampler
+    from workers.rollout.vllm_engine.sampler import VllmSampler
 
     async def generate(*_, **__):
         yield

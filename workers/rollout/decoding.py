@@ -9,6 +9,7 @@ import torch
 
 from protocol.batch import Completion
 from protocol.messages import BAN, SampleRequest
+from workers.rollout.stop_strings import StopStrings
 
 
 def tolerates_padding(model: Any) -> bool:
@@ -21,9 +22,14 @@ class Decoding:
     """`completions` follow the request's samples in order, and grow with each `advance`."""
 
     def __init__(
-        self, model: Any, request: SampleRequest, stop_ids: Collection[int], banned_ids: Sequence[int] = ()
+        self,
+        model: Any,
+        request: SampleRequest,
+        stop_ids: Collection[int],
+        stop_strings: StopStrings,
+        banned_ids: Sequence[int] = (),
     ) -> None:
-        self._banned_ids = list(banned_ids)
+        self._stop_strings, self._banned_ids = stop_strings, list(banned_ids)
         self._model, self._request, self._stop_ids = model, request, stop_ids
         self._prompts = [group.prompt_ids for group in request.groups for _ in group.seeds]
         self._limits = [
@@ -46,10 +52,11 @@ class Decoding:
             zip(self.unfinished, *self._draw(logits), strict=True)
         ):
             completion = self.completions[sample]
+            stops = token in self._stop_ids or self._stop_strings.end(completion.ids, [token])
             completion.ids.append(token)
             completion.logprobs.append(logprob)
             completion.versions.append(version)
-            if token in self._stop_ids:
+            if stops:
                 self.completions[sample] = completion._replace(truncated=False)
             elif len(completion.ids) < self._limits[sample]:
                 continuing.append(place)

@@ -15,7 +15,7 @@ from workers.sync.transfer import SyncError
 def start_sampler(setup: SamplerSetup) -> Sampler:
     if setup.engine == "vllm":
         with collection_paused():
-            from workers.rollout.vllm_sampler import VllmSampler
+            from workers.rollout.vllm_engine.sampler import VllmSampler
         return VllmSampler(setup)
     with collection_paused():
         from workers.rollout.transformers_sampler import TransformersSampler

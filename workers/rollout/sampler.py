@@ -18,7 +18,7 @@ class Sampler(Protocol):
         """Whether a process of its own has ended."""
 
     def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
-        """Groups as they finish. Ids stay as sampled: a stop token is kept, and none is added."""
+        """Groups as they finish. Ids stay as sampled: the token that stops one is kept, none is added."""
 
     async def join_sync(self, join: JoinSync) -> None: ...
 

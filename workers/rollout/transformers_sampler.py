@@ -16,6 +16,7 @@ from workers.model_files import model_folder
 from workers.model_shape import ModelShape
 from workers.rollout.decoding import Decoding, tolerates_padding
 from workers.rollout.sampler import FinishedGroups
+from workers.rollout.stop_strings import StopStrings
 from workers.rollout.vision_decoding import VisionDecoding
 from workers.stored_tensors import stored_tensors
 from workers.sync.checksums import shard_checksums
@@ -54,6 +55,7 @@ class TransformersSampler:
         self.model = blank_model(config, self._dtype, setup.device)
         self._family = family = family_of(config)
         self._pads = tolerates_padding(self.model.get_submodule(family.language_model if family else ""))
+        self._stop_strings = StopStrings(folder, setup.stop_strings)
         self._version = 0
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
@@ -112,7 +114,7 @@ class TransformersSampler:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _decode(self, request: SampleRequest) -> FinishedGroups:
-        given = self.model, request, set(self._setup.stop_ids), self._setup.banned_ids
+        given = self.model, request, set(self._setup.stop_ids), self._stop_strings, self._setup.banned_ids
         decoding = VisionDecoding(*given, self._family) if self._family else Decoding(*given)
         while decoding.unfinished:
             while not self._is_whole.is_set():

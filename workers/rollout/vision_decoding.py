@@ -7,6 +7,7 @@ import torch
 
 from protocol.messages import SampleRequest
 from workers.rollout.decoding import Decoding
+from workers.rollout.stop_strings import StopStrings
 from workers.vision.families import Family
 from workers.vision.placing import place_sample
 from workers.vision.sight import Sight, last_states
@@ -18,10 +19,11 @@ class VisionDecoding(Decoding):
         model: Any,
         request: SampleRequest,
         stop_ids: Collection[int],
+        stop_strings: StopStrings,
         banned_ids: list[int],
         family: Family,
     ) -> None:
-        super().__init__(model, request, stop_ids, banned_ids)
+        super().__init__(model, request, stop_ids, stop_strings, banned_ids)
         self._family = family
         self._visuals = [group.visuals for group in request.groups for _ in group.seeds]
 

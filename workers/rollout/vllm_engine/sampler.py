@@ -31,7 +31,7 @@ from protocol.messages import (
 )
 from workers.model_files import model_folder
 from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
-from workers.rollout.vllm_visuals import seeing_prompts
+from workers.rollout.vllm_engine.visuals import seeing_prompts
 from workers.sync.lifeline import LinkCut
 from workers.sync.transfer import SyncError
 from workers.vision.families import family_of
@@ -61,6 +61,8 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
         "enable_prefix_caching": True,
         "scheduling_policy": "priority",
+        "scheduler_cls": "workers.rollout.vllm_engine.scheduler.RolloutScheduler",
+        "additional_config": {"stop_strings": setup.stop_strings},
         "disable_log_stats": True,
     }
     if family_of(config):
@@ -112,7 +114,7 @@ class VllmSampler:
     advice = ". If vLLM cannot serve this model, set `rollout.engine: transformers`"
 
     def __init__(
-        self, setup: SamplerSetup, extension: str = "workers.rollout.vllm_worker.WeightLoader"
+        self, setup: SamplerSetup, extension: str = "workers.rollout.vllm_engine.weight_loader.WeightLoader"
     ) -> None:
         self._setup = setup
         arguments = AsyncEngineArgs(**engine_arguments(setup), worker_extension_cls=extension)
@@ -225,6 +227,4 @@ class VllmSampler:
         if output.finish_reason not in ("stop", "length") or output.logprobs.token_ids != ids:
             raise RuntimeError(f"vLLM ended a request with '{output.finish_reason}', or left out log-probs")
         versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
-        return Completion(
-            ids, output.logprobs.logprobs, versions, truncated=ids[-1] not in self._setup.stop_ids
-        )
+        return Completion(ids, output.logprobs.logprobs, versions, truncated=output.finish_reason == "length")

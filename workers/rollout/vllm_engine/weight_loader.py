@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from protocol.messages import SHARD_CHECKSUMS, JoinSync
 from workers.model_shape import TORCHTITAN_FAMILIES
-from workers.rollout.vllm_shards import LiveModel, head_of
+from workers.rollout.vllm_engine.shards import LiveModel, head_of
 from workers.sync.checksums import shard_checksums
 from workers.sync.lifeline import LinkCut
 from workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all

@@ -1,0 +1,49 @@
+"""Finding the token that completes a stop string in a sample's text."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+_PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
+
+class StopStrings:
+    """The text keeps special tokens. Without strings, no tokenizer is needed and no sample ends."""
+
+    def __init__(self, folder: Path | str, strings: Sequence[str]) -> None:
+        self._strings = strings
+        self._may_complete = cache(self._holds_a_last_character)
+        if strings:
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
+            self._longest = max(map(len, strings))
+
+    def end(self, ids: Sequence[int], new_ids: Sequence[int]) -> int | None:
+        """How many of `new_ids` it takes to complete a stop string. `ids` precede them and hold none."""
+        if self._strings:
+            for count, token in enumerate(new_ids, 1):
+                if self._may_complete(token):
+                    text = self._tail([*ids, *new_ids[:count]])
+                    if any(string in text for string in self._strings):
+                        return count
+        return None
+
+    def _holds_a_last_character(self, token: int) -> bool:
+        """Few tokens do, which spares decoding at every step."""
+        text = self._decode([token, token])  # Some tokenizers drop the space before a text's first token.
+        return _PART_OF_A_CHARACTER in text or any(string[-1] in text for string in self._strings)
+
+    def _tail(self, ids: list[int]) -> str:
+        """The text of the last token, and enough whole characters before it for any stop string."""
+        needed = self._longest + len(self._decode(ids[-1:])) + 1
+        for count in range(min(needed, len(ids)), len(ids) + 1):
+            text = self._decode(ids[-count:])
+            if len(text) >= needed and not text.startswith(_PART_OF_A_CHARACTER):
+                break
+        return text
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
