@@ -15,6 +15,7 @@ from protocol.data import BUILTIN_DATA, HUB_DATA, Source, is_hub_id
 from protocol.engines import LoraSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec, RewardSpec
+from protocol.moved_runs import follow_move
 from protocol.secret_options import with_secret_names
 from protocol.spec import as_list
 from protocol.text_files import open_text
@@ -46,6 +47,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Pat
     settings = parser.parse(_json_as_yaml(_read(path)), str(path))
     if not isinstance(settings, dict):
         raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
+    settings = follow_move(settings, path)
     settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
     overridden = [_apply_override(settings, override, parser) for override in as_list(overrides)]
     try:

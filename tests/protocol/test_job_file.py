@@ -227,6 +227,7 @@ def test_dot_dot_after_a_link_leads_where_the_shell_would_go(tmp_path):
         "long",
         "aliased text",
         "aliased key",
+        "long key",
         "deep",
         "very deep",
         "endless",
