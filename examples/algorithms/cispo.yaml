@@ -2,7 +2,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "builtin:ages/train", eval: "builtin:ages/test"}
 reward: numeric
-algorithm: {name: cispo, group_size: 8, minibatches: 2}
+algorithm: {name: cispo, group_size: 8}
 steps: 30
 prompts_per_step: 4
 optimizer: {lr: 1e-5}

@@ -3,7 +3,7 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: "builtin:ages/train", eval: "builtin:ages/test"}
 reward: numeric
-algorithm: {name: dapo, group_size: 8, minibatches: 2, refill_tries: 2, overlong_penalty: 0}
+algorithm: {name: dapo, group_size: 8, refill_tries: 2, overlong_penalty: 0}
 steps: 30
 prompts_per_step: 4
 optimizer: {lr: 1e-5}

@@ -12,6 +12,7 @@ Estimator = Literal["k1", "k2", "k3"]
 KlPlace = Literal["loss", "reward"]
 Share = Annotated[float, Field(ge=0, le=1)]
 GroupSize = Annotated[int, Field(ge=1, le=4096)]
+Minibatches = Annotated[int, Field(ge=1)]
 RefillTries = Annotated[int, Field(ge=0, le=100)]
 
 
@@ -38,7 +39,7 @@ class PolicyGradientSpec(Algorithm):
     """The largest ratio that counts where the advantage is negative."""
     epochs: int = Field(1, ge=1, le=100)
     """Passes over each step's samples."""
-    minibatches: int = Field(1, ge=1)
+    minibatches: Minibatches = 1
     """Optimizer updates per pass. A group stays within one."""
     sampler_correction: Literal["stale", "token", "sequence"] = "stale"
     """Weights a token by its probability at the start of the step over the sampler's: only if older weights
@@ -128,22 +129,44 @@ class DrGrpoSpec(CentredSpec):
     aggregation: Aggregation = "constant"
 
 
-class DapoSpec(CentredSpec):
+class MultiUpdateSpec(CentredSpec):
+    """These methods differ from GRPO in their ratio, which is 1 in a step's first update.
+
+    Each one's default `minibatches` is its paper's number of updates per batch.
+    """
+
+    def for_batch(self, prompts_per_step: int) -> Self:
+        given = self.model_fields_set
+        if "minibatches" in given:
+            return self
+        epochs = self.epochs
+        if "epochs" not in given:  # A single group cannot be split, so it is trained on twice.
+            epochs = 2 if prompts_per_step == 1 else 1
+        published = type(self).model_fields["minibatches"].default
+        passes = {"epochs": epochs, "minibatches": min(published, prompts_per_step) if epochs == 1 else 1}
+        # They stay unset, so that a resume can tell them from the user's own values.
+        return self.model_construct(given, **dict(self) | passes)
+
+
+class DapoSpec(MultiUpdateSpec):
     name: Literal["dapo"] = "dapo"
+    minibatches: Minibatches = 16
     clip_high: ClipHigh | None = 0.28
     refill_tries: RefillTries = 4
     overlong_penalty: Weight = 1.0
 
 
-class GspoSpec(CentredSpec):
+class GspoSpec(MultiUpdateSpec):
     name: Literal["gspo"] = "gspo"
+    minibatches: Minibatches = 4
     aggregation: Aggregation = "sequence"
     clip: Clip = 3e-4
     clip_high: ClipHigh | None = 4e-4
 
 
-class CispoSpec(CentredSpec):
+class CispoSpec(MultiUpdateSpec):
     name: Literal["cispo"] = "cispo"
+    minibatches: Minibatches = 16
     clip: float = Field(1.0, gt=0, le=1)
     clip_high: ClipHigh | None = 4.0
 

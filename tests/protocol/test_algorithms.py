@@ -21,6 +21,32 @@ def test_every_algorithm_survives_its_own_dump(name):
 
 
 @pytest.mark.parametrize(
+    ("algorithm", "prompts", "passes"),
+    [
+        ({"name": "dapo"}, 512, (1, 16)),
+        ({"name": "cispo"}, 512, (1, 16)),
+        ({"name": "gspo"}, 512, (1, 4)),
+        ({"name": "grpo"}, 512, (1, 1)),
+        ({"name": "dapo", "clip_high": 0.3}, 3, (1, 3)),
+        ({"name": "gspo", "clip": 0.1}, 1, (2, 1)),
+        ({"name": "gspo", "epochs": 1}, 8, (1, 4)),
+        ({"name": "gspo", "epochs": 1}, 1, (1, 1)),
+        ({"name": "gspo", "epochs": 3}, 8, (3, 1)),
+        ({"name": "cispo", "minibatches": 1}, 1, (1, 1)),
+        ({"name": "dapo", "epochs": 2, "minibatches": 32}, 32, (2, 32)),
+    ],
+)
+def test_methods_that_rest_on_their_ratio_take_several_updates_unless_told_otherwise(
+    algorithm, prompts, passes
+):
+    made = job(algorithm, reward="exact", prompts_per_step=prompts)
+    assert made.algorithm.passes == passes
+    assert made.algorithm.model_fields_set == set(algorithm)
+    assert JobSpec.model_validate(made.model_dump(mode="json")).algorithm.passes == passes
+    assert JobSpec(**dict(made)).algorithm.passes == passes
+
+
+@pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [
         ({"name": "grpo", "beta": 0.1}, {}, "'beta' is no setting of grpo, but of dpo"),
@@ -32,10 +58,11 @@ def test_every_algorithm_survives_its_own_dump(name):
         ("sft", {"rollout": {"max_new_tokens": 9}}, "sft on a dataset samples nothing"),
         ("simpo", {"reference": {"token_budget": 9}}, "simpo needs no reference"),
         ("kto", {"prompts_per_step": 1}, "kto needs prompts_per_step above 1"),
+        ({"name": "dapo", "minibatches": 16}, {"reward": "exact"}, "cannot exceed prompts_per_step"),
         ("ppo", {}, "Field required"),
         ("grpo", {"reward": "exact", "critic": {"token_budget": 9}}, "only ppo has a critic"),
         ("grpo", {"reward": ["a/b", "c/d"]}, "one reward model at most"),
-        ({"name": "dapo", "dual_clip": 3}, {"reward": "exact"}, "until algorithm.epochs or minibatches"),
+        ({"name": "grpo", "dual_clip": 3}, {"reward": "exact"}, "until algorithm.epochs or minibatches"),
         ({"name": "rloo", "kl_in": "loss"}, {"reward": "exact"}, "no effect while algorithm.kl_coef is 0"),
         ({"name": "rloo", "kl_in": "loss", "kl_coef": 0}, {"reward": "exact"}, "kl_in has no effect"),
         ({"name": "reinforce_pp", "group_baseline": True}, {"reward": "exact"}, "group_size above 1"),

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.usefixtures("warm_cluster")
 ONLINE = {
     "grpo": {"sampler_correction": "token"},
     "dr_grpo": {"kl_coef": 0.01, "kl_estimator": "k2"},
-    "dapo": {"minibatches": 2, "overlong_penalty": 0.05},
-    "gspo": {"epochs": 2},
-    "cispo": {"minibatches": 2, "clip_high": 0.2, "sampler_correction": "sequence"},
+    "dapo": {"overlong_penalty": 0.05},
+    "gspo": {},
+    "cispo": {"clip_high": 0.2, "sampler_correction": "sequence"},
     "rloo": {"kl_coef": 0.002},
     "reinforce_pp": {"group_baseline": True},
     "ppo": {"critic_warmup": 2, "epochs": 2, "dual_clip": 3},
@@ -49,6 +49,8 @@ def test_a_policy_gradient_raises_the_held_out_reward(tiny, tmp_path, name):
     steps = records(run, "metrics")
     assert max(step["logprob_gap"] or 0 for step in steps) < 1e-3
     assert any(step["clip_fraction"] for step in steps) == (name in ("dapo", "gspo", "cispo", "ppo"))
+    if name in ("dapo", "gspo", "cispo"):
+        assert steps[0]["updates"] == 4
     if name == "ppo":
         assert [step["skipped"] for step in steps[:3]] == ["critic_warmup", "critic_warmup", None]
         assert steps[-1]["value_loss"] < steps[0]["value_loss"] / 5
