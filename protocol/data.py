@@ -104,15 +104,16 @@ class DataSpec(Spec):
     train: Sources = Field(min_length=1)
     """Files, globs, folders, Hub datasets or built-in tasks, each a name or `{path, weight, ...}`."""
     eval: Sources = Field(default_factory=list)
-    """Held-out rows, in the same forms. Prompts that are also in `train` get a warning."""
+    """Held-out rows, in the same forms. Those that are also in `train` are left out and counted."""
     epochs: float | None = Field(None, gt=0, le=10**4)
     """Passes over the training rows, in place of `steps`."""
     columns: ColumnMapping | None = None
     """Which of the data's columns holds each of ours, as in `{prompt: problem}`. Null removes a column."""
     template: Template | None = None
     """Makes each prompt from its row's columns, as in `"Solve: {problem}"`. Text, or a list of turns."""
-    chat: bool = False
-    """Send a text prompt through the chat template, as one user turn. Conversations always go through it."""
+    chat: bool | None = None
+    """Whether a text prompt goes through the chat template, as one user turn. Unset, a `question`, a
+    `problem` and a row with a `system` column do, and a `prompt` does not. Conversations always do."""
     chat_options: dict[Text, Annotated[str, BeforeValidator(_as_written)]] = Field(default_factory=dict)
     """Variables of the chat template, such as `{enable_thinking: false}`. One that it does not read is
     refused."""

@@ -1,6 +1,7 @@
 """What the controller and the actor that runs tools and environments say to each other."""
 
-from typing import Any
+import json
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -25,6 +26,16 @@ class ToolCall(Message):
     name: str = ""
     arguments: dict[str, Any] = Field(default_factory=dict)
     problem: str | None = None  # why it could not be read
+
+    @classmethod
+    def checked(cls, name: str, arguments: Any) -> Self:
+        """Raises `ValueError` for what no record could hold: half a character, or very deep nesting."""
+        call = cls(name=name, arguments=json.loads(arguments) if isinstance(arguments, str) else arguments)
+        if not name:
+            raise ValueError("the call names no tool")
+        # Records nest a call a few levels deep.
+        cls.model_validate_json(cls(arguments={"": [[[call.arguments]]]}, name=name).model_dump_json())
+        return call
 
     def as_message(self) -> dict[str, Any]:
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}

@@ -123,7 +123,7 @@ class SamplerSetup(Message):
 class RewardSetup(Message):
     rewards: list[RewardSpec]
     scoring: ScoringSpec = ScoringSpec()
-    chat: bool = False  # A text prompt is sent as a user's turn.
+    chat: bool | None = False
     steps: int = 1
     max_new_tokens: int | None = None
     start_seconds: float = 1800  # for a process to load the rewards
@@ -164,6 +164,10 @@ class Row(Message):
     columns: dict[str, Any] = {}  # all the others
     as_written: dict[str, Any] = {}  # `question`, and an `answer` that was no text
     chat: bool = False  # A text prompt is sent as a user's turn.
+
+    @property
+    def is_raw_text(self) -> bool:
+        return isinstance(self.prompt, str) and not self.chat
 
     def column(self, name: str) -> Any:
         """`extra_info.level` reaches into a column. None if there is no such value."""
@@ -306,6 +310,7 @@ class WeightProof(Message):
 class ProofResult(Message):
     tensors: int
     probe_gap: float
+    decoding: str | None = None  # how vLLM decodes, and why if not in bursts
 
 
 # Storage

@@ -8,6 +8,7 @@ import numpy as np
 
 from protocol.errors import BadInput
 from protocol.job import JobSpec
+from services.data.chat.format import ChatFormat
 from services.data.large_sets import encode_large
 from services.data.mapping import misspelt_names
 from services.data.order import Mixture, sample_rows
@@ -32,12 +33,14 @@ class Rows(NamedTuple):
     held_out: RowStore
     checked: list[Placed]  # all of a small set, and a sample of a large one
     warnings: list[str]
+    is_trained: np.ndarray  # for each held-out row
 
 
 class Data(NamedTuple):
     train: PromptSet
     held_out: PromptSet
     warnings: list[str]
+    is_held_out: bool
 
 
 class _Encoded(NamedTuple):
@@ -52,11 +55,36 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     held_out = RowStore(
         data.sources(held_out=True), kind, chat=data.chat, held_out=True, limit=job.eval.prompts
     )
-    train = RowStore(data.sources(), kind, chat=data.chat) if trains or not data.eval else held_out
+    train, notes = held_out, []
+    if trains or not data.eval:
+        trained = train = RowStore(data.sources(), kind, chat=data.chat)
+    else:
+        try:
+            trained = RowStore(data.sources(), kind, chat=data.chat)
+        except BadInput as error:  # An evaluation needs no training rows.
+            trained, notes = (
+                RowStore([], kind, chat=False),
+                [f"rows that were trained on may count, as {error}"],
+            )
     checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
     scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
     warnings = [warning + scope for warning in check_rewards(job, checked)]
-    return Rows(train, held_out, checked, [*misspelt_names(data.sources()), *warnings])
+    return Rows(
+        train,
+        held_out,
+        checked,
+        [*misspelt_names(data.sources()), *warnings, *notes],
+        _also_in(trained, held_out, job),
+    )
+
+
+def _also_in(train: RowStore, held_out: RowStore, job: JobSpec) -> np.ndarray:
+    keys, trained_keys = held_out.row_keys(), train.row_keys()
+    is_shared = np.isin(keys, trained_keys)
+    if job.rollout.environment:  # It makes its task from the whole row, and all prompts may be the same.
+        tasks = {repr(row) for _, row in train.select(np.flatnonzero(np.isin(trained_keys, keys)))}
+        is_shared[is_shared] = [repr(row) in tasks for _, row in held_out.select(np.flatnonzero(is_shared))]
+    return is_shared
 
 
 def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
@@ -70,14 +98,16 @@ def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
 def encode_job_rows(
     job: JobSpec,
     rows: Rows,
-    tokenizer: Any,
+    chat: ChatFormat,
     context: int,
     tools: list[dict[str, Any]] | None = None,
     viewer: Viewer | None = None,
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
-    encoder = MediaEncoder(_encoder(job, tokenizer, context, tools), viewer)
-    train, held_out = (_encode(job, store, encoder) for store in (rows.train, rows.held_out))
+    encoder = MediaEncoder(_encoder(job, chat, context, tools), viewer)
+    is_left_out, trained_sources = _overlap(rows)
+    held_out = _encode(job, rows.held_out, encoder, is_left_out)
+    train = held_out if rows.train is rows.held_out else _encode(job, rows.train, encoder)
     too_long = f"with prompts over {encoder.limit:,} tokens"
     if not job.algorithm.is_online:
         too_long = f"of over {encoder.limit:,} tokens"
@@ -87,19 +117,37 @@ def encode_job_rows(
         for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
         if prompts.dropped
     ]
-    return Data(
-        train.prompts, held_out.prompts, [*rows.warnings, *warnings, *_warnings(job, train, held_out)]
-    )
+    if left_out := int(is_left_out.sum()):
+        warnings.append(
+            f"left out {left_out:,} of the {len(is_left_out):,} rows of data.eval, as data.train has them too"
+        )
+    warnings += [
+        f"all of {name} in data.eval is trained on, so its figures are not held-out"
+        for name in trained_sources
+    ]
+    warnings = [*rows.warnings, *warnings, *_warnings(job, train)]
+    return Data(train.prompts, held_out.prompts, warnings, is_held_out=not trained_sources)
 
 
-def _encoder(job: JobSpec, tokenizer: Any, context: int, tools: Any) -> Encoder:
+def _overlap(rows: Rows) -> tuple[np.ndarray, list[str]]:
+    """Which held-out rows are left out, and the sources that stay because they are training sources."""
+    store = rows.held_out
+    is_trained, whole = rows.is_trained.copy(), []
+    for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
+        if end > first and is_trained[first:end].all():
+            is_trained[first:end] = False
+            whole.append(source.path)
+    return is_trained, whole
+
+
+def _encoder(job: JobSpec, chat: ChatFormat, context: int, tools: Any) -> Encoder:
     if (kind := job.algorithm.row_kind) is None:
         limit = _prompt_limit(job, context)
         # Episodes render later turns with the job's tools, so a row's own must not be in their first.
-        return PromptEncoder(tokenizer, job.data, limit, tools, shows_row_tools=not job.rollout.has_episodes)
+        return PromptEncoder(chat, job.data, limit, tools, shows_row_tools=not job.rollout.has_episodes)
     if (limit := job.data.max_tokens or context) > context:
         raise BadInput(f"data.max_tokens: {limit} exceeds the model's context of {context}")
-    return PassageEncoder(kind, tokenizer, job.data, limit)
+    return PassageEncoder(kind, chat, job.data, limit, generates=not job.algorithm.trains_scalar_head)
 
 
 def _prompt_limit(job: JobSpec, context: int) -> int:
@@ -112,12 +160,15 @@ def _prompt_limit(job: JobSpec, context: int) -> int:
     return wanted or context - new_tokens
 
 
-def _encode(job: JobSpec, store: RowStore, encoder: Encoder) -> _Encoded:
+def _encode(
+    job: JobSpec, store: RowStore, encoder: Encoder, is_left_out: np.ndarray | None = None
+) -> _Encoded:
+    is_wanted = np.ones(len(store), bool) if is_left_out is None else ~is_left_out
     if len(store) > SMALL_ROWS:
-        prompts, is_kept = encode_large(store, encoder, _row_budget(job, encoder.limit))
+        prompts, is_kept = encode_large(store, is_wanted, encoder, _row_budget(job, encoder.limit))
     else:
-        fitted = list(encoder.fitting(store))
-        prompts, is_kept = encoder.collect(fitted), np.array([each is not None for each in fitted], bool)
+        fitted, is_kept = list(encoder.fitting(store.select(np.flatnonzero(is_wanted)))), is_wanted.copy()
+        prompts, is_kept[is_wanted] = encoder.collect(fitted), [each is not None for each in fitted]
     for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
         kept = int(is_kept[first:end].sum())
         name = source.path + "".join(f", {part}" for part in (source.config, source.split) if part)
@@ -127,7 +178,7 @@ def _encode(job: JobSpec, store: RowStore, encoder: Encoder) -> _Encoded:
             raise BadInput(f"{empty.name} cannot have its weight: {encoder.nothing_fits(empty.dropped)}")
         weights = [source.weight or 1 for source in store.sources]
         prompts.mixture = Mixture([source.rows for source in prompts.sources], weights)
-    keys = (np.frombuffer(store.keys, np.uint64) ^ np.frombuffer(store.file_keys, np.uint64))[is_kept]
+    keys = store.row_keys()[is_kept]
     prompts.duplicates = int((np.diff(np.sort(keys)) == 0).sum())
     marks = np.frombuffer(store.marks, bool)
     return _Encoded(prompts, keys, marks[is_kept] if store.kind else marks)
@@ -144,16 +195,13 @@ def _row_budget(job: JobSpec, limit: int) -> int:
     return 0 if job.algorithm.row_kind == "labelled" and min(budgets) < limit else min(budgets)
 
 
-def _warnings(job: JobSpec, train: _Encoded, held_out: _Encoded) -> Iterator[str]:
+def _warnings(job: JobSpec, train: _Encoded) -> Iterator[str]:
     rows = len(train.keys)
     if rows < job.prompts_per_step:
         yield (
             f"data.train has {rows} rows, fewer than prompts_per_step: {job.prompts_per_step}; "
             "each step wraps around and repeats rows"
         )
-    if leaked := int(np.isin(held_out.keys, train.keys).sum()):
-        what = "prompts" if job.algorithm.is_online else "rows"
-        yield f"{leaked:,} of the {len(held_out.keys):,} {what} of data.eval are in data.train too"
     marked = int(train.marks.sum())
     if job.algorithm.row_kind == "pair" and marked:
         yield f"in {marked:,} of the {rows:,} pairs of data.train, both answers are the same"

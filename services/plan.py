@@ -5,15 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 
 from protocol.algorithms import PpoSpec
 from protocol.errors import BadInput, suggestion
 from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup, ModelSource, Row, Teaching
 from protocol.records import PinnedModel
-from services.data.chat_format import ChatFormat
+from services.data.chat.format import ChatFormat
+from services.data.chat.observations import ObservationEncoder
+from services.data.chat.template import read_template
 from services.data.examples import joined
-from services.data.passages import ExampleEncoder
+from services.data.passages import ExampleEncoder, Overlong
 from services.data.prompt_set import Lengths, PromptSet
 from services.data_plan import Rows, encode_job_rows, read_job_rows
 from services.feasibility import check_layouts
@@ -22,9 +25,9 @@ from services.media.doubts import doubts_of_sight
 from services.media.viewer import Viewer
 from services.models import RoleModel, agreed_teaching, open_others
 from services.pretrained import Pretrained, open_pretrained
+from services.user_code import UserCode, read_code
 from services.vision_plan import check_roles_see, check_tower_rests, open_viewer, with_sampler_for_files
 from workers.algorithms.contract import check_contract
-from workers.episodes.dialogue import Dialogue
 from workers.episodes.environment import EnvironmentClass
 from workers.episodes.tools import load_tools
 
@@ -35,6 +38,7 @@ _PROBE_TEXT = "The river rose in spring, and by May it had covered 12 of the 30 
 class Plan:
     job: JobSpec
     model: Pretrained
+    chat: ChatFormat
     train: PromptSet
     held_out: PromptSet
     steps: int
@@ -42,8 +46,12 @@ class Plan:
     lora: LoraSetup | None = None
     others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
     teaching: Teaching | None = None
-    dialogue: Dialogue | None = None  # for episodes
+    observations: ObservationEncoder | None = None  # for episodes
     viewer: Viewer | None = None  # for a model that sees
+    eval_is_held_out: bool = True  # False where a source of `data.eval` is trained on as a whole
+    code: UserCode = field(default_factory=UserCode)  # as it was when the job started
+    datasets: dict[str, str] = field(default_factory=dict)  # Hub commits, by name and asked revision
+    apply_changes: bool = False  # whether a resume may change what is learnt
 
     @property
     def trains_tower(self) -> bool:
@@ -103,9 +111,10 @@ def make_plan(
     trains: bool = True,
 ) -> Plan:
     """The cheap checks come first. A plan without weights can be described, but not run."""
+    code = read_code(job)
     check_contract(job.algorithm)
     if job.rollout.has_episodes:  # They are conversations.
-        job = job.model_copy(update={"data": job.data.model_copy(update={"chat": True})})
+        job = _with_chat(job, True)
     tools = [tool.schema for tool in load_tools(job.rollout.tools).values()]
     rows = read_job_rows(job, trains=trains)
     _check_columns(job, rows)
@@ -126,23 +135,46 @@ def make_plan(
         check_tower_rests(job, lora, model.shape.tower)
     teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
 
-    dialogue, tokenizer = (
-        None,
-        ChatFormat(model.tokenizer, job.data.chat_options, viewer and viewer.processor),
-    )
+    chat = _open_chat(job, model, viewer)
+    if not chat.template.source and (rows.train.implies_chat or rows.held_out.implies_chat):
+        job = _with_chat(job, False)
+        rows = read_job_rows(job, trains=trains)
+    observations = None
     if job.rollout.has_episodes:
-        dialogue = Dialogue(tokenizer, model.stop_ids, tools, has_environment=bool(job.rollout.environment))
+        observations = ObservationEncoder(chat, tools, has_environment=bool(job.rollout.environment))
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
-    train, held_out, warnings = encode_job_rows(
-        job, rows, tokenizer, min(reader.shape.context for reader in readers), tools or None, viewer
+    train, held_out, warnings, is_held_out = encode_job_rows(
+        job, rows, chat, min(reader.shape.context for reader in readers), tools or None, viewer
     )
     if viewer:
         job, changes = with_sampler_for_files(job, viewer)
         warnings += changes
     steps = job.steps or math.ceil((job.data.epochs or 1) * len(train.prompts) / job.prompts_per_step)
-    plan = Plan(job, model, train, held_out, steps, warnings, lora, others, teaching, dialogue, viewer)
-    if job.data.chat_options and not job.data.chat and _has_only_text(train):
+    plan = Plan(
+        job,
+        model,
+        chat,
+        train,
+        held_out,
+        steps,
+        warnings,
+        lora,
+        others,
+        teaching,
+        observations,
+        viewer,
+        is_held_out,
+        code,
+    )
+    if not _has_only_text(train):
+        if job.is_rewarded:
+            chat.parser.check_reasoning()
+    elif job.data.chat_options:
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
+    elif job.chat_template:
+        warnings.append(
+            "the prompts are plain text, so chat_template only goes into the export; see data.chat"
+        )
     _check_sizes(plan)
     warnings += [
         *_check_reward_model(plan, rows),
@@ -152,10 +184,31 @@ def make_plan(
     return plan
 
 
+def _with_chat(job: JobSpec, chat: bool) -> JobSpec:
+    return job.model_copy(update={"data": job.data.model_copy(update={"chat": chat})})
+
+
+def _open_chat(job: JobSpec, model: Pretrained, viewer: Viewer | None) -> ChatFormat:
+    processor = viewer and viewer.processor
+    if job.chat_template:
+        source = read_template(Path(job.chat_template))
+        for holder in filter(None, (model.tokenizer, processor)):  # The export saves it with these.
+            holder.chat_template = source
+        # transformers would parse replies by the response template of the one that is replaced.
+        model.tokenizer.response_template = None
+    return ChatFormat(
+        model.tokenizer,
+        model.stop_ids,
+        job.data.chat_options,
+        processor=processor,
+        stop_strings=job.rollout.stop,
+    )
+
+
 def _has_only_text(rows: PromptSet) -> bool:
     """Going by the first row of each source."""
     firsts = accumulate((source.rows for source in rows.sources[:-1]), initial=0)
-    return all(isinstance(rows.prompts[min(row, len(rows.prompts) - 1)].row.prompt, str) for row in firsts)
+    return all(rows.prompts[min(row, len(rows.prompts) - 1)].row.is_raw_text for row in firsts)
 
 
 def _check_sizes(plan: Plan) -> None:
@@ -201,16 +254,17 @@ def _check_columns(job: JobSpec, rows: Rows) -> None:
 def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
     if not (judge := plan.others.get("reward_model")):
         return []
-    encoder, context, job = (
-        ExampleEncoder(judge.pretrained.tokenizer),
-        judge.pretrained.shape.context,
-        plan.job,
-    )
-    checked = rows.checked
+    context, checked = judge.pretrained.shape.context, rows.checked
+    encoder = ExampleEncoder(ChatFormat(judge.pretrained.tokenizer), context)
 
     def fits(where: str, row: Row) -> bool:
-        example = joined(row.prompt, ["."], chat=job.data.chat)
-        return len(encoder.sequences(example, f"the reward model, on {where}")[1][0]) <= context
+        try:
+            (ids,) = encoder.sequences(
+                joined(row.prompt, ["."], chat=row.chat), f"the reward model, on {where}"
+            )
+        except Overlong:
+            return False
+        return len(ids) <= context
 
     too_long = [where for where, row in checked if not fits(where, row)]
     problem = f"of {len(checked):,} prompts leave no room in the reward model's context of {context:,} tokens"

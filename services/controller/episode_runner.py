@@ -8,22 +8,22 @@ import numpy as np
 
 from protocol.batch import Batch
 from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall
-from protocol.messages import GroupRequest
+from protocol.messages import GroupRequest, Row
 from services.controller.episode import Episode, episode_group
 from services.controller.roles import Roles
 from services.controller.rollout_pool import Homes, RolloutPool
 from services.controller.turn_queue import TurnQueue
 from services.data.order import Draw
 from services.data.prompt_set import Prompt
-from services.data.turns import as_turns
+from services.data.turns import template_options
 from services.plan import Plan
 from workers.actors.world_actor import WorldActor
 
 
 class EpisodeRunner:
     def __init__(self, plan: Plan, roles: Roles, pool: RolloutPool) -> None:
-        assert plan.dialogue is not None
-        self._spec, self._dialogue = plan.job.rollout, plan.dialogue
+        assert plan.observations is not None
+        self._spec, self._chat, self._observations = plan.job.rollout, plan.chat, plan.observations
         self._world, self._pool, self._in_step = roles.world, pool, roles.sampler == "transformers"
 
     async def play(
@@ -63,9 +63,13 @@ class EpisodeRunner:
             sampled = await queue.sample(
                 GroupRequest(key=key, prompt_ids=episode.ids, seeds=seeds, max_new_tokens=room)
             )
-            episode.add_sampled(sampled)
             episode.is_cut = bool(sampled.truncated)
-            turn, calls = self._dialogue.read(sampled.tokens.ids.tolist(), is_whole=not episode.is_cut)
+            tools = None if episode.is_cut else self._observations.tools  # A turn that was cut calls nothing.
+            # Only the first turn continues one that the row has begun.
+            row = prompt.row.model_copy(update={"prompt": episode.turns}) if number else prompt.row
+            reply = self._chat.parse(sampled.tokens.ids.tolist(), episode.ids, row, tools)
+            turn, calls = reply.as_turn(), reply.calls
+            episode.add_sampled(sampled)
             episode.turns.append(turn)
             if not (calls or spec.environment):
                 break
@@ -76,7 +80,7 @@ class EpisodeRunner:
             )
             if reaction.is_over:
                 break
-            episode.is_cut = is_last or not self._observe(episode, reaction, end)
+            episode.is_cut = is_last or not self._observe(episode, prompt.row, reaction, end)
             if episode.is_cut:
                 break
         queue.leave()
@@ -90,7 +94,7 @@ class EpisodeRunner:
             start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
             reaction = await self._world.call_one(0, WorldActor.begin, start)
         if reaction.turns:
-            longer = self._dialogue.prompt_ids(as_turns(prompt.row.prompt), reaction.turns[0]["content"])
+            longer = self._observations.prompt_ids(prompt.row, reaction.turns[0]["content"])
             if len(longer) >= end:
                 reaction = Reaction(
                     error="the environment's first observation takes all of rollout.max_new_tokens"
@@ -117,13 +121,14 @@ class EpisodeRunner:
             episode.failure = reaction
         return reaction
 
-    def _observe(self, episode: Episode, reaction: Reaction, end: int) -> bool:
+    def _observe(self, episode: Episode, row: Row, reaction: Reaction, end: int) -> bool:
         """False if it would leave no room for a reply."""
         most = self._spec.max_observation_tokens
         turns = [
-            turn | {"content": self._dialogue.shortened(turn["content"], most)} for turn in reaction.turns
+            turn | {"content": self._observations.shortened(turn["content"], most)} for turn in reaction.turns
         ]
-        ids = self._dialogue.observation_ids(turns)
+        is_closed = episode.ids[-1] in self._chat.stop_ids
+        ids = self._observations.observation_ids(turns, template_options(row.columns), is_closed=is_closed)
         if len(episode.ids) + len(ids) >= end:
             return False
         episode.add_given(ids)

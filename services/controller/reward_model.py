@@ -1,13 +1,14 @@
 """Scoring a group with the job's reward model."""
 
 import math
-from typing import Any
+import sys
 
 from protocol.batch import Batch
 from protocol.job import MODEL_REWARD
 from protocol.messages import Reward, RewardRequest
 from services.controller.roles import Roles
 from services.controller.scoring_queue import ScoringQueue
+from services.data.chat.format import ChatFormat
 from services.data.examples import joined
 from services.data.passages import ExampleEncoder, shared_length
 from services.plan import Plan
@@ -20,16 +21,16 @@ class RewardModel:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         assert plan.job.model_reward is not None
         self._model = plan.others["reward_model"].pretrained
-        self._weight, self._chat = plan.job.model_reward.weight, plan.job.data.chat
-        self._encoder = ExampleEncoder(self._model.tokenizer)
-        self._policy_tokenizer = plan.model.tokenizer
+        self._weight, self._policy_chat = plan.job.model_reward.weight, plan.chat
+        self._encoder = ExampleEncoder(ChatFormat(self._model.tokenizer), sys.maxsize)
         self._queue = ScoringQueue(roles.reward_model, RankActor.score)
 
     async def score(self, request: RewardRequest) -> list[Reward]:
-        is_text = isinstance(request.row.prompt, str) and not self._chat
-        completions = continuations(request, self._policy_tokenizer) if is_text else request.completions
-        example = joined(request.row.prompt, completions, chat=self._chat)
-        _, sequences = self._encoder.sequences(example, "the reward model")
+        row = request.row
+        completions = continuations(request, self._policy_chat) if row.is_raw_text else request.completions
+        sequences = self._encoder.sequences(
+            joined(row.prompt, completions, chat=row.chat), "the reward model"
+        )
         for ids in sequences:  # transformers reads the score at the last token that is no padding.
             while len(ids) > 1 and ids[-1] == self._model.pad_id:
                 ids.pop()
@@ -64,11 +65,10 @@ class RewardModel:
         return Reward(total=None, parts={MODEL_REWARD: None}, error=error)
 
 
-def continuations(request: RewardRequest, tokenizer: Any) -> list[str]:
+def continuations(request: RewardRequest, chat: ChatFormat) -> list[str]:
     """Decoded alone, a SentencePiece completion loses the space that parts it from its prompt."""
-    word = tokenizer.encode("a", add_special_tokens=False)
-    samples = zip(request.completion_ids, request.truncated, strict=True)
+    (word,), tokenizer = chat.encode("a"), chat.tokenizer
     texts = tokenizer.batch_decode(
-        [word + (ids if is_cut else ids[:-1]) for ids, is_cut in samples], skip_special_tokens=True
+        [word + chat.without_stop(ids) for ids in request.completion_ids], skip_special_tokens=True
     )
     return [text.removeprefix(tokenizer.decode(word)) for text in texts]

@@ -182,7 +182,7 @@ def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetu
         max_sequences=memory.max_sequences,
         cache_bytes=memory.cache_bytes,
         can_sleep=memory.sleep,
-        stop_ids=plan.model.stop_ids,
+        stop_ids=plan.chat.stop_ids,
         stop_strings=plan.job.rollout.stop,
         banned_ids=plan.banned_ids,
         largest_visual=plan.largest_visual,

@@ -43,7 +43,7 @@ class Rollouts:
     def __init__(self, plan: Plan, roles: Roles, sync: WeightSync, scorer: GroupScorer) -> None:
         self._plan, self._job, self._scorer = plan, plan.job, scorer
         self._pool = RolloutPool(roles.replicas, sync, is_deterministic=plan.job.deterministic)
-        self._episodes = EpisodeRunner(plan, roles, self._pool) if plan.dialogue else None
+        self._episodes = EpisodeRunner(plan, roles, self._pool) if plan.observations else None
 
     def start_training(self, draws: list[Draw]) -> Rollout:
         return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, trains=True)

@@ -24,17 +24,26 @@ def standardise(record: Record, kind: RowKind | None, where: str) -> None:
     if is_table and record.get("answer") == "":
         record["answer"] = None
     is_verl = "reward_model" in names and _from_verl(record, where)
+    if "tools" in record:
+        record["tools"] = standard_tools(record["tools"], f"{where}, column 'tools'")
     for key in _conversation_keys(tuple(record), kind is None):
         if not isinstance(value := record[key], str) or ((is_table or is_verl) and looks_like_turns(value)):
             record[key] = _turns(record, value, f"{where}, column '{key}'")
-    if "tools" in record:
-        record["tools"] = standard_tools(record["tools"], f"{where}, column 'tools'")
     has_prompt = any(record[key] is not None for name in _ASKING for key in names.get(name, ()))
     if has_prompt:
         if "instruction" in names and "output" in names and kind is not None:
             _answer_with(record, get_column(record, "output", where), where)
     elif kind != "completion" or get_column(record, "text", where) is None:
         _find_prompt(record, kind, where)
+
+
+def implies_chat(record: Record, where: str) -> bool:
+    """Whether a row's text is meant for the chat template. `standardise` must not have run yet."""
+
+    def has(*names: str) -> bool:
+        return any(get_column(record, name, where) not in (None, "") for name in names)
+
+    return has("system") if has("prompt") else has("question", "problem")
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,7 +55,8 @@ def _conversation_keys(keys: tuple[str, ...], is_online: bool) -> list[str]:
 
 def _turns(record: Record, value: Any, where: str) -> Any:
     files: dict[str, list] = {}
-    turns = standard_turns(decoded(value, where) if looks_like_turns(value) else value, where, files)
+    value = decoded(value, where) if looks_like_turns(value) else value
+    turns = standard_turns(value, where, files, record.get("tools"))
     for name, found in files.items():
         keys = [key for key, kind in media_keys(media_columns(record)).items() if f"{kind}s" == name]
         given = record[keys[0]] if keys else None

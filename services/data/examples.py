@@ -7,7 +7,15 @@ from protocol.algorithms.base import RowKind
 from protocol.errors import BadInput, mapping_hint
 from services.data.columns import as_text, get_column, take_column
 from services.data.records import Record, Turns, plain_values
-from services.data.turns import Tools, are_tools, as_turns, checked_turns, opened_by
+from services.data.turns import (
+    Tools,
+    are_tools,
+    as_turns,
+    checked_turns,
+    is_trained,
+    opened_by,
+    template_options,
+)
 from services.media.markers import media_keys
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -26,6 +34,7 @@ class Example(NamedTuple):
     label: bool | None = None
     tools: Tools | None = None  # for the chat template
     columns: dict[str, Any] | None = None  # those with images and videos, and beside them `system`
+    options: dict[str, Any] | None = None  # for the chat template too
 
 
 def joined(prompt: str | Turns, completions: Sequence[str | Turns], *, chat: bool) -> Example:
@@ -84,7 +93,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     shown = {key: record[key] for key in media_keys(record)}  # An empty one may mean a lost file.
     if shown and system:
         shown["system"] = system
-    return Example(prompt, completions, label, tools, shown or None)
+    options = None if isinstance(prompt, str) else template_options(record, where)
+    return Example(prompt, completions, label, tools, shown or None, options)
 
 
 def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:
@@ -107,8 +117,11 @@ def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, 
         example = Example(completions[0][:shared], [turns[shared:] for turns in completions])
     if not example.prompt:
         raise BadInput(f"{where}: no turn comes before the answer, or the two sides differ in their first")
-    if not all(any(turn["role"] == "assistant" for turn in turns) for turns in example.completions):
-        raise BadInput(f"{where}: no turn of the 'assistant' follows the prompt, so nothing would be trained")
+    if not all(any(map(is_trained, turns)) for turns in example.completions):
+        raise BadInput(
+            f"{where}: no turn of the 'assistant' follows the prompt, or each has weight 0, "
+            "so nothing would be trained"
+        )
     return example
 
 

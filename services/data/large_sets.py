@@ -77,7 +77,9 @@ class LargePromptSet(PromptSet):
         return Fingerprints(f"text:{digest}", self.content_checksum)
 
 
-def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[PromptSet, np.ndarray]:
+def encode_large(
+    store: RowStore, is_wanted: np.ndarray, encoder: Encoder, budget: int
+) -> tuple[PromptSet, np.ndarray]:
     """The set, and which rows it keeps. Above `budget`, lengths are exact, so no bound gets a job refused."""
     added = _added_tokens(store, encoder)
     prompt_bounds = np.frombuffer(store.prompt_bytes, np.int32) + added
@@ -85,8 +87,8 @@ def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[Prompt
     is_encoded = (prompt_bounds > encoder.prompt_limit) | (bounds > min(encoder.limit, budget))
     is_encoded[_longest(np.where(is_encoded, 0, bounds))] = True
 
-    is_kept, exact = np.ones(len(store), bool), Lengths()
-    rows = np.flatnonzero(is_encoded)
+    is_kept, exact = is_wanted.copy(), Lengths()
+    rows = np.flatnonzero(is_encoded & is_wanted)
     for row, prompt in zip(rows, encoder.fitting(store.select(rows)), strict=True):
         if prompt is None:
             is_kept[row] = False
@@ -102,7 +104,7 @@ def encode_large(store: RowStore, encoder: Encoder, budget: int) -> tuple[Prompt
     keys = np.frombuffer(store.keys, np.uint64)[kept]
     prompt_set = LargePromptSet(
         prompts,
-        len(store) - len(kept),
+        int(is_wanted.sum()) - len(kept),
         bound=lengths,
         sample=list(EncodedOnDemand(store, sampled, encoder, lengths)),
         text_digest=hashlib.sha256(keys.tobytes()).digest() + store.form_digest.digest(),

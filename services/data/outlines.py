@@ -17,15 +17,20 @@ _STAND_IN = "x y z"
 Outline = tuple[bytes, str, int, int]
 
 
-def outline_of_prompt(prompt: str | Turns, tools: Any = None) -> Outline:
-    text, form = (prompt, "") if isinstance(prompt, str) else _flattened(prompt, tools)
+def outline_of_prompt(prompt: str | Turns, tools: Any = None, options: Any = None, form: str = "") -> Outline:
+    """`form` tells text that goes through the chat template from text beside it that does not."""
+    text, form = (prompt, form) if isinstance(prompt, str) else _flattened(prompt, tools)
+    if options:
+        text, form = _with_options(text, form, options)
     size = len(text) if text.isascii() else _size(text)
     return text.encode(), form, size, size
 
 
 def outline_of_example(example: Example) -> Outline:
-    prompt, completions, _, tools, _ = example
+    prompt, completions, _, tools, _, options = example
     asked, form = _flattened(prompt, tools)
+    if options:
+        asked, form = _with_options(asked, form, options)
     text = asked
     for completion in completions:
         own, own_form = _flattened(completion)
@@ -81,6 +86,14 @@ def _flattened(part: str | Turns, tools: Any = None) -> tuple[str, str]:
         texts.append(_at_its_longest(tools))
         form += f"{len(tools)} tools,"
     return "\0".join(texts), form
+
+
+def _with_options(text: str, form: str, options: dict[str, Any]) -> tuple[str, str]:
+    """A switch may have the template write much more, so its value is part of the form."""
+    switches = {
+        key: value if isinstance(value, bool) or len(str(value)) < 8 else "" for key, value in options.items()
+    }
+    return f"{text}\0{_at_its_longest(options)}", f"{form}{switches},"
 
 
 def _at_its_longest(value: Any) -> str:

@@ -4,7 +4,6 @@ Prompt and completion are always encoded together, as a model meets them: a toke
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,36 +11,38 @@ from protocol.algorithms.base import RowKind
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
+from services.data.chat.format import ChatFormat, Ids
 from services.data.examples import Example
 from services.data.prompt_set import Passage, Prompt
-from services.data.prompts import Encoder, opening_ids, render_turns
-from services.data.records import Turns
-from services.data.turns import Tools
+from services.data.prompts import Encoder, opening_ids, overlong_start
+from services.data.turns import is_trained
 
-Ids = list[int]
-_MARK = "paceline_said"
+
+class Overlong(Exception):
+    def __init__(self, start: Ids) -> None:
+        self.start = start
 
 
 class ExampleEncoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._opening = tokenizer, opening_ids(tokenizer)
+    def __init__(self, chat: ChatFormat, limit: int, *, generates: bool = True) -> None:
+        """It raises `Overlong` for a row that is far past the limit. All but reward models generate."""
+        self._chat, self._limit, self._generates = chat, limit, generates
+        self._opening = opening_ids(chat.tokenizer)
 
-    def sequences(self, example: Example, where: str) -> tuple[Ids, list[Ids]]:
-        """The prompt alone, and with each completion. Text ends in EOS; a template ends its own turns."""
-        prompt, completions, _, tools, _ = example
-        if not isinstance(prompt, str):
-            asked, *wholes = self._encode(*self._continued(prompt, completions, tools, where))
-            return asked, wholes
-        opening, eos = self._opening, self._tokenizer.eos_token_id
-        asked, *wholes = (
-            ids if ids[: len(opening)] == opening else opening + ids
-            for ids in self._encode(prompt, *(prompt + completion for completion in completions))
+    def sequences(self, example: Example, where: str) -> list[Ids]:
+        """The prompt with each completion, as a reward model reads them."""
+        if isinstance(example.prompt, str):
+            return self._of_text(example)[1]
+        _, *wholes = self._chat.render_replies(
+            example.prompt, example.completions, where, example.tools, example.options
         )
-        return asked, [ids if eos is None or ids[-1:] == [eos] else [*ids, eos] for ids in wholes]
+        return self._encode(*wholes)
 
     def whole_completions(self, example: Example, where: str) -> list[Passage]:
         """All that follows the prompt is trained."""
-        asked, wholes = self.sequences(example, where)
+        asked, wholes = (
+            self._of_text(example) if isinstance(example.prompt, str) else self._of_turns(example, where)
+        )
         has_own_prompt = example.prompt or len(wholes) == 1
         shared = max(1, shared_length([asked, *wholes] if has_own_prompt else wholes))
         shared = min(shared, min(map(len, wholes)) - 1, shared_length(wholes))
@@ -59,12 +60,17 @@ class ExampleEncoder:
         if isinstance(example.prompt, str):
             return self.whole_completions(example, where)
         turns, passages = example.prompt + example.completions[0], []
-        replies = [i for i in range(len(example.prompt), len(turns)) if turns[i]["role"] == "assistant"]
         current: Ids = []
         trained = np.zeros(0, bool)
-        for place in replies:
+        for place in (i for i in range(len(example.prompt), len(turns)) if is_trained(turns[i])):
             before, after = self._encode(
-                *self._continued(turns[:place], [[turns[place]]], example.tools, where)
+                *self._chat.render_trained(
+                    turns[:place],
+                    [turns[place]],
+                    f"{where}, turn {place + 1}",
+                    example.tools,
+                    example.options,
+                )
             )
             if after[: len(current)] != current:
                 passages.append(_masked_passage(current, trained))
@@ -75,37 +81,53 @@ class ExampleEncoder:
             current, trained = after, np.append(trained, np.arange(len(trained), len(after)) >= start)
         return [*passages, _masked_passage(current, trained)]
 
-    def _continued(self, prompt: Turns, replies: list[Turns], tools: Tools | None, where: str) -> list[str]:
-        """The prompt as the model meets it, then that with each reply."""
-        asked = self._render(prompt, tools, where, opens=True)
-        wholes = [self._render(prompt + reply, tools, where) for reply in replies]
-        if all(whole.startswith(asked) for whole in wholes):
-            return [asked, *wholes]
-        # Mistral's template puts the system prompt into the last turn, and drops it once a reply follows.
-        marked = [*prompt[:-1], prompt[-1] | {"content": _MARK}]
-        _, is_shown, opening = self._render(marked, tools, where, opens=True).rpartition(_MARK)
-        endings = [self._render(marked + reply, tools, where).rpartition(_MARK) for reply in replies]
-        if not (is_shown and asked.endswith(opening) and all(mark for _, mark, _ in endings)):
-            return [asked, *wholes]
-        return [asked, *(asked.removesuffix(opening) + ending for *_, ending in endings)]
+    def _of_text(self, example: Example) -> tuple[Ids, list[Ids]]:
+        """The prompt alone, and with each completion and EOS."""
+        prompt, opening, eos = str(example.prompt), self._opening, self._chat.tokenizer.eos_token_id
+        asked, *wholes = (
+            ids if ids[: len(opening)] == opening else opening + ids
+            for ids in self._encode(prompt, *(prompt + completion for completion in example.completions))
+        )
+        return asked, [ids if eos is None or ids[-1:] == [eos] else [*ids, eos] for ids in wholes]
 
-    def _render(self, turns: Turns, tools: Tools | None, where: str, *, opens: bool = False) -> str:
-        return render_turns(turns, self._tokenizer, where, tools=tools, add_generation_prompt=opens)
+    def _of_turns(self, example: Example, where: str) -> tuple[Ids, list[Ids]]:
+        assert not isinstance(example.prompt, str)
+        wholes = []
+        for reply in example.completions:
+            if any(turn["role"] == "assistant" and not is_trained(turn) for turn in reply):
+                raise BadInput(
+                    f"{where}: this algorithm trains a completion whole, so no turn of it takes weight 0"
+                )
+            asked, whole = self._chat.render_trained(
+                example.prompt, reply, where, example.tools, example.options, generates=self._generates
+            )
+            wholes.append(whole)
+        asked_ids, *whole_ids = self._encode(asked, *wholes)
+        return asked_ids, whole_ids
 
     def _encode(self, *texts: str) -> list[Ids]:
-        return self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        for text in texts:
+            if start := overlong_start(self._chat, text, self._limit):
+                raise Overlong(start)
+        return self._chat.encode(*texts)
 
 
 class PassageEncoder(Encoder):
-    def __init__(self, kind: RowKind, tokenizer: Any, spec: DataSpec, limit: int) -> None:
+    def __init__(
+        self, kind: RowKind, chat: ChatFormat, spec: DataSpec, limit: int, *, generates: bool = True
+    ) -> None:
         super().__init__(spec, spec.max_prompt_tokens or limit, limit)
-        encoder = ExampleEncoder(tokenizer)
+        encoder = ExampleEncoder(chat, limit, generates=generates)
         self._passages = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
 
     def encode(self, rows: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Prompt]]:
         for where, example in rows:
-            passages = tuple(self._passages(example, where))
-            yield where, Prompt(Row(prompt=example.prompt), passages[0].prompt, passages, example.label)
+            try:
+                passages, is_partial = tuple(self._passages(example, where)), False
+            except Overlong as overlong:
+                passages, is_partial = (_passage([overlong.start], 1),), True
+            row = Row(prompt=example.prompt)
+            yield where, Prompt(row, passages[0].prompt, passages, example.label, is_partial=is_partial)
 
     def nothing_fits(self, rows: int) -> BadInput:
         return BadInput(f"all {rows:,} rows are too long: at most {self.limit:,} tokens fit")

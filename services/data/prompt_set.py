@@ -44,6 +44,7 @@ class Prompt(NamedTuple):
     label: bool | None = None
     media: tuple[Media, ...] = ()
     where: str = ""  # for a message about those
+    is_partial: bool = False  # It is so far past the limit that only its start was tokenized.
 
     @property
     def lengths(self) -> Lengths:

@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
+from services.data.chat.format import ChatFormat, Ids
 from services.data.prompt_set import Prompt, PromptSet
-from services.data.turns import Tools, are_tools, as_turns
+from services.data.turns import Tools, are_tools, as_turns, template_options
 
+# A tokenizer takes about 200 bytes of memory for each character that it is given at once.
+_CHARACTERS_AT_ONCE = 2**18
 _ROWS_AT_ONCE = 256
+_TOKENS_PER_CUT = 64  # Cutting a text adds fewer than these.
 
 
 class Encoder(ABC):
@@ -33,10 +35,13 @@ class Encoder(ABC):
     def fitting(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Prompt | None]:
         """None stands for a row that is dropped."""
         for where, prompt in self.encode(rows):
+            over = "over " if prompt.is_partial else ""
             if prompt.passages and (length := prompt.lengths.sequence) > self.limit:
-                excess = f"the row has {length:,} tokens, and at most {self.limit:,} fit"
+                excess = f"the row has {over}{length:,} tokens, and at most {self.limit:,} fit"
             elif len(prompt.ids) > self.prompt_limit:
-                excess = f"the prompt has {len(prompt.ids):,} tokens, and at most {self.prompt_limit:,} fit"
+                excess = (
+                    f"the prompt has {over}{len(prompt.ids):,} tokens, and at most {self.prompt_limit:,} fit"
+                )
             else:
                 yield prompt
                 continue
@@ -54,21 +59,29 @@ class Encoder(ABC):
 
 class PromptEncoder(Encoder):
     def __init__(
-        self, tokenizer: Any, spec: DataSpec, limit: int, tools: Tools | None, *, shows_row_tools: bool = True
+        self,
+        chat: ChatFormat,
+        spec: DataSpec,
+        limit: int,
+        tools: Tools | None,
+        *,
+        shows_row_tools: bool = True,
     ) -> None:
         """The job's `tools` take the place of a row's."""
         super().__init__(spec, limit, limit)
-        self._tokenizer, self._tools, self._shows_row_tools = tokenizer, tools, shows_row_tools
+        self._chat, self._tools, self._shows_row_tools = chat, tools, shows_row_tools
         # Text gets whatever the tokenizer puts in front. A template writes its own special tokens.
-        self._opening = opening_ids(tokenizer)
+        self._opening = opening_ids(chat.tokenizer)
 
     def encode(self, rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Prompt]]:
-        rows, opening = iter(rows), self._opening
-        while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-            texts = [self._render(row, where) for where, row in chunk]
-            encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            for (where, row), ids in zip(chunk, encoded, strict=True):
-                if isinstance(row.prompt, str) and not self.spec.chat and ids[: len(opening)] != opening:
+        opening = self._opening
+        for chunk in self._rendered(rows):
+            if start := overlong_start(self._chat, chunk[0][2], self.limit):
+                yield chunk[0][0], Prompt(chunk[0][1], np.array(start, np.int32), is_partial=True)
+                continue
+            encoded = self._chat.encode(*(text for *_, text in chunk))
+            for (where, row, _), ids in zip(chunk, encoded, strict=True):
+                if row.is_raw_text and ids[: len(opening)] != opening:
                     ids = opening + ids
                 if not ids:
                     raise BadInput(f"{where}: the prompt has no tokens")
@@ -77,34 +90,41 @@ class PromptEncoder(Encoder):
     def nothing_fits(self, rows: int) -> BadInput:
         return BadInput(f"all {rows:,} prompts are longer than the {self.limit:,} tokens that fit")
 
+    def _rendered(self, rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row, str]]]:
+        """Chunks of rows with their text. A row that is longer than a chunk may be comes alone."""
+        chunk: list[tuple[str, Row, str]] = []
+        characters = 0
+        for where, row in rows:
+            text = self._render(row, where)
+            if chunk and (len(chunk) == _ROWS_AT_ONCE or characters + len(text) > _CHARACTERS_AT_ONCE):
+                yield chunk
+                chunk, characters = [], 0
+            chunk.append((where, row, text))
+            characters += len(text)
+        if chunk:
+            yield chunk
+
     def _render(self, row: Row, where: str) -> str:
+        if row.is_raw_text:
+            return str(row.prompt)
         tools = self._tools
-        if isinstance(row.prompt, str):
-            if not self.spec.chat:
-                return row.prompt
-            turns = as_turns(row.prompt)
-        else:
-            turns = row.prompt
-            if not tools and self._shows_row_tools and are_tools(row.columns.get("tools")):
-                tools = row.columns["tools"]
-        is_begun = turns[-1]["role"] == "assistant"
-        return render_turns(
-            turns,
-            self._tokenizer,
-            where,
-            tools=tools,
-            add_generation_prompt=not is_begun,
-            continue_final_message=is_begun,
+        if not tools and self._shows_row_tools and are_tools(row.columns.get("tools")):
+            tools = row.columns["tools"]
+        return self._chat.render_prompt(
+            as_turns(row.prompt), where, tools, template_options(row.columns, where)
         )
 
 
-def render_turns(turns: list[dict[str, Any]], tokenizer: Any, where: str, **options: Any) -> str:
-    if not tokenizer.chat_template:
-        raise BadInput(f"{where}: this prompt needs a chat template, and the model has none")
-    try:
-        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
-    except (TemplateError, ValueError, TypeError) as error:
-        raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}") from None
+def overlong_start(chat: ChatFormat, text: str, limit: int) -> Ids | None:
+    """The first tokens of a long text, if they alone pass the limit. All of it could take gigabytes."""
+    if len(text) <= _CHARACTERS_AT_ONCE:
+        return None
+    ids: Ids = []
+    for pieces, first in enumerate(range(0, len(text), _CHARACTERS_AT_ONCE), 1):
+        ids += chat.encode(text[first : first + _CHARACTERS_AT_ONCE])[0]
+        if len(ids) > limit + _TOKENS_PER_CUT * pieces:
+            return ids[: -_TOKENS_PER_CUT * pieces]
+    return None
 
 
 def opening_ids(tokenizer: Any) -> list[int]:

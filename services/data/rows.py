@@ -37,8 +37,15 @@ def with_system(fields: RowFields, *, chat: bool) -> RowFields:
     return opened_by(system, prompt), answer, columns, written
 
 
-def to_row(prompt: str | Turns, answer: str | None, columns: dict[str, Any], written: dict[str, Any]) -> Row:
-    return Row(prompt=prompt, answer=answer, columns=plain_values(columns), as_written=plain_values(written))
+def to_row(
+    prompt: str | Turns,
+    answer: str | None,
+    columns: dict[str, Any],
+    written: dict[str, Any],
+    chat: bool = False,
+) -> Row:
+    columns, written = plain_values(columns), plain_values(written)
+    return Row(prompt=prompt, answer=answer, columns=columns, as_written=written, chat=chat)
 
 
 def unprompted_row(record: Record, where: str) -> Row:

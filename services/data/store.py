@@ -12,17 +12,21 @@ from functools import partial
 from itertools import groupby, starmap
 from typing import Any, overload
 
+import numpy as np
+
 from protocol.algorithms.base import RowKind
 from protocol.data import SourceSpec
 from protocol.errors import JobFailed
 from services.data.blocks import Block
-from services.data.conventions import standardise
+from services.data.columns import spellings
+from services.data.conventions import implies_chat, standardise
 from services.data.examples import Example, to_example
 from services.data.outlines import Outline, outline_of_example, outline_of_prompt, with_media
 from services.data.records import Record
 from services.data.regular_blocks import regular_examples, regular_prompts
 from services.data.rows import row_fields, to_row, with_system
 from services.data.sources import read_blocks
+from services.data.turns import OPTION_COLUMNS, template_options
 from services.media.markers import folder_of_files, media_columns
 
 Placed = tuple[str, Any]  # a place, and a `Row` or an `Example`
@@ -37,13 +41,14 @@ class RowStore(Sequence[Placed]):
         sources: Sequence[SourceSpec],
         kind: RowKind | None,
         *,
-        chat: bool,
+        chat: bool | None,
         held_out: bool = False,
         limit: int | None = None,
     ) -> None:
         self.sources, self.kind, self._chat = sources, kind, chat
         self.source_ends: list[int] = []
         self.has_media = False
+        self.implies_chat = False  # whether the columns of any row have sent its text to the chat template
         self.keys = bytearray()  # 8 bytes of a hash of each row's text
         self.file_keys = array("q")  # of what a row shows, or 0; good in this process only, like the next
         self.forms = array("q")  # hashes
@@ -75,6 +80,10 @@ class RowStore(Sequence[Placed]):
     def __iter__(self) -> Iterator[Placed]:
         return self.select(range(len(self)))
 
+    def row_keys(self) -> np.ndarray:
+        """Rows with the same text and files have the same key."""
+        return np.frombuffer(self.keys, np.uint64) ^ np.frombuffer(self.file_keys, np.uint64)
+
     def select(self, rows: Iterable[int]) -> Iterator[Placed]:
         """Quickest in ascending order, where neighbours are fetched together."""
         for end, together in groupby(map(int, rows), partial(bisect_right, self._first_rows)):
@@ -92,10 +101,17 @@ class RowStore(Sequence[Placed]):
         return where, parsed if self.kind else to_row(*parsed)
 
     def _parsed(self, where: str, record: Record) -> Any:
+        chat = self._is_chat(record, where)
         standardise(record, self.kind, where)
         if self.kind:
-            return to_example(record, self.kind, self._chat, where)
-        return with_system(row_fields(record, where), chat=self._chat)
+            return to_example(record, self.kind, chat, where)
+        return *with_system(row_fields(record, where), chat=chat), chat
+
+    def _is_chat(self, record: Record, where: str) -> bool:
+        if self._chat is not None:
+            return self._chat
+        self.implies_chat |= (chat := implies_chat(record, where))
+        return chat
 
     def _add(self, block: Block, count: int) -> None:
         texts, forms, prompt_bytes, row_bytes = zip(*self._outlines(block, count), strict=True)
@@ -119,20 +135,33 @@ class RowStore(Sequence[Placed]):
     def _outlines(self, block: Block, count: int) -> list[Outline]:
         """It checks the block's first `count` rows, and marks them."""
         columns = block.columns() if count == len(block) else None
+        names = spellings(columns.names).keys() if columns else set()
+        if names & {"system", *OPTION_COLUMNS}:
+            columns = None
+        # The shortcut takes only blocks whose prompts are all given, so the names of their columns decide.
+        chat = columns is not None and self._is_chat(dict.fromkeys(names, True), "a row")
         if self.kind is None and columns and (prompts := regular_prompts(columns)):
-            return list(map(outline_of_prompt, prompts))
+            return [outline_of_prompt(prompt, form=self._form_of_text(chat)) for prompt in prompts]
         parsed = ((where, self._parsed(where, record)) for where, record in block.records(range(count)))
         if self.kind is None:
-            return [
-                self._seen(outline_of_prompt(prompt, others.get("tools")), others, where)
-                for where, (prompt, _, others, _) in parsed
-            ]
-        if columns and (examples := regular_examples(columns, self.kind, chat=self._chat)):
+            return [self._prompt_outline(where, *fields) for where, fields in parsed]
+        if columns and (examples := regular_examples(columns, self.kind, chat=chat)):
             self._mark(examples)
             return list(map(outline_of_example, examples))
         placed = list(parsed)
         self._mark([each for _, each in placed])
         return [self._seen(outline_of_example(each), each.columns or {}, where) for where, each in placed]
+
+    def _prompt_outline(
+        self, where: str, prompt: Any, answer: Any, others: dict[str, Any], written: Any, chat: bool
+    ) -> Outline:
+        options = template_options(others, where) if chat or not isinstance(prompt, str) else None
+        outline = outline_of_prompt(prompt, others.get("tools"), options, self._form_of_text(chat))
+        return self._seen(outline, others, where)
+
+    def _form_of_text(self, chat: bool) -> str:
+        """Only where each row decides for itself can the texts of one set differ in this."""
+        return "chat" if chat and self._chat is None else ""
 
     def _mark(self, examples: list[Example]) -> None:
         if self.kind == "pair":

@@ -4,11 +4,16 @@ from contextlib import suppress
 from typing import Any
 
 from protocol.errors import BadInput, suggestion
+from services.data.columns import get_column
 from services.data.records import Turns, plain_values
 from services.data.written_values import decoded
 from services.media.markers import as_marker, without_files
 
 Tools = list[dict[str, Any]]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+OPTION_COLUMNS = ("chat_template_kwargs", "enable_thinking")  # as TRL and verl name them
+# OpenAI's, Axolotl's and ms-swift's ways to say whether a turn is trained.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_call"), "assistant"),
@@ -43,6 +48,33 @@ def as_turns(prompt: str | Turns) -> Turns:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def reasoning_of(turn: dict[str, Any]) -> str:
+    return next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), "")
+
+
+def text_parts(turn: dict[str, Any]) -> list[str]:
+    """A turn that shows images has a list of parts as its content."""
+    content = turn["content"]
+    return [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
+
+
+def is_trained(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "assistant" and all(turn.get(key, 1) for key in _WEIGHT_KEYS)
+
+
+def template_options(columns: dict[str, Any], where: str = "a row") -> dict[str, Any] | None:
+    """The variables that a row gives the chat template. Empty ones are a table's padding."""
+    options, thinks = (get_column(columns, name, where) for name in OPTION_COLUMNS)
+    if isinstance(options, str):
+        options = decoded(options, f"{where}, column 'chat_template_kwargs'") if options.strip() else None
+    if not isinstance(options, dict | None):
+        raise BadInput(f"{where}: 'chat_template_kwargs' holds keys and values, not {options!r:.60}")
+    if isinstance(thinks, str):
+        thinks = {"true": True, "false": False}.get(thinks.strip().lower())
+    given = {"enable_thinking": thinks} | plain_values(options or {})
+    return {key: value for key, value in given.items() if value not in (None, "", [])} or None
+
+
 def opened_by(system: Any, prompt: str | Turns) -> str | Turns:
     """A conversation without a system turn gets that of its row's `system` column."""
     has_system = isinstance(system, str) and system.strip()
@@ -51,36 +83,55 @@ def opened_by(system: Any, prompt: str | Turns) -> str | Turns:
     return [{"role": "system", "content": system}, *prompt]
 
 
-def standard_turns(value: Any, where: str, files: dict[str, list]) -> Any:
+def standard_turns(value: Any, where: str, files: dict[str, list], tools: Any = None) -> Any:
     """What is no conversation is returned as it is. Images and videos that its parts name go to `files`."""
     if isinstance(value, dict) and ("role" in value or "from" in value):
         value = [value]
     if not isinstance(value, list) or all(map(is_plain_turn, value)):
         return value
     return [
-        _standard_turn(turn, f"{where}, turn {number}", files) if isinstance(turn, dict) else turn
+        _standard_turn(turn, f"{where}, turn {number}", files, tools) if isinstance(turn, dict) else turn
         for number, turn in enumerate(value, 1)
     ]
 
 
-def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list]) -> dict[str, Any]:
-    turn = _without_nulls(turn)
+def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list], tools: Any) -> dict[str, Any]:
+    turn = _without_nulls(turn) | {"tool_calls": turn.get("tool_calls")}
     if "role" not in turn and isinstance(turn.get("from"), str):
         turn = _from_sharegpt(turn, where)
+    for key in _WEIGHT_KEYS:
+        if turn.get(key, 1) not in (0, 1):
+            raise BadInput(
+                f"{where}: '{key}' is 0 or 1, to say whether the turn is trained, not {turn[key]!r:.40}"
+            )
     if isinstance(calls := turn.pop("tool_calls", None), str) and calls.strip():
         calls = decoded(calls, where)
     if calls:  # Templates test for the key, so an empty list must go.
         listed = calls if isinstance(calls, list) else [calls]
-        turn["tool_calls"] = [_standard_call(call, where) for call in listed]
+        turn["tool_calls"] = [_standard_call(call, where, tools) for call in listed]
         turn.setdefault("content", "")
     if isinstance(parts := turn.get("content"), list):
+        thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
+        if thoughts:
+            turn["reasoning_content"] = "".join(str(_text_of(part, part["type"]) or "") for part in thoughts)
         texts: list = [
-            isinstance(part, dict) and (as_marker(part, files) or part.get("text")) for part in parts
+            isinstance(part, dict) and (as_marker(part, files) or _text_of(part, "text"))
+            for part in parts
+            if part not in thoughts
         ]
         if not all(isinstance(text, str) for text in texts):
             raise BadInput(f"{where}: a part of this turn's content is neither text, an image nor a video")
         turn["content"] = "".join(texts)
+    if reasoning_of(turn):
+        turn.setdefault("content", "")
     return without_files(turn, files)
+
+
+def _text_of(part: dict[str, Any], key: str) -> Any:
+    """LLaMA-Factory's parts hold it under `value`."""
+    if key != "text" or part.get("type") == "text":
+        return part.get(key, part.get("text", part.get("value")))
+    return part.get("text")
 
 
 def _from_sharegpt(turn: dict[str, Any], where: str) -> dict[str, Any]:
@@ -89,10 +140,12 @@ def _from_sharegpt(turn: dict[str, Any], where: str) -> dict[str, Any]:
             f"{where}: unknown speaker {turn['from']!r:.40}; {suggestion(speaker, _SHAREGPT_ROLES)}"
         )
     key = "tool_calls" if speaker == "function_call" else "content"
-    return {"role": _SHAREGPT_ROLES[speaker], key: turn.get("value")}
+    kept = {name: turn[name] for name in (*_WEIGHT_KEYS, *REASONING_KEYS, "tool_calls") if name in turn}
+    return kept | {"role": _SHAREGPT_ROLES[speaker], key: turn.get("value")}
 
 
-def _standard_call(call: Any, where: str) -> dict[str, Any]:
+def _standard_call(padded: Any, where: str, tools: Any) -> dict[str, Any]:
+    call = _without_nulls(padded)
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise BadInput(f"{where}: a tool call needs a function's 'name', and {call!r:.60} has none")
@@ -100,8 +153,26 @@ def _standard_call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(arguments := function.get("arguments", {}), str):
         with suppress(BadInput):  # A model's malformed call may be part of the lesson.
             arguments = decoded(arguments, where)
+    elif isinstance(given := (padded.get("function") or padded).get("arguments"), dict):
+        nullable = _nullable_arguments(function["name"], tools)
+        arguments = {key: arguments.get(key) for key in given if key in arguments or key in nullable}
     function = function | {"arguments": arguments}
     return call | {"function": function} if "function" in call else {"type": "function", "function": function}
+
+
+def _nullable_arguments(name: str, tools: Any) -> set[str]:
+    """Those of the tool whose null is a value, and no padding."""
+    functions = [tool.get("function", tool) for tool in tools] if are_tools(tools) else []
+    schema = next(
+        (f.get("parameters") for f in functions if isinstance(f, dict) and f.get("name") == name), None
+    )
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return {
+        key
+        for key, kind in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(kind, dict)
+        and (kind.get("nullable") or "null" in str([kind.get("type"), kind.get("anyOf")]))
+    }
 
 
 def standard_tools(value: Any, where: str) -> Any:

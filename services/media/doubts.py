@@ -38,7 +38,9 @@ def doubts_of_sight(job: JobSpec, rows: Sequence[Placed], viewer: Viewer | None)
 
 
 def _doubts_of_template(shown: Sequence[Placed], plain: Sequence[Placed]) -> Iterator[str]:
-    for where in _first(at for at, row in plain if isinstance(row.prompt, str)):
+    for where in _first(
+        at for at, row in plain if isinstance(row.prompt, str) and not getattr(row, "chat", False)
+    ):
         yield (
             f"rows with pictures go through the chat template, and plain text such as {where} does not; "
             "set data.chat: true to treat both alike"

@@ -20,7 +20,7 @@ from services.data.written_values import decoded
 COLUMNS: dict[str, Kind] = {"images": "image", "image": "image", "videos": "video", "video": "video"}
 MAX_PER_ROW = 64
 _MARKER = re.compile("<(image|video)>")
-_SOURCE_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
+_SOURCE_KEYS = ("bytes", "image", "video", "image_url", "video_url", "url", "path", "value")
 _WRITTEN_LIST = re.compile(r"""\s*\[\s*["'{\]]""")  # in a table's cell
 
 

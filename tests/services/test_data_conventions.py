@@ -10,6 +10,7 @@ from protocol.data import DataSpec
 from protocol.errors import BadInput
 from protocol.messages import Row
 from services.data.blocks import Columns
+from services.data.chat.format import ChatFormat
 from services.data.conventions import standardise
 from services.data.examples import Example, to_example
 from services.data.passages import PassageEncoder
@@ -140,11 +141,14 @@ def test_tools_are_shown_calls_are_trained_and_results_are_not(tmp_path, name, c
         make_tokenizer(),
         write(tmp_path / name, [{"messages": c, "tools": TOOLS} for c in conversations]),
     )
+    tokenizer.add_tokens([";"], special_tokens=True)
     tokenizer.chat_template, spec = TOOL_TEMPLATE, DataSpec(train=path)
-    examples = encoded(PassageEncoder("completion", tokenizer, spec, 99), examples_of(path, "completion"))
+    examples = encoded(
+        PassageEncoder("completion", ChatFormat(tokenizer), spec, 99), examples_of(path, "completion")
+    )
     ((prompt, (ids,), trained, _),) = examples.prompts[0].passages
     assert (tokenizer.decode(prompt), tokenizer.decode(ids[trained])) == ("[add]u:q;a:", '{"a": 1};a;')
-    asked = encoded(PromptEncoder(tokenizer, spec, 99, None), read_rows([path])).prompts[0].ids
+    asked = encoded(PromptEncoder(ChatFormat(tokenizer), spec, 99, None), read_rows([path])).prompts[0].ids
     assert tokenizer.decode(asked) == '[add]u:q;a:{"a": 1};t:1;a:'
 
 

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from protocol.algorithms import KtoSpec, RewardModelSpec, SftSpec
 from protocol.errors import BadInput
 from protocol.job import DataSpec
+from services.data.chat.format import ChatFormat
 from services.data.given_batches import given_batch
 from services.data.passages import PassageEncoder
 from tests.services.data_files import encoded, examples_of
@@ -31,7 +32,7 @@ def encode(tmp_path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         spec = DataSpec(train=str(tmp_path / "rows.jsonl"), **settings)
         examples = examples_of(tmp_path / "rows.jsonl", kind, chat=spec.chat)
-        return encoded(PassageEncoder(kind, tokenizer or make_tokenizer(), spec, limit), examples)
+        return encoded(PassageEncoder(kind, ChatFormat(tokenizer or make_tokenizer()), spec, limit), examples)
 
     return encode
 
@@ -57,15 +58,14 @@ ASKED = "<s>user: q\nassistant: "
         ({"Question ": "q=", "answer": 1.10}, False, ("<s>q=", "1.1</s>")),
         ({"prompt": "<s>q=", "completion": "a</s>"}, False, ("<s>q=", "a</s>")),
         ({"text": "ab"}, False, ("<s>", "ab</s>")),
-        ({"prompt": "q", "completion": "a"}, True, (ASKED, "a\n")),
-        ({"prompt": turns("q"), "completion": turns("a", first="assistant")}, False, (ASKED, "a\n")),
-        ({"prompt": turns("q"), "completion": "a"}, False, (ASKED, "a\n")),
-        ({"prompt": "q", "messages": turns("q", "a", "unanswered")}, False, (ASKED, "a\n")),
-        ({"messages": turns("q", "a", "r", "b")}, False, (ASKED, "a\n" + "." * 19 + "b\n")),
+        ({"prompt": "q", "completion": "a"}, True, (ASKED, "a\n</s>")),
+        ({"prompt": turns("q"), "completion": turns("a", first="assistant")}, False, (ASKED, "a\n</s>")),
+        ({"prompt": turns("q"), "completion": "a"}, False, (ASKED, "a\n</s>")),
+        ({"prompt": "q", "messages": turns("q", "a", "unanswered")}, False, (ASKED, "a\n</s>")),
         (
             {"prompt": turns("q", "a", "r"), "completion": "b"},
             False,
-            (ASKED + "a\nuser: r\nassistant: ", "b\n"),
+            (ASKED + "a\nuser: r\nassistant: ", "b\n</s>"),
         ),
     ],
 )
@@ -77,7 +77,7 @@ def test_where_a_template_rewrites_earlier_turns_each_is_trained_as_it_would_be_
     tokenizer = make_tokenizer()
     tokenizer.chat_template = FORGETFUL
     rows = encode("completion", {"messages": turns("q", "hm|a", "r", "so|b")}, tokenizer=tokenizer)
-    assert shown(rows) == [("u:q;a:", "hm|a;"), ("u:q;a:a;u:r;a:", "so|b;")]
+    assert shown(rows) == [("u:q;a:", "hm|a;</s>"), ("u:q;a:a;u:r;a:", "so|b;</s>")]
     assert given_batch(rows.prompts, SftSpec(), 99).group_sizes.tolist() == [1, 1]
 
 
@@ -86,11 +86,14 @@ def test_where_a_template_rewrites_earlier_turns_each_is_trained_as_it_would_be_
     [
         ({"prompt": "q=", "chosen": "ab", "rejected": "ac"}, ("<s>q=", "ab</s>", "ac</s>")),
         ({"chosen": "q=ab", "rejected": "q=ac"}, ("<s>q=a", "b</s>", "c</s>")),
-        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, (ASKED, "a\n", "b\n")),
-        ({"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")}, (ASKED, "a\n", "b\n")),
+        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, (ASKED, "a\n</s>", "b\n</s>")),
+        (
+            {"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")},
+            (ASKED, "a\n</s>", "b\n</s>"),
+        ),
         (
             {"prompt": turns("q"), "chosen": turns("q", "a"), "rejected": turns("q", "b")},
-            (ASKED, "a\n", "b\n"),
+            (ASKED, "a\n</s>", "b\n</s>"),
         ),
         (
             {
@@ -98,7 +101,7 @@ def test_where_a_template_rewrites_earlier_turns_each_is_trained_as_it_would_be_
                 "chosen": turns("a", first="assistant"),
                 "rejected": turns("b", first="assistant"),
             },
-            (ASKED, "a\n", "b\n"),
+            (ASKED, "a\n</s>", "b\n</s>"),
         ),
     ],
 )
@@ -174,16 +177,18 @@ def test_a_template_that_moves_the_system_prompt_still_trains_only_replies(encod
     )
     system = [{"role": "system", "content": "S"}]
     chat = encode("completion", {"messages": system + turns("q", "a", "r", "b")}, tokenizer=tokenizer)
-    assert shown(chat) == [("<s>[S q]", "a;"), ("<s>[q]a;[S r]", "b;")]
+    assert shown(chat) == [("<s>[S q]", "a;</s>"), ("<s>[q]a;[S r]", "b;</s>")]
     pair = {"prompt": system + turns("q"), "chosen": "a", "rejected": "b"}
-    assert shown(encode("pair", pair, tokenizer=tokenizer)) == [("<s>[S q]", "a;", "b;")]
+    assert shown(encode("pair", pair, tokenizer=tokenizer)) == [("<s>[S q]", "a;</s>", "b;</s>")]
 
 
 def test_a_completion_that_repeats_its_prompts_turns_does_not_train_them(encode):
     row = {"prompt": turns("q", "old", "r"), "completion": turns("q", "old", "r", "new"), "label": False}
-    assert [shown(encode(kind, row))[0][1] for kind in ("completion", "labelled")] == ["new\n"] * 2
+    assert [shown(encode(kind, row))[0][1] for kind in ("completion", "labelled")] == ["new\n</s>"] * 2
 
 
 def test_a_system_column_opens_the_conversation(encode):
     row = {"system": "S", "question": "q", "chosen": "a", "rejected": "b"}
-    assert shown(encode("pair", row, chat=True)) == [("<s>system: S\nuser: q\nassistant: ", "a\n", "b\n")]
+    assert shown(encode("pair", row, chat=True)) == [
+        ("<s>system: S\nuser: q\nassistant: ", "a\n</s>", "b\n</s>")
+    ]

@@ -4,6 +4,7 @@ from tokenizers import processors
 from protocol.errors import BadInput
 from protocol.job import DataSpec
 from protocol.messages import Row
+from services.data.chat.format import ChatFormat
 from services.data.prompts import PromptEncoder
 from tests.services.data_files import encoded
 from tests.tiny import BOS, EOS, make_tokenizer
@@ -16,9 +17,11 @@ def tokenizer():
     return make_tokenizer()
 
 
-def encode(tokenizer, *prompts, limit=100, **settings):
-    rows = [(f"line {number}", Row(prompt=prompt)) for number, prompt in enumerate(prompts, 1)]
-    return encoded(PromptEncoder(tokenizer, DataSpec(train="unused", **settings), limit, None), rows)
+def encode(tokenizer, *prompts, limit=100, chat=False, **settings):
+    rows = [(f"line {number}", Row(prompt=prompt, chat=chat)) for number, prompt in enumerate(prompts, 1)]
+    return encoded(
+        PromptEncoder(ChatFormat(tokenizer), DataSpec(train="unused", **settings), limit, None), rows
+    )
 
 
 @pytest.mark.parametrize(

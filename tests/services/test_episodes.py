@@ -12,9 +12,10 @@ from protocol.job import RolloutSpec
 from protocol.messages import Row
 from services.controller.episode import as_opened
 from services.controller.episode_runner import EpisodeRunner
+from services.data.chat.observations import ObservationEncoder
 from services.data.order import Draw
 from services.data.prompt_set import Prompt
-from tests.workers.episodes.templates import dialogue_of, ids_of
+from tests.services.chat.templates import chat_of, ids_of
 from workers.episodes.tools import load_tools
 from workers.episodes.world import World
 
@@ -66,7 +67,11 @@ def play(request, tmp_path):
         }
         world, spec = World(WorldSetup(**named, seconds=60)), RolloutSpec(**named, **limits)
         schemas = [tool.schema for tool in load_tools(spec.tools).values()]
-        dialogue, tokenizer = dialogue_of("qwen3", schemas, bool(environment))
+        chat = chat_of("qwen3")
+        observations, tokenizer = (
+            ObservationEncoder(chat, schemas, has_environment=bool(environment)),
+            chat.tokenizer,
+        )
         row = Row(prompt=[{"role": "user", "content": "Go."}], answer=answer)
         ids = tokenizer.apply_chat_template(
             row.prompt, tools=schemas or None, add_generation_prompt=True, return_dict=False
@@ -74,7 +79,7 @@ def play(request, tmp_path):
         actor = SimpleNamespace(call_one=lambda _, method, message: getattr(world, method.__name__)(message))
         pool, groups = Script(tokenizer, scripts), []
         runner = EpisodeRunner(
-            SimpleNamespace(job=SimpleNamespace(rollout=spec), dialogue=dialogue),
+            SimpleNamespace(job=SimpleNamespace(rollout=spec), chat=chat, observations=observations),
             SimpleNamespace(world=actor, sampler=request.param),
             pool,
         )
@@ -142,7 +147,7 @@ def test_a_malformed_call_is_answered_and_the_episode_goes_on(play):
     [
         ({"max_turns": 2}, f"{CALL}{END}" * 2),
         ({"episode_seconds": 1e-9}, f"{CALL}{END}" * 2),
-        ({"max_new_tokens": 10}, CALL[:10]),
+        ({"max_new_tokens": 4}, "<think>\nHm"),
         ({"max_new_tokens": len(CALL) + 20}, CALL + END),  # The result would not fit.
     ],
     ids=["turns", "time", "tokens", "no room"],
