@@ -189,7 +189,7 @@ class ChatFormat:
     def _with_inline_reasoning(self, turn: Turn, asked: str) -> str | None:
         """The turn's text as a model writes it whose template has no key for reasoning."""
         content, reasoning = turn["content"], reasoning_of(turn)
-        if END_THINK not in self.template.source or not isinstance(content, str):
+        if not re.search("</?think>", self.template.source) or not isinstance(content, str):
             return None
         if reasoning:
             return f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n{content}"
