@@ -8,6 +8,9 @@ spec:
   entrypoint: >-
     paceline run /opt/paceline/examples/own_reward.yaml --patient
     name=example output=/shared/runs/example pools.trainer=trainer pools.rollout=rollout
+  # `ray job stop` would kill the job after 3 seconds, before it has saved.
+  runtimeEnvYAML: |
+    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "600"}
   # KubeRay adds the command and the cluster's token. Its default pod has no label or security settings.
   submitterPodTemplate:
     metadata:

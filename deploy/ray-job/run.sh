@@ -5,6 +5,16 @@ set -euo pipefail
 folder=${1:?usage: run.sh SHARED_FOLDER [key=value ...]}
 shift
 
-mkdir -p "$folder"
-cp -R . "$folder"
+# Equal files stay untouched, as a job may be reading them. One that differs is moved aside, never lost.
+replaced=$folder/.replaced/$(date -u +%Y%m%dT%H%M%SZ)-$$
+find . ! -type d -print0 | while IFS= read -r -d '' file; do
+  cmp -s "$file" "$folder/$file" && continue
+  if [ -e "$folder/$file" ]; then
+    mkdir -p "$(dirname "$replaced/$file")"
+    mv "$folder/$file" "$replaced/$file"
+    echo "moved the earlier $file to $replaced"
+  fi
+  mkdir -p "$(dirname "$folder/$file")"
+  cp -P "$file" "$folder/$file"
+done
 exec paceline run "$folder/job.yaml" "$@"

@@ -11,6 +11,7 @@ from fastapi.staticfiles import StaticFiles
 
 from protocol.errors import BadInput, JobFailed
 from protocol.job_file import describe_problems
+from protocol.redaction import redact
 from services.api.access import AccessGuard
 from services.api.plane import ControlPlane
 from services.api.routes import exports, files, jobs, monitoring, records, stream
@@ -42,13 +43,13 @@ def make_app(plane: ControlPlane, token: str | None) -> FastAPI:
     async def refuse_invalid(request: Request, error: RequestValidationError) -> JSONResponse:
         # FastAPI starts each location with the part of the request, such as "body".
         problems = [problem | {"loc": problem["loc"][1:]} for problem in error.errors()]
-        return JSONResponse({"detail": plane.secrets.hidden_in(describe_problems(problems))}, 422)
+        return JSONResponse({"detail": redact(describe_problems(problems))}, 422)
 
     @app.exception_handler(BadInput)  # Here it means a damaged run folder, which is no fault of the client.
     @app.exception_handler(JobFailed)
     @app.exception_handler(OSError)
     @app.exception_handler(sqlite3.Error)
     async def report_failure(request: Request, error: Exception) -> JSONResponse:
-        return JSONResponse({"detail": plane.secrets.hidden_in(str(error))}, 500)
+        return JSONResponse({"detail": redact(str(error))}, 500)
 
     return app

@@ -41,6 +41,7 @@ class Entry(Job):
     launches: int = 0
     is_placed: bool = False  # It has had its resources since the launch.
     is_cancelling: bool = False
+    applies_changes: bool = False  # Its next launch gets `--apply-changes`.
     wanted_replicas: int | None = None  # of a pending `scale`
     revivals: int = 0  # in a row, with no new checkpoint between them
     revived_from: int = 0

@@ -31,20 +31,20 @@ class Checker:
         name, log = f"paceline-check-{folder.path.name}", folder.controller_log
         try:
             self._store.lay_out(request, folder)
-            self._ray_jobs.start(name, ["check", str(folder.job)], folder.path, log)
+            self._ray_jobs.start(name, ["check", str(folder.job)], folder, self._store.secrets_file(folder))
             if (job := self._end_of(name)).exit_code != 0:
                 return False, job.describe_failure(log).replace(f"{folder.shipped}/", "")
             with log.open(errors="replace") as file:
                 return True, file.read(_PLAN_BYTES).replace(f"{folder.shipped}/", "")
         finally:
-            shutil.rmtree(folder.path, ignore_errors=True)
+            self._store.discard(folder)
             self._turns.release()
 
     def _end_of(self, name: str) -> RayJob:
         deadline = time.monotonic() + CHECK_SECONDS
         while (job := self._ray_jobs.find(name)) is None or not job.is_over:
             if self._stopping.wait(0.5) or time.monotonic() > deadline:
-                self._ray_jobs.stop(name)
+                self._ray_jobs.kill(name)
                 if self._stopping.is_set():
                     raise HTTPException(503, "the server is stopping")
                 raise HTTPException(422, f"the check did not end within {CHECK_SECONDS} s")

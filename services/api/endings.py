@@ -11,7 +11,7 @@ from services.api.transitions import Changes, ended, waiting
 from services.run.checkpoints import saved_steps
 from services.run.files import append_records, drop_unfinished_line, read_record
 from services.run.folder import RunFolder
-from services.run.paging import records_after
+from services.run.paging import last_step, records_after
 
 MOST_REVIVALS = 3
 
@@ -26,6 +26,21 @@ def metrics_at(entry: Entry, step: int) -> StepMetrics | None:
     with suppress(BadInput, OSError):
         return next(records_after(RunFolder(Path(entry.folder)).metrics, StepMetrics, step - 1), None)
     return None
+
+
+def going_on(entry: Entry) -> Changes:
+    """Where the job would go on, and what that would drop. Nothing if this server cannot read its folder."""
+    folder = RunFolder(Path(entry.folder))
+    with suppress(BadInput, OSError):
+        if folder.info.exists():
+            saved = max(saved_steps(folder), default=0)
+            return {"saved_step": saved, "unsaved_steps": max(0, (last_step(folder.metrics) or 0) - saved)}
+    return {}
+
+
+def requeued(entry: Entry) -> Changes:
+    """A job that is queued again shows the step from which it will go on."""
+    return progress(entry, entry.model_copy(update={"step": going_on(entry).get("saved_step", entry.step)}))
 
 
 def progress(entry: Entry, status: JobStatus) -> Changes:

@@ -8,14 +8,16 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
-from services.api.access import TOKEN_VARIABLE, Secrets
+from protocol.redaction import redact
 from services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
 from services.api.catalog import Entry
 from services.api.checking import Checker
+from services.api.endings import going_on
 from services.api.scheduler import Scheduler
 from services.api.schemas import Job, Problem
 from services.api.store import Store
 from services.run.folder import RunFolder
+from services.run.stored_secrets import remember_secrets_in_folder
 
 LARGEST = 2**53  # of a step, cursor or offset: what JavaScript and SQLite both hold
 _REFUSALS = {
@@ -36,7 +38,6 @@ class ControlPlane:
     store: Store
     scheduler: Scheduler
     checker: Checker
-    secrets: Secrets
     max_upload_bytes: int
 
     def shown(self, entry: Entry) -> Job:
@@ -46,8 +47,11 @@ class ControlPlane:
             pending
         ):  # The loop has it, and is saving.
             pending.append("cancel")
-        error = entry.error and self.secrets.hidden_in(entry.error)
-        return Job.model_validate(dict(entry) | {"pending": pending, "error": error})
+        if entry.error:
+            remember_secrets_in_folder(RunFolder(FilePath(entry.folder)))
+        return Job.model_validate(
+            dict(entry) | going_on(entry) | {"pending": pending, "error": redact(entry.error)}
+        )
 
 
 async def _plane(request: Request) -> ControlPlane:
@@ -74,6 +78,7 @@ def _folder(entry: Known) -> RunFolder:
     for path in (folder.metrics, folder.evals, folder.samples, folder.events, folder.logs):
         if path.is_symlink():
             raise HTTPException(404, f"{path} is a link, which is not followed")
+    remember_secrets_in_folder(folder)
     return folder
 
 
@@ -82,7 +87,7 @@ Folder = Annotated[RunFolder, Depends(_folder)]
 
 def v1_router(*codes: int, route_class: type[APIRoute] = BoundedJsonRoute) -> APIRouter:
     # It only describes the token in the OpenAPI schema; `AccessGuard` checks it.
-    bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}, if it has one.")
+    bearer = HTTPBearer(auto_error=False, description="The server's token, unless it runs with --no-token.")
     return APIRouter(
         prefix="/v1",
         route_class=route_class,

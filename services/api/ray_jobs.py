@@ -3,16 +3,22 @@
 import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ray
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE
 from ray.job_submission import JobSubmissionClient
 
 from services.cluster import USER_HOME
+from services.run.folder import RunFolder
 
 _REQUEST_SECONDS = 60
 _LOG_TAIL_BYTES = 2**14
+# `ray job stop` would kill a job 3 seconds after its SIGTERM, which is too soon for a checkpoint.
+_TIME_TO_SAVE = {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "600"}}
 
 
 class RayJob(NamedTuple):
@@ -46,7 +52,8 @@ class RayJobs:
     def __init__(self) -> None:
         self._client = _Client()  # It finds the dashboard through RAY_ADDRESS.
 
-    def start(self, name: str, arguments: list[str], folder: Path, log: Path) -> None:
+    def start(self, name: str, arguments: list[str], folder: RunFolder, secrets: Path) -> None:
+        """The shell reads `secrets` if there is such a file: Ray shows and logs whatever it is given."""
         # -P: a file in the folder must not replace a module of the same name.
         command = shlex.join([sys.executable, "-P", "-m", "services.cli", *arguments])
         # Plain text, in order, so that the error can be read back from the log.
@@ -54,10 +61,11 @@ class RayJobs:
         if USER_HOME in os.environ:
             variables["HOME"] = os.environ[USER_HOME]
         exports = shlex.join(f"{key}={value}" for key, value in variables.items())
-        line = (
-            f"cd {shlex.quote(str(folder))} && exec env {exports} {command} >> {shlex.quote(str(log))} 2>&1"
-        )
-        self._client.submit_job(submission_id=name, entrypoint=line)
+        place, log = shlex.quote(str(folder.path)), shlex.quote(str(folder.controller_log))
+        line = f"cd {place} && exec env {exports} {command} >> {log} 2>&1"
+        if secrets.exists():
+            line = f". {shlex.quote(str(secrets))} && {line}"
+        self._client.submit_job(submission_id=name, entrypoint=line, runtime_env=_TIME_TO_SAVE)
 
     def find(self, name: str) -> RayJob | None:
         try:
@@ -68,9 +76,11 @@ class RayJobs:
             raise
         return RayJob(job.status.is_terminal(), job.status == "STOPPED", job.driver_exit_code, job.message)
 
-    def stop(self, name: str) -> None:
-        """SIGTERM, and SIGKILL 3 seconds later."""
-        self._client.stop_job(name)
+    def kill(self, name: str) -> None:
+        """Without time to save. Ray kills a job's processes a second after their supervisor has died."""
+        with suppress(ValueError):  # It has ended, or is still to start.
+            supervisor = JOB_ACTOR_NAME_TEMPLATE.format(job_id=name)
+            ray.kill(ray.get_actor(supervisor, namespace=SUPERVISOR_ACTOR_RAY_NAMESPACE))
 
     def any_runs(self) -> bool:
         return any(job.submission_id and not job.status.is_terminal() for job in self._client.list_jobs())

@@ -11,14 +11,17 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fastapi import HTTPException
+
 from protocol.messages import Command, CommandKind
 from protocol.presence import Presence
 from protocol.records import FINAL_STATES
-from services.api.catalog import Catalog, Entry
-from services.api.endings import ending, last_word, progress
+from protocol.redaction import redact
+from services.api.catalog import Entry
+from services.api.endings import ending, last_word, progress, requeued
 from services.api.inboxes import Inboxes
 from services.api.ray_jobs import RayJobs
-from services.api.store import write_status
+from services.api.store import Store, write_status
 from services.api.transitions import Changes, commanded, scaled
 from services.run.folder import RunFolder
 
@@ -30,8 +33,9 @@ _log = logging.getLogger("paceline")
 
 
 class Scheduler:
-    def __init__(self, catalog: Catalog, ray_jobs: RayJobs, max_jobs: int) -> None:
-        self._catalog, self._ray_jobs, self._max_jobs = catalog, ray_jobs, max_jobs
+    def __init__(self, store: Store, ray_jobs: RayJobs, max_jobs: int) -> None:
+        self._catalog, self._ray_jobs, self._max_jobs = store.catalog, ray_jobs, max_jobs
+        self._store = store
         self._inboxes = Inboxes()
         self._presences: dict[str, tuple[Presence, float]] = {}  # the newest of each job, with its time
         self._in_touch_at, self._trouble = time.monotonic(), ""
@@ -49,6 +53,17 @@ class Scheduler:
 
     def command(self, job_id: str, kind: CommandKind) -> Entry:
         return self._catalog.change(job_id, lambda entry: self._noted(entry, commanded(entry, kind)))
+
+    def resume(self, job_id: str, *, apply_changes: bool) -> Entry:
+        def resumed(entry: Entry) -> Changes:
+            if apply_changes and entry.has_process:
+                raise HTTPException(409, "changes apply only to a job that is queued again; cancel it first")
+            changes = commanded(entry, "resume")
+            if not entry.has_process:
+                changes |= requeued(entry) | {"applies_changes": apply_changes or entry.applies_changes}
+            return self._noted(entry, changes)
+
+        return self._catalog.change(job_id, resumed)
 
     def scale(self, job_id: str, replicas: int) -> Entry:
         return self._catalog.change(job_id, lambda entry: scaled(entry, self.presence(job_id), replicas))
@@ -80,7 +95,7 @@ class Scheduler:
                         with self._surviving():
                             self._look_for_end(entry)
                     elif entry.is_ours and "force_cancel" in entry.pending:  # Its inbox does not take it.
-                        self._ray_jobs.stop(str(entry.ray_job))
+                        self._ray_jobs.kill(str(entry.ray_job))
                 self._start_next()
 
     @contextmanager
@@ -90,7 +105,7 @@ class Scheduler:
             yield
         except Exception as error:
             if (trouble := f"{type(error).__name__}: {error}") != self._trouble:
-                _log.warning("will try again: %s", trouble)
+                _log.warning("will try again: %s", redact(trouble))
             self._trouble = trouble
 
     def _follow(self, presence: Presence) -> None:
@@ -107,6 +122,8 @@ class Scheduler:
                 state = "running" if entry.state in FINAL_STATES else entry.state
             is_placed = entry.is_placed or bool(presence.actors)
             changes = dict(status) | {"state": state, "has_process": True, "is_placed": is_placed}
+            if presence.actors:  # The run folder now holds the changes.
+                changes["applies_changes"] = False
             own_folder = entry.folder if entry.origin == "api" else presence.folder
             return changes | progress(entry, status) | {"finished_at": None, "folder": own_folder}
 
@@ -116,7 +133,7 @@ class Scheduler:
             and "force_cancel" in presence.pending
             and presence.silent_seconds > _LAST_WORD_SECONDS
         ):
-            self._ray_jobs.stop(str(entry.ray_job))  # The controller hangs.
+            self._ray_jobs.kill(str(entry.ray_job))  # The controller hangs.
         for kind in entry.pending:
             command = Command(kind=kind, replicas=entry.wanted_replicas if kind == "scale" else None)
             if not self._inboxes.send(status.id, command):
@@ -130,7 +147,7 @@ class Scheduler:
         ray_job = self._ray_jobs.find(str(entry.ray_job)) if entry.is_ours else None
         if ray_job and not ray_job.is_over:
             if {"cancel", "force_cancel"} & set(entry.pending):  # It has no inbox yet, and nothing to lose.
-                self._ray_jobs.stop(str(entry.ray_job))
+                self._ray_jobs.kill(str(entry.ray_job))
             return
         if folder.is_claimed():
             return
@@ -164,12 +181,15 @@ class Scheduler:
         # Written down first: after a crash in between, the job is found missing, and queued again.
         if (entry := self._catalog.change(first.id, launched)).is_ours:
             folder = RunFolder(Path(entry.folder))
-            arguments = ["run", "--patient", str(folder.job)]
-            self._ray_jobs.start(str(entry.ray_job), arguments, folder.path, folder.controller_log)
+            flags = ["--patient", "--apply-changes"] if entry.applies_changes else ["--patient"]
+            arguments = ["run", *flags, str(folder.job)]
+            self._ray_jobs.start(str(entry.ray_job), arguments, folder, self._store.secrets_file(folder))
 
     @staticmethod
     def _noted(entry: Entry, changes: Changes) -> Changes:
         """Speaks in the run folder for a job that has no process to do so."""
+        if changes.get("error"):
+            changes = changes | {"error": redact(changes["error"])}
         after, folder = entry.model_copy(update=changes), RunFolder(Path(entry.folder))
         if entry.origin == "api" and not after.has_process and not folder.is_claimed():
             with suppress(OSError):

@@ -84,6 +84,10 @@ class Job(JobStatus):
     """The submission id of the Ray job that this server last started for it."""
     pending: list[CommandKind] = Field(default_factory=list)
     """Commands that were accepted, and wait for the end of a step."""
+    saved_step: int | None = None
+    """That of its newest checkpoint, or 0. A job that is queued again goes on after it."""
+    unsaved_steps: int = 0
+    """Finished steps after that one. Queuing the job again drops their records, and trains them anew."""
 
 
 class JobList(Reply):

@@ -7,17 +7,18 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
 from protocol.errors import BadInput, JobFailed
-from services.api.access import TOKEN_VARIABLE, Secrets, take_token
+from protocol.redaction import remember_secret
 from services.api.own_cluster import OwnCluster, has_jobs
 from services.api.store import Store, open_store
 from services.cluster import is_loopback, ray_cluster
+from services.tokens import TOKEN_VARIABLE, given_token, new_token
 
 _REQUEST_GRACE_SECONDS = 5  # A client that stalls must not keep the server from stopping.
 
@@ -32,19 +33,25 @@ def serve_api(
     no_token: bool = False,
 ) -> None:
     """Serves until Ctrl-C, SIGTERM or SIGHUP."""
-    token = take_token()
-    if token is None and not is_loopback(host):
-        raise BadInput(
-            f"--host {host} would let anyone who reaches it run code here; "
-            f"set {TOKEN_VARIABLE} to a secret, or serve on 127.0.0.1"
-        )
+    given = given_token()
+    os.environ.pop(TOKEN_VARIABLE, None)  # Ray's workers and the jobs would inherit it.
+    if no_token and not is_loopback(host):
+        raise BadInput(f"--no-token with --host {host} would let anyone who reaches it run code here")
+    if no_token and given:
+        raise BadInput(f"--no-token is given, but {TOKEN_VARIABLE} is set; drop one of the two")
     with (
         suppress(KeyboardInterrupt),
         _listen(host, port) as listener,
         open_store(state) as store,
+        nullcontext(given) if given or no_token else new_token(*_local_address(listener)) as token,
         _cluster(state),
     ):
-        _serve(listener, store, token, max_jobs, max_upload_bytes)
+        greeting = (
+            f"Paceline serves at {_url(*listener.getsockname()[:2])} and keeps its jobs in {store.path}"
+        )
+        if token and not given:  # Browsers send no server what follows the "#".
+            greeting += f"\nIts dashboard is at {_url(*_local_address(listener))}/#token={token}"
+        _serve(listener, store, token, greeting, max_jobs, max_upload_bytes)
 
 
 @contextmanager
@@ -79,7 +86,9 @@ def _exit_with(cluster: OwnCluster, leaving: threading.Event) -> None:
         os._exit(1)
 
 
-def _serve(listener: socket.socket, store: Store, token: str | None, max_jobs: int, max_upload: int) -> None:
+def _serve(
+    listener: socket.socket, store: Store, token: str | None, greeting: str, max_jobs: int, max_upload: int
+) -> None:
     # Ray reads its settings from the environment as it is imported, so these come after `_cluster`.
     from services.api.app import make_app
     from services.api.checking import Checker
@@ -93,17 +102,19 @@ def _serve(listener: socket.socket, store: Store, token: str | None, max_jobs: i
         raise JobFailed(
             f"jobs start through the cluster's dashboard, which does not answer: {error}"
         ) from error
-    scheduler = Scheduler(store.catalog, ray_jobs, max_jobs)
+    for secret in (token, ray_token()):
+        remember_secret(secret)
+    scheduler = Scheduler(store, ray_jobs, max_jobs)
     checker = Checker(store, ray_jobs, scheduler.stopping)
     config = uvicorn.Config(
-        make_app(ControlPlane(store, scheduler, checker, Secrets([token, ray_token()]), max_upload), token),
+        make_app(ControlPlane(store, scheduler, checker, max_upload), token),
         log_level="warning",
         access_log=False,
         ws="none",
         timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
     )
     server = _Server(config, scheduler.stopping)
-    print(f"Paceline serves at {_url(listener)} and keeps its jobs in {store.path}", flush=True)
+    print(greeting, flush=True)
     with scheduler.running():
         server.run([listener])
 
@@ -135,6 +146,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(listener: socket.socket) -> str:
+def _local_address(listener: socket.socket) -> tuple[str, int]:
+    """Where clients on this machine reach it."""
     host, port, *_ = listener.getsockname()
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
+
+
+def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

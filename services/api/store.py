@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shlex
 import shutil
 import threading
 from collections.abc import Iterator
@@ -16,9 +17,12 @@ from filelock import FileLock, Timeout
 from protocol.errors import BadInput
 from protocol.job_file import dump_job, resolve_paths
 from protocol.records import FINAL_STATES, JobStatus
+from protocol.redaction import remember_secret
+from protocol.secret_options import remember_secrets_of, spelt_out_secrets
 from services.api.catalog import Catalog, Entry
 from services.api.schemas import JobRequest
 from services.api.uploads import Uploads
+from services.private_files import write_private
 from services.run.files import read_record, replace_text
 from services.run.folder import RunFolder, new_job_id
 
@@ -30,6 +34,9 @@ class Store:
         self.path = path
         self.catalog, self.uploads = Catalog(path / "jobs.sqlite"), Uploads(path / "uploads")
         self._submitting = threading.Lock()
+        for file in (path / ".secrets").glob("*.sh"):
+            for word in shlex.split(file.read_text(encoding="utf-8")):
+                remember_secret(word.partition("=")[2])
         self._adopt_folders()
 
     def submit(self, request: JobRequest, key: str | None) -> tuple[Entry, bool]:
@@ -51,7 +58,7 @@ class Store:
                 write_status(folder, status)
                 self.catalog.add(entry)
             except BaseException:
-                shutil.rmtree(folder.path, ignore_errors=True)
+                self.discard(folder)
                 raise
             return entry, True
 
@@ -61,7 +68,19 @@ class Store:
         folder.logs.mkdir()
         self.uploads.place(request.files, folder.shipped)
         base = folder.shipped if request.files else Path.cwd()
-        replace_text(folder.job, dump_job(resolve_paths(request.spec(str(folder.path)), base)))
+        remember_secrets_of(job := resolve_paths(request.spec(str(folder.path)), base))
+        if secrets := spelt_out_secrets(job):
+            assignments = (f"{name}={value}" for name, value in secrets.items())
+            write_private(self.secrets_file(folder), f"{shlex.join(['export', *assignments])}\n")
+        replace_text(folder.job, dump_job(job))
+
+    def secrets_file(self, folder: RunFolder) -> Path:
+        """Sets the variables that stand for what the request spelt out. People share run folders."""
+        return self.path / ".secrets" / f"{folder.path.name}.sh"
+
+    def discard(self, folder: RunFolder) -> None:
+        shutil.rmtree(folder.path, ignore_errors=True)
+        self.secrets_file(folder).unlink(missing_ok=True)
 
     def _adopt_folders(self) -> None:
         """Those that the database lacks: it was lost, or they are older than it."""

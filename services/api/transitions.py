@@ -54,7 +54,12 @@ def waiting(state: JobState) -> Changes:
 
 
 def ended(state: JobState, error: str | None = None) -> Changes:
-    return _without_process() | {"state": state, "error": error, "finished_at": datetime.now(UTC)}
+    return _without_process() | {
+        "state": state,
+        "error": error,
+        "finished_at": datetime.now(UTC),
+        "applies_changes": False,
+    }
 
 
 def _without_process() -> Changes:

@@ -125,9 +125,20 @@ def pause(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False)
     print_news(connect(server).pause(job_id), as_json)
 
 
-def resume(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
+def resume(
+    job_id: JobId,
+    apply_changes: Annotated[
+        bool, typer.Option("--apply-changes", help="Go on even if what the job learns from has changed.")
+    ] = False,
+    server: Server = LOCAL_SERVER,
+    as_json: AsJson = False,
+) -> None:
     """Go on after a pause, or queue a cancelled or failed job again."""
-    print_news(connect(server).resume(job_id), as_json)
+    job = connect(server).resume(job_id, apply_changes=apply_changes)
+    print_news(job, as_json)
+    if job.state == "queued" and job.unsaved_steps:
+        news = f"it goes on after step {job.saved_step}; unsaved steps that run again: {job.unsaved_steps}"
+        print_line(news, "yellow", stderr=True)
 
 
 def checkpoint(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:

@@ -31,7 +31,10 @@ def _to_stderr(text: str) -> None:
 
 class Client:
     def __init__(self, server: str | None = None, *, say: Callable[[str], None] = _to_stderr) -> None:
-        """`say` hears what is shipped and what is left out. The token comes from `PACELINE_TOKEN`."""
+        """`say` hears what is shipped and what is left out.
+
+        The token comes from `PACELINE_TOKEN`, or else from a server that this user runs on this machine.
+        """
         self._connection = Connection(server or os.environ.get("PACELINE_SERVER") or LOCAL_SERVER)
         self._say = say
 
@@ -95,8 +98,8 @@ class Client:
     def pause(self, job_id: str) -> Job:
         return self._command(job_id, "pause")
 
-    def resume(self, job_id: str) -> Job:
-        return self._command(job_id, "resume")
+    def resume(self, job_id: str, *, apply_changes: bool = False) -> Job:
+        return self._command(job_id, "resume", params={"apply_changes": True} if apply_changes else {})
 
     def checkpoint(self, job_id: str) -> Job:
         return self._command(job_id, "checkpoint")

@@ -1,10 +1,8 @@
 """HTTP to the control plane, with every refusal as one of our two errors."""
 
 import json
-import os
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +15,7 @@ from protocol.errors import BadInput, JobFailed
 from protocol.records import FINAL_STATES, Event, StepMetrics
 from services.api.schemas import Job
 from services.cluster import is_loopback
+from services.tokens import TOKEN_VARIABLE, given_token, stored_token
 
 Reply = TypeVar("Reply", bound=BaseModel)
 _NEWS: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
@@ -39,12 +38,32 @@ def job_path(job_id: str, *more: str) -> str:
     return "/v1/jobs/" + "/".join(quote(part, safe="") for part in (job_id, *more))
 
 
+class _TokenAuth(httpx.Auth):
+    """No argument takes the token, as that would show in the list of processes."""
+
+    def __init__(self) -> None:
+        self._given = given_token()
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        sent = self._sign(request)
+        # A server that was starting meanwhile has made a new one.
+        if (yield request).status_code == httpx.codes.UNAUTHORIZED and self._sign(request) != sent:
+            yield request
+
+    def _sign(self, request: httpx.Request) -> str | None:
+        token, url = self._given, request.url
+        if token is None and url.port:
+            host = "127.0.0.1" if url.host in ("localhost", "0.0.0.0") else url.host
+            if token := stored_token(host, url.port):
+                # `localhost` may lead to ::1 first, where another user can listen on the same port.
+                request.url = url.copy_with(host=host)
+        if token:
+            request.headers["Authorization"] = f"Bearer {token}"
+        return token
+
+
 class Connection:
     def __init__(self, url: str) -> None:
-        """The token comes from `PACELINE_TOKEN`, as an argument would show in the list of processes."""
-        token = os.environ.get("PACELINE_TOKEN", "").strip()
-        if not re.fullmatch(r"[ -~]*", token):
-            raise BadInput("PACELINE_TOKEN must be printable ASCII, to fit in an HTTP header")
         try:
             address = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL as error:
@@ -54,7 +73,7 @@ class Connection:
         self.url = str(address).rstrip("/")
         self._http = httpx.Client(
             base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            auth=_TokenAuth(),
             timeout=httpx.Timeout(60, connect=10),
             trust_env=not is_loopback(address.host),
         )
@@ -126,8 +145,12 @@ class Connection:
         except (ValueError, KeyError, TypeError):
             detail = f"{self.url} answered {reply.status_code} {reply.reason_phrase}"
         if reply.status_code == 401:
-            has_sent = "authorization" in self._http.headers
-            raise BadInput(f"{self.url} {'refuses the' if has_sent else 'needs its'} token in PACELINE_TOKEN")
+            if given_token():
+                raise BadInput(f"{self.url} refuses the token in {TOKEN_VARIABLE}")
+            raise BadInput(
+                f"{self.url} needs its token in {TOKEN_VARIABLE}; only the user who started it finds that "
+                "by themselves, on its machine"
+            )
         if detail == "Not Found":
             raise BadInput(
                 f"{reply.url.copy_with(query=None)} is no route; --server takes the URL without /v1"

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from protocol.errors import BadInput
 from protocol.records import JobStatus, RunInfo
+from protocol.redaction import redact
 from services.run.charts import RunCharts
 from services.run.files import read_record
 from services.run.folder import RunFolder
+from services.run.stored_secrets import remember_secrets_in_folder
 
 _STATIC = Path(__file__).with_name("static")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
@@ -57,8 +59,12 @@ def _status(folder: RunFolder) -> JobStatus:
 
 
 def _page(folder: RunFolder) -> str:
-    status = _status(folder)
-    run = {"status": status.model_dump(mode="json"), **RunCharts(folder).read().model_dump(mode="json")}
+    remember_secrets_in_folder(folder)
+    status = redact(_status(folder))
+    run = {
+        "status": status.model_dump(mode="json"),
+        **redact(RunCharts(folder).read()).model_dump(mode="json"),
+    }
     data = json.dumps(run).replace("<", "\\u003c")  # Without a "<", no name can end the script element.
     style = _static("base.css") + _static("charts.css")
     script = _joined("report.js", set())

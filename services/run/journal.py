@@ -139,12 +139,12 @@ class Journal:
             observer.on_samples(samples)
 
     def evaluation(self, record: EvalRecord) -> None:
-        append_records(self.folder.evals, [record])
+        append_records(self.folder.evals, [record := redact(record)])
         for observer in self._observers:
             observer.on_eval(record)
 
     def metrics(self, metrics: StepMetrics) -> None:
-        append_records(self.folder.metrics, [metrics])
+        append_records(self.folder.metrics, [metrics := redact(metrics)])  # Rewards name their parts.
         for observer in self._observers:
             observer.on_metrics(metrics)
 

@@ -27,6 +27,7 @@ from services.run.journal import Journal
 
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
+_SHARD = re.compile(r"\w+/(__\d+_\d+\.distcp|\.metadata)")  # An upload that was cut off has no manifest.
 _TURNS: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by URL: two uploads would prune each other
 
 
@@ -212,10 +213,20 @@ class Mirror:
         return None if (owner := self._read(_OWNER)) is None else owner.decode()
 
     def _delete(self, path: str) -> None:
-        """The manifest first, so that what is half gone never looks whole."""
-        for doomed in (f"{path}/{MANIFEST}", path):
-            with suppress(FileNotFoundError):
-                self._files.rm(doomed, recursive=True)
+        """Only what Paceline wrote. The manifest goes first, so that what is half gone never looks whole."""
+        ours = {record.name for record in self._records}
+        with suppress(FileNotFoundError):
+            with suppress(BadInput):
+                text = self._files.cat_file(f"{path}/{MANIFEST}")
+                ours |= set(parse_record(text, CheckpointManifest, MANIFEST).file_sizes)
+            self._files.rm_file(f"{path}/{MANIFEST}")
+        found = {file: file.removeprefix(f"{path}/") for file in self._files.find(path)}
+        doomed = [file for file, name in found.items() if name in ours or _SHARD.fullmatch(name)]
+        with suppress(FileNotFoundError):
+            if len(doomed) == len(found):
+                self._files.rm(path, recursive=True)
+            elif doomed:
+                self._files.rm(doomed)
 
 
 def repair_checkpoints(job: JobSpec, journal: Journal) -> None:

@@ -28,7 +28,7 @@ def scalars(record: Record) -> dict[str, float]:
     flat: dict[str, Any] = {}
     for key, value in record.model_dump(exclude={"step"}).items():
         flat |= {f"{key}/{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
-    return redact({key: value for key, value in flat.items() if isinstance(value, int | float)})
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}
 
 
 class _Tracker(Observer):

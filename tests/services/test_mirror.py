@@ -4,10 +4,12 @@ import fsspec
 import pytest
 
 from protocol.errors import BadInput
-from protocol.job import CheckpointSpec
+from protocol.job import CheckpointSpec, JobSpec
+from protocol.records import JobStatus
 from services.run.checkpoints import MANIFEST
 from services.run.folder import RunFolder
-from services.run.mirror import Mirror
+from services.run.journal import Journal, Observer
+from services.run.mirror import Mirror, repair_checkpoints
 from tests.services.test_checkpoints import newest_weights, save
 
 
@@ -61,6 +63,35 @@ def test_an_unfinished_or_damaged_copy_is_passed_over_but_never_for_a_fresh_star
     rewrite(f"{bucket}/step-000002/{MANIFEST}", "{")
     with pytest.raises(BadInput, match=r"no checkpoint in s3://.* is usable"):
         joined(tmp_path / "third", bucket)
+
+
+def test_a_damaged_checkpoint_is_fetched_again_also_within_a_job(stored, bucket):
+    folder, _ = stored
+    (folder.checkpoints / "step-000003/trainer/weights").write_text("step ?")
+    assert newest_weights(folder.checkpoints) == "step 2"
+    journal = Journal(folder, JobStatus(id=folder.check().id, name="job", state="recovering"), Observer())
+    job = {"model": "m", "data": {"train": "rows.jsonl"}, "reward": "exact", "checkpoint": {"url": bucket}}
+    repair_checkpoints(JobSpec.model_validate(job), journal)
+    assert newest_weights(folder.checkpoints) == "step 3"
+    assert f"fetched step-000003 from {bucket}" in folder.events.read_text()
+
+
+def test_the_last_upload_is_made_up_for_and_only_our_own_files_are_pruned(stored, bucket):
+    folder, mirror = stored
+    rewrite(f"{bucket}/step-000002/notes.txt", "mine")
+    folder.model.mkdir()
+    for shard in ("old", "new"):
+        (folder.model / shard).write_text(shard)
+        mirror.upload_results(save(folder.checkpoints, 4), 1, [folder.model / shard])
+    files, root = fsspec.url_to_fs(bucket, skip_instance_cache=True)
+    assert [name.removeprefix(f"{root}/") for name in files.find(root) if ".jsonl" not in name] == [
+        f"exports/step-000004/{MANIFEST}",
+        "exports/step-000004/model/new",
+        "owner",
+        "step-000002/notes.txt",
+        f"step-000004/{MANIFEST}",
+        "step-000004/trainer/weights",
+    ]
 
 
 def test_a_failed_upload_prunes_nothing(stored, tmp_path, bucket, monkeypatch):

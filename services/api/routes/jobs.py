@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import Header, HTTPException, Query, Response
 
 from protocol.records import JobState
+from protocol.redaction import redact
 from services.api.inboxes import actor_groups
 from services.api.plane import LARGEST, Known, Plane, refusals, v1_router
 from services.api.schemas import ActorGroupList, Job, JobList, JobRequest, Scale, Validation
@@ -22,8 +23,8 @@ def validate_job(job: JobRequest, plane: Plane, full: bool = False) -> Validatio
         return Validation()
     has_passed, text = plane.checker.check(job)
     if not has_passed:
-        raise HTTPException(422, plane.secrets.hidden_in(text))
-    return Validation(plan=plane.secrets.hidden_in(text))
+        raise HTTPException(422, redact(text))
+    return Validation(plan=redact(text))
 
 
 @router.post(
@@ -81,9 +82,10 @@ def pause_job(entry: Known, plane: Plane) -> Job:
 
 
 @router.post("/jobs/{id}/resume", **_COMMAND)
-def resume_job(entry: Known, plane: Plane) -> Job:
-    """Go on after a pause. A cancelled or failed job is queued again, and goes on from its checkpoint."""
-    return plane.shown(plane.scheduler.command(entry.id, "resume"))
+def resume_job(entry: Known, plane: Plane, apply_changes: bool = False) -> Job:
+    """Go on after a pause. A cancelled or failed job is queued again, and goes on after its `saved_step`.
+    With `apply_changes`, it does so even if what it learns from has changed."""
+    return plane.shown(plane.scheduler.resume(entry.id, apply_changes=apply_changes))
 
 
 @router.post("/jobs/{id}/checkpoint", **_COMMAND)

@@ -11,6 +11,7 @@ from prometheus_client.core import GaugeMetricFamily
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from protocol.records import JobState
+from protocol.redaction import redact
 from services.api.endings import metrics_at
 from services.api.plane import ControlPlane, Plane, refusals
 from services.api.schemas import Health
@@ -33,7 +34,7 @@ async def health() -> Health:
 async def readiness(plane: Plane) -> Health:
     """It is in touch with its Ray cluster."""
     if reason := plane.scheduler.why_unready():
-        raise HTTPException(503, plane.secrets.hidden_in(reason))
+        raise HTTPException(503, redact(reason))
     return Health()
 
 

@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 from fastapi import HTTPException, Query
 
 from protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
-from services.api.access import Secrets
-from services.api.plane import LARGEST, Folder, Plane, v1_router
+from protocol.redaction import longest_secret_bytes, redact
+from services.api.plane import LARGEST, Folder, v1_router
 from services.api.schemas import (
     Checkpoint,
     CheckpointList,
@@ -65,7 +65,6 @@ def _charts_of(path: Path) -> RunCharts:
 @router.get("/jobs/{id}/samples")
 def get_samples(
     folder: Folder,
-    plane: Plane,
     step: Annotated[int | None, Query(ge=1, le=LARGEST, description="Unset, the newest.")] = None,
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
@@ -79,15 +78,14 @@ def get_samples(
         total += (is_first := sample.index == 0)
         if offset < total <= offset + limit:
             groups += [SampleGroup(samples=[])] * is_first
-            groups[-1].samples.append(SampleRecord(**plane.secrets.hidden_throughout(dict(sample))))
+            groups[-1].samples.append(sample)
     after = offset + limit if offset + limit < total else None
-    return SampleList(step=step, last_step=newest, groups=groups, total=total, next=after)
+    return SampleList(step=step, last_step=newest, groups=redact(groups), total=total, next=after)
 
 
 @router.get("/jobs/{id}/events")
 def get_events(
     folder: Folder,
-    plane: Plane,
     level: Annotated[list[Literal["info", "warning", "error"]], Query(default_factory=list)],
     cursor: Offset = 0,
     limit: Limit = 1000,
@@ -96,7 +94,7 @@ def get_events(
     if newest and folder.events.exists():
         cursor = max(cursor, folder.events.stat().st_size - _NEWEST_EVENT_BYTES)
     events: deque[Event] = deque(maxlen=limit)
-    for event, end in events_from(folder, cursor, plane.secrets):
+    for event, end in events_from(folder, cursor):
         if not level or event.level in level:
             if len(events) == limit and not newest:
                 return EventList(events=list(events), next=cursor, more=True)
@@ -105,9 +103,9 @@ def get_events(
     return EventList(events=list(events), next=cursor, more=False)
 
 
-def events_from(folder: RunFolder, cursor: int, secrets: Secrets) -> Iterator[tuple[Event, int]]:
+def events_from(folder: RunFolder, cursor: int) -> Iterator[tuple[Event, int]]:
     for event, end in records_from(folder.events, Event, cursor):
-        yield event.model_copy(update={"message": secrets.hidden_in(event.message)}), end
+        yield event.model_copy(update={"message": redact(event.message)}), end
 
 
 @router.get("/jobs/{id}/logs")
@@ -120,7 +118,6 @@ def list_logs(folder: Folder) -> LogList:
 @router.get("/jobs/{id}/logs/{name}")
 def get_log(
     folder: Folder,
-    plane: Plane,
     name: str,
     offset: Annotated[
         int, Query(ge=-LARGEST, le=LARGEST, description="In bytes; below 0, from the end.")
@@ -129,12 +126,12 @@ def get_log(
     """Up to 256 KiB of a log."""
     if (path := _logs(folder).get(name)) is None:
         raise HTTPException(404, "the job has no log of this name")
-    size, margin = path.stat().st_size, plane.secrets.longest
+    size, margin = path.stat().st_size, longest_secret_bytes()
     start = max(0, size + offset) if offset < 0 else min(offset, size)
     before = min(start, margin)  # A secret may lie across either end of the page.
     with path.open("rb") as file:
         file.seek(start - before)
-        content = plane.secrets.hidden(file.read(before + _LOG_PAGE_BYTES + margin))[before:]
+        content = redact(file.read(before + _LOG_PAGE_BYTES + margin))[before:]
     if more := len(content) > _LOG_PAGE_BYTES:  # At a line's end, so that no character is cut.
         content = content[: content.rfind(b"\n", 0, _LOG_PAGE_BYTES) + 1 or _LOG_PAGE_BYTES]
     end = start + len(content)

@@ -62,7 +62,7 @@ class _News:
         entry = self._plane.store.catalog.find(self._id)
         assert entry, "no job is ever removed"
         job = self._plane.shown(entry)
-        for event, end in events_from(self._folder, self._cursor, self._plane.secrets):
+        for event, end in events_from(self._folder, self._cursor):
             yield from self._steps(event.step)
             if event.kind in ("layout", "resumed", "recovered"):  # These follow a rewind of the steps.
                 self._step = min(self._step, event.step)

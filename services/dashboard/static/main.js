@@ -7,6 +7,7 @@ import { jobListView } from "./job-list.js";
 import { keepFresh } from "./poll.js";
 import { currentRoute } from "./route.js";
 import "./theme.js";
+import { takeTokenFromLink } from "./token.js";
 
 const main = document.querySelector("main");
 let view = null;
@@ -20,6 +21,7 @@ function viewOf({ path: [kind, id], query }) {
 }
 
 function navigate() {
+  takeTokenFromLink();
   const route = currentRoute();
   const before = view;
   view = viewOf(route);

@@ -17,6 +17,7 @@ function advantageCell(advantage, largest) {
 function sampleRow(sample, names, largest) {
   const marks = [
     sample.truncated && mark("truncated", "warning", "It reached a limit on tokens, turns or time."),
+    sample.error != null && mark("failed", "error", visible(sample.error)),
     sample.reward == null && mark("unscored", "error", "No reward gave it a number."),
     sample.unparsed && mark("unparsed", "warning", "A built-in reward found no answer in it."),
   ];

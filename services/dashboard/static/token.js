@@ -27,6 +27,16 @@ export function askForToken(refused) {
   return asking;
 }
 
+// The link that the server prints ends in "#token=...". It leaves the address bar and the history at once.
+export function takeTokenFromLink() {
+  const [, token] = location.hash.match(/^#token=([\w-]+)$/) ?? [];
+  if (!token) return;
+  sessionStorage.setItem(KEY, token);
+  history.replaceState(null, "", "#/");
+  forget.hidden = false;
+  if (asking) location.reload(); // It was pasted into a tab that waits for the token.
+}
+
 // Nothing works without it, so Escape must not leave an empty page.
 dialog.addEventListener("close", () => asking && !dialog.open && dialog.showModal());
 forget.hidden = storedToken() === null;

@@ -38,9 +38,20 @@ def _no_job_outlives_its_test(request):
 @pytest.fixture(scope="package")
 def held(server, tmp_path_factory):
     """Without a token, on the other's cluster, and starting no job."""
-    options, variables = ["--max-jobs", "0", "--max-upload-mib", "1"], server.joining | {"RAY_AUTH_TOKEN": ""}
+    options = ["--no-token", "--max-jobs", "0", "--max-upload-mib", "1"]
+    variables = server.joining | {"RAY_AUTH_TOKEN": ""}
     with serving(make_home(tmp_path_factory.mktemp("held")), "", options, variables) as held:
         yield held
+
+
+@pytest.fixture(scope="package")
+def private(server, tmp_path_factory):
+    """As `held`, with the token that a server makes by default."""
+    variables = server.joining | {"RAY_AUTH_TOKEN": ""}
+    with serving(
+        make_home(tmp_path_factory.mktemp("private")), "", ["--max-jobs", "0"], variables
+    ) as private:
+        yield private
 
 
 @pytest.fixture(scope="package")

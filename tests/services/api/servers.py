@@ -35,7 +35,12 @@ class Server:
     def __init__(self, home, token="", options=(), variables=None):
         self.home, self.state, self.log = home, home / "state", home / "server.log"
         self.token, self.options, self.port = token, options, 0
-        self.environment = os.environ | QUIET | {"PACELINE_TOKEN": token} | (variables or {})
+        self.environment = (
+            os.environ
+            | QUIET
+            | {"PACELINE_TOKEN": token, "XDG_STATE_HOME": str(home / "user")}
+            | (variables or {})
+        )
 
     def start(self):
         """On the port that it had before, if any."""
@@ -52,7 +57,9 @@ class Server:
         found = re.search(r"serves at (http://127\.0\.0\.1:(\d+))", self.log.read_text())
         assert found, self.log.read_text()
         self.url, self.port = found.groups()
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        link = re.search(r"http://\S+#token=(\S+)", self.log.read_text())
+        self.link, token = link.group(0, 1) if link else (None, self.token)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.client = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
 
     @property

@@ -126,6 +126,48 @@ def test_it_asks_for_the_token_and_then_shows_a_real_run(visit, server, finished
     expect(field).to_be_visible()
 
 
+def test_the_printed_link_signs_in_and_leaves_no_token_in_the_address(visit, private):
+    job_id = private.submit(UNCHECKED_JOB | {"name": "linked"})
+    page = visit(private.link, expected=["401"])
+    expect(page.get_by_role("link", name="linked")).to_have_attribute("href", f"#/jobs/{job_id}")
+    expect(page).to_have_url(f"{private.url}/#/")
+    button(page, "Forget token").click()
+    expect(page.get_by_label("Token", exact=True)).to_be_visible()
+    page.evaluate("link => { location.href = link }", private.link)  # as when it is pasted into this tab
+    expect(page.get_by_role("link", name="linked")).to_be_visible()
+    expect(page.get_by_label("Token", exact=True)).to_be_hidden()
+
+
+def test_resume_says_where_the_job_goes_on_and_asks_before_it_drops_steps(visit, server, tiny):
+    job_id = server.submit(
+        tiny_job(tiny, steps=10_000, reward="slow.py:length", checkpoint={"every": 10_000})
+    )
+    server.reach(job_id, "running", step=2)
+    page = visit(f"{server.url}/#/jobs/{job_id}", TOKEN)
+    button(page, "Cancel…").click()
+    expect(page.get_by_role("dialog")).to_contain_text("loses steps 1 to ")
+    button(page, "Force cancel").click()
+    done = server.reach(job_id, "cancelled")["unsaved_steps"]
+    expect(page.get_by_text(f"Resume starts over from step 0, and drops steps 1 to {done}.")).to_be_visible()
+    button(page, "Resume").click()
+    expect(page.get_by_role("dialog")).to_contain_text(f"It never saved steps 1 to {done}")
+    button(page, "Keep them").click()
+    assert (server.get(job_id)["state"], len(server.get(f"{job_id}/metrics")["metrics"])) == (
+        "cancelled",
+        done,
+    )
+    button(page, "Resume").click()
+    button(page, "Drop and resume").click()
+    expect(page.locator(".heading .progress")).to_have_text("0 / 10,000")
+
+    server.reach(job_id, "running", step=1)
+    server.command(job_id, "cancel")
+    saved = server.reach(job_id, "cancelled")["step"]
+    expect(page.get_by_text(f"Resume goes on after step {saved}.")).to_be_visible()
+    with page.expect_response("**/resume"):  # Nothing is dropped, so nothing is asked.
+        button(page, "Resume").click()
+
+
 def test_charts_grow_and_the_buttons_steer_a_running_job(visit, server, tiny):
     never = {"every": 10_000}  # Only the buttons save.
     job_id = server.submit(tiny_job(tiny, steps=10_000, reward="slow.py:length", checkpoint=never))

@@ -16,6 +16,7 @@ from tests.services.api.servers import (
     PATIENCE,
     UNCHECKED_JOB,
     make_home,
+    running,
     serving,
     survivors,
     tiny_job,
@@ -56,7 +57,10 @@ def test_a_job_is_paused_saved_and_resumed_and_outlives_two_servers(tmp_path, ti
         cluster = server.descendants()
         job_id = server.submit(tiny_job(tiny, steps=60, reward="slow.py:length", checkpoint={"keep": 9}))
         watcher = subprocess.Popen(
-            [*PACELINE, "watch", job_id, "--json", "--server", server.url], stdout=subprocess.PIPE, text=True
+            [*PACELINE, "watch", job_id, "--json", "--server", server.url],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=server.environment,
         )
         server.reach(job_id, "running", step=1)
         assert "pause pending" in server.cli("pause", job_id)
@@ -131,6 +135,31 @@ def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_can
     take_every_cpu(server).communicate("")
     assert server.get(second)["ray_job"] is None
     assert server.command(second, "cancel")["state"] == "cancelled"
+
+
+def test_ray_job_stop_leaves_time_to_save_and_a_hung_controller_is_still_forced_out(server, tiny):
+    slow = "import time\ndef length(completion):\n    time.sleep(0.2)\n    return len(set(completion))\n"
+    (server.home / "steady.py").write_text(slow)
+    job_id = server.submit(
+        tiny_job(tiny, steps=10**6, reward="steady.py:length", checkpoint={"every": 10**6})
+    )
+    ray_job = server.reach(job_id, "running", step=2)["ray_job"]
+    trainer = actor_processes(server, job_id)["trainer"]
+    trainer.suspend()
+    stop = f"from services.api.ray_jobs import _Client; _Client().stop_job({ray_job!r})"
+    assert server.on_cluster([sys.executable, "-c", stop]).wait(PATIENCE) == 0
+    time.sleep(5)  # By default, Ray kills the job after 3 seconds.
+    trainer.resume()
+    job = server.reach(job_id, "cancelled")
+    assert (job["saved_step"], job["unsaved_steps"]) == (job["step"], 0)
+
+    assert "queued" in server.cli("resume", job_id, "--apply-changes")
+    server.reach(job_id, "running", step=job["step"] + 1)
+    [controller] = running(f"--apply-changes {server.state}/{job_id}/job.yaml", server.descendants())
+    controller.suspend()
+    server.command(job_id, "cancel", force=True)
+    server.reach(job_id, "cancelled")
+    assert not survivors([controller])
 
 
 def test_a_job_started_by_hand_shows_up_and_can_be_cancelled_while_it_waits(server, tiny):

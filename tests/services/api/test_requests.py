@@ -233,10 +233,11 @@ def test_the_servers_own_origin_is_served(held, host):
     assert reply.status_code == 200
 
 
-def test_an_address_beyond_loopback_needs_a_token(tmp_path):
+def test_an_address_beyond_loopback_cannot_go_without_a_token(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:  # So that a broken check still opens no port.
         port = str(taken.getsockname()[1])
-        assert "PACELINE_TOKEN" in refusal_to_serve(tmp_path, "--host", "0.0.0.0", "--port", port)
+        refusal = refusal_to_serve(tmp_path, "--no-token", "--host", "0.0.0.0", "--port", port)
+    assert "would let anyone who reaches it run code" in refusal
     assert not list(tmp_path.iterdir())
 
 

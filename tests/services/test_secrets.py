@@ -1,0 +1,138 @@
+"""No secret leaves a job, whether its file names it or spells it out."""
+
+import json
+import os
+import subprocess
+from urllib.parse import quote
+
+import pytest
+
+from protocol import redaction
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.job_file import dump_job, load_job
+from protocol.redaction import redact, remember_secret
+from protocol.secret_options import spelt_out_secrets, with_secret_values, without_secrets
+from services.run.folder import RunFolder
+from tests.services.api.servers import PACELINE, QUIET, UNCHECKED_JOB
+from tests.services.jobs import records, tiny_job
+from tests.warm_python import hook_variables
+
+SPELT, NAMED, AMBIENT = "sk-spelt-0123456789", "named-under-any-name", "ambient-judge-key"
+CARELESS = """
+import os
+
+def grade(completion, step, api_key, login):
+    if step > 1:
+        raise ValueError(f"refused {api_key}, {login} and {os.environ['JUDGE_KEY']}")
+    return {"score": len(set(completion)), api_key: 1}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_remembered(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+
+
+def job_with(options):
+    return JobSpec.model_validate(UNCHECKED_JOB | {"reward": {"name": "/r.py:grade", "options": options}})
+
+
+def test_a_failing_job_leaks_no_secret_to_files_trackers_the_terminal_or_its_report(
+    tmp_path, tiny, warm_executable
+):
+    (tmp_path / "careless.py").write_text(CARELESS)
+    reward = {"name": "careless.py:grade", "options": {"login": "me:${env:GRADER}"}}
+    logging = {"wandb": True, "tensorboard": True}
+    job = tiny_job(tmp_path, tiny(), steps=20, reward=reward, logging=logging, data={"eval": None})
+    (tmp_path / "job.yaml").write_text(dump_job(job))
+    variables = os.environ | QUIET | hook_variables(warm_executable) | {"GRADER": NAMED, "JUDGE_KEY": AMBIENT}
+
+    def paceline(*arguments):
+        return subprocess.run([*PACELINE, *arguments], cwd=tmp_path, env=variables, capture_output=True)
+
+    done = paceline(
+        "run",
+        "job.yaml",
+        f"reward={json.dumps(reward | {'options': reward['options'] | {'api_key': SPELT}})}",
+    )
+    masks = "refused {}, me:{} and {}".format(*("*" * len(secret) for secret in (SPELT, NAMED, AMBIENT)))
+    assert (done.returncode, masks in done.stderr.decode()) == (1, True), done.stderr
+    folder = RunFolder.of(job)
+    assert masks in records(folder.path, "events")[-1]["message"]
+    assert load_job(folder.job).reward[0].options == {
+        "login": "me:${env:GRADER}",
+        "api_key": "${env:REWARD_GRADE_API_KEY}",
+    }
+    assert paceline("report", "run").returncode == 0
+    files = {path: path.read_bytes() for path in folder.path.rglob("*") if path.is_file()}
+    assert any(
+        b"REWARD_GRADE_API_KEY" in content for path, content in files.items() if path.suffix == ".wandb"
+    )
+    assert any("tfevents" in path.name for path in files)
+    for secret in (SPELT, NAMED, AMBIENT):
+        places = files | {"terminal": done.stdout + done.stderr}
+        assert [place for place, content in places.items() if secret.encode() in content] == []
+    again = paceline("run", "run/job.yaml")
+    assert (again.returncode, b"REWARD_GRADE_API_KEY, which is not set" in again.stderr) == (2, True)
+
+
+def test_the_report_of_an_older_run_hides_what_its_folder_holds_in_clear(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.create("1")
+    folder.job.write_text(job_with({"api_key": SPELT}).model_dump_json())
+    folder.status.write_text(
+        json.dumps({"id": "1", "name": "job", "state": "failed", "error": f"{SPELT}!{AMBIENT}"})
+    )
+    subprocess.run([*PACELINE, "report", tmp_path], env=os.environ | {"JUDGE_KEY": AMBIENT}, check=True)
+    assert f"{'*' * len(SPELT)}!{'*' * len(AMBIENT)}" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "variable"),
+    [
+        ({"apiKey": SPELT}, "APIKEY"),
+        ({"password": "hunter2"}, "PASSWORD"),
+        ({"token": "hf_abcdEFGHijklMNOP"}, "TOKEN"),
+        ({"judge_key": SPELT}, "JUDGE_KEY"),
+        ({"headers": {"Authorization": f"Bearer {SPELT}"}}, "HEADERS_AUTHORIZATION"),
+        ({"api_keys": [SPELT]}, "API_KEYS_0"),
+        ({"database": "postgres://me:hunter2@db/scores"}, "DATABASE"),
+        ({"answer_key": "ground_truth_answer", "stop_token": "<|endoftext|>", "api_key": "EMPTY"}, None),
+        ({"max_tokens": 100, "key": "/data/answers.json", "template": "${answer}", "nothing": None}, None),
+    ],
+)
+def test_a_stored_job_names_each_secret_and_still_means_the_same(options, variable, tmp_path, monkeypatch):
+    job = job_with(options)
+    secrets = spelt_out_secrets(job)
+    assert list(secrets) == ([f"REWARD_GRADE_{variable}"] if variable else [])
+    (tmp_path / "job.yaml").write_text(text := dump_job(job))
+    assert not [secret for secret in secrets.values() if secret in text]
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    stored = load_job(tmp_path / "job.yaml")
+    assert with_secret_values(stored.reward[0]).options == job.reward[0].options
+    assert without_secrets(stored).reward == without_secrets(job).reward
+
+
+def test_moving_a_key_to_a_variable_is_no_change_and_an_unset_one_is_named():
+    spelt = job_with({"api_key": SPELT, "headers": {"Authorization": f"Bearer {SPELT}"}})
+    named = job_with({"api_key": "${env:NOT_SET}", "headers": {"Authorization": "Bearer ${env:NOT_SET}"}})
+    assert without_secrets(spelt) == without_secrets(named)
+    with pytest.raises(BadInput, match="variable NOT_SET, which is not set"):
+        with_secret_values(named.reward[0])
+
+
+def test_a_secret_is_hidden_however_it_is_quoted(monkeypatch):
+    remember_secret(secret := 'pass/"wörd"\\1')
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:long-password@db")
+    monkeypatch.setenv("SHORT_KEY", "1")
+    for spelling in (
+        secret,
+        repr(secret)[1:-1],
+        json.dumps(secret)[1:-1],
+        quote(secret, safe=""),
+        "long-password",
+    ):
+        assert redact({"text": [f"1 {spelling}"]}) == {"text": [f"1 {'*' * len(spelling)}"]}
+        assert redact(spelling.encode()) == b"*" * len(spelling.encode())
