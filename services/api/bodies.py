@@ -9,7 +9,7 @@ from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from protocol.job_file import MAX_CHARACTERS, MAX_NESTING, MAX_VALUES
+from protocol.job_file import MAX_CHARACTERS, MAX_KEY_CHARACTERS, MAX_NESTING, MAX_VALUES
 
 MAX_BODY_BYTES = MAX_CHARACTERS
 
@@ -83,6 +83,8 @@ def _check_json(body: bytes) -> None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
+        if len(key) > MAX_KEY_CHARACTERS:
+            raise HTTPException(422, f"a key is past the limit of {MAX_KEY_CHARACTERS} characters")
         if key in values:
             raise ValueError(f"{key!r:.80} is given twice")
         values[key] = value

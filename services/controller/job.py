@@ -16,6 +16,7 @@ from services.controller.supervisor import Supervisor
 from services.plan import Plan
 from services.run.checkpoints import path_of
 from services.run.disk import check_disk_space, refuse_temporary_output
+from services.run.exported import exported_files
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.mirror import Mirror, UploadFailed
@@ -107,8 +108,7 @@ async def _upload_results(mirror: Mirror, plan: Plan, journal: Journal) -> None:
     """The run folder may go with its machine, so a job whose results are only there has not succeeded."""
     job, folder = plan.job, journal.folder
     checkpoint = path_of(folder.checkpoints, plan.steps)
-    exports = [folder.model, folder.adapter] if plan.lora else [folder.model]
-    files = [path for export in exports for path in export.rglob("*") if path.is_file()]
+    files = exported_files(folder)
     try:
         await mirror.in_background(
             lambda: mirror.upload_results(checkpoint, job.checkpoint.keep, files), job.timeouts.call

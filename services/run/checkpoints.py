@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +13,14 @@ import xxhash
 
 from protocol.errors import BadInput
 from protocol.records import CheckpointManifest
-from services.run.files import NewerFormat, read_record, replacing_folder
+from services.run.files import (
+    NewerFormat,
+    read_record,
+    remove_leftovers,
+    remove_written,
+    replacing_folder,
+    set_aside,
+)
 from services.run.folder import RunFolder
 
 MANIFEST = "manifest.json"
@@ -51,8 +57,7 @@ def read_manifest(path: Path) -> CheckpointManifest:
 @contextmanager
 def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
     """Each role writes into the yielded folder."""
-    for abandoned in root.glob("step-*.partial"):
-        shutil.rmtree(abandoned)
+    remove_leftovers(root)
     with replacing_folder(path_of(root, manifest.step)) as folder:
         yield folder
         sizes = {
@@ -61,8 +66,12 @@ def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path
         contents = {"file_sizes": sizes, "file_digests": _digests(folder, sizes)}
         (folder / MANIFEST).write_text(manifest.model_copy(update=contents).model_dump_json(indent=2))
     for old in list_checkpoints(root)[:-keep]:
-        # Renamed first, so that a half-deleted folder never looks like a checkpoint.
-        shutil.rmtree(old.rename(old.with_name(f"{old.name}.partial")))
+        try:
+            written = [MANIFEST, *read_manifest(old).file_sizes]
+        except (BadInput, OSError):  # Nothing then tells our files from others'.
+            set_aside(old, "damaged")
+        else:
+            remove_written(old, written)
 
 
 def newest_usable(root: Path) -> Newest | None:

@@ -58,6 +58,16 @@ def test_only_the_newest_are_kept(tmp_path):
     assert newest_usable(tmp_path).manifest.prompts_taken == 12
 
 
+def test_pruning_deletes_only_what_a_save_wrote(tmp_path):
+    (save(tmp_path, 1) / "notes.txt").write_text("mine")
+    (save(tmp_path, 2) / MANIFEST).write_text("{")
+    save(tmp_path, 3, keep=1)
+    assert names(tmp_path) == ["step-000001.kept", "step-000002.damaged", "step-000003"]
+    assert [path.name for path in (tmp_path / "step-000001.kept").rglob("*") if path.is_file()] == [
+        "notes.txt"
+    ]
+
+
 @pytest.mark.parametrize("step", [9, 999_999])
 def test_steps_sort_as_numbers(tmp_path, step):
     save(tmp_path, step).rename(tmp_path / f"step-{step}")
@@ -112,7 +122,7 @@ def test_a_damaged_checkpoint_is_passed_over_but_never_for_a_fresh_start(tmp_pat
 
 
 def test_a_first_save_that_never_finished_is_no_checkpoint(tmp_path):
-    (tmp_path / "step-000001.partial").mkdir()
+    (tmp_path / ".step-000001.paceline-partial").mkdir()
     assert newest_usable(tmp_path) is None
     assert newest_usable(tmp_path / "absent") is None
 

@@ -8,6 +8,7 @@ from fastapi.responses import FileResponse
 
 from services.api.plane import Folder, Known, v1_router
 from services.api.schemas import Export, ExportedFile, ExportKind
+from services.run.exported import exported_files
 from services.run.folder import RunFolder
 
 router = v1_router(404, 409)
@@ -39,10 +40,12 @@ def get_exported_file(folder: Folder, kind: ExportKind, name: str) -> FileRespon
 
 
 def _files(folder: RunFolder, kind: ExportKind) -> dict[str, Path]:
-    """A name is looked up among these, and never becomes a path. No link is followed."""
-    root = folder.path.resolve() / (folder.model if kind == "model" else folder.adapter).name
-    paths = [path for path in sorted(root.rglob("*")) if path.is_file() and path.resolve() == path]
-    if not paths:
-        when = "once it has succeeded" + ", and only under LoRA" * (kind == "adapter")
-        raise HTTPException(404, f"the job has no {kind}; it exports one {when}")
+    """A name is looked up among these, and never becomes a path. No link is followed, and what others
+    have put beside the export, such as a `.git` with a password, is not served."""
+    base = folder.path.resolve()
+    root = base / (folder.model if kind == "model" else folder.adapter).name
+    ours = sorted(base / path.relative_to(folder.path) for path in exported_files(folder))
+    if not (paths := [path for path in ours if path.is_relative_to(root) and path.resolve() == path]):
+        condition = ", and only under LoRA" if kind == "adapter" else ""
+        raise HTTPException(404, f"the job has no {kind}; it exports one once it has succeeded{condition}")
     return {path.relative_to(root).as_posix(): path for path in paths}

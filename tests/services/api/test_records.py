@@ -113,8 +113,13 @@ def test_the_export_is_downloaded_whole_and_replaces_nothing(server, finished, f
 
     (folder.model / "more").mkdir()
     (folder.model / "more" / "a name?.jinja").write_text("nested")
+    record = json.loads(folder.export_record.read_text())
+    record["file_sizes"]["model/more/a name?.jinja"] = len("nested")
+    folder.export_record.write_text(json.dumps(record))
+    exported = contents(folder.model)
+    (folder.model / "notes.txt").write_text("not part of the export")
     server.cli("download", finished, target := tmp_path / "models" / "sums")
-    assert contents(target) == contents(folder.model)
+    assert contents(target) == exported
     assert (target / "model.safetensors").is_file()
     assert "exists; name a new folder" in server.cli("download", finished, target, status=2)
     assert "only under LoRA" in server.cli("download", finished, target.with_name("a"), "--adapter", status=2)
