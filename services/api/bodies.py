@@ -83,8 +83,6 @@ def _check_json(body: bytes) -> None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if len(key) > MAX_KEY_CHARACTERS:
-            raise HTTPException(422, f"a key is past the limit of {MAX_KEY_CHARACTERS} characters")
         if key in values:
             raise ValueError(f"{key!r:.80} is given twice")
         values[key] = value
@@ -93,8 +91,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_extent(root: Any) -> None:
     level, count = [root], 0
+    # Its keys are paths, which have limits of their own.
+    files = root.get("files") if isinstance(root, dict) else None
     for _ in range(MAX_NESTING + 1):
         count += len(level)
+        keys = (key for value in level if isinstance(value, dict) and value is not files for key in value)
+        if any(len(key) > MAX_KEY_CHARACTERS for key in keys):
+            raise HTTPException(422, f"a key is past the limit of {MAX_KEY_CHARACTERS} characters")
         level = [
             child
             for value in level
