@@ -4,12 +4,13 @@ import ipaddress
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
+import subprocess
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,7 @@ def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
     earlier = set(psutil.Process().children())
     for _ in range(START_ATTEMPTS):
         try:
-            with _daemons_in_own_sessions():
+            with _shielding_daemons():
                 ray.init("local", **(defaults | options))
             return set(psutil.Process().children()) - earlier
         except BaseException as error:
@@ -153,16 +154,31 @@ def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
     raise JobFailed(f"Ray did not start: {failure}") from failure
 
 
-@contextmanager
-def _daemons_in_own_sessions() -> Iterator[None]:
-    """A closing terminal signals our whole process group, and the job needs its cluster to save.
+class _ShieldedDaemon(subprocess.Popen[bytes]):
+    """It outlasts the signals that stop a job, which needs its cluster to save.
 
-    The kernel still ends the daemons when this process dies.
+    A terminal signals the controller's whole process group, and systemd and Slurm send SIGTERM to every
+    process. The kernel still ends the daemon when the controller dies.
     """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # The child inherits it.
+        try:
+            super().__init__(*arguments, **options | {"start_new_session": True})
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+@contextmanager
+def _shielding_daemons() -> Iterator[None]:
+    """Ray has no option for how it starts them."""
     from ray._private import services
 
     usual = services.ConsolePopen
-    services.ConsolePopen = partial(usual, start_new_session=True)  # type: ignore[misc, assignment]
+    services.ConsolePopen = _ShieldedDaemon  # type: ignore[misc, assignment]
     try:
         yield
     finally:

@@ -1,6 +1,9 @@
 import functools
 import gzip
+import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -182,3 +185,16 @@ def test_the_policies_let_in_only_what_the_manual_lists():
     assert reach(namespace={"paceline/kuberay-operator": "true"}) == {("head", 8265)}
     assert reach(namespace={"paceline/client": "true"}) == {("control-plane", 8700)}
     assert reach(pod={}) == reach(namespace={}) == set()
+
+
+def test_the_recipe_moves_a_changed_file_aside_and_leaves_an_equal_one_alone(tmp_path):
+    recipe, shared = ROOT / "deploy" / "ray-job", tmp_path / "shared"
+    (tmp_path / "paceline").symlink_to(shutil.which("true"))
+    environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    shutil.copytree(recipe, shared)
+    (shared / "reward.py").write_text("# edited in place")
+    written_at = (shared / "job.yaml").stat().st_mtime_ns
+    subprocess.run(["bash", "run.sh", shared], cwd=recipe, env=environment, check=True)
+    assert (shared / "reward.py").read_text() == (recipe / "reward.py").read_text()
+    assert [path.read_text() for path in shared.glob(".replaced/*/*")] == ["# edited in place"]
+    assert (shared / "job.yaml").stat().st_mtime_ns == written_at

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import torch
 
-from protocol.errors import JobFailed
+from protocol.errors import BadInput, JobFailed
 from protocol.job_file import dump_job
 from protocol.records import JobStatus
 from services.plan import make_plan
@@ -26,7 +26,7 @@ from services.run.disk import checkpoint_bytes, export_bytes
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from tests.services.api.servers import PACELINE, running, wait_until
-from tests.services.jobs import offline_job, records, tiny_job
+from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.test_command import survivors
 from tests.warm_python import hook_variables
 from workers.engine.storage import save_state
@@ -40,9 +40,9 @@ def start(tmp_path, warm_executable):
     """Starts `paceline run` as the leader of a session, as a shell would."""
 
     @contextmanager
-    def start(job, **options):
+    def start(job, is_warm=True, **options):
         (tmp_path / "job.yaml").write_text(dump_job(job))
-        environment = os.environ | hook_variables(warm_executable)
+        environment = os.environ | (hook_variables(warm_executable) if is_warm else {})
         command = ["env", "--default-signal=INT,HUP", *PACELINE, "run", "job.yaml"]
         options = options or PIPED
         with psutil.Popen(command, cwd=tmp_path, env=environment, start_new_session=True, **options) as run:
@@ -130,6 +130,24 @@ def test_a_failed_start_of_ray_is_tried_again_and_a_signal_to_the_group_saves(st
     assert not survivors(family)
 
 
+def test_a_sigterm_to_every_process_still_saves(start, tmp_path, tiny):
+    """As systemd and Slurm send it. Warm workers would not inherit Ray's signal mask."""
+    job = tiny_job(tmp_path, tiny(), reward="careful.py:letters", **ENDLESS)
+    (tmp_path / "careful.py").write_text(
+        "import signal\n"
+        "def letters(completion):\n"
+        "    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])\n"
+        "    return len(set(completion))\n"
+    )
+    with start(job, is_warm=False, stdout=subprocess.DEVNULL) as run:
+        family = reach(run, job, 3)
+        for process in (run, *family):
+            process.terminate()
+        assert run.wait(120) == 1
+    assert saved_steps(RunFolder.of(job)) == [records(tmp_path / "run", "metrics")[-1]["step"]]
+    assert not survivors(family)
+
+
 def test_a_failed_upload_fails_the_job_and_the_same_command_mends_it(start, tmp_path, tiny):
     store = tmp_path / "store"
     store.mkdir()
@@ -194,3 +212,10 @@ def test_a_full_disk_says_so_under_a_checkpoint_and_under_the_records(tmp_path):
     ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert json.loads(folder.status.read_text())["state"] == "failed"
+
+
+def test_a_run_folder_that_ray_would_delete_is_refused(tmp_path, tiny):
+    output = "runtime_resources/working_dir_files/_ray_pkg_1/run"
+    with pytest.raises(BadInput, match="in Ray's copy of the working folder"):
+        run_job(tiny_job(tmp_path, tiny(), output=output))
+    assert not (tmp_path / output).exists()
