@@ -39,7 +39,7 @@ class _DroppingStream:
 
     def write(self, text: str) -> int:
         with suppress(OSError):
-            self._stream.write(text)
+            self._stream.write(redact(text))  # Users' code may print as it is loaded.
         return len(text)
 
     def flush(self) -> None:

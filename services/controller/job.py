@@ -42,7 +42,6 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
             ways = f"raise 'steps' to go on with {folder.path}, or choose another output for a new run"
             journal.finish("succeeded", f"all {plan.steps} steps are done; {ways}")
             return journal.status
-        check_disk_space(plan, folder, resume.position.step)
         with (
             tracking(plan.job, journal),
             journal.recording(),
@@ -61,16 +60,18 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
 
 def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume, list[str]]:
     """A job that is refused must not take `checkpoint.url` from the run that writes there."""
-    if not (mirror := Mirror.of(plan.job, folder)):
-        return find_resume(folder, plan), []
-    fetched = mirror.fetch(job_id)
+    mirror = Mirror.of(plan.job, folder)
+    fetched = mirror.fetch(job_id) if mirror else []
     try:
         resume = find_resume(folder, plan)
     except BadInput as error:
         if not fetched:
             raise
         raise BadInput(f"{error}. A new run also needs another checkpoint.url ({fetched[-1]})") from error
-    mirror.own(job_id)
+    if not resume.is_finished:
+        check_disk_space(plan, folder, resume.position.step)
+    if mirror:
+        mirror.own(job_id)
     return resume, fetched
 
 
