@@ -1,14 +1,12 @@
-"""Parquet files, and the Arrow tables of `datasets`."""
+"""Arrow batches, as parquet files and `datasets` give them."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pyarrow
 import pyarrow.ipc
-import pyarrow.parquet
 
 from protocol.errors import BadInput
 from services.data.blocks import Block, Blocks, Columns
@@ -81,30 +79,12 @@ class _BatchColumns(Columns):
         return {*map(type, _values(column.drop_null()[:1])), *[type(None)] * bool(column.null_count)}
 
 
-def read_parquet(path: Path, longest: int) -> Blocks:
-    try:
-        with path.open("rb") as file:
-            # Without a buffer, a whole row group is read at once.
-            parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = parquet.iter_batches(_batch_rows(parquet.metadata, longest), use_threads=False)
-            yield from read_batches(batches, str(path), longest)
-    except ARROW_FAULTS as error:
-        raise BadInput(f"{path} is not a readable parquet file: {error}") from None
-
-
-def _batch_rows(metadata: pyarrow.parquet.FileMetaData, longest: int) -> int:
-    """Fewer where rows are large, so that one past the limit is met before memory runs out."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-    return max(1, min(BATCH_ROWS, longest // max(1, row_bytes)))
-
-
 def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int, first: int = 1) -> Blocks:
     for number, whole in enumerate(batches):
         if number == 0:
             _check_schema(whole.schema, name)
         whole.validate(full=True)
-        for batch in _halved(_without_dictionaries(whole), min(longest, _BLOCK_BYTES)):
+        for batch in _halved(without_dictionaries(whole), min(longest, _BLOCK_BYTES)):
             if batch.nbytes > longest:
                 raise too_long(f"{name}, row {first}", longest, "bytes")
             with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
@@ -122,7 +102,7 @@ def _halved(batch: pyarrow.RecordBatch, size: int) -> Iterator[pyarrow.RecordBat
         yield batch
 
 
-def _without_dictionaries(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
+def without_dictionaries(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
     """Each slice of a categorical column would count, and store, all of its categories."""
     columns = [c.dictionary_decode() if pyarrow.types.is_dictionary(c.type) else c for c in batch.columns]
     return pyarrow.record_batch(columns, names=batch.schema.names)

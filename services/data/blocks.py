@@ -2,13 +2,14 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from services.data.records import Record, Records
 
 _Item = TypeVar("_Item")
+_CHUNK_CHARACTERS = 2**24
 
 
 class Columns:
@@ -66,19 +67,24 @@ class ParsedBlock(Block):
         return json.dumps([record for _, record in self.rows], default=str).encode()
 
 
-def in_blocks(records: Records) -> Blocks:
-    return map(ParsedBlock, chunks(records, 64))
+def in_blocks(records: Records, characters_read: Callable[[], int] = lambda: 0) -> Blocks:
+    return map(ParsedBlock, chunks(records, 64, characters_read))
 
 
-def chunks(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
-    """The items before a fault are still handed over, since the caller may want no more than those."""
-    chunk = []
+def chunks(
+    items: Iterable[_Item], size: int, characters_read: Callable[[], int] = lambda: 0
+) -> Iterator[list[_Item]]:
+    """A chunk of long items ends early, so that it fits in memory.
+
+    The items before a fault are still handed over, since the caller may want no more than those.
+    """
+    chunk, end = [], _CHUNK_CHARACTERS
     try:
         for item in items:
             chunk.append(item)
-            if len(chunk) == size:
+            if len(chunk) == size or characters_read() > end:
                 yield chunk
-                chunk = []
+                chunk, end = [], characters_read() + _CHUNK_CHARACTERS
     except Exception:
         if chunk:
             yield chunk

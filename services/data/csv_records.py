@@ -1,29 +1,17 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
-import io
-import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from protocol.errors import BadInput
-from protocol.text_files import open_text
 from services.data.blocks import Block, Blocks, Columns, chunks
+from services.data.csv_header import TOP_CHARACTERS, Header, column_names, find_header
 from services.data.records import BlankLines, Cells, Record, repeated, too_long
 
-_HEADER_LINES, _TOP_CHARACTERS = 50, 2**18  # how far down the header may be
 _BLOCK_ROWS = 128
-_INDEX = re.compile(r"(unnamed: \d+(\.\d+)?)?")  # what pandas and R call the row numbers that they add
-
-
-class _Header(NamedTuple):
-    line: int  # from 0
-    delimiter: str
-    cells: list[str]
 
 
 @dataclass
@@ -57,124 +45,99 @@ class _TableColumns(Columns):
         return [cells[place] for _, cells in self._table.rows]
 
 
-def read_table(path: Path, longest: int, delimiter: str, known: Collection[str]) -> Blocks:
-    """The header is the first line with a `known` name. `delimiter` is the one to try first."""
-    csv.field_size_limit(max(csv.field_size_limit(), longest, _TOP_CHARACTERS))
-    with open_text(path) as file:
-        top = file.read(_TOP_CHARACTERS).split("\n")[:_HEADER_LINES]
-    if (header := _find_header(top, delimiter, known)) is None:
-        raise BadInput(f"{path} has no rows, or no header in its first {_HEADER_LINES} lines")
-    if name := repeated(filter(None, names := _names(header.cells))):
-        raise BadInput(f"{path}, line {header.line + 1}: the column '{name}' is given twice")
-    with open_text(path) as file:
-        rows = _Rows(file, str(path), longest, header).read(
-            is_spaced=_is_spaced(top[header.line :], header.delimiter)
-        )
-        for chunk in chunks(_under_header(rows, header, path), _BLOCK_ROWS):
-            yield _Table(str(path), names, chunk)
+def read_table(file: TextIO, name: str, longest: int, delimiter: str, wanted: Collection[str]) -> Blocks:
+    """`delimiter` is the one to try first, and `wanted` are further names by which the header is known."""
+    csv.field_size_limit(max(csv.field_size_limit(), longest, TOP_CHARACTERS))
+    header = find_header(file.read(TOP_CHARACTERS), name, delimiter, wanted)
+    if twice := repeated(filter(None, names := column_names(header.cells))):
+        raise BadInput(f"{name}, line {header.line}: the column '{twice}' is given twice")
+    file.seek(0)
+    rows = _Rows(file, name, longest, header)
+    for chunk in chunks(_under_header(rows.read(), header, name), _BLOCK_ROWS, lambda: rows.characters):
+        yield _Table(name, names, chunk)
 
 
 def _under_header(
-    rows: Iterator[tuple[int, list[str]]], header: _Header, path: Path
+    rows: Iterator[tuple[int, list[str]]], header: Header, name: str
 ) -> Iterator[tuple[int, list[str]]]:
     """Without blank rows, and the headers that joined files repeat."""
-    names, blanks = _names(header.cells), BlankLines()
-    named = [place for place, name in enumerate(names) if name]
+    names, blanks = column_names(header.cells), BlankLines()
+    if not (named := [place for place, column in enumerate(names) if column]):
+        raise BadInput(f"{name}, line {header.line}: the header names no column")
     last, unnamed = named[-1], [place for place in range(named[0], named[-1]) if not names[place]]
     for row in rows:
         line, cells = row
+        if len(names) == 1 and len(cells) > 1:  # Such a header shows no delimiter, so this one may be text.
+            raise _stray_cell(cells, 1, header, f"{name}, line {line}")
         if not any(map(str.strip, cells)):
-            blanks.add(1, line, f"{path}, line {line}")
+            blanks.add(1, line, f"{name}, line {line}")
             continue
         if len(cells) != last + 1 or unnamed:
-            _check_cells(cells, names[: last + 1], unnamed, header, f"{path}, line {line}")
-        if names[last] not in cells[last].lower() or _names(cells) != names:
+            _check_cells(cells, names[: last + 1], unnamed, header, f"{name}, line {line}")
+        if names[last] not in cells[last].lower() or column_names(cells) != names:
             yield row
+        elif _without_mark(cells) != _without_mark(header.cells):
+            raise BadInput(
+                f"{name}, line {line}: this could be a row, or the header in line {header.line} again; "
+                "remove it, or rename a column and map that in data.columns"
+            )
 
 
-def _names(cells: list[str]) -> list[str]:
-    names = (cell.strip().strip('\ufeff"').strip().lower() for cell in cells)
-    return ["" if _INDEX.fullmatch(name) else name for name in names]
+def _without_mark(cells: list[str]) -> list[str]:
+    """A joined file brings its byte-order mark, behind which the parser sees no quotes."""
+    return [cells[0][1:].strip('"'), *cells[1:]] if cells[0].startswith("\ufeff") else cells
 
 
-def _find_header(lines: list[str], usual: str, known: Collection[str]) -> _Header | None:
-    def readings(number: int, line: str) -> Iterator[_Header]:
-        for delimiter in dict.fromkeys(usual + ",;\t|"):
-            yield _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-
-    def merit(header: _Header) -> tuple[bool, int]:
-        names = list(filter(None, _names(header.cells)))
-        return any(name in known for name in names), len(names)
-
-    def cells_merit(header: _Header) -> tuple[bool, int]:
-        return merit(header)[0], len(header.cells)
-
-    best = [max(readings(*each), key=cells_merit) for each in enumerate(lines)]
-    filled = [header for header in best if merit(header)[1]]
-    if not (named := [header for header in filled if merit(header)[0]]):
-        return next((header for header in filled if merit(header)[1] > 1), filled[0] if filled else None)
-    familiar = [
-        len({*_names(header.cells)} & {*known, "answer", "completion", "rejected"}) for header in named
-    ]
-    named = named[familiar.index(max(familiar)) :]
-    # A title may be a column's name, such as "Question". The header then is the very next line with text.
-    is_title = merit(named[0])[1] == 1 and named[1:2] == filled[filled.index(named[0]) + 1 :][:1]
-    return named[1] if is_title and named[1:] and merit(named[1])[1] > 1 else named[0]
-
-
-def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    """Whether a space follows every delimiter, the header's too. Otherwise it is part of its cell."""
-    rows: list[list[str]] = []
-    with suppress(csv.Error):
-        rows += islice(csv.reader(io.StringIO("\n".join(lines)), delimiter=delimiter), 2)
-    later_cells = [cell for row in rows for cell in row[1:]]
-    return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
-
-
-def _check_cells(cells: list[str], names: list[str], unnamed: list[int], header: _Header, where: str) -> None:
+def _check_cells(cells: list[str], names: list[str], unnamed: list[int], header: Header, where: str) -> None:
     if len(cells) < len(names):
         raise BadInput(
             f"{where}, column {len(cells) + 1}: the row ends before '{names[-1]}', with {len(cells)} of the "
             f"header's {len(names)} cells; put quotes around text that holds a line break"
         )
-    for place in (*unnamed, *range(len(names), len(cells))):
+    for place in chain(unnamed, range(len(names), len(cells))):
         if cells[place].strip():
-            raise BadInput(
-                f"{where}, column {place + 1}: {cells[place][:40]!r} is under no name of the header in line "
-                f"{header.line + 1}; name the column, or quote text that holds {header.delimiter!r}"
-            )
+            raise _stray_cell(cells, place, header, where)
+
+
+def _stray_cell(cells: list[str], place: int, header: Header, where: str) -> BadInput:
+    return BadInput(
+        f"{where}, column {place + 1}: {cells[place][:40]!r} is under no name of the header in line "
+        f"{header.line}; name the column, or quote text that holds {header.delimiter!r}"
+    )
 
 
 class _Rows:
     """The rows below the header. It feeds the parser itself, to bound a row that spans lines."""
 
-    def __init__(self, file: TextIO, name: str, longest: int, header: _Header) -> None:
+    def __init__(self, file: TextIO, name: str, longest: int, header: Header) -> None:
         self._file, self._name, self._longest, self._header = file, name, longest, header
         self._first_line, self._size, self._latest = 1, 0, ""
-        self._line = 0
+        self._line, self._is_at_end = 0, False
+        self.characters = 0  # of the rows so far
 
-    def read(self, *, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    def read(self) -> Iterator[tuple[int, list[str]]]:
         lines, delimiter = self._lines(), self._header.delimiter
-        for _ in islice(lines, self._header.line + 1):
+        for _ in islice(lines, self._header.line):
             pass
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self._header.is_spaced, strict=True)
         while True:
             self._first_line, self._size = self._line + 1, 0
             try:
                 cells = next(reader, None)
-            except csv.Error as error:
-                cells = self._unquoted(error)
+            except csv.Error:
+                cells = self._unquoted()
             if cells is None:
                 return
+            self.characters += self._size
             yield self._first_line, cells
 
-    def _unquoted(self, error: csv.Error) -> list[str]:
+    def _unquoted(self) -> list[str]:
         """Many tools write TSV without quoting, so a cell there may just begin with a quotation."""
-        where, is_unclosed = f"{self._name}, line {self._first_line}", "end of data" in str(error)
-        if self._header.delimiter == "\t" and self._line == self._first_line and not is_unclosed:
-            return self._latest.rstrip("\n").split("\t")
-        if is_unclosed:
+        where = f"{self._name}, line {self._first_line}"
+        if self._is_at_end:
             raise BadInput(f'{where}: a quote opens in this row and never closes; write "" for one in a cell')
+        if self._header.delimiter == "\t" and self._line == self._first_line:
+            return self._latest.rstrip("\n").split("\t")
         raise BadInput(
             f"{where}: text follows a cell's closing quote in line {self._line}: {self._latest[:80]!r}; "
             'put the whole cell in quotes, and write "" for each quote in it'
@@ -187,3 +150,4 @@ class _Rows:
                 raise too_long(f"{self._name}, line {self._first_line}", self._longest)
             self._latest = line.rstrip("\x1a")  # Old Windows tools end with Ctrl-Z.
             yield self._latest
+        self._is_at_end = True

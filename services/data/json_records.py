@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from pathlib import Path
 from typing import Any, TextIO
 
 from protocol.errors import BadInput
-from protocol.text_files import open_text
 from services.data.blocks import Block, Blocks, Columns, in_blocks
 from services.data.records import (
     MAX_NESTING,
@@ -109,26 +107,25 @@ class _Lines(Block):
         return "".join(self.lines).encode()
 
 
-def read_json_lines(path: Path, longest: int) -> Blocks:
-    with open_text(path) as file:
-        # An array, or objects that are spread over lines, under the name of JSON lines.
-        is_spread = re.match(rf"[\s{_MARKS}]*(\[|\{{ *\n)", file.read(_CHUNK))
+def read_json_lines(file: TextIO, name: str, longest: int) -> Blocks:
+    # An array, or objects that are spread over lines, under the name of JSON lines.
+    is_spread = re.match(rf"[\s{_MARKS}]*(\[|\{{ *\n)", file.read(_CHUNK))
+    file.seek(0)
     if is_spread:
-        yield from read_json(path, longest)
+        yield from read_json(file, name, longest)
         return
     first, blanks = 1, BlankLines()
-    with open_text(path) as file:
-        while text := file.read(_CHUNK) + file.readline(longest + 1):
-            lines = text.removesuffix("\n").split("\n")
-            if max(map(len, lines)) > longest:
-                number = next(number for number, line in enumerate(lines, first) if len(line) > longest)
-                raise too_long(f"{path}, line {number}", longest)
-            numbers: Sequence[int] = range(first, first := first + len(lines))
-            if not all(lines := [line.strip().strip(_MARKS).strip() for line in lines]):
-                blanks.add(lines.count(""), first - 1, f"{path}, line {first - 1}")
-                numbers, lines = list(compress(numbers, lines)), list(filter(None, lines))
-            if lines:
-                yield _Lines(str(path), numbers, lines)
+    while text := file.read(_CHUNK) + file.readline(longest + 1):
+        lines = text.removesuffix("\n").split("\n")
+        if max(map(len, lines)) > longest:
+            number = next(number for number, line in enumerate(lines, first) if len(line) > longest)
+            raise too_long(f"{name}, line {number}", longest)
+        numbers: Sequence[int] = range(first, first := first + len(lines))
+        if not all(lines := [line.strip().strip(_MARKS).strip() for line in lines]):
+            blanks.add(lines.count(""), first - 1, f"{name}, line {first - 1}")
+            numbers, lines = list(compress(numbers, lines)), list(filter(None, lines))
+        if lines:
+            yield _Lines(name, numbers, lines)
 
 
 def _parse_line(line: str, where: str) -> Record:
@@ -144,23 +141,22 @@ def _parse_line(line: str, where: str) -> Record:
         ) from None
 
 
-def read_json(path: Path, longest: int) -> Blocks:
+def read_json(file: TextIO, name: str, longest: int) -> Blocks:
     """Arrays of objects, or objects one after the other, laid out in any way."""
-    return in_blocks(_spread_records(path, longest))
+    window = _Window(file, name, longest)
+    return in_blocks(_spread_records(window, name), lambda: window.characters)
 
 
-def _spread_records(path: Path, longest: int) -> Records:
-    with open_text(path) as file:
-        window = _Window(file, str(path), longest)
-        while sign := window.peek():
-            if sign == "[":
-                yield from _array(window)
-                continue
-            where, record = window.take_object()
-            if window.rows == 1 and not window.peek() and (key := _wrapper(record)):
-                yield from ((f"{path}, row {n} of '{key}'", row) for n, row in enumerate(record[key], 1))
-            else:
-                yield where, record
+def _spread_records(window: "_Window", name: str) -> Records:
+    while sign := window.peek():
+        if sign == "[":
+            yield from _array(window)
+            continue
+        where, record = window.take_object()
+        if window.rows == 1 and not window.peek() and (key := _wrapper(record)):
+            yield from ((f"{name}, row {n} of '{key}'", row) for n, row in enumerate(record[key], 1))
+        else:
+            yield where, record
 
 
 def _wrapper(record: Record) -> str | None:
@@ -189,7 +185,7 @@ class _Window:
         self._file, self._name, self._longest = file, name, longest
         self._text, self._at = "", 0
         self._line, self._column = 1, 1  # of `_at`
-        self.rows = 0
+        self.rows = self.characters = 0  # that have been taken
 
     def peek(self) -> str:
         """The next character that is no white space, or none at the end."""
@@ -227,6 +223,7 @@ class _Window:
                     ) from None
         if end - self._at > self._longest:
             raise too_long(where, self._longest)
+        self.characters += end - self._at
         self._move_to(end)
         return where, record
 

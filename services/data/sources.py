@@ -9,13 +9,15 @@ from pathlib import Path
 from protocol.data import BUILTIN_DATA, HUB_DATA, Source, SourceSpec, is_hub_id
 from protocol.errors import BadInput
 from services.data.blocks import Blocks, ParsedBlock, chunks, in_blocks
-from services.data.formats import MAX_ROW_CHARACTERS, SUFFIXES, read_file
+from services.data.formats import MAX_ROW_CHARACTERS, SUFFIXES, TEXT_SUFFIXES, read_file
 from services.data.mapping import Mapping
 from services.data.records import Records
 from services.data.splits import files_of_split
 from services.data.tasks import builtin_rows
+from services.data.unpacking import Allowance
 
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # They lie beside a dataset's rows.
+_OTHER_PACKINGS = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 
 def read_sources(sources: Sequence[Source], *, held_out: bool = False) -> Records:
@@ -50,17 +52,18 @@ def _parts(source: SourceSpec, wanted: Collection[str], held_out: bool) -> Itera
         _refuse_idle(source, ("split",), "a Hub dataset or a folder")
         yield name, in_blocks(_builtin_records(name))
         return
+    allowance = Allowance()  # Many small files share one, or each could be a bomb of its own.
     for path in _paths(name):
         if not path.is_dir():
             _refuse_idle(source, ("split",), "a Hub dataset or a folder")
-            yield str(path), read_file(path, wanted)
+            yield str(path), read_file(path, wanted, allowance)
         elif _is_saved_dataset(path):
             from services.data.dataset_records import read_saved
 
             yield str(path), read_saved(source, path, MAX_ROW_CHARACTERS, held_out=held_out)
         else:
             for file in files_of_split(source, path, _files_in(path), held_out=held_out):
-                yield str(file), read_file(file, wanted)
+                yield str(file), read_file(file, wanted, allowance)
 
 
 def _refuse_idle(source: SourceSpec, keys: Sequence[str], needed: str) -> None:
@@ -102,6 +105,12 @@ def _files_in(folder: Path) -> list[Path]:
         raise BadInput(
             f"{folder} holds the saved dataset {saved.relative_to(folder)}; name that folder itself"
         )
+    read = {str(file).removesuffix(".gz") for file in files}
+    for name in names:
+        packed = folder / name
+        is_packed = packed.suffix.lower() in _OTHER_PACKINGS and packed.stem.lower().endswith(TEXT_SUFFIXES)
+        if is_packed and str(packed.with_suffix("")) not in read:
+            raise BadInput(f"{packed} would be left out, since only gzip is read; unpack it, or move it away")
     if not files:
         raise BadInput(f"{folder} is a folder with no JSON, parquet, CSV or TSV file in it")
     return files

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from protocol.data import SourceSpec
 from protocol.errors import BadInput
 from protocol.messages import Row
-from services.data import formats, json_records
+from services.data import blocks, formats, json_records
+from services.data.sources import read_blocks
 from services.data.store import RowStore
 from tests.services.data_files import as_table, as_text, rows_of, user, write
 
@@ -32,6 +33,8 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-32 without a mark": lambda text: text.encode("utf-32-le"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -76,6 +79,11 @@ TABLES = {
     "a title": f"Sums, by Ann; 2024\n\n{TABLE}",
     "a padded title": f"Sums,,\nExported,2024-01-02,\n,,\n{TABLE}",
     "a title that is a column's name": f"Question\n{TABLE}",
+    "a padded title that is a column's name": f"Question,,\n,,\n{TABLE}",
+    "a title with commas": f"Sums, by Ann, 2024\n{TABLE}",
+    "a title that quotes a header": f'"Columns:\nquestion,answer,text"\n{TABLE}',
+    "comments": f"# Exported,2024,Ann\n# Source: school\n{TABLE}",
+    "joined files, all quoted": "\ufeff".join(as_table([each], quoting=csv.QUOTE_ALL) for each in RECORDS),
     "pandas' index": with_first_column(""),
     "pandas' index, saved twice": with_first_column("Unnamed: 0"),
     "an empty last column": as_table([record | {"": ""} for record in RECORDS]),
@@ -119,10 +127,6 @@ def test_a_tsv_without_quoting_keeps_its_quotations(read):
 @pytest.mark.parametrize("written", [json.dumps, repr])
 def test_a_cell_may_hold_a_conversation(read, written):
     assert read("rows.csv", [{"prompt": written([user("it's")])}]) == [Row(prompt=[user("it's")])]
-
-
-def test_a_download_that_was_unpacked_under_its_old_name_is_read(read):
-    assert read("rows.csv.gz", TABLE) == CLEAN
 
 
 def test_parquet_with_pandas_index_and_categories_gives_the_clean_rows(tmp_path):
@@ -189,6 +193,8 @@ def test_damage_gives_rows_or_a_message_that_names_the_file(read, suffix, place,
         pytest.param("a.csv.gz", gzip.compress(TABLE.encode())[:-12], "incomplete gzip file", id="cut gzip"),
         pytest.param("a.jsonl.gz", gzip.compress(b" " * 2**27), "unpacks to over 256 times", id="bomb"),
         pytest.param("a.jsonl", "\n" * 2**21, "more than 1,048,576 lines are blank", id="blank"),
+        ("a.csv.gz", TABLE, "if a browser has unpacked it already, take .gz off its name"),
+        ("a.jsonl.zst", "", "cannot tell the format"),
         ("a.xlsx", "PK", "cannot tell the format"),
     ],
 )
@@ -203,6 +209,29 @@ def test_every_format_limits_a_rows_size(read, monkeypatch, suffix):
     assert len(read(f"rows{suffix}", [{"prompt": "a\n" * 200}] * 9)) == 9
     with pytest.raises(BadInput, match=r"(row 2|line 2|line 3)\b.*longer than a row may be \(1,000"):
         read(f"rows{suffix}", [{"prompt": "a"}, {"prompt": "a\n" * 600}])
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".json"])
+def test_a_block_of_long_rows_ends_early(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(blocks, "_CHUNK_CHARACTERS", 1000)
+    source = SourceSpec(path=write(tmp_path / f"rows{suffix}", [{"prompt": "a" * 400}] * 7))
+    assert list(map(len, read_blocks(source, held_out=False))) == [3, 3, 1]
+
+
+def test_parquet_with_one_long_value_keeps_its_usual_blocks(tmp_path):
+    """Their bounds are part of the checksum that a resume compares."""
+    rows = [{"prompt": [user("a" * 300_000 if row == 5 else "q"), user(str(row))]} for row in range(1500)]
+    source = SourceSpec(path=write(tmp_path / "rows.parquet", rows))
+    assert list(map(len, read_blocks(source, held_out=False))) == [1024, 476]
+
+
+def test_a_folder_with_rows_in_another_compression_is_refused_unless_they_are_unpacked_too(tmp_path):
+    write(tmp_path / "a.jsonl", RECORDS[:1])
+    write(tmp_path / "b.jsonl.zst", b"")
+    with pytest.raises(BadInput, match=r"b\.jsonl\.zst would be left out"):
+        rows_of(str(tmp_path))
+    write(tmp_path / "b.jsonl", RECORDS[1:])
+    assert rows_of(str(tmp_path)) == CLEAN
 
 
 def test_parquet_limits_nesting(read):
