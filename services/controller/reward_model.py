@@ -37,13 +37,13 @@ class RewardModel:
         context = self._model.shape.context
         values = iter(await self._values([ids for ids in sequences if len(ids) <= context]))
         return [
-            self._reward(next(values))
-            if len(ids) <= context
-            else self._reward(
-                math.nan, f"a sample of {len(ids):,} tokens is past the reward model's {context:,}"
-            )
-            for ids in sequences
+            self._reward(next(values)) if len(ids) <= context else self._too_long(ids) for ids in sequences
         ]
+
+    def _too_long(self, ids: list[int]) -> Reward:
+        """Such a sample has passed a limit. Left unscored, it would escape every penalty."""
+        error = f"a sample of {len(ids):,} tokens is past the reward model's {self._model.shape.context:,}"
+        return self._reward(math.nan, error).model_copy(update={"is_at_fault": bool(self._weight)})
 
     async def _values(self, sequences: list[list[int]]) -> list[float]:
         if not sequences:
