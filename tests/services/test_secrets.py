@@ -44,7 +44,7 @@ def test_a_failing_job_leaks_no_secret_to_files_trackers_the_terminal_or_its_rep
     (tmp_path / "careless.py").write_text(CARELESS)
     reward = {"name": "careless.py:grade", "options": {"login": "me:${env:GRADER}"}}
     logging = {"wandb": True, "tensorboard": True}
-    job = tiny_job(tmp_path, tiny(), steps=20, reward=reward, logging=logging, data={"eval": None})
+    job = tiny_job(tmp_path, tiny(), steps=20, reward=[reward], logging=logging, data={"eval": None})
     (tmp_path / "job.yaml").write_text(dump_job(job))
     variables = os.environ | QUIET | hook_variables(warm_executable) | {"GRADER": NAMED, "JUDGE_KEY": AMBIENT}
 
