@@ -30,7 +30,7 @@ class Inbox(Observer):
         self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
         self._signals, self._journal = signals, journal
         self._groups: list[ActorGroup] = []
-        self.is_paused = self.is_cancelled = self._is_undisturbed = self._is_forced = False
+        self.is_paused = self.is_cancelled = self._is_undisturbed = self.is_forced = False
 
     def on_status(self, status: JobStatus) -> None:
         self._presence = self._presence.model_copy(update={"status": status})
@@ -70,6 +70,7 @@ class Inbox(Observer):
                 self.show_replicas(min(command.replicas, most), most)
         kinds = {command.kind for command in commands}
         self.is_cancelled |= bool(self._signals.first or kinds & {"cancel", "force_cancel"})
+        self.is_forced |= "force_cancel" in kinds  # The listener may not have seen it.
         return kinds
 
     async def attend(self, work: Coroutine[Any, Any, None]) -> None:
@@ -99,14 +100,14 @@ class Inbox(Observer):
                 each.result()
 
     async def _listen(self) -> None:
-        while not self._is_forced:
+        while not self.is_forced:
             kinds = {command.kind for command in await self._answer(self._show())}
             is_cancelled = self.is_cancelled or "cancel" in kinds
-            self._is_forced = "force_cancel" in kinds or (is_cancelled and not self._has_steps_to_save())
+            self.is_forced |= "force_cancel" in kinds or (is_cancelled and not self._has_steps_to_save())
             await asyncio.sleep(BEAT_SECONDS)
 
     def _must_end_now(self) -> bool:
-        return self._is_forced or self._signals.is_repeated
+        return self.is_forced or self._signals.is_repeated
 
     def _has_steps_to_save(self) -> bool:
         return self._presence.status.state in ("running", "paused")

@@ -57,6 +57,8 @@ class Loop:
                 self._journal.set_status(step=self._done.step)
                 if self._is_due(self._job.checkpoint.every, self._done.step) or self._saver.is_overdue:
                     await self._save()
+            if self._inbox.is_forced:
+                return False
             await self._save(to_the_end=True)
             return self._done.step == self._plan.steps
         except (Exception, asyncio.CancelledError) as error:

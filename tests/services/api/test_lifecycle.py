@@ -32,6 +32,13 @@ with ray_cluster():
     print("taken", flush=True)
     sys.stdin.read()
 """
+STOP_RAY_JOB = """
+import sys
+from services.cluster import ray_cluster
+with ray_cluster():  # It keeps Ray's client on loopback.
+    from services.api.ray_jobs import _Client
+    _Client().stop_job(sys.argv[1])
+"""
 
 
 def take_every_cpu(server):
@@ -146,8 +153,7 @@ def test_ray_job_stop_leaves_time_to_save_and_a_hung_controller_is_still_forced_
     ray_job = server.reach(job_id, "running", step=2)["ray_job"]
     trainer = actor_processes(server, job_id)["trainer"]
     trainer.suspend()
-    stop = f"from services.api.ray_jobs import _Client; _Client().stop_job({ray_job!r})"
-    assert server.on_cluster([sys.executable, "-c", stop]).wait(PATIENCE) == 0
+    assert server.on_cluster([sys.executable, "-c", STOP_RAY_JOB, ray_job]).wait(PATIENCE) == 0
     time.sleep(5)  # By default, Ray kills the job after 3 seconds.
     trainer.resume()
     job = server.reach(job_id, "cancelled")
