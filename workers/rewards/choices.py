@@ -2,7 +2,7 @@
 
 import re
 
-from workers.rewards.marks import conclusion, marked_answer
+from workers.rewards.marks import marked_answer, tagged_answer, without_headings
 
 _DECORATION = re.compile(r"\\(?:text|math)[a-z]*|\\[()\[\]]|[*_$`{}]")
 _ANNOUNCEMENT = re.compile(r"\b(?:answer|choice|option)(?:\s+(?:is|would be)\b\s*:?|\s*:)", re.IGNORECASE)
@@ -16,10 +16,11 @@ _LIST_ITEM = re.compile(r"^\s*\(?([A-Z])[).:]", re.MULTILINE)
 
 def chosen_letter(text: str, letters: str) -> str | None:
     """The marked or last announced letter; else one that opens the text, or the only one in brackets."""
-    text = conclusion(text)
+    if (tagged := tagged_answer(text := without_headings(text))) is not None:
+        text = f"answer: {tagged}"
     if (marked := marked_answer(text)) is not None and (letter := _leading(_plain(marked), letters)):
         return letter
-    text = _plain(text.rpartition("</think>")[2].replace("<answer>", " answer: ").replace("</answer>", "\n"))
+    text = _plain(text)
     for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
         if _LEADING.match(rest := text[announcement.end() :][:200]):
             return _leading(rest, letters)

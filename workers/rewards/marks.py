@@ -1,16 +1,48 @@
-"""The marks that set a final answer apart from the working."""
+"""The marks that set a final answer apart from the reasoning and the working."""
 
 import re
 
 HASHES, BOX = "####", "\\boxed{"
-# Words after the hashes, and more text below.
-_HEADING = re.compile(r"####(?=[* ]*(?:\d+[.)] )?[* ]*[a-zA-Z]{3}[^\n]{0,200}\n\s*\S)")
+_OPENING_TAG, _CLOSING_TAG = "<answer>", "</answer>"
+_HASHED_LINE = re.compile(r"#{4,}(?P<title>[^\n]*)(?=(?P<below>\n\s*\S)?)")
+# One letter of a script without case, such as Chinese, may be a word. Latin and Greek ones may be variables.
+_WORD = r"(?:(?<![\\a-zA-Z])[^\W\d_]{3}|(?![\x00-\u2e7f])[^\W\d_])"
+_TITLE = re.compile(rf"[^\w\\$]*(?:\d[\d.]*[.)\N{{IDEOGRAPHIC COMMA}}][^\w\\$]*)?{_WORD}")
+_PROSE = re.compile(rf"{_WORD}|\A\W*\Z")
+
+
+def answer_part(reply: str) -> str:
+    """What follows the reasoning. It is empty where the reasoning never closed."""
+    rest = reply.rpartition("</think>")[2]
+    return "" if "<think>" in rest else rest
+
+
+def without_headings(text: str) -> str:
+    """Markdown headings lose their hashes, which would pass for GSM8K's mark."""
+    first_box = text.find(BOX)
+
+    def unless_heading(line: re.Match[str]) -> str:
+        title = line["title"][:200]
+        follows_box = 0 <= first_box < line.start()
+        is_heading = (follows_box and _PROSE.search(title)) or (line["below"] and _TITLE.match(title))
+        return line["title"] if is_heading else line[0]
+
+    return _HASHED_LINE.sub(unless_heading, text)
+
+
+def tagged_answer(text: str) -> str | None:
+    """What lies in the last `<answer>` tags. None without any, or where another mark follows them."""
+    _, tag, rest = text.rpartition(_OPENING_TAG)
+    inside, closing, after = rest.partition(_CLOSING_TAG)
+    if not tag or last_mark(after if closing else inside):
+        return None
+    return inside.strip() if closing else ""  # The tags were cut off, and their answer may have been too.
 
 
 def conclusion(text: str) -> str:
-    """Without reasoning that something follows, and without the marks of Markdown headings."""
-    reply = text.rpartition("</think>")[2]
-    return _HEADING.sub("", reply if reply.strip() else text)
+    """The part of an answer to search: what its tags hold, or else all of it."""
+    tagged = tagged_answer(text := without_headings(text))
+    return text if tagged is None else tagged
 
 
 def last_mark(text: str) -> str | None:

@@ -4,52 +4,69 @@ import functools
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from workers.rewards.marks import BOX, conclusion, last_mark, marked_answer
+from workers.rewards.latex import as_latex, is_bare_expression, with_delimiters
+from workers.rewards.marks import BOX, conclusion, last_mark, marked_answer, tagged_answer
 
 _ANSWER_LINE = re.compile(r"\banswer[* ]*:[*\s]*([^\n]+)", re.IGNORECASE)  # as DAPO's prompts ask
-_COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
-_PROSE = re.compile(
-    r"(?<!\\)\$|\\[(\[]"  # delimiters
-    r"|[a-zA-Z]{2}[,.]?\s+-?\w|\d\s+[a-zA-Z]{3}|[a-zA-Z]{3}:|\bis\b"  # a word beside a word or a number
-)
+_TEXT_STYLE = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|mathbf)\{([^{}]*)\}")
+_LETTERS = re.compile(r"[^\W\d_]+(?:[ ,']+[^\W\d_]+)*")
+_SEPARATOR = re.compile(r",|\b(?:and|or)\b")
+# One letter, or lower-case ones without a vowel or all from the usual unknowns: `x`, `mgh`, `abc`.
+_PRODUCT = re.compile(r"[a-zA-Z]|[b-df-hj-np-tv-z]+|[abcxyz]+")
 _STEP_SECONDS = 5
 
 
-def final_expression(text: str) -> list[Any] | None:
-    """math-verify's readings of the marked answer, else of the last one in the text."""
-    text = conclusion(text)
+class Expression(NamedTuple):
+    readings: list[Any]  # math-verify's
+    phrases: frozenset[str] = frozenset()  # of an answer that is all letters
+
+
+def final_expression(text: str) -> Expression | None:
+    """The marked answer, else the last expression in the text."""
+    is_tagged = tagged_answer(text) is not None
+    text = as_latex(conclusion(text))
     if (marked := marked_answer(text)) is not None and not marked.strip():
         return None
     if last_mark(text) == BOX:
-        return _parsed(text)  # It joins neighbouring boxes into one set.
+        from latex2sympy2_extended.math_normalization import extract_boxed_content
+
+        return _expression(text, extract_boxed_content(text, "last"))  # Neighbouring boxes are one set.
     if lines := _ANSWER_LINE.findall(text):
         text = lines[-1]
     elif marked is not None:
         text = marked.strip().partition("\n")[0]
     if not (text := text.strip().strip("*").removesuffix(".").strip("* ")):
         return None
-    # Outside delimiters, math-verify would read `x + 1` as 1, and `\sqrt{2}` not at all.
-    return _parsed(text if _PROSE.search(_COMMAND.sub("", text)) else f"{BOX}{text}}}")
+    if is_bare_expression(text):  # Outside delimiters, math-verify would read `x + 1` as 1.
+        return _expression(f"{BOX}{text}}}", text)
+    is_set_apart = is_tagged or lines or marked
+    return _expression(with_delimiters(text), text.strip("$") if is_set_apart else "")
 
 
 @functools.lru_cache(maxsize=1024)
-def expected_expression(answer: str) -> list[Any] | None:
+def expected_expression(answer: str) -> Expression | None:
     """An answer may be words alone."""
     if (found := final_expression(answer)) or not answer.strip() or last_mark(answer):
         return found
-    return _parsed(f"{BOX}{answer}}}")
+    return final_expression(f"{BOX}{answer}}}")
 
 
-def are_equal(given: list[Any], expected: list[Any]) -> bool:
+def are_equal(given: Expression, expected: Expression) -> bool:
     from math_verify import verify
 
-    return any(
-        _attempt(verify, right, reading, timeout_seconds=_alarm_seconds(_STEP_SECONDS))
-        for right in expected
-        for reading in given
-    )
+    from workers.rewards.tolerance import relative_tolerance
+
+    words = (word for phrase in given.phrases | expected.phrases for word in phrase.split())
+    if given.phrases and expected.phrases and not all(map(_PRODUCT.fullmatch, words)):
+        return _folded(given.phrases) == _folded(expected.phrases)  # As a product, `Amy` would equal `May`.
+    with relative_tolerance():
+        return any(
+            _attempt(verify, right, reading, timeout_seconds=_alarm_seconds(_STEP_SECONDS))
+            for right in expected.readings
+            for reading in given.readings
+        )
 
 
 @functools.cache
@@ -61,12 +78,23 @@ def warm_up() -> None:
     verify(*(parse(text, parsing_timeout=seconds) for text in ("$x+1$", "$1$")), timeout_seconds=seconds)
 
 
-def _parsed(text: str) -> list[Any] | None:
+def _expression(latex: str, content: str) -> Expression | None:
+    content = _TEXT_STYLE.sub(r"\1", content).replace("\\ ", " ").strip(" .\n")
+    parts = _SEPARATOR.split(content) if _LETTERS.fullmatch(content) else []
+    readings, phrases = _parsed(latex), frozenset(filter(None, map(str.strip, parts)))
+    return Expression(readings, phrases) if readings or phrases else None
+
+
+def _folded(phrases: frozenset[str]) -> set[str]:
+    return {phrase.casefold().replace(" ", "") for phrase in phrases}
+
+
+def _parsed(text: str) -> list[Any]:
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
     warm_up()
     targets = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
-    return _attempt(parse, text, targets, parsing_timeout=_alarm_seconds(_STEP_SECONDS)) or None
+    return _attempt(parse, text, targets, parsing_timeout=_alarm_seconds(_STEP_SECONDS)) or []
 
 
 def _attempt(step: Callable[..., Any], *arguments: Any, **limit: int | None) -> Any:

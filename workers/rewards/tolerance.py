@@ -1,0 +1,51 @@
+"""A relative tolerance for math-verify. Its own is absolute, so that all small values are equal to it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+from math_verify import grader
+from sympy import Expr, Float, Integer, MatrixExpr, Rational
+
+_SIX_DIGITS = Rational(5, 10**6)
+_SIX_PLACES = Rational(5, 10**7)
+_LARGE = 10**12  # From here on, a decimal is taken for a rounded measurement.
+_WORKING_DIGITS = 70
+_EXACT = Rational(1, 10**60)
+
+
+@contextmanager
+def relative_tolerance() -> Iterator[None]:
+    """It replaces the one function through which numbers are compared, also within sets and equations.
+
+    That ends with the block, as a user's reward in this process may call math-verify too.
+    """
+    with patch.object(grader, "sympy_numeric_eq", partial(_are_equal, grader.sympy_numeric_eq)):
+        yield
+
+
+def _are_equal(original: Callable[..., bool], a: Any, b: Any, *precisions: int) -> bool:
+    are_scalars = all(isinstance(each, Expr) and not isinstance(each, MatrixExpr) for each in (a, b))
+    if not are_scalars or all(grader.is_atomic_or_pct_atomic(each, Integer) for each in (a, b)):
+        return original(a, b, *precisions)
+    if variables := sorted(a.free_symbols | b.free_symbols, key=str):
+        # Tiny coefficients that differ show at an arbitrary point.
+        point = {variable: Rational(7 + 3 * place, 11) for place, variable in enumerate(variables)}
+        return original(a, b, *precisions) and _are_close(a.subs(point), b.subs(point))
+    return _are_close(a, b)
+
+
+def _are_close(a: Expr, b: Expr) -> bool:
+    decimals = {decimal: Rational(str(decimal)) for decimal in a.atoms(Float) | b.atoms(Float)}
+    a, b = (grader.safe_sympy_doit(each.xreplace(decimals)) for each in (a, b))
+    if a == b or (a.is_Rational and b.is_Rational and not decimals):
+        return a == b
+    gap, *sizes = (abs(each.evalf(_WORKING_DIGITS)) for each in (a - b, a, b))
+    if not all(each.is_Number and each.is_finite for each in (gap, *sizes)):
+        return False
+    size = max(sizes)
+    if not decimals:
+        return bool(gap <= _EXACT * size)
+    return bool(gap <= _SIX_DIGITS * size and (gap <= _SIX_PLACES or size >= _LARGE))
