@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from protocol.spec import Spec, Text
 
 DEFAULT_FUNCTION = "compute_score"  # as in verl
+OnFailure = Literal["penalize", "skip"]
 Comparison = Literal["numeric", "exact", "math", "choice"]
 
 
@@ -67,6 +68,8 @@ class JudgeOptions(Spec):
     """Null leaves it to the server."""
     retries: int = Field(3, ge=0, le=20)
     """After a timeout, a lost connection, or status 408, 429 or 5xx."""
+    wait_seconds: float = Field(300, ge=0, le=1e5)
+    """Retries go on for this long while the judge is overloaded or restarting."""
 
     # Neither of these messages repeats the value, which may hold a key.
 
@@ -171,14 +174,17 @@ class RewardSpec(Spec):
 
 
 class ScoringSpec(Spec):
+    on_failure: OnFailure = "penalize"
+    """A sample on which a reward or the environment raises, crashes or passes a limit gets the lower of 0 and
+    its group's lowest reward, or is left out of the loss."""
     max_failure_share: float = Field(0.5, gt=0, le=1)
     """The job stops, with the traceback, when this share of a step's samples fail. A step of under 32 samples
     is judged with those before it."""
     seconds: float = Field(60, gt=0, le=1e5)
-    """For one call of a reward, or one request to a judge. A TRL function's call covers its group."""
+    """For each sample of a reward's call, or one request to a judge. Time in the queue does not count."""
     memory_gib: float = Field(4, gt=0, le=1e5)
-    """Resident memory of one reward process, with all that it starts. It is read every 0.1 s, and new
-    descendants are noticed within 1 s."""
+    """Resident memory of one reward process, with all that it starts; shared pages count once. It is read
+    every 0.1 s, and new descendants are noticed within 1 s."""
     processes: int = Field(4, ge=1, le=256)
     """Calls of plain functions that run at once, each in a process of its own. Raise it for slow ones."""
     concurrency: int = Field(32, ge=1, le=4096)

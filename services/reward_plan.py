@@ -8,6 +8,7 @@ from protocol.errors import BadInput
 from protocol.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
 from protocol.messages import Reward, RewardRequest, RewardSetup, Row
 from protocol.rewards import ScoringSpec
+from protocol.secret_options import with_secret_values
 from workers.rewards import builtin
 from workers.rewards.function import RewardFunction, load_rewards
 from workers.rewards.pool import RewardPool
@@ -18,9 +19,8 @@ _MATH_ANSWERS = 100  # that are tried; each takes milliseconds
 
 def reward_setup(job: JobSpec, steps: int | None = None) -> RewardSetup:
     return RewardSetup(
-        rewards=job.function_rewards,
+        rewards=[with_secret_values(part) for part in job.function_rewards],
         scoring=job.scoring,
-        chat=job.data.chat,
         steps=steps or job.steps or 1,
         max_new_tokens=job.rollout.max_new_tokens,
         start_seconds=job.timeouts.start,
@@ -33,8 +33,6 @@ def check_rewards(job: JobSpec, rows: Sequence[tuple[str, Row]]) -> list[str]:
     for part in job.function_rewards:
         if others.get(part.logged_as):
             raise BadInput(f"reward: the job logs its own '{part.logged_as}'; give this one another 'label'")
-    if job.function_rewards and job.scoring.seconds >= job.timeouts.call and _is_set(job.scoring, "seconds"):
-        raise BadInput("scoring.seconds must be below timeouts.call, which would end the job first")
     functions = load_checked(reward_setup(job), rows)
     return [warning for function in functions for warning in _check_answers(function, rows)]
 
@@ -114,5 +112,5 @@ def _check_answers(function: RewardFunction, rows: Sequence[tuple[str, Row]]) ->
 
 def _can_read(match: builtin.Match, answer: str) -> bool:
     with suppress(TimeoutError):
-        return match.read_answer(answer) is not None
+        return match.expected(answer) is not None
     return False

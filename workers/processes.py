@@ -1,10 +1,14 @@
 """Looking into and ending an actor's processes from beside them, which works when the actor itself does not.
 
-An actor's children inherit its log as their standard error, so that finds them even after it has died.
+An actor marks itself with a number from its id, which all that it starts inherits, and which finds them even
+after it has died. The mark is the soft limit on file locks, which Linux has ignored since 2.4.25. Unlike a
+session, a variable or an open file, a child keeps it through `setsid`, `setproctitle` and any redirection.
 """
 
+import hashlib
 import re
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,13 +28,21 @@ class Finding(NamedTuple):
     stack: str = ""  # the innermost frames; the log has those of every thread
 
 
-def examine(actors: list[tuple[int, Path]]) -> list[Finding]:
-    return [_examine(pid, log) for pid, log in actors]
+def mark_as(actor_id: str) -> None:
+    """Under a hard limit, which is rare, the actor stays unmarked, and Ray alone ends it."""
+    process = psutil.Process()
+    if sys.platform == "linux" and process.rlimit(psutil.RLIMIT_LOCKS)[1] == psutil.RLIM_INFINITY:
+        process.rlimit(psutil.RLIMIT_LOCKS, (_mark(actor_id), psutil.RLIM_INFINITY))
 
 
-def end(logs: list[Path]) -> None:
+def examine(actors: list[tuple[int, str, Path]]) -> list[Finding]:
+    """Each is given by its process id, its actor id and its log."""
+    return [_examine(*actor) for actor in actors]
+
+
+def end(actor_ids: list[str]) -> None:
     """Returns once their memory is free."""
-    family = [process for log in logs for process in _writers(log)]
+    family = [process for actor_id in actor_ids for process in _family(actor_id)]
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()
@@ -39,9 +51,9 @@ def end(logs: list[Path]) -> None:
         time.sleep(0.05)
 
 
-def _examine(pid: int, log: Path) -> Finding:
-    family = {process.pid: process for process in _writers(log)}
-    if pid not in family:  # It may still be importing, with another log and no handler for the signal.
+def _examine(pid: int, actor_id: str, log: Path) -> Finding:
+    family = {process.pid: process for process in _family(actor_id)}
+    if pid not in family:  # It may still be importing, with no mark and no handler for the signal.
         with suppress(psutil.NoSuchProcess):
             if status := _status(psutil.Process(pid)):
                 return Finding("stopped" if status == psutil.STATUS_STOPPED else "running")
@@ -66,11 +78,15 @@ def _busiest_stack(dump: str) -> str:
     return " < ".join(f"{name} ({Path(file).name}:{line})" for file, line, name in frames)
 
 
-def _writers(log: Path) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with suppress(OSError):
-            if Path(f"/proc/{process.pid}/fd/2").samefile(log):
+def _mark(actor_id: str) -> int:
+    return int.from_bytes(hashlib.sha256(actor_id.encode()).digest()[:7])
+
+
+def _family(actor_id: str) -> list[psutil.Process]:
+    found, mark = [], _mark(actor_id)
+    for process in psutil.process_iter() if sys.platform == "linux" else ():
+        with suppress(psutil.Error):
+            if process.rlimit(psutil.RLIMIT_LOCKS)[0] == mark:
                 found.append(process)
     return found
 

@@ -70,7 +70,9 @@ class Display(Observer):
             ("reward", None)
         ]
         rest = "".join(f", {other} {figure:.3f}" for other, figure in others)
-        line = f"held-out {name} at step {record.step}: {number(value)}{rest} ({record.prompts} prompts)"
+        counts = ", ".join([f"{record.prompts} prompts", *_without_reward(record)])
+        rows = "held-out" if record.held_out else "training-set"
+        line = f"{rows} {name} at step {record.step}: {number(value)}{rest} ({counts})"
         self._evaluation = plain(line, "bold green")
         if record.step == 0:
             self._print_evaluation()
@@ -99,9 +101,15 @@ def step_line(metrics: StepMetrics, width: int = 1) -> Text:
             "margin": metrics.reward_margin,
         } | values
     values |= {"explained variance": metrics.explained_variance, "turns": metrics.turns}
-    shown = "  ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
+    figures = [f"{name} {value:.3f}" for name, value in values.items() if value is not None]
+    shown = "  ".join([*figures, *_without_reward(metrics)])
     phases = ", ".join(
         f"{name} {seconds:.1f}" for name, seconds in metrics.phase_seconds.items() if name != "eval"
     )
     line = plain(f"step {metrics.step:>{width}}  {shown}  {metrics.step_seconds:.1f} s ")
     return line + plain(f"({phases})", "dim")
+
+
+def _without_reward(record: StepMetrics | EvalRecord) -> list[str]:
+    counts = {"failed": record.failed, "unscored": record.unscored}
+    return [f"{count} {name}" for name, count in counts.items() if count]

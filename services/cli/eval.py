@@ -15,8 +15,10 @@ from rich.table import Column, Table
 from protocol.errors import BadInput, suggestion
 from protocol.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
 from protocol.job_file import load_job
+from protocol.redaction import redact
 from services.cli.arguments import JobFile, Overrides
 from services.cli.text import plain
+from services.controller.reward_failures import floor_of, mean_over_all
 
 if TYPE_CHECKING:
     from services.controller.evaluation import Trial
@@ -63,16 +65,19 @@ def evaluate(
             plan, samples, checkpoint, lambda text: errors.print(plain(text, "yellow"))
         )
     if out:
-        append_records(out, (sample for trial in trials for sample in trial.samples))
+        append_records(out, redact([sample for trial in trials for sample in trial.samples]))
     if right not in (parts := _parts(trials)):  # What a reward logs beside its value shows only now.
-        kept = f"; the samples are in {out}" * bool(out)
+        kept = f"; the samples are in {out}" if out else ""
         raise BadInput(f"--right: no reward is logged as '{right}'; {suggestion(right, parts)}{kept}")
-    errors.print(plain(f"a sample is right where '{right}' is at least {threshold:g}", "dim"))
+    rows = "held-out" if plan.held_out.prompts and plan.eval_is_held_out else "training-set"
+    errors.print(
+        plain(f"these are {rows} rows; a sample is right where '{right}' is at least {threshold:g}", "dim")
+    )
     slices = breakdown(trials, by, right, threshold)
     if not as_json:
         Console().print(_table(slices, by or ""))
     for value, each in slices if as_json else ():
-        print(json.dumps({"slice": value} | each))
+        print(json.dumps({"slice": redact(value)} | each))
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -91,23 +96,25 @@ def breakdown(
     ordered = sorted(
         slices.items(), key=lambda item: (len(item[0]) if item[0].isdecimal() else math.inf, item[0])
     )
-    return [(value, _figures(part, name, threshold)) for value, part in (*ordered, (None, trials))]
+    floor = floor_of(sample.reward for trial in trials for sample in trial.samples)
+    return [(value, _figures(part, name, threshold, floor)) for value, part in (*ordered, (None, trials))]
 
 
-def _figures(trials: Sequence["Trial"], name: str, threshold: float) -> Figures:
-    """A sample without a value of that reward counts as wrong."""
+def _figures(trials: Sequence["Trial"], name: str, threshold: float, floor: float) -> Figures:
+    """A sample without a value of that reward counts as wrong, and an unscored one as `floor`."""
     samples, count = [sample for trial in trials for sample in trial.samples], len(trials[0].samples)
     values = ([sample.rewards.get(name) for sample in trial.samples] for trial in trials)
     right = [sum(value is not None and value >= threshold for value in row) for row in values]
-    scored = [sample.reward for sample in samples if sample.reward is not None]
+    totals = [sample.reward for sample in samples]
     figures: Figures = {"prompts": len(trials)}
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         figures["accuracy" if k == 1 else f"pass@{k}"] = fmean(pass_at(k, count, each) for each in right)
     return figures | {
-        "reward_mean": fmean(scored) if scored else None,
+        "reward_mean": mean_over_all(totals, floor),
         "truncated_share": fmean(sample.truncated for sample in samples),
         "unparsed": sum(sample.unparsed for sample in samples),
-        "unscored": len(samples) - len(scored),
+        "failed": sum(sample.error is not None for sample in samples),
+        "unscored": totals.count(None),
     }
 
 

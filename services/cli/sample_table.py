@@ -78,7 +78,8 @@ def _reply(text: str, speaker: str = "") -> list[Text]:
 def _rewards(sample: SampleRecord) -> Text:
     parts = sample.rewards if len(sample.rewards) > 1 else {}
     named = (plain(f"{name} {number(value, '.2f')}", "dim", limit=40) for name, value in parts.items())
-    return Text("\n").join([plain(number(sample.reward)), *named])
+    failure = [plain("failed", "red")] if sample.error else []
+    return Text("\n").join([plain(number(sample.reward)), *failure, *named])
 
 
 def _as_text(value: Any) -> str:

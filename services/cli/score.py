@@ -5,18 +5,19 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-import yaml
 from pydantic import ValidationError
 from rich.console import Console
 
 from protocol.errors import BadInput
-from protocol.job_file import describe_problems
+from protocol.job_file import YamlParser, describe_problems
 from protocol.messages import Reward, RewardRequest, RewardSetup
+from protocol.redaction import redact
 from protocol.rewards import RewardSpec, ScoringSpec
+from protocol.secret_options import with_secret_values
 from services.cli.arguments import Columns, source_of
 from services.cli.text import plain
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _DEFAULTS = ScoringSpec()
 _ROWS_AT_ONCE = 1024
+_LARGEST_GROUP = 4096  # as in a job
 
 
 def score(
@@ -42,10 +44,13 @@ def score(
     tokenizer: Annotated[
         str | None, typer.Option(help="A model folder or Hub id, for rewards that count tokens.")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="For one call of a reward.")] = _DEFAULTS.seconds,
+    seconds: Annotated[float, typer.Option(help="For each sample of a reward's call.")] = _DEFAULTS.seconds,
     memory_gib: Annotated[float, typer.Option(help="For one reward process.")] = _DEFAULTS.memory_gib,
     processes: Annotated[int, typer.Option(help="Plain calls at once.")] = _DEFAULTS.processes,
     concurrency: Annotated[int, typer.Option(help="Async calls at once.")] = _DEFAULTS.concurrency,
+    on_failure: Annotated[
+        str, typer.Option(help="penalize: a failed row gets its group's lowest reward, or 0. skip: null.")
+    ] = _DEFAULTS.on_failure,
 ) -> None:
     """Score rows that hold a completion. Prints one JSON object a line, with 'reward'."""
     import asyncio
@@ -58,17 +63,18 @@ def score(
         "memory_gib": memory_gib,
         "processes": processes,
         "concurrency": concurrency,
+        "on_failure": on_failure,
     }
     try:
         scoring = ScoringSpec.model_validate(limits)
     except ValidationError as error:
         problem = error.errors()[0]
         raise BadInput(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg'].lower()}") from None
-    setup = RewardSetup(rewards=[_reward_spec(text) for text in reward], scoring=scoring, chat=chat)
-    given = read_given(source_of(file, column))
+    setup = RewardSetup(rewards=[with_secret_values(_reward_spec(text)) for text in reward], scoring=scoring)
+    given = read_given(source_of(file, column), chat=chat)
     if tokenizer is not None:
         given = tokenized(given, tokenizer)
-    chunks = iter(lambda: list(islice(given, _ROWS_AT_ONCE)), [])
+    chunks = _chunks(given)
     first = next(chunks)
     with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
         functions = load_checked(setup, [(each.where, each.row) for each in first])
@@ -79,12 +85,24 @@ def score(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _chunks(given: Iterator["Given"]) -> Iterator[list["Given"]]:
+    """Each ends with a group, whose samples a reward may compare, unless that group is very large."""
+    chunk: list[Given] = []
+    for each in given:
+        if len(chunk) >= _LARGEST_GROUP + _ROWS_AT_ONCE or (
+            len(chunk) >= _ROWS_AT_ONCE and each.row != chunk[-1].row
+        ):
+            yield chunk
+            chunk = []
+        chunk.append(each)
+    yield chunk
+
+
 def _reward_spec(text: str) -> RewardSpec:
     try:
-        # The base loader keeps scalars as text, as a job file does.
-        spec = RewardSpec.model_validate(yaml.load(text, yaml.BaseLoader) if text.startswith("{") else text)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadInput(f"--reward: not valid YAML: {getattr(error, 'problem', 'too deep')}") from None
+        spec = RewardSpec.model_validate(
+            YamlParser().parse(text, "--reward") if text.startswith("{") else text
+        )
     except ValidationError as error:
         raise BadInput(f"--reward: {describe_problems(error.errors())}") from None
     if spec.is_model:
@@ -118,7 +136,7 @@ async def _score_all(
     async with RewardPool(setup) as pool:
         for chunk in chunks:
             check_rows(strict, [(each.where, each.row) for each in chunk])
-            for reward in await _score_chunk(pool, chunk):
+            for reward in await _score_chunk(pool, chunk, setup.scoring):
                 sys.stdout.write(json.dumps(_record(count, reward)) + "\n")
                 count, scored = count + 1, scored + (reward.total is not None)
                 if reward.error:
@@ -134,9 +152,11 @@ async def _score_all(
     _warn(f"{summary}: {example.error}")
 
 
-async def _score_chunk(pool: "RewardPool", chunk: list["Given"]) -> list[Reward]:
+async def _score_chunk(pool: "RewardPool", chunk: list["Given"], scoring: ScoringSpec) -> list[Reward]:
     """Neighbours that differ only in their completions are a group, as in a job."""
     import asyncio
+
+    from services.controller.reward_failures import penalized
 
     requests = []
     for (row, is_text), members in groupby(chunk, lambda each: (each.row, each.turns is None)):
@@ -149,12 +169,13 @@ async def _score_chunk(pool: "RewardPool", chunk: list["Given"]) -> list[Reward]
             turns=None if is_text else [each.turns or [] for each in group],
         )
         requests.append(request)
-    return list(chain.from_iterable(await asyncio.gather(*map(pool.score, requests))))
+    groups = await asyncio.gather(*map(pool.score, requests))
+    return [reward for group in groups for reward in penalized(group, scoring.on_failure)]
 
 
 def _record(number: int, reward: Reward) -> dict[str, Any]:
     record = {"row": number, "reward": reward.total, "rewards": reward.parts, "unparsed": reward.unparsed}
-    return record | ({"error": reward.error} if reward.error else {})
+    return record | ({"error": redact(reward.error)} if reward.error else {})
 
 
 def _warn(text: str) -> None:

@@ -14,6 +14,7 @@ from services.controller.faults import CallFailed, Fault, Raised, Silence
 from services.controller.layout import Role
 
 Result = TypeVar("Result")
+_HEARTBEAT_SECONDS = 30
 
 
 class ActorGroup:
@@ -21,6 +22,7 @@ class ActorGroup:
         self, role: Role, actor: type, options: list[dict[str, Any]], logs: Path, deadline: float
     ) -> None:
         self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
+        self._has_heartbeat = hasattr(actor, "heartbeat")
         self._actors: dict[int, Any] = {}
         self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
         self._with_peers = asyncio.Lock()
@@ -47,6 +49,8 @@ class ActorGroup:
         self, rank: int, method: Callable[..., Any], *args: Any, deadline: float | None = None
     ) -> Any:
         actor, reply = self._submit(rank, method.__name__, args)
+        if self._has_heartbeat:
+            reply = await self._after_heartbeats(reply, rank, actor, method.__name__)
         return await self._within_deadline(reply, rank, actor, method.__name__, deadline)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
@@ -96,6 +100,25 @@ class ActorGroup:
         if (actor := self._actors.get(rank)) is None:
             raise Fault(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
         return actor, getattr(actor, call).remote(*args)
+
+    async def _after_heartbeats(self, reply: Any, rank: int, actor: Any, call: str) -> Awaitable[Any]:
+        """Returns the reply once it is done.
+
+        An actor with a heartbeat puts a limit on each piece of its work itself. However long a call waits in
+        its queue, that is no hang while the actor answers.
+        """
+        waiting = asyncio.ensure_future(reply)
+        self._waits[key := object()] = rank, call, time.monotonic()
+        try:
+            while not (await asyncio.wait([waiting], timeout=min(self.deadline, _HEARTBEAT_SECONDS)))[0]:
+                await self._within_deadline(actor.heartbeat.remote(), rank, actor, call)
+        except BaseException:
+            if not waiting.cancel():
+                waiting.exception()  # It has the same cause, which asyncio would print as never retrieved.
+            raise
+        finally:
+            del self._waits[key]
+        return waiting
 
     async def _within_deadline(
         self, reply: Awaitable[Result], rank: int, actor: Any, call: str, deadline: float | None = None

@@ -5,9 +5,10 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from protocol.errors import JobFailed
 from protocol.job import Precision
 from protocol.records import EventKind, StepMetrics
-from services.controller.reward_failures import NO_VALUE
+from services.controller.reward_failures import NO_VALUE, TRACEBACK_LOG
 
 # Equal weights give a gap of about 1e-5 in float32, and 0.01 to 0.03 in bfloat16.
 GAP_LIMIT: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.1}
@@ -17,6 +18,7 @@ BASELINE_STEPS = 10  # A trend compares this many of the newest steps with as ma
 _TRUNCATED_STEPS = 5
 _SHORTEST_FREE_LENGTH = 16  # A lower limit is meant to cut, as when only a first word is graded.
 _SKIPPED_STEPS = 3
+MAX_SKIPPED_STEPS = 20
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
     "no_tokens": "every sample was unscored or masked, or its group was filtered",
@@ -34,11 +36,19 @@ class Alarms:
         self._streaks: Counter[str] = Counter()
 
     def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[EventKind, str]]:
-        """(kind, message) of each warning that this step raises."""
+        """(kind, message) of each warning that this step raises. Endless skipped updates fail the job."""
         if reason := _SKIP_REASONS.get(metrics.skipped or ""):
             if metrics.unscored and metrics.reward_mean is None and not reward_errors:
                 reason = NO_VALUE
             yield "skipped_update", f"skipped an update: {reason}"
+        has_stalled = not metrics.updates or (
+            metrics.value_mean is not None and metrics.value_grad_norm is None
+        )
+        if self._rings("stalled", bool(reason) and has_stalled, after=MAX_SKIPPED_STEPS):
+            problem = f"{MAX_SKIPPED_STEPS} steps in a row have skipped their update: {reason}"
+            if metrics.no_signal_share == 1 and metrics.reward_mean is not None:
+                problem += f". If the model has learnt all that it can, steps={metrics.step} exports it"
+            raise JobFailed(problem)
         if self._rings("repeated_skips", metrics.skipped in _SKIP_REASONS, after=_SKIPPED_STEPS):
             yield "repeated_skips", f"{self._streaks['repeated_skips']} steps in a row have skipped an update"
         is_cut = (metrics.truncated_share or 0) > 0.5 and self._max_new_tokens >= _SHORTEST_FREE_LENGTH
@@ -47,7 +57,8 @@ class Alarms:
             yield "truncation", f"{metrics.truncated_share:.0%} of the samples are cut off, at {limit_text}"
         yield from self._trends(metrics)
         if self._rings("reward_error", bool(reward_errors)):
-            yield "reward_error", f"{len(reward_errors)} samples are unscored: {reward_errors[0]}"
+            summary = f"{len(reward_errors)} samples failed to score (see logs/{TRACEBACK_LOG})"
+            yield "reward_error", f"{summary}: {reward_errors[0]}"
         if self._rings("no_signal", metrics.no_signal_share == 1, after=NO_SIGNAL_STEPS):
             steps = self._streaks["no_signal"]
             yield (

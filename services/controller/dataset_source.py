@@ -42,7 +42,7 @@ class DatasetSource:
             if batch.lesson is None and batch.scenes is None:  # Those are too large to keep.
                 self._held_out[first] = batch
             results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
-        return Evaluation(loss_record(step, len(rows), results))
+        return Evaluation(loss_record(step, len(rows), results, held_out=self._plan.eval_is_held_out))
 
     def cancel(self) -> None:
         for task in self._ahead:

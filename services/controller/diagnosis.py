@@ -38,7 +38,9 @@ async def examine(suspects: list[Member]) -> dict[Member, Finding]:
     """Of those that have had a process."""
 
     async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, Finding]]:
-        found = await _on_node(node, processes.examine, [(pid, each.log) for each, pid in pids.items()])
+        found = await _on_node(
+            node, processes.examine, [(pid, each.actor_id, each.log) for each, pid in pids.items()]
+        )
         return list(zip(pids, found or [Finding("unreachable")] * len(pids), strict=True))
 
     by_node = await asyncio.gather(*(on(node, pids) for node, pids in _by_node(suspects).items()))
@@ -48,7 +50,8 @@ async def examine(suspects: list[Member]) -> dict[Member, Finding]:
 async def end_processes(doomed: list[Member]) -> None:
     """Ray's kill asks an actor to exit, leaves its children, and returns before its GPU is free."""
     ends = (
-        _on_node(node, processes.end, [each.log for each in own]) for node, own in _by_node(doomed).items()
+        _on_node(node, processes.end, [each.actor_id for each in own])
+        for node, own in _by_node(doomed).items()
     )
     await asyncio.gather(*ends)
 

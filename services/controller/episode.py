@@ -47,8 +47,14 @@ class Episode:
 
     def environment_reward(self) -> Reward:
         if self.failure:
-            error, traceback = self.failure.error, self.failure.traceback
-            return Reward(total=None, parts={ENVIRONMENT_REWARD: None}, error=error, traceback=traceback)
+            return Reward(
+                total=None,
+                partial_total=self.reward,
+                parts={ENVIRONMENT_REWARD: None},
+                error=self.failure.error,
+                traceback=self.failure.traceback,
+                is_at_fault=bool(self.turns),  # Before its first turn, the model has done nothing.
+            )
         return Reward(total=self.reward, parts={ENVIRONMENT_REWARD: self.reward})
 
 

@@ -1,6 +1,8 @@
 """Sampling and scoring held-out rows without training: `paceline eval`."""
 
 import asyncio
+import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +16,7 @@ from protocol.job import JobSpec, OptimizerSpec
 from protocol.messages import Row
 from protocol.records import CheckpointManifest, SampleRecord
 from services.cluster import ray_cluster
-from services.controller.experience import reward_errors
+from services.controller.experience import penalized_as_one, reward_errors, rewards_of
 from services.controller.faults import RestartBudget
 from services.controller.group_scorer import GroupScorer
 from services.controller.layout import make_layout
@@ -22,6 +24,7 @@ from services.controller.learners import Learners
 from services.controller.memory import plan_memory
 from services.controller.placement import cluster_gpus, reserve
 from services.controller.reports import sample_records
+from services.controller.reward_failures import TracebackLog
 from services.controller.roles import start_roles
 from services.controller.rollouts import Rollouts
 from services.controller.weight_sync import WeightSync
@@ -97,7 +100,7 @@ def _frozen(plan: Plan) -> Plan:
 
 def evaluate(plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]) -> list[Trial]:
     """One sample to a row is greedy. Several are drawn at `rollout.temperature`."""
-    with ray_cluster():
+    with ray_cluster(), plan.code.shared():
         return asyncio.run(_evaluate(plan, samples, checkpoint, say))
 
 
@@ -107,8 +110,8 @@ async def _evaluate(
     job, trials = plan.job, []
     prompts = plan.held_out.prompts or plan.train.prompts
     layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
-    logs = RunFolder.of(job).logs / "eval"
-    logs.mkdir(parents=True, exist_ok=True)
+    logs = _new_log_folder(job)
+    tracebacks = TracebackLog(logs)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
         memory = plan_memory(plan, layout, reservation.card_bytes)
         budget = RestartBudget(job.recovery)
@@ -126,7 +129,16 @@ async def _evaluate(
                 drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
                 temperature = job.rollout.temperature if samples > 1 else 0.0
                 groups = await rollouts.start_trial(prompts, drawn, temperature).groups()
+                groups = penalized_as_one(groups, job, trains=False)
+                tracebacks.add(0, rewards_of(groups))
                 if errors := reward_errors(groups, must_score=True):
-                    say(f"{len(errors)} samples are unscored: {errors[0]}")
+                    say(f"{len(errors)} samples failed to score (see {logs}): {errors[0]}")
                 trials += [Trial(group.row, sample_records(0, [group], job.show_columns)) for group in groups]
     return trials
+
+
+def _new_log_folder(job: JobSpec) -> Path:
+    """Several evaluations of one job may run at once."""
+    (parent := RunFolder.of(job).logs / "eval").mkdir(parents=True, exist_ok=True)
+    (folder := parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}").mkdir()
+    return folder

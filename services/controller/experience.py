@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from protocol.algorithms.online import PolicyGradientSpec
+from protocol.algorithms.online import GroupSpec, PolicyGradientSpec
 from protocol.batch import Batch
 from protocol.errors import JobFailed
 from protocol.job import JobSpec
 from protocol.messages import Reward, Row
 from services.controller.episode import Episode
-from services.controller.reward_failures import failure
+from services.controller.reward_failures import failure, penalized
 from services.data.order import Draw
-from workers.algorithms.advantages import set_advantages
+from workers.algorithms.advantages import sample_advantages, set_advantages
 from workers.algorithms.dapo import has_signal
 
 
@@ -23,7 +23,7 @@ class Group(NamedTuple):
     batch: Batch
     completions: list[str]
     rewards: list[Reward]
-    advantages: list[float | None]
+    advantages: Sequence[float | None]
     is_filtered: bool = False  # left out by a refill
     episodes: Sequence[Episode] = ()
 
@@ -32,8 +32,35 @@ class Group(NamedTuple):
         return has_signal(reward.total for reward in self.rewards)
 
 
+def rewards_of(groups: Sequence[Group]) -> list[Reward]:
+    return [reward for group in groups for reward in group.rewards]
+
+
+def has_group_baseline(job: JobSpec) -> bool:
+    return isinstance(job.algorithm, GroupSpec) or getattr(job.algorithm, "group_baseline", False)
+
+
+def with_advantages(group: Group, job: JobSpec) -> Group:
+    if not isinstance(job.algorithm, PolicyGradientSpec):
+        return group
+    totals = [reward.total for reward in group.rewards]
+    return group._replace(
+        advantages=sample_advantages(totals, group.batch, job.algorithm, job.rollout.max_new_tokens)
+    )
+
+
+def penalized_as_one(groups: list[Group], job: JobSpec, *, trains: bool) -> list[Group]:
+    """Where samples are compared across groups, a failed one gets the lowest reward of them all."""
+    rewards, result = iter(penalized(rewards_of(groups), job.scoring.on_failure)), []
+    for group in groups:
+        group = group._replace(rewards=[next(rewards) for _ in group.rewards])
+        has_changed = any(reward.is_at_fault for reward in group.rewards)
+        result.append(with_advantages(group, job) if trains and has_changed else group)
+    return result
+
+
 def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
-    rewards = [reward for group in groups for reward in group.rewards]
+    rewards = rewards_of(groups)
     errors = [reward.error for reward in rewards if reward.error]
     if must_score and len(errors) == len(rewards):
         raise failure(f"all {len(rewards)} samples failed to score", rewards[0])

@@ -3,24 +3,24 @@
 import asyncio
 from collections.abc import Sequence
 
-from protocol.algorithms.online import PolicyGradientSpec
 from protocol.batch import Batch
 from protocol.messages import RewardRequest, Row
 from services.controller.episode import Episode, as_opened
-from services.controller.experience import Group
-from services.controller.judging import Judges, summed
+from services.controller.experience import Group, with_advantages
+from services.controller.judging import Judges
 from services.controller.reference_queue import ReferenceQueue
+from services.controller.reward_failures import penalized
 from services.controller.roles import Roles
 from services.controller.scoring_queue import ScoringQueue
 from services.data.order import Draw
 from services.plan import Plan
 from workers.actors.model_actors import TrainerActor
-from workers.algorithms.advantages import sample_advantages
+from workers.rewards.scorer import summed
 
 
 class GroupScorer:
     def __init__(self, plan: Plan, roles: Roles) -> None:
-        self._job, self._tokenizer = plan.job, plan.model.tokenizer
+        self._job, self._chat = plan.job, plan.chat
         self._judges = Judges(plan, roles)
         self._reference = ReferenceQueue(plan, roles)
         self._critic = ScoringQueue(roles.critic, TrainerActor.values)
@@ -39,11 +39,9 @@ class GroupScorer:
             rewards = [
                 summed(r, each.environment_reward()) for r, each in zip(rewards, episodes, strict=True)
             ]
-        advantages: list[float | None] = [None] * len(rewards)
-        if trains and isinstance(job.algorithm, PolicyGradientSpec):
-            totals = [reward.total for reward in rewards]
-            advantages = sample_advantages(totals, batch, job.algorithm, job.rollout.max_new_tokens)
-        return Group(draw, request.row, batch, request.completions, rewards, advantages, episodes=episodes)
+        rewards, unset = penalized(rewards, job.scoring.on_failure), [None] * len(rewards)
+        group = Group(draw, request.row, batch, request.completions, rewards, unset, episodes=episodes)
+        return with_advantages(group, job) if trains else group
 
     async def add_late_values(self, groups: list[Group]) -> None:
         """Groups that were sampled ahead wait for this: the critic has changed since they finished."""
@@ -51,19 +49,21 @@ class GroupScorer:
             await asyncio.gather(*(self._add_values(group.batch) for group in groups))
 
     def _reward_request(self, row: Row, batch: Batch, episodes: Sequence[Episode]) -> RewardRequest:
-        ids, truncated, turns = batch.completion_ids(), batch.truncated.tolist(), None
+        ids, turns, answers = batch.completion_ids(), None, None
         if episodes:  # The last reply alone: a tool's output must not pass for the model's answer.
             row = as_opened(row, episodes)
             texts = ["".join(each.replies[-1:]) for each in episodes]
             turns = [each.turns for each in episodes]
         else:
-            without_stop = [own if is_cut else own[:-1] for own, is_cut in zip(ids, truncated, strict=True)]
-            texts = self._tokenizer.batch_decode(without_stop, skip_special_tokens=True)
+            prompt = batch.prompt_ids.tolist()
+            replies = [self._chat.parse(own, prompt, row) for own in ids]
+            texts, answers = [reply.text for reply in replies], [reply.answer for reply in replies]
         return RewardRequest(
             row=row,
             completions=texts,
             completion_ids=ids,
-            truncated=truncated,
+            truncated=batch.truncated.tolist(),
+            answers=answers,
             turns=turns,
             step=int(batch.tokens.policy_version.max()),
         )

@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from protocol.messages import EvalResult, Tally
 from protocol.records import EvalRecord, SampleRecord
 from services.controller.experience import Group
+from services.controller.reward_failures import floor_of, mean_over_all
 
 
 def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = ()) -> list[SampleRecord]:
@@ -37,6 +38,7 @@ def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = 
                 filtered=group.is_filtered,
                 rewards=group.rewards[index].parts,
                 unparsed=group.rewards[index].unparsed,
+                error=group.rewards[index].error,
                 turns=group.episodes[index].turns if group.episodes else None,
                 columns=shown,
             )
@@ -45,17 +47,21 @@ def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = 
     return records
 
 
-def eval_record(step: int, groups: list[Group], results: Sequence[EvalResult] = ()) -> EvalRecord:
+def eval_record(
+    step: int, groups: list[Group], results: Sequence[EvalResult], *, held_out: bool
+) -> EvalRecord:
     rewards = [group.rewards[0] for group in groups]
+    totals = [reward.total for reward in rewards]
     of_samples = {
-        "reward_mean": mean_of_present(reward.total for reward in rewards),
+        "reward_mean": mean_over_all(totals, floor_of(totals)),
+        "failed": sum(reward.error is not None for reward in rewards),
         "unscored": sum(reward.total is None for reward in rewards if reward.parts),
         "truncated_share": fmean(bool(group.batch.truncated) for group in groups),
     }
-    return loss_record(step, len(groups), results).model_copy(update=of_samples)
+    return loss_record(step, len(groups), results, held_out=held_out).model_copy(update=of_samples)
 
 
-def loss_record(step: int, rows: int, results: Sequence[EvalResult]) -> EvalRecord:
+def loss_record(step: int, rows: int, results: Sequence[EvalResult], *, held_out: bool) -> EvalRecord:
     # Greedy sampling has no log-probs to compare with.
     names = [name for result in results[:1] for name in result.loss_metrics if name != "logprob_gap"]
     means = {name: _joined([result.loss_metrics[name] for result in results]) for name in names}
@@ -63,6 +69,7 @@ def loss_record(step: int, rows: int, results: Sequence[EvalResult]) -> EvalReco
         step=step,
         reward_mean=None,
         prompts=rows,
+        held_out=held_out,
         loss=_joined([result.loss for result in results]),
         metrics=with_margin({name: mean for name, mean in means.items() if mean is not None}),
     )

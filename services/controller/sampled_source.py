@@ -9,16 +9,25 @@ from collections import deque
 
 from protocol.algorithms.online import ReturnSpec
 from protocol.batch import Batch, filled
-from services.controller.experience import Group, reward_errors, training_batch
+from protocol.errors import JobFailed
+from services.controller.experience import (
+    Group,
+    has_group_baseline,
+    penalized_as_one,
+    reward_errors,
+    rewards_of,
+    training_batch,
+)
 from services.controller.group_scorer import GroupScorer
 from services.controller.reports import eval_record
-from services.controller.reward_failures import FailureWatch
+from services.controller.reward_failures import FailureWatch, TracebackLog
 from services.controller.roles import Roles
 from services.controller.rollouts import Rollout, Rollouts
 from services.controller.source import EVAL_ROWS, Evaluation, Material
 from services.controller.stopwatch import Stopwatch
 from services.controller.weight_sync import WeightSync
 from services.plan import Plan
+from services.run.folder import RunFolder
 from workers.actors.model_actors import TrainerActor
 
 
@@ -28,20 +37,26 @@ class SampledSource:
         self._scorer = GroupScorer(plan, roles)
         self._rollouts = Rollouts(plan, roles, sync, self._scorer)
         self._failures = FailureWatch(plan.job.scoring.max_failure_share)
+        self._tracebacks = TracebackLog(RunFolder.of(plan.job).logs)
         self._prompts_requested = prompts_taken
         self._rounds: deque[Rollout] = deque()
 
     async def material(self, step: int, clock: Stopwatch) -> Material:
         job, wanted = self._job, self._job.prompts_per_step
         groups = await self._next_round(step, clock)
+        if step == 1:
+            _refuse_empty_completions(groups)
         if refills := job.algorithm.refills:
             while sum(group.has_signal for group in groups) < wanted and len(groups) <= refills * wanted:
                 groups += await self._next_round(step, clock)
             kept = [place for place, group in enumerate(groups) if group.has_signal][:wanted]
             groups = [group._replace(is_filtered=place not in kept) for place, group in enumerate(groups)]
         with clock("score"):
+            self._tracebacks.add(step, rewards := rewards_of(groups))
             errors = reward_errors(groups, must_score=True)
-            self._failures.check([reward for group in groups for reward in group.rewards])
+            self._failures.check(rewards)
+            if not has_group_baseline(job):
+                groups = penalized_as_one(groups, job, trains=True)
             await self._scorer.add_late_values(groups)
         with clock("train"):
             batch = training_batch(groups, job, step)
@@ -50,13 +65,17 @@ class SampledSource:
         return Material(batch, len(groups), groups, errors)
 
     async def evaluate(self, step: int) -> Evaluation:
-        groups, results = await self._rollouts.held_out_groups(), []
+        groups, results = (
+            penalized_as_one(await self._rollouts.held_out_groups(), self._job, trains=False),
+            [],
+        )
+        self._tracebacks.add(step, rewards_of(groups))
         # Later on, a failed evaluation is not worth the steps since the last checkpoint.
         errors = reward_errors(groups, must_score=step == 0)
         for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):
             batch = Batch.joined([group.batch for group in groups[first : first + EVAL_ROWS]])
             results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
-        return Evaluation(eval_record(step, groups, results), errors)
+        return Evaluation(eval_record(step, groups, results, held_out=self._plan.eval_is_held_out), errors)
 
     def cancel(self) -> None:
         for rollout in self._rounds:
@@ -74,6 +93,28 @@ class SampledSource:
             await self._rounds[0].sampled
         with clock("score"):
             return await self._rounds.popleft().groups()
+
+
+def _refuse_empty_completions(groups: list[Group]) -> None:
+    """A reply that was cut off is not empty, nor is an episode of several turns."""
+    empty = [
+        group.row
+        for group in groups
+        for place, (text, is_cut) in enumerate(
+            zip(group.completions, group.batch.truncated.tolist(), strict=True)
+        )
+        if not (text.strip() or is_cut or (group.episodes and len(group.episodes[place].turns) != 1))
+    ]
+    if 2 * len(empty) <= (count := sum(len(group.completions) for group in groups)):
+        return
+    cause = (
+        "check that the model's chat template is the one it was trained with, and rollout.stop if it is set"
+    )
+    if any(isinstance(row.prompt, str) and not row.chat for row in empty):
+        cause = "an instruct model does that on raw text; to use its chat template, set data.chat: true"
+    raise JobFailed(
+        f"{len(empty)} of the first step's {count} completions are empty, as the model stops at once: {cause}"
+    )
 
 
 def _with_mean_advantages(groups: list[Group], batch: Batch) -> list[Group]:

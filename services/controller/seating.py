@@ -25,8 +25,8 @@ _VLLM = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with the other roles.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else a CPU replica starts a third process for its one rank.
 }
-# Ray runs 1,000 calls of an async actor at once. If that many waited for a proof, the proof could never run.
-ROLLOUT_CALLS = 10**6
+# Ray runs 1,000 calls of an async actor at once. That many would keep out a weight update or a heartbeat.
+_ASYNC_CALLS = 10**6
 
 
 def vllm_environment(device: Device, precision: Precision) -> dict[str, str]:
@@ -52,8 +52,8 @@ def actor_options(
         # Ray would put two fractional actors of a wide bundle on the same card.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
-        IN_ACTOR: "1",
-    }
+        IN_ACTOR: role,
+    } | plan.code.environment
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
     if role not in ("rollout", "reward", "world"):
@@ -67,7 +67,7 @@ def actor_options(
         "num_gpus": seat.gpu_claim,
         "scheduling_strategy": reservation.strategy(seat.bundle),
         "runtime_env": {"env_vars": environment},
-    } | ({"max_concurrency": ROLLOUT_CALLS} if role == "rollout" else {})
+    } | ({"max_concurrency": _ASYNC_CALLS} if role in ("rollout", "reward", "world") else {})
 
 
 @asynccontextmanager

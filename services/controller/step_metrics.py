@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from protocol.algorithms.online import GroupSpec, PolicyGradientSpec
+from protocol.algorithms.online import PolicyGradientSpec
 from protocol.batch import Batch, filled
 from protocol.job import JobSpec
 from protocol.messages import TrainResult
 from protocol.records import EvalRecord, StepMetrics
 from services.controller.episode import Episode
-from services.controller.experience import Group, staleness
+from services.controller.experience import Group, has_group_baseline, rewards_of, staleness
 from services.controller.learners import Update
 from services.controller.reports import mean_of_present, with_margin
 from services.controller.source import Material
@@ -65,12 +65,12 @@ def step_metrics(
 
 def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
     """Over all that were sampled. Without the filtered groups, a reward would never seem to rise."""
-    rewards, algorithm = [reward for group in groups for reward in group.rewards], job.algorithm
+    rewards, algorithm = rewards_of(groups), job.algorithm
     scored = [reward.total for reward in rewards if reward.total is not None]
     tokens = sum(int(group.batch.tokens.loss_mask.sum()) for group in groups)  # without observations
     names = dict.fromkeys(name for reward in rewards for name in reward.parts)
     no_signal = None
-    if isinstance(algorithm, GroupSpec) or getattr(algorithm, "group_baseline", False):
+    if has_group_baseline(job):
         no_signal = fmean(not group.has_signal for group in groups)
     elif isinstance(algorithm, PolicyGradientSpec):
         no_signal = float(not has_signal(scored))
@@ -79,6 +79,7 @@ def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
         "reward_std": float(np.std(scored)) if scored else None,
         "rewards": {name: mean_of_present(reward.parts.get(name) for reward in rewards) for name in names},
         "unscored": len(rewards) - len(scored) if job.is_rewarded else None,
+        "failed": sum(reward.error is not None for reward in rewards) if job.is_rewarded else None,
         "unparsed": sum(reward.unparsed for reward in rewards),
         "no_signal_share": no_signal,
         "refills": len(groups) // job.prompts_per_step - 1 if algorithm.refills else None,

@@ -22,7 +22,7 @@ class Given(NamedTuple):
     turns: list[dict[str, Any]] | None
 
 
-def read_given(source: Source) -> Iterator[Given]:
+def read_given(source: Source, *, chat: bool = False) -> Iterator[Given]:
     for where, row in _rows(source):
         columns, turns = dict(row.columns), None
         completion, ids, truncated = (
@@ -38,7 +38,8 @@ def read_given(source: Source) -> Iterator[Given]:
             completion = next((turn["content"] for turn in turns[::-1] if turn["role"] == "assistant"), "")
         if ids is not None and not (isinstance(ids, list) and all(isinstance(each, int) for each in ids)):
             raise BadInput(f"{where}: 'completion_ids' is a list of integers, not {ids!r:.60}")
-        row, is_cut = row.model_copy(update={"columns": columns}), str(truncated).lower() in ("true", "1")
+        row = row.model_copy(update={"columns": columns, "chat": chat or row.chat})
+        is_cut = str(truncated).lower() in ("true", "1")
         yield Given(where, row, as_text(completion, where) or "", ids, is_cut, turns)
 
 

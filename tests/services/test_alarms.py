@@ -1,6 +1,7 @@
 import pytest
 
-from services.controller.alarms import NO_SIGNAL_STEPS, Alarms
+from protocol.errors import JobFailed
+from services.controller.alarms import MAX_SKIPPED_STEPS, NO_SIGNAL_STEPS, Alarms
 from tests.services.records import metrics
 
 
@@ -43,9 +44,28 @@ def test_every_skipped_update_is_reported_with_its_reason():
     assert "not finite" in warnings(alarms, skipped="non_finite_gradient")["skipped_update"]
 
 
+@pytest.mark.parametrize(
+    "stalled",
+    [
+        {"skipped": "no_tokens"},
+        {"skipped": "non_finite_gradient"},
+        {"skipped": "non_finite_gradient", "updates": 1, "value_mean": 0.5},  # only the critic
+    ],
+)
+def test_endless_skipped_updates_fail_the_job(stalled):
+    alarms, partly = Alarms("float32"), {"skipped": "non_finite_gradient", "updates": 3}
+    almost = [stalled] * (MAX_SKIPPED_STEPS - 1)
+    for step in [*[{"skipped": "critic_warmup"}] * 50, *[partly] * 50, *almost, {"updates": 1}, *almost]:
+        warnings(alarms, **step)
+    with pytest.raises(JobFailed, match="20 steps in a row have skipped their update"):
+        warnings(alarms, **stalled)
+
+
 def test_reward_errors_are_counted_and_not_repeated_every_step():
     alarms = Alarms("float32")
-    assert warnings(alarms, ["boom", "bang"]) == {"reward_error": "2 samples are unscored: boom"}
+    assert warnings(alarms, ["boom", "bang"]) == {
+        "reward_error": "2 samples failed to score (see logs/reward-errors.log): boom"
+    }
     assert warnings(alarms, ["boom"]) == {}
 
 

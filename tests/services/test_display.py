@@ -96,7 +96,16 @@ def test_a_step_and_an_evaluation_take_one_line_each(display, screen):
     display.on_metrics(metrics(3, reward_mean=0.5, kl=0.0, step_seconds=3, phase_seconds=phases))
     assert screen.getvalue().splitlines() == [
         "step  3  reward 0.500  kl 0.000  3.0 s (sample 1.0, train 2.0)",
-        "held-out reward at step 3: unscored (8 prompts)",
+        "held-out reward at step 3: unscored (8 prompts, 8 unscored)",
+    ]
+
+
+def test_failed_and_unscored_samples_are_counted_in_the_lines(display, screen):
+    display.on_eval(EvalRecord(step=3, reward_mean=0.2, prompts=20, failed=16, unscored=0, held_out=False))
+    display.on_metrics(metrics(3, reward_mean=0.5, failed=51, unscored=52))
+    assert screen.getvalue().splitlines() == [
+        "step  3  reward 0.500  51 failed  52 unscored  0.0 s ()",
+        "training-set reward at step 3: 0.200 (20 prompts, 16 failed)",
     ]
 
 

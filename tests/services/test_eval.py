@@ -35,6 +35,7 @@ def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_w
         ("10", 0.75, 1, 0),
         (None, 0.5, 2 / 3, 1),
     ]
+    assert [each["reward_mean"] for _, each in slices] == pytest.approx([0, 3.1 / 4, 3.1 / 6])
 
 
 def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_path):

@@ -34,7 +34,10 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
     class Rank(LoggingActor):
         def spawn(self):
             return subprocess.Popen(
-                [sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True
+                [sys.executable, "-c", "import time; time.sleep(900)"],
+                start_new_session=True,
+                stderr=subprocess.DEVNULL,
+                env={},
             ).pid
 
         def complain(self):
@@ -74,11 +77,16 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
         actors[0].kill()
         await end_processes(members(group))
         assert not survivors(actors + children)
+        assert stranger.poll() is None  # It only writes to the same log.
 
     group = ActorGroup("trainer", Rank, [{"num_cpus": 0}] * 2, tmp_path, deadline=120)
+    with group.log(0).open("a") as log:
+        stranger = subprocess.Popen(["sleep", "900"], stderr=log)
     try:
         asyncio.run(scenario())
     finally:
+        stranger.kill()
+        stranger.wait()
         group.kill()
 
 

@@ -27,7 +27,7 @@ def test_a_job_that_never_trains_does_not_succeed(tmp_path, tiny):
 def test_a_grader_that_fails_at_the_last_evaluation_costs_no_training(tmp_path, tiny):
     job = tiny_job(tmp_path, tiny(), reward="rewards.py:failing_last_evaluation", scoring={"processes": 1})
     assert run_job(job).state == "succeeded"
-    assert [evaluation["unscored"] for evaluation in records(tmp_path / "run", "evals")] == [0, 4]
+    assert [evaluation["failed"] for evaluation in records(tmp_path / "run", "evals")] == [0, 4]
     assert any("the grader is down" in event["message"] for event in records(tmp_path / "run", "events"))
 
 

@@ -7,11 +7,11 @@ from transformers import LlamaTokenizer
 from protocol.batch import Batch, Scores
 from protocol.messages import Reward, RewardRequest, Row
 from protocol.rewards import RewardSpec
-from services.controller.judging import summed
 from services.controller.reward_model import continuations
 from services.controller.scoring_queue import ScoringQueue
+from services.data.chat.format import ChatFormat
 from workers.rewards.calls import Outcome
-from workers.rewards.scorer import combined
+from workers.rewards.scorer import combined, summed
 
 
 def test_a_reward_model_gets_the_space_that_sentencepiece_drops():
@@ -22,7 +22,7 @@ def test_a_reward_model_gets_the_space_that_sentencepiece_drops():
         row=Row(prompt="a"), completions=["", ""], completion_ids=ids, truncated=[False, True]
     )
     assert tokenizer.decode(ids[0][:2]) == "b"
-    assert continuations(request, tokenizer) == [" b", "bb"]
+    assert continuations(request, ChatFormat(tokenizer)) == [" b", "bb"]
 
 
 def test_a_part_of_weight_0_neither_scores_a_sample_nor_spoils_it():

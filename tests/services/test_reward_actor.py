@@ -4,10 +4,12 @@ import asyncio
 
 import psutil
 import pytest
+import ray
 
 from protocol.messages import Row
 from protocol.rewards import RewardSpec
 from services.controller.actor_group import ActorGroup
+from services.controller.faults import Silence
 from tests.workers.rewards.rig import STUCK, alive, noted_pids, own, request, setup, totals, wait_until
 from workers.actors.reward_actor import RewardActor
 
@@ -40,6 +42,20 @@ def test_one_of_four_samples_loops_forever(actor, tmp_path):
     assert noted_pids(tmp_path)
     assert alive(noted_pids(tmp_path)) == []
     assert totals(call(actor, RewardActor.score, request("a", "ab", "abc", "abcd"))) == [1, 2, 3, 4]
+
+
+def test_time_in_the_queue_is_no_hang_but_a_stopped_actor_is(actor, tmp_path):
+    source = "import time\ndef f(completion): time.sleep(0.5); return 1"
+    call(actor, RewardActor.start, setup(own(tmp_path, source), processes=1))
+    actor.deadline = 1.5
+    assert totals(call(actor, RewardActor.score, request(*"abcdefgh"))) == [1] * 8
+    process = psutil.Process(ray._private.state.actors(actor.actor_ids()[0])["Pid"])
+    process.suspend()
+    try:
+        with pytest.raises(Silence, match=r"reward rank 0 did not answer 'score' within 1\.5 s"):
+            call(actor, RewardActor.score, request("a"))
+    finally:
+        process.resume()
 
 
 def test_a_stuck_group_holds_up_no_other_and_ends_with_the_actor(actor, tmp_path):

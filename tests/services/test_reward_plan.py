@@ -4,8 +4,8 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.job_file import dump_job, load_job, resolve_paths
 from protocol.messages import Reward, Row
-from services.controller.judging import summed
 from services.reward_plan import check_rewards, trial_call
+from workers.rewards.scorer import summed
 
 SOURCE = """
 def compute_score(data_source, solution_str, ground_truth, extra_info, bonus=0):
@@ -61,7 +61,6 @@ def test_some_unreadable_answers_get_a_warning(job):
     [
         ("numeric", {"scoring": {"concurrency": 2}}, "no reward is async"),
         ("org/model", {"scoring": {"seconds": 2}}, "has no reward function"),
-        ("numeric", {"scoring": {"seconds": 4000}}, "below timeouts.call"),
         ("mine.py:environment", {"rollout": {"environment": "game.py:Game"}}, "another 'label'"),
     ],
 )

@@ -72,6 +72,76 @@ def test_neighbours_with_one_prompt_are_a_group(run):
     assert "gets empty completion_ids" in result[1]
 
 
+def test_no_group_is_split_between_two_chunks_of_rows(run):
+    rows = [{"prompt": str(number // 100), "completion": "x"} for number in range(1100)]
+    assert set(rewards(run(rows, "--reward=mine.py:group_size"))) == {100}
+
+
+UNFINISHED = ["<think>\nIt might be \\boxed{18}, but I should go back and", "<think>\nI try 17, then 18"]
+MATH = [
+    *((text, "18", 0) for text in UNFINISHED),
+    (r"\boxed{0.0000002}", "0.0000004", 0),
+    (r"\boxed{\frac{1}{3^{60}}}", r"\frac{1}{3^{70}}", 0),
+    (r"\boxed{3.1 \times 10^{-19}}", r"1.6 \times 10^{-19}", 0),
+    (r"\boxed{9.9 \times 10^{-31}}", r"1.6 \times 10^{-19}", 0),
+    (r"\boxed{6.2 \times 10^{14}}", "6.2e14", 1),
+    (r"\boxed{7000}", "7e3", 1),
+    (r"\boxed{0.00004}", "4e-5", 1),
+    (r"\boxed{7e3}", "7000", 1),
+    (r"\boxed{4e - 5}", "4e-5", 0),
+    ("<answer>42</answer>", "42", 1),
+    ("<think>Count.</think><answer>42</answer>", "42", 1),
+    ("<think>Count.</think>\n<answer>3\\sqrt{2}</answer>", r"3\sqrt{2}", 1),
+    ("<think>Count.</think>\n<answer>\ny+4\n</answer>", "y+4", 1),
+    ("<think>Count.</think>\n<answer>\ny+4\n</answer>", "4", 0),
+    ("Answer: 7 - 3√2", r"7-3\sqrt{2}", 1),
+    (r"\boxed{Amy}", "May", 0),
+    ("So it is \\boxed{25}.\n\n#### ✅ Check\nFive fives agree.", "25", 1),
+    ("所以答案是 \\boxed{25}。\n\n#### 验证\n无误。", "25", 1),
+]
+
+
+def test_math_gives_the_right_value_where_other_trainers_did_not(run):
+    lines, _ = run([{"completion": text, "answer": answer} for text, answer, _ in MATH], "--reward=math")
+    assert [(*case[:2], line["reward"]) for case, line in zip(MATH, lines, strict=True)] == MATH
+    assert [(line["unparsed"], "error" in line) for line in lines] == [(True, False)] * 2 + [
+        (False, False)
+    ] * 18
+
+
+def test_reasoning_that_never_closed_holds_no_number(run):
+    lines, _ = run([{"completion": text, "answer": "18"} for text in UNFINISHED], "--reward=numeric")
+    assert [(line["reward"], line["unparsed"]) for line in lines] == [(0, True)] * 2
+
+
+FORKING = """
+import multiprocessing, time
+
+TABLE = b"x" * 100 * 2**20
+
+def work(mebibytes):
+    own = b"y" * mebibytes * 2**20
+    time.sleep(2.5 if mebibytes == 0 else 60)
+
+def f(completion):
+    context = multiprocessing.get_context("fork")
+    workers = [context.Process(target=work, args=[int(completion)]) for _ in range(8)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return 1
+"""
+
+
+def test_pages_that_forks_share_count_once_and_their_own_count_each(run, tmp_path):
+    (tmp_path / "forking.py").write_text(FORKING)
+    rows = [{"completion": "0"}, {"completion": "70"}]
+    (shared, own), _ = run(rows, "--reward=forking.py:f", "--memory-gib=0.5")
+    assert (shared["reward"], "error" in shared) == (1, False)
+    assert "used more than 0.5 GiB" in own["error"]
+
+
 def test_a_completion_may_be_a_conversation(run):
     turns = [{"role": role, "content": text} for role, text in (("assistant", "4"), ("tool", "5"))]
     rows = [{"prompt": "a", "answer": 4, "completion": each} for each in (turns, "four")]
@@ -88,9 +158,12 @@ def test_tokens_come_from_a_column_or_a_tokenizer(run, tiny):
 
 def test_a_failed_row_says_why_and_only_many_fail_the_command(run):
     (failed, fine), warnings = run([{"completion": "0"}, {"completion": "2"}], "--reward=mine.py:inverse")
-    assert (failed["reward"], fine["reward"]) == (None, 0.5)
+    assert (failed["reward"], fine["reward"]) == (0, 0.5)
     assert "ZeroDivisionError" in failed["error"]
     assert "1 of 2 rows failed" in warnings
+    rows = [{"completion": text} for text in ("0", "-2", "2")]
+    assert rewards(run(rows, "--reward=mine.py:inverse")) == [-0.5, -0.5, 0.5]
+    assert rewards(run(rows, "--reward=mine.py:inverse", "--on-failure=skip")) == [None, -0.5, 0.5]
     with pytest.raises(JobFailed, match=r"(?s)20 of 40 rows failed.*Traceback"):
         run([{"completion": "0"}, {"completion": "2"}] * 20, "--reward=mine.py:inverse")
 

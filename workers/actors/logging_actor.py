@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import ray
+
+from workers.actors.capped_log import cap_output
 from workers.importing import resume_collection
-from workers.processes import STACK_SIGNAL
+from workers.processes import STACK_SIGNAL, mark_as
 
 
 def _report_unless_exiting(unraisable: Any) -> None:
@@ -30,4 +33,17 @@ class LoggingActor:
                 stream.flush()
                 os.dup2(file.fileno(), stream.fileno())
         sys.unraisablehook = _report_unless_exiting
-        faulthandler.register(STACK_SIGNAL, file=2)  # It works even while a call holds the GIL.
+        self._log, self._log_descriptor = log, os.dup(2)
+        faulthandler.register(STACK_SIGNAL, self._log_descriptor)  # It works even while a call holds the GIL.
+        mark_as(ray.get_runtime_context().get_actor_id())
+
+
+class UserCodeActor(LoggingActor):
+    """It runs users' code, whose calls it queues and limits itself, and whose output it caps."""
+
+    async def heartbeat(self) -> None:
+        """While this answers, a late reply is no hang."""
+
+    def _cap_output(self) -> None:
+        faulthandler.enable(self._log_descriptor)  # A crash shows even in a full log.
+        self._copier = cap_output(self._log)

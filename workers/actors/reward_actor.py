@@ -1,12 +1,16 @@
 """Holds the pool of processes that run the job's reward functions. They end when this actor does."""
 
 from protocol.messages import Reward, RewardRequest, RewardSetup
-from workers.actors.logging_actor import LoggingActor
+from protocol.secret_options import remember_secrets_in
+from workers.actors.logging_actor import UserCodeActor
 from workers.rewards.pool import RewardPool
 
 
-class RewardActor(LoggingActor):
+class RewardActor(UserCodeActor):
     async def start(self, setup: RewardSetup) -> None:
+        for reward in setup.rewards:
+            remember_secrets_in(reward)
+        self._cap_output()
         self._pool = RewardPool(setup)
         await self._pool.start()
 

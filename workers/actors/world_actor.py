@@ -1,12 +1,13 @@
 """Runs the job's tools and environments, for all episodes at once."""
 
 from protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
-from workers.actors.logging_actor import LoggingActor
+from workers.actors.logging_actor import UserCodeActor
 from workers.episodes.world import World
 
 
-class WorldActor(LoggingActor):
+class WorldActor(UserCodeActor):
     async def start(self, setup: WorldSetup) -> None:
+        self._cap_output()
         self._world = World(setup)
 
     async def begin(self, start: EpisodeStart) -> Reaction:

@@ -33,16 +33,16 @@ class Caller:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         self._calls.put((function, future))
+        # `asyncio.timeout` would wait for ever on a function that catches its cancellation.
+        task = asyncio.create_task(_result(future))
         try:
-            async with asyncio.timeout(self._seconds) as limit:
-                result = await asyncio.wrap_future(future)
-                return await result if inspect.isawaitable(result) else result
-        except TimeoutError:
-            if not limit.expired():  # The function's own.
-                raise
-            if not future.done() and (thread := self._thread.ident):
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stop))
-            raise OutOfTime(f"no result within {self._seconds:g} s") from None
+            if (await asyncio.wait([task], timeout=self._seconds))[0]:
+                return task.result()
+        finally:
+            task.cancel()
+        if not future.done() and (thread := self._thread.ident):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Stop))
+        raise OutOfTime(f"no result within {self._seconds:g} s")
 
     def close(self) -> None:
         self._calls.put(None)
@@ -53,8 +53,24 @@ class Caller:
                 try:
                     result = function()
                 except BaseException as error:
-                    # A future takes no StopIteration, and SystemExit would end the actor.
-                    is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                    future.set_exception(error if is_plain else RuntimeError(repr(error)))
+                    future.set_exception(_as_plain(error))
                 else:
                     future.set_result(result)
+
+
+async def _result(future: Future[Any]) -> Any:
+    try:
+        result = await asyncio.wrap_future(future)
+        return await result if inspect.isawaitable(result) else result
+    except BaseException as error:
+        task = asyncio.current_task()
+        if isinstance(error, Exception | GeneratorExit) or (task and task.cancelling()):
+            raise
+        raise _as_plain(error) from error
+
+
+def _as_plain(error: BaseException) -> Exception:
+    """A future takes no StopIteration, and SystemExit would end the actor."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(repr(error))

@@ -1,9 +1,11 @@
 """All that answers a model's turns: the job's tools, and one environment for each episode."""
 
 import asyncio
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,18 +13,21 @@ from pydantic import ValidationError
 
 from protocol.episodes import Action, EpisodeStart, Reaction, ToolCall, Turn, WorldSetup
 from protocol.errors import suggestion
+from protocol.redaction import redact
 from workers.episodes.environment import EnvironmentClass, checked_start, checked_step
 from workers.episodes.time_limit import Caller, OutOfTime
 from workers.episodes.tools import as_observation, describe_arguments, load_tools
 from workers.plugins import describe_failure
+from workers.rewards.function import printable
 
 MAX_CALLS = 16  # in one turn
 MAX_CHARACTERS = 2**20  # of one observation
 _AT_ONCE = 256
+_SECONDS_RUN = ContextVar("seconds_run", default=0.0)  # by the calls of the current task
 
 
 class World:
-    """A failing tool is the model's to cope with. A failing environment leaves its episode unscored."""
+    """A failing tool is the model's to cope with. A failing environment fails its episode."""
 
     def __init__(self, setup: WorldSetup) -> None:
         self._tools, self._seconds = load_tools(setup.tools), setup.seconds
@@ -43,6 +48,11 @@ class World:
         return Reaction(turns=[_turn("user", first)] if first else [])
 
     async def react(self, action: Action) -> Reaction:
+        _SECONDS_RUN.set(0.0)
+        reaction = await self._react(action)
+        return reaction.model_copy(update={"seconds": _SECONDS_RUN.get()})
+
+    async def _react(self, action: Action) -> Reaction:
         if action.calls:
             excess = ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
             calls = action.calls[:MAX_CALLS] + [excess] * (len(action.calls) > MAX_CALLS)
@@ -85,19 +95,24 @@ class World:
                 problem = str(error)
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}"
-        return f"Error: {problem}", True
+        return redact(f"Error: {problem}"), True  # The model would read a key in it, and might learn it.
 
     async def _call(self, function: Callable[[], Any], caller: Caller | None = None) -> Any:
         async with self._slots:
-            if caller:
-                return await caller.call(function)
-            with closing(Caller(self._seconds)) as own:
-                return await own.call(function)
+            started = time.monotonic()
+            try:
+                if caller:
+                    return await caller.call(function)
+                with closing(Caller(self._seconds)) as own:
+                    return await own.call(function)
+            finally:
+                _SECONDS_RUN.set(_SECONDS_RUN.get() + time.monotonic() - started)
 
     def _failure(self, method: str, error: Exception) -> Reaction:
         assert self._class is not None
         message = f"{self._class.kind.__name__}.{method} raised {describe_failure(error, self._class.file)}"
-        return Reaction(is_over=True, error=message, traceback="".join(traceback.format_exception(error)))
+        trace = "".join(traceback.format_exception(error))
+        return Reaction(is_over=True, error=printable(message, 1000), traceback=printable(trace, 8000))
 
 
 def _turn(role: str, text: str) -> Turn:

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from protocol.rewards import BySourceOptions, ChoiceOptions, LengthOptions, Rege
 from workers.rewards import maths
 from workers.rewards.calls import UNPARSED, Context
 from workers.rewards.choices import chosen_letter
+from workers.rewards.marks import answer_part
 from workers.rewards.numbers import final_number
 
 # The values of `data_source` that verl's scripts write.
@@ -35,12 +36,27 @@ class Match:
     read: Callable[[str], Any]  # None where there is none
     read_answer: Callable[[str], Any]
     are_equal: Callable[[Any, Any], bool] = operator.eq
+    pattern: re.Pattern[str] | None = None  # Its last match, or that one's group, is what is read.
 
-    def __call__(self, completion: str, answer: str) -> float:
-        if (given := self.read(completion)) is None:
+    def __call__(self, completion: str, answer: str, _answer_part: str | None = None) -> float:
+        text = answer_part(completion) if _answer_part is None else _answer_part
+        if (given := self.read(self._sought_in(text, completion))) is None:
             return UNPARSED
-        expected = self.read_answer(answer)
+        expected = self.expected(answer)
         return float(expected is not None and self.are_equal(given, expected))
+
+    def expected(self, answer: str) -> Any:
+        return self.read_answer(answer_part(answer))
+
+    def _sought_in(self, text: str, completion: str) -> str:
+        if self.pattern is None or not text.strip():
+            return text
+        if found := self.pattern.findall(text):
+            return found[-1]
+        # A pattern may span the reasoning too, but its group must lie after that.
+        start, group = completion.rfind(text), self.pattern.groups
+        late = [each[group] for each in self.pattern.finditer(completion) if each.start(group) >= start >= 0]
+        return late[-1] if late else ""
 
 
 def _stripped(text: str) -> str | None:
@@ -63,8 +79,8 @@ class BySource:
     def __init__(self, options: BySourceOptions) -> None:
         self._sources: dict[str, str] = {**_SOURCES, **options.sources}
 
-    def __call__(self, completion: str, answer: str, data_source: Any) -> float:
-        return self.match_for(data_source)(completion, answer)
+    def __call__(self, completion: str, answer: str, data_source: Any, _answer_part: str) -> float:
+        return self.match_for(data_source)(completion, answer, _answer_part)
 
     def match_for(self, source: Any) -> Match:
         source = str(source)
@@ -102,15 +118,7 @@ def _regex(options: RegexOptions) -> Callable[..., float]:
     def is_found(completion: str) -> float:
         return float(pattern.search(completion) is not None)
 
-    if options.compare is None:
-        return is_found
-    inner = MATCHES[options.compare]
-
-    def read(completion: str) -> Any:
-        found = pattern.findall(completion)
-        return inner.read(found[-1]) if found else None
-
-    return Match(inner.sought, read, inner.read_answer, inner.are_equal)
+    return replace(MATCHES[options.compare], pattern=pattern) if options.compare else is_found
 
 
 def _length(options: LengthOptions, max_new_tokens: int | None) -> Callable[..., float]:

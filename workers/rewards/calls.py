@@ -11,7 +11,6 @@ Turns = list[dict[str, Any]]
 class Context(NamedTuple):
     """What rewards know of their job."""
 
-    chat: bool = False
     steps: int = 1
     max_new_tokens: int | None = None
     seconds: float = 60
@@ -22,6 +21,7 @@ class Sample(NamedTuple):
     completion_ids: list[int]
     truncated: bool
     turns: Turns | None = None
+    answer_part: str = ""  # of the completion; it is empty where the reasoning never closed
 
     def as_turns(self) -> Turns:
         return [{"role": "assistant", "content": self.completion}] if self.turns is None else self.turns
@@ -36,6 +36,7 @@ class Group(NamedTuple):
     samples: list[Sample]
     step: int = 0
     as_written: Mapping[str, Any] = {}
+    chat: bool = False  # A text prompt was sent as a user's turn.
 
     def only(self, places: Sequence[int]) -> Self:
         return self._replace(samples=[self.samples[place] for place in places])
@@ -50,11 +51,17 @@ class Outcome(NamedTuple):
     error: str | None = None  # follows the reward's name in a sentence
     traceback: str | None = None
     timed_out: bool = False
+    is_at_fault: bool = True  # for the error. A sample is not to blame for an outage.
+    applies: bool = True  # If not, the other rewards are summed in spite of the error.
 
     @classmethod
     def past_limit(cls, seconds: float, traceback: str | None) -> Self:
         error = f"timed out after {seconds:g} s (scoring.seconds)"
         return cls(error=error, traceback=traceback, timed_out=True)
+
+
+class Outage(Exception):
+    """A reward could not do its work, for a reason that lies outside the sample."""
 
 
 class Unparsed(float):
@@ -69,7 +76,10 @@ class Traits(NamedTuple):
 
     takes_group: bool
     is_async: bool
-    seconds: float
+    seconds: float  # for each sample of a call
+
+    def limit_for(self, group: Group) -> float:
+        return self.seconds * len(group.samples)
 
 
 class Load(NamedTuple):

@@ -49,6 +49,8 @@ class OneSample(Convention):
             fields["turns"] = sample.as_turns()
         if "_turns" in self._signature.named:  # for built-in rewards, which no column may mislead
             fields["_turns"] = sample.as_turns()
+        if "_answer_part" in self._signature.named:
+            fields["_answer_part"] = sample.answer_part
         return fields | {
             "completion": sample.completion,
             "completion_ids": sample.completion_ids,
@@ -105,7 +107,7 @@ class Trl(Convention):
 
     def fields(self, group: Group, sample: Sample) -> Fields:
         prompt, fields = group.prompt, _columns(group) | dict(group.as_written)
-        if isinstance(prompt, str) and (self._context.chat or sample.turns is not None):
+        if isinstance(prompt, str) and (group.chat or sample.turns is not None):
             prompt = [{"role": "user", "content": prompt}]  # as the model saw it
         if "ground_truth" in self._signature.required:
             fields = _ground_truth(group) | fields
@@ -135,9 +137,12 @@ class Trl(Convention):
         arguments |= {name: helper for name, helper in helpers.items() if self._signature.accepts(name)}
         values = map(_number, _one_each(await invoke(arguments), group))
         means = {name: fmean(logged) for name, logged in metrics.items()}
-        return [  # To TRL, NaN and None are the same.
-            Outcome(None if value is None or math.isnan(value) else value, _numbers(means | own))
-            for value, own in zip(values, extras, strict=True)
+        outcomes = [Outcome(value, _numbers(means | own)) for value, own in zip(values, extras, strict=True)]
+        return [  # As in TRL, the other parts are summed where one gives NaN. It still counts as a failure.
+            each._replace(value=None, error="gave NaN", is_at_fault=False, applies=False)
+            if math.isnan(each.value or 0)
+            else each
+            for each in outcomes
         ]
 
 

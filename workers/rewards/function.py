@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from protocol.errors import BadInput, mapping_hint, suggestion
+from protocol.redaction import redact
 from protocol.rewards import BUILTIN_OPTIONS, RewardSpec
+from protocol.secret_options import remember_secrets_in
 from workers.plugins import describe_failure, load_function
 from workers.rewards.builtin import builtin_reward
-from workers.rewards.calls import Context, Group, Outcome, Sample, Traits
+from workers.rewards.calls import Context, Group, Outage, Outcome, Sample, Traits
 from workers.rewards.conventions import Fields, convention_of
 from workers.rewards.signature import Signature
 
@@ -22,6 +24,7 @@ _CALLERS = (__file__, str(Path(__file__).with_name("conventions.py")))
 
 class RewardFunction:
     def __init__(self, spec: RewardSpec, context: Context) -> None:
+        remember_secrets_in(spec)
         self.name = spec.logged_as
         self._file, colon, name = spec.name.rpartition(":")
         if not colon and name not in BUILTIN_OPTIONS:
@@ -67,7 +70,7 @@ class RewardFunction:
         raise AssertionError("a plain reward was suspended")
 
     async def call_async(self, group: Group) -> list[Outcome]:
-        limit = asyncio.timeout(self.traits.seconds)
+        limit = asyncio.timeout(seconds := self.traits.limit_for(group))
         try:
             async with limit:
                 return await self.convention.score(self._invoke, group)
@@ -75,7 +78,7 @@ class RewardFunction:
             raise
         except BaseException as failure:
             if limit.expired():
-                outcome = Outcome.past_limit(self.traits.seconds, _trace(failure.__cause__ or failure))
+                outcome = Outcome.past_limit(seconds, _trace(failure.__cause__ or failure))
             else:
                 outcome = self._failed(failure)
             return [outcome] * len(group.samples)
@@ -88,7 +91,11 @@ class RewardFunction:
 
     def _failed(self, failure: BaseException) -> Outcome:
         error = describe_failure(failure, self._file)
-        return Outcome(error=f"raised {_printable(error, 1000)}", traceback=_trace(failure))
+        return Outcome(
+            error=f"raised {printable(error, 1000)}",
+            traceback=_trace(failure),
+            is_at_fault=not isinstance(failure, Outage),
+        )
 
     def _refuse_lack(self, needed: set[str], offered: set[str], where: str, subject: str) -> None:
         if missing := needed - offered:
@@ -124,10 +131,11 @@ def _trace(failure: BaseException) -> str:
     frames = failure.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in _CALLERS:
         frames = frames.tb_next
-    return _printable("".join(traceback.format_exception(type(failure), failure, frames)), 8000)
+    return printable("".join(traceback.format_exception(type(failure), failure, frames)), 8000)
 
 
-def _printable(text: str, limit: int) -> str:
+def printable(text: str, limit: int) -> str:
+    text = redact(text)  # Shortening could cut a secret in half.
     if len(text) > limit:
         text = f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

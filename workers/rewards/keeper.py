@@ -16,6 +16,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -74,7 +75,7 @@ class Keeper:
         while not (is_too_large or self._has_ended() or select.select([0], [], [], _POLL_SECONDS)[0]):
             if polls % _POLLS_PER_CENSUS == 0:
                 self._family = self._process.children(recursive=True)
-            polls, is_too_large = polls + 1, self._resident_bytes() > memory_gib * 2**30
+            polls, is_too_large = polls + 1, self._uses_more_than(memory_gib * 2**30)
         self._end_family(patience=0.2 if is_too_large else 2)
         if is_too_large:
             return f"used more than {memory_gib:g} GiB of memory (scoring.memory_gib)"
@@ -82,11 +83,18 @@ class Keeper:
             return f"crashed with signal {-code} ({signal.strsignal(-code)})"
         return f"ended its process with exit status {code}"
 
-    def _resident_bytes(self) -> int:
+    def _uses_more_than(self, limit: float) -> bool:
+        """Resident sizes are cheap to read, but count a shared page once for each fork.
+
+        Proportional ones are read twice: a fork that ends during a reading raises the shares of the others.
+        """
+        return all(self._total(size) > limit for size in (_resident, _proportional, _proportional))
+
+    def _total(self, size: Callable[[psutil.Process], int]) -> int:
         total = 0
         for process in self._family:
             with suppress(psutil.Error):
-                total += process.memory_info().rss
+                total += size(process)
         return total
 
     def _has_ended(self) -> bool:
@@ -115,6 +123,19 @@ class Keeper:
             if not (family := self._process.children(recursive=True)):
                 return
             time.sleep(0.002)
+
+
+def _resident(process: psutil.Process) -> int:
+    return process.memory_info().rss
+
+
+def _proportional(process: psutil.Process) -> int:
+    """Each page is divided among the processes that share it. Elsewhere than on Linux, only its own count."""
+    try:
+        sizes = process.memory_full_info()
+    except psutil.AccessDenied:  # A sandbox may run its code as another user.
+        return _resident(process)
+    return sizes.pss if sys.platform == "linux" else sizes.uss
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Scoring in processes that can be killed.
 
 A call of a plain function has a process to itself. Calls of async functions share one more. Where several
-samples share a failure, each is tried alone, so that only those at fault stay unscored.
+samples share a failure, each is tried alone, so that only those at fault fail.
 """
 
 import asyncio
+from contextlib import suppress
 from typing import Self
 
 from protocol.errors import BadInput
@@ -58,13 +59,14 @@ class RewardPool:
         if not self._traits[reward].takes_group or len(group.samples) <= 1:
             return await self._one_by_one(reward, group)
         outcomes = await self._call(reward, group)
-        if not outcomes[0].error:
+        if not _has_failed(outcomes[0]):
             return outcomes
         together, outcomes = outcomes, await self._one_by_one(reward, group)
-        if together[0].timed_out and not any(outcome.error for outcome in outcomes):
-            return [together[0]._replace(error=f"{together[0].error}, on a whole group")] * len(outcomes)
+        if together[0].timed_out and not any(map(_has_failed, outcomes)):
+            error = f"{together[0].error}, on a whole group"
+            return [together[0]._replace(error=error, is_at_fault=False)] * len(outcomes)
         # The others go together again: such a reward may compare samples with each other.
-        if len(sound := [place for place, outcome in enumerate(outcomes) if not outcome.error]) > 1:
+        if len(sound := [place for place, outcome in enumerate(outcomes) if not _has_failed(outcome)]) > 1:
             for place, outcome in zip(sound, await self._call(reward, group.only(sound)), strict=True):
                 outcomes[place] = outcome
         return outcomes
@@ -78,23 +80,26 @@ class RewardPool:
             if not self._traits[reward].is_async:
                 return await self._call_alone(reward, group)
             async with self._turns_together[reward]:
-                try:
-                    return await self._call_together(reward, group)
-                except ProcessLost:  # Any of the calls in it may have been the cause.
-                    return await self._call_alone(reward, group)
+                with suppress(ProcessLost):
+                    outcomes = await self._call_together(reward, group)
+                    if not outcomes[0].timed_out:
+                        return outcomes
+                # Any of the calls in that process may have ended it, or kept this one waiting.
+                return await self._call_alone(reward, group)
         except ProcessLost as lost:
             outcome = lost.outcome
         except (BadInput, OSError) as error:
-            outcome = Outcome(error=f"got no new process: {error}")
+            outcome = Outcome(error=f"got no new process: {error}", is_at_fault=False)
         return [outcome] * len(group.samples)
 
     async def _call_alone(self, reward: int, group: Group) -> list[Outcome]:
         traits = self._traits[reward]
+        seconds, grace = traits.limit_for(group), _GRACE_SECONDS if traits.is_async else 0
         async with self._turns_alone:
             self._idle = [process for process in self._idle if process.is_usable]
             process = self._idle.pop() if self._idle else await self._new_process(overlaps=False)
             try:
-                outcomes = await process.call(reward, group, traits.seconds, _GRACE_SECONDS * traits.is_async)
+                outcomes = await process.call(reward, group, seconds, grace)
             except asyncio.CancelledError:
                 process.end()
                 raise
@@ -109,7 +114,7 @@ class RewardPool:
             if self._shared is None or not self._shared.is_usable:
                 self._shared = await self._new_process(overlaps=True)
             process = self._shared
-        outcomes = await process.call(reward, group, self._traits[reward].seconds, _GRACE_SECONDS)
+        outcomes = await process.call(reward, group, self._traits[reward].limit_for(group), _GRACE_SECONDS)
         # A cancelled call may have left threads or children running. Its process goes after its last call.
         if outcomes[0].timed_out and process is self._shared:
             self._shared = None
@@ -126,3 +131,7 @@ class RewardPool:
             Load(setup.rewards, context_of(setup), overlaps), setup.start_seconds
         )
         return process
+
+
+def _has_failed(outcome: Outcome) -> bool:
+    return outcome.applies and outcome.error is not None

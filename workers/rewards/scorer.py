@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from protocol.messages import Reward, RewardRequest, RewardSetup, Row
 from protocol.rewards import RewardSpec
 from workers.rewards.calls import Context, Group, Outcome, Sample, Turns
+from workers.rewards.marks import answer_part
 
 
 def context_of(setup: RewardSetup) -> Context:
-    return Context(setup.chat, setup.steps, setup.max_new_tokens, setup.scoring.seconds)
+    return Context(setup.steps, setup.max_new_tokens, setup.scoring.seconds)
 
 
 def without_samples(row: Row) -> Group:
-    return Group(row.prompt, row.answer, row.columns, [], as_written=row.as_written)
+    return Group(row.prompt, row.answer, row.columns, [], as_written=row.as_written, chat=row.chat)
 
 
 def group_of(request: RewardRequest) -> Group:
     no_turns: Sequence[Turns | None] = [None] * len(request.completions)
     turns = request.turns or no_turns
-    samples = zip(request.completions, request.completion_ids, request.truncated, turns, strict=True)
+    answers = [each or "" for each in request.answers or map(answer_part, request.completions)]
+    samples = zip(request.completions, request.completion_ids, request.truncated, turns, answers, strict=True)
     return without_samples(request.row)._replace(
         samples=[Sample(*each) for each in samples], step=request.step
     )
@@ -29,30 +31,46 @@ def combined(
     specs: Sequence[RewardSpec], outcomes: Sequence[Sequence[Outcome]], samples: int
 ) -> list[Reward]:
     """`outcomes` is indexed by reward, then by sample."""
-    return [_weighted_sum(specs, [each[place] for each in outcomes]) for place in range(samples)]
+    return [
+        summed(*(_weighted(spec, each[place]) for spec, each in zip(specs, outcomes, strict=True)))
+        for place in range(samples)
+    ]
 
 
-def _weighted_sum(specs: Sequence[RewardSpec], outcomes: Sequence[Outcome]) -> Reward:
-    """A reward that gives None does not apply, nor does one of weight 0. Any fault leaves it unscored."""
-    parts: dict[str, float | None] = {}
-    weighted, error, traceback = [], None, None
-    for spec, outcome in zip(specs, outcomes, strict=True):
-        name, value = spec.logged_as, math.nan if outcome.error else outcome.value
-        parts[name] = _if_finite(value)
-        parts |= {f"{name}/{key}": extra for key, extra in outcome.extras.items()}
-        if outcome.error or (value is not None and spec.weight):
-            weighted.append(spec.weight * (value or 0.0))
-        if outcome.error and not error:
-            error, traceback = f"reward '{name}' {outcome.error}", outcome.traceback
+def summed(*rewards: Reward) -> Reward:
+    """Those that abstain are left out. If any other has no total, neither has the sum."""
+    applying = [each for each in rewards if not each.abstains]
+    partial_total = sum(each.partial_total if each.total is None else each.total for each in applying)
+    failures = [each for each in rewards if each.error]
+    gravest = max(failures, key=lambda each: (each.is_at_fault, not each.abstains), default=None)
+    error = gravest.error if gravest else None
+    is_whole = bool(applying) and all(each.total is not None for each in applying)
+    if not math.isfinite(partial_total):
+        partial_total, is_whole, error = 0.0, False, error or "the weighted sum of the rewards is not finite"
     return Reward(
-        total=_if_finite(sum(weighted)) if weighted else None,
-        parts=parts,
+        total=partial_total if is_whole else None,
+        partial_total=partial_total,
+        parts={name: value for each in rewards for name, value in each.parts.items()},
         error=error,
-        traceback=traceback,
-        abstains=not weighted,
-        unparsed=any(outcome.unparsed for outcome in outcomes),
+        traceback=gravest.traceback if gravest else None,
+        is_at_fault=any(each.is_at_fault for each in rewards),
+        abstains=not applying,
+        unparsed=any(each.unparsed for each in rewards),
     )
 
 
-def _if_finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+def _weighted(spec: RewardSpec, outcome: Outcome) -> Reward:
+    """A reward of weight 0 is only logged: its failure is counted, and changes no sum."""
+    name, value, error = spec.logged_as, outcome.value, outcome.error
+    is_at_fault = error is not None and outcome.is_at_fault and bool(spec.weight)
+    if value is not None and not math.isfinite(value):
+        value, error = None, "gave NaN" if math.isnan(value) else "gave infinity"
+    return Reward(
+        total=None if value is None else spec.weight * value,
+        parts={name: value} | {f"{name}/{key}": extra for key, extra in outcome.extras.items()},
+        error=error and f"reward '{name}' {error}",
+        traceback=outcome.traceback,
+        is_at_fault=is_at_fault,
+        abstains=not (spec.weight and outcome.applies) or (value is None and error is None),
+        unparsed=outcome.unparsed,
+    )

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from protocol.errors import BadInput, suggestion
+from protocol.redaction import redact
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,99})")
 _DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
@@ -57,7 +58,9 @@ class Signature:
                 result[key] = _typed(text, self.named.get(key))
             except ValidationError as error:
                 problem = error.errors()[0]["msg"].lower()
-                raise BadInput(f"reward '{name}', option '{key}': {problem}, not {text!r:.80}") from None
+                raise BadInput(
+                    f"reward '{name}', option '{key}': {problem}, not {redact(text)!r:.80}"
+                ) from None
         return result
 
 

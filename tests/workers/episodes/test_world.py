@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -144,6 +145,51 @@ def test_a_tool_that_runs_out_of_time_is_stopped(file):
     told = results(world(file, "endless", "asleep", seconds=1), call("endless"), call("asleep"))
     assert told == (["Error: no result within 1 s"] * 2, 2)
     assert load_function(f"{file}:has_stopped")()
+
+
+UNRULY = """
+import asyncio, os, time
+
+async def exits() -> str:
+    raise SystemExit(3)
+
+async def stubborn() -> str:
+    try:
+        await asyncio.sleep(3600)
+    except BaseException:
+        await asyncio.sleep(3600)
+
+def leaks() -> str:
+    raise OSError(f"401 for {os.environ['SEARCH_KEY']}")
+
+def naps() -> str:
+    time.sleep(0.1)
+"""
+
+
+def test_no_tool_ends_the_actor_outlasts_its_limit_or_tells_the_model_a_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", "mock-key-1234")
+    (file := tmp_path / "unruly.py").write_text(UNRULY)
+    names = "exits", "stubborn", "leaks"
+    told, _ = results(world(file, *names, seconds=1), *map(call, names))
+    assert told == [
+        "Error: RuntimeError: SystemExit(3)",
+        "Error: no result within 1 s",
+        "Error: OSError: 401 for *************",
+    ]
+
+
+def test_time_in_the_queue_is_not_an_episodes_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.episodes.world._AT_ONCE", 1)
+    (file := tmp_path / "unruly.py").write_text(UNRULY)
+
+    async def all_nap(world):
+        actions = (Action(episode=str(number), text="", calls=[call("naps")]) for number in range(6))
+        started = time.monotonic()
+        return await asyncio.gather(*map(world.react, actions)), time.monotonic() - started
+
+    reactions, seconds = asyncio.run(all_nap(world(file, "naps")))
+    assert 0.6 <= sum(reaction.seconds for reaction in reactions) <= seconds
 
 
 def test_the_calls_of_different_episodes_run_at_once(file):

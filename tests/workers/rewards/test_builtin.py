@@ -77,6 +77,22 @@ def test_numbers_are_compared_by_value(match, completion, answer, reward):
         (r"\boxed{1,\!080}", "1080"),
         ("#### Step 1\nAdd them.\n\\boxed{72}", "72"),
         ("\\boxed{1}\n#### 2", "2"),
+        (r"\boxed{3.1 \times 10^{-19}}", "3.1e-19"),
+        ("It is 3 \N{MULTIPLICATION SIGN} 10⁸ m/s²", "3e8"),
+        (r"\boxed{12 \text{ cm}^2}", "12"),
+        (r"\boxed{90^\circ}", "90"),
+        ("2½", "2.5"),
+        (r"\boxed{3 + 4 = 7}", "7"),
+        ("#### **72**", "72"),
+        ("<answer>7</answer> after 3 tries", "7"),
+        ("\\boxed{25}\n#### 3 ways to check it\n5 by 5", "25"),
+        ("#### 第1步\n得 25", "25"),
+        ("\\boxed{25}\n\n#### Check", "25"),
+        (r"\boxed{2\pi}", None),
+        (r"\boxed{2^{10}}", None),
+        (r"\boxed{3 + 4}", None),
+        ("It is √2", None),
+        ("<answer>12", None),
         (r"so \boxed{12", None),
         ("7 ####", None),
         ("1/0", None),
@@ -154,16 +170,56 @@ def test_a_boxed_letter_wins_over_all_before_it(before, letter):
         ("#### 72\nThat took 3 steps", "72", 1),
         ("#### Step 1\nWe get 72", "72", 1),
         (r"12, so \boxed{12", "12", 0),
+        (r"\boxed{0.333333}", "1/3", 1),
+        (r"\boxed{0.577350}", r"\frac{1}{\sqrt{3}}", 1),
+        (r"\boxed{0.333}", "1/3", 0),
+        (r"\boxed{3.333333 \times 10^{-9}}", r"\frac{1}{3 \cdot 10^8}", 1),
+        (r"\boxed{6.022141e23}", r"6.02214076 \times 10^{23}", 1),
+        (r"\boxed{6.03e23}", r"6.02 \times 10^{23}", 0),
+        (r"\boxed{1000001}", "1000000.0", 0),
+        (r"\boxed{1234567.88}", "1234567.89", 0),
+        (r"\boxed{0}", "1e-9", 0),
+        (r"\boxed{(1, 2e-9)}", "(1, 3e-9)", 0),
+        (r"\boxed{(1, 2e-9)}", r"(1, 2 \cdot 10^{-9})", 1),
+        (r"\boxed{x = 2e-9}", "x = 3e-9", 0),
+        (r"\boxed{\frac{x}{3^{60}}}", r"\frac{x}{3^{70}}", 0),
+        (r"\boxed{\begin{pmatrix} 1e-9 \\ 1 \end{pmatrix}}", r"\begin{pmatrix} 2e-9 \\ 1 \end{pmatrix}", 0),
+        (r"\boxed{\begin{pmatrix} 0.5 \\ 1 \end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 1 \end{pmatrix}", 1),
+        (r"\boxed{\sqrt{2} + \sqrt{3}}", r"\sqrt{5 + 2\sqrt{6}}", 1),
+        (r"\boxed{12.5\%}", "0.125", 1),
+        (r"\boxed{\infty}", "5", 0),
+        ("So the speed is 7e3.", "7000", 1),
+        (r"\boxed{2e^3}", r"2 \cdot e^{3}", 1),
+        ("The length is 3√2.", r"\sqrt{18}", 1),
+        (r"The length is 3\sqrt{2}.", "3", 0),
+        (r"\boxed{πr²}", r"\pi r^2", 1),
+        (r"\boxed{∛27 + √(2+2)}", "5", 1),
+        (r"\boxed{¾}", "0.75", 1),
+        ("\\boxed{(\N{MINUS SIGN}∞, 2]}", r"(-\infty, 2]", 1),
+        (r"\boxed{x ≥ 2}", r"x \ge 2", 1),
+        (r"\boxed{\text{may}}", "May", 1),
+        (r"\boxed{on}", "no", 0),
+        (r"\boxed{Amy, Bob}", "May, Bob", 0),
+        (r"\boxed{\text{Bob and Amy}}", "Amy, Bob", 1),
+        (r"\boxed{Amy}, \boxed{May}", "May", 0),
+        ("<answer>New York</answer>", "New York", 1),
+        (r"\boxed{是}", "是", 1),
+        (r"\boxed{yx}", "xy", 1),
+        (r"\boxed{cba}", "abc", 1),
+        (r"\boxed{1} <answer>2</answer>", "2", 1),
+        (r"I use <answer> tags. \boxed{2}", "2", 1),
+        (r"<answer>So it is \boxed{2} in 3 ways</answer>", "2", 1),
+        ("#### 1. 解答\n得 $x + 1$", "x + 1", 1),
     ],
 )
 def test_math_compares_expressions(completion, answer, reward):
     assert math(completion, answer) == reward
 
 
-def test_math_that_cannot_be_worked_out_is_a_failure_and_not_a_wrong_answer(monkeypatch):
+def test_math_that_cannot_be_worked_out_is_the_samples_failure(monkeypatch):
     monkeypatch.setattr(maths, "_STEP_SECONDS", 1)
     (reward,) = scored("math", "4", r"\boxed{9^{9^{9^{9}}}}")
-    assert reward.total is None
+    assert (reward.total, reward.is_at_fault) == (None, True)
     assert "math-verify gave up after 1 s" in reward.error
 
 
@@ -181,7 +237,7 @@ def test_math_that_cannot_be_worked_out_is_a_failure_and_not_a_wrong_answer(monk
         ("The correct answer is option B: Paris", "B"),
         ("Answer: B, I think", "B"),
         ("<answer>C</answer>", "C"),
-        ("<think>A or B?</think>\n<answer>C</answer>", "C"),
+        ("\\boxed{A}? No.\n<answer>C</answer>", "C"),
         (r"\boxed{\text{B}}", "B"),
         ("#### A", "A"),
         ("So (B) it must be", "B"),
@@ -220,6 +276,36 @@ def test_the_chosen_letter_is_read_as_a_person_would(text, letter):
 def test_an_unparsed_answer_is_told_from_a_wrong_one(name, options, answer, completions):
     rewards = scored(name, answer, *completions, **options)
     assert [(reward.total, reward.unparsed) for reward in rewards] == [(1, False), (0, False), (0, True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "answer"),
+    [
+        ("numeric", {}, "4"),
+        ("math", {}, "4"),
+        ("exact", {}, "Lima"),
+        ("choice", {}, "B"),
+        ("by_source", {}, "4"),
+        ("regex", {"pattern": r"^(\w+)$", "compare": "exact"}, "Lima"),
+        ("regex", {"pattern": r"(?s)</think>\s*(\w+)", "compare": "exact"}, "Lima"),
+    ],
+)
+def test_only_the_answer_part_of_a_reply_is_judged(name, options, answer):
+    scorer = Scorer([RewardSpec(name=name, options=options)])
+    row = Row(prompt="?", answer=answer, columns={"data_source": "math"})
+    right = f"<think>\\boxed{{1}}</think>{answer}"
+    unfinished = [f"<think>{answer}", f"<think>{answer}</think>", f"<think>a</think>{answer}<think>{answer}"]
+    as_text = scorer.score(request(right, *unfinished, row=row))
+    assert [(reward.total, reward.unparsed) for reward in as_text] == [(1, False), *[(0, True)] * 3]
+    parsed = scorer.score(request(right, answer, row=row, answers=[answer, None]))
+    assert [(reward.total, reward.unparsed) for reward in parsed] == [(1, False), (0, True)]
+
+
+@given(st.integers(1, 9999), st.integers(-60, 60))
+def test_math_tells_neighbours_apart_at_any_scale(digits, power):
+    answer = f"{digits / 1000}e{power}"
+    same, next_one = (rf"\boxed{{{each / 1000} \times 10^{{{power}}}}}" for each in (digits, digits + 1))
+    assert (math(same, answer), math(next_one, answer)) == (1, 0)
 
 
 def test_a_pattern_alone_checks_the_format_and_needs_no_answer():

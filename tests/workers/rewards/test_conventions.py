@@ -126,7 +126,7 @@ def test_trl_gets_the_group_with_a_list_for_each_column(received):
     ("asked", "context", "completion"),
     [
         (request("x", row=VERL_ROW), Context(), EPISODE[-1:]),
-        (request("x"), Context(chat=True), EPISODE[-1:]),
+        (request("x", row=Row(prompt="2 + 2?", chat=True)), Context(), EPISODE[-1:]),
         (request("x", turns=[EPISODE]), Context(), EPISODE),
     ],
     ids=["conversation", "chat", "episode"],
@@ -142,6 +142,7 @@ def test_none_and_nan_from_trl_leave_the_other_parts(tmp_path):
     rewards = scorer.score(request("4", "4", "4"))
     assert totals(rewards) == [2, 1, 1]
     assert rewards[1].parts == {"mine": None, "numeric": 1}
+    assert [reward.error for reward in rewards] == [None, None, "reward 'mine' gave NaN"]
 
 
 def test_what_trl_rewards_log_becomes_parts(tmp_path):

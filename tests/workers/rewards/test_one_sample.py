@@ -51,7 +51,8 @@ def test_a_reward_that_is_no_finite_number_leaves_the_sample_unscored(scorer, mi
         scorer(f"def f(completion): return int(completion) if completion else {missing}"), "1", "", "0", "1"
     )
     assert [reward.total for reward in rewards] == [1, None, 0, 1]
-    assert (rewards[1].parts, rewards[1].error) == ({"f": None}, None)
+    assert (rewards[1].parts, rewards[1].is_at_fault) == ({"f": None}, False)
+    assert (rewards[1].error is None) == (missing == "None")
 
 
 def test_in_a_weighted_sum_none_drops_one_part_and_a_fault_the_sample(scorer):
@@ -62,6 +63,14 @@ def test_in_a_weighted_sum_none_drops_one_part_and_a_fault_the_sample(scorer):
     rewards = score(scorer(source, f=2, g=-10), "3", "none", "nan", "inf", "raises", "1e308")
     assert [reward.total for reward in rewards] == [-28, 2, None, None, None, None]
     assert rewards[0].parts == {"f": 1, "g": 3}
+    assert [reward.error is not None for reward in rewards] == [False] * 2 + [True] * 4
+    assert [reward.is_at_fault for reward in rewards] == [False] * 4 + [True, False]
+
+
+def test_the_failure_of_a_part_that_is_only_logged_is_counted_and_costs_nothing(scorer):
+    (reward,) = score(scorer("def f(completion): return 1\ndef g(completion): 1 / 0", f=1, g=0), "x")
+    assert (reward.total, reward.is_at_fault) == (1, False)
+    assert "ZeroDivisionError" in reward.error
 
 
 @pytest.mark.parametrize(

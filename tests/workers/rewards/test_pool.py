@@ -32,13 +32,13 @@ def test_a_stuck_sample_alone_is_lost_with_all_that_it_started(tmp_path, form):
     spec = own(tmp_path, f"{STUCK}\none = f\n{FORMS[form]}", "g")
 
     async def score():
-        async with RewardPool(setup(spec, seconds=3, processes=2)) as pool:
+        async with RewardPool(setup(spec, seconds=1, processes=2)) as pool:
             rewards = await pool.score(request("a", "stuck", "abc", "ab"))
             return rewards, alive(noted_pids(tmp_path)), await pool.score(request("a", "ab"))
 
     rewards, survivors, later = asyncio.run(score())
     assert totals(rewards) == [1, None, 3, 2]
-    assert rewards[1].error == "reward 'g' timed out after 3 s (scoring.seconds)"
+    assert rewards[1].error == "reward 'g' timed out after 1 s (scoring.seconds)"
     assert "in get_stuck" in rewards[1].traceback
     assert len(noted_pids(tmp_path)) >= 3
     assert (survivors, totals(later)) == ([], [1, 2])
@@ -88,6 +88,30 @@ def test_the_sound_samples_of_a_failed_group_are_still_compared_with_each_other(
     assert totals(rewards) == [0, None, 2]
 
 
+@pytest.mark.parametrize(
+    "form", ["def f(completions): time.sleep", "async def f(completions): await asyncio.sleep"]
+)
+def test_a_call_with_a_group_has_the_time_limit_for_each_sample(tmp_path, form):
+    source = (
+        f"import asyncio, time\n{form}(len(completions) / 4); return [len(completions)] * len(completions)"
+    )
+    (rewards,) = in_pool(setup(own(tmp_path, source), seconds=1), request(*"abcdef"))
+    assert totals(rewards) == [6] * 6
+
+
+def test_an_async_call_that_only_waited_for_others_is_not_blamed(tmp_path):
+    source = """
+        import asyncio
+        turn = asyncio.Lock()
+        async def g(completion):
+            async with turn:
+                await asyncio.sleep(0.4)
+                return 1
+    """
+    (rewards,) = in_pool(setup(own(tmp_path, source, "g"), seconds=1, processes=1), request(*"abcd"))
+    assert totals(rewards) == [1] * 4
+
+
 def test_async_calls_overlap_up_to_the_limit(tmp_path):
     source = """
         import asyncio
@@ -131,13 +155,13 @@ def test_an_async_call_that_waits_too_long_leaves_no_child(tmp_path):
     """
 
     async def score():
-        async with RewardPool(setup(own(tmp_path, source), seconds=3)) as pool:
+        async with RewardPool(setup(own(tmp_path, source), seconds=2)) as pool:
             rewards = await pool.score(request("a", "waits"))
             return rewards + await pool.score(request("b")), alive(noted_pids(tmp_path))
 
     rewards, survivors = asyncio.run(score())
     assert (totals(rewards), survivors) == ([1, None, 1], [])
-    assert "timed out after 3 s" in rewards[1].error
+    assert "timed out after 2 s" in rewards[1].error
     assert "await child.wait()" in rewards[1].traceback
 
 
