@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from protocol.messages import ModelSource
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 JobState = Literal[
     "queued", "starting", "running", "paused", "recovering", "succeeded", "failed", "cancelled"
 ]
@@ -19,6 +19,8 @@ EventKind = Literal[
     "no_signal", "reward_error", "logprob_gap", "out_of_memory", "replica_lost", "recovering", "revived",
     "decoding", "stopping", "save_failed", "kept_export",
 ]  # fmt: skip
+# What a change decides: what is learnt, how it is trained, what it is measured on, or how the job is run.
+Effect = Literal["objective", "training", "evaluation", "operation"]
 FINAL_STATES = ("succeeded", "failed", "cancelled")
 EVICTED = "the job got SIGTERM"  # the `error` of a job that is cancelled, though nobody asked
 
@@ -203,6 +205,24 @@ class PinnedModel(Record):
     adapter_fingerprint: str | None = None
 
 
+class Change(Record):
+    """A difference between a job and the checkpoint that it went on from."""
+
+    step: int  # the first under it
+    effect: Effect
+    message: str
+    summary: str | None = None  # for the model card, where the message is not for publishing
+    fingerprint: str = ""  # of new contents, which the message does not tell apart
+
+
+class History(Record):
+    """`.history.json`: what a run hands on from checkpoint to checkpoint."""
+
+    changes: list[Change] = []
+    kept_defaults: dict[str, Any] = {}  # by dotted key: its values of keys whose defaults have changed since
+    datasets: dict[str, str] = {}  # the Hub's commits, by the name and revision that were asked for
+
+
 class CheckpointManifest(Record):
     """`manifest.json`: the commit of one checkpoint."""
 
@@ -219,6 +239,23 @@ class CheckpointManifest(Record):
     others: dict[str, PinnedModel] = {}  # teacher, critic and reward model, by role
     file_sizes: dict[str, int]
     file_digests: dict[str, str]  # XXH3-128
+    # Format 1 lacks the rest.
+    job: dict[str, Any] = {}  # its settings, with secrets masked
+    steps: int = 0  # that the learning rate's schedule spans
+    rows: int | None = None  # of data.train
+    held_out_fingerprint: str = ""
+    template_fingerprint: str | None = None  # of the job's own `chat_template`
+    code: dict[str, str] = {}  # the digests of the user's modules, by path
+    history: History = History()
+
+    @property
+    def policy(self) -> PinnedModel:
+        return PinnedModel(
+            source=self.model,
+            fingerprint=self.model_fingerprint,
+            adapter=self.adapter,
+            adapter_fingerprint=self.adapter_fingerprint,
+        )
 
 
 class ExportRecord(Record):

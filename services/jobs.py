@@ -1,5 +1,6 @@
 """Running a job from Python, as `paceline check` and `paceline run` do."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from protocol.errors import BadInput
@@ -8,27 +9,57 @@ from protocol.job_file import resolve_paths, with_paths
 from protocol.records import JobStatus
 from services.plan import Plan, make_plan
 from services.run.journal import Observer
-from services.run.pins import pinned_adapter_revision, pinned_others, pinned_revision
+from services.run.pins import (
+    revision_of,
+    saved_manifest,
+    with_dataset_commits,
+    with_kept_defaults,
+    with_kept_exports,
+)
+from services.stop_tokens import check_stop_tokens
 
 __all__ = ["Observer", "plan_job", "run_job"]
 
 
-def plan_job(job: JobSpec, *, with_weights: bool = True) -> Plan:
+def plan_job(job: JobSpec, *, with_weights: bool = True, apply_changes: bool = False) -> Plan:
     """A job that resumes keeps the Hub commits that it started with."""
+    return _plan(job, with_weights=with_weights, apply_changes=apply_changes, asks_url=False)
+
+
+def plan_run(job: JobSpec, *, apply_changes: bool = False) -> Plan:
+    """As `plan_job`, but also for a run that only `checkpoint.url` still has."""
+    return _plan(job, with_weights=True, apply_changes=apply_changes, asks_url=True)
+
+
+def run_job(
+    job: JobSpec, observer: Observer | None = None, *, patient: bool = False, apply_changes: bool = False
+) -> JobStatus:
+    """Until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
+    from services.controller.job import run_plan  # Ray takes seconds to import, and a plan needs none.
+
+    return run_plan(plan_run(job, apply_changes=apply_changes), observer, is_patient=patient)
+
+
+def _plan(job: JobSpec, *, with_weights: bool, apply_changes: bool, asks_url: bool) -> Plan:
     if not isinstance(job, JobSpec):
         raise BadInput(f"expected a JobSpec, not {job!r:.80}; load_job reads one from a file")
     # One that was read from a file is resolved, and its Hub ids must not turn into folders that lie here.
     if _without_hub_ids(resolved := resolve_paths(job, Path.cwd())) != _without_hub_ids(job):
         job = resolved
-    revisions = pinned_revision(job), pinned_adapter_revision(job)
-    return make_plan(job, *revisions, with_weights=with_weights, pins=pinned_others(job))
-
-
-def run_job(job: JobSpec, observer: Observer | None = None, *, patient: bool = False) -> JobStatus:
-    """Until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
-    from services.controller.job import run_plan  # Ray takes seconds to import, and a plan needs none.
-
-    return run_plan(plan_job(job), observer, is_patient=patient)
+    saved = saved_manifest(job, asks_url=asks_url)
+    job, commits = with_dataset_commits(job, saved.history.datasets if saved else {})
+    if saved is None:
+        plan = make_plan(job, with_weights=with_weights)
+        if with_weights:  # A run that is under way goes on as it began.
+            check_stop_tokens(plan)
+    else:
+        job = with_kept_exports(with_kept_defaults(job, saved), saved, apply_changes=apply_changes)
+        revisions = (
+            revision_of(saved.model, job.model),
+            revision_of(saved.adapter, job.lora and job.lora.adapter),
+        )
+        plan = make_plan(job, *revisions, with_weights=with_weights, pins=saved.others)
+    return replace(plan, datasets=commits, apply_changes=apply_changes)
 
 
 def _without_hub_ids(job: JobSpec) -> JobSpec:

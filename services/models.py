@@ -1,5 +1,6 @@
 """The models that a job names beside its policy: a teacher, a critic's start and a reward model."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ from protocol.errors import BadInput
 from protocol.job import EngineRole, JobSpec
 from protocol.messages import LoraSetup, ModelSource, Teaching
 from protocol.records import PinnedModel
-from services.lora import lora_fingerprint, resolve_lora
-from services.pretrained import Pretrained, open_pretrained
+from services.lora import resolve_lora
+from services.pretrained import Pretrained, fingerprint_of, open_pretrained
 
 _SAMPLE_TEXT = "It's 1,080 km.\n\n  Naïve CAFÉ_x \N{CJK UNIFIED IDEOGRAPH-4E2D}"
 TITLES: dict[str, str] = {"reference": "teacher", "critic": "critic", "reward_model": "reward model"}
@@ -24,8 +25,15 @@ class RoleModel:
             source=self.pretrained.source,
             fingerprint=self.pretrained.fingerprint,
             adapter=self.lora and self.lora.adapter,
-            adapter_fingerprint=self.lora and lora_fingerprint(self.lora),
+            adapter_fingerprint=self.lora and _lora_fingerprint(self.lora),
         )
+
+
+def _lora_fingerprint(lora: LoraSetup) -> str:
+    """Of all that a checkpoint's tensors depend on."""
+    structure = lora.model_dump_json(include={"rank", "alpha", "rslora", "targets", "train_in_full"})
+    start = fingerprint_of(lora.adapter) if lora.adapter else ""
+    return hashlib.sha256(f"{structure}{start}".encode()).hexdigest()
 
 
 def open_others(

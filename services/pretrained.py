@@ -1,24 +1,23 @@
 """Opening the model that a job starts from, and refusing one that cannot be trained, before any actor."""
 
-import hashlib
 import json
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
-from workers.model_files import model_folder, weight_files
+from workers.file_digests import file_digests, sum_of
+from workers.model_files import ADAPTER_WEIGHTS, loaded_files, model_folder, weight_files
 from workers.model_shape import SCORE, ModelShape
 from workers.stored_tensors import Stored, first_rows, stored_tensors
 
-_FINGERPRINT_ROWS = 4
-# Checkpoints hold the fingerprint, so the order of its tensors must never change.
-_FINGERPRINT_ORDER = (
-    *("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"),
-    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "norm", "lm_head"),
+_COMPARED_ROWS = 4  # of a tied head
+_TOKENIZER_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*", "generation_config.json", "*processor_config.json"),
 )
 
 
@@ -29,35 +28,60 @@ class Pretrained:
     shape: ModelShape
     tokenizer: Any
     stop_ids: list[int]
-    fingerprint: str  # of the first rows of every tensor; empty if the weights were not read
+    settings: dict[str, bytes]  # config.json and any generation_config.json, which may be gone by the export
+    stored: list[Stored] = field(default_factory=list, repr=False)  # empty if the weights were not read
     has_new_head: bool = False  # a scalar one that the files lack
     pad_id: int | None = None  # which a sequence classifier looks past
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.source)
 
 
 def open_pretrained(
     source: ModelSource, *, with_weights: bool = True, scalar_head: bool = False
 ) -> Pretrained:
+    """The digests in `source` only save reading files again."""
+    known, source = source.files, source.model_copy(update={"files": {}})
     # The settings come first: an unsupported model should not cost its download.
     name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
     config, shape, tokenizer, stop_ids = _read_settings(name, folder, scalar_head)
-    source = pinned(source, folder)
+    source = _at_commit(source, folder)
+    paths = (folder / "config.json", folder / "generation_config.json")
+    settings = {path.name: path.read_bytes() for path in paths if path.exists()}
     if not with_weights:
-        return Pretrained(source, folder, shape, tokenizer, stop_ids, "")
+        return Pretrained(source, folder, shape, tokenizer, stop_ids, settings)
     folder = fetch("model", source, "config.json", with_weights=True)
     try:
         stored = stored_tensors(folder, config, scalar_head=scalar_head)
-        rows = first_rows(
-            weight_files(folder), {part.name for part in stored} | {shape.head}, _FINGERPRINT_ROWS
-        )
-        fingerprint = _fingerprint(rows, shape, stored)
     except BadInput as error:
         raise BadInput(f"model '{name}' {error}") from None
+    embedding = next(part.name for part in stored if part.tensor == shape.embedding)
+    rows = first_rows(weight_files(folder), {embedding, shape.head, SCORE}, _COMPARED_ROWS)
+    if shape.tied and rows.get(shape.head, rows[embedding]) != rows[embedding]:
+        raise BadInput(
+            f"model '{name}' stores its own {shape.head}, but its config says tie_word_embeddings: true"
+        )
+    others = (path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file())
+    names = [*loaded_files(folder), *(str(path.relative_to(folder)) for path in others)]
+    source = source.model_copy(update={"files": file_digests(folder, names, known)})
     is_new, pad_id = scalar_head and SCORE not in rows, getattr(config, "pad_token_id", None)
-    return Pretrained(source, folder, shape, tokenizer, stop_ids, fingerprint, is_new, pad_id)
+    return Pretrained(source, folder, shape, tokenizer, stop_ids, settings, stored, is_new, pad_id)
 
 
-def pinned(source: ModelSource, folder: Path) -> ModelSource:
-    """A Hub id with the commit that `folder` holds."""
+def fingerprint_of(source: ModelSource) -> str:
+    """Of all weights and, for a model, its whole config. Empty if those were not read."""
+    names = [name for name in source.files if name == "config.json" or name.endswith(".safetensors")]
+    return sum_of([source.files[name].digest for name in names]) if names else ""
+
+
+def pinned(adapter: ModelSource, folder: Path) -> ModelSource:
+    """With the Hub commit and the weights that `folder` holds."""
+    files = file_digests(folder, [ADAPTER_WEIGHTS], {})
+    return _at_commit(adapter, folder).model_copy(update={"files": files})
+
+
+def _at_commit(source: ModelSource, folder: Path) -> ModelSource:
     return source if Path(source.name).is_absolute() else ModelSource(name=source.name, revision=folder.name)
 
 
@@ -120,19 +144,3 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
 def _concerns_the_model(record: logging.LogRecord) -> bool:
     """transformers builds a default Idefics3 config to compare SmolVLM's with, and warns about that one."""
     return not re.search(r"pad_token_id .* and 31999\), got 128002\.", record.getMessage())
-
-
-def _fingerprint(rows: dict[str, bytes], shape: ModelShape, stored: list[Stored]) -> str:
-    embedding = next(part.name for part in stored if part.tensor == shape.embedding)
-    if shape.tied and rows.get(shape.head, rows[embedding]) != rows[embedding]:
-        raise BadInput(f"stores its own {shape.head}, but its config says tie_word_embeddings: true")
-
-    def place(part: Stored) -> tuple:
-        layer = next(iter(re.findall(r"\.(\d+)\.", part.tensor)), None)
-        module = part.tensor.rpartition(".")[0].rpartition(".")[2]
-        kind = _FINGERPRINT_ORDER.index(module) if module in _FINGERPRINT_ORDER else -1
-        section = -1 if part.tensor == shape.embedding else int(layer) if layer else shape.layers
-        return section, kind, part.name.endswith("bias"), part.name
-
-    digests = (hashlib.sha256(rows.get(part.name, b"")).digest() for part in sorted(stored, key=place))
-    return hashlib.sha256(b"".join(digests)).hexdigest()

@@ -1,15 +1,19 @@
-"""Finding a model's files on this node."""
+"""Finding a model's files on this node, and making sure that they are those that the job started with."""
 
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from protocol.errors import BadInput
 from protocol.messages import ModelSource
+from workers.file_digests import file_digests
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+KEPT_EXPORT = r"-step-\d+(-\d+)?"  # A run that goes on adds this to the name of its earlier export.
 _INDEX = "model.safetensors.index.json"
 # Not templates: a tokenizer keeps all but its default one in a subfolder, such as the one for tools.
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]
@@ -18,13 +22,56 @@ _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]
 def model_folder(source: ModelSource, *, with_weights: bool = True) -> Path:
     """The folder itself, or the Hub snapshot, downloaded where this node lacks it."""
     if Path(source.name).is_absolute():
-        return Path(source.name)
+        return _unchanged_folder(source, with_weights)
     if not with_weights:
         return _snapshot(source, SETTINGS_FILES)
     folder = _snapshot(source, SETTINGS_FILES + WEIGHT_FILES)
     if (folder / _INDEX).exists() and (shards := [p.name for p in weight_files(folder) if not p.exists()]):
         _snapshot(ModelSource(name=source.name, revision=folder.name), shards)  # An index may use any names.
     return folder
+
+
+def is_loaded(name: str) -> bool:
+    """Whether actors read this file of a model. Its tokenizer stays with the controller."""
+    return name.endswith(("safetensors", _INDEX)) or name == "config.json"
+
+
+def loaded_files(folder: Path) -> list[str]:
+    weights = [str(path.relative_to(folder)) for path in weight_files(folder)]
+    return ["config.json", *weights, *([] if weights == ["model.safetensors"] else [_INDEX])]
+
+
+def require_unchanged(source: ModelSource, folder: Path, *, with_weights: bool = True) -> None:
+    """A Hub commit needs no check."""
+    if source.revision is None and (name := _changed_file(source, folder, with_weights)):
+        raise BadInput(
+            f"{folder / name} is not the file that the job started with; "
+            "put that back, and the same command goes on"
+        )
+
+
+def _unchanged_folder(source: ModelSource, with_weights: bool) -> Path:
+    """The named folder, or the place where a run that has gone on keeps it."""
+    folder = Path(source.name)
+    if _changed_file(source, folder, with_weights):
+        for kept in sorted(folder.parent.glob("*-step-*"), reverse=True):
+            is_kept = re.fullmatch(re.escape(folder.name) + KEPT_EXPORT, kept.name)
+            if is_kept and not _changed_file(source, kept, with_weights):
+                return kept
+        require_unchanged(source, folder, with_weights=with_weights)
+    return folder
+
+
+def _changed_file(source: ModelSource, folder: Path, with_weights: bool) -> str | None:
+    names = [name for name in source.files if is_loaded(name) and (with_weights or name == "config.json")]
+    if (
+        _INDEX in names and (folder / "model.safetensors").exists()
+    ):  # It would be read in place of the shards.
+        return "model.safetensors"
+    if missing := next((name for name in names if not (folder / name).is_file()), None):
+        return missing
+    found = file_digests(folder, names, source.files)
+    return next((name for name in names if found[name].digest != source.files[name].digest), None)
 
 
 def _snapshot(source: ModelSource, patterns: list[str]) -> Path:

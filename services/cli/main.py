@@ -4,7 +4,7 @@ import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -12,7 +12,7 @@ from rich.console import Console
 from protocol.errors import BadInput, JobFailed
 from protocol.job import JobSpec
 from protocol.job_file import load_job
-from services.cli.arguments import JobFile, Overrides
+from services.cli.arguments import ApplyChanges, JobFile, Overrides
 from services.cli.data import data
 from services.cli.eval import evaluate
 from services.cli.remote_control import CONTROL_COMMANDS
@@ -22,9 +22,6 @@ from services.cli.score import score
 from services.cli.terminal import outlive_terminal, print_traceback
 from services.cli.text import plain
 from workers.importing import collection_paused
-
-if TYPE_CHECKING:
-    from services.plan import Plan
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 app = typer.Typer(
@@ -50,9 +47,9 @@ def _options(
 
 
 @app.command()
-def demo(overrides: Overrides = None) -> None:
+def demo(overrides: Overrides = None, apply_changes: ApplyChanges = False) -> None:
     """Run the built-in quickstart, into runs/ages under the current folder."""
-    _run(load_job(QUICKSTART, overrides or (), base=Path.cwd()))
+    _run(load_job(QUICKSTART, overrides or (), base=Path.cwd()), apply_changes=apply_changes)
 
 
 @app.command()
@@ -62,12 +59,13 @@ def run(
     patient: Annotated[
         bool, typer.Option("--patient", help="Wait for resources without a deadline.")
     ] = False,
+    apply_changes: ApplyChanges = False,
 ) -> None:
     """Run a job, or resume it if its output holds a checkpoint.
 
     It joins the Ray cluster at RAY_ADDRESS if that is set, and starts its own otherwise.
     """
-    _run(load_job(job, overrides or ()), is_patient=patient)
+    _run(load_job(job, overrides or ()), is_patient=patient, apply_changes=apply_changes)
 
 
 @app.command()
@@ -81,6 +79,7 @@ def check(
     gpu_gib: Annotated[
         float | None, typer.Option(help="Free GiB on each of them. Unset, those of an 80 GB card.")
     ] = None,
+    apply_changes: ApplyChanges = False,
 ) -> None:
     """Validate a job, its data, reward and model, and print the plan with each role's GPU memory.
 
@@ -89,7 +88,10 @@ def check(
     """
     if gpu_gib is not None and not 0 < gpu_gib <= 10**6:
         raise BadInput(f"--gpu-gib must be above 0 and at most 1,000,000, not {gpu_gib:g}")
-    plan = _plan(load_job(job, overrides or ()), with_weights=not (gpus or gpu_gib))
+    spec = load_job(job, overrides or ())
+    with collection_paused():
+        from services.jobs import plan_job
+    plan = plan_job(spec, with_weights=not (gpus or gpu_gib), apply_changes=apply_changes)
     from services.cli.summary import plan_summary
 
     Console().print(plan_summary(plan, gpus, gpu_gib))
@@ -129,19 +131,14 @@ for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
     app.command(rich_help_panel="Clients of the control plane")(command)
 
 
-def _plan(job: JobSpec, *, with_weights: bool = True) -> "Plan":
-    with collection_paused():
-        from services.jobs import plan_job
-
-    return plan_job(job, with_weights=with_weights)
-
-
-def _run(job: JobSpec, *, is_patient: bool = False) -> None:
+def _run(job: JobSpec, *, apply_changes: bool, is_patient: bool = False) -> None:
     outlive_terminal()
     console = Console()
     try:
         with console.status("checking the job"):
-            plan = _plan(job)
+            with collection_paused():
+                from services.jobs import plan_run
+            plan = plan_run(job, apply_changes=apply_changes)
             with collection_paused():
                 from services.cli.display import Display
                 from services.controller.job import run_plan

@@ -11,7 +11,6 @@ from itertools import islice
 from typing import cast
 
 from protocol.job import EngineRole, Precision
-from protocol.messages import ExportRequest
 from protocol.records import StepMetrics
 from services.controller.alarms import BASELINE_STEPS, Alarms
 from services.controller.faults import Fault, Raised, RestartBudget
@@ -24,9 +23,10 @@ from services.controller.placement import Reservation
 from services.controller.roles import Roles, start_roles
 from services.controller.weight_sync import WeightSync
 from services.plan import Plan
-from services.run.export import exporting, exporting_adapter
+from services.run.export import exporting
 from services.run.files import read_lines
 from services.run.journal import Journal, Observer
+from services.run.mirror import repair_checkpoints
 from services.run.resume import Resume, find_resume, require_an_update
 from workers.actors.model_actors import TrainerActor
 
@@ -51,6 +51,10 @@ class Supervisor(Observer):
 
     async def run(self, resume: Resume) -> bool:
         """True once the model is exported; False if a command cancelled the job."""
+        with self._plan.code.shared():
+            return await self._run_until_the_end(resume)
+
+    async def _run_until_the_end(self, resume: Resume) -> bool:
         journal = self._journal
         self._budget.reach(resume.position.step)
         while True:
@@ -65,7 +69,10 @@ class Supervisor(Observer):
             journal.set_status(state="recovering")
             await asyncio.sleep(wait)
             await self._reservation.settle(self._plan.job.timeouts.start)
-            resume = await asyncio.to_thread(find_resume, journal.folder, self._plan)
+            await asyncio.to_thread(repair_checkpoints, self._plan.job, journal)
+            # The plan is the one that was accepted, even against an older checkpoint than it started from.
+            accepted = replace(self._plan, apply_changes=True)
+            resume = await asyncio.to_thread(find_resume, journal.folder, accepted)
             journal.set_status(step=resume.position.step)
             resume.apply(journal, self._plan)
 
@@ -128,6 +135,5 @@ class Supervisor(Observer):
         require_an_update(folder)
         wanted = plan.job.checkpoint.export_precision
         precision: Precision = self._layout.precision if wanted == "auto" else wanted
-        with exporting(plan, precision, folder) as model, exporting_adapter(plan, folder) as adapter:
-            request = ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
+        with exporting(plan, precision, self._journal) as request:
             await roles.trainer.call(TrainerActor.export, request)

@@ -1,15 +1,22 @@
 """Datasets of the Hugging Face Hub, and those that `datasets` saved to disk."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import datasets
+import httpx
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
 from protocol.data import HUB_DATA, SourceSpec
 from protocol.errors import BadInput
 from services.data.arrow_records import ARROW_FAULTS, BATCH_ROWS, read_batches
 from services.data.blocks import Blocks
 from services.data.splits import chosen_split
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HUB_SECONDS = 30
 
 
 def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Blocks:
@@ -25,13 +32,28 @@ def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool
     return _read(loaded, str(folder), longest)
 
 
-def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
-    datasets.disable_progress_bars()
+def hub_commit(source: SourceSpec) -> str | None:
+    """None if the Hub does not say. Reading then takes the cached rows, or names the cause."""
+    if _COMMIT.fullmatch(source.revision or ""):
+        return source.revision
+    try:
+        return HfApi().dataset_info(_hub_id(source), revision=source.revision, timeout=_HUB_SECONDS).sha
+    except (OfflineModeIsEnabled, httpx.TransportError, HfHubHTTPError, HFValidationError):
+        return None
+
+
+def _hub_id(source: SourceSpec) -> str:
     name = source.path.removeprefix(HUB_DATA).removeprefix("//datasets/")
     if name.count("/") != 1:  # `datasets` would take `json` for an order to read the current folder.
         raise BadInput(
             f"{source.path}: a Hub dataset is named as owner/name; 'config' and 'split' choose in it"
         )
+    return name
+
+
+def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
+    datasets.disable_progress_bars()
+    name = _hub_id(source)
     if Path(name).exists():  # `datasets` would read it in place of the Hub's.
         raise BadInput(f"'{name}' is both a Hub dataset's id and a path here; name the path as ./{name}")
     try:
@@ -40,7 +62,20 @@ def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
         raise BadInput(
             f"data '{name}' is no file or folder, and the Hugging Face Hub says: {_cause(error)}"
         ) from None
+    if _COMMIT.fullmatch(source.revision or ""):
+        _require_commit(source, loaded)
     return _read_split(source, loaded, longest, held_out)
+
+
+def _require_commit(source: SourceSpec, loaded: Any) -> None:
+    """Without the Hub, `datasets` gives the commit that it cached last, whichever was asked for."""
+    for files in loaded.cache_files.values():
+        for commit in (Path(file["filename"]).parent.name for file in files):
+            if _COMMIT.fullmatch(commit) and commit != source.revision:
+                raise BadInput(
+                    f"{source.path}: the Hub cannot be reached, and the cache gives commit {commit}, "
+                    f"not {source.revision}"
+                )
 
 
 def _cause(error: Exception) -> str:

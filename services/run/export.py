@@ -2,7 +2,7 @@
 
 import copy
 import json
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,48 +10,56 @@ from pathlib import Path
 import yaml
 
 from protocol.job import Precision
-from protocol.messages import ModelSource
-from protocol.records import EvalRecord
+from protocol.messages import ExportRequest, ModelSource
+from protocol.records import Change, EvalRecord
+from protocol.redaction import redact
 from services.lora import ADAPTER_CONFIG, peft_config
 from services.models import TITLES
 from services.plan import Plan
 from services.pretrained import Pretrained
-from services.run.files import read_records, replacing_folder
-from services.run.folder import RunFolder
+from services.run.exported import replacing_export
+from services.run.files import read_records
+from services.run.journal import Journal
+from services.run.manifest import read_history
+from workers.model_files import KEPT_EXPORT
 
 
 @contextmanager
-def exporting(plan: Plan, precision: Precision, folder: RunFolder) -> Iterator[Path]:
-    with replacing_folder(folder.model) as staging:
-        yield staging
-        config = json.loads((plan.model.folder / "config.json").read_bytes())
-        config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-        tokenizer = plan.model.tokenizer
-        if plan.model.shape.scalar_head:
-            tokenizer = copy.deepcopy(tokenizer)
-            config |= _classifier_settings(plan.model)
-            tokenizer.pad_token_id = config["pad_token_id"]
-        elif (generation := plan.model.folder / "generation_config.json").exists():
-            shutil.copyfile(generation, staging / generation.name)
-        (staging / "config.json").write_text(json.dumps(config, indent=2))
-        tokenizer.save_pretrained(staging)
-        if (
-            plan.viewer
-        ):  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
-            plan.viewer.processor.save_pretrained(staging)
-        card = _model_card(plan, precision, read_records(folder.evals, EvalRecord))
-        (staging / "README.md").write_text(card, encoding="utf-8")
+def exporting(plan: Plan, precision: Precision, journal: Journal) -> Iterator[ExportRequest]:
+    """The trainer carries out the request within the block."""
+    folder = journal.folder
+    with replacing_export(folder, plan.steps) as (staging, kept):
+        (model := staging / folder.model.name).mkdir()
+        _write_settings(plan, precision, model)
+        card = _model_card(
+            plan, precision, read_records(folder.evals, EvalRecord), read_history(folder).changes
+        )
+        (model / "README.md").write_text(redact(card), encoding="utf-8")
+        adapter = None
+        if plan.lora:
+            (adapter := staging / folder.adapter.name).mkdir()
+            config = peft_config(plan.lora, plan.model.shape, plan.model.source)
+            (adapter / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+        yield ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
+    if kept:
+        journal.event("info", "kept_export", f"the earlier export is now in {' and '.join(map(str, kept))}")
 
 
-@contextmanager
-def exporting_adapter(plan: Plan, folder: RunFolder) -> Iterator[Path | None]:
-    if plan.lora is None:
-        yield None
-        return
-    with replacing_folder(folder.adapter) as staging:
-        yield staging
-        config = peft_config(plan.lora, plan.model.shape, plan.model.source)
-        (staging / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
+    config = json.loads(plan.model.settings["config.json"])
+    config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    tokenizer = plan.model.tokenizer
+    if plan.model.shape.scalar_head:
+        tokenizer = copy.deepcopy(tokenizer)
+        config |= _classifier_settings(plan.model)
+        tokenizer.pad_token_id = config["pad_token_id"]
+    else:
+        generation = plan.chat.generation_config(plan.model.settings.get("generation_config.json"))
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    tokenizer.save_pretrained(folder)
+    if plan.viewer:  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
+        plan.viewer.processor.save_pretrained(folder)
 
 
 def _classifier_settings(model: Pretrained) -> dict[str, object]:
@@ -70,7 +78,9 @@ def _classifier_settings(model: Pretrained) -> dict[str, object]:
     }
 
 
-def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord]) -> str:
+def _model_card(
+    plan: Plan, precision: Precision, evaluations: list[EvalRecord], changes: list[Change]
+) -> str:
     """People publish this folder, so it names files without their paths."""
     job, source = plan.job, plan.model.source
     header: dict[str, object] = {"library_name": "transformers", "tags": ["paceline", job.algorithm.name]}
@@ -100,15 +110,32 @@ def _model_card(plan: Plan, precision: Precision, evaluations: list[EvalRecord])
         if lora.adapter:
             facts["Starting adapter"] = _public_name(lora.adapter)
     for record in evaluations[:1] + evaluations[1:][-1:]:
+        rows = "Held-out" if record.held_out else "Training-set"
         if record.reward_mean is not None:
-            facts[f"Held-out reward at step {record.step}"] = (
+            facts[f"{rows} reward at step {record.step}"] = (
                 f"{record.reward_mean:.3f} (greedy, {record.prompts} prompts)"
             )
         for name, figure in (("loss", record.loss), ("accuracy", record.metrics.get("accuracy"))):
             if figure is not None:
-                facts[f"Held-out {name} at step {record.step}"] = f"{figure:.3f} ({record.prompts} rows)"
+                facts[f"{rows} {name} at step {record.step}"] = f"{figure:.3f} ({record.prompts} rows)"
     lines = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value != "")
-    return f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"
+        + _card_history(changes, plan.steps)
+    )
+
+
+def _card_history(changes: list[Change], steps: int) -> str:
+    lines = [
+        f"- From step {change.step}: {change.summary or change.message}\n"
+        for change in changes
+        if change.effect != "operation" and change.step <= steps
+    ]
+    if not lines:
+        return ""
+    return (
+        f"\n## Changes during the run\n\nThe settings above are those of the last step.\n\n{''.join(lines)}"
+    )
 
 
 def _public_name(source: ModelSource) -> str:
@@ -118,4 +145,8 @@ def _public_name(source: ModelSource) -> str:
 def _last_names(name: str) -> str:
     """Every export's folder is called `model`, so its run's is given too."""
     path = Path(name)
-    return f"{path.parent.name}/model" if path.name == "model" else path.name
+    return (
+        f"{path.parent.name}/{path.name}"
+        if re.fullmatch(f"(model|adapter)({KEPT_EXPORT})?", path.name)
+        else path.name
+    )

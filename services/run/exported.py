@@ -16,21 +16,24 @@ from services.run.files import (
     unused_name,
 )
 from services.run.folder import RunFolder
-from services.run.format_1 import export_record
 
 _CONFIGS = ("config.json", "adapter_config.json")  # No loader takes a folder without its config.
 
 
+def read_export(folder: RunFolder) -> ExportRecord | None:
+    return read_record(folder.export_record, ExportRecord) if folder.export_record.exists() else None
+
+
 def exported_files(folder: RunFolder) -> list[Path]:
-    """Without the files that others have put beside them."""
-    record = _read_export(folder)
-    return [path for name in (record.file_sizes if record else ()) if (path := folder.path / name).is_file()]
+    """Without the files that others have put beside them, where the folder has a record to tell by."""
+    paths = [*sorted(folder.model.rglob("*")), *sorted(folder.adapter.rglob("*"))]
+    if record := read_export(folder):
+        paths = [folder.path / name for name in record.file_sizes]
+    return list(filter(Path.is_file, paths))
 
 
-def is_exported(folder: RunFolder, step: int) -> bool:
+def is_exported(folder: RunFolder, record: ExportRecord) -> bool:
     """People may edit an export's card and settings, so only its weights must still have their size."""
-    if (record := _read_export(folder)) is None or record.step != step:
-        return False
     for name, size in record.file_sizes.items():
         path = folder.path / name
         if path.suffix != ".md" and not path.is_file():
@@ -52,7 +55,7 @@ def replacing_export(folder: RunFolder, step: int) -> Iterator[tuple[Path, list[
         flush_folder(staging)
         new = [str(path.relative_to(staging)) for path in sorted(staging.rglob("*")) if path.is_file()]
         record = ExportRecord(step=step, file_sizes={name: (staging / name).stat().st_size for name in new})
-        earlier = _read_export(folder)
+        earlier = read_export(folder)
         old = [
             name for name in {*new, *(earlier.file_sizes if earlier else ())} if (folder.path / name).exists()
         ]
@@ -62,12 +65,6 @@ def replacing_export(folder: RunFolder, step: int) -> Iterator[tuple[Path, list[
             if not (folder.path / name).exists():
                 _move(staging / name, folder.path / name)
         replace_text(folder.export_record, record.model_dump_json(indent=2))
-
-
-def _read_export(folder: RunFolder) -> ExportRecord | None:
-    if folder.export_record.exists():
-        return read_record(folder.export_record, ExportRecord)
-    return export_record(folder)
 
 
 def _keep(folder: RunFolder, names: list[str], step: int) -> list[Path]:

@@ -1,30 +1,177 @@
-"""Reading the run folders and checkpoints of format 1 as those of today's format."""
+"""Reading the run folders and checkpoints of format 1 as those of today's format.
 
-from protocol.records import Event, ExportRecord
-from services.run.files import read_lines
+A format 1 manifest holds no settings, code or held-out rows, and knows a model by its tensors' first rows.
+The settings come from the folder's copy of the job. What was never recorded counts as unchanged.
+"""
+
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from protocol.job import JobSpec
+from protocol.messages import LoraSetup, ModelSource
+from protocol.records import CheckpointManifest, Event, ExportRecord, History, PinnedModel
+from services.lora import ADAPTER_CONFIG
+from services.models import RoleModel
+from services.plan import Plan
+from services.pretrained import Pretrained, fetch
+from services.run.files import read_lines, replace_text
 from services.run.folder import RunFolder
-from workers.model_files import ADAPTER_WEIGHTS, weight_files
+from services.run.manifest import Position, job_settings, manifest_at, with_settings
+from services.user_code import named_functions, source_digest
+from workers.model_files import ADAPTER_WEIGHTS, model_folder, weight_files
+from workers.stored_tensors import Stored, first_rows
 
+OTHER_TOKENS = (
+    "An earlier release saved this run. This one gives some chat rows other tokens, and reads some tables "
+    "differently, so rows may differ though their files do not"
+)
+_SAVED_JOB = ".format-1.yaml"  # A resume replaces .applied.yaml before it has saved a newer checkpoint.
+_FINGERPRINT_ROWS = 4
+_FINGERPRINT_ORDER = (
+    *("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"),
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "norm", "lm_head"),
+)
 _EXPORTED = (
     *("README.md", "config.json", "generation_config.json", "*processor_config.json", "adapter_config.json"),
     *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja", "adapter_model.safetensors"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", ADAPTER_WEIGHTS),
     *("model.safetensors", "model-[0-9][0-9][0-9][0-9][0-9].safetensors", "model.safetensors.index.json"),
 )
 
 
+def saved_job_text(folder: RunFolder) -> bytes | None:
+    return next(
+        (path.read_bytes() for path in (folder.path / _SAVED_JOB, folder.applied_job) if path.exists()), None
+    )
+
+
+def with_saved_job(saved: CheckpointManifest, text: bytes | None, now: JobSpec) -> CheckpointManifest:
+    """With the settings that it was saved with, and those among them whose defaults have changed since."""
+    if text is None:
+        return saved
+    job = JobSpec.model_validate(yaml.safe_load(text))
+    kept: dict[str, Any] = {"data.chat": job.data.chat}
+    if job.algorithm.name in ("gspo", "cispo", "dapo"):
+        kept["algorithm.epochs"], kept["algorithm.minibatches"] = job.algorithm.passes
+    if job.is_rewarded:
+        kept["scoring.on_failure"] = "skip"
+    if saved.adapter and job.lora and job.lora.dropout is None and job.algorithm.is_online:
+        # It was the starting adapter's. That may have moved with the job.
+        name = (now.lora and now.lora.adapter) or saved.adapter.name
+        adapter = saved.adapter if name == saved.adapter.name else ModelSource(name=name)
+        config = fetch("adapter", adapter, ADAPTER_CONFIG, with_weights=False) / ADAPTER_CONFIG
+        if dropout := json.loads(config.read_bytes()).get("lora_dropout"):
+            kept["lora.dropout"] = dropout
+    settings = job_settings(with_settings(job, kept))
+    return saved.model_copy(update={"job": settings, "history": History(kept_defaults=kept)})
+
+
+def upgraded(saved: CheckpointManifest, folder: RunFolder, plan: Plan) -> CheckpointManifest:
+    """As today's release would have written it, as far as that can be known."""
+    now = manifest_at(Position(saved.step, saved.prompts_taken), plan)
+    saved = with_models(with_saved_job(saved, saved_job_text(folder), plan.job), plan)
+    job = JobSpec.model_validate(saved.job) if saved.job else plan.job
+    passes = math.ceil((job.data.epochs or 1) * len(plan.train.prompts) / job.prompts_per_step)
+    held_out = (
+        [Path(source.path).name for source in each.data.sources(held_out=True)] for each in (job, plan.job)
+    )
+    known = {
+        "job": saved.job or now.job,
+        "steps": max(job.steps or passes, saved.step),
+        "code": _code(job, plan),
+        "held_out_fingerprint": now.held_out_fingerprint if next(held_out) == next(held_out) else "",
+    }
+    return saved.model_copy(update=known)
+
+
+def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
+    """With today's fingerprints for the models whose old ones match."""
+
+    def renewed(old: PinnedModel, model: RoleModel) -> PinnedModel:
+        new, changes = model.pinned(), dict[str, Any]()
+        if new.fingerprint and old.fingerprint == model_fingerprint(model.pretrained):
+            changes["fingerprint"] = new.fingerprint
+        if model.lora and old.adapter_fingerprint == lora_fingerprint(model.lora):
+            changes["adapter_fingerprint"] = new.adapter_fingerprint
+        return old.model_copy(update=changes)
+
+    policy = renewed(saved.policy, plan.model_of("trainer"))
+    others = {
+        role: renewed(saved.others[role], new) for role, new in plan.others.items() if role in saved.others
+    }
+    return saved.model_copy(
+        update={
+            "model_fingerprint": policy.fingerprint,
+            "adapter_fingerprint": policy.adapter_fingerprint,
+            "others": saved.others | others,
+        }
+    )
+
+
+def upgrade_folder(folder: RunFolder) -> None:
+    """Before a job goes on from a format 1 checkpoint."""
+    if text := saved_job_text(folder):
+        replace_text(folder.path / _SAVED_JOB, text.decode())
+    if not folder.export_record.exists() and (record := export_record(folder)):
+        replace_text(folder.export_record, record.model_dump_json(indent=2))
+
+
 def export_record(folder: RunFolder) -> ExportRecord | None:
-    """Format 1 kept none, so its files are known by their names, and its step by the job's last success."""
+    """The export's files are known by their names, and its step by the job's last success."""
     steps = [event.step for event, _ in read_lines(folder.events, Event) if event.kind == "succeeded"]
     if not steps:
         return None
-    roots = folder.model, folder.adapter
-    found = (path for root in roots for pattern in _EXPORTED for path in root.glob(pattern))
-    sizes = {path: path.stat().st_size for path in found if path.is_file()}
     needed = [folder.model / "config.json", *weight_files(folder.model)]
-    if (folder.adapter / "adapter_config.json").exists():
+    if (folder.adapter / ADAPTER_CONFIG).exists():
         needed.append(folder.adapter / ADAPTER_WEIGHTS)
-    sizes = dict.fromkeys(needed, 0) | sizes
+    found = (
+        path
+        for root in (folder.model, folder.adapter)
+        for pattern in _EXPORTED
+        for path in root.glob(pattern)
+    )
+    sizes = dict.fromkeys(needed, 0) | {path: path.stat().st_size for path in found if path.is_file()}
     return ExportRecord(
         step=steps[-1], file_sizes={str(path.relative_to(folder.path)): size for path, size in sizes.items()}
     )
+
+
+def model_fingerprint(model: Pretrained) -> str:
+    shape = model.shape
+    rows = first_rows(weight_files(model.folder), {part.name for part in model.stored}, _FINGERPRINT_ROWS)
+
+    def place(part: Stored) -> tuple:
+        layer = next(iter(re.findall(r"\.(\d+)\.", part.tensor)), None)
+        module = part.tensor.rpartition(".")[0].rpartition(".")[2]
+        kind = _FINGERPRINT_ORDER.index(module) if module in _FINGERPRINT_ORDER else -1
+        section = -1 if part.tensor == shape.embedding else int(layer) if layer else shape.layers
+        return section, kind, part.name.endswith("bias"), part.name
+
+    digests = (hashlib.sha256(rows.get(part.name, b"")).digest() for part in sorted(model.stored, key=place))
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def lora_fingerprint(lora: LoraSetup) -> str:
+    digest = hashlib.sha256(
+        lora.model_dump_json(include={"rank", "alpha", "rslora", "targets", "train_in_full"}).encode()
+    )
+    if lora.adapter:
+        with (model_folder(lora.adapter) / ADAPTER_WEIGHTS).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _code(saved: JobSpec, plan: Plan) -> dict[str, str]:
+    """Only a file that the job now takes from another place can be compared, and only if both still exist."""
+    digests = {str(path): source_digest(source) for path, source in plan.code.sources.items()}
+    former = {(path := Path(name.rpartition(":")[0])).name: path for name in named_functions(saved)}
+    for path in plan.code.sources:
+        if (old := former.get(path.name)) and old not in plan.code.sources and old.is_file():
+            digests[str(path)] = source_digest(old.read_bytes())
+    return digests

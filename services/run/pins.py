@@ -1,35 +1,106 @@
-"""The Hub commits that a run began from. It keeps them when it resumes."""
+"""What a run began with and keeps when it resumes: Hub commits, other runs' exports, and former defaults."""
 
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from protocol.data import HUB_DATA, Source, SourceSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec
-from protocol.records import CheckpointManifest, PinnedModel
-from services.run.checkpoints import newest_usable
-from services.run.files import NewerFormat
+from protocol.job_file import with_paths
+from protocol.messages import ModelSource
+from protocol.records import CheckpointManifest
+from services.run import format_1
+from services.run.checkpoints import MANIFEST, newest_usable
+from services.run.files import NewerFormat, parse_record
 from services.run.folder import RunFolder
+from services.run.manifest import with_settings
+from services.run.mirror import Mirror
+from workers.model_files import KEPT_EXPORT, model_folder
 
 
-def pinned_revision(job: JobSpec) -> str | None:
-    saved = _newest_manifest(job)
-    return saved.model.revision if saved and saved.model.name == job.model else None
+def saved_manifest(job: JobSpec, *, asks_url: bool = False) -> CheckpointManifest | None:
+    """Of the checkpoint that the job will go on from."""
+    folder, newest = RunFolder.of(job), None
+    if folder.check():
+        try:
+            newest = newest_usable(folder.checkpoints)
+        except BadInput as error:  # The URL may have a sound one. If not, `find_resume` refuses.
+            if isinstance(error, NewerFormat) or not job.checkpoint.url:
+                raise
+    if newest is None:
+        return _manifest_at_url(job, folder) if asks_url else None
+    if (saved := newest.manifest).format_version == 1:
+        return format_1.with_saved_job(saved, format_1.saved_job_text(folder), job)
+    return saved
 
 
-def pinned_adapter_revision(job: JobSpec) -> str | None:
-    adapter = saved.adapter if (saved := _newest_manifest(job)) else None
-    return adapter.revision if adapter and job.lora and adapter.name == job.lora.adapter else None
-
-
-def pinned_others(job: JobSpec) -> dict[str, PinnedModel]:
-    return saved.others if (saved := _newest_manifest(job)) else {}
-
-
-def _newest_manifest(job: JobSpec) -> CheckpointManifest | None:
-    folder = RunFolder.of(job)
-    if not folder.check():
+def _manifest_at_url(job: JobSpec, folder: RunFolder) -> CheckpointManifest | None:
+    if not (mirror := Mirror.of(job, folder)) or not (text := mirror.read_newest(MANIFEST)):
         return None
     try:
-        newest = newest_usable(folder.checkpoints)
-    except BadInput as error:
-        if isinstance(error, NewerFormat) or not job.checkpoint.url:
-            raise
-        return None  # The URL may have a sound one. If not, `find_resume` refuses.
-    return newest.manifest if newest else None
+        saved = parse_record(text, CheckpointManifest, MANIFEST)
+    except BadInput:  # The fetch says so, and looks for an earlier one.
+        return None
+    if saved.format_version == 1:
+        return format_1.with_saved_job(saved, mirror.read_newest(folder.applied_job.name), job)
+    return saved
+
+
+def revision_of(source: ModelSource | None, name: str | None) -> str | None:
+    """A commit holds while the job names the same model."""
+    return source.revision if source and source.name == name else None
+
+
+def with_kept_defaults(job: JobSpec, saved: CheckpointManifest) -> JobSpec:
+    """Where a default has changed since the run began, a job that leaves the key unset keeps its value."""
+    applies = {
+        "data": True,
+        "algorithm": job.algorithm.name == saved.job.get("algorithm", {}).get("name"),
+        "scoring": job.is_rewarded,
+        "lora": job.lora is not None,
+    }
+    kept = {}
+    for key, value in saved.history.kept_defaults.items():
+        name, setting = key.split(".")
+        section = getattr(job, name)
+        if applies[name] and (setting not in section.model_fields_set or getattr(section, setting) is None):
+            kept[key] = min(value, job.prompts_per_step) if key == "algorithm.minibatches" else value
+    return with_settings(job, kept)
+
+
+def with_kept_exports(job: JobSpec, saved: CheckpointManifest, *, apply_changes: bool) -> JobSpec:
+    """A run that the job builds on may have gone on since, and then keeps that export under another name."""
+    models = [
+        saved.policy,
+        *(model for role, model in saved.others.items() if role == "critic" or not apply_changes),
+    ]
+    sources = [source for model in models for source in (model.source, model.adapter) if source]
+
+    def place(name: str) -> str:
+        for source in sources:
+            if Path(name).is_absolute() and re.fullmatch(f"{re.escape(name)}({KEPT_EXPORT})?", source.name):
+                with suppress(BadInput):  # `find_resume` says what has changed.
+                    return str(model_folder(source.model_copy(update={"name": name})))
+        return name
+
+    return with_paths(job, source=str, code=str, model=place)
+
+
+def with_dataset_commits(job: JobSpec, pins: dict[str, str]) -> tuple[JobSpec, dict[str, str]]:
+    """The job with a commit for each Hub dataset, and those commits by what was asked for."""
+    commits = dict(pins)
+
+    def pinned(given: Source) -> Source:
+        if not (source := SourceSpec.of(given)).path.startswith(HUB_DATA):
+            return given
+        from services.data.dataset_records import hub_commit  # `datasets` is slow to import.
+
+        key = f"{source.path}@{source.revision or 'main'}"
+        if not (commit := commits.get(key) or hub_commit(source)):
+            return given
+        commits[key] = commit
+        return source.model_copy(update={"revision": commit})
+
+    sources = {"data.train": list(map(pinned, job.data.train)), "data.eval": list(map(pinned, job.data.eval))}
+    return with_settings(job, sources), commits

@@ -1,50 +1,26 @@
 """Where a job starts: at step 0, or at its folder's newest checkpoint if the job is still the same run."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
 from protocol.errors import BadInput, JobFailed
-from protocol.job_file import dump_job, load_job
-from protocol.records import CheckpointManifest, JobStatus, PinnedModel, StepMetrics
-from services.lora import lora_fingerprint
-from services.models import TITLES
+from protocol.job_file import dump_job
+from protocol.records import FORMAT_VERSION, Change, CheckpointManifest, History, JobStatus, StepMetrics
 from services.plan import Plan
+from services.run import format_1
+from services.run.changes import changes_since, conflicts
 from services.run.checkpoints import newest_usable
-from services.run.files import read_lines, read_record, replace_text
+from services.run.exported import is_exported, read_export
+from services.run.files import read_lines, read_record, replace_text, set_aside
 from services.run.folder import RunFolder
 from services.run.journal import Journal
+from services.run.manifest import Position as Position
+from services.run.manifest import manifest_at as manifest_at
+from services.run.manifest import read_history
 from services.run.paging import last_step
 
-_SHAPING_SAMPLES = (
-    *("max_new_tokens", "max_staleness", "temperature", "environment", "tools"),
-    *("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"),
-)
-# With no step left these would do nothing, except mislabel the exported model.
-_NEED_STEPS = (
-    "algorithm.",
-    "critic.lora.",
-    "critic.optimizer.",
-    "data.eval:",
-    "data.train: changed",
-    "eval.",
-    "lora.",
-    "optimizer.",
-    "prompts_per_step:",
-    "reward:",
-    *(f"the {title}'s new weights" for title in TITLES.values()),
-    *(f"rollout.{key}:" for key in _SHAPING_SAMPLES),
-)
-
-
-class Position(NamedTuple):
-    step: int = 0
-    prompts_taken: int = 0
-
-    def after_step(self, prompts: int) -> Self:
-        return self._replace(step=self.step + 1, prompts_taken=self.prompts_taken + prompts)
+_NEW_RUN = "choose another output for a new run"
 
 
 @dataclass(frozen=True)
@@ -52,98 +28,73 @@ class Resume:
     position: Position = field(default_factory=Position)
     checkpoint: Path | None = None
     damaged: dict[Path, str] = field(default_factory=dict)
-    changes: list[str] = field(default_factory=list)
+    history: History = field(default_factory=History)
     is_finished: bool = False
+    format_version: int = FORMAT_VERSION  # of the checkpoint
+
+    @property
+    def changes(self) -> list[str]:
+        return [change.message for change in self.history.changes if change.step > self.position.step]
 
     def apply(self, journal: Journal, plan: Plan) -> None:
         """Bring the folder to the starting point. Until this, nothing of an earlier run has been touched."""
+        folder, step = journal.folder, self.position.step
+        if self.format_version == 1:
+            format_1.upgrade_folder(folder)
+        if (info := folder.check()) and info.format_version < FORMAT_VERSION:
+            folder.create(info.id)
         for path, problem in self.damaged.items():
-            aside = path.rename(path.with_name(f"{path.name}.damaged-{int(time.time())}"))
+            aside = set_aside(path, f"damaged-{int(time.time())}")
             journal.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
-        if not self.checkpoint and (lost := last_step(journal.folder.metrics)):
+        if not self.checkpoint and (lost := last_step(folder.metrics)):
             journal.event("info", "started_over", f"starting over, as none of {lost} earlier steps was saved")
-        journal.rewind(self.position.step)
+        journal.rewind(step)
         if self.checkpoint:
-            journal.event("info", "resumed", f"resuming after step {self.position.step}")
-        for change in self.changes:
-            journal.event("warning", "changed_setting", f"applying {change}")
-        for path in (journal.folder.job, journal.folder.applied_job):
-            replace_text(path, dump_job(plan.job))
+            journal.event("info", "resumed", f"resuming after step {step}")
+        self._record_changes(journal)
+        _write_job(folder, dump_job(plan.job))
 
-
-def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
-    return CheckpointManifest(
-        step=position.step,
-        prompts_taken=position.prompts_taken,
-        seed=plan.job.seed,
-        model=plan.model.source,
-        model_fingerprint=plan.model.fingerprint,
-        data_fingerprint=plan.train.fingerprints.prompts,
-        answers_fingerprint=plan.train.fingerprints.answers,
-        adapter=plan.lora and plan.lora.adapter,
-        adapter_fingerprint=plan.lora and lora_fingerprint(plan.lora),
-        others={role: model.pinned() for role, model in plan.others.items()},
-        file_sizes={},
-        file_digests={},
-    )
+    def _record_changes(self, journal: Journal) -> None:
+        step, earlier = self.position.step, read_history(journal.folder).changes
+        for change in earlier:
+            if change not in self.history.changes and change.effect != "operation":
+                message = f"no longer applying {change.message}, as no step under it was kept"
+                journal.event("warning", "changed_setting", message)
+        for change in self.history.changes:
+            if change.step > step and change not in earlier:
+                journal.event(
+                    "warning", "changed_setting", f"from step {change.step}, applying {change.message}"
+                )
+        replace_text(journal.folder.history, self.history.model_dump_json(indent=2))
 
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:
     if (newest := newest_usable(folder.checkpoints)) is None:
         if folder.model.exists():
-            raise BadInput(
-                f"{folder.path} holds a trained model but no checkpoint to go on from; "
-                "choose another output for a new run"
-            )
-        return Resume()
+            raise BadInput(f"{folder.path} holds a trained model but no checkpoint to go on from; {_NEW_RUN}")
+        return Resume(history=History(datasets=plan.datasets))
     saved = newest.manifest
-    applied = load_job(folder.applied_job) if folder.applied_job.exists() else plan.job
-    before, now = applied.algorithm, plan.job.algorithm
-    if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (before, now)}) > 1:
-        other = "another algorithm.source" if now.name == before.name else now.name
-        raise BadInput(
-            f"{folder.path} holds a run of {before.name}, which {other} cannot go on from; "
-            "choose another output for a new run, and name that run's model folder as 'model'"
-        )
-    others = {role: _differs(saved.others.get(role), model.pinned()) for role, model in plan.others.items()}
-    data = plan.train.fingerprints
-    differences = {
-        "another model": plan.model.fingerprint not in (saved.model_fingerprint, ""),
-        "another critic.model or critic.lora": others.pop("critic", False),
-        "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
-        != (plan.lora and lora_fingerprint(plan.lora)),
-        f"other {'prompts' if now.is_online else 'rows'} in data.train"
-        + ", or other weights" * bool(plan.train.mixture): data.prompts != saved.data_fingerprint,
-        f"seed: {saved.seed}": saved.seed != plan.job.seed,
-        f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
-    }
-    if found := [text for text, differs in differences.items() if differs]:
-        raise BadInput(
-            f"{folder.path} holds a run with {' and '.join(found)}; choose another output for a new run"
-        )
-    changes = list(_changes(applied.model_dump(), plan.job.model_dump()))
-    changes += ["data.train: changed answers or columns"] * (data.answers != saved.answers_fingerprint)
-    changes += [f"the {TITLES[role]}'s new weights" for role, differs in others.items() if differs]
-    is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
-    if before.refills or now.refills:  # Refills take rows too.
-        is_off_grid = applied.prompts_per_step != plan.job.prompts_per_step
-    if plan.job.steps is None and is_off_grid:
-        raise BadInput(
-            f"{folder.path} holds a run with another prompts_per_step, so its passes over the rows are not "
-            f"{plan.steps} steps; set 'steps' ({saved.step} are done, on {saved.prompts_taken:,} rows)"
-        )
+    if saved.format_version == 1:
+        saved = format_1.upgraded(saved, folder, plan)
+    now = manifest_at(position := Position(saved.step, saved.prompts_taken), plan)
+    if found := conflicts(saved, now, plan):
+        raise BadInput(f"{folder.path} holds a run with {' and '.join(found)}; {_NEW_RUN}")
+    _require_known_length(folder, saved, plan)
+    changes = changes_since(saved, now, plan)
     if saved.step == plan.steps:
         require_an_update(folder)
-    if saved.step == plan.steps and (late := [text for text in changes if text.startswith(_NEED_STEPS)]):
-        raise BadInput(
-            f"{folder.path} has done all {plan.steps} steps, so {late[0]} would change nothing; "
-            "raise 'steps' to go on, or choose another output for a new run"
-        )
-    has_succeeded = folder.status.exists() and read_record(folder.status, JobStatus).state == "succeeded"
-    is_finished = has_succeeded and saved.step == plan.steps and folder.model.exists() and not changes
-    return Resume(
-        Position(saved.step, saved.prompts_taken), newest.path, newest.damaged, changes, is_finished
+        _refuse_idle_changes(folder, saved, now, changes)
+    if not plan.apply_changes:
+        _refuse_new_objective(folder, saved, now, changes)
+    history = History(
+        changes=saved.history.changes + changes,
+        kept_defaults=saved.history.kept_defaults,
+        datasets=saved.history.datasets | plan.datasets,
     )
+    is_finished = (
+        saved.step == plan.steps and history.changes == now.history.changes and _has_ended(folder, saved)
+    )
+    return Resume(position, newest.path, newest.damaged, history, is_finished, saved.format_version)
 
 
 def require_an_update(folder: RunFolder) -> None:
@@ -155,17 +106,65 @@ def require_an_update(folder: RunFolder) -> None:
         )
 
 
-def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
-    if saved is None or saved.adapter_fingerprint != now.adapter_fingerprint:
-        return True
-    return now.fingerprint not in (saved.fingerprint, "")
+def _require_known_length(folder: RunFolder, saved: CheckpointManifest, plan: Plan) -> None:
+    is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
+    if saved.job["algorithm"].get("refill_tries") or plan.job.algorithm.refills:  # Refills take rows too.
+        is_off_grid = saved.job["prompts_per_step"] != plan.job.prompts_per_step
+    if plan.job.steps is None and is_off_grid:
+        raise BadInput(
+            f"{folder.path} holds a run with another prompts_per_step, so its passes over the rows are not "
+            f"{plan.steps} steps; set 'steps' ({saved.step} are done, on {saved.prompts_taken:,} rows)"
+        )
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in new.items():
-        if key not in old:  # It came with another algorithm.
-            continue
-        if isinstance(value, dict) and old[key] is not None and f"{prefix}{key}" != "data.columns":
-            yield from _changes(old[key], value, f"{prefix}{key}.")
-        elif value != old[key] and key != "output":
-            yield f"{prefix}{key}: {value} (it was {old[key]})"
+def _refuse_idle_changes(
+    folder: RunFolder, saved: CheckpointManifest, now: CheckpointManifest, changes: list[Change]
+) -> None:
+    """With no step left they would do nothing, except mislabel the exported model."""
+    idle = [change for change in changes if change.effect in ("objective", "training")]
+    # The card tells nothing of edits to code and rows, and they must not cost a run its export.
+    if all(saved.others.get(role, new).fingerprint == new.fingerprint for role, new in now.others.items()):
+        harmless = now.history.changes if _has_ended(folder, saved) else changes
+        idle = [change for change in idle if not (change.fingerprint and change in harmless)]
+    if idle:
+        flag = " with --apply-changes" if any(change.effect == "objective" for change in idle) else ""
+        raise BadInput(
+            f"{folder.path} has done all {saved.step} steps, so {idle[0].message} would change nothing. "
+            f"{_note_on_rows(saved, now)}Raise 'steps' to go on{flag}, or {_NEW_RUN}"
+        )
+
+
+def _refuse_new_objective(
+    folder: RunFolder, saved: CheckpointManifest, now: CheckpointManifest, changes: list[Change]
+) -> None:
+    """What an earlier start has accepted needs no second word, so a job that crashed can be started again."""
+    unasked = [each for each in changes if each.effect == "objective" and each not in now.history.changes]
+    if not unasked:
+        return
+    lines = [f"{folder.path} holds a run of {saved.step} steps, and this job would change what it learns:"]
+    lines += [f"  {change.message}" for change in unasked]
+    cure = f"Pass --apply-changes to go on with this from step {saved.step + 1}, or {_NEW_RUN}"
+    raise BadInput("\n".join([*lines, _note_on_rows(saved, now) + cure]))
+
+
+def _note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:
+    old, new = ((each.data_fingerprint, each.answers_fingerprint) for each in (saved, now))
+    return f"{format_1.OTHER_TOKENS}. " if saved.format_version == 1 and old != new else ""
+
+
+def _has_ended(folder: RunFolder, saved: CheckpointManifest) -> bool:
+    if not folder.status.exists() or read_record(folder.status, JobStatus).state != "succeeded":
+        return False
+    export = read_export(folder)
+    if export is None and saved.format_version == 1:
+        export = format_1.export_record(folder)
+    return export is not None and export.step == saved.step and is_exported(folder, export)
+
+
+def _write_job(folder: RunFolder, text: str) -> None:
+    """A job.yaml that someone has edited is theirs, and is kept."""
+    is_applied = folder.job.exists() and folder.applied_job.exists()
+    if is_applied and folder.job.read_bytes() not in (folder.applied_job.read_bytes(), text.encode()):
+        set_aside(folder.job, "edited")
+    for path in (folder.job, folder.applied_job):
+        replace_text(path, text)

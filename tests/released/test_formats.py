@@ -1,9 +1,12 @@
 """What a release stored still opens.
 
 `format-1.tar.gz` is a control plane's folder, with a tiny model, as it lay in /srv/paceline. `letters` took
-two steps, `unbroken` four of the same job, and `held` was cancelled before it started. Never write it anew.
+two steps, `unbroken` four of the same job, and `held` was cancelled before it started.
+`format-1-defaults.tar.gz` holds job files, and their runs of two steps each, as they lay in /tmp/format-1.
+`unbroken` took four steps of `gspo.yaml`. Never write either anew.
 """
 
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -14,21 +17,36 @@ import pytest
 from protocol.job_file import load_job
 from protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
 from services.api.store import open_store
-from services.jobs import run_job
+from services.jobs import plan_job, run_job
+from services.run.changes import is_of_model
+from services.run.checkpoints import read_manifest
 from services.run.files import read_lines
 from services.run.folder import RunFolder
+from services.run.mirror import Mirror
+from tests.services.commands import paceline as paceline
+from tests.services.faults import messages
 from tests.services.jobs import records
 
 STORED_AT = "/srv/paceline"
 
 
+def unpack(name, stored_at, folder):
+    with tarfile.open(Path(__file__).with_name(name)) as archive:
+        archive.extractall(folder, filter="data")
+    for file in folder.glob("*/*/*.yaml"):
+        file.write_text(file.read_text().replace(stored_at, str(folder)))
+
+
+@pytest.fixture
+def project(tmp_path):
+    unpack("format-1-defaults.tar.gz", "/tmp/format-1", tmp_path)
+    return tmp_path
+
+
 @pytest.fixture
 def jobs(tmp_path):
     """By name. Only the paths are changed, to where the files now lie."""
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    for file in tmp_path.glob("state/*/*.yaml"):
-        file.write_text(file.read_text().replace(STORED_AT, str(tmp_path)))
+    unpack("format-1.tar.gz", STORED_AT, tmp_path)
     with closing(sqlite3.connect(tmp_path / "state/jobs.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE jobs SET entry = replace(entry, ?, ?)", (STORED_AT, str(tmp_path)))
     with open_store(tmp_path / "state") as store:
@@ -63,3 +81,68 @@ def test_a_run_resumes_as_that_release_would_have_gone_on(jobs):
     for key in ("grad_norm", "reward_mean", "entropy"):
         expected = [step[key] for step in records(unbroken, "metrics")]
         assert [step[key] for step in after] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.usefixtures("warm_cluster")
+def test_a_run_keeps_the_defaults_that_it_was_saved_with_on_every_resume(paceline, project):
+    job, run = project / "gspo.yaml", project / "runs/gspo"
+    export = (run / "model/model.safetensors").read_bytes()
+    assert "all 2 steps are done" in paceline("run", job)[1]
+    for steps in (3, 4):
+        assert paceline("run", job, f"steps={steps}")[0] == 0
+    after, unbroken = records(run, "metrics"), records(project / "runs/unbroken", "metrics")
+    assert sum(step["unscored"] for step in unbroken[2:])
+    for key in ("grad_norm", "reward_mean", "updates", "unscored"):
+        assert [step[key] for step in after] == pytest.approx([step[key] for step in unbroken], rel=1e-4)
+    assert [text.partition("applying ")[2] for text in messages(run, "changed_setting")] == [
+        "steps: 3 (it was 2)",
+        "steps: 4 (it was 3)",
+    ]
+    assert (run / "model-step-000002/model.safetensors").read_bytes() == export
+    assert read_manifest(run / "checkpoints/step-000004").format_version == 2
+    status, said = paceline("check", job, "steps=5", "scoring.on_failure=penalize")
+    assert (status, "scoring.on_failure: penalize (it was skip)" in said) == (2, True)
+
+
+@pytest.mark.usefixtures("warm_cluster")
+def test_a_run_that_only_its_url_has_keeps_them_too(paceline, project):
+    url, run = f"file://{project}/store", project / "runs/gspo"
+    Mirror(url, RunFolder(run)).upload(run / "checkpoints/step-000002", keep=1)
+    shutil.rmtree(run)
+    assert paceline("run", project / "gspo.yaml", "steps=3", f"checkpoint.url={url}")[0] == 0
+    expected = records(project / "runs/unbroken", "metrics")[2]["grad_norm"]
+    assert records(run, "metrics")[2]["grad_norm"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.usefixtures("warm_cluster")
+def test_rows_that_now_get_other_tokens_go_on_when_that_is_asked_for(paceline, project):
+    job, run = project / "sft.yaml", project / "runs/sft"
+    status, said = paceline("run", job, "steps=3")
+    assert status == 2
+    for reason in ("other rows in data.train", "though their files do not", "rises again", "--apply-changes"):
+        assert reason in said
+    assert paceline("run", job, "steps=3", "--apply-changes")[0] == 0
+    assert "From step 3: other rows in data.train" in (run / "model/README.md").read_text()
+    assert (run / "adapter-step-000002/adapter_model.safetensors").exists()
+
+
+def test_old_fingerprints_still_tell_models_and_adapters_apart(paceline, project):
+    job = project / "distill.yaml"
+    status, said = paceline("check", job, "steps=3")
+    assert (status, "resumes after step 2" in said) == (0, True)
+    plan = plan_job(load_job(job, ["steps=3"]))
+    assert plan.lora.dropout == 0.1  # the starting adapter's
+    assert is_of_model(read_manifest(project / "runs/distill/checkpoints/step-000002"), plan)
+    assert "another teacher" in paceline("check", job, "steps=3", "algorithm.teacher=./model")[1]
+    assert "another model" in paceline("check", job, "steps=3", "model=./teacher")[1]
+    assert (
+        "another starting adapter"
+        in paceline("check", job, "steps=3", "lora.adapter=./runs/distill/adapter")[1]
+    )
+
+
+def test_a_copy_with_its_shipped_files_names_nothing_of_its_original(jobs, tmp_path):
+    copy = shutil.copytree(jobs["letters"].folder, tmp_path / "copy")
+    job = load_job(copy / "job.yaml")
+    assert (job.output, job.data.train) == (str(copy), [str(copy / "files/rows.jsonl")])
+    assert job.reward[0].name == f"{copy}/files/letters.py:letters"

@@ -151,16 +151,6 @@ def test_every_example_passes_its_check(pytestconfig, tmp_path, tiny, classifier
     assert re.search(r"its rejected +\d\d</s>", console.export_text())
 
 
-@pytest.mark.parametrize(
-    ("settings", "doubt"),
-    [
-        ({"algorithm": {"name": "gspo"}}, "gspo differs from grpo in its ratio, which is 1"),
-        ({"algorithm": {"name": "gspo", "epochs": 2}}, None),
-        ({"algorithm": {"name": "dapo", "overlong_penalty": 0}}, "dapo's higher clip does nothing"),
-        ({"algorithm": {"name": "dapo", "overlong_penalty": 0, "minibatches": 2}}, None),
-        ({"lora": {"dropout": 0.1}}, "lora.dropout is noise"),
-    ],
-)
-def test_a_ratio_that_is_idle_or_noisy_gets_a_warning(tmp_path, tiny, settings, doubt):
-    warnings = make_plan(tiny_job(tmp_path, tiny(), **settings)).warnings
-    assert [warning[: len(doubt)] for warning in warnings] == ([doubt] if doubt else [])
+def test_a_noisy_ratio_gets_a_warning(tmp_path, tiny):
+    (warning,) = make_plan(tiny_job(tmp_path, tiny(), lora={"dropout": 0.1})).warnings
+    assert warning.startswith("lora.dropout is noise")

@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import shutil
 
 import httpx
@@ -14,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from protocol.errors import BadInput
 from protocol.messages import ModelSource
 from services.pretrained import open_pretrained
+from services.run import format_1
 from tests.tiny import EOS, FAMILIES, STRANGERS, VARIANTS, make_model
+from workers import file_digests
 from workers.model_files import model_folder
 
 NORM = "model.norm.weight"
@@ -55,7 +58,52 @@ def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, folder):
     ("variant", "start"), [("llama-biased", "67c46f9cff19"), ("qwen3-tied", "ee402b7a0864")]
 )
 def test_fingerprints_in_stored_checkpoints_still_match(tiny, variant, start):
-    assert opened(tiny(variant)).fingerprint.startswith(start)
+    assert format_1.model_fingerprint(opened(tiny(variant))).startswith(start)
+
+
+def test_the_fingerprint_covers_the_last_value_and_every_setting_but_not_their_spelling(folder):
+    first = opened(folder).fingerprint
+    change_json(folder / "config.json", transformers_version="1.0")
+    assert opened(folder).fingerprint == first
+    change_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 7.0})
+    second = opened(folder).fingerprint
+    embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    embedding[-1, -1] += 1
+    change_weights(folder, {"model.embed_tokens.weight": embedding})
+    assert len({first, second, opened(folder).fingerprint}) == 3
+
+
+def test_a_load_takes_only_the_files_that_the_job_started_with(tiny, folder):
+    source = opened(folder).source
+    (folder / "model.safetensors").touch()
+    assert model_folder(source) == folder
+    kept = shutil.copytree(folder, folder.with_name(f"{folder.name}-step-000004"))
+    shutil.copy(tiny(seed=1) / "model.safetensors", folder)
+    assert model_folder(source) == kept
+    (kept / "model.safetensors").write_bytes(b"half")
+    with pytest.raises(
+        BadInput, match=r"0123abc/model\.safetensors is not the file that the job started with"
+    ):
+        model_folder(source)
+
+
+def test_large_weights_are_read_once_and_again_when_they_change(folder, tmp_path, monkeypatch):
+    reads, read = [], file_digests._tensors_digest
+    monkeypatch.setattr(file_digests, "_tensors_digest", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(file_digests, "CACHED_FROM_BYTES", 1000)
+    monkeypatch.setattr(file_digests, "_SETTLED_SECONDS", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    first = opened(folder)
+    assert opened(folder).fingerprint == first.fingerprint
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "config.json"))  # as on a node with no usable cache
+    model_folder(first.source)
+    assert len(reads) == 1
+    assert opened(folder).fingerprint == first.fingerprint
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    before = (weights := folder / "model.safetensors").stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert opened(folder).fingerprint != first.fingerprint
 
 
 def test_a_missing_expert_is_named(tiny, tmp_path):
@@ -152,7 +200,7 @@ def test_a_hub_model_is_pinned_and_its_weights_wait_for_the_config_check(folder,
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert opened("org/model").source == ModelSource(name="org/model", revision="0123abc")
+    assert opened("org/model").source.revision == "0123abc"
     change_json(folder / "config.json", model_type="t5")
     with pytest.raises(BadInput, match="t5"):
         opened("org/model")
@@ -192,7 +240,7 @@ def test_a_mirror_that_cannot_list_a_branch_gives_the_commit_that_it_serves(fold
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: folder / file)
-    assert opened("org/model").source == ModelSource(name="org/model", revision=folder.name)
+    assert opened("org/model").source.revision == folder.name
 
 
 def test_a_download_takes_named_templates_and_the_shards_of_the_index(tmp_path, monkeypatch):

@@ -1,17 +1,20 @@
 import dataclasses
 import json
 import math
+import re
 import resource
 import shutil
+import sys
+from contextlib import nullcontext
 
 import pytest
 
-from protocol.engines import LoraSpec
 from protocol.errors import BadInput, JobFailed
 from protocol.job_file import load_job
 from protocol.messages import ModelSource
 from protocol.records import EvalRecord, Event, JobStatus, SampleRecord
 from services.controller.job import run_plan
+from services.jobs import plan_job
 from services.plan import make_plan
 from services.pretrained import open_pretrained
 from services.run.checkpoints import saving
@@ -20,7 +23,7 @@ from services.run.files import append_records, read_record, read_records, replac
 from services.run.folder import RunFolder
 from services.run.journal import Journal, Observer
 from services.run.mirror import Mirror
-from services.run.pins import pinned_adapter_revision, pinned_revision
+from services.run.pins import revision_of, saved_manifest
 from services.run.resume import Position, find_resume, manifest_at
 from tests.services.records import metrics, sample
 
@@ -37,7 +40,7 @@ def plan(tiny, tmp_path):
         f"model: {tiny()}\ndata: {{train: a.jsonl}}\nreward: numeric\nsteps: 4\nprompts_per_step: 2\n"
         "rollout: {max_new_tokens: 4}\noutput: out"
     )
-    return lambda *overrides: make_plan(load_job(tmp_path / "job.yaml", overrides))
+    return lambda *overrides, **flags: plan_job(load_job(tmp_path / "job.yaml", overrides), **flags)
 
 
 def journal_in(folder):
@@ -60,8 +63,8 @@ def run(plan, stop_after=None):
                     with saving(folder.checkpoints, manifest_at(position, plan), keep=2) as staging:
                         (staging / "weights").write_text("weights")
             if not stop_after:
-                with exporting(plan, "bfloat16", folder) as staging:
-                    shutil.copy(plan.model.folder / "model.safetensors", staging)
+                with exporting(plan, "bfloat16", journal) as request:
+                    shutil.copy(plan.model.folder / "model.safetensors", request.folder)
                 journal.finish("succeeded", "finished")
     return resume
 
@@ -83,6 +86,12 @@ def test_a_folder_with_someone_elses_files_is_refused_untouched(tmp_path, name):
     with pytest.raises(BadInput, match=f"would overwrite its {name}"), RunFolder(tmp_path).claim():
         pass
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_another_programs_run_json_makes_no_run_folder(tmp_path):
+    (tmp_path / "run.json").write_text('{"id": "theirs"}')
+    with pytest.raises(BadInput, match="another program's"):
+        RunFolder(tmp_path).check()
 
 
 @pytest.mark.parametrize(("output", "message"), [("file", "is a file"), ("file/out", "file is a file")])
@@ -128,7 +137,7 @@ def test_an_interrupt_says_what_the_next_start_then_does(plan, folder, steps_don
 def test_a_changed_learning_rate_is_applied_and_logged(plan, folder):
     run(plan(), stop_after=2)
     run(plan("optimizer.lr=0.5"))
-    assert messages(folder, "changed_setting") == ["applying optimizer.lr: 0.5 (it was 1e-06)"]
+    assert messages(folder, "changed_setting") == ["from step 3, applying optimizer.lr: 0.5 (it was 1e-06)"]
     assert load_job(folder.job).optimizer.lr == 0.5
 
 
@@ -136,6 +145,9 @@ def test_a_change_made_in_the_folders_own_job_file_is_logged_too(plan, folder):
     run(plan("optimizer.lr=0.25"), stop_after=2)
     folder.job.write_text(folder.job.read_text().replace("lr: 0.25", "lr: 0.5"))
     assert run(make_plan(load_job(folder.job))).changes == ["optimizer.lr: 0.5 (it was 0.25)"]
+    folder.job.write_text(edited := folder.job.read_text() + "# my notes")
+    run(plan("steps=6"))
+    assert (folder.path / "job.yaml.edited").read_text() == edited
 
 
 def test_a_resume_as_another_run_is_refused(plan, folder, tiny):
@@ -143,17 +155,138 @@ def test_a_resume_as_another_run_is_refused(plan, folder, tiny):
     for override, message in {
         "seed=1": "seed: 0",
         "steps=1": "2 steps done",
-        "data.chat=true": "other prompts in data.train",
+        "data.train=[a.jsonl, a.jsonl]": "2 rows in data.train, not 4",
+        "lora.rank=2": "other 'lora' settings",
         f"model={tiny(seed=1)}": "another model",
     }.items():
         with pytest.raises(BadInput, match=f"holds a run with {message}"):
-            find_resume(folder, plan(override))
+            find_resume(folder, plan(override, apply_changes=True))
 
 
-def test_changed_answers_are_logged(plan, tmp_path):
+OWN_CODE = {
+    "mine.py": "def score(completion, bonus=0):\n    from lib.parts import worth\n    return worth\n"
+    "def other(completion): return 0\ndef advantage(rewards): return rewards\n",
+    "lib/__init__.py": "",
+    "lib/parts.py": "from .deep import worth",
+    "lib/deep.py": "worth = 1",
+    "unrelated.py": "",
+}
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "lib").mkdir()
+    for name, text in OWN_CODE.items():
+        (tmp_path / name).write_text(text)
+    (job := tmp_path / "job.yaml").write_text(job.read_text().replace("numeric", "mine.py:score"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("algorithm=rloo", "algorithm.name: rloo (it was grpo)"),
+        ("algorithm.advantage=mine.py:advantage", "algorithm.advantage: mine.py:advantage (it was None)"),
+        ("reward=mine.py:other", "reward: mine.py:other x 1 (it was mine.py:score x 1)"),
+        ("reward={name: 'mine.py:score', options: {bonus: 2}}", "options"),
+        ("scoring.on_failure=skip", "scoring.on_failure: skip"),
+        ("rollout.stop=x", "rollout.stop"),
+        ("data.chat=true", "other prompts in data.train"),
+        (("a.jsonl", "4}", "5}"), "other answers or columns in data.train"),
+        (("mine.py", "return 0", "return 1"), "other code in mine.py"),
+        (("lib/deep.py", "1", "100"), "other code in deep.py"),
+    ],
+)
+def test_a_change_to_what_is_learnt_needs_the_flag_once(plan, own_code, folder, tmp_path, change, message):
     run(plan(), stop_after=2)
-    (tmp_path / "a.jsonl").write_text((tmp_path / "a.jsonl").read_text().replace("4}", "5}"))
-    assert run(plan()).changes == ["data.train: changed answers or columns"]
+    overrides = [change] if isinstance(change, str) else []
+    if not overrides:
+        (path := tmp_path / change[0]).write_text(path.read_text().replace(*change[1:]))
+    with pytest.raises(BadInput, match=f"(?s){re.escape(message)}.*--apply-changes .* from step 3"):
+        find_resume(folder, plan(*overrides))
+    run(plan(*overrides, apply_changes=True), stop_after=3)  # It ends before its next checkpoint.
+    run(plan(*overrides))
+    run(plan(*overrides, "steps=6"))
+    (event,) = [text for text in messages(folder, "changed_setting") if message in text]
+    assert event.startswith("from step 3, applying")
+    card = (folder.model / "README.md").read_text()
+    assert re.search(f"- From step 3: .*{re.escape(message)}", card)
+    assert str(tmp_path) not in card
+
+
+def test_a_change_under_which_no_step_was_kept_is_not_on_the_card(plan, folder):
+    run(plan(), stop_after=2)
+    run(plan("algorithm=rloo", apply_changes=True), stop_after=3)
+    run(plan())
+    assert any(
+        text.startswith("no longer applying algorithm.name") for text in messages(folder, "changed_setting")
+    )
+    assert "rloo" not in (folder.model / "README.md").read_text()
+
+
+def test_a_changed_chat_template_needs_the_flag(plan, folder, tmp_path):
+    (template := tmp_path / "t.jinja").write_text(made := plan().model.tokenizer.chat_template)
+    run(plan("chat_template=t.jinja", "data.chat=true"), stop_after=2)
+    template.write_text(made + "{# It changes no prompt. #}")
+    with pytest.raises(BadInput, match="another chat_template"):
+        find_resume(folder, plan("chat_template=t.jinja", "data.chat=true"))
+
+
+def test_a_project_may_move_and_its_other_files_may_change(plan, own_code, tiny, tmp_path, tmp_path_factory):
+    run(plan(), stop_after=2)
+    moved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "project")
+    (moved / "unrelated.py").write_text("x = 1")
+    job = load_job(moved / "job.yaml", [f"model={shutil.copytree(tiny(), moved / 'base')}"])
+    resume = find_resume(RunFolder.of(job), plan_job(job))
+    assert (resume.position.step, resume.changes) == (2, [])
+
+
+def test_a_new_secret_is_no_change_and_no_checkpoint_holds_one(plan, folder, tmp_path):
+    (tmp_path / "paid.py").write_text("def score(completion, api_key): return 1")
+    reward = "reward={{name: 'paid.py:score', options: {{api_key: sk-{}-0123456789}}}}".format
+    run(plan(reward("first")), stop_after=2)
+    assert "sk-first" not in (folder.checkpoints / "step-000002/manifest.json").read_text()
+    assert find_resume(folder, plan(reward("second"))).changes == []
+
+
+def test_an_edit_to_the_reward_does_not_cost_a_stopped_run_its_export(plan, own_code, folder, tmp_path):
+    run(plan(), stop_after=2)
+    (tmp_path / "lib/deep.py").write_text("worth = 2")
+    run(plan("steps=2", apply_changes=True))
+    assert "deep.py" not in (folder.model / "README.md").read_text()
+    assert find_resume(folder, plan("steps=2")).is_finished
+    (tmp_path / "lib/deep.py").write_text("worth = 3")
+    with pytest.raises(BadInput, match=r"other code in deep\.py would change nothing"):
+        find_resume(folder, plan("steps=2", apply_changes=True))
+
+
+def test_a_teacher_with_other_weights_needs_the_flag(plan, folder, tiny, tmp_path):
+    teacher = shutil.copytree(tiny(seed=1), tmp_path / "teacher")
+    distil = (f"algorithm={{name: distill, source: student, teacher: {teacher}}}", "reward=[]")
+    run(plan(*distil), stop_after=2)
+    shutil.copy(tiny(seed=2) / "model.safetensors", teacher)
+    with pytest.raises(BadInput, match="another teacher, by its config or weights"):
+        find_resume(folder, plan(*distil))
+    assert find_resume(folder, plan(*distil, apply_changes=True)).position.step == 2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "done", "rises"),
+    [
+        ("{schedule: cosine}", 4, True),
+        ("{schedule: linear, min_lr_ratio: 0.1}", 4, True),
+        ("{schedule: cosine, warmup_ratio: 0.25}", 4, True),  # It would first fall, into the new warm-up.
+        ("{schedule: linear, warmup_steps: 2}", 2, False),
+        ("{warmup_ratio: 0.25}", 4, False),
+    ],
+)
+def test_more_steps_do_not_raise_a_decayed_rate_unasked(plan, folder, optimizer, done, rises):
+    run(plan(f"optimizer={optimizer}"), stop_after=done)
+    longer = (f"optimizer={optimizer}", "steps=400")
+    with pytest.raises(BadInput, match="learning rate that rises again") if rises else nullcontext():
+        find_resume(folder, plan(*longer))
+    assert find_resume(folder, plan(*longer, "optimizer.lr=1e-7")).position.step == done
+    assert find_resume(folder, plan(*longer, apply_changes=True)).position.step == done
 
 
 def test_one_pass_is_not_recounted_in_steps_of_another_size(plan, folder, tmp_path):
@@ -200,9 +333,9 @@ def test_a_folder_with_only_damaged_checkpoints_is_left_to_its_url(plan, folder,
     run(plan(), stop_after=2)
     (folder.checkpoints / "step-000002/weights").write_text("cut")
     with pytest.raises(BadInput, match=r"no checkpoint in .* is usable"):
-        pinned_revision(plan().job)
+        plan()
     mirrored = plan(f"checkpoint.url=file://{tmp_path}/store")
-    assert pinned_revision(mirrored.job) is None
+    assert saved_manifest(mirrored.job) is None
     with pytest.raises(BadInput, match=r"no checkpoint in .* is usable"):  # The URL had none either.
         run_plan(mirrored)
 
@@ -224,23 +357,17 @@ def test_a_job_that_cannot_go_on_from_a_url_leaves_it_to_its_run(plan, folder, t
         mirror.upload(folder.checkpoints / "step-000002", keep=2)
 
 
-def test_a_resume_reads_the_hub_commit_that_the_run_began_from(plan):
-    made = plan()
+def test_a_resume_reads_the_hub_commit_that_the_run_began_from_also_at_its_url(plan, folder, tmp_path):
+    made = plan(f"checkpoint.url=file://{tmp_path}/store")
     job = made.job.model_copy(update={"model": "org/model"})
     model = dataclasses.replace(made.model, source=ModelSource(name="org/model", revision="abc"))
-    assert pinned_revision(job) is None
+    assert saved_manifest(job, asks_url=True) is None
     run(dataclasses.replace(made, job=job, model=model), stop_after=2)
-    assert (pinned_revision(job), pinned_revision(made.job)) == ("abc", None)
-
-
-def test_a_starting_adapter_is_pinned_likewise(plan, folder):
-    made = plan("lora.rank=2")
-    job = made.job.model_copy(update={"lora": LoraSpec(adapter="org/adapter")})
-    pinned = {"adapter": ModelSource(name="org/adapter", revision="abc")}
-    run(made, stop_after=1)
-    with saving(folder.checkpoints, manifest_at(Position(1, 2), made).model_copy(update=pinned), keep=1):
-        pass
-    assert (pinned_adapter_revision(job), pinned_adapter_revision(made.job)) == ("abc", None)
+    Mirror.of(job, folder).upload(folder.checkpoints / "step-000002", keep=2)
+    saved = saved_manifest(job)
+    assert (revision_of(saved.model, job.model), revision_of(saved.model, made.job.model)) == ("abc", None)
+    shutil.rmtree(folder.path)
+    assert saved_manifest(job, asks_url=True) == saved
 
 
 def test_a_folder_called_adapter_is_in_the_way_of_lora_only(plan, folder):
@@ -301,6 +428,6 @@ def test_an_export_has_its_tokenizer_template_and_a_card_without_paths(plan, fol
 
 def test_a_failed_export_keeps_the_earlier_model(plan, folder):
     run(made := plan())
-    with pytest.raises(JobFailed), exporting(made, "float32", folder):
+    with pytest.raises(JobFailed), exporting(made, "float32", journal_in(folder)):
         raise JobFailed("the trainer died")
     assert list(folder.path.glob("model*/model.safetensors")) == [folder.model / "model.safetensors"]

@@ -11,9 +11,13 @@ from protocol.job import OptimizerSpec
 from workers.engine.shards import distinct_shards, local
 
 
+def warmup_of(spec: OptimizerSpec, steps: int) -> int:
+    return spec.warmup_steps or math.ceil(round(spec.warmup_ratio * steps, 9))
+
+
 def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
     """The rate of `step`, counted from 1. No step trains at 0: the floor lies just past the last one."""
-    warmup = spec.warmup_steps or math.ceil(round(spec.warmup_ratio * steps, 9))
+    warmup = warmup_of(spec, steps)
     if step <= warmup:
         return spec.lr * step / warmup
     progress = (step - 1 - warmup) / (steps - warmup)

@@ -14,7 +14,7 @@ from workers.engine.lora import dithered_, first_factor
 from workers.engine.master_weights import MasterWeights
 from workers.engine.mesh import Mesh
 from workers.lora_tensors import FACTORS, peft_names, trained_shapes
-from workers.model_files import ADAPTER_WEIGHTS, model_folder
+from workers.model_files import ADAPTER_WEIGHTS, model_folder, require_unchanged
 from workers.model_shape import SCORE, ModelShape
 from workers.splitting import stage_layers
 from workers.stored_tensors import Stored
@@ -153,6 +153,7 @@ class Weights:
         if (score := self._best.get(SCORE)) is not None:  # Small, so that values start near 0.
             shards.local(score).copy_(first_factor(SCORE, score.shape, setup.seed)[shards.region(score)] / 4)
         storage.load_stored(self._best, self._stored, may_lack=self._shape.scalar_head)
+        require_unchanged(setup.model, self._stored[0].file.parent)  # A load may take minutes.
         if setup.lora is None:
             return
         for name, tensor in self._best.items():
@@ -165,6 +166,7 @@ class Weights:
             keys = peft_names(self._shape, setup.lora)
             parts = [Stored(key, self._shapes[name], file, False, name) for key, name in keys.items()]
             storage.load_stored(self._best, parts, may_lack=True)
+            require_unchanged(setup.lora.adapter, file.parent)
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

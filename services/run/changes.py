@@ -1,0 +1,225 @@
+"""How a job differs from the one that saved a checkpoint.
+
+Files are compared by their contents, never by their paths, so a run and its inputs may move.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from protocol.algorithms import ALGORITHMS
+from protocol.optimizer import OptimizerSpec
+from protocol.records import Change, CheckpointManifest, Effect, PinnedModel
+from protocol.rewards import RewardSpec
+from services.models import TITLES
+from services.plan import Plan
+from services.run import format_1
+from services.run.manifest import digest_of
+from services.user_code import source_digest
+from workers.engine.optimizer import learning_rate, warmup_of
+from workers.model_files import is_loaded
+
+# A section stands for all of its keys. Any other key only decides how the job is run.
+_EFFECTS: dict[Effect, tuple[str, ...]] = {
+    "objective": (
+        *("algorithm", "reward", "scoring.on_failure", "data.chat", "data.chat_options"),
+        *("rollout.tools", "rollout.environment", "rollout.stop"),
+    ),
+    "training": (
+        *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
+        *("rollout.max_new_tokens", "rollout.max_staleness", "rollout.temperature", "rollout.max_turns"),
+        *("rollout.max_observation_tokens", "rollout.call_seconds", "rollout.episode_seconds"),
+    ),
+}
+_KNOWN_BY_CONTENT = (
+    *("output", "model", "chat_template", "algorithm.teacher", "critic.model", "lora.adapter"),
+    *("critic.lora.adapter", "data.train", "data.eval", "data.columns", "data.template"),
+)
+_FUNCTIONS = ("algorithm.loss", "algorithm.advantage", "rollout.environment")
+_JUDGE_ACCESS = ("url", "key_variable", "retries")
+
+
+def is_of_model(saved: CheckpointManifest, plan: Plan) -> bool:
+    """Whether the checkpoint's tensors belong on this plan's model and adapter."""
+    if saved.format_version == 1:
+        saved = format_1.with_models(saved, plan)
+    return not _differs(saved.policy, plan.model_of("trainer").pinned())
+
+
+def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> list[str]:
+    """What the run has, that no job can go on from without."""
+    before, algorithm = saved.job["algorithm"], plan.job.algorithm
+    old = ALGORITHMS[before["name"]].model_construct(**before)
+    if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (old, algorithm)}) > 1:
+        other = "another algorithm.source" if algorithm.name == old.name else algorithm.name
+        return [f"the algorithm {old.name}, which {other} cannot go on from (name its export as 'model')"]
+    trained_tower = saved.job["vision"]["train_tower"] is not False
+    found = {
+        "another model, by its config or weights": now.model_fingerprint not in (saved.model_fingerprint, ""),
+        "another critic.model or critic.lora": "critic" in now.others
+        and _differs(saved.others.get("critic"), now.others["critic"]),
+        "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
+        != now.adapter_fingerprint,
+        "another vision.train_tower": plan.viewer and not plan.lora and trained_tower != plan.trains_tower,
+        f"{saved.rows or 0:,} rows in data.train, not {now.rows:,}": saved.rows not in (now.rows, None),
+        f"seed: {saved.seed}": saved.seed != now.seed,
+        f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
+    }
+    return [text for text, differs in found.items() if differs]
+
+
+def changes_since(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> list[Change]:
+    step = saved.step + 1
+    return [
+        *_changed_settings(saved, now, plan),
+        *(
+            Change(step=step, effect=effect, message=message, fingerprint=fingerprint)
+            for effect, message, fingerprint in _changed_contents(saved, now, plan)
+        ),
+        *(Change(step=step, effect="objective", message=message) for message in _rising_rates(saved, plan)),
+    ]
+
+
+def _changed_settings(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> Iterator[Change]:
+    old, new = _comparable(saved.job), _comparable(now.job)
+    derived = set[str]()
+    if old["prompts_per_step"] != new["prompts_per_step"]:  # Unless they are set, these follow it.
+        derived = {
+            f"algorithm.{key}" for key in {"epochs", "minibatches"} - plan.job.algorithm.model_fields_set
+        }
+    for key, value in new.items():
+        if key not in old or value == old[key]:  # A key may have come with another algorithm.
+            continue
+        effects = (effect for effect, keys in _EFFECTS.items() if _is_within(key, keys))
+        yield Change(
+            step=saved.step + 1,
+            effect="training" if key in derived else next(effects, "operation"),
+            message=f"{key}: {value} (it was {old[key]})",
+            summary="other options of the reward" if key == "reward.options" else None,
+        )
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key, with users' files named without their folders."""
+    flat = {key: value for key, value in _flattened(settings) if not _is_within(key, _KNOWN_BY_CONTENT)}
+    flat |= {key: Path(flat[key]).name for key in _FUNCTIONS if flat.get(key)}
+    flat["rollout.tools"] = [Path(tool).name for tool in flat["rollout.tools"]]
+    names, options, access = [], [], []
+    for part in settings["reward"]:
+        reward = RewardSpec.model_construct(**part)
+        names.append(f"{'a reward model' if reward.is_model else Path(reward.name).name} x {reward.weight:g}")
+        apart = _JUDGE_ACCESS if reward.name == "judge" else ()
+        if own := {key: value for key, value in reward.options.items() if key not in apart}:
+            options.append((Path(reward.name).name, own))
+        access += [f"{key} {value}" for key, value in reward.options.items() if key in apart]
+    return flat | {
+        "reward": ", ".join(names) or "none",
+        "reward.options": options,
+        "the rewards' labels": [part["label"] for part in settings["reward"] if part["label"]],
+        "the judge's access": sorted(access),
+    }
+
+
+def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and prefix + name != "data.chat_options":
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _is_within(key: str, sections: tuple[str, ...]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def _changed_contents(
+    saved: CheckpointManifest, now: CheckpointManifest, plan: Plan
+) -> Iterator[tuple[Effect, str, str]]:
+    """Each with a fingerprint of what is there now."""
+    if now.data_fingerprint != saved.data_fingerprint:
+        what = "prompts" if plan.job.algorithm.is_online else "rows"
+        weights = ", or other weights of its sources" if plan.train.mixture else ""
+        yield "objective", f"other {what} in data.train{weights}", now.data_fingerprint
+    if now.answers_fingerprint != saved.answers_fingerprint:
+        yield "objective", "other answers or columns in data.train", now.answers_fingerprint
+    if now.template_fingerprint != saved.template_fingerprint:
+        yield "objective", "another chat_template", now.template_fingerprint or ""
+    if now.held_out_fingerprint != saved.held_out_fingerprint:
+        message = "other held-out rows in data.eval, so earlier held-out figures do not compare"
+        yield "evaluation", message, now.held_out_fingerprint
+    if code := _changed_code(saved, now, plan):
+        names = ", ".join(sorted({Path(path).name for path in code}))
+        yield "objective", f"other code in {names}", digest_of(sorted(code.values()))
+    models = {"model": (saved.policy, now.policy)}
+    models |= {
+        TITLES[role]: (saved.others[role], new) for role, new in now.others.items() if role in saved.others
+    }
+    for title, (old, new) in models.items():
+        if _differs(old, new):
+            yield "objective", f"another {title}, by its config or weights", new.fingerprint
+        elif files := _changed_files(old, new):
+            yield "objective", f"changes to the {title}'s {', '.join(files)}", digest_of(files)
+
+
+def _changed_code(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> dict[str, str]:
+    """The digests of the files whose text the checkpoint's job did not run."""
+
+    def versions(code: dict[str, str]) -> set[tuple[str, str]]:
+        return {(Path(path).name, digest) for path, digest in code.items()}
+
+    old, new = versions(saved.code), versions(now.code)
+    changed = {
+        str(path): now.code[str(path)]
+        for path in plan.code.sources
+        if (path.name, now.code[str(path)]) not in old
+    }
+    if not (saved.code and now.code):
+        return changed
+    # A module whose name is computed is not in the plan. It moves with the first file that the job names.
+    old_home, new_home = (Path(next(iter(each.code))).parent for each in (saved, now))
+    for name, digest in saved.code.items():
+        if ((path := Path(name)).name, digest) not in new:
+            path = new_home / path.relative_to(old_home) if path.is_relative_to(old_home) else path
+            if path.is_file() and (found := source_digest(path.read_bytes())) != digest:
+                changed[str(path)] = found
+    return changed
+
+
+def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
+    """A plan without weights has no fingerprint."""
+    if saved is None or saved.adapter_fingerprint != now.adapter_fingerprint:
+        return True
+    return now.fingerprint not in (saved.fingerprint, "")
+
+
+def _changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
+    """Of its tokenizer, chat template and stop tokens."""
+    if not (saved.source.files and now.source.files):
+        return {}
+    old, new = (
+        {name: file.digest for name, file in each.source.files.items() if not is_loaded(name)}
+        for each in (saved, now)
+    )
+    return {name: new.get(name, "") for name in sorted(old | new) if old.get(name) != new.get(name)}
+
+
+def _rising_rates(saved: CheckpointManifest, plan: Plan) -> Iterator[str]:
+    """More steps stretch a schedule. Who sets another rate or schedule has asked for what follows."""
+    job, rested = plan.job, saved.job["algorithm"].get("critic_warmup", 0)
+    optimizers = [("learning rate", saved.job["optimizer"], job.optimizer, rested, plan.critic_warmup)]
+    if job.has_critic:
+        optimizers.append(
+            ("critic's learning rate", saved.job["critic"]["optimizer"], job.critic.optimizer, 0, 0)
+        )
+    for title, settings, new, old_start, new_start in optimizers:
+        old, done, steps = OptimizerSpec(**settings), saved.step - old_start, saved.steps - old_start
+        is_decaying = old.schedule != "constant" and done > warmup_of(old, max(steps, 0))
+        if not is_decaying or (old.lr, old.schedule) != (new.lr, new.schedule) or saved.step == plan.steps:
+            continue
+        reached, new_steps = learning_rate(old, done, steps), plan.steps - new_start
+        highest = learning_rate(new, max(saved.step + 1 - new_start, warmup_of(new, new_steps), 1), new_steps)
+        if plan.steps > saved.steps and highest > reached:
+            yield (
+                f"a {title} that rises again, from {reached:.3g} to {highest:.3g}, "
+                f"as its {new.schedule} schedule now spans {plan.steps} steps and not {saved.steps}"
+            )

@@ -1,0 +1,69 @@
+"""What a checkpoint records of the job that saved it."""
+
+import json
+from typing import Any, NamedTuple, Self
+
+import xxhash
+
+from protocol.job import JobSpec
+from protocol.records import CheckpointManifest, History
+from protocol.secret_options import without_secrets
+from services.plan import Plan
+from services.run.files import read_record
+from services.run.folder import RunFolder
+
+
+class Position(NamedTuple):
+    step: int = 0
+    prompts_taken: int = 0
+
+    def after_step(self, prompts: int) -> Self:
+        return self._replace(step=self.step + 1, prompts_taken=self.prompts_taken + prompts)
+
+
+def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
+    policy = plan.model_of("trainer").pinned()
+    return CheckpointManifest(
+        step=position.step,
+        prompts_taken=position.prompts_taken,
+        seed=plan.job.seed,
+        model=policy.source,
+        model_fingerprint=policy.fingerprint,
+        data_fingerprint=plan.train.fingerprints.prompts,
+        answers_fingerprint=plan.train.fingerprints.answers,
+        adapter=policy.adapter,
+        adapter_fingerprint=policy.adapter_fingerprint,
+        others={role: model.pinned() for role, model in plan.others.items()},
+        job=job_settings(plan.job),
+        steps=plan.steps,
+        rows=len(plan.train.prompts),
+        held_out_fingerprint=digest_of(plan.held_out.fingerprints),
+        template_fingerprint=digest_of(plan.model.tokenizer.chat_template)
+        if plan.job.chat_template
+        else None,
+        code=plan.code.digests(),
+        history=read_history(RunFolder.of(plan.job)),
+        file_sizes={},
+        file_digests={},
+    )
+
+
+def read_history(folder: RunFolder) -> History:
+    """As the job's latest start left it."""
+    return read_record(folder.history, History) if folder.history.exists() else History()
+
+
+def job_settings(job: JobSpec) -> dict[str, Any]:
+    return without_secrets(job).model_dump(mode="json")
+
+
+def with_settings(job: JobSpec, settings: dict[str, Any]) -> JobSpec:
+    """Each key is `section.name`."""
+    for key, value in settings.items():
+        section, name = key.split(".")
+        job = job.model_copy(update={section: getattr(job, section).model_copy(update={name: value})})
+    return job
+
+
+def digest_of(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
