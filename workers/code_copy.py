@@ -67,24 +67,19 @@ class CodeCopy(MetaPathFinder):
     ) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.origin:
-            file = Path(spec.origin) if type(spec.loader) is SourceFileLoader else None
-        else:
-            file = self._deleted_file(name.rpartition(".")[2], path or sys.path)
-        if file and is_users_module(file) and (source := self.read(file)) is not None:
+        file = Path(spec.origin) if spec and spec.origin else None
+        if file and not (spec and type(spec.loader) is SourceFileLoader and is_users_module(file)):
+            return spec
+        # The job's own module comes first, even if it is gone, or one in the working folder has its name.
+        places = [Path(folder, name.rpartition(".")[2]) for folder in path or sys.path]
+        files = (each for place in places for each in (place / "__init__.py", Path(f"{place}.py")))
+        file = next((each for each in files if self._copy_of(each).is_file()), file)
+        if file and (source := self.read(file)) is not None:
             return spec_of_source(name, file, source)
-        if spec is None and (folders := self._deleted_folders(name.rpartition(".")[2], path or sys.path)):
-            spec = ModuleSpec(name, None, is_package=True)
+        if spec is None and (folders := [str(place) for place in places if self._copy_of(place).is_dir()]):
+            spec = ModuleSpec(name, None, is_package=True)  # a package without `__init__.py` that is gone
             spec.submodule_search_locations = folders
         return spec
-
-    def _deleted_file(self, name: str, folders: Sequence[str]) -> Path | None:
-        files = (Path(folder, file) for folder in folders for file in (f"{name}/__init__.py", f"{name}.py"))
-        return next((file for file in files if is_users_module(file) and self._copy_of(file).is_file()), None)
-
-    def _deleted_folders(self, name: str, folders: Sequence[str]) -> list[str]:
-        """Those of a package without `__init__.py`."""
-        return [str(path) for folder in folders if self._copy_of(path := Path(folder, name)).is_dir()]
 
     def _copy_of(self, path: Path) -> Path:
         return self._files / os.path.abspath(path).lstrip("/")  # noqa: PTH100 - it also removes `..`

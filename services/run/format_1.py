@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from protocol.job import JobSpec
+from protocol.job_file import dump_job
 from protocol.messages import LoraSetup, ModelSource
 from protocol.records import CheckpointManifest, Event, ExportRecord, History, PinnedModel
 from services.lora import ADAPTER_CONFIG
@@ -117,7 +118,8 @@ def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
 def upgrade_folder(folder: RunFolder) -> None:
     """Before a job goes on from a format 1 checkpoint."""
     if text := saved_job_text(folder):
-        replace_text(folder.path / _SAVED_JOB, text.decode())
+        # Dumped anew, as format 1 stored secrets in clear.
+        replace_text(folder.path / _SAVED_JOB, dump_job(JobSpec.model_validate(yaml.safe_load(text))))
     if not folder.export_record.exists() and (record := export_record(folder)):
         replace_text(folder.export_record, record.model_dump_json(indent=2))
 

@@ -1,0 +1,91 @@
+"""Which of a user's modules a job fixes, and how a process then imports them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from protocol.errors import BadInput
+from protocol.job import JobSpec
+from protocol.job_file import resolve_paths
+from services.user_code import read_code
+
+
+@pytest.fixture
+def code_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def code(files, *rewards):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        job = JobSpec.model_validate({"model": "m", "data": {"train": "a.jsonl"}, "reward": list(rewards)})
+        return read_code(resolve_paths(job, tmp_path))
+
+    return code
+
+
+def in_a_process(code, reference, cwd):
+    """As in a Ray worker, the working folder leads the import path."""
+    script = f"from workers.plugins import load_function; print(load_function({reference!r})())"
+    environment = os.environ | code.environment
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    return done.stdout.strip() or done.stderr
+
+
+def test_every_module_that_an_import_statement_reaches_is_fixed(code_of, tmp_path):
+    reached = {
+        "job/mine.py": f"import json, sys, yaml, workers.plugins\nsys.path.append('{tmp_path}/lib')\n"
+        "def f():\n    import far, kit, absent",
+        "lib/far.py": "",
+        "job/kit/__init__.py": "from . import a",
+        "job/kit/a.py": "from .sub.b import *",
+        "job/kit/sub/b.py": "from ..c import value",
+        "job/kit/c.py": "this is no Python",
+    }
+    code = code_of(reached | {"job/kit/unused.py": "", "job/json.py": ""}, "job/mine.py:f")
+    assert set(code.sources) == {tmp_path / name for name in reached}
+
+
+def test_two_modules_of_one_name_are_refused(code_of):
+    source = "def f():\n    import helper"
+    files = {"a/one.py": source, "a/helper.py": "", "b/two.py": source, "b/helper.py": ""}
+    with pytest.raises(BadInput, match=r"a/helper\.py and .*b/helper\.py are both imported as 'helper'"):
+        code_of(files, "a/one.py:f", {"name": "b/two.py:f", "label": "other"})
+
+
+def test_a_module_in_the_working_folder_does_not_replace_a_neighbour(code_of, tmp_path):
+    files = {
+        "job/mine.py": "def f():\n    import near\n    return near.X",
+        "job/near.py": "X = 1",
+        "near.py": "X = 2",
+    }
+    with (code := code_of(files, "job/mine.py:f")).shared():
+        assert in_a_process(code, f"{tmp_path}/job/mine.py:f", tmp_path) == "1"
+
+
+def test_a_traceback_shows_the_lines_that_ran(code_of, tmp_path):
+    source = "import traceback\ndef f():\n    return traceback.format_stack()[-1]  # as it started"
+    with (code := code_of({"mine.py": source}, "mine.py:f")).shared():
+        (tmp_path / "mine.py").write_text("edited\n" * 3)
+        assert "as it started" in in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path)
+
+
+def test_programs_that_a_reward_writes_and_imports_are_not_fixed(code_of, tmp_path):
+    source = """
+import importlib, pathlib, sys
+
+def f():
+    results = []
+    for number in (1, 22):
+        pathlib.Path(__file__).with_name("candidate.py").write_text(f"X = {number}")
+        importlib.invalidate_caches()
+        sys.modules.pop("candidate", None)
+        results.append(importlib.import_module("candidate").X)
+    return results
+"""
+    with (code := code_of({"mine.py": source}, "mine.py:f")).shared():
+        assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "[1, 22]"
