@@ -14,7 +14,7 @@ from protocol.engines import CriticSpec, EngineSpec, LoraSpec
 from protocol.errors import BadInput
 from protocol.job import JobSpec, OptimizerSpec
 from protocol.messages import Row
-from protocol.records import CheckpointManifest, SampleRecord
+from protocol.records import SampleRecord
 from services.cluster import ray_cluster
 from services.controller.experience import penalized_as_one, reward_errors, rewards_of
 from services.controller.faults import RestartBudget
@@ -29,11 +29,12 @@ from services.controller.roles import start_roles
 from services.controller.rollouts import Rollouts
 from services.controller.weight_sync import WeightSync
 from services.data.order import Draw, draws
-from services.lora import lora_fingerprint, resolve_lora
+from services.lora import resolve_lora
 from services.plan import Plan, make_plan
+from services.run.changes import is_of_model
 from services.run.checkpoints import MANIFEST
-from services.run.files import read_record
 from services.run.folder import RunFolder
+from services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
 
 _SAMPLES_AT_ONCE = 1024
 
@@ -64,13 +65,11 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
         raise BadInput(
             f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
         )
-    saved = read_record(checkpoint / MANIFEST, CheckpointManifest)
-    revision = saved.model.revision if saved.model.name == job.model else None
-    plan = make_plan(job, revision, saved.adapter.revision if saved.adapter else None, trains=False)
-    if (saved.model_fingerprint, saved.adapter_fingerprint) != (
-        plan.model.fingerprint,
-        plan.lora and lora_fingerprint(plan.lora),
-    ):
+    saved = saved_at(checkpoint, job)
+    job = with_kept_exports(with_kept_defaults(job, saved), saved, apply_changes=False)
+    revisions = revision_of(saved.model, job.model), revision_of(saved.adapter, job.lora and job.lora.adapter)
+    plan = make_plan(job, *revisions, trains=False)
+    if not is_of_model(saved, plan):
         raise BadInput(f"{checkpoint} is of another 'model' or other 'lora' settings than this job's")
     return plan
 

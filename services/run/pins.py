@@ -11,7 +11,7 @@ from protocol.job_file import with_paths
 from protocol.messages import ModelSource
 from protocol.records import CheckpointManifest
 from services.run import format_1
-from services.run.checkpoints import MANIFEST, newest_usable
+from services.run.checkpoints import MANIFEST, newest_usable, read_manifest
 from services.run.files import NewerFormat, parse_record
 from services.run.folder import RunFolder
 from services.run.manifest import with_settings
@@ -30,7 +30,12 @@ def saved_manifest(job: JobSpec, *, asks_url: bool = False) -> CheckpointManifes
                 raise
     if newest is None:
         return _manifest_at_url(job, folder) if asks_url else None
-    if (saved := newest.manifest).format_version == 1:
+    return saved_at(newest.path, job)
+
+
+def saved_at(checkpoint: Path, job: JobSpec) -> CheckpointManifest:
+    if (saved := read_manifest(checkpoint)).format_version == 1:
+        folder = RunFolder(checkpoint.parent.parent)
         return format_1.with_saved_job(saved, format_1.saved_job_text(folder), job)
     return saved
 

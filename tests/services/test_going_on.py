@@ -104,7 +104,7 @@ def test_another_objective_is_refused_until_it_is_asked_for_and_then_recorded(pa
     assert paceline("run", job)[0] == 0
     (rewards := tmp_path / "rewards.py").write_text(rewards.read_text().replace("/ 6", "/ 3"))
     (tmp_path / "test.jsonl").write_text('{"prompt": "another row"}\n')
-    before, longer = contents(run), ("steps=4", "algorithm.name=dr_grpo")
+    before, longer = contents(run), ("steps=5", "algorithm.name=dr_grpo")
     reasons = [
         "algorithm.name: dr_grpo (it was grpo)",
         "other code in rewards.py",
@@ -119,7 +119,7 @@ def test_another_objective_is_refused_until_it_is_asked_for_and_then_recorded(pa
     status, said = paceline("run", job, *longer)
     assert (status, [reason in said for reason in reasons]) == (2, [True] * 3)
     assert paceline("run", job, *longer, "--apply-changes")[0] == 0
-    assert steps_of(run) == [1, 2, 3, 4]
+    assert steps_of(run) == [1, 2, 3, 4, 5]
     card = (run / "model/README.md").read_text().splitlines()
     for reason in (*reasons, "other held-out rows"):
         assert any(line.startswith("- From step 3: ") and reason in line for line in card)
@@ -150,7 +150,7 @@ class Game:
         return "", ONE, True
 """,
     "rules.py": "ONE = 1",
-    "loss.py": "def flat(logprob):\n    return logprob * 0 + 1",
+    "loss.py": "def flat(logprob):\n    return logprob - logprob.detach() + 1",
 }
 
 
