@@ -14,6 +14,7 @@ class WorldSetup(Message):
     tools: list[str]
     environment: str | None
     seconds: float  # for each call
+    start_seconds: float = 1800  # for a process to load them
 
 
 class EpisodeStart(Message):
@@ -55,3 +56,4 @@ class Reaction(Message):
     seconds: float = 0.0  # that its calls ran, without their time in the queue
     error: str | None = None  # of the environment
     traceback: str | None = None
+    is_at_fault: bool = True  # for the error, unless it lies outside the episode

@@ -123,7 +123,6 @@ class SamplerSetup(Message):
 class RewardSetup(Message):
     rewards: list[RewardSpec]
     scoring: ScoringSpec = ScoringSpec()
-    chat: bool | None = False
     steps: int = 1
     max_new_tokens: int | None = None
     start_seconds: float = 1800  # for a process to load the rewards

@@ -1,6 +1,5 @@
 """A job's `lora` section, resolved against the model's layers and any adapter that it starts from."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +16,7 @@ from protocol.job_file import describe_problems
 from protocol.messages import LoraSetup, ModelSource
 from services.pretrained import fetch, pinned
 from workers.lora_tensors import PEFT_PREFIX, peft_names, trained_shapes
-from workers.model_files import ADAPTER_WEIGHTS, model_folder
+from workers.model_files import ADAPTER_WEIGHTS
 from workers.model_shape import ModelShape
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -58,17 +57,6 @@ def resolve_lora(spec: LoraSpec, shape: ModelShape, revision: str | None = None)
     in_full = sorted({*in_full, *stored.train_in_full})
     _refuse_overlap(stored.targets, in_full)
     return stored.model_copy(update=given | {"adapter": pinned(source, folder), "train_in_full": in_full})
-
-
-def lora_fingerprint(lora: LoraSetup) -> str:
-    """Of all that a checkpoint's tensors depend on."""
-    digest = hashlib.sha256(
-        lora.model_dump_json(include={"rank", "alpha", "rslora", "targets", "train_in_full"}).encode()
-    )
-    if lora.adapter:
-        with (model_folder(lora.adapter) / ADAPTER_WEIGHTS).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[str, Any]:

@@ -116,7 +116,12 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
         if memory.offload_weights:
             await roles.trainer.call(TrainerActor.offload_weights)
         await roles.trainer.call(TrainerActor.release_memory)
-    world = WorldSetup(tools=rollout.tools, environment=rollout.environment, seconds=rollout.call_seconds)
+    world = WorldSetup(
+        tools=rollout.tools,
+        environment=rollout.environment,
+        seconds=rollout.call_seconds,
+        start_seconds=job.timeouts.start,
+    )
     await asyncio.gather(
         *map(engine, engines),
         roles.world.call(WorldActor.start, world),
