@@ -9,7 +9,7 @@ import typer
 from protocol.errors import JobFailed
 from protocol.records import FINAL_STATES, JobState
 from services.address import LOCAL_SERVER
-from services.cli.arguments import AsJson, JobFile, JobId, Overrides, Server
+from services.cli.arguments import ApplyChanges, AsJson, JobFile, JobId, Overrides, Server
 from services.cli.remote_output import (
     connect,
     learning_of,
@@ -127,9 +127,7 @@ def pause(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False)
 
 def resume(
     job_id: JobId,
-    apply_changes: Annotated[
-        bool, typer.Option("--apply-changes", help="Go on even if what the job learns from has changed.")
-    ] = False,
+    apply_changes: ApplyChanges = False,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
