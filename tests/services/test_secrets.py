@@ -22,8 +22,8 @@ SPELT, NAMED, AMBIENT = "sk-spelt-0123456789", "named-under-any-name", "ambient-
 CARELESS = """
 import os
 
-def grade(completion, step, api_key, login):
-    if step > 1:
+def grade(completion, api_key, login):
+    if os.path.getsize(os.environ["METRICS"]):  # after the first step
         raise ValueError(f"refused {api_key}, {login} and {os.environ['JUDGE_KEY']}")
     return {"score": len(set(completion)), api_key: 1}
 """
@@ -44,9 +44,10 @@ def test_a_failing_job_leaks_no_secret_to_files_trackers_the_terminal_or_its_rep
     (tmp_path / "careless.py").write_text(CARELESS)
     reward = {"name": "careless.py:grade", "options": {"login": "me:${env:GRADER}"}}
     logging = {"wandb": True, "tensorboard": True}
-    job = tiny_job(tmp_path, tiny(), steps=20, reward=[reward], logging=logging, data={"eval": None})
+    job = tiny_job(tmp_path, tiny(), steps=20, reward=[reward], logging=logging, data={"eval": []})
     (tmp_path / "job.yaml").write_text(dump_job(job))
     variables = os.environ | QUIET | hook_variables(warm_executable) | {"GRADER": NAMED, "JUDGE_KEY": AMBIENT}
+    variables["METRICS"] = str(RunFolder.of(job).metrics)
 
     def paceline(*arguments):
         return subprocess.run([*PACELINE, *arguments], cwd=tmp_path, env=variables, capture_output=True)
