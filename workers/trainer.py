@@ -102,13 +102,15 @@ class Trainer:
         """One for each minibatch of each epoch."""
         epochs, _ = self._setup.algorithm.passes
         tokens, masks = batch.tokens, self._minibatch_masks(batch)
+        needed = _with_gradient(batch, masks) if objective.needs_advantage else tokens.loss_mask
         # Only tokens that are trained after the weights have moved need a pass for their old log-probs.
         later: torch.Tensor | int = 0
         if masks[1:] and not self.engine.shape.scalar_head:
-            later = self.engine.score(batch, tokens.loss_mask & ~masks[0]).logprob
+            later = self.engine.score(batch, needed & ~masks[0]).logprob
         updates = []
         for mask in masks * epochs:
             loss = objective.for_update(batch, mask, self.engine.score)
+            tokens.loss_weight = filled(tokens.loss_weight) * needed  # The divisor still counts them all.
             done = self.engine.backward(batch, loss)
             grad_norm = self.optimizer.step(lr)
             updates.append(_Update(done, grad_norm, _report(loss, done.scores, batch)))
@@ -158,6 +160,20 @@ class Trainer:
         minibatch = batch.per_token(batch.group_of_samples() % count)
         masks = (batch.tokens.loss_mask & (minibatch == index) for index in range(count))
         return [mask for mask in masks if mask.any()]
+
+
+def _with_gradient(batch: Batch, masks: list[torch.Tensor]) -> torch.Tensor:
+    """[T] The loss mask without samples whose advantages are all zero, as those of a tied group are.
+
+    An update with no other samples keeps its first group, so that Adam still steps and there are metrics.
+    """
+    tokens, groups = batch.tokens, batch.per_token(batch.group_of_samples())
+    advantaged = tokens.loss_mask & (filled(tokens.advantage) != 0)
+    needed = tokens.loss_mask & batch.per_token(batch.per_sample(advantaged.float()) > 0)
+    for mask in masks:
+        if not (needed & mask).any():
+            needed |= mask & (groups == groups[mask][0])
+    return needed
 
 
 def _trained(scores: Scores, batch: Batch) -> tuple[Scores, Tokens, torch.Tensor]:

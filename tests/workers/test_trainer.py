@@ -248,3 +248,27 @@ def test_a_background_save_holds_its_own_step_whatever_trains_meanwhile(tiny, tw
         saved, trained = train(tiny(), [], load=tmp_path / str(steps[-1])), train(tiny(), steps)
         for part in (1, 2):
             reference.assert_same_tensors(saved[part], trained[part], tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "tied", "skips"),
+    [
+        (GrpoSpec(kl_coef=0), [0, 3], True),
+        (GrpoSpec(kl_coef=0, epochs=2, minibatches=2), [0, 2], True),  # One minibatch is all tied.
+        (GrpoSpec(kl_coef=0.1), [0, 3], False),
+    ],
+)
+def test_tied_groups_are_skipped_where_the_update_stays_the_same(tiny, monkeypatch, spec, tied, skips):
+    def with_ties(step, untied=batch_at):
+        batch = untied(step)
+        batch.tokens.advantage[torch.isin(batch.per_token(batch.group_of_samples()), torch.tensor(tied))] = 0
+        return batch
+
+    (untied,), _, _ = train(tiny(), [1], spec)
+    monkeypatch.setitem(globals(), "batch_at", with_ties)
+    norms, start, end = plain_training(tiny(), [1, 2], spec)
+    results, weights, _ = train(tiny(), [1, 2], spec)
+    assert (results[0].tokens_computed < untied.tokens_computed) == skips
+    assert [result.grad_norm for result in results] == pytest.approx(norms, rel=1e-4)
+    moves = ({name: side[name].detach() - start[name] for name in start} for side in (weights, end))
+    reference.assert_same_tensors(*moves, tolerance=1e-3)

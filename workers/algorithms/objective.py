@@ -33,6 +33,11 @@ class Objective(ABC):
     def trains_entropy(self) -> bool:
         return False
 
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a sample whose advantages are all zero adds nothing to the loss and its gradient."""
+        return False
+
     @abstractmethod
     def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         """[N] A sample's or a pair's loss is repeated on each of its tokens."""

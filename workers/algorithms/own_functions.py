@@ -120,6 +120,10 @@ class _ByToken(Objective):
 class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
     """In place of the clipped objective. Importance weights, KL, entropy and aggregation still apply."""
 
+    @property
+    def needs_advantage(self) -> bool:
+        return False
+
     def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         more = {
             "old_logprob": old_logprob(scores, tokens),

@@ -32,6 +32,10 @@ class PolicyGradientLoss(Objective):
     def trains_entropy(self) -> bool:
         return self.spec.entropy_coef > 0
 
+    @property
+    def needs_advantage(self) -> bool:
+        return not (self.spec.kl_coef or self.spec.entropy_coef)
+
     def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         return self.clipped(scores.logprob - old_logprob(scores, tokens), filled(tokens.advantage))
 

@@ -21,6 +21,10 @@ class ValueLoss(PolicyGradientLoss):
     def level(self) -> Level:
         return "token"
 
+    @property
+    def needs_advantage(self) -> bool:
+        return False
+
     def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return torch.maximum(*self._squared_errors(scores, tokens)) / 2
 
