@@ -209,3 +209,11 @@ def test_linear_attention_gets_longer_rows_where_they_fit():
     demand = demand_of(AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256), 128)
     assert plan_cluster(demand, 1, 139 * GIB)[1].trainer_budget == 32_768
     assert plan_cluster(demand, 1, 24 * GIB)[1].trainer_budget < 16_384
+
+
+@pytest.mark.parametrize(
+    ("prompts", "staleness", "sequences"), [(32, 0, 256), (32, 2, 256), (32, 3, 512), (4, 2, 96)]
+)
+def test_rollouts_that_run_ahead_queue_behind_a_full_batch(prompts, staleness, sequences):
+    demand = demand_of(qwen3("0.6B"), 16, prompts_per_step=prompts, rollout={"max_staleness": staleness})
+    assert plan_cluster(demand, 1, 79 * GIB)[1].max_sequences == sequences

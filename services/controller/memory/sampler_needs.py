@@ -10,6 +10,7 @@ from workers.rollout.sampler import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
 _MAX_SEQUENCES = 512
+_FULL_BATCH = 256  # sequences; with fewer, a decoding step mostly waits for the weights
 _GRAPHS = 0.5 * GIB
 
 
@@ -22,9 +23,12 @@ class SamplerNeeds:
             return
         rollout, held_out = job.rollout, demand.held_out_prompts
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
-        self.max_sequences = min(
-            _MAX_SEQUENCES, max(groups * job.algorithm.samples_per_prompt, min(held_out, 128))
-        )
+        in_flight = groups * job.algorithm.samples_per_prompt
+        # Rollout batches that all run at once also end together, and steps then come in bunches. With room
+        # for half of them, the newer fill the rows that the older leave.
+        running = in_flight * max(1, (rollout.max_staleness + 1) // 2) // (rollout.max_staleness + 1)
+        running = max(running, min(in_flight, _FULL_BATCH))
+        self.max_sequences = min(_MAX_SEQUENCES, max(running, min(held_out, 128)))
 
         per_token = shape.cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)
