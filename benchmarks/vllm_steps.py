@@ -16,7 +16,7 @@ from services.controller.seating import vllm_environment
 from services.data.order import draws
 from services.plan import make_plan
 from workers.hardware import inspect_gpus, visible_gpus
-from workers.rollout.vllm_engine.sampler import engine_arguments
+from workers.rollout.vllm_engine.sampler import stock_engine_arguments
 
 
 def main(job):
@@ -27,7 +27,7 @@ def main(job):
     setup = sampler_setup(
         plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)
     )
-    engine = LLM(**engine_arguments(setup) | {"model": job.model, "load_format": "auto"})
+    engine = LLM(**stock_engine_arguments(setup) | {"model": job.model, "load_format": "auto"})
     settings = {"max_tokens": job.rollout.max_new_tokens, "stop_token_ids": setup.stop_ids}
     steps, rows, count = [], plan.train.prompts, job.prompts_per_step
     for step in range(job.steps):

@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
+from benchmarks.shapes import qwen3
 from protocol.batch import Batch, Completion
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -75,18 +76,20 @@ CONFIG = Qwen3Config(
 )
 MATH = Workload("math", 32, 128, 400, 1024)
 WORKLOADS = [MATH, Workload("long-prompt", 16, 2048, 200, 512)]
+LONG_SAMPLES = [Workload("reasoning", 8, 256, 2000, 8192)]  # for generation only
 if DEVICE == "cpu":  # A miniature, which shows only that a benchmark still runs.
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 512}
     CONFIG = Qwen3Config(**CONFIG.to_diff_dict() | sizes | {"layer_types": None, "head_dim": 32})
     WORKLOADS = [replace(MATH, name="miniature", prompts=2, prompt_tokens=8, median=20, cap=32)]
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+    LONG_SAMPLES = []
+BY_NAME = {workload.name: workload for workload in WORKLOADS + LONG_SAMPLES}
 
 
-def prepared(workload):
+def prepared(workload, size="0.6B"):
     """A folder with a random `model` that stops at the workload's mean length, and `prompts.jsonl`."""
-    folder = SCRATCH / workload.name
+    folder = SCRATCH / f"{workload.name}-{size}"
     if not (folder / "prompts.jsonl").exists():
-        _random_model(workload).save_pretrained(folder / "model")
+        _random_model(workload, CONFIG if size == "0.6B" else qwen3(size)).save_pretrained(folder / "model")
         _word_tokenizer().save_pretrained(folder / "model")
         texts = (" ".join(f"w{token}" for token in ids) for ids in workload.prompt_ids(16 * workload.prompts))
         (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
@@ -94,11 +97,11 @@ def prepared(workload):
 
 
 @torch.no_grad()
-def _random_model(workload):
+def _random_model(workload, config):
     """Channel 0 carries a constant from the embedding to the head, where it acts as a bias on EOS."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     decoder, table = model.model, model.lm_head.weight
     for layer in decoder.layers:
         layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0

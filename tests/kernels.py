@@ -12,6 +12,7 @@ KERNEL_MODULES = [
     "workers.engine.rotary_kernels",
     "workers.engine.softmax_kernels",
     "workers.engine.sum_kernel",
+    "workers.rollout.vllm_engine.attention_kernels",
     "workers.sync.checksum_kernel",
 ]
 
@@ -23,10 +24,10 @@ def interpret_kernels_without_a_gpu():
         for module in KERNEL_MODULES:
             importlib.import_module(module)
         del os.environ["TRITON_INTERPRET"]
-        _spare_the_interpreter_idle_work()
+        spare_the_interpreter_idle_work()
 
 
-def _spare_the_interpreter_idle_work():
+def spare_the_interpreter_idle_work():
     """Over half of its time: overflow checks whose results it drops, and patching `tl` again at each call."""
     from triton.runtime import interpreter
 

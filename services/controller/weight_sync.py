@@ -24,6 +24,7 @@ class WeightSync:
         self.weights_at_rest = asyncio.Lock()  # The loop holds it from an update until that is published.
         self.activity = 0  # odd during a sync, while samples wait at their replica's gate
         self._version = 0
+        self._told_decodings: set[str] = set()
 
     async def make_room_to_train(self) -> None:
         """The next `publish` wakes the replicas."""
@@ -75,6 +76,9 @@ class WeightSync:
             self._replicas.report(
                 "info", "replica_ready", f"rollout replica {rank} has proven version {version}"
             )
+        for decoding in {result.decoding for result in results if result.decoding} - self._told_decodings:
+            self._replicas.report("info", "decoding", decoding)
+            self._told_decodings.add(decoding)
         self._replicas.serving = proven
         return max(result.probe_gap for result in results)
 

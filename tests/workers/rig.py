@@ -34,6 +34,7 @@ class Rig:
     stop_ids = STOP_IDS
     stop_strings = ()
     banned_ids = ()
+    engine_options = None
 
     def __init__(self, folder):
         self.folder, self.version = folder, 0
@@ -73,7 +74,7 @@ class Rig:
         )
 
         async def start():
-            self.replica = Replica(_start_sampler(setup))
+            self.replica = Replica(_start_sampler(setup, self.engine_options or {}))
 
         async def join():
             await asyncio.gather(
@@ -124,9 +125,11 @@ def gap(batch, model, temperature=1.0):
         return (batch.tokens.sampler_logprob - reference.scores(model, batch, temperature)[0]).abs()
 
 
-def _start_sampler(setup):
+def _start_sampler(setup, engine_options):
     if setup.engine == "transformers":
         return TransformersSampler(setup)
     from workers.rollout.vllm_engine.sampler import VllmSampler
 
-    return VllmSampler(setup, extension="tests.workers.faulty_worker.FaultyLoader")
+    return VllmSampler(
+        setup, worker_extension_cls="tests.workers.faulty_worker.FaultyLoader", **engine_options
+    )

@@ -60,7 +60,7 @@ class Replica:
             result = check_proof(expected, self._shards, self._probe, self._link.precision)
         self._has_served = True
         self._proven.set()
-        return result
+        return result.model_copy(update={"decoding": self.sampler.decoding})
 
     async def sleep(self) -> None:
         self._proven.clear()

@@ -17,6 +17,10 @@ class Sampler(Protocol):
     def is_dead(self) -> bool:
         """Whether a process of its own has ended."""
 
+    @property
+    def decoding(self) -> str | None:
+        """Where the engine has two ways to decode: which it takes, and why. Final after the first probe."""
+
     def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         """Groups as they finish. Ids stay as sampled: the token that stops one is kept, none is added."""
 

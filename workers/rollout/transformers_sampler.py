@@ -44,6 +44,7 @@ def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
 class TransformersSampler:
     advice = ""
     is_dead = False
+    decoding = None
 
     def __init__(self, setup: SamplerSetup) -> None:
         self._setup = setup

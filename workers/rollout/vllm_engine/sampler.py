@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 import torch
@@ -31,8 +31,11 @@ from protocol.messages import (
 )
 from workers.model_files import model_folder
 from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
+from workers.rollout.vllm_engine.burst_check import BURST_TOLERANCE, logprob_disagreement, sample_disagreement
+from workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS
 from workers.rollout.vllm_engine.visuals import seeing_prompts
 from workers.sync.lifeline import LinkCut
+from workers.sync.proof import PROBE_TOLERANCE
 from workers.sync.transfer import SyncError
 from workers.vision.families import family_of
 
@@ -41,6 +44,22 @@ GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
 def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+    own: dict[str, Any] = {
+        "scheduler_cls": f"{__package__}.scheduler.RolloutScheduler",
+        "worker_extension_cls": f"{__package__}.weight_loader.WeightLoader",
+        "additional_config": {
+            "stop_ids": setup.stop_ids,
+            "stop_strings": setup.stop_strings,
+            "bans_tokens": bool(setup.banned_ids),
+        },
+    }
+    if setup.device == "cuda":
+        own["worker_cls"] = f"{__package__}.burst_worker.BurstWorker"
+    return stock_engine_arguments(setup) | own
+
+
+def stock_engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+    """Those that need none of our classes."""
     folder = model_folder(setup.model, with_weights=False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     common = {
@@ -61,8 +80,6 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
         "enable_prefix_caching": True,
         "scheduling_policy": "priority",
-        "scheduler_cls": "workers.rollout.vllm_engine.scheduler.RolloutScheduler",
-        "additional_config": {"stop_strings": setup.stop_strings},
         "disable_log_stats": True,
     }
     if family_of(config):
@@ -93,31 +110,31 @@ def _as_in_transformers(config: Any) -> dict[str, Any]:
 
 
 def sampling_parameters(
-    request: SampleRequest, seed: int, stop_ids: list[int], banned_ids: Sequence[int] = ()
+    request: SampleRequest, seed: int, setup: SamplerSetup, in_bursts: bool
 ) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_new_tokens,
         temperature=request.temperature,
         seed=seed,
-        stop_token_ids=stop_ids,
-        logit_bias=dict.fromkeys(banned_ids, BAN) or None,
+        stop_token_ids=setup.stop_ids,
+        logit_bias=dict.fromkeys(setup.banned_ids, BAN) or None,
         ignore_eos=True,  # `stop_ids` alone decide, as for every sampler.
         logprobs=0,  # the sampled token's only
         flat_logprobs=True,
         detokenize=False,
         skip_clone=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
+        extra_args=IN_BURSTS if in_bursts else None,
     )
 
 
 class VllmSampler:
     advice = ". If vLLM cannot serve this model, set `rollout.engine: transformers`"
 
-    def __init__(
-        self, setup: SamplerSetup, extension: str = "workers.rollout.vllm_engine.weight_loader.WeightLoader"
-    ) -> None:
+    def __init__(self, setup: SamplerSetup, **engine_options: Any) -> None:
         self._setup = setup
-        arguments = AsyncEngineArgs(**engine_arguments(setup), worker_extension_cls=extension)
+        options = engine_arguments(setup) | engine_options
+        arguments = AsyncEngineArgs(**options)
         try:
             self.engine = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
@@ -125,10 +142,20 @@ class VllmSampler:
         self._family = family_of(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
+        self._refusal = (
+            None if "worker_cls" in options else "bursts need a GPU"
+        )  # why it decodes without them
+        self._has_checked_bursts = False
 
     @property
     def is_dead(self) -> bool:
         return self.engine.errored
+
+    @property
+    def decoding(self) -> str:
+        if self._refusal:
+            return f"vLLM decodes one step at a time, because {self._refusal}"
+        return "vLLM decodes in bursts"
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         pending = {asyncio.create_task(self._sample_group(request, group)) for group in request.groups}
@@ -143,7 +170,10 @@ class VllmSampler:
                 task.cancel()
 
     async def join_sync(self, join: JoinSync) -> None:
+        self._probe_ids = join.link.probe_ids
         await self.engine.collective_rpc("exit_with_process", args=(os.getpid(),))
+        if not self._refusal:
+            self._refusal = next(filter(None, await self.engine.collective_rpc("burst_refusal")), None)
         refusals = await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
         if refusal := next(filter(None, refusals), None):
             raise SyncError(refusal + self.advice)
@@ -169,7 +199,16 @@ class VllmSampler:
         parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
         output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
-        return [logprobs[token].logprob for token, logprobs in scored]
+        prefilled = [logprobs[token].logprob for token, logprobs in scored]
+        if not self._refusal and not self._has_checked_bursts:
+            await self._check_bursts(prefilled)
+        if self._refusal:
+            return prefilled
+        if fault := logprob_disagreement(
+            self._burst_probe, prefilled, PROBE_TOLERANCE[self._setup.precision]
+        ):
+            raise SyncError(f"version {self._version} is not computed alike: {fault}")
+        return self._burst_probe
 
     async def sleep(self) -> None:
         await self.engine.sleep(level=2)
@@ -189,10 +228,33 @@ class VllmSampler:
             raise RuntimeError("vLLM kept keys and values that older weights computed")
         if self._family:
             await self.engine.reset_encoder_cache()
+        if not self._refusal:  # It needs the KV cache to itself, as it has only now.
+            self._burst_probe, *_ = await self.engine.collective_rpc(
+                "score_in_bursts", args=(self._probe_ids,)
+            )
         await self.engine.update_weight_version(str(self._version))
         if self._paused:
             await self.engine.resume_generation()
             self._paused = False
+
+    async def _check_bursts(self, prefilled_probe: list[float]) -> None:
+        """The start-up check. It waits for real weights, as vLLM's dummy ones would hide a fault."""
+        setup, tolerance = self._setup, BURST_TOLERANCE[self._setup.precision]
+        prompt = self._probe_ids[: setup.max_length // 2]
+        tokens = min(BURST_TOKENS + 4, setup.max_length - len(prompt))
+        request = SampleRequest(groups=[], max_new_tokens=tokens, temperature=0.9)
+
+        async def sample_group(in_bursts: bool) -> list[Completion]:
+            group = [sampling_parameters(request, seed, setup, in_bursts) for seed in range(4)]
+            outputs = await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
+            return [self._completion(output.outputs[0]) for output in outputs]
+
+        self._refusal = logprob_disagreement(self._burst_probe, prefilled_probe, tolerance) or (
+            sample_disagreement(await sample_group(True), await sample_group(False), tolerance)
+        )
+        self._has_checked_bursts = True
+        if self._refusal:
+            await self.engine.collective_rpc("give_up_bursts")
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         if group.max_new_tokens:
@@ -204,7 +266,7 @@ class VllmSampler:
             whole, bare = seeing_prompts(self._family, group.prompt_ids, group.visuals, dtype)
 
         async def sample(prompt: Any, seed: int) -> Any:
-            parameters = sampling_parameters(request, seed, setup.stop_ids, setup.banned_ids)
+            parameters = sampling_parameters(request, seed, setup, in_bursts=not self._refusal)
             output = await self._generate(prompt, parameters)
             has_lost_pixels = prompt is not whole and output.outputs[0].finish_reason == "error"
             return await sample(whole, seed) if has_lost_pixels else output

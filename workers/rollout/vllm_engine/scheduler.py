@@ -1,11 +1,33 @@
-"""vLLM's scheduler, which here also ends samples at stop strings."""
+"""vLLM's scheduler, which here also ends samples at stop strings, and lengthens decoding steps to bursts."""
 
-from typing import Any
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import Request, RequestStatus
 
 from workers.rollout.stop_strings import StopStrings
+from workers.rollout.vllm_engine.attention_plan import Prefix
+
+# Longer bursts spare the host. Shorter ones let new requests in sooner, and drop finished rows sooner.
+BURST_TOKENS = 8
+IN_BURSTS = {"bursts": True}  # the `extra_args` of a request that may decode in bursts
+
+
+class Burst(NamedTuple):
+    """Each list has an entry for each request."""
+
+    positions: list[int]  # of its last token, which has yet to pass through the model
+    lengths: list[int]  # tokens to draw, unless a stop token comes first
+    prefixes: list[Prefix | None]
+
+
+@dataclass
+class BurstOutput(SchedulerOutput):
+    burst: Burst = field(kw_only=True)  # in the order of `scheduled_cached_reqs`
 
 
 class RolloutScheduler(AsyncScheduler):
@@ -15,6 +37,47 @@ class RolloutScheduler(AsyncScheduler):
         super().__init__(*arguments, **options)
         config = self.vllm_config
         self._stop_strings = StopStrings(config.model_config.model, config.additional_config["stop_strings"])
+        specs = [group.kv_cache_spec for group in self.kv_cache_config.kv_cache_groups]
+        self._prefix_group = next((i for i, spec in enumerate(specs) if type(spec) is FullAttentionSpec), 0)
+
+    def schedule(self, *arguments: Any, **options: Any) -> SchedulerOutput:
+        """A step in which every request only decodes becomes a burst."""
+        may_burst = bool(self.running) and all(
+            request.sampling_params.extra_args == IN_BURSTS and not request.is_prefill_chunk
+            for request in self.running
+        )
+        self.num_lookahead_tokens = BURST_TOKENS - 1 if may_burst else 0  # vLLM then allocates their blocks.
+        output = super().schedule(*arguments, **options)
+        if may_burst and output.num_scheduled_tokens and not output.scheduled_new_reqs:
+            return self._lengthened(output)
+        return output
+
+    def _lengthened(self, output: SchedulerOutput) -> BurstOutput:
+        """A request gets all the tokens that are booked for it here, or else it has ended."""
+        burst, decoding = Burst([], [], []), output.scheduled_cached_reqs
+        for request_id, position in zip(decoding.req_ids, decoding.num_computed_tokens, strict=True):
+            request = self.requests[request_id]
+            limit = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
+            # vLLM has booked one token, even where the step in flight reaches the limit.
+            more = max(0, min(BURST_TOKENS, limit - position - 1) - 1)
+            request.num_computed_tokens += more
+            request.num_in_flight_tokens += more
+            request.num_output_placeholders += more
+            output.num_scheduled_tokens[request_id] += more
+            output.total_num_scheduled_tokens += more
+            burst.positions.append(position)
+            burst.lengths.append(1 + more)
+            burst.prefixes.append(self._shared_prefix(request_id, position))
+        return BurstOutput(**vars(output), burst=burst)
+
+    def _shared_prefix(self, request_id: str, position: int) -> Prefix | None:
+        """The whole blocks that the prefix cache has given to other requests too."""
+        manager = self.kv_cache_manager.coordinator.single_type_managers[self._prefix_group]
+        blocks, size = manager.req_to_blocks[request_id], manager.block_size
+        count = bisect_left(blocks, True, hi=position // size, key=lambda block: block.ref_cnt < 2)
+        if count and not blocks[count - 1].is_null:
+            return Prefix(blocks[count - 1].block_id, count * size)
+        return None
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False

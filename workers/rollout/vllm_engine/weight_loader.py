@@ -33,6 +33,7 @@ class WeightLoader:
     model_runner: Any
     model_config: Any
     parallel_config: Any
+    use_v2_model_runner: bool
 
     def exit_with_process(self, pid: int) -> None:
         """A worker that outlived its killed actor would keep the GPU's memory."""
@@ -56,7 +57,7 @@ class WeightLoader:
         tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
         if "_live_model" not in vars(self):  # It reads the weights, which may be asleep at a later join.
             self._live_model = LiveModel(model, join.link.tensors, tied)
-            if self.device.type == "cpu":
+            if self.device.type == "cpu" and not self.use_v2_model_runner:
                 _never_rewind_generators(self.model_runner)
         self._has_loaded = False
         if earlier := vars(self).pop("_weight_receiver", None):

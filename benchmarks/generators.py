@@ -1,0 +1,125 @@
+"""A contender of the generation benchmark: `python -m benchmarks.generators NAME MODEL WORKLOAD ...`."""
+
+import asyncio
+import os
+import sys
+import time
+
+from transformers import AutoConfig
+from vllm import LLM, SamplingParams
+
+from benchmarks.measuring import report
+from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE
+from protocol.messages import GroupRequest, ModelSource, SampleRequest, SamplerSetup
+from services.controller.seating import vllm_environment
+from workers.model_shape import ModelShape
+from workers.rollout.vllm_engine.sampler import VllmSampler, stock_engine_arguments
+
+CACHE_TOKENS = 80_000  # No workload is preempted.
+
+
+def setup_for(model):
+    shape = ModelShape.of(AutoConfig.from_pretrained(model))
+    return SamplerSetup(
+        model=ModelSource(name=model),
+        engine="vllm",
+        device=DEVICE,
+        precision="bfloat16",
+        max_length=max(each.prompt_tokens + each.cap for each in BY_NAME.values()),
+        max_sequences=256,
+        cache_bytes=CACHE_TOKENS * shape.cache_values * 2,
+        stop_ids=[],
+    )
+
+
+class Paceline:
+    def __init__(self, setup):
+        async def start():
+            self.sampler = VllmSampler(setup, load_format="auto")
+            await self.sampler.engine.update_weight_version("0")
+
+        self.run = asyncio.Runner().run
+        self.run(start())
+
+    def generate(self, samples):
+        """Only a group can have a length of its own, so each sample is one."""
+        groups = [
+            GroupRequest(key=seed, prompt_ids=prompt, seeds=[seed], max_new_tokens=length)
+            for seed, (prompt, length) in enumerate(samples)
+        ]
+        request = SampleRequest(groups=groups, max_new_tokens=1, temperature=1)
+
+        async def count_tokens():
+            return sum(
+                [len(batch.tokens) async for part in self.sampler.sample(request) for batch in part.values()]
+            )
+
+        return self.run(count_tokens())
+
+    def forget(self):
+        self.run(self.sampler.engine.reset_prefix_cache())
+
+    def close(self):
+        self.run(self.sampler.close())
+
+
+class Stock:
+    def __init__(self, arguments):
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"  # Its engine gets a process, as Paceline's does.
+        self.engine = LLM(**arguments | {"load_format": "auto"})
+
+    def generate(self, samples):
+        settings = {"ignore_eos": True, "logprobs": 0, "flat_logprobs": True, "detokenize": False}
+        outputs = self.engine.generate(
+            [{"prompt_token_ids": prompt} for prompt, _ in samples],
+            [SamplingParams(seed=seed, max_tokens=each[1], **settings) for seed, each in enumerate(samples)],
+            use_tqdm=False,
+        )
+        return sum(len(output.outputs[0].token_ids) for output in outputs)
+
+    def forget(self):
+        self.engine.reset_prefix_cache()
+
+    def close(self):
+        self.engine.llm_engine.engine_core.shutdown()
+
+
+def with_defaults(setup):
+    kept = ("model", "dtype", "skip_tokenizer_init", "max_model_len", "kv_cache_memory_bytes")
+    kept += ("gpu_memory_utilization", "logprobs_mode", "enforce_eager")
+    return Stock({key: value for key, value in stock_engine_arguments(setup).items() if key in kept})
+
+
+CONTENDERS = {
+    "Paceline": Paceline,
+    "vLLM's defaults": with_defaults,
+    "vLLM in Paceline's settings": lambda setup: Stock(stock_engine_arguments(setup)),
+}
+
+
+def seconds_for(contender, workload, cap=None):
+    """From an empty prefix cache to the last token, so with the prefill."""
+    prompts, lengths = (
+        workload.prompt_ids(workload.prompts),
+        workload.lengths().clip(max=cap).flatten().tolist(),
+    )
+    samples = [(prompts[index // GROUP_SIZE], length) for index, length in enumerate(lengths)]
+    contender.forget()
+    started = time.perf_counter()
+    tokens = contender.generate(samples)
+    seconds = time.perf_counter() - started
+    assert tokens == sum(lengths), (tokens, sum(lengths))
+    return seconds
+
+
+def main(name, model, *workloads):
+    os.environ.update(vllm_environment(DEVICE, "bfloat16"))
+    contender = CONTENDERS[name](setup_for(model))
+    for workload in workloads:
+        seconds_for(contender, BY_NAME[workload], cap=32)  # a warm-up
+    report([seconds_for(contender, BY_NAME[workload]) for workload in workloads])
+    contender.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,180 @@
+"""Bursts inside vLLM's real scheduler and model runner. Without a GPU, Triton's interpreter runs them."""
+
+import asyncio
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from protocol.batch import Completion
+from tests.tiny import make_tokenizer, save_model
+from tests.workers import reference
+from tests.workers.rig import gap
+from tests.workers.test_sampler_families import FOR_VLLM, PlainRig
+from tests.workers.test_stop_strings import first_stop
+from workers.rollout.vllm_engine.burst_check import sample_disagreement
+from workers.sync.transfer import SyncError
+
+pytestmark = pytest.mark.vllm
+TOLERANCE = 2e-4
+PROMPT = [3 + index * 7 % 90 for index in range(84)]  # with two whole blocks to share
+IN_BURSTS = "vLLM decodes in bursts"
+
+
+class BurstRig(PlainRig):
+    stop_ids = (2, 50)
+    stop_strings = tuple(a + b for a in "abcdefgh" for b in "0123456789ABCDEFGHIJ")
+
+    def __init__(self, folder, blocks=64):
+        super().__init__(folder)
+        self.engine_options = {"block_size": 32, "num_gpu_blocks_override": blocks, "max_model_len": 128}
+
+    @contextmanager
+    def serving(self, run, device, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            if device == "cpu":
+                self._imitate_a_gpu(patch)
+            with super().serving(run, "vllm", device, **options):
+                yield self
+
+    def _imitate_a_gpu(self, patch):
+        from vllm.platforms.cpu import CpuPlatform
+
+        configure = CpuPlatform.check_and_update_config
+
+        def with_steps_in_flight(config):
+            configure(config)
+            config.scheduler_config.async_scheduling = True
+
+        patch.setattr(CpuPlatform, "check_and_update_config", staticmethod(with_steps_in_flight))
+        patch.setattr("vllm.config.vllm.HAS_TRITON", True)
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("interpreted_vllm")), prepend=os.pathsep)
+        self.engine_options["worker_cls"] = "tests.workers.interpreted_vllm.worker.InterpretedWorker"
+
+    async def counts(self):
+        """Of bursts, and of preemptions, since the last call."""
+        return (await self.replica.sampler.engine.collective_rpc("take_counts"))[0]
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module")
+def rig(run, tiny, device):
+    with BurstRig(tiny("qwen3-tied"), blocks=7).serving(run, device) as rig:
+        assert rig.replica.sampler.decoding == IN_BURSTS
+        run(rig.counts())
+        yield rig
+
+
+def assert_whole(rig, batch, tokens):
+    """Each sample ends at its first stop token or stop string, or else at the cap."""
+    for ids, truncated in zip(batch.completion_ids(), batch.truncated, strict=True):
+        ends = [count for count, token in enumerate(ids, 1) if token in rig.stop_ids]
+        ends += filter(None, [first_stop(make_tokenizer(), ids, rig.stop_strings)])
+        assert (len(ids), truncated) == (min(ends, default=tokens), not ends)
+
+
+def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
+    async def scenario():
+        early = asyncio.create_task(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
+        await rig.sample([[5]], seeds=[0], tokens=2)
+        late = await rig.sample([PROMPT[:50]], seeds=[7], tokens=20, temperature=0)
+        return *await early, *late
+
+    batch, greedy = run(scenario())
+    bursts, preemptions = run(rig.counts())
+    assert bursts and preemptions
+    assert gap(batch, rig.policy, 1.5).max() < TOLERANCE
+    assert gap(greedy, rig.policy).max() < TOLERANCE
+    assert_whole(rig, batch, 30)
+    assert_whole(rig, greedy, 20)
+    assert 0 < batch.truncated.sum() < 4
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rig.replica.sampler, "_refusal", "a test")
+        (ordinary,) = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
+    assert run(rig.counts())[0] == 0
+    assert batch.completion_ids() == ordinary.completion_ids()
+
+
+def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig, device):
+    old = reference.load(rig.folder)
+    old.load_state_dict(rig.policy.state_dict())
+
+    async def scenario():
+        rig.change_every_tensor()
+        sampling = asyncio.create_task(rig.sample([PROMPT[:40]], seeds=range(2), tokens=48, temperature=0.3))
+        await rig.sample([[5]], seeds=[0], tokens=3)  # Once this is back, the others are in a burst.
+        await rig.sync()
+        return (await sampling)[0]
+
+    batch = run(scenario())
+    is_new = batch.tokens.policy_version == rig.version
+    assert batch.tokens.policy_version.unique().tolist() == [rig.version - 1, rig.version]
+    assert gap(batch, rig.policy, 0.3)[is_new].max() < 5 * TOLERANCE
+    assert gap(batch, old, 0.3)[~is_new].max() < 5 * TOLERANCE
+
+
+def test_bursts_follow_the_weights_through_sleep(run, rig):
+    for _ in range(2):
+        run(rig.replica.sleep())
+        rig.change_every_tensor()
+        run(rig.sync())
+        (batch,) = run(rig.sample([PROMPT], tokens=4))
+        assert gap(batch, rig.policy).max() < TOLERANCE
+
+
+def test_bursts_that_go_wrong_later_fail_the_sync(run, rig):
+    engine = rig.replica.sampler.engine
+    run(engine.collective_rpc("shift_burst_plans", args=(True,)))
+    with pytest.raises(SyncError, match="log-probs in bursts differ"):
+        run(rig.sync())
+    run(engine.collective_rpc("shift_burst_plans", args=(False,)))
+    run(rig.sync())
+
+
+@pytest.mark.full
+def test_bursts_that_are_wrong_from_the_start_give_way_to_the_ordinary_step(run, tiny, device):
+    class Faulty(BurstRig):
+        async def connect(self, link):
+            await self.replica.sampler.engine.collective_rpc("shift_burst_plans", args=(True,))
+            await super().connect(link)
+
+    with Faulty(tiny("llama")).serving(run, device) as rig:
+        assert "one step at a time, because log-probs in bursts differ" in rig.replica.sampler.decoding
+        (batch,) = run(rig.sample([PROMPT]))
+        assert gap(batch, rig.policy).max() < TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe", "gemma3_text", "gemma2"]
+)
+def test_an_architecture_decodes_in_bursts_or_says_why_not(run, tmp_path, device, variant):
+    folder = save_model(tmp_path, variant, **FOR_VLLM.get(variant, {}))
+    with BurstRig(folder).serving(run, device) as rig:
+        expected = "caps its attention scores" if variant == "gemma2" else IN_BURSTS
+        assert expected in rig.replica.sampler.decoding
+        if variant != "gemma2":
+            (batch,) = run(rig.sample([PROMPT], seeds=range(3), tokens=30))
+            assert gap(batch, rig.policy).max() < TOLERANCE
+            assert_whole(rig, batch, 30)
+
+
+def test_the_start_up_check_forgives_a_rare_parting_but_not_other_noise_or_log_probs():
+    def samples(partings, logprob=-1.0):
+        ids = torch.arange(80).view(4, 20)
+        ids[range(4), partings] = 99
+        return [Completion(row, [logprob] * 20, [0] * 20, truncated=True) for row in ids.tolist()]
+
+    ordinary = samples([19] * 4)
+    assert sample_disagreement(samples([19, 19, 19, 6]), ordinary, 0.1) is None
+    assert "other tokens" in sample_disagreement(samples([1, 1, 2, 3]), ordinary, 0.1)
+    assert "differ" in sample_disagreement(samples([19] * 4, -1.2), ordinary, 0.1)
+    assert "differ" in sample_disagreement(samples([19] * 4, float("nan")), ordinary, 0.1)

@@ -1,0 +1,40 @@
+"""Holding bursts against vLLM's ordinary step."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from protocol.batch import Completion
+from protocol.job import Precision
+
+# The largest mean difference of log-probs at which bursts are used.
+BURST_TOLERANCE: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1}
+# Both draw with the same noise, so samples part only where rounding decides between two tokens.
+_MOST_PARTINGS = 0.25  # of the tokens compared
+
+
+def logprob_disagreement(
+    in_bursts: Sequence[float], ordinary: Sequence[float], tolerance: float
+) -> str | None:
+    gap = fmean(abs(a - b) for a, b in zip(in_bursts, ordinary, strict=True))
+    if gap <= tolerance:
+        return None
+    return f"log-probs in bursts differ from those of vLLM's ordinary step by {gap:.3g} (at most {tolerance})"
+
+
+def sample_disagreement(
+    in_bursts: Sequence[Completion], ordinary: Sequence[Completion], tolerance: float
+) -> str | None:
+    """Samples of the same seeds, each up to the token where they part. The first token is the prefill's."""
+    pairs, partings = [], 0
+    for ours, theirs in zip(in_bursts, ordinary, strict=True):
+        for index, (our_token, their_token) in enumerate(zip(ours.ids, theirs.ids, strict=False)):
+            if our_token != their_token:
+                partings += 1
+                break
+            if index:
+                pairs.append((ours.logprobs[index], theirs.logprobs[index]))
+    if partings > _MOST_PARTINGS * (len(pairs) + partings):
+        return f"bursts drew other tokens than vLLM's ordinary step, {partings} of {len(pairs) + partings}"
+    if not pairs:  # Every sample ended with its first token.
+        return None
+    return logprob_disagreement([pair[0] for pair in pairs], [pair[1] for pair in pairs], tolerance)

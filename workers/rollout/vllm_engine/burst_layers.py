@@ -1,0 +1,94 @@
+"""Which of vLLM's models can decode in bursts, and running their attention layers on our kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
+
+from workers.rollout.vllm_engine.attention_kernels import PagedRows, Rotation, append_to_cache, attend
+
+# Between their projection and their attention, these do no more than normalize and rotate each head.
+_PLAIN_ATTENTION = (
+    "LlamaAttention",
+    "MistralAttention",
+    "Qwen2Attention",
+    "Qwen3Attention",
+    "Qwen3MoeAttention",
+)
+
+
+def why_not_in_bursts(runner: Any) -> str | None:
+    """Names what the model needs and the kernels lack. The start-up check covers all that this overlooks."""
+    config = runner.vllm_config
+    if not config.use_v2_model_runner:
+        return "vLLM runs this model on its older model runner"
+    if runner.supports_mm_inputs or config.additional_config["bans_tokens"]:
+        return "the model takes images"
+    for group in runner.kv_cache_config.kv_cache_groups:
+        spec = group.kv_cache_spec
+        for layer in map(config.compilation_config.static_forward_context.get, group.layer_names):
+            if type(layer) is not Attention or type(spec) not in (FullAttentionSpec, SlidingWindowSpec):
+                return "the model has layers other than full or sliding-window attention"
+            if getattr(layer.impl, "logits_soft_cap", None):
+                return "the model caps its attention scores"
+            if any(getattr(layer.impl, name, None) is not None for name in ("sinks", "alibi_slopes")):
+                return "the model's attention has sinks or ALiBi"
+            if layer.head_size not in (32, 64, 128, 256):
+                return f"the model's heads have {layer.head_size} channels, not 32, 64, 128 or 256"
+            cache, layout = layer.kv_cache, (layer.num_kv_heads, spec.block_size, 2 * layer.head_size)
+            if cache.shape[1:] != layout or cache.stride(3) != 1 or cache.dtype != runner.dtype:
+                return f"vLLM's {layer.attn_backend.get_name()} backend lays out its KV cache differently"
+    layers = [layer for layer in runner.model.modules() if isinstance(layer, Attention)]
+    if any(layer.kv_sharing_target_layer_name for layer in layers):
+        return "the model's layers share keys and values"
+    return None
+
+
+@contextmanager
+def burst_attention(model: torch.nn.Module, batches: dict[str, PagedRows]) -> Iterator[None]:
+    """Within it, each attention layer that `batches` names serves that batch."""
+    replaced: dict[torch.nn.Module, Callable[..., Any]] = {}
+    for parent in model.modules():
+        for layer in parent.children():
+            if isinstance(layer, Attention):
+                rotation = _rotation(parent)
+                replaced[layer] = partial(_attention, layer, batches[layer.layer_name], rotation)
+                if rotation:  # The kernel that stores the keys does their work, which saves three launches.
+                    replaced[parent.rotary_emb] = lambda _positions, query, key: (query, key)
+                    replaced |= dict.fromkeys(_head_norms(parent), torch.nn.Identity())
+    for module, forward in replaced.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in replaced:
+            del vars(module)["forward"]
+
+
+def _attention(
+    layer: Any, batch: PagedRows, rotation: Rotation | None, *projections: torch.Tensor
+) -> torch.Tensor:
+    query, key, value = (each.view(len(each), -1, layer.head_size) for each in projections)
+    append_to_cache(query, key, value, layer.kv_cache, batch, rotation)
+    return attend(query, layer.kv_cache, batch, layer.impl.scale).flatten(1)
+
+
+def _rotation(parent: Any) -> Rotation | None:
+    if type(parent).__name__ not in _PLAIN_ATTENTION or getattr(parent, "do_llama_4_scaling", False):
+        return None
+    rotary = parent.rotary_emb
+    is_plain = type(rotary).forward_cuda is RotaryEmbedding.forward_cuda
+    if not (is_plain and rotary.is_neox_style and rotary.rotary_dim == rotary.head_size):
+        return None
+    if norms := _head_norms(parent):
+        return Rotation(rotary.cos_sin_cache, norms[0].weight, norms[1].weight, norms[0].variance_epsilon)
+    return Rotation(rotary.cos_sin_cache)
+
+
+def _head_norms(parent: Any) -> list[Any]:
+    return [parent.q_norm, parent.k_norm] if hasattr(parent, "q_norm") else []
