@@ -83,6 +83,12 @@ def remove_written(folder: Path, names: Iterable[str]) -> None:
             (kept / name).unlink()
 
 
+def separate_from_links(path: Path) -> None:
+    """A copy made with hard links, as by `cp -al`, must not change when its twin is appended to."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        Path(shutil.copy2(path, _scratch_for(path))).replace(path)
+
+
 def set_aside(path: Path, reason: str) -> Path:
     return path.rename(unused_name(path.with_name(f"{path.name}.{reason}")))
 

@@ -13,7 +13,7 @@ from protocol.errors import BadInput
 from protocol.job import JobSpec
 from protocol.moved_runs import APPLIED_JOB, RUN_INFO, former_place
 from protocol.records import RunInfo
-from services.run.files import read_record, replace_text
+from services.run.files import read_record, replace_text, separate_from_links
 
 
 class RunFolder:
@@ -99,6 +99,8 @@ class RunFolder:
                 info = self.check()
                 if info is None or self._is_copy(info):
                     info = self.create()
+                for path in (self.metrics, self.samples, self.evals, self.events, *self.logs.glob("*.log")):
+                    separate_from_links(path)
             except Timeout:
                 raise BadInput(f"another process is running the job in {self.path}") from None
             except OSError as error:

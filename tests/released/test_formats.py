@@ -117,11 +117,11 @@ def test_a_run_that_only_its_url_has_keeps_them_too(paceline, project):
 @pytest.mark.usefixtures("warm_cluster")
 def test_rows_that_now_get_other_tokens_go_on_when_that_is_asked_for(paceline, project):
     job, run = project / "sft.yaml", project / "runs/sft"
-    status, said = paceline("run", job, "steps=3")
+    status, said = paceline("run", job, "steps=5")
     assert status == 2
     for reason in ("other rows in data.train", "though their files do not", "rises again", "--apply-changes"):
         assert reason in said
-    assert paceline("run", job, "steps=3", "--apply-changes")[0] == 0
+    assert paceline("run", job, "steps=5", "--apply-changes")[0] == 0
     assert "From step 3: other rows in data.train" in (run / "model/README.md").read_text()
     assert (run / "adapter-step-000002/adapter_model.safetensors").exists()
 

@@ -1,6 +1,7 @@
 """`paceline run` on a run that exists: what it keeps, what it refuses, and what it records."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from protocol.job_file import dump_job
 from tests.services.commands import paceline as paceline
 from tests.services.faults import KILL, Blow, assaulted, messages
 from tests.services.jobs import offline_job, records, tiny_job
+from tests.tiny import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")
 
@@ -80,13 +82,14 @@ def test_a_copied_or_moved_run_goes_on_where_it_lies(paceline, tmp_path, tiny):
     (original / "files").mkdir(parents=True)
     job = sft_job(original / "files", tiny(), output=str(original), checkpoint={"keep": 1, "url": url})
     assert paceline("run", job)[0] == 0
-    before, copy = contents(tmp_path), shutil.copytree(original, tmp_path / "copy")
+    before, copy = contents(tmp_path), shutil.copytree(original, tmp_path / "copy", copy_function=os.link)
 
     status, said = paceline("run", copy / "job.yaml", "steps=3")
     assert (status, "holds the checkpoints of another run" in said) == (2, True)
     assert paceline("run", copy / "job.yaml", "steps=3", "checkpoint.url=null")[0] == 0
     assert steps_of(copy) == [1, 2, 3]
-    assert before.items() <= contents(tmp_path).items()
+    after = contents(tmp_path)
+    assert [name for name in before if after.get(name) != before[name]] == []
 
     moved = original.rename(tmp_path / "moved")
     assert paceline("run", moved / "job.yaml", "steps=3")[0] == 0
@@ -159,7 +162,9 @@ def test_replaced_processes_run_the_code_that_the_job_started_with(paceline, tmp
     (tmp_path / "one.txt").write_text("1")
     for name, text in CODE.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "turns.jinja").write_text(TEMPLATE.replace("\n", "{{ eos_token }}"))
     settings = {
+        "chat_template": "turns.jinja",
         "reward": "reward.py:score",
         "rollout": {"environment": "game.py:Game", "max_new_tokens": 8},
         "algorithm": {"loss": "loss.py:flat"},
