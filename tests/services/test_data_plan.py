@@ -44,6 +44,7 @@ SETS = {
 def model(tmp_path_factory):
     folder, tokenizer = save_model(tmp_path_factory.mktemp("model")), make_tokenizer()
     tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.add_tokens([";"], special_tokens=True)  # It ends the template's turns.
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -102,7 +103,7 @@ def test_the_last_row_of_a_large_set_is_checked_before_the_start(plan, name, pro
 
 def test_a_row_past_the_bound_is_never_handed_over(plan, tmp_path):
     folder, tokenizer = save_model(tmp_path / "model"), make_tokenizer()
-    tokenizer.chat_template = "{{ messages[0].content | replace('!', 'long' * 50) }}"
+    tokenizer.chat_template = "{{ messages[-1].content | replace('!', 'long' * 50) }}"
     tokenizer.save_pretrained(folder)
     rows = [*SUMS, {"prompt": "!", "answer": "1"}]
     with pytest.raises(BadInput, match=r"line 61: .* makes 200 tokens of this row"):
@@ -192,12 +193,13 @@ def save(made):
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_a_resume_needs_the_same_shares_and_notes_other_answers(plan, tmp_path, large):
+def test_a_resume_needs_the_same_shares_and_answers(plan, tmp_path, large):
     write(tmp_path / "b.csv", SUMS)
     folder = save(plan(SUMS, *ONLINE, MIXED, large=large))
     assert find_resume(folder, plan(SUMS, *ONLINE, MIXED, large=large)).changes == []
     corrected = plan([*SUMS[:-1], SUMS[-1] | {"answer": "2"}], *ONLINE, MIXED, large=large)
-    assert find_resume(folder, corrected).changes == ["data.train: changed answers or columns"]
+    with pytest.raises(BadInput, match=r"other answers or columns in data\.train"):
+        find_resume(folder, corrected)
     with pytest.raises(BadInput, match="or other weights"):
         find_resume(folder, plan(SUMS, *ONLINE, MIXED.replace("3", "2"), large=large))
 

@@ -8,7 +8,7 @@ from protocol.job_file import load_job
 from services.jobs import plan_job
 from services.plan import make_plan
 
-ROWS = [{"question": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
+ROWS = [{"prompt": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
 
 
 @pytest.fixture
@@ -59,8 +59,9 @@ def test_so_does_one_with_an_output_while_a_loaded_one_keeps_its_hub_id(plan, ti
     assert [job.model, job.output, *job.data.train] == [
         str(tmp_path / n) for n in ("own", "out", "train.jsonl")
     ]
-    monkeypatch.setattr("services.jobs.make_plan", lambda job, *_, **__: job)
-    assert plan_job(loaded.model_copy(update={"model": "own"})).model == "own"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(BadInput, match="'own' is no folder, and the Hugging Face Hub says"):
+        plan_job(loaded.model_copy(update={"model": "own"}))
     with pytest.raises(BadInput, match="load_job reads one from a file"):
         plan_job("job.yaml")
 
@@ -75,8 +76,8 @@ def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):
 
 def test_held_out_rows_are_taken_from_the_top_and_leaks_are_counted(plan):
     made = plan("eval.prompts=3", train=ROWS[2:], held_out=ROWS)
-    assert [prompt.row.answer for prompt in made.held_out.prompts] == ["0", "2", "4"]
-    assert made.warnings == ["1 of the 3 prompts of data.eval are in data.train too"]
+    assert [prompt.row.answer for prompt in made.held_out.prompts] == ["0", "2"]
+    assert made.warnings == ["left out 1 of the 3 rows of data.eval, as data.train has them too"]
 
 
 def test_dropped_rows_are_counted(plan):

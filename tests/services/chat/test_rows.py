@@ -222,7 +222,8 @@ def test_only_values_of_top_k_and_top_p_that_change_nothing_are_accepted():
     [
         (
             "gptoss",
-            "<|channel|>analysis<|message|>Take 8.<|end|><|start|>assistant<|channel|>final<|message|>-3<|return|>",
+            "<|channel|>analysis<|message|>Take 8.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>-3<|return|>",
             "<think>Take 8.</think>-3",
             "-3",
         ),
