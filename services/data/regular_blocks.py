@@ -91,4 +91,5 @@ def _regular(columns: Columns, key: str) -> list[Any] | None:
     if set(map(type, turns)) != {dict} or set(map(len, turns)) != {2}:
         return None
     is_text = all({type(turn.get(name)) for turn in turns} == {str} for name in ("role", "content"))
-    return values if is_text else None
+    roles = {turn["role"] for turn in turns} if is_text else set()
+    return values if is_text and all(role == role.strip().lower() for role in roles) else None

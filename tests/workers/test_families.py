@@ -107,7 +107,7 @@ def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, family, rea
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *SEEING])
 def test_a_listed_family_passes_the_probe(tiny, family, precision):
     assert Engine(engine_setup(tiny(family), precision=precision), trainable=False).why_unpacked is None
 
@@ -160,6 +160,20 @@ def test_the_adapter_raises_on_what_it_does_not_compute(changes, reason):
     assert_close(attention_adapter.attention_forward(**call)[0], torch.ones(1, 5, 4, 8))
     with pytest.raises(attention_adapter.UnsupportedAttention, match=reason):
         attention_adapter.attention_forward(**call | changes)
+
+
+def test_a_family_that_loses_its_causal_mask_under_fused_attention_runs_eagerly(tmp_path, monkeypatch):
+    monkeypatch.setitem(STRANGERS, "doge", {"head_dim": 16})
+    folder, batch = save_model(tmp_path, "doge"), random_batch(groups=1)
+    expected, _ = reference.scores(reference.load(folder), batch)
+    scores = Engine(engine_setup(folder), trainable=False).score(batch)
+    assert_close(scores.logprob, expected * batch.tokens.loss_mask, atol=1e-4, rtol=0)
+
+
+def test_a_family_that_attends_to_later_tokens_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(STRANGERS, "cpmant", {"dim_head": 16, "dim_ff": 96})
+    with pytest.raises(BadInput, match="'cpmant' model attends to later tokens"):
+        Engine(engine_setup(save_model(tmp_path, "cpmant")), trainable=False)
 
 
 @pytest.mark.parametrize("family", ["llama", "granite"])

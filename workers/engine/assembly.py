@@ -65,7 +65,7 @@ def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, s
     outer: dict[torch.nn.Module, Checkpointing] = {}
     for block in decoder.blocks():
         # Routing has sizes that depend on the data, so a block with experts compiles its attention alone.
-        routes = getattr(block, "moe_enabled", False)
+        routes = isinstance(decoder, TorchtitanDecoder) and block.moe_enabled
         part = block.get_submodule("attention") if routes else block
         if in_graph and not (routes and mode == "full"):
             part.forward = recomputing(part.forward, mode, setup, in_graph=True)

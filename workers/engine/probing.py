@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from protocol.batch import Batch, Completion
+from protocol.errors import BadInput
 from protocol.messages import EngineSetup
 from workers.engine.attention_adapter import UnsupportedAttention
 from workers.engine.micro_batches import micro_batch
@@ -22,8 +23,8 @@ PACKED_FAMILIES = (
 # Settings of attention that only shows on sequences longer than a probe.
 _LONG_RANGE = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "index_topk")
 _ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
-# Rounding grows with depth and sends near-ties to other experts, which must not unpack a tested family.
-_LISTED_ROUNDING = 0.25
+# Rounding grows with depth and sends near-ties to other experts, which must not count against a sound model.
+_LOOSE_ROUNDING = 0.25
 
 
 @torch.no_grad()
@@ -47,7 +48,20 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         dist.all_reduce(error, dist.ReduceOp.MAX)
         return bool(error > tolerance)
 
-    alone, is_listed = last_states(second), shape.family in PACKED_FAMILIES
+    is_listed = shape.family in PACKED_FAMILIES
+    loose = _LOOSE_ROUNDING if setup.precision == "bfloat16" else _ROUNDING["float32"]
+
+    def sees_ahead() -> bool:
+        return differ(last_states(second)[:2], last_states([second[0], *other[1:]])[:2], loose)
+
+    # Some families lose their causal mask under fused attention, and some have none.
+    if sees_ahead():
+        decoder.use_eager_attention()
+        if sees_ahead():
+            raise BadInput(
+                f"a '{shape.family}' model attends to later tokens, which Paceline does not support"
+            )
+    alone = last_states(second)
     if not decoder.model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     long_range = [key for key in _LONG_RANGE if getattr(decoder.model.config, key, None)]
@@ -65,7 +79,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
     rounding, leak = _ROUNDING[setup.precision], 1e-4
     if is_listed and setup.precision == "bfloat16":
         # Experts' products change size with the other tokens, so with experts the second one rounds too.
-        rounding, leak = _LISTED_ROUNDING, _LISTED_ROUNDING if shape.experts else leak
+        rounding, leak = loose, loose if shape.experts else leak
     if differ(alone, packed, rounding) | differ(packed, last_states(other, second), leak):
         decoder.pack(False)
         return "packed sequences differ from each alone"

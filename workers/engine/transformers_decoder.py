@@ -61,6 +61,11 @@ class TransformersDecoder(Decoder):
         self.packs = packs
         self._text_config._attn_implementation = _PACKED if packs else self._own_attention
 
+    def use_eager_attention(self) -> None:
+        """Without packing. It is transformers' reference, and slower than the fused kind."""
+        self._own_attention = "eager"
+        self.pack(False)
+
     def blocks(self) -> list[torch.nn.Module]:
         return [self.model.get_submodule(name) for name in self._shape.blocks]
 
