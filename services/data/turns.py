@@ -26,7 +26,8 @@ def is_plain_turn(turn: Any) -> bool:
     return (
         isinstance(turn, dict)
         and len(turn) == 2
-        and isinstance(turn.get("role"), str)
+        and isinstance(role := turn.get("role"), str)
+        and role == role.strip().lower()
         and isinstance(turn.get("content"), str)
     )
 
@@ -99,6 +100,8 @@ def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list], too
     turn = _without_nulls(turn) | {"tool_calls": turn.get("tool_calls")}
     if "role" not in turn and isinstance(turn.get("from"), str):
         turn = _from_sharegpt(turn, where)
+    if isinstance(role := turn.get("role"), str):
+        turn["role"] = role.strip().lower()
     for key in _WEIGHT_KEYS:
         if turn.get(key, 1) not in (0, 1):
             raise BadInput(

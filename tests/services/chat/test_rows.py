@@ -159,6 +159,11 @@ def test_parts_may_hold_their_text_under_value(plan):
     assert trained(plan("smollm2", {"messages": turns})) == ["Teal.<|im_end|>\n"]
 
 
+def test_roles_may_be_typed_in_capitals_or_with_spaces(plan):
+    turns = [turn | {"role": f" {turn['role'].upper()}"} for turn in COLOUR]
+    assert trained(plan("smollm2", {"messages": turns})) == ["Teal.<|im_end|>\n"]
+
+
 def test_a_null_argument_is_trained_where_the_tool_takes_null(plan):
     properties = {"due": {"type": ["string", "null"]}, "pad": {"type": "string"}}
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"properties": properties}}}]
