@@ -163,8 +163,9 @@ class _ShieldedDaemon(subprocess.Popen[bytes]):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # The child inherits it.
+        options["start_new_session"] = True
         try:
-            super().__init__(*arguments, **options | {"start_new_session": True})
+            super().__init__(*arguments, **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -178,11 +179,11 @@ def _shielding_daemons() -> Iterator[None]:
     from ray._private import services
 
     usual = services.ConsolePopen
-    services.ConsolePopen = _ShieldedDaemon  # type: ignore[misc, assignment]
+    services.ConsolePopen = _ShieldedDaemon
     try:
         yield
     finally:
-        services.ConsolePopen = usual  # type: ignore[misc]
+        services.ConsolePopen = usual
 
 
 @contextmanager

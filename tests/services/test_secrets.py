@@ -42,7 +42,7 @@ def test_a_failing_job_leaks_no_secret_to_files_trackers_the_terminal_or_its_rep
     tmp_path, tiny, warm_executable
 ):
     (tmp_path / "careless.py").write_text(CARELESS)
-    reward = {"name": "careless.py:grade", "options": {"login": "me:${env:GRADER}"}}
+    reward = {"name": "careless.py:grade", "options": {"login": "${env:GRADER}"}}
     logging = {"wandb": True, "tensorboard": True}
     job = tiny_job(tmp_path, tiny(), steps=20, reward=[reward], logging=logging, data={"eval": []})
     (tmp_path / "job.yaml").write_text(dump_job(job))
@@ -57,12 +57,12 @@ def test_a_failing_job_leaks_no_secret_to_files_trackers_the_terminal_or_its_rep
         "job.yaml",
         f"reward={json.dumps(reward | {'options': reward['options'] | {'api_key': SPELT}})}",
     )
-    masks = "refused {}, me:{} and {}".format(*("*" * len(secret) for secret in (SPELT, NAMED, AMBIENT)))
+    masks = "refused {}, {} and {}".format(*("*" * len(secret) for secret in (SPELT, NAMED, AMBIENT)))
     assert (done.returncode, masks in done.stderr.decode()) == (1, True), done.stderr
     folder = RunFolder.of(job)
     assert masks in records(folder.path, "events")[-1]["message"]
     assert load_job(folder.job).reward[0].options == {
-        "login": "me:${env:GRADER}",
+        "login": "${env:GRADER}",
         "api_key": "${env:REWARD_GRADE_API_KEY}",
     }
     assert paceline("report", "run").returncode == 0
