@@ -78,7 +78,7 @@ def score(
     first = next(chunks)
     with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
         functions = load_checked(setup, [(each.where, each.row) for each in first])
-    _check_tokens(setup, functions, first)
+    _check_tokens(functions, first)
     try:
         asyncio.run(_score_all(setup, functions, chain([first], chunks)))
     except BrokenPipeError:  # The reader has seen enough. Python would try to flush again as it exits.
@@ -112,16 +112,14 @@ def _reward_spec(text: str) -> RewardSpec:
     return spec.model_copy(update={"name": f"{absolute}:{function}"}) if colon else spec
 
 
-def _check_tokens(setup: RewardSetup, functions: list["RewardFunction"], given: list["Given"]) -> None:
-    """TRL's rewards often name `completion_ids` without reading them, so only a warning is due."""
-    if all(each.ids is not None for each in given):
-        return
-    cure = "give --tokenizer, or a 'completion_ids' column"
-    for spec, function in zip(setup.rewards, functions, strict=True):
-        if spec.name == "length":
-            raise BadInput(f"reward '{function.name}' counts tokens; {cure}")
-        if "completion_ids" in function.signature.named:
-            _warn(f"reward '{function.name}' gets empty completion_ids; if it reads them, {cure}")
+def _check_tokens(functions: list["RewardFunction"], given: list["Given"]) -> None:
+    if lacking := next((each for each in given if each.ids is None), None):
+        for function in functions:
+            if function.reads("completion_ids"):
+                raise BadInput(
+                    f"{lacking.where}: reward '{function.name}' reads completion_ids; "
+                    "give --tokenizer, or a 'completion_ids' column"
+                )
 
 
 async def _score_all(
@@ -135,6 +133,7 @@ async def _score_all(
     strict = [function for function in functions if not function.convention.fills_gaps]
     async with RewardPool(setup) as pool:
         for chunk in chunks:
+            _check_tokens(functions, chunk)
             check_rows(strict, [(each.where, each.row) for each in chunk])
             for reward in await _score_chunk(pool, chunk, setup.scoring):
                 sys.stdout.write(json.dumps(_record(count, reward)) + "\n")

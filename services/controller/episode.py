@@ -53,7 +53,8 @@ class Episode:
                 parts={ENVIRONMENT_REWARD: None},
                 error=self.failure.error,
                 traceback=self.failure.traceback,
-                is_at_fault=bool(self.turns),  # Before its first turn, the model has done nothing.
+                # Before its first turn, the model has done nothing.
+                is_at_fault=self.failure.is_at_fault and bool(self.turns),
             )
         return Reward(total=self.reward, parts={ENVIRONMENT_REWARD: self.reward})
 

@@ -47,6 +47,8 @@ class Game:
         pass
 
     def step(self, reply):
+        if reply in ("0", "1", "2"):
+            os._exit(3)
         if reply and reply in {ENDLESS!r}:
             raise ValueError("no such move")
         return "", 1 if plain(reply) else -1, True
@@ -114,6 +116,8 @@ def test_without_groups_an_episode_that_breaks_its_environment_gets_the_steps_lo
     broken = {(sample["reward"], sample["advantage"]) for sample in samples if sample["error"]}
     wrong = {(s["reward"], s["advantage"]) for s in samples if s["rewards"]["environment"] == -1}
     assert (len(broken), broken) == (1, wrong)
+    assert any("exit status 3" in (sample["error"] or "") for sample in samples)
+    assert "recovering" not in [event["kind"] for event in records(tmp_path / "run", "events")]
     assert (tmp_path / "run/logs/reward-errors.log").read_text().count("Traceback") == 1
 
 

@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,12 @@ def group_size(prompts, completions, completion_ids, **kwargs):
 
 def turns(completions, **kwargs):
     return [len(turns) for turns in completions]
+
+def tokens(completions, completion_ids, **kwargs):
+    return [len(ids) for ids in completion_ids]
+
+def tokens_by_key(completions, **kwargs):
+    return list(map(len, kwargs["completion_ids"]))
 
 def inverse(completion):
     return 1 / int(completion)
@@ -69,7 +76,6 @@ def test_a_verl_row_is_scored_by_its_file_and_by_its_source(run):
 def test_neighbours_with_one_prompt_are_a_group(run):
     result = run([{"prompt": p, "completion": "x"} for p in "aaab"], "--reward=mine.py:group_size")
     assert rewards(result) == [3, 3, 3, 1]
-    assert "gets empty completion_ids" in result[1]
 
 
 def test_no_group_is_split_between_two_chunks_of_rows(run):
@@ -134,10 +140,15 @@ def f(completion):
 """
 
 
-def test_pages_that_forks_share_count_once_and_their_own_count_each(run, tmp_path):
+def test_pages_that_forks_share_count_once_and_their_own_count_each(tmp_path):
     (tmp_path / "forking.py").write_text(FORKING)
-    rows = [{"completion": "0"}, {"completion": "70"}]
-    (shared, own), _ = run(rows, "--reward=forking.py:f", "--memory-gib=0.5")
+    (tmp_path / "rows.jsonl").write_text('{"completion": "0"}\n{"completion": "70"}\n')
+    arguments = f"--reward={tmp_path}/forking.py:f", "--memory-gib=0.5", tmp_path / "rows.jsonl"
+    output = subprocess.check_output(
+        [sys.executable, "-m", "services.cli", "score", *arguments],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30)),
+    )
+    shared, own = map(json.loads, output.splitlines())
     assert (shared["reward"], "error" in shared) == (1, False)
     assert "used more than 0.5 GiB" in own["error"]
 
@@ -154,6 +165,9 @@ def test_tokens_come_from_a_column_or_a_tokenizer(run, tiny):
     assert rewards(run(rows, length, f"--tokenizer={tiny()}")) == [-0.75, -0.5]
     with pytest.raises(BadInput, match="give --tokenizer"):
         run(rows, length)
+    for name in ("tokens", "tokens_by_key"):
+        with pytest.raises(BadInput, match=f"line 2: reward '{name}' reads completion_ids"):
+            run(rows, f"--reward=mine.py:{name}")
 
 
 def test_a_failed_row_says_why_and_only_many_fail_the_command(run):

@@ -2,13 +2,14 @@
 
 from protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
 from workers.actors.logging_actor import UserCodeActor
-from workers.episodes.world import World
+from workers.episodes.isolation import IsolatedWorld
 
 
 class WorldActor(UserCodeActor):
     async def start(self, setup: WorldSetup) -> None:
         self._cap_output()
-        self._world = World(setup)
+        self._world = IsolatedWorld(setup)
+        await self._world.start()
 
     async def begin(self, start: EpisodeStart) -> Reaction:
         return await self._world.begin(start)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -61,6 +60,6 @@ def checked_step(result: Any) -> tuple[str, float, bool]:
         case (observation, reward, is_over) if isinstance(observation, str) or (
             observation is None and is_over
         ):
-            if hasattr(reward, "__float__") and math.isfinite(reward):
+            if hasattr(reward, "__float__"):
                 return observation or "", float(reward), bool(is_over)
-    raise TypeError(f"'step' must return (text, a finite reward, whether it is over), not {result!r:.80}")
+    raise TypeError(f"'step' must return (text, a reward, whether it is over), not {result!r:.80}")

@@ -1,11 +1,10 @@
 """All that answers a model's turns: the job's tools, and one environment for each episode."""
 
-import asyncio
+import math
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -22,8 +21,6 @@ from workers.rewards.function import printable
 
 MAX_CALLS = 16  # in one turn
 MAX_CHARACTERS = 2**20  # of one observation
-_AT_ONCE = 256
-_SECONDS_RUN = ContextVar("seconds_run", default=0.0)  # by the calls of the current task
 
 
 class World:
@@ -34,7 +31,6 @@ class World:
         self._class = EnvironmentClass.load(setup.environment) if setup.environment else None
         self._environments: dict[str, Any] = {}  # by episode, like the next
         self._callers: dict[str, Caller] = {}
-        self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def begin(self, start: EpisodeStart) -> Reaction:
         assert self._class is not None
@@ -48,25 +44,25 @@ class World:
         return Reaction(turns=[_turn("user", first)] if first else [])
 
     async def react(self, action: Action) -> Reaction:
-        _SECONDS_RUN.set(0.0)
+        started = time.monotonic()
         reaction = await self._react(action)
-        return reaction.model_copy(update={"seconds": _SECONDS_RUN.get()})
+        return reaction.model_copy(update={"seconds": time.monotonic() - started})
 
     async def _react(self, action: Action) -> Reaction:
         if action.calls:
             excess = ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
             calls = action.calls[:MAX_CALLS] + [excess] * (len(action.calls) > MAX_CALLS)
             results = [await self._use_tool(call) for call in calls]  # In order: one may build on another.
-            turns = [
-                _turn("tool", text) | {"name": call.name}
-                for call, (text, _) in zip(calls, results, strict=True)
-            ]
-            return Reaction(turns=turns, failed_calls=sum(has_failed for _, has_failed in results))
+            return tool_results(calls, results)
         try:
             step = partial(self._environments[action.episode].step, action.text)
             observation, reward, is_over = checked_step(await self._call(step, self._callers[action.episode]))
         except Exception as error:
             return self._failure("step", error)
+        if not math.isfinite(reward):  # As from a reward, it leaves the sample unscored.
+            return Reaction(
+                is_over=True, error=f"the environment gave the reward {reward}", is_at_fault=False
+            )
         return Reaction(
             turns=[_turn("user", observation)] if observation or not is_over else [],
             reward=reward,
@@ -98,21 +94,24 @@ class World:
         return redact(f"Error: {problem}"), True  # The model would read a key in it, and might learn it.
 
     async def _call(self, function: Callable[[], Any], caller: Caller | None = None) -> Any:
-        async with self._slots:
-            started = time.monotonic()
-            try:
-                if caller:
-                    return await caller.call(function)
-                with closing(Caller(self._seconds)) as own:
-                    return await own.call(function)
-            finally:
-                _SECONDS_RUN.set(_SECONDS_RUN.get() + time.monotonic() - started)
+        if caller:
+            return await caller.call(function)
+        with closing(Caller(self._seconds)) as own:
+            return await own.call(function)
 
     def _failure(self, method: str, error: Exception) -> Reaction:
         assert self._class is not None
         message = f"{self._class.kind.__name__}.{method} raised {describe_failure(error, self._class.file)}"
         trace = "".join(traceback.format_exception(error))
         return Reaction(is_over=True, error=printable(message, 1000), traceback=printable(trace, 8000))
+
+
+def tool_results(calls: list[ToolCall], results: list[tuple[str, bool]]) -> Reaction:
+    """Each result is what the model is told, and whether its call failed."""
+    turns = [
+        _turn("tool", text) | {"name": call.name} for call, (text, _) in zip(calls, results, strict=True)
+    ]
+    return Reaction(turns=turns, failed_calls=sum(has_failed for _, has_failed in results))
 
 
 def _turn(role: str, text: str) -> Turn:

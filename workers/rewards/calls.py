@@ -91,6 +91,5 @@ class Load(NamedTuple):
 
 
 class Call(NamedTuple):
-    key: int  # comes back with the outcomes
     reward: int
     group: Group

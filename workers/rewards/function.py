@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dis
 import functools
 import inspect
 import traceback
@@ -53,6 +54,14 @@ class RewardFunction:
             self._refuse_lack(needed, in_any, rows[0][0], "every row")
         for where, offered in offers:
             self._refuse_lack(needed, offered, where, "this row")
+
+    def reads(self, field: str) -> bool:
+        """TRL's rewards often name a parameter that they never use, so their code is searched for it."""
+        function = inspect.unwrap(self.function)
+        if not (inspect.isfunction(function) and self.signature.accepts(field)):
+            return field in self.signature.named
+        operands = (instruction.argval for instruction in dis.get_instructions(function))
+        return any(field in (each if isinstance(each, tuple) else [each]) for each in operands)
 
     def call(self, group: Group) -> list[Outcome]:
         """A plain function runs outside any event loop, so it may start its own."""

@@ -1,18 +1,20 @@
-"""The script that starts a reward process, watches its memory, and leaves nothing of it behind.
+"""The script that starts a process for users' code, watches its memory, and leaves nothing of it behind.
 
-    pool ── go-between ── keeper ── reward process ── whatever that starts
+    pool ── go-between ── keeper ── worker ── whatever that starts
 
 The keeper runs no user's code, so it can act when that code holds the interpreter. It ends the family when
 its standard input closes, which the pool's death does too. Ray kills an actor's direct children outright,
-hence the go-between. Standard output gets the reward process's last stack, then one line on how it ended.
+hence the go-between. Standard output gets the worker's last stack, then one line on how it ended.
 """
 
 import ctypes
 import faulthandler
+import importlib
 import json
 import os
 import select
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -27,7 +29,7 @@ _SHOW_STACK_AND_END = signal.SIGUSR2
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(channel: int, memory_gib: float, import_path: list[str]) -> None:
+def main(channel: int, server: str, memory_gib: float, import_path: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A thread of Ray's may have passed on its own.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if keeper := os.fork():
@@ -37,14 +39,15 @@ def main(channel: int, memory_gib: float, import_path: list[str]) -> None:
     if sys.platform == "linux":  # Orphans come to this process, even those that left its session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if not (worker := os.fork()):
-        _become_reward_process(channel, import_path)
+        _become_worker(channel, server, import_path)
     os.close(channel)
     ending = Keeper(worker).keep(memory_gib)
     with suppress(BrokenPipeError):
         os.write(1, f"\n{ending}".encode())
 
 
-def _become_reward_process(channel: int, import_path: list[str]) -> None:
+def _become_worker(channel: int, server: str, import_path: list[str]) -> None:
+    """`server` is the module whose `serve` answers on the channel."""
     try:
         os.setpgid(0, 0)
         os.set_inheritable(channel, False)
@@ -54,9 +57,9 @@ def _become_reward_process(channel: int, import_path: list[str]) -> None:
         faulthandler.enable(last_words, all_threads=False)
         faulthandler.register(_SHOW_STACK_AND_END, last_words, all_threads=False, chain=True)
         sys.path[:], sys.argv[1:] = import_path, []
-        from workers.rewards.serving import serve
-
-        serve(channel)
+        serve = importlib.import_module(server).serve
+        with suppress(EOFError, ConnectionError):
+            serve(socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

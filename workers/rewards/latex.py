@@ -39,7 +39,7 @@ _E_NOTATION = re.compile(r"(?<![\w.^])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{1,3}(?!
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
 _WORD_BESIDE_ANOTHER = re.compile(r"[a-zA-Z]{2}[,.]?\s+-?\w|\d\s+[a-zA-Z]{3}|[a-zA-Z]{3}:|\bis\b")
-_WORD = re.compile(r"[^\W\d_]{2}|\n")
+_WORD = re.compile(r"[^\W\d_]/?[^\W\d_]|\n")  # or a unit, such as m/s
 
 
 def as_latex(text: str) -> str:

@@ -13,8 +13,10 @@ _ANSWER_LINE = re.compile(r"\banswer[* ]*:[*\s]*([^\n]+)", re.IGNORECASE)  # as 
 _TEXT_STYLE = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|mathbf)\{([^{}]*)\}")
 _LETTERS = re.compile(r"[^\W\d_]+(?:[ ,']+[^\W\d_]+)*")
 _SEPARATOR = re.compile(r",|\b(?:and|or)\b")
-# One letter, or lower-case ones without a vowel or all from the usual unknowns: `x`, `mgh`, `abc`.
-_PRODUCT = re.compile(r"[a-zA-Z]|[b-df-hj-np-tv-z]+|[abcxyz]+")
+_PRODUCT = re.compile(
+    r"[a-zA-Z]|(?!(?i:no|on)$)(?:[a-z]{2}|[A-Z]{2})"  # x, ma, IR
+    r"|[b-df-hj-np-tv-z]+|[abcxyz]+|[a-z]+[A-Z][a-zA-Z]*"  # mgh, abc, nRT
+)
 _STEP_SECONDS = 5
 
 

@@ -10,20 +10,21 @@ from typing import Self
 
 from protocol.errors import BadInput
 from protocol.messages import Reward, RewardRequest, RewardSetup
-from workers.rewards.calls import Group, Load, Outcome, Traits
-from workers.rewards.process import ProcessLost, RewardProcess
+from workers.rewards.calls import Call, Group, Load, Outcome, Traits
+from workers.rewards.process import ProcessLost, UserProcess
 from workers.rewards.scorer import combined, context_of, group_of
 
 _GRACE_SECONDS = 2
+_SERVER = "workers.rewards.serving"
 
 
 class RewardPool:
     def __init__(self, setup: RewardSetup) -> None:
         self._setup = setup
         self._traits: list[Traits] = []
-        self._processes: list[RewardProcess] = []
-        self._idle: list[RewardProcess] = []
-        self._shared: RewardProcess | None = None
+        self._processes: list[UserProcess] = []
+        self._idle: list[UserProcess] = []
+        self._shared: UserProcess | None = None
         self._is_closed = False
         self._starting_shared = asyncio.Lock()
         self._turns_alone = asyncio.Semaphore(setup.scoring.processes)
@@ -99,7 +100,7 @@ class RewardPool:
             self._idle = [process for process in self._idle if process.is_usable]
             process = self._idle.pop() if self._idle else await self._new_process(overlaps=False)
             try:
-                outcomes = await process.call(reward, group, seconds, grace)
+                outcomes = await process.call(Call(reward, group), seconds, grace)
             except asyncio.CancelledError:
                 process.end()
                 raise
@@ -114,7 +115,9 @@ class RewardPool:
             if self._shared is None or not self._shared.is_usable:
                 self._shared = await self._new_process(overlaps=True)
             process = self._shared
-        outcomes = await process.call(reward, group, self._traits[reward].limit_for(group), _GRACE_SECONDS)
+        outcomes = await process.call(
+            Call(reward, group), self._traits[reward].limit_for(group), _GRACE_SECONDS
+        )
         # A cancelled call may have left threads or children running. Its process goes after its last call.
         if outcomes[0].timed_out and process is self._shared:
             self._shared = None
@@ -122,13 +125,13 @@ class RewardPool:
             await process.end()
         return outcomes
 
-    async def _new_process(self, *, overlaps: bool) -> RewardProcess:
+    async def _new_process(self, *, overlaps: bool) -> UserProcess:
         if self._is_closed:
             raise OSError("the pool is closed")
-        setup, process = self._setup, RewardProcess(self._setup.scoring.memory_gib)
+        setup, process = self._setup, UserProcess(_SERVER, self._setup.scoring.memory_gib)
         self._processes = [*(each for each in self._processes if not each.is_gone), process]
         self._traits = await process.load(
-            Load(setup.rewards, context_of(setup), overlaps), setup.start_seconds
+            Load(setup.rewards, context_of(setup), overlaps), "the rewards", setup.start_seconds
         )
         return process
 

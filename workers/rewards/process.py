@@ -1,4 +1,4 @@
-"""The pool's handle on one reward process."""
+"""The handle on one process that runs users' code: rewards, or tools and environments."""
 
 import asyncio
 import itertools
@@ -8,9 +8,10 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from protocol.errors import BadInput
-from workers.rewards.calls import Call, Group, Load, Outcome, Traits
+from workers.rewards.calls import Outcome
 from workers.rewards.wire import framed, receive_message
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
@@ -23,19 +24,21 @@ class ProcessLost(Exception):
         self.outcome = outcome
 
 
-class RewardProcess:
-    def __init__(self, memory_gib: float) -> None:
+class UserProcess:
+    def __init__(self, server: str, memory_gib: float) -> None:
+        """`server` is the module whose `serve` runs in the process."""
         self._socket, theirs = socket.socketpair()
         with theirs:
+            arguments = json.dumps([theirs.fileno(), server, memory_gib, sys.path])
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-u", _KEEPER, json.dumps([theirs.fileno(), memory_gib, sys.path])],
+                [sys.executable, "-P", "-u", _KEEPER, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the pool's owner.
             )
         self._keys = itertools.count()
-        self._waiting: dict[int, asyncio.Future[list[Outcome] | None]] = {}
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
         self._ending: asyncio.Task[Outcome] | None = None
@@ -52,40 +55,40 @@ class RewardProcess:
     def is_idle(self) -> bool:
         return not self._waiting
 
-    async def load(self, load: Load, seconds: float) -> list[Traits]:
+    async def load(self, load: Any, what: str, seconds: float) -> Any:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
         self._writer.write(framed(load))
         try:
             async with asyncio.timeout(seconds):
                 reply = await receive_message(reader)
         except TimeoutError:
-            reply = f"the rewards did not load within {seconds:g} s\n{(await self.end()).traceback or ''}"
+            reply = f"{what} did not load within {seconds:g} s\n{(await self.end()).traceback or ''}"
         except (EOFError, OSError):
             ending = await self.end()
-            reply = f"loading the rewards {ending.error}\n{ending.traceback or ''}"
+            reply = f"loading {what} {ending.error}\n{ending.traceback or ''}"
         if isinstance(reply, str):
             await self.end()
             raise BadInput(reply.rstrip())
         self._listening = asyncio.create_task(self._listen(reader))
         return reply
 
-    async def call(self, reward: int, group: Group, seconds: float, grace: float = 0) -> list[Outcome]:
-        """`grace` lets an async reward report its own timeout."""
+    async def call(self, request: Any, seconds: float, grace: float = 0) -> Any:
+        """`grace` lets the process report its own timeout."""
         if self._writer is None or not self.is_usable:
             raise ProcessLost(await self.end())
         key = next(self._keys)
-        self._writer.write(framed(Call(key, reward, group)))
+        self._writer.write(framed((key, request)))
         reply = self._waiting[key] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(seconds + grace):
-                outcomes = await reply
+                answer = await reply
         except TimeoutError:
             raise ProcessLost(Outcome.past_limit(seconds, (await self.end()).traceback)) from None
         finally:
             del self._waiting[key]
-        if outcomes is None:
+        if answer is None:
             raise ProcessLost(await self.end())
-        return outcomes
+        return answer
 
     def end(self) -> "asyncio.Future[Outcome]":
         """Done when the process and all that it started are gone."""
@@ -108,9 +111,9 @@ class RewardProcess:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with suppress(EOFError, OSError):
             while True:
-                key, outcomes = await receive_message(reader)
+                key, answer = await receive_message(reader)
                 if (reply := self._waiting.get(key)) and not reply.done():
-                    reply.set_result(outcomes)
+                    reply.set_result(answer)
         self.end()
 
 

@@ -1,5 +1,4 @@
 import asyncio
-import time
 
 import pytest
 
@@ -148,7 +147,7 @@ def test_a_tool_that_runs_out_of_time_is_stopped(file):
 
 
 UNRULY = """
-import asyncio, os, time
+import asyncio, os
 
 async def exits() -> str:
     raise SystemExit(3)
@@ -161,9 +160,6 @@ async def stubborn() -> str:
 
 def leaks() -> str:
     raise OSError(f"401 for {os.environ['SEARCH_KEY']}")
-
-def naps() -> str:
-    time.sleep(0.1)
 """
 
 
@@ -177,19 +173,6 @@ def test_no_tool_ends_the_actor_outlasts_its_limit_or_tells_the_model_a_key(tmp_
         "Error: no result within 1 s",
         "Error: OSError: 401 for *************",
     ]
-
-
-def test_time_in_the_queue_is_not_an_episodes_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.episodes.world._AT_ONCE", 1)
-    (file := tmp_path / "unruly.py").write_text(UNRULY)
-
-    async def all_nap(world):
-        actions = (Action(episode=str(number), text="", calls=[call("naps")]) for number in range(6))
-        started = time.monotonic()
-        return await asyncio.gather(*map(world.react, actions)), time.monotonic() - started
-
-    reactions, seconds = asyncio.run(all_nap(world(file, "naps")))
-    assert 0.6 <= sum(reaction.seconds for reaction in reactions) <= seconds
 
 
 def test_the_calls_of_different_episodes_run_at_once(file):
@@ -242,7 +225,7 @@ def test_a_failing_environment_ends_its_episode_with_the_cause(file):
     assert failed.is_over
     assert "Counting.step raised ValueError" in failed.error
     assert "self.left -= int(reply)" in failed.traceback
-    assert "'step' must return (text, a finite reward" in play(world(file, environment="Gym"), "1")[1].error
+    assert "'step' must return (text, a reward" in play(world(file, environment="Gym"), "1")[1].error
 
 
 def test_what_cannot_be_a_tool_or_an_environment_is_refused(file):

@@ -1,0 +1,115 @@
+import asyncio
+import time
+
+import pytest
+
+from protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
+from protocol.errors import BadInput
+from protocol.messages import Row
+from workers.episodes import isolation
+
+SOURCE = """
+import ctypes, os, time
+
+def misbehave(how):
+    if how == "crash":
+        ctypes.string_at(0)
+    if how == "freeze":
+        9 ** 9 ** 9 ** 9  # It holds the interpreter.
+
+def echo(text: str) -> str:
+    misbehave(text)
+    time.sleep(0.2)
+    return text
+
+class Sum:
+    def reset(self, prompt):
+        self.total = 0
+        return str(os.getpid()) if prompt == "unrepeatable" else None
+
+    def step(self, reply):
+        misbehave(reply)
+        time.sleep(0.2)
+        self.total += float(reply)
+        return str(self.total), self.total, False
+"""
+
+
+@pytest.fixture
+def in_world(tmp_path, monkeypatch):
+    monkeypatch.setattr(isolation, "_GRACE_SECONDS", 1)
+    (file := tmp_path / "mine.py").write_text(SOURCE)
+
+    def in_world(scenario, tools=(), environment=None):
+        async def run():
+            named = {
+                "tools": [f"{file}:{t}" for t in tools],
+                "environment": environment and f"{file}:{environment}",
+            }
+            world = isolation.IsolatedWorld(WorldSetup(**named, seconds=1))
+            try:
+                await world.start()
+                return await scenario(world)
+            finally:
+                await world.close()
+
+        return asyncio.run(run())
+
+    return in_world
+
+
+def echoes(world, *texts):
+    calls = (ToolCall(name="echo", arguments={"text": text}) for text in texts)
+    return asyncio.gather(*(world.react(Action(episode="", text="", calls=[call])) for call in calls))
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"), [("crash", "crashed with signal 11"), ("freeze", "no result within 1 s")]
+)
+def test_an_environment_that_takes_its_process_down_fails_its_own_episode_alone(in_world, how, cause):
+    async def scenario(world):
+        def step(name, text):
+            return world.react(Action(episode=name, text=text))
+
+        names = "guilty", "busy", "idle", "unrepeatable"
+        for name in names:
+            await world.begin(EpisodeStart(episode=name, row=Row(prompt=name), seed=0))
+        await asyncio.gather(*(step(name, "1") for name in names))
+        reactions = await asyncio.gather(step("busy", "2"), step("guilty", how))
+        reactions += await asyncio.gather(*(step(name, "10") for name in names[1:]))
+        reactions.append(await step("idle", "nan"))
+        await asyncio.gather(*map(world.end, names))
+        return reactions
+
+    busy, guilty, busy_later, idle, unrepeatable, nan = in_world(scenario, environment="Sum")
+    assert [(each.reward, each.error) for each in (busy, busy_later, idle)] == [
+        (3, None),
+        (13, None),
+        (11, None),
+    ]
+    assert (cause in guilty.error, guilty.is_at_fault, guilty.is_over) == (True, True, True)
+    assert ("answered differently" in unrepeatable.error, unrepeatable.is_at_fault) == (True, False)
+    assert (nan.error, nan.is_at_fault) == ("the environment gave the reward nan", False)
+
+
+def test_a_tool_that_crashes_gives_its_own_episode_an_error(in_world):
+    sound, crashed = in_world(lambda world: echoes(world, "a", "crash"), tools=["echo"])
+    assert (sound.turns[0]["content"], sound.failed_calls, crashed.failed_calls) == ("a", 0, 1)
+    assert crashed.turns[0]["content"].startswith("Error: a tool of this turn crashed with signal 11")
+
+
+def test_time_in_the_queue_is_neither_a_timeout_nor_an_episodes_own(in_world, monkeypatch):
+    monkeypatch.setattr(isolation, "_AT_ONCE", 1)
+
+    async def scenario(world):
+        started = time.monotonic()
+        return await echoes(world, *"abcdefgh"), time.monotonic() - started
+
+    reactions, seconds = in_world(scenario, tools=["echo"])
+    assert [reaction.turns[0]["content"] for reaction in reactions] == list("abcdefgh")
+    assert 1.6 <= sum(reaction.seconds for reaction in reactions) <= seconds
+
+
+def test_code_that_does_not_load_is_bad_input(in_world):
+    with pytest.raises(BadInput, match="has no function 'Absent'"):
+        in_world(None, environment="Absent")
