@@ -56,7 +56,7 @@ def _plan(job: JobSpec, *, with_weights: bool, apply_changes: bool, asks_url: bo
         job = with_kept_exports(with_kept_defaults(job, saved), saved, apply_changes=apply_changes)
         revisions = (
             revision_of(saved.model, job.model),
-            revision_of(saved.adapter, job.lora and job.lora.adapter),
+            revision_of(saved.adapter, job.lora.adapter if job.lora else None),
         )
         plan = make_plan(job, *revisions, with_weights=with_weights, pins=saved.others)
     return replace(plan, datasets=commits, apply_changes=apply_changes)

@@ -67,7 +67,10 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
         )
     saved = saved_at(checkpoint, job)
     job = with_kept_exports(with_kept_defaults(job, saved), saved, apply_changes=False)
-    revisions = revision_of(saved.model, job.model), revision_of(saved.adapter, job.lora and job.lora.adapter)
+    revisions = (
+        revision_of(saved.model, job.model),
+        revision_of(saved.adapter, job.lora.adapter if job.lora else None),
+    )
     plan = make_plan(job, *revisions, trains=False)
     if not is_of_model(saved, plan):
         raise BadInput(f"{checkpoint} is of another 'model' or other 'lora' settings than this job's")
