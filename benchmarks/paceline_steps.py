@@ -1,4 +1,4 @@
-"""Steps of a Paceline job, without its last save: `python -m benchmarks.paceline_steps JOB`."""
+"""A job's steps, without its last save: `python -m benchmarks.paceline_steps JOB [KEY=VALUE ...]`."""
 
 import sys
 import tempfile
@@ -14,10 +14,13 @@ from services.run.journal import Observer
 
 class Clock(Observer):
     def __init__(self, steps):
-        self.steps, self._wanted = [], steps
+        self.steps, self.evaluations, self._wanted = [], {}, steps
 
     def on_event(self, event):
         print(event.message)
+
+    def on_eval(self, record):
+        self.evaluations[record.step] = record.reward_mean
 
     def on_metrics(self, metrics):
         self.steps.append(
@@ -33,9 +36,13 @@ class Clock(Observer):
             raise KeyboardInterrupt
 
 
-if __name__ == "__main__":
+def timed(path, *settings):
     with tempfile.TemporaryDirectory() as output, suppress(KeyboardInterrupt):
-        job = load_job(Path(sys.argv[1]), [f"output={output}"])
+        job = load_job(Path(path), [*settings, f"output={output}"])
         clock = Clock(job.steps)
         run_plan(make_plan(job), clock)
-    report(clock.steps)
+    return clock
+
+
+if __name__ == "__main__":
+    report(timed(*sys.argv[1:]).steps)

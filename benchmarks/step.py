@@ -13,7 +13,7 @@ from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE, WORKLOADS, prepare
 from workers.hardware import inspect_gpus, visible_gpus
 
 STEPS = 4  # The first is a warm-up.
-# Samples per micro-batch and 64 GiB of the card: what fits beside vLLM's cache.
+# Samples per micro-batch and 64 GiB of the card: what fits beside vLLM's cache at 0.6B.
 TRL_MICRO_BATCH = {"math": 16, "long-prompt": 8, "miniature": 8}
 
 
@@ -32,11 +32,11 @@ def write_job(workload, size):
     return folder / "job.json"
 
 
-def trl_settings(workload):
+def trl_settings(workload, size):
     """Each is TRL's faster choice. bfloat16 weights are faster than Paceline's float32 ones, too."""
     room = max(1, inspect_gpus(visible_gpus()[:1]).gpu_bytes // (64 * 2**30)) if DEVICE == "cuda" else 1
     return {
-        "per_device_train_batch_size": TRL_MICRO_BATCH[workload.name] * room,
+        "per_device_train_batch_size": TRL_MICRO_BATCH[workload.name] * room // (1 if size == "0.6B" else 4),
         "model_init_kwargs": {"dtype": "bfloat16"},
         "use_cpu": DEVICE == "cpu",
         "use_liger_kernel": DEVICE == "cuda",
@@ -92,7 +92,7 @@ def main(size="0.6B", *names):
         job = write_job(workload, size)
         ours = means(in_own_process("benchmarks.paceline_steps", job))
         print_parts(ours, means(in_own_process("benchmarks.vllm_steps", job)))
-        trl = means(in_own_process("benchmarks.trl_steps", job, json.dumps(trl_settings(workload))))
+        trl = means(in_own_process("benchmarks.trl_steps", job, json.dumps(trl_settings(workload, size))))
         print_comparison(workload.name, ours, trl)
 
 

@@ -30,10 +30,14 @@ KERNELS = {
 }
 
 
-def engine_on(folder, **changes):
+def engine_setup(folder, **changes):
     settings = {"device": "cuda", "precision": "bfloat16", "kernels": "triton"}
     settings |= {"token_budget": GPU_BUDGET, "compile": True, "checkpointing": "selective"}
-    return Engine(EngineSetup(model=ModelSource(name=str(folder)), **settings | changes), trainable=True)
+    return EngineSetup(model=ModelSource(name=str(folder)), **settings | changes)
+
+
+def engine_on(folder, **changes):
+    return Engine(engine_setup(folder, **changes), trainable=True)
 
 
 def paceline(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.measuring import SCRATCH, report
@@ -40,21 +40,33 @@ class Clock(TrainerCallback):
         return timed
 
 
-def main(job, settings):
-    clock, scorer = Clock(), Scorer(job.reward)
+def scores_of(scorer, prompts, completions, completion_ids, answers):
+    requests = (
+        RewardRequest(
+            row=Row(prompt=prompt, answer=answer), completions=[text], completion_ids=[ids], truncated=[False]
+        )
+        for prompt, text, ids, answer in zip(prompts, completions, completion_ids, answers, strict=True)
+    )
+    return [scorer.score(request)[0].total for request in requests]
+
+
+def as_dataset(job, rows):
+    tokenizer = AutoTokenizer.from_pretrained(job.model, mistral_format=False)
+
+    def text(prompt):
+        turns = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+    render = text if job.data.chat else str
+    return Dataset.from_list([{"prompt": render(row.prompt), "answer": row.answer} for _, row in rows])
+
+
+def make_trainer(job, settings, clock):
+    scorer = Scorer(job.reward)
 
     def reward(prompts, completions, completion_ids, answer, **_):
         clock.steps[-1]["tokens"] = sum(map(len, completion_ids))
-        requests = (
-            RewardRequest(
-                row=Row(prompt=prompt, answer=right),
-                completions=[text],
-                completion_ids=[ids],
-                truncated=[False],
-            )
-            for prompt, text, ids, right in zip(prompts, completions, completion_ids, answer, strict=True)
-        )
-        return [scorer.score(request)[0].total for request in requests]
+        return scores_of(scorer, prompts, completions, completion_ids, answer)
 
     if settings.get("use_vllm"):
         from trl.generation import vllm_generation
@@ -80,15 +92,17 @@ def main(job, settings):
         report_to="none",
         **settings,
     )
-    rows = Dataset.from_list(
-        [{"prompt": row.prompt, "answer": row.answer} for _, row in read_job_rows(job).train]
-    )
+    rows = as_dataset(job, read_job_rows(job).train)
     trainer = GRPOTrainer(job.model, reward, config, train_dataset=rows, callbacks=[clock])
     if config.use_vllm:
         trainer.vllm_generation.generate = clock.as_sampling(trainer.vllm_generation.generate)
     else:
         trainer.model.generate = clock.as_sampling(trainer.model.generate)
-    trainer.train()
+    return trainer
+
+
+def main(job, settings):
+    make_trainer(job, settings, clock := Clock()).train()
     report(clock.steps)
 
 
