@@ -11,14 +11,14 @@ import torch
 import triton
 import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Tiling
 
 _HEADER = tl.constexpr(PIECE_HEADER)
 _FAR_BELOW = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
-PROGRAMS_PER_MULTIPROCESSOR = 4
-TILE_BYTES = 2**14
-LAUNCH = {"num_warps": 4, "num_stages": 3}
+_PROGRAMS_PER_MULTIPROCESSOR = 8
+_TILE_BYTES = 2**14  # of the keys that a program reads at once
 
 
 class PagedRows(NamedTuple):
@@ -45,11 +45,10 @@ class Rotation(NamedTuple):
 def choose_tiling(cache: torch.Tensor, heads: int, multiprocessors: int) -> Tiling:
     _, kv_heads, _, width = cache.shape
     queries = heads // kv_heads  # of one row, for each KV head
-    lanes = max(triton.next_power_of_2(queries), 16 if queries <= 2 else 32)
     return Tiling(
-        rows_per_piece=lanes // queries,
-        tokens_per_tile=max(16, min(128, TILE_BYTES // (width // 2 * cache.element_size()))),
-        even_pieces=triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, kv_heads),
+        rows_per_piece=max(1, 16 // queries),  # A matrix product has at least 16 rows, and more are slower.
+        tokens_per_tile=max(16, min(128, _TILE_BYTES // (width // 2 * cache.element_size()))),
+        even_pieces=triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, kv_heads),
     )
 
 
@@ -69,7 +68,8 @@ def append_to_cache(
         *(rotation or (None, None, None, 0.0)),
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *cache.stride()[:3],
         batch.block_tables.stride(0),
-        QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2], num_warps=1,
+        QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2],
+        EARLY=_starts_early(cache.device), num_warps=1,
     )  # fmt: skip
 
 
@@ -78,7 +78,7 @@ def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedRows, scale: fl
     rows, heads, size = query.shape
     _, kv_heads, block, _ = cache.shape
     tiling, queries = batch.tiling, heads // kv_heads
-    parts = tiling.most_pieces_of_a_row(rows)
+    parts, early = tiling.most_pieces_of_a_row(rows), _starts_early(cache.device)
     partials = query.new_empty(rows, heads, parts, size, dtype=torch.float32)
     log_sums = query.new_empty(rows, heads, parts, dtype=torch.float32)
     _attend_to_pieces[(kv_heads, len(batch.pieces))](
@@ -86,15 +86,22 @@ def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedRows, scale: fl
         scale * math.log2(math.e), *query.stride()[:2], *cache.stride()[:3], batch.block_tables.stride(0),
         parts, HEADS=heads, QUERIES=queries, READERS=tiling.rows_per_piece,
         LANES=max(16, triton.next_power_of_2(queries * tiling.rows_per_piece)),
-        TILE=tiling.tokens_per_tile, SIZE=size, BLOCK=block, WINDOW=batch.window or 0, **LAUNCH,
+        TILE=tiling.tokens_per_tile, SIZE=size, BLOCK=block, WINDOW=batch.window or 0,
+        EARLY=early, launch_pdl=early, num_warps=4, num_stages=5,
     )  # fmt: skip
     output = query.new_empty(rows, heads, size)
-    together = math.gcd(heads, 32 // parts)
+    together = math.gcd(heads, 4)
     _merge_pieces[(rows, heads // together)](
         partials, log_sums, batch.piece_counts, batch.remaining, output,
-        HEADS=heads, TOGETHER=together, PARTS=parts, SIZE=size,
+        HEADS=heads, TOGETHER=together, PARTS=parts, SIZE=size, EARLY=early, launch_pdl=early,
+        num_warps=together,
     )  # fmt: skip
     return output
+
+
+def _starts_early(device: torch.device) -> bool:
+    """From Hopper on, a kernel can start before the one that it follows has ended, and wait in `gdc_wait`."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit
@@ -119,8 +126,10 @@ def _append(
     remaining: Array, cos_sin: Array, query_norm: Array, key_norm: Array, epsilon: Array, query_row: Array,
     query_head: Array, key_row: Array, key_head: Array, value_row: Array, value_head: Array,
     cache_block: Array, cache_head: Array, cache_token: Array, table_row: Array, QUERIES: tl.constexpr,
-    LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    if EARLY:
+        gdc_launch_dependents()
     row, head = tl.program_id(0), tl.program_id(1)
     position, is_live = tl.load(positions + row), tl.load(remaining + row) > 0
     block = tl.load(block_tables + row * table_row + position // BLOCK, is_live, 0).to(tl.int64)
@@ -149,26 +158,24 @@ def _attend_to_pieces(
     partials: Array, log_sums: Array, scale: Array, query_row: Array, query_head: Array, cache_block: Array,
     cache_head: Array, cache_token: Array, table_row: Array, parts: Array, HEADS: tl.constexpr,
     QUERIES: tl.constexpr, READERS: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One piece for one KV head. A lane is one query head of one of the piece's rows. Logs are to base 2."""
     kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * (_HEADER + READERS)
-    start, end, part, first_row = (
-        tl.load(piece),
-        tl.load(piece + 1),
-        tl.load(piece + 2),
-        tl.load(piece + _HEADER),
-    )
-    lane, channel = tl.arange(0, LANES), tl.arange(0, SIZE)[None, :]
+    start, end, part = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+    lane, channel, first_row = tl.arange(0, LANES), tl.arange(0, SIZE)[None, :], tl.load(piece + _HEADER)
     row = tl.load(piece + _HEADER + lane // QUERIES, lane < READERS * QUERIES, -1)
+    is_live = tl.load(remaining + row, row >= 0, 0) > 0
+    position = tl.load(positions + row, row >= 0, 0).to(tl.int32)
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
     if first_row >= 0:
         head = kv_head * QUERIES + lane % QUERIES
-        queries = tl.load(
-            query + (row * query_row + head * query_head)[:, None] + channel, row[:, None] >= 0, 0.0
-        )
-        is_live = tl.load(remaining + row, row >= 0, 0) > 0
+        places = (row * query_row + head * query_head)[:, None] + channel
+        queries = tl.load(query + places, row[:, None] >= 0, 0.0)
         # A shared piece ends before any of its rows does. A row's own last piece grows with each token.
-        length = tl.max(tl.where(is_live, tl.load(positions + row, row >= 0, 0).to(tl.int32) + 1, 0))
+        length = tl.max(tl.where(is_live, position + 1, 0))
         end = tl.minimum(end, length)
         if WINDOW > 0:
             start = tl.maximum(start, length - WINDOW)
@@ -198,14 +205,19 @@ def _attend_to_pieces(
 @triton.jit
 def _merge_pieces(
     partials: Array, log_sums: Array, piece_counts: Array, remaining: Array, output: Array,
-    HEADS: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
+    HEADS: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, part, channel = tl.program_id(0), tl.arange(0, PARTS)[None, :], tl.arange(0, SIZE)
+    row, channel = tl.program_id(0), tl.arange(0, SIZE)[None, :]
     head = row * HEADS + tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
-    exists = (part < tl.load(piece_counts + row)) & (tl.load(remaining + row) > 0)
-    place = head * PARTS + part
-    log_sum = tl.load(log_sums + place, exists, _FAR_BELOW)
-    partial = tl.load(partials + place[:, :, None] * SIZE + channel[None, None, :], exists[:, :, None], 0.0)
-    weight = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
-    merged = tl.sum(partial * weight[:, :, None], 1) / tl.sum(weight, 1)[:, None]
-    tl.store(output + head * SIZE + channel[None, :], merged)
+    count = tl.where(tl.load(remaining + row) > 0, tl.load(piece_counts + row), 0)
+    if EARLY:
+        gdc_wait()
+    top = tl.full([TOGETHER, 1], _FAR_BELOW, tl.float32)
+    for part in tl.static_range(PARTS):
+        top = tl.maximum(top, tl.load(log_sums + head * PARTS + part, part < count, _FAR_BELOW))
+    total, merged = tl.zeros([TOGETHER, 1], tl.float32), tl.zeros([TOGETHER, SIZE], tl.float32)
+    for part in tl.static_range(PARTS):
+        weight = tl.exp2(tl.load(log_sums + head * PARTS + part, part < count, _FAR_BELOW) - top)
+        total += weight
+        merged += weight * tl.load(partials + (head * PARTS + part) * SIZE + channel, part < count, 0.0)
+    tl.store(output + head * SIZE + channel, merged / total)
