@@ -7,8 +7,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import CONFIG, WORKLOADS
-from workers.engine.attention_ops import tiles, tree_attention
-from workers.engine.packing import Packer
+from paceline.workers.engine.kernels.attention_ops import tiles, tree_attention
+from paceline.workers.engine.packing.rows import Packer
 
 BUDGET = 16_384
 SCALE = CONFIG.head_dim**-0.5

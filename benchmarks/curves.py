@@ -9,10 +9,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from benchmarks.measuring import print_table
-from protocol.job_file import load_job
-from protocol.records import EvalRecord, StepMetrics
-from services.run.files import read_records
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.records import EvalRecord, StepMetrics
+from paceline.services.run.files import read_records
+from paceline.services.run.folder import RunFolder
 
 LABELS = {
     "reward_mean": "reward",

@@ -10,10 +10,10 @@ from vllm import LLM, SamplingParams
 
 from benchmarks.measuring import report
 from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE
-from protocol.messages import GroupRequest, ModelSource, SampleRequest, SamplerSetup
-from services.controller.seating import vllm_environment
-from workers.model_shape import ModelShape
-from workers.rollout.vllm_engine.sampler import VllmSampler, stock_engine_arguments
+from paceline.protocol.messages import GroupRequest, ModelSource, SampleRequest, SamplerSetup
+from paceline.services.controller.groups.actor_options import vllm_environment
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.rollout.vllm_engine.sampler import VllmSampler, stock_engine_arguments
 
 CACHE_TOKENS = 80_000  # No workload is preempted.
 

@@ -9,8 +9,8 @@ from trl.kernels import ChunkedLogProbFunction
 
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import CONFIG
-from workers.engine.head import Head
-from workers.engine.softmax_kernels import TritonSoftmax
+from paceline.workers.engine.head.chunked import Head
+from paceline.workers.engine.kernels.softmax import TritonSoftmax
 
 TOKENS = 16_384
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from benchmarks.shapes import demand_of, qwen3
-from services.controller.layout import make_layout
-from services.controller.memory import GIB, H100_GIB, plan_cluster
-from services.controller.memory.suggestion import suggest
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
+from paceline.services.plan.memory.suggestion import suggest
 
 CARD = int(H100_GIB * GIB)
 PROMPT_TOKENS, NEW_TOKENS = 1024, 4096

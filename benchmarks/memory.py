@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from workers.hardware import inspect_gpus, visible_gpus
+from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 # The one that needs the most runs last, when the other processes have left the card.
 LORA = {"0.6B": None, "8B": {}, "4B": None}
@@ -44,8 +44,8 @@ def write_model(config, folder):
     import torch
 
     from benchmarks.workloads import DEVICE
-    from workers.engine.storage import write_safetensors
-    from workers.model_shape import ModelShape
+    from paceline.workers.engine.state.storage import write_safetensors
+    from paceline.workers.hf.shape import ModelShape
 
     generator = torch.Generator(DEVICE).manual_seed(0)
 
@@ -64,7 +64,7 @@ def full_rows(budget, vocabulary, version):
     import numpy as np
     import torch
 
-    from protocol.batch import Batch, Completion
+    from paceline.protocol.batch import Batch, Completion
 
     random, length = np.random.default_rng(0), (budget - PROMPT_TOKENS) // 8 + 1
 
@@ -84,9 +84,9 @@ def two_steps(folder, demand, memory):
     import torch
 
     from benchmarks.workloads import DEVICE
-    from protocol.messages import EngineSetup, ModelSource, TrainerSetup, TrainRequest
-    from services.lora import resolve_lora
-    from workers.trainer import Trainer
+    from paceline.protocol.messages import EngineSetup, ModelSource, TrainerSetup, TrainRequest
+    from paceline.services.plan.lora import resolve_lora
+    from paceline.workers.engine.trainer import Trainer
 
     job, shape = demand.job, demand.shape
     engine = EngineSetup(
@@ -117,9 +117,9 @@ def measure(name, card_bytes):
 
     from benchmarks.shapes import demand_of
     from benchmarks.workloads import DEVICE, SCRATCH
-    from protocol.messages import Rendezvous
-    from services.controller.memory import GIB, H100_GIB, plan_cluster
-    from workers.rendezvous import join_process_group, open_store
+    from paceline.protocol.messages import Rendezvous
+    from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
+    from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
     settings = {"lora": LORA[name], "trainer": {"token_budget": None if card_bytes else 256}}
     settings["rollout"] = {"max_new_tokens": 512 if card_bytes else 8}

@@ -6,16 +6,16 @@ import ray
 
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import GROUP_SIZE, MATH
-from protocol.batch import Batch, Completion
-from protocol.job import JobSpec
-from protocol.messages import Reward, Row
-from services.cluster import ray_cluster
-from services.controller.experience import Group, training_batch
-from services.controller.memory import GPU_BUDGET
-from services.controller.reports import sample_records
-from services.data.order import draws
-from workers.engine.attention_ops import tiles
-from workers.engine.packing import Packer
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.messages import Reward, Row
+from paceline.services.cluster.connection import ray_cluster
+from paceline.services.controller.reports import sample_records
+from paceline.services.controller.rollout.experience import Group, training_batch
+from paceline.services.data.order import draws
+from paceline.services.plan.memory import GPU_BUDGET
+from paceline.workers.engine.kernels.attention_ops import tiles
+from paceline.workers.engine.packing.rows import Packer
 
 JOB = JobSpec(model="unused", data={"train": "unused"}, reward="exact")
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.measuring import report
-from protocol.job_file import load_job
-from services.controller.job import run_plan
-from services.plan import make_plan
-from services.run.journal import Observer
+from paceline.protocol.config.job_file import load_job
+from paceline.services.controller.job import run_plan
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.journal import Observer
 
 
 class Clock(Observer):

@@ -5,8 +5,8 @@ import json
 from benchmarks.measuring import in_own_process, print_setting
 from benchmarks.step import means, print_comparison
 from benchmarks.workloads import SCRATCH
-from protocol.job_file import dump_job, load_job
-from services.cli.main import QUICKSTART
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.services.cli.main import QUICKSTART
 
 # One micro-batch and float32 are TRL's fastest on a CPU without bfloat16 instructions.
 TRL_SETTINGS = {"per_device_train_batch_size": 32, "use_cpu": True, "bf16": False, "pad_to_multiple_of": None}

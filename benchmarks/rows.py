@@ -18,8 +18,8 @@ import pyarrow.parquet
 from transformers import AutoTokenizer
 
 from benchmarks.measuring import SCRATCH, in_own_process, print_setting, print_table, report
-from protocol.job import JobSpec
-from services.data_plan import encode_job_rows, read_job_rows
+from paceline.protocol.config.job import JobSpec
+from paceline.services.plan.data import encode_job_rows, read_job_rows
 
 MODEL, CONTEXT, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 8192, 50_000
 SENTENCE = "A farmer sells {} crates of pears on Monday and keeps the rest in the barn. "

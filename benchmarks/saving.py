@@ -9,11 +9,11 @@ import torch
 from benchmarks.measuring import print_setting, print_table
 from benchmarks.memory import random_model
 from benchmarks.workloads import SCRATCH
-from protocol.algorithms import GrpoSpec
-from protocol.job import OptimizerSpec
-from protocol.messages import EngineSetup, ModelSource, Rendezvous, TrainerSetup
-from workers.rendezvous import join_process_group, open_store
-from workers.trainer import Trainer
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import EngineSetup, ModelSource, Rendezvous, TrainerSetup
+from paceline.workers.engine.trainer import Trainer
+from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
 
 def stall(trainer, save):

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import print_setting, print_table
-from protocol.records import StepMetrics
-from services.run.files import append_records
+from paceline.protocol.records import StepMetrics
+from paceline.services.run.files import append_records
 from tests.services.api.servers import TOKEN, UNCHECKED_JOB, serving
 from tests.services.records import metrics
 

@@ -2,11 +2,11 @@
 
 from transformers import AutoConfig
 
-from protocol.job import JobSpec
-from services.controller.memory.demand import Census, Demand
-from services.feasibility import check_layouts
-from services.lora import resolve_lora
-from workers.model_shape import ModelShape
+from paceline.protocol.config.job import JobSpec
+from paceline.services.plan.feasibility import check_layouts
+from paceline.services.plan.lora import resolve_lora
+from paceline.services.plan.memory.inputs import Census, Demand
+from paceline.workers.hf.shape import ModelShape
 
 _KEYS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measuring import print_setting, print_table
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 from tests.services.jobs import live_actors, run_job, tiny_job
 from tests.tiny import save_model
 

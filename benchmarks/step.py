@@ -10,7 +10,7 @@ from statistics import fmean
 
 from benchmarks.measuring import in_own_process, print_setting, print_table
 from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE, WORKLOADS, prepared
-from workers.hardware import inspect_gpus, visible_gpus
+from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 STEPS = 4  # The first is a warm-up.
 # Samples per micro-batch and 64 GiB of the card: what fits beside vLLM's cache at 0.6B.

@@ -12,12 +12,12 @@ from benchmarks.attention import flash_varlen, packed_rows
 from benchmarks.head import trl_logprobs
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import WORKLOADS, prepared
-from protocol.algorithms import GrpoSpec
-from protocol.messages import EngineSetup, ModelSource, Rendezvous
-from services.controller.memory import GPU_BUDGET
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.engine import Engine
-from workers.rendezvous import join_process_group, open_store
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.messages import EngineSetup, ModelSource, Rendezvous
+from paceline.services.plan.memory import GPU_BUDGET
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
 LOSS = PolicyGradientLoss(GrpoSpec(), version=0)
 PEER_BUDGET = 16_384

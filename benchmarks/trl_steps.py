@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.measuring import SCRATCH, report
-from protocol.job_file import load_job
-from protocol.messages import RewardRequest, Row
-from services.data_plan import read_job_rows
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.messages import RewardRequest, Row
+from paceline.services.plan.data import read_job_rows
 from tests.workers.rewards.in_process import Scorer
 
 
@@ -71,7 +71,7 @@ def make_trainer(job, settings, clock):
     if settings.get("use_vllm"):
         from trl.generation import vllm_generation
 
-        from workers.rollout.vllm_engine.sampler import GPU_GRAPHS, PREFILL_TOKENS
+        from paceline.workers.rollout.vllm_engine.sampler import GPU_GRAPHS, PREFILL_TOKENS
 
         plain = vllm_generation.LLM
         tuned = {"compilation_config": GPU_GRAPHS, "max_num_batched_tokens": PREFILL_TOKENS}

@@ -24,14 +24,14 @@ from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.trainer import LOSS, engine_on, kernel_milliseconds
 from benchmarks.vision_workloads import CONFIG, WORKLOADS, prepared
 from benchmarks.workloads import DEVICE, EOS
-from protocol.job import OptimizerSpec
-from protocol.messages import Rendezvous
-from protocol.visuals import Visual
-from services.controller.memory.division import LINEAR_ATTENTION_BUDGET
-from workers.engine.delta_net import Kernels, layer_output, rule_inputs
-from workers.engine.optimizer import Optimizer
-from workers.rendezvous import join_process_group, open_store
-from workers.vision.families import Qwen, normalised
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import Rendezvous
+from paceline.protocol.visuals import Visual
+from paceline.services.plan.memory.budget import LINEAR_ATTENTION_BUDGET
+from paceline.workers.engine.models.delta_net import Kernels, layer_output, rule_inputs
+from paceline.workers.engine.state.optimizer import Optimizer
+from paceline.workers.hf.vision.architectures import Qwen, normalised
+from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
 ON_GPU = DEVICE == "cuda"
 REPEATS = 3 if ON_GPU else 1

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText, Qwen3_5Config
 
 from benchmarks.workloads import DEVICE, SCRATCH, Workload
-from protocol.visuals import Visual
+from paceline.protocol.visuals import Visual
 
 _TEXT = {
     "num_hidden_layers": 24,  # Every fourth has full attention.

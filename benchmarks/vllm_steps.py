@@ -8,15 +8,15 @@ from pathlib import Path
 from vllm import LLM, SamplingParams
 
 from benchmarks.measuring import report
-from protocol.job_file import load_job
-from services.controller.layout import make_layout
-from services.controller.memory import plan_memory
-from services.controller.roles import sampler_setup
-from services.controller.seating import vllm_environment
-from services.data.order import draws
-from services.plan import make_plan
-from workers.hardware import inspect_gpus, visible_gpus
-from workers.rollout.vllm_engine.sampler import stock_engine_arguments
+from paceline.protocol.config.job_file import load_job
+from paceline.services.controller.groups.actor_options import vllm_environment
+from paceline.services.controller.groups.roles import sampler_setup
+from paceline.services.data.order import draws
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.plan import make_plan
+from paceline.workers.rollout.vllm_engine.sampler import stock_engine_arguments
+from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 
 def main(job):

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from benchmarks.shapes import qwen3
-from protocol.batch import Batch, Completion
+from paceline.protocol.batch import Batch, Completion
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP_SIZE, EOS = 8, 0

@@ -8,8 +8,8 @@ import json
 import re
 from pathlib import Path
 
-import protocol.job  # noqa: F401 - It defines or imports every section.
-from protocol.spec import Spec
+import paceline.protocol.config.job  # noqa: F401 - It defines or imports every section.
+from paceline.protocol.config.spec import Spec
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 _TABLE = re.compile(r"(<!-- keys of (\w+)(?: - (\w+))?(?: in (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)

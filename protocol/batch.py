@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorClass
 
-from protocol.visuals import Scenes, Visual
+from paceline.protocol.visuals import Scenes, Visual
 
 
 class Completion(NamedTuple):

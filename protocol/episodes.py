@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from protocol.messages import Message, Row
+from paceline.protocol.messages import Message, Row
 
 Turn = dict[str, Any]  # as chat templates take it
 

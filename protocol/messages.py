@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, InstanceOf, TypeAdapter
 
-from protocol.algorithms import AlgorithmSpec
-from protocol.engines import Checkpointing, ParallelSpec
-from protocol.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
-from protocol.rewards import ScoringSpec
-from protocol.visuals import Kind, Visual
+from paceline.protocol.config.algorithms import AlgorithmSpec
+from paceline.protocol.config.engines import Checkpointing, ParallelSpec
+from paceline.protocol.config.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
+from paceline.protocol.config.rewards import ScoringSpec
+from paceline.protocol.visuals import Kind, Visual
 
 BAN = -100.0  # the strongest bias that vLLM puts on a logit
 

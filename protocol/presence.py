@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from protocol.messages import CommandKind, Message
-from protocol.records import JobStatus
+from paceline.protocol.messages import CommandKind, Message
+from paceline.protocol.records import JobStatus
 
 
 class Activity(Message):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from protocol.messages import ModelSource
+from paceline.protocol.messages import ModelSource
 
 FORMAT_VERSION = 2
 JobState = Literal[

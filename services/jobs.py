@@ -3,20 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import resolve_paths, with_paths
-from protocol.records import JobStatus
-from services.plan import Plan, make_plan
-from services.run.journal import Observer
-from services.run.pins import (
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import resolve_paths, with_paths
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import JobStatus
+from paceline.services.plan.plan import Plan, make_plan
+from paceline.services.plan.stop_tokens import check_stop_tokens
+from paceline.services.run.journal import Observer
+from paceline.services.run.pins import (
     revision_of,
     saved_manifest,
     with_dataset_commits,
     with_kept_defaults,
     with_kept_exports,
 )
-from services.stop_tokens import check_stop_tokens
 
 __all__ = ["Observer", "plan_job", "run_job"]
 
@@ -35,7 +35,9 @@ def run_job(
     job: JobSpec, observer: Observer | None = None, *, patient: bool = False, apply_changes: bool = False
 ) -> JobStatus:
     """Until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
-    from services.controller.job import run_plan  # Ray takes seconds to import, and a plan needs none.
+    from paceline.services.controller.job import (
+        run_plan,  # Ray takes seconds to import, and a plan needs none.
+    )
 
     return run_plan(plan_run(job, apply_changes=apply_changes), observer, is_patient=patient)
 

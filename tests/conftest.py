@@ -5,9 +5,9 @@ import platform
 import pytest
 from hypothesis import settings
 
+from paceline.workers.runtime.hardware import visible_gpus
 from tests.kernels import interpret_kernels_without_a_gpu
 from tests.warm_python import warm_python, warm_ray
-from workers.hardware import visible_gpus
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -2,18 +2,18 @@ import importlib
 import os
 from dataclasses import replace
 
-from workers.hardware import visible_gpus
+from paceline.workers.runtime.hardware import visible_gpus
 
 KERNEL_MODULES = [
     "triton.experimental.gluon",
-    "workers.engine.attention_kernels",
-    "workers.engine.convolution_kernels",
-    "workers.engine.gated_norm_kernels",
-    "workers.engine.rotary_kernels",
-    "workers.engine.softmax_kernels",
-    "workers.engine.sum_kernel",
-    "workers.rollout.vllm_engine.attention_kernels",
-    "workers.sync.checksum_kernel",
+    "paceline.workers.engine.kernels.attention",
+    "paceline.workers.engine.kernels.convolution",
+    "paceline.workers.engine.kernels.gated_norm",
+    "paceline.workers.engine.kernels.rotary",
+    "paceline.workers.engine.kernels.softmax",
+    "paceline.workers.engine.kernels.gradient_sum",
+    "paceline.workers.rollout.vllm_engine.attention_kernels",
+    "paceline.workers.sync.checksum_kernel",
 ]
 
 

@@ -2,10 +2,10 @@
 
 import importlib
 
+from paceline.workers.runtime.importing import collection_paused
 from tests.kernels import interpret_kernels_without_a_gpu
-from workers.importing import collection_paused
 
 with collection_paused():
     interpret_kernels_without_a_gpu()
-    for module in ("workers.trainer", "peft", "transformers.models.llama.modeling_llama"):
+    for module in ("paceline.workers.engine.trainer", "peft", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)

@@ -8,8 +8,8 @@ from multiprocessing.connection import wait
 
 import torch
 
-from protocol.messages import Rendezvous
-from workers.rendezvous import join_process_group, open_store
+from paceline.protocol.messages import Rendezvous
+from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
 DEADLINE = 300
 

@@ -10,11 +10,11 @@ import typer
 import yaml
 
 from docs.key_tables import with_tables
-from protocol.algorithms import ALGORITHMS
-from protocol.job import JobSpec
-from protocol.job_file import load_job
-from protocol.records import EventKind, StepMetrics
-from services.cli.main import QUICKSTART, app
+from paceline.protocol.config.algorithms import ALGORITHMS
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.records import EventKind, StepMetrics
+from paceline.services.cli.main import QUICKSTART, app
 from tests.manual import PAGES, ROOT, blocks
 
 SMALLEST_JOB = {"model": "owner/model", "data": {"train": "train.jsonl"}, "reward": "exact"}

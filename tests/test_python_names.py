@@ -18,6 +18,7 @@ def test_a_client_loads_no_torch(tmp_path):
     assert run(code, tmp_path).stdout == "False\n"
 
 
-def test_a_programs_own_module_that_hides_ours_is_named(tmp_path):
-    (tmp_path / "services.py").touch()
-    assert "services.py shadows Paceline's own package" in run("from paceline import Client", tmp_path).stderr
+def test_a_programs_own_modules_hide_none_of_ours(tmp_path):
+    for name in ("services", "workers", "protocol"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
+    assert run("from paceline import Client; print(Client.__name__)", tmp_path).stdout == "Client\n"

@@ -19,8 +19,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PRELOADED = (
-    "workers.trainer",
-    "workers.rollout.transformers_sampler",
+    "paceline.workers.engine.trainer",
+    "paceline.workers.rollout.transformers_sampler",
     "transformers.models.llama.modeling_llama",
 )
 _STREAMS = [0, 1, 2]
@@ -43,7 +43,7 @@ def warm_python():
 
 
 def warm_ray(command):
-    from services.cluster import ray_cluster
+    from paceline.services.cluster.connection import ray_cluster
 
     return ray_cluster(num_cpus=4, num_gpus=0, runtime_env={"py_executable": command})
 

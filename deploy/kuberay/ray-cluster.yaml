@@ -30,7 +30,7 @@ spec:
               allowPrivilegeEscalation: false
               capabilities: {drop: [ALL]}
             lifecycle: &save-first
-              preStop: {exec: {command: [python, -m, services.eviction]}}
+              preStop: {exec: {command: [paceline, pre-stop]}}
             resources:  # About 2 GiB for each job's controller, besides Ray's own.
               requests: {cpu: "4", memory: 16Gi}
               limits: {memory: 16Gi}

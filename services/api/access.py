@@ -7,7 +7,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from services.cluster import is_loopback
+from paceline.services.cluster.connection import is_loopback
 
 # These tell nothing of any one job. Any other path needs the token, so a new route cannot forget it.
 _OPEN_PATHS = re.compile(r"/|/healthz|/readyz|/metrics|/openapi\.json|/static/[\w-]+\.\w+")

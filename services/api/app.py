@@ -9,12 +9,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import describe_problems
-from protocol.redaction import redact
-from services.api.access import AccessGuard
-from services.api.plane import ControlPlane
-from services.api.routes import exports, files, jobs, monitoring, records, stream
+from paceline.protocol.config.job_file import describe_problems
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.redaction import redact
+from paceline.services.api.access import AccessGuard
+from paceline.services.api.plane import ControlPlane
+from paceline.services.api.routes import exports, files, jobs, monitoring, records, stream
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard" / "static"
 

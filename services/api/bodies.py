@@ -9,7 +9,7 @@ from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from protocol.job_file import MAX_CHARACTERS, MAX_KEY_CHARACTERS, MAX_NESTING, MAX_VALUES
+from paceline.protocol.config.job_file import MAX_CHARACTERS, MAX_KEY_CHARACTERS, MAX_NESTING, MAX_VALUES
 
 MAX_BODY_BYTES = MAX_CHARACTERS
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocol.errors import BadInput
-from protocol.records import JobState
-from services.api.schemas import Job
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import JobState
+from paceline.protocol.rest import Job
 
 FORMAT_VERSION = 1
 _SCHEMA = f"""

@@ -6,10 +6,10 @@ import time
 
 from fastapi import HTTPException
 
-from services.api.ray_jobs import RayJob, RayJobs
-from services.api.schemas import JobRequest
-from services.api.store import Store
-from services.run.folder import RunFolder, new_job_id
+from paceline.protocol.rest import JobRequest
+from paceline.services.api.store import Store
+from paceline.services.cluster.ray_jobs import RayJob, RayJobs
+from paceline.services.run.folder import RunFolder, new_job_id
 
 CHECK_SECONDS = 600
 _AT_ONCE = 2

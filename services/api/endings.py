@@ -3,15 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
-from protocol.errors import BadInput
-from protocol.records import EVICTED, FINAL_STATES, Event, JobStatus, StepMetrics
-from services.api.catalog import Entry
-from services.api.ray_jobs import RayJob
-from services.api.transitions import Changes, ended, waiting
-from services.run.checkpoints import saved_steps
-from services.run.files import append_records, drop_unfinished_line, read_record
-from services.run.folder import RunFolder
-from services.run.paging import last_step, records_after
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import EVICTED, FINAL_STATES, Event, JobStatus, StepMetrics
+from paceline.services.api.catalog import Entry
+from paceline.services.api.transitions import Changes, ended, waiting
+from paceline.services.cluster.ray_jobs import RayJob
+from paceline.services.run.checkpoints import saved_steps
+from paceline.services.run.files import append_records, drop_unfinished_line, read_record
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.paging import last_step, records_after
 
 MOST_REVIVALS = 3
 

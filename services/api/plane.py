@@ -8,16 +8,16 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
-from protocol.redaction import redact
-from services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
-from services.api.catalog import Entry
-from services.api.checking import Checker
-from services.api.endings import going_on
-from services.api.scheduler import Scheduler
-from services.api.schemas import Job, Problem
-from services.api.store import Store
-from services.run.folder import RunFolder
-from services.run.stored_secrets import remember_secrets_in_folder
+from paceline.protocol.redaction import redact
+from paceline.protocol.rest import Job, Problem
+from paceline.services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
+from paceline.services.api.catalog import Entry
+from paceline.services.api.checking import Checker
+from paceline.services.api.endings import going_on
+from paceline.services.api.scheduler import Scheduler
+from paceline.services.api.store import Store
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.stored_secrets import remember_secrets_in_folder
 
 LARGEST = 2**53  # of a step, cursor or offset: what JavaScript and SQLite both hold
 _REFUSALS = {

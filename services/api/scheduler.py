@@ -13,17 +13,17 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
-from protocol.messages import Command, CommandKind
-from protocol.presence import Presence
-from protocol.records import FINAL_STATES
-from protocol.redaction import redact
-from services.api.catalog import Entry
-from services.api.endings import ending, last_word, progress, requeued
-from services.api.inboxes import Inboxes
-from services.api.ray_jobs import RayJobs
-from services.api.store import Store, write_status
-from services.api.transitions import Changes, commanded, scaled
-from services.run.folder import RunFolder
+from paceline.protocol.messages import Command, CommandKind
+from paceline.protocol.presence import Presence
+from paceline.protocol.records import FINAL_STATES
+from paceline.protocol.redaction import redact
+from paceline.services.api.catalog import Entry
+from paceline.services.api.endings import ending, last_word, progress, requeued
+from paceline.services.api.store import Store, write_status
+from paceline.services.api.transitions import Changes, commanded, scaled
+from paceline.services.cluster.inboxes import Inboxes
+from paceline.services.cluster.ray_jobs import RayJobs
+from paceline.services.run.folder import RunFolder
 
 TICK_SECONDS = 0.5
 _CHECKING_SECONDS = 90  # A job that still reads its data or downloads its model holds the queue no longer.

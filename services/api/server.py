@@ -13,12 +13,12 @@ from types import FrameType
 
 import uvicorn
 
-from protocol.errors import BadInput, JobFailed
-from protocol.redaction import remember_secret
-from services.api.own_cluster import OwnCluster, has_jobs
-from services.api.store import Store, open_store
-from services.cluster import is_loopback, ray_cluster
-from services.tokens import TOKEN_VARIABLE, given_token, new_token
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.redaction import remember_secret
+from paceline.services.api.store import Store, open_store
+from paceline.services.client.tokens import TOKEN_VARIABLE, given_token, new_token
+from paceline.services.cluster.connection import is_loopback, ray_cluster
+from paceline.services.cluster.own_cluster import OwnCluster, has_jobs
 
 _REQUEST_GRACE_SECONDS = 5  # A client that stalls must not keep the server from stopping.
 
@@ -90,11 +90,11 @@ def _serve(
     listener: socket.socket, store: Store, token: str | None, greeting: str, max_jobs: int, max_upload: int
 ) -> None:
     # Ray reads its settings from the environment as it is imported, so these come after `_cluster`.
-    from services.api.app import make_app
-    from services.api.checking import Checker
-    from services.api.plane import ControlPlane
-    from services.api.ray_jobs import RayJobs, ray_token
-    from services.api.scheduler import Scheduler
+    from paceline.services.api.app import make_app
+    from paceline.services.api.checking import Checker
+    from paceline.services.api.plane import ControlPlane
+    from paceline.services.api.scheduler import Scheduler
+    from paceline.services.cluster.ray_jobs import RayJobs, ray_token
 
     try:
         ray_jobs = RayJobs()

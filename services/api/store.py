@@ -14,17 +14,17 @@ from pathlib import Path
 from fastapi import HTTPException
 from filelock import FileLock, Timeout
 
-from protocol.errors import BadInput
-from protocol.job_file import dump_job, resolve_paths
-from protocol.records import FINAL_STATES, JobStatus
-from protocol.redaction import remember_secret
-from protocol.secret_options import remember_secrets_of, spelt_out_secrets
-from services.api.catalog import Catalog, Entry
-from services.api.schemas import JobRequest
-from services.api.uploads import Uploads
-from services.private_files import write_private
-from services.run.files import read_record, replace_text
-from services.run.folder import RunFolder, new_job_id
+from paceline.protocol.config.job_file import dump_job, resolve_paths
+from paceline.protocol.config.secret_options import remember_secrets_of, spelt_out_secrets
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import FINAL_STATES, JobStatus
+from paceline.protocol.redaction import remember_secret
+from paceline.protocol.rest import JobRequest
+from paceline.services.api.catalog import Catalog, Entry
+from paceline.services.api.uploads import Uploads
+from paceline.services.client.private_files import write_private
+from paceline.services.run.files import read_record, replace_text
+from paceline.services.run.folder import RunFolder, new_job_id
 
 _JOB_ID = re.compile(r"[0-9a-f]{1,64}")
 

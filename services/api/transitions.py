@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from protocol.messages import CommandKind
-from protocol.presence import Presence
-from protocol.records import FINAL_STATES, JobState
-from services.api.catalog import Entry
+from paceline.protocol.messages import CommandKind
+from paceline.protocol.presence import Presence
+from paceline.protocol.records import FINAL_STATES, JobState
+from paceline.services.api.catalog import Entry
 
 Changes = dict[str, Any]
 _MOST_PENDING = 16

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from protocol.data import SourceSpec
-from protocol.errors import BadInput
-from protocol.job_file import describe_problems
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.config.job_file import describe_problems
+from paceline.protocol.errors import BadInput
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 Overrides = Annotated[

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from services.cli.arguments import Columns, source_of
+from paceline.services.cli.arguments import Columns, source_of
 
 # JSON leaves these as they are, but they would end a line for some readers, or steer a terminal.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -42,7 +42,7 @@ def data(
     config: Annotated[str | None, typer.Option(help="Of a Hub dataset.")] = None,
 ) -> None:
     """Print rows as Paceline reads them, one JSON object a line."""
-    from services.data.preview import preview
+    from paceline.services.data.rows.preview import preview
 
     sources = [source_of(name, column, template=template, split=split, config=config) for name in files]
     _print_lines(islice(preview(sources, kind.value, chat=chat), limit))

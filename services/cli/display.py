@@ -14,10 +14,10 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
-from services.cli.sample_table import number, sample_table
-from services.cli.text import plain
-from services.run.journal import Observer
+from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from paceline.services.cli.sample_table import number, sample_table
+from paceline.services.cli.text import plain
+from paceline.services.run.journal import Observer
 
 TABLE_EVERY = 10
 

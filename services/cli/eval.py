@@ -12,16 +12,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from protocol.errors import BadInput, suggestion
-from protocol.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
-from protocol.job_file import load_job
-from protocol.redaction import redact
-from services.cli.arguments import JobFile, Overrides
-from services.cli.text import plain
-from services.controller.reward_failures import floor_of, mean_over_all
+from paceline.protocol.config.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput, suggestion
+from paceline.protocol.redaction import redact
+from paceline.services.cli.arguments import JobFile, Overrides
+from paceline.services.cli.text import plain
+from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 if TYPE_CHECKING:
-    from services.controller.evaluation import Trial
+    from paceline.services.controller.evaluation import Trial
 
 Figures = dict[str, float | None]
 
@@ -46,8 +46,8 @@ def evaluate(
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
     right = _chosen_reward(spec, right)
-    from services.controller import evaluation
-    from services.run.files import append_records
+    from paceline.services.controller import evaluation
+    from paceline.services.run.files import append_records
 
     checkpoint = checkpoint and checkpoint.absolute()
     with errors.status("evaluating"):

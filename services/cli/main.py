@@ -9,19 +9,20 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job import JobSpec
-from protocol.job_file import load_job
-from services.cli.arguments import ApplyChanges, JobFile, Overrides
-from services.cli.data import data
-from services.cli.eval import evaluate
-from services.cli.remote_control import CONTROL_COMMANDS
-from services.cli.remote_records import RECORD_COMMANDS
-from services.cli.report import report
-from services.cli.score import score
-from services.cli.terminal import outlive_terminal, print_traceback
-from services.cli.text import plain
-from workers.importing import collection_paused
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.cli.arguments import ApplyChanges, JobFile, Overrides
+from paceline.services.cli.data import data
+from paceline.services.cli.eval import evaluate
+from paceline.services.cli.pre_stop import pre_stop
+from paceline.services.cli.remote_control import CONTROL_COMMANDS
+from paceline.services.cli.remote_records import RECORD_COMMANDS
+from paceline.services.cli.report import report
+from paceline.services.cli.score import score
+from paceline.services.cli.terminal import outlive_terminal, print_traceback
+from paceline.services.cli.text import plain
+from paceline.workers.runtime.importing import collection_paused
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 app = typer.Typer(
@@ -90,9 +91,9 @@ def check(
         raise BadInput(f"--gpu-gib must be above 0 and at most 1,000,000, not {gpu_gib:g}")
     spec = load_job(job, overrides or ())
     with collection_paused():
-        from services.jobs import plan_job
+        from paceline.services.jobs import plan_job
     plan = plan_job(spec, with_weights=not (gpus or gpu_gib), apply_changes=apply_changes)
-    from services.cli.summary import plan_summary
+    from paceline.services.cli.summary import plan_summary
 
     Console().print(plan_summary(plan, gpus, gpu_gib))
 
@@ -101,6 +102,7 @@ app.command("eval")(evaluate)
 app.command()(data)
 app.command()(score)
 app.command()(report)
+app.command()(pre_stop)
 
 
 @app.command()
@@ -115,7 +117,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the REST control plane and the dashboard."""
-    from services.api.server import serve_api
+    from paceline.services.api.server import serve_api
 
     serve_api(
         host,
@@ -137,11 +139,11 @@ def _run(job: JobSpec, *, apply_changes: bool, is_patient: bool = False) -> None
     try:
         with console.status("checking the job"):
             with collection_paused():
-                from services.jobs import plan_run
+                from paceline.services.jobs import plan_run
             plan = plan_run(job, apply_changes=apply_changes)
             with collection_paused():
-                from services.cli.display import Display
-                from services.controller.job import run_plan
+                from paceline.services.cli.display import Display
+                from paceline.services.controller.job import run_plan
         with Display(console) as display:
             status = run_plan(plan, display, is_patient=is_patient)
     except (KeyboardInterrupt, SystemExit):  # typer would exit with 130, and Ray on SIGTERM with 15

@@ -6,11 +6,10 @@ from typing import Annotated, cast, get_args
 
 import typer
 
-from protocol.errors import JobFailed
-from protocol.records import FINAL_STATES, JobState
-from services.address import LOCAL_SERVER
-from services.cli.arguments import ApplyChanges, AsJson, JobFile, JobId, Overrides, Server
-from services.cli.remote_output import (
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.records import FINAL_STATES, JobState
+from paceline.services.cli.arguments import ApplyChanges, AsJson, JobFile, JobId, Overrides, Server
+from paceline.services.cli.remote_output import (
     connect,
     learning_of,
     print_json,
@@ -20,6 +19,7 @@ from services.cli.remote_output import (
     progress_of,
     state_of,
 )
+from paceline.services.client.address import LOCAL_SERVER
 
 State = StrEnum("State", get_args(JobState))  # type: ignore[misc]
 Ship = Annotated[bool, typer.Option(help="Without it, paths must hold on the cluster as they are here.")]
@@ -107,7 +107,7 @@ def status(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
 
 def watch(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's steps and events until it ends. The exit status is 0 if it succeeds."""
-    from services.api.schemas import Job
+    from paceline.protocol.rest import Job
 
     shown = None
     for news in connect(server).watch(job_id):

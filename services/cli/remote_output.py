@@ -9,18 +9,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from protocol.records import Event, StepMetrics
-from services.cli.text import plain
+from paceline.protocol.records import Event, StepMetrics
+from paceline.services.cli.text import plain
 
 if TYPE_CHECKING:
-    from services.api.schemas import Job
-    from services.client import Client
+    from paceline.protocol.rest import Job
+    from paceline.services.client import Client
 
 _LEVEL_STYLES = {"info": "dim", "warning": "yellow", "error": "red"}
 
 
 def connect(server: str) -> "Client":
-    from services.client import Client
+    from paceline.services.client import Client
 
     return Client(server, say=lambda text: print_line(text, "dim", stderr=True))
 
@@ -56,7 +56,7 @@ def learning_of(job: "Job") -> str:
 
 
 def print_news(news: "Job | Event | StepMetrics", as_json: bool) -> None:
-    from services.cli.display import step_line
+    from paceline.services.cli.display import step_line
 
     if as_json:
         print_json(news)

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from protocol.errors import BadInput, suggestion
-from protocol.records import FINAL_STATES
-from services.address import LOCAL_SERVER
-from services.cli.arguments import AsJson, JobId, Server
-from services.cli.remote_output import connect, print_json, print_line, print_news, print_table
-from services.cli.sample_table import number, sample_table
-from services.cli.text import plain
+from paceline.protocol.errors import BadInput, suggestion
+from paceline.protocol.records import FINAL_STATES
+from paceline.services.cli.arguments import AsJson, JobId, Server
+from paceline.services.cli.remote_output import connect, print_json, print_line, print_news, print_table
+from paceline.services.cli.sample_table import number, sample_table
+from paceline.services.cli.text import plain
+from paceline.services.client.address import LOCAL_SERVER
 
 After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help="Only later steps.")]
 

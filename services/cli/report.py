@@ -13,6 +13,6 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's charts to one HTML file, which needs no server and no network."""
-    from services.dashboard.report import write_report
+    from paceline.services.dashboard.report import write_report
 
     typer.echo(write_report(run, out))

@@ -7,8 +7,8 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from protocol.records import SampleRecord
-from services.cli.text import plain
+from paceline.protocol.records import SampleRecord
+from paceline.services.cli.text import plain
 
 _GROUPS = 3
 _TURNS = 9

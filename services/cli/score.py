@@ -12,19 +12,19 @@ import typer
 from pydantic import ValidationError
 from rich.console import Console
 
-from protocol.errors import BadInput
-from protocol.job_file import YamlParser, describe_problems
-from protocol.messages import Reward, RewardRequest, RewardSetup
-from protocol.redaction import redact
-from protocol.rewards import RewardSpec, ScoringSpec
-from protocol.secret_options import with_secret_values
-from services.cli.arguments import Columns, source_of
-from services.cli.text import plain
+from paceline.protocol.config.job_file import YamlParser, describe_problems
+from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
+from paceline.protocol.config.secret_options import with_secret_values
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
+from paceline.protocol.redaction import redact
+from paceline.services.cli.arguments import Columns, source_of
+from paceline.services.cli.text import plain
 
 if TYPE_CHECKING:
-    from services.data.scored_rows import Given
-    from workers.rewards.function import RewardFunction
-    from workers.rewards.pool import RewardPool
+    from paceline.services.data.rows.scored_rows import Given
+    from paceline.workers.rewards.function import RewardFunction
+    from paceline.workers.rewards.pool import RewardPool
 
 _DEFAULTS = ScoringSpec()
 _ROWS_AT_ONCE = 1024
@@ -55,8 +55,8 @@ def score(
     """Score rows that hold a completion. Prints one JSON object a line, with 'reward'."""
     import asyncio
 
-    from services.data.scored_rows import read_given, tokenized
-    from services.reward_plan import load_checked
+    from paceline.services.data.rows.scored_rows import read_given, tokenized
+    from paceline.services.plan.rewards import load_checked
 
     limits = {
         "seconds": seconds,
@@ -125,9 +125,9 @@ def _check_tokens(functions: list["RewardFunction"], given: list["Given"]) -> No
 async def _score_all(
     setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list["Given"]]
 ) -> None:
-    from services.controller.reward_failures import NO_VALUE, WINDOW, failure
-    from services.reward_plan import check_rows
-    from workers.rewards.pool import RewardPool
+    from paceline.services.controller.scoring.reward_failures import NO_VALUE, WINDOW, failure
+    from paceline.services.plan.rewards import check_rows
+    from paceline.workers.rewards.pool import RewardPool
 
     count, scored, failures, example = 0, 0, 0, None
     strict = [function for function in functions if not function.convention.fills_gaps]
@@ -155,7 +155,7 @@ async def _score_chunk(pool: "RewardPool", chunk: list["Given"], scoring: Scorin
     """Neighbours that differ only in their completions are a group, as in a job."""
     import asyncio
 
-    from services.controller.reward_failures import penalized
+    from paceline.services.controller.scoring.reward_failures import penalized
 
     requests = []
     for (row, is_text), members in groupby(chunk, lambda each: (each.row, each.turns is None)):

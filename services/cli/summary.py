@@ -7,20 +7,20 @@ from itertools import groupby
 import numpy as np
 from rich.table import Column, Table
 
-from protocol.errors import BadInput
-from services.cli.text import plain
-from services.controller.layout import Layout, make_layout
-from services.controller.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
-from services.controller.memory.division import host_bytes
-from services.data.large_sets import LargePromptSet
-from services.data.prompt_set import PromptSet
-from services.models import TITLES
-from services.plan import Plan
-from services.pretrained import Pretrained
-from services.reward_plan import trial_call
-from services.run.folder import RunFolder
-from services.run.resume import find_resume
-from workers.hardware import inspect_gpus, visible_gpus
+from paceline.protocol.errors import BadInput
+from paceline.services.cli.text import plain
+from paceline.services.data.large_sets import LargePromptSet
+from paceline.services.data.prompt_set import PromptSet
+from paceline.services.plan.layout import Layout, make_layout
+from paceline.services.plan.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
+from paceline.services.plan.memory.budget import host_bytes
+from paceline.services.plan.models import TITLES
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.pretrained import Pretrained
+from paceline.services.plan.rewards import trial_call
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.resume import find_resume
+from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 Lines = list[tuple[str, str]]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, TextIO
 
-from protocol.redaction import redact
+from paceline.protocol.redaction import redact
 
 
 def outlive_terminal() -> None:

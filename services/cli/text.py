@@ -4,7 +4,7 @@ import unicodedata
 
 from rich.text import Text
 
-from protocol.redaction import redact
+from paceline.protocol.redaction import redact
 
 _JOINERS = "\u200c\u200d"  # Scripts and emoji need these two invisible characters.
 

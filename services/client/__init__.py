@@ -1,6 +1,6 @@
 """Calling the control plane."""
 
-from services.client.client import Client
-from services.client.connection import Unreachable
+from paceline.services.client.client import Client
+from paceline.services.client.connection import Unreachable
 
 __all__ = ["Client", "Unreachable"]

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job import JobSpec
-from protocol.job_file import load_job, resolve_paths
-from protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
-from protocol.spec import as_list
-from services.address import LOCAL_SERVER
-from services.api import schemas
-from services.api.schemas import Job
-from services.client.connection import Connection, Unreachable, job_path
-from services.client.fetching import fetch_export
-from services.client.shipping import as_request, shipped
+from paceline.protocol import rest as schemas
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import load_job, resolve_paths
+from paceline.protocol.config.spec import as_list
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
+from paceline.protocol.rest import Job
+from paceline.services.client.address import LOCAL_SERVER
+from paceline.services.client.connection import Connection, Unreachable, job_path
+from paceline.services.client.fetching import fetch_export
+from paceline.services.client.shipping import as_request, shipped
 
 _SUBMIT_TRIES = 3
 _CHECK_SECONDS = 700  # The server gives up first.

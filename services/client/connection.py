@@ -11,11 +11,11 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from protocol.errors import BadInput, JobFailed
-from protocol.records import FINAL_STATES, Event, StepMetrics
-from services.api.schemas import Job
-from services.cluster import is_loopback
-from services.tokens import TOKEN_VARIABLE, given_token, stored_token
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import FINAL_STATES, Event, StepMetrics
+from paceline.protocol.rest import Job
+from paceline.services.client.tokens import TOKEN_VARIABLE, given_token, stored_token
+from paceline.services.cluster.connection import is_loopback
 
 Reply = TypeVar("Reply", bound=BaseModel)
 _NEWS: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}

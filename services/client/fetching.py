@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from protocol.errors import BadInput, JobFailed
-from services.api.schemas import Export, ExportKind
-from services.client.connection import Connection, Unreachable, job_path
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.rest import Export, ExportKind
+from paceline.services.client.connection import Connection, Unreachable, job_path
 
 _TRIES = 7  # for each file, over about a minute
 

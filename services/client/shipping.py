@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from protocol.data import BUILTIN_DATA, HUB_DATA
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import with_paths
-from services.api.schemas import MAX_FILES, StoredFile
-from services.client.connection import Connection, NotFound
+from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import with_paths
+from paceline.protocol.errors import BadInput
+from paceline.protocol.rest import MAX_FILES, StoredFile
+from paceline.services.client.connection import Connection, NotFound
 
 _WITHOUT_SHIPPING = "put the files on the cluster's storage, and pass --no-ship"
 

@@ -5,10 +5,10 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from protocol.errors import JobFailed
-from protocol.job import Precision
-from protocol.records import EventKind, StepMetrics
-from services.controller.reward_failures import NO_VALUE, TRACEBACK_LOG
+from paceline.protocol.config.job import Precision
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.records import EventKind, StepMetrics
+from paceline.services.controller.scoring.reward_failures import NO_VALUE, TRACEBACK_LOG
 
 # Equal weights give a gap of about 1e-5 in float32, and 0.01 to 0.03 in bfloat16.
 GAP_LIMIT: dict[Precision, float] = {"float32": 0.005, "bfloat16": 0.1}

@@ -4,17 +4,17 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 
-from protocol.batch import Batch
-from services.controller.reference_queue import ReferenceQueue
-from services.controller.reports import loss_record
-from services.controller.roles import Roles
-from services.controller.source import EVAL_ROWS, Evaluation, Material
-from services.controller.stopwatch import Stopwatch
-from services.controller.viewing import view
-from services.data.given_batches import given_batch
-from services.data.prompt_set import Prompt
-from services.plan import Plan
-from workers.actors.model_actors import TrainerActor
+from paceline.protocol.batch import Batch
+from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.reports import loss_record
+from paceline.services.controller.rollout.image_loading import view
+from paceline.services.controller.scoring.reference_queue import ReferenceQueue
+from paceline.services.controller.source import EVAL_ROWS, Evaluation, Material
+from paceline.services.controller.stopwatch import Stopwatch
+from paceline.services.data.offline_batches import given_batch
+from paceline.services.data.prompt_set import Prompt
+from paceline.services.plan.plan import Plan
+from paceline.workers.actors.model_actors import TrainerActor
 
 
 class DatasetSource:

@@ -9,32 +9,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from protocol.algorithms import GrpoSpec
-from protocol.engines import CriticSpec, EngineSpec, LoraSpec
-from protocol.errors import BadInput
-from protocol.job import JobSpec, OptimizerSpec
-from protocol.messages import Row
-from protocol.records import SampleRecord
-from services.cluster import ray_cluster
-from services.controller.experience import penalized_as_one, reward_errors, rewards_of
-from services.controller.faults import RestartBudget
-from services.controller.group_scorer import GroupScorer
-from services.controller.layout import make_layout
-from services.controller.learners import Learners
-from services.controller.memory import plan_memory
-from services.controller.placement import cluster_gpus, reserve
-from services.controller.reports import sample_records
-from services.controller.reward_failures import TracebackLog
-from services.controller.roles import start_roles
-from services.controller.rollouts import Rollouts
-from services.controller.weight_sync import WeightSync
-from services.data.order import Draw, draws
-from services.lora import resolve_lora
-from services.plan import Plan, make_plan
-from services.run.changes import is_of_model
-from services.run.checkpoints import MANIFEST
-from services.run.folder import RunFolder
-from services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec
+from paceline.protocol.config.job import JobSpec, OptimizerSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.protocol.records import SampleRecord
+from paceline.services.cluster.connection import ray_cluster
+from paceline.services.controller.groups.faults import RestartBudget
+from paceline.services.controller.groups.placement import cluster_gpus, reserve
+from paceline.services.controller.groups.roles import start_roles
+from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.reports import sample_records
+from paceline.services.controller.rollout.experience import penalized_as_one, reward_errors, rewards_of
+from paceline.services.controller.rollout.rollouts import Rollouts
+from paceline.services.controller.rollout.weight_sync import WeightSync
+from paceline.services.controller.scoring.group_scorer import GroupScorer
+from paceline.services.controller.scoring.reward_failures import TracebackLog
+from paceline.services.data.order import Draw, draws
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.lora import resolve_lora
+from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.plan import Plan, make_plan
+from paceline.services.run.changes import is_of_model
+from paceline.services.run.checkpoints import MANIFEST
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
 
 _SAMPLES_AT_ONCE = 1024
 

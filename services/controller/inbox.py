@@ -9,14 +9,14 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from protocol.errors import JobFailed
-from protocol.messages import Command, CommandKind
-from protocol.presence import Presence
-from protocol.records import JobStatus
-from services.controller.actor_group import ActorGroup
-from services.controller.stop_signals import StopSignals
-from services.run.journal import Journal, Observer
-from workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_name
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import Command, CommandKind
+from paceline.protocol.presence import Presence
+from paceline.protocol.records import JobStatus
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.stop_signals import StopSignals
+from paceline.services.run.journal import Journal, Observer
+from paceline.workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_name
 
 BEAT_SECONDS = 0.5
 _SIGNAL_SECONDS = 0.05  # between two looks for a signal

@@ -3,25 +3,25 @@
 import asyncio
 import signal
 
-from protocol.errors import BadInput, JobFailed
-from protocol.records import EVICTED, JobStatus
-from protocol.secret_options import remember_secrets_of
-from services.cluster import ray_cluster
-from services.controller.inbox import Inbox, open_inbox
-from services.controller.layout import make_layout, most_replicas
-from services.controller.memory import plan_memory
-from services.controller.placement import cluster_gpus, reserve
-from services.controller.stop_signals import StopSignals
-from services.controller.supervisor import Supervisor
-from services.plan import Plan
-from services.run.checkpoints import path_of
-from services.run.disk import check_disk_space, refuse_temporary_output
-from services.run.exported import exported_files
-from services.run.folder import RunFolder
-from services.run.journal import Journal, Observer
-from services.run.mirror import Mirror, UploadFailed
-from services.run.resume import Resume, find_resume
-from services.run.trackers import tracking
+from paceline.protocol.config.secret_options import remember_secrets_of
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import EVICTED, JobStatus
+from paceline.services.cluster.connection import ray_cluster
+from paceline.services.controller.groups.placement import cluster_gpus, reserve
+from paceline.services.controller.inbox import Inbox, open_inbox
+from paceline.services.controller.stop_signals import StopSignals
+from paceline.services.controller.supervisor import Supervisor
+from paceline.services.plan.layout import make_layout, most_replicas
+from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.plan import Plan
+from paceline.services.run.checkpoints import path_of
+from paceline.services.run.disk import check_disk_space, refuse_temporary_output
+from paceline.services.run.exported import exported_files
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.mirror import Mirror, UploadFailed
+from paceline.services.run.resume import Resume, find_resume
+from paceline.services.run.trackers import tracking
 
 
 def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool = False) -> JobStatus:

@@ -6,24 +6,24 @@ every sampler has proven the new weights. A sync lands between two tokens of any
 
 import asyncio
 
-from protocol.errors import JobFailed
-from protocol.records import EvalRecord
-from services.controller.alarms import Alarms
-from services.controller.dataset_source import DatasetSource
-from services.controller.faults import CallFailed
-from services.controller.inbox import BEAT_SECONDS, Inbox
-from services.controller.learners import Learners
-from services.controller.reports import sample_records
-from services.controller.roles import Roles
-from services.controller.sampled_source import SampledSource
-from services.controller.saver import Saver
-from services.controller.source import Source
-from services.controller.step_metrics import step_metrics
-from services.controller.stopwatch import Stopwatch
-from services.controller.weight_sync import WeightSync
-from services.plan import Plan
-from services.run.journal import Journal
-from services.run.resume import Position
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.records import EvalRecord
+from paceline.services.controller.alarms import Alarms
+from paceline.services.controller.dataset_source import DatasetSource
+from paceline.services.controller.groups.faults import CallFailed
+from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
+from paceline.services.controller.reports import sample_records
+from paceline.services.controller.rollout.weight_sync import WeightSync
+from paceline.services.controller.sampled_source import SampledSource
+from paceline.services.controller.saver import Saver
+from paceline.services.controller.source import Source
+from paceline.services.controller.step_metrics import step_metrics
+from paceline.services.controller.stopwatch import Stopwatch
+from paceline.services.plan.plan import Plan
+from paceline.services.run.journal import Journal
+from paceline.services.run.resume import Position
 
 
 class Loop:

@@ -6,10 +6,10 @@ from statistics import fmean
 
 from pydantic_core import to_jsonable_python
 
-from protocol.messages import EvalResult, Tally
-from protocol.records import EvalRecord, SampleRecord
-from services.controller.experience import Group
-from services.controller.reward_failures import floor_of, mean_over_all
+from paceline.protocol.messages import EvalResult, Tally
+from paceline.protocol.records import EvalRecord, SampleRecord
+from paceline.services.controller.rollout.experience import Group
+from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 
 def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = ()) -> list[SampleRecord]:

@@ -7,10 +7,12 @@ are sampled while this one trains. A refill takes the next round early, so rows 
 
 from collections import deque
 
-from protocol.algorithms.online import ReturnSpec
-from protocol.batch import Batch, filled
-from protocol.errors import JobFailed
-from services.controller.experience import (
+from paceline.protocol.batch import Batch, filled
+from paceline.protocol.config.algorithms.online import ReturnSpec
+from paceline.protocol.errors import JobFailed
+from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.reports import eval_record
+from paceline.services.controller.rollout.experience import (
     Group,
     has_group_baseline,
     penalized_as_one,
@@ -18,17 +20,15 @@ from services.controller.experience import (
     rewards_of,
     training_batch,
 )
-from services.controller.group_scorer import GroupScorer
-from services.controller.reports import eval_record
-from services.controller.reward_failures import FailureWatch, TracebackLog
-from services.controller.roles import Roles
-from services.controller.rollouts import Rollout, Rollouts
-from services.controller.source import EVAL_ROWS, Evaluation, Material
-from services.controller.stopwatch import Stopwatch
-from services.controller.weight_sync import WeightSync
-from services.plan import Plan
-from services.run.folder import RunFolder
-from workers.actors.model_actors import TrainerActor
+from paceline.services.controller.rollout.rollouts import Rollout, Rollouts
+from paceline.services.controller.rollout.weight_sync import WeightSync
+from paceline.services.controller.scoring.group_scorer import GroupScorer
+from paceline.services.controller.scoring.reward_failures import FailureWatch, TracebackLog
+from paceline.services.controller.source import EVAL_ROWS, Evaluation, Material
+from paceline.services.controller.stopwatch import Stopwatch
+from paceline.services.plan.plan import Plan
+from paceline.services.run.folder import RunFolder
+from paceline.workers.actors.model_actors import TrainerActor
 
 
 class SampledSource:

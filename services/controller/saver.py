@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
-from services.controller.learners import Learners
-from services.plan import Plan
-from services.run.checkpoints import path_of, saving
-from services.run.journal import Journal
-from services.run.mirror import Mirror, UploadFailed
-from services.run.resume import Position, manifest_at
+from paceline.services.controller.groups.trainers import Learners
+from paceline.services.plan.plan import Plan
+from paceline.services.run.checkpoints import path_of, saving
+from paceline.services.run.journal import Journal
+from paceline.services.run.mirror import Mirror, UploadFailed
+from paceline.services.run.resume import Position, manifest_at
 
 Result = TypeVar("Result")
 

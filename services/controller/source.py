@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from protocol.batch import Batch
-from protocol.records import EvalRecord
-from services.controller.experience import Group
-from services.controller.stopwatch import Stopwatch
+from paceline.protocol.batch import Batch
+from paceline.protocol.records import EvalRecord
+from paceline.services.controller.rollout.experience import Group
+from paceline.services.controller.stopwatch import Stopwatch
 
 EVAL_ROWS = 64  # held-out rows that the trainer gets at once
 

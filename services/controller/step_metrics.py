@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from protocol.algorithms.online import PolicyGradientSpec
-from protocol.batch import Batch, filled
-from protocol.job import JobSpec
-from protocol.messages import TrainResult
-from protocol.records import EvalRecord, StepMetrics
-from services.controller.episode import Episode
-from services.controller.experience import Group, has_group_baseline, rewards_of, staleness
-from services.controller.learners import Update
-from services.controller.reports import mean_of_present, with_margin
-from services.controller.source import Material
-from services.controller.stopwatch import Stopwatch
-from workers.algorithms.dapo import has_signal
-from workers.algorithms.ppo import explained_variance
+from paceline.protocol.batch import Batch, filled
+from paceline.protocol.config.algorithms.online import PolicyGradientSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.messages import TrainResult
+from paceline.protocol.records import EvalRecord, StepMetrics
+from paceline.services.controller.groups.trainers import Update
+from paceline.services.controller.reports import mean_of_present, with_margin
+from paceline.services.controller.rollout.episode import Episode
+from paceline.services.controller.rollout.experience import Group, has_group_baseline, rewards_of, staleness
+from paceline.services.controller.source import Material
+from paceline.services.controller.stopwatch import Stopwatch
+from paceline.workers.algorithms.online.dapo import has_signal
+from paceline.workers.algorithms.online.ppo import explained_variance
 
 Fields = dict[str, Any]  # of `StepMetrics`
 

@@ -10,25 +10,25 @@ from dataclasses import replace
 from itertools import islice
 from typing import cast
 
-from protocol.job import EngineRole, Precision
-from protocol.records import StepMetrics
-from services.controller.alarms import BASELINE_STEPS, Alarms
-from services.controller.faults import Fault, Raised, RestartBudget
-from services.controller.inbox import Inbox
-from services.controller.layout import Layout
-from services.controller.learners import Learners
-from services.controller.loop import Loop
-from services.controller.memory import MemoryPlan
-from services.controller.placement import Reservation
-from services.controller.roles import Roles, start_roles
-from services.controller.weight_sync import WeightSync
-from services.plan import Plan
-from services.run.export import exporting
-from services.run.files import read_lines
-from services.run.journal import Journal, Observer
-from services.run.mirror import repair_checkpoints
-from services.run.resume import Resume, find_resume, require_an_update
-from workers.actors.model_actors import TrainerActor
+from paceline.protocol.config.job import EngineRole, Precision
+from paceline.protocol.records import StepMetrics
+from paceline.services.controller.alarms import BASELINE_STEPS, Alarms
+from paceline.services.controller.groups.faults import Fault, Raised, RestartBudget
+from paceline.services.controller.groups.placement import Reservation
+from paceline.services.controller.groups.roles import Roles, start_roles
+from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.inbox import Inbox
+from paceline.services.controller.loop import Loop
+from paceline.services.controller.rollout.weight_sync import WeightSync
+from paceline.services.plan.layout import Layout
+from paceline.services.plan.memory import MemoryPlan
+from paceline.services.plan.plan import Plan
+from paceline.services.run.export import exporting
+from paceline.services.run.files import read_lines
+from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.mirror import repair_checkpoints
+from paceline.services.run.resume import Resume, find_resume, require_an_update
+from paceline.workers.actors.model_actors import TrainerActor
 
 
 class Supervisor(Observer):

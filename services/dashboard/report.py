@@ -8,13 +8,13 @@ import re
 import tempfile
 from pathlib import Path
 
-from protocol.errors import BadInput
-from protocol.records import JobStatus, RunInfo
-from protocol.redaction import redact
-from services.run.charts import RunCharts
-from services.run.files import read_record
-from services.run.folder import RunFolder
-from services.run.stored_secrets import remember_secrets_in_folder
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import JobStatus, RunInfo
+from paceline.protocol.redaction import redact
+from paceline.services.run.charts import RunCharts
+from paceline.services.run.files import read_record
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.stored_secrets import remember_secrets_in_folder
 
 _STATIC = Path(__file__).with_name("static")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)

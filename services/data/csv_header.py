@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from protocol.errors import BadInput
-from services.data.columns import LEADING_NAMES
+from paceline.protocol.errors import BadInput
+from paceline.services.data.readers.columns import LEADING_NAMES
 
 HEADER_LINES, TOP_CHARACTERS = 50, 2**18  # how far down the header may be
 _DELIMITERS = ",;\t|"

@@ -12,12 +12,12 @@ from typing import overload
 
 import numpy as np
 
-from protocol.errors import BadInput
-from services.data.order import sample_rows
-from services.data.outlines import hollowed
-from services.data.prompt_set import Fingerprints, Lengths, Prompt, PromptSet
-from services.data.prompts import Encoder
-from services.data.store import RowStore
+from paceline.protocol.errors import BadInput
+from paceline.services.data.order import sample_rows
+from paceline.services.data.prompt_set import Fingerprints, Lengths, Prompt, PromptSet
+from paceline.services.data.prompts import Encoder
+from paceline.services.data.rows.length_bounds import hollowed
+from paceline.services.data.rows.store import RowStore
 
 # Checkpoints hold a digest of the sample, so these two must never change.
 _SAMPLED_ROWS, _SAMPLE_SEED = 1000, 0

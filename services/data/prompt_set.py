@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from protocol.messages import Media, Row
-from services.data.order import Draw, Mixture, draws
+from paceline.protocol.messages import Media, Row
+from paceline.services.data.order import Draw, Mixture, draws
 
 
 class Passage(NamedTuple):

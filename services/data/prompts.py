@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from protocol.errors import BadInput
-from protocol.job import DataSpec
-from protocol.messages import Row
-from services.data.chat.format import ChatFormat, Ids
-from services.data.prompt_set import Prompt, PromptSet
-from services.data.turns import Tools, are_tools, as_turns, template_options
+from paceline.protocol.config.job import DataSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.format import ChatFormat, Ids
+from paceline.services.data.prompt_set import Prompt, PromptSet
+from paceline.services.data.rows.turns import Tools, are_tools, as_turns, template_options
 
 # A tokenizer takes about 200 bytes of memory for each character that it is given at once.
 _CHARACTERS_AT_ONCE = 2**18

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from protocol.errors import BadInput
+from paceline.protocol.errors import BadInput
 
 # Text packs about 4 to 1, and very repetitive rows 50 to 1. Parquet stores a repeated value only once.
 GZIP_RATIO, PARQUET_RATIO = 256, 1024

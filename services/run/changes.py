@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from protocol.algorithms import ALGORITHMS
-from protocol.optimizer import OptimizerSpec
-from protocol.records import Change, CheckpointManifest, Effect, PinnedModel
-from protocol.rewards import RewardSpec
-from services.models import TITLES
-from services.plan import Plan
-from services.run import format_1
-from services.run.manifest import digest_of
-from services.user_code import source_digest
-from workers.engine.optimizer import learning_rate, warmup_of
-from workers.model_files import is_loaded
+from paceline.protocol.config.algorithms import ALGORITHMS
+from paceline.protocol.config.optimizer import OptimizerSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.records import Change, CheckpointManifest, Effect, PinnedModel
+from paceline.services.plan.models import TITLES
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.user_code import source_digest
+from paceline.services.run import format_1
+from paceline.services.run.manifest import digest_of
+from paceline.workers.engine.state.optimizer import learning_rate, warmup_of
+from paceline.workers.hf.files import is_loaded
 
 # A section stands for all of its keys. Any other key only decides how the job is run.
 _EFFECTS: dict[Effect, tuple[str, ...]] = {

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from services.run.curves import PHASES, FileCurves
-from services.run.folder import RunFolder
+from paceline.services.run.curves import PHASES, FileCurves
+from paceline.services.run.folder import RunFolder
 
 
 class Series(BaseModel):

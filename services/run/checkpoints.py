@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from protocol.errors import BadInput
-from protocol.records import CheckpointManifest
-from services.run.files import (
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import CheckpointManifest
+from paceline.services.run.files import (
     NewerFormat,
     read_record,
     remove_leftovers,
@@ -21,7 +21,7 @@ from services.run.files import (
     replacing_folder,
     set_aside,
 )
-from services.run.folder import RunFolder
+from paceline.services.run.folder import RunFolder
 
 MANIFEST = "manifest.json"
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
-from protocol.errors import BadInput
+from paceline.protocol.errors import BadInput
 
 MAX_POINTS = 400
 PHASES = "phase_seconds/"

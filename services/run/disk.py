@@ -4,12 +4,12 @@ import math
 import shutil
 from pathlib import Path
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from services.plan import Plan
-from services.run.checkpoints import list_checkpoints
-from services.run.folder import RunFolder
-from workers.lora_tensors import learned_shapes
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.errors import BadInput
+from paceline.services.plan.plan import Plan
+from paceline.services.run.checkpoints import list_checkpoints
+from paceline.services.run.folder import RunFolder
+from paceline.workers.hf.lora_tensors import learned_shapes
 
 _STATE_BYTES = 12  # for each trained parameter: its weight and Adam's two moments, in float32
 _RAYS_TEMPORARY_FOLDER = "/runtime_resources/working_dir_files/"

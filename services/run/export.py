@@ -9,19 +9,19 @@ from pathlib import Path
 
 import yaml
 
-from protocol.job import Precision
-from protocol.messages import ExportRequest, ModelSource
-from protocol.records import Change, EvalRecord
-from protocol.redaction import redact
-from services.lora import ADAPTER_CONFIG, peft_config
-from services.models import TITLES
-from services.plan import Plan
-from services.pretrained import Pretrained
-from services.run.exported import replacing_export
-from services.run.files import read_records
-from services.run.journal import Journal
-from services.run.manifest import read_history
-from workers.model_files import KEPT_EXPORT
+from paceline.protocol.config.job import Precision
+from paceline.protocol.messages import ExportRequest, ModelSource
+from paceline.protocol.records import Change, EvalRecord
+from paceline.protocol.redaction import redact
+from paceline.services.plan.lora import ADAPTER_CONFIG, peft_config
+from paceline.services.plan.models import TITLES
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.pretrained import Pretrained
+from paceline.services.run.exported import replacing_export
+from paceline.services.run.files import read_records
+from paceline.services.run.journal import Journal
+from paceline.services.run.manifest import read_history
+from paceline.workers.hf.files import KEPT_EXPORT
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from protocol.records import ExportRecord
-from services.run.files import (
+from paceline.protocol.records import ExportRecord
+from paceline.services.run.files import (
     flush_folder,
     flush_to_disk,
     read_record,
@@ -15,7 +15,7 @@ from services.run.files import (
     scratch_folder,
     unused_name,
 )
-from services.run.folder import RunFolder
+from paceline.services.run.folder import RunFolder
 
 _CONFIGS = ("config.json", "adapter_config.json")  # No loader takes a folder without its config.
 
@@ -68,7 +68,7 @@ def replacing_export(folder: RunFolder, step: int) -> Iterator[tuple[Path, list[
 
 
 def _keep(folder: RunFolder, names: list[str], step: int) -> list[Path]:
-    """Other jobs may build on it. They find it by this name: see `workers.model_files`."""
+    """Other jobs may build on it. They find it by this name: see `workers.hf.files`."""
     kinds = sorted({Path(name).parts[0] for name in names}, reverse=True)
     places = {kind: unused_name(folder.path / f"{kind}-step-{step:06}") for kind in kinds}
     for name in sorted(names, key=_is_config, reverse=True):

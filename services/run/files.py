@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from protocol.errors import BadInput
-from protocol.records import FORMAT_VERSION, Record
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import FORMAT_VERSION, Record
 
 Kind = TypeVar("Kind", bound=Record)
 _SCRATCH = ".paceline-partial"  # Only what has this suffix may be deleted unseen.

@@ -9,11 +9,11 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.moved_runs import APPLIED_JOB, RUN_INFO, former_place
-from protocol.records import RunInfo
-from services.run.files import read_record, replace_text, separate_from_links
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.moved_runs import APPLIED_JOB, RUN_INFO, former_place
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import RunInfo
+from paceline.services.run.files import read_record, replace_text, separate_from_links
 
 
 class RunFolder:

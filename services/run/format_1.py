@@ -13,20 +13,20 @@ from typing import Any
 
 import yaml
 
-from protocol.job import JobSpec
-from protocol.job_file import dump_job
-from protocol.messages import LoraSetup, ModelSource
-from protocol.records import CheckpointManifest, Event, ExportRecord, History, PinnedModel
-from services.lora import ADAPTER_CONFIG
-from services.models import RoleModel
-from services.plan import Plan
-from services.pretrained import Pretrained, fetch
-from services.run.files import read_lines, replace_text
-from services.run.folder import RunFolder
-from services.run.manifest import Position, job_settings, manifest_at, with_settings
-from services.user_code import named_functions, source_digest
-from workers.model_files import ADAPTER_WEIGHTS, model_folder, weight_files
-from workers.stored_tensors import Stored, first_rows
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.messages import LoraSetup, ModelSource
+from paceline.protocol.records import CheckpointManifest, Event, ExportRecord, History, PinnedModel
+from paceline.services.plan.lora import ADAPTER_CONFIG
+from paceline.services.plan.models import RoleModel
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.pretrained import Pretrained, fetch
+from paceline.services.plan.user_code import named_functions, source_digest
+from paceline.services.run.files import read_lines, replace_text
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.manifest import Position, job_settings, manifest_at, with_settings
+from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder, weight_files
+from paceline.workers.hf.stored_tensors import Stored, first_rows
 
 OTHER_TOKENS = (
     "An earlier release saved this run. This one gives some chat rows other tokens, and reads some tables "

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from protocol.errors import BadInput, JobFailed
-from protocol.records import (
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import (
     FINAL_STATES,
     EvalRecord,
     Event,
@@ -17,11 +17,11 @@ from protocol.records import (
     SampleRecord,
     StepMetrics,
 )
-from protocol.redaction import redact
-from services.run.checkpoints import saved_steps
-from services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
-from services.run.folder import RunFolder
-from services.run.paging import end_of_step
+from paceline.protocol.redaction import redact
+from paceline.services.run.checkpoints import saved_steps
+from paceline.services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.paging import end_of_step
 
 _RESERVE_BYTES = 2**18
 

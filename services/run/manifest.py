@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from protocol.job import JobSpec
-from protocol.records import CheckpointManifest, History
-from protocol.secret_options import without_secrets
-from services.plan import Plan
-from services.run.files import read_record
-from services.run.folder import RunFolder
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.secret_options import without_secrets
+from paceline.protocol.records import CheckpointManifest, History
+from paceline.services.plan.plan import Plan
+from paceline.services.run.files import read_record
+from paceline.services.run.folder import RunFolder
 
 
 class Position(NamedTuple):

@@ -17,13 +17,13 @@ from typing import Self
 
 import fsspec
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job import JobSpec
-from protocol.records import CheckpointManifest
-from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
-from services.run.files import NewerFormat, parse_record, replace_text, replacing_folder
-from services.run.folder import RunFolder
-from services.run.journal import Journal
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import CheckpointManifest
+from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
+from paceline.services.run.files import NewerFormat, parse_record, replace_text, replacing_folder
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal
 
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one

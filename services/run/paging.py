@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from protocol.records import Record
-from services.run.files import Kind, parse_record
+from paceline.protocol.records import Record
+from paceline.services.run.files import Kind, parse_record
 
 _TAIL_BYTES = 2**16
 

@@ -4,19 +4,19 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from protocol.data import HUB_DATA, Source, SourceSpec
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import with_paths
-from protocol.messages import ModelSource
-from protocol.records import CheckpointManifest
-from services.run import format_1
-from services.run.checkpoints import MANIFEST, newest_usable, read_manifest
-from services.run.files import NewerFormat, parse_record
-from services.run.folder import RunFolder
-from services.run.manifest import with_settings
-from services.run.mirror import Mirror
-from workers.model_files import KEPT_EXPORT, model_folder
+from paceline.protocol.config.data import HUB_DATA, Source, SourceSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import with_paths
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ModelSource
+from paceline.protocol.records import CheckpointManifest
+from paceline.services.run import format_1
+from paceline.services.run.checkpoints import MANIFEST, newest_usable, read_manifest
+from paceline.services.run.files import NewerFormat, parse_record
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.manifest import with_settings
+from paceline.services.run.mirror import Mirror
+from paceline.workers.hf.files import KEPT_EXPORT, model_folder
 
 
 def saved_manifest(job: JobSpec, *, asks_url: bool = False) -> CheckpointManifest | None:
@@ -99,7 +99,7 @@ def with_dataset_commits(job: JobSpec, pins: dict[str, str]) -> tuple[JobSpec, d
     def pinned(given: Source) -> Source:
         if not (source := SourceSpec.of(given)).path.startswith(HUB_DATA):
             return given
-        from services.data.dataset_records import hub_commit  # `datasets` is slow to import.
+        from paceline.services.data.readers.hub import hub_commit  # `datasets` is slow to import.
 
         key = f"{source.path}@{source.revision or 'main'}"
         if not (commit := commits.get(key) or hub_commit(source)):

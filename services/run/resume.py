@@ -4,21 +4,28 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import dump_job
-from protocol.records import FORMAT_VERSION, Change, CheckpointManifest, History, JobStatus, StepMetrics
-from services.plan import Plan
-from services.run import format_1
-from services.run.changes import changes_since, conflicts
-from services.run.checkpoints import newest_usable
-from services.run.exported import is_exported, read_export
-from services.run.files import read_lines, read_record, replace_text, set_aside
-from services.run.folder import RunFolder
-from services.run.journal import Journal
-from services.run.manifest import Position as Position
-from services.run.manifest import manifest_at as manifest_at
-from services.run.manifest import read_history
-from services.run.paging import last_step
+from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import (
+    FORMAT_VERSION,
+    Change,
+    CheckpointManifest,
+    History,
+    JobStatus,
+    StepMetrics,
+)
+from paceline.services.plan.plan import Plan
+from paceline.services.run import format_1
+from paceline.services.run.changes import changes_since, conflicts
+from paceline.services.run.checkpoints import newest_usable
+from paceline.services.run.exported import is_exported, read_export
+from paceline.services.run.files import read_lines, read_record, replace_text, set_aside
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal
+from paceline.services.run.manifest import Position as Position
+from paceline.services.run.manifest import manifest_at as manifest_at
+from paceline.services.run.manifest import read_history
+from paceline.services.run.paging import last_step
 
 _NEW_RUN = "choose another output for a new run"
 

@@ -4,10 +4,10 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from protocol.secret_options import remember_secrets_of
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.config.secret_options import remember_secrets_of
+from paceline.protocol.errors import BadInput
+from paceline.services.run.folder import RunFolder
 
 
 def remember_secrets_in_folder(folder: RunFolder) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.records import EvalRecord, Record, StepMetrics
-from protocol.redaction import redact
-from protocol.secret_options import with_secret_names
-from services.run.journal import Journal, Observer
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.secret_options import with_secret_names
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import EvalRecord, Record, StepMetrics
+from paceline.protocol.redaction import redact
+from paceline.services.run.journal import Journal, Observer
 
 
 @contextmanager

@@ -6,7 +6,7 @@ process alone, with 127.0.0.1 as the node's address. The daemons still get the s
 
 from ray._private import ray_constants, services
 
-from services.api.ray_head import run_ray_command
+from paceline.services.cluster.ray_head import run_ray_command
 
 if __name__ == "__main__":
     ray_constants.ENABLE_RAY_CLUSTER = True

@@ -18,8 +18,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from services.api.ray_head import START_LIMITS
-from services.cluster import make_private_home, private_environment
+from paceline.services.cluster.connection import make_private_home, private_environment
+from paceline.services.cluster.ray_head import START_LIMITS
 from tests.deploy.sources import ROOT, container_of, image_variables, ray_groups, spec_of
 from tests.services.api.servers import QUIET, Server, wait_until
 

@@ -11,9 +11,9 @@ import httpx
 import psutil
 import pytest
 
-from protocol.job_file import load_job
-from services.run.checkpoints import saved_steps
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import load_job
+from paceline.services.run.checkpoints import saved_steps
+from paceline.services.run.folder import RunFolder
 from tests.deploy.pods import SECRET, Pods
 from tests.deploy.sources import ROOT, documented, spec_of
 from tests.services.api.servers import PATIENCE, survivors

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,9 @@ class Image:
             elif word == "COPY":
                 *sources, target = rest.split()
                 for source in sources:
-                    copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
+                    copy = (
+                        partial(shutil.copytree, symlinks=True) if (ROOT / source).is_dir() else shutil.copy
+                    )
                     copy(ROOT / source, self.inside(target))
             elif word == "RUN":
                 self._run(re.sub(r"^--mount=\S+", "", rest).strip())
@@ -71,7 +74,7 @@ def test_the_manual_names_the_lines_that_are_not_run():
 def test_the_images_lines_install_a_server_that_answers(tmp_path, borrows_dependencies):
     image = Image(tmp_path, borrows_dependencies)
     image.build()
-    assert (image.packages / "services" / "cli" / "quickstart.yaml").is_file()
+    assert (image.packages / "paceline" / "services" / "cli" / "quickstart.yaml").is_file()
     assert image.inside("/opt/paceline/examples/own_reward.yaml").is_file()
     assert (image.folder / "ray_bootstrap_config.yaml").is_file()
     if not borrows_dependencies:

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from services.api.own_cluster import OwnCluster
+from paceline.services.cluster.own_cluster import OwnCluster
 from tests.deploy.pods import end, family_of, free_ports, is_healthy
 from tests.deploy.sources import ROOT
 from tests.services.api.servers import PATIENCE, QUIET, wait_until
@@ -29,7 +29,9 @@ def run(*command, **options):
 def copy_of_checkout(folder):
     """With changes that are not committed yet, and without the leavings of earlier builds."""
     for name in PACKAGES:
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -49,7 +51,8 @@ def git_url(source):
 
 
 def files_in(root):
-    found = (file for name in PACKAGES for file in (root / name).rglob("*") if file.is_file())
+    folders = os.walk(root / "paceline", followlinks=True)
+    found = (Path(folder, name) for folder, _, names in folders for name in names)
     return {file.relative_to(root) for file in found if "__pycache__" not in file.parts}
 
 
@@ -64,6 +67,7 @@ def test_an_install_runs_the_demo_and_serves_the_dashboard(tmp_path, tiny, packa
     run(UV, "pip", "install", "--python", python / "bin/python", *options, package(source))
     shutil.rmtree(source)
     assert files_in(packages) == files_in(ROOT)
+    assert [name for name in PACKAGES if (packages / name).exists()] == ["paceline"]
     assert list(packages.glob("paceline-*.dist-info/licenses/LICENSE"))
 
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "RAY_"))}

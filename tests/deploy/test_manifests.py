@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from protocol.job_file import load_job
+from paceline.protocol.config.job_file import load_job
 from tests.deploy.sources import (
     ROOT,
     container_of,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 from tests.services.jobs import records, run_job, tiny_job
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import records, tiny_job
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.memory import random_model
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 from tests.gpu.jobs import held_out, run_on_gpu
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.tool_user import lookup_job, save_tool_user

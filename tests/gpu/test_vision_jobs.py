@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.vision_workloads import CONFIG
-from protocol.job_file import load_job
+from paceline.protocol.config.job_file import load_job
 from tests.gpu.jobs import held_out, run_on_gpu
 from tests.services.jobs import records
 from tests.services.pictures import data_uri

@@ -3,8 +3,8 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from protocol.algorithms import ALGORITHMS
-from protocol.job import JobSpec
+from paceline.protocol.config.algorithms import ALGORITHMS
+from paceline.protocol.config.job import JobSpec
 
 
 def job(algorithm, **settings):

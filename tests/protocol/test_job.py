@@ -1,6 +1,6 @@
 import pytest
 
-from protocol.job import JobSpec
+from paceline.protocol.config.job import JobSpec
 
 
 def job(**settings):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import MAX_CHARACTERS, MAX_VALUES, dump_job, load_job
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import MAX_CHARACTERS, MAX_VALUES, dump_job, load_job
+from paceline.protocol.errors import BadInput
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = [ROOT / "services/cli/quickstart.yaml", *sorted(ROOT.glob("examples/**/*.yaml"))]
@@ -294,7 +294,7 @@ def test_every_shipped_job_file_parses_and_round_trips(load, path):
 
 def test_help_and_the_job_spec_import_no_heavy_library():
     script = (
-        "import sys, protocol.job_file\nfrom services.cli.main import app\n"
+        "import sys, paceline.protocol.config.job_file\nfrom paceline.services.cli.main import app\n"
         "app(['--help'], standalone_mode=False)\n"
         "print('heavy:', {'torch', 'vllm', 'transformers', 'ray'} & set(sys.modules))"
     )

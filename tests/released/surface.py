@@ -9,11 +9,11 @@ from typing import get_args
 import typer
 
 import paceline
-from protocol.job import JobSpec
-from protocol.records import EventKind
-from protocol.rewards import BUILTIN_OPTIONS
-from services.api.app import make_app
-from services.cli.main import app
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.rewards import BUILTIN_OPTIONS
+from paceline.protocol.records import EventKind
+from paceline.services.api.app import make_app
+from paceline.services.cli.main import app
 
 RECORD = Path(__file__).with_name("surface.txt")
 LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems")

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import pytest
 
-from protocol.job_file import load_job
-from protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
-from services.api.store import open_store
-from services.jobs import plan_job, run_job
-from services.run.changes import is_of_model
-from services.run.checkpoints import read_manifest
-from services.run.files import read_lines
-from services.run.folder import RunFolder
-from services.run.mirror import Mirror
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
+from paceline.services.api.store import open_store
+from paceline.services.jobs import plan_job, run_job
+from paceline.services.run.changes import is_of_model
+from paceline.services.run.checkpoints import read_manifest
+from paceline.services.run.files import read_lines
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.mirror import Mirror
 from tests.services.commands import paceline as paceline
 from tests.services.faults import messages
 from tests.services.jobs import records

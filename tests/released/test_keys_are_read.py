@@ -3,13 +3,13 @@
 import ast
 from typing import get_args
 
-from protocol.algorithms.base import Algorithm
-from protocol.data import SourceSpec, TurnTemplate
-from protocol.engines import EngineSpec
-from protocol.job import JobSpec
-from protocol.rewards import BUILTIN_OPTIONS
-from protocol.spec import Spec
-from services.lora import _PEFT_KEYS
+from paceline.protocol.config.algorithms.base import Algorithm
+from paceline.protocol.config.data import SourceSpec, TurnTemplate
+from paceline.protocol.config.engines import EngineSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.rewards import BUILTIN_OPTIONS
+from paceline.protocol.config.spec import Spec
+from paceline.services.plan.lora import _PEFT_KEYS
 
 
 def keys_within(kind):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from services.cli.main import main
+from paceline.services.cli.main import main
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

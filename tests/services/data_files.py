@@ -7,8 +7,8 @@ import json
 import pyarrow
 import pyarrow.parquet
 
-from protocol.data import SourceSpec
-from services.data.store import RowStore
+from paceline.protocol.config.data import SourceSpec
+from paceline.services.data.rows.store import RowStore
 
 
 def as_table(rows, delimiter=",", **options):

@@ -9,11 +9,11 @@ import pytest
 import ray
 from safetensors.torch import load_file
 
-from services.controller.actor_group import ActorGroup
-from services.controller.job import run_plan
-from services.controller.loop import Loop
-from services.plan import make_plan
-from services.run.journal import Observer
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.job import run_plan
+from paceline.services.controller.loop import Loop
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.journal import Observer
 from tests.services.jobs import records
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP

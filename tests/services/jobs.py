@@ -9,13 +9,13 @@ import ray
 import torch
 import torch.distributed.checkpoint as dcp
 
-from protocol.job import JobSpec
-from protocol.job_file import resolve_paths
-from protocol.messages import Command
-from services.controller.job import run_plan
-from services.plan import make_plan
-from services.run.journal import Observer
-from workers.actors.inbox_actor import NAMESPACE, inbox_name
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import resolve_paths
+from paceline.protocol.messages import Command
+from paceline.services.controller.job import run_plan
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.journal import Observer
+from paceline.workers.actors.inbox_actor import NAMESPACE, inbox_name
 
 # vLLM takes a minute to start on a CPU, and test_job_on_vllm.py has a whole job on it.
 SAMPLERS = [

@@ -1,6 +1,6 @@
 """Records of an ordinary step, for tests that change a field or two."""
 
-from protocol.records import SampleRecord, StepMetrics
+from paceline.protocol.records import SampleRecord, StepMetrics
 
 
 def metrics(step=1, **changes):

@@ -22,7 +22,7 @@ def paceline(tmp_path):
     environment.pop("FORCE_COLOR", None)
 
     def paceline(*arguments):
-        command = [sys.executable, "-m", "services.cli", *arguments]
+        command = [sys.executable, "-m", "paceline", *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     return paceline

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.messages import ModelSource
-from protocol.records import FORMAT_VERSION, CheckpointManifest
-from services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, saving
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ModelSource
+from paceline.protocol.records import FORMAT_VERSION, CheckpointManifest
+from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, saving
 
 KILLED_SAVE = """
 import os, signal, sys
 from pathlib import Path
-from services.run.checkpoints import newest_usable, saving
+from paceline.services.run.checkpoints import newest_usable, saving
 
 root = Path(sys.argv[1])
 with saving(root, newest_usable(root).manifest.model_copy(update={"step": 2}), keep=1) as folder:

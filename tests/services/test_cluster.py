@@ -10,9 +10,9 @@ import psutil
 import pytest
 import ray
 
-from protocol.errors import BadInput
-from services.api.ray_jobs import _Client
-from services.cluster import START_ATTEMPTS, ray_cluster, temporary_root
+from paceline.protocol.errors import BadInput
+from paceline.services.cluster.connection import START_ATTEMPTS, ray_cluster, temporary_root
+from paceline.services.cluster.ray_jobs import _Client
 from tests.services.api import servers
 
 

@@ -15,18 +15,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from protocol.job_file import dump_job, load_job
-from protocol.records import EVICTED, JobStatus
-from services.data.tasks import builtin_rows
-from services.plan import make_plan
-from services.run.checkpoints import saved_steps
-from services.run.folder import RunFolder
-from services.run.mirror import Mirror
-from services.run.resume import find_resume
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.records import EVICTED, JobStatus
+from paceline.services.data.readers.tasks import builtin_rows
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.checkpoints import saved_steps
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.mirror import Mirror
+from paceline.services.run.resume import find_resume
 from tests.services.jobs import SAMPLERS, records, tiny_job
 from tests.warm_python import hook_variables
 
-PACELINE = [sys.executable, "-m", "services.cli"]
+PACELINE = [sys.executable, "-m", "paceline"]
 
 
 def is_loopback(host):

@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from protocol.data import SourceSpec
-from protocol.errors import BadInput
-from services.data.sources import read_sources
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.errors import BadInput
+from paceline.services.data.readers.sources import read_sources
 from tests.services.data_files import write
 
 NAMES = [
@@ -51,7 +51,7 @@ def records(tmp_path, text, name="a.csv", **source):
     ids=["in a row", "in a quoted cell"],
 )
 def test_the_command_keeps_the_rows_around_what_looks_like_a_header(tmp_path, text, prompts):
-    command = [sys.executable, "-m", "services.cli", "data", write(tmp_path / "a.csv", text)]
+    command = [sys.executable, "-m", "paceline", "data", write(tmp_path / "a.csv", text)]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [json.loads(line)["prompt"] for line in printed.splitlines()] == prompts
 

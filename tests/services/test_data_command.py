@@ -6,12 +6,12 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from protocol.errors import BadInput
-from services.cli.data import data
+from paceline.protocol.errors import BadInput
+from paceline.services.cli.data import data
 from tests.services.data_files import assistant, user, verl_row, write
 
 Q, A, B = user("q"), assistant("a"), assistant("b")
-PROGRAM = "import typer; from services.cli.data import data; typer.run(data)"
+PROGRAM = "import typer; from paceline.services.cli.data import data; typer.run(data)"
 
 
 @pytest.fixture

@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocol.data import DataSpec
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data.blocks import Columns
-from services.data.chat.format import ChatFormat
-from services.data.conventions import standardise
-from services.data.examples import Example, to_example
-from services.data.passages import PassageEncoder
-from services.data.prompts import PromptEncoder
-from services.data.regular_blocks import regular_examples, regular_prompts
-from services.data.rows import row_fields
+from paceline.protocol.config.data import DataSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.prompts import PromptEncoder
+from paceline.services.data.readers.blocks import Columns
+from paceline.services.data.rows.conventions import standardise
+from paceline.services.data.rows.examples import Example, to_example
+from paceline.services.data.rows.prompt_rows import row_fields
+from paceline.services.data.rows.regular_blocks import regular_examples, regular_prompts
+from paceline.services.data.tokenized_examples import PassageEncoder
 from tests.services.data_files import (
     CALL,
     TOOL_TEMPLATE,

@@ -5,12 +5,12 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from protocol.algorithms import KtoSpec, RewardModelSpec, SftSpec
-from protocol.errors import BadInput
-from protocol.job import DataSpec
-from services.data.chat.format import ChatFormat
-from services.data.given_batches import given_batch
-from services.data.passages import PassageEncoder
+from paceline.protocol.config.algorithms import KtoSpec, RewardModelSpec, SftSpec
+from paceline.protocol.config.job import DataSpec
+from paceline.protocol.errors import BadInput
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.offline_batches import given_batch
+from paceline.services.data.tokenized_examples import PassageEncoder
 from tests.services.data_files import encoded, examples_of
 from tests.tiny import make_tokenizer
 

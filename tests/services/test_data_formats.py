@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.data import SourceSpec
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data import blocks, formats, json_records
-from services.data.sources import read_blocks
-from services.data.store import RowStore
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.readers import blocks, formats
+from paceline.services.data.readers import json_files as json_records
+from paceline.services.data.readers.sources import read_blocks
+from paceline.services.data.rows.store import RowStore
 from tests.services.data_files import as_table, as_text, rows_of, user, write
 
 RECORDS = [

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from services.data.order import Mixture
+from paceline.services.data.order import Mixture
 
 weights = st.lists(st.floats(0.01, 100), min_size=2, max_size=5)
 

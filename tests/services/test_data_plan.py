@@ -6,19 +6,19 @@ import tracemalloc
 import pytest
 from rich.console import Console
 
-from protocol.data import SourceSpec
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from protocol.records import JobStatus
-from services import data_plan
-from services.cli.summary import plan_summary
-from services.data import large_sets
-from services.data.store import RowStore
-from services.plan import make_plan
-from services.run.checkpoints import saving
-from services.run.folder import RunFolder
-from services.run.journal import Journal, Observer
-from services.run.resume import Position, find_resume, manifest_at
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import JobStatus
+from paceline.services.cli.summary import plan_summary
+from paceline.services.data import large_sets
+from paceline.services.data.rows.store import RowStore
+from paceline.services.plan import data as data_plan
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.checkpoints import saving
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.resume import Position, find_resume, manifest_at
 from tests.services.data_files import CALL, TOOL_TEMPLATE, TOOLS, assistant, user, verl_row, write
 from tests.tiny import make_tokenizer, save_model
 

@@ -1,11 +1,11 @@
 import pytest
 from tokenizers import processors
 
-from protocol.errors import BadInput
-from protocol.job import DataSpec
-from protocol.messages import Row
-from services.data.chat.format import ChatFormat
-from services.data.prompts import PromptEncoder
+from paceline.protocol.config.job import DataSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.prompts import PromptEncoder
 from tests.services.data_files import encoded
 from tests.tiny import BOS, EOS, make_tokenizer
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data import formats
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.readers import formats
 from tests.services.data_files import read_rows
 
 GOOD = '{"prompt": "a", "answer": "1"}\n'

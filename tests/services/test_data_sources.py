@@ -7,11 +7,11 @@ import datasets
 import huggingface_hub
 import pytest
 
-from protocol.data import SourceSpec
-from protocol.errors import BadInput
-from protocol.job_file import dump_job, load_job
-from protocol.messages import Row
-from services.data.sources import read_sources
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.readers.sources import read_sources
 from tests.services.data_files import CALL, assistant, examples_of, rows_of, user, write
 
 

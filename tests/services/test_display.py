@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from protocol.records import EvalRecord, Event, JobStatus
-from services.cli.display import Display
-from services.cli.text import plain
+from paceline.protocol.records import EvalRecord, Event, JobStatus
+from paceline.services.cli.display import Display
+from paceline.services.cli.text import plain
 from tests.services.records import metrics, sample
 
 MARKED_UP = "[/b][red]:smile:\x1b[2J\x9b\u202e"

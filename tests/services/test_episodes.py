@@ -6,18 +6,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from protocol.batch import Batch, Completion
-from protocol.episodes import WorldSetup
-from protocol.job import RolloutSpec
-from protocol.messages import Row
-from services.controller.episode import as_opened
-from services.controller.episode_runner import EpisodeRunner
-from services.data.chat.observations import ObservationEncoder
-from services.data.order import Draw
-from services.data.prompt_set import Prompt
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import RolloutSpec
+from paceline.protocol.episodes import WorldSetup
+from paceline.protocol.messages import Row
+from paceline.services.controller.rollout.episode import as_opened
+from paceline.services.controller.rollout.episode_runner import EpisodeRunner
+from paceline.services.data.chat.observations import ObservationEncoder
+from paceline.services.data.order import Draw
+from paceline.services.data.prompt_set import Prompt
+from paceline.workers.episodes.environment_worker import World
+from paceline.workers.episodes.tools import load_tools
 from tests.services.chat.templates import chat_of, ids_of
-from workers.episodes.tools import load_tools
-from workers.episodes.world import World
 
 CODE = """
 def double(n: int) -> int:

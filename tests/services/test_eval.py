@@ -6,9 +6,9 @@ import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from protocol.messages import Row
-from services.cli.eval import breakdown, pass_at
-from services.controller.evaluation import Trial, plan_evaluation
+from paceline.protocol.messages import Row
+from paceline.services.cli.eval import breakdown, pass_at
+from paceline.services.controller.evaluation import Trial, plan_evaluation
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
 

@@ -8,13 +8,13 @@ import time
 import psutil
 import pytest
 
-from protocol.errors import JobFailed
-from protocol.job import RecoverySpec
-from services.controller.actor_group import ActorGroup
-from services.controller.diagnosis import diagnosed, end_processes, members
-from services.controller.faults import CallFailed, Fault, Raised, RestartBudget, Silence
+from paceline.protocol.config.job import RecoverySpec
+from paceline.protocol.errors import JobFailed
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
+from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, RestartBudget, Silence
+from paceline.workers.actors.logging_actor import LoggingActor
 from tests.services.faults import survivors
-from workers.actors.logging_actor import LoggingActor
 
 
 def test_restarts_back_off_until_the_job_reaches_a_new_step():

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks.shapes import demand_of, qwen3
-from protocol.errors import BadInput
+from paceline.protocol.errors import BadInput
 
 DENSE = qwen3("0.6B", num_hidden_layers=4, num_attention_heads=24, num_key_value_heads=4, vocab_size=101)
 NARROW = qwen3("0.6B", num_hidden_layers=4, intermediate_size=3074)

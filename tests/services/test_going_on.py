@@ -7,7 +7,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from protocol.job_file import dump_job
+from paceline.protocol.config.job_file import dump_job
 from tests.services.commands import paceline as paceline
 from tests.services.faults import KILL, Blow, assaulted, messages
 from tests.services.jobs import offline_job, records, tiny_job
@@ -200,7 +200,9 @@ def test_replaced_processes_run_the_code_that_the_job_started_with(paceline, tmp
 def under_assault(paceline, job, blows, on_step):
     with assaulted(blows, on_step) as assault, pytest.MonkeyPatch.context() as patch:
         for name in ("on_status", "on_metrics"):
-            patch.setattr(f"services.cli.display.Display.{name}", staticmethod(getattr(assault, name)))
+            patch.setattr(
+                f"paceline.services.cli.display.Display.{name}", staticmethod(getattr(assault, name))
+            )
         return paceline("run", job)
 
 

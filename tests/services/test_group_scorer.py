@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from protocol.batch import Batch, Completion
-from protocol.messages import Row
-from protocol.rewards import RewardSpec
-from services.controller.group_scorer import GroupScorer
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import Row
+from paceline.services.controller.scoring.group_scorer import GroupScorer
 from tests.services.chat.templates import chat_of, ids_of
 from tests.workers.rewards.in_process import Scorer
 

@@ -12,7 +12,7 @@ import datasets
 import huggingface_hub
 import pytest
 
-from protocol.job_file import load_job
+from paceline.protocol.config.job_file import load_job
 from tests.services.commands import paceline as paceline
 
 FIRST, SECOND = "a" * 40, "b" * 40

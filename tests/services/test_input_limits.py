@@ -12,8 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from protocol.data import SourceSpec
-from services.data.store import RowStore
+from paceline.protocol.config.data import SourceSpec
+from paceline.services.data.rows.store import RowStore
 
 JOB = "model: ./absent\ndata: {train: rows.jsonl.gz}\nreward: exact\n"
 CAPS = {resource.RLIMIT_DATA: 10**9, resource.RLIMIT_CPU: 30, resource.RLIMIT_FSIZE: 2**27}
@@ -31,7 +31,7 @@ def refusal(tmp_path):
 
     def refusal(*arguments):
         done = subprocess.run(
-            [sys.executable, "-m", "services.cli", *map(str, arguments)],
+            [sys.executable, "-m", "paceline", *map(str, arguments)],
             env=os.environ | variables | {"COLUMNS": "500", "TMPDIR": str(tmp_path)},
             preexec_fn=cap_resources,
             stdout=subprocess.DEVNULL,

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from torch.testing import assert_close
 
-from protocol.errors import BadInput
+from paceline.protocol.errors import BadInput
 from tests.services.jobs import SAMPLERS, live_actors, records, run_job, tiny_job, trainer_state
 from tests.workers import reference
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import dump_job
-from services.cli.main import app
-from services.plan import make_plan
+from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.cli.main import app
+from paceline.services.plan.plan import make_plan
 from tests.services.jobs import SAMPLERS, live_actors, records, run_job
 from tests.services.tool_user import lookup_job
 

@@ -6,10 +6,10 @@ import pyarrow.parquet
 import pytest
 from typer.testing import CliRunner
 
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from services.cli.main import app
-from services.plan import make_plan
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.services.cli.main import app
+from paceline.services.plan.plan import make_plan
 from tests.services.jobs import records, run_job
 from tests.tiny import TEMPLATE, make_tokenizer, save_model
 

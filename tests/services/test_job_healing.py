@@ -7,12 +7,12 @@ import time
 import pytest
 import ray
 
-from protocol.errors import JobFailed
-from protocol.messages import Command
-from services.controller import link
-from services.controller.job import run_plan
-from services.data.order import draws
-from services.plan import make_plan
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import Command
+from paceline.services.controller.job import run_plan
+from paceline.services.controller.rollout import update_group as link
+from paceline.services.data.order import draws
+from paceline.services.plan.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
 from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
 

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import ray
 
-from protocol.errors import JobFailed
+from paceline.protocol.errors import JobFailed
 from tests.services.jobs import live_actors, records, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")

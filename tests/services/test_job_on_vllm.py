@@ -11,7 +11,7 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from services.controller.seating import vllm_environment
+from paceline.services.controller.groups.actor_options import vllm_environment
 from tests.services.jobs import inbox, live_actors, records, run_job, tiny_job, trainer_state
 
 pytestmark = [pytest.mark.usefixtures("warm_cluster"), pytest.mark.vllm, pytest.mark.vllm_cpu]

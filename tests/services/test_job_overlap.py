@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from protocol.errors import JobFailed
-from services.data.order import draws
+from paceline.protocol.errors import JobFailed
+from paceline.services.data.order import draws
 from tests.services.jobs import live_actors, records, run_job, send, tiny_job
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from services.controller import job as job_module
-from services.controller.memory import plan_memory
+from paceline.services.controller import job as job_module
+from paceline.services.plan.memory import plan_memory
 from tests.services.jobs import records, run_job, send, tiny_job, trainer_state
 from tests.warm_python import warm_python, warm_ray
 

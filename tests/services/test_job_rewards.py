@@ -10,14 +10,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from protocol.errors import JobFailed
-from protocol.job_file import dump_job
-from services.run.checkpoints import saved_steps
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.errors import JobFailed
+from paceline.services.run.checkpoints import saved_steps
+from paceline.services.run.folder import RunFolder
+from paceline.workers.actors.capped_log import MAX_LOG_BYTES
 from tests.services.jobs import records, run_job, tiny_job
 from tests.tiny import CHARACTERS, EOS, SPECIAL, make_model, make_tokenizer
 from tests.warm_python import hook_variables
-from workers.actors.capped_log import MAX_LOG_BYTES
 
 RIGHT, ENDLESS = string.ascii_lowercase, string.digits
 GRADERS = f"""
@@ -154,7 +154,7 @@ def paceline(tmp_path, tiny, warm_executable):
 
     def start(command, *arguments):
         return subprocess.Popen(
-            [sys.executable, "-m", "services.cli", command, "job.yaml", *arguments],
+            [sys.executable, "-m", "paceline", command, "job.yaml", *arguments],
             cwd=tmp_path,
             env=variables,
             stdout=subprocess.PIPE,

@@ -7,7 +7,7 @@ import torch
 from peft import AutoPeftModelForSequenceClassification
 from transformers import AutoModelForSequenceClassification
 
-from protocol.errors import BadInput
+from paceline.protocol.errors import BadInput
 from tests.services.jobs import offline_job, records, run_job, send, tiny_job, trainer_state
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")

@@ -2,7 +2,7 @@
 
 import json
 
-from services.controller.actor_group import ActorGroup
+from paceline.services.controller.groups.actor_group import ActorGroup
 from tests.services.jobs import run_job, tiny_job
 
 

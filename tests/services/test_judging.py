@@ -4,14 +4,14 @@ from types import SimpleNamespace
 import torch
 from transformers import LlamaTokenizer
 
-from protocol.batch import Batch, Scores
-from protocol.messages import Reward, RewardRequest, Row
-from protocol.rewards import RewardSpec
-from services.controller.reward_model import continuations
-from services.controller.scoring_queue import ScoringQueue
-from services.data.chat.format import ChatFormat
-from workers.rewards.calls import Outcome
-from workers.rewards.scorer import combined, summed
+from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import Reward, RewardRequest, Row
+from paceline.services.controller.scoring.reward_model import continuations
+from paceline.services.controller.scoring.scoring_queue import ScoringQueue
+from paceline.services.data.chat.format import ChatFormat
+from paceline.workers.rewards.calls import Outcome
+from paceline.workers.rewards.scorer import combined, summed
 
 
 def test_a_reward_model_gets_the_space_that_sentencepiece_drops():

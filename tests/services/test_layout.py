@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from protocol.engines import EngineSpec
-from protocol.errors import BadInput
-from services.controller import layout as layout_module
-from services.controller.layout import compiles, make_layout
-from services.controller.seating import actor_options
+from paceline.protocol.config.engines import EngineSpec
+from paceline.protocol.errors import BadInput
+from paceline.services.controller.groups.actor_options import actor_options
+from paceline.services.plan import layout as layout_module
+from paceline.services.plan.layout import compiles, make_layout
 from tests.services.jobs import tiny_job
 
 

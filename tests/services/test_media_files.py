@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from protocol.errors import BadInput
-from services.media import decoding, files
-from services.media.decoding import decode_image, decode_video
-from services.media.files import file_bytes
+from paceline.protocol.errors import BadInput
+from paceline.services.data.media import decoding, files
+from paceline.services.data.media.decoding import decode_image, decode_video
+from paceline.services.data.media.files import file_bytes
 from tests.services.pictures import data_uri, movie, saved, shade
 from tests.tiny_vision import picture
 

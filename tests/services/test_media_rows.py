@@ -9,15 +9,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from protocol.errors import BadInput
-from services import data_plan
-from services.cli.summary import _prompt_lines
-from services.controller.layout import make_layout
-from services.data.given_batches import given_batch
-from services.plan import make_plan
+from paceline.protocol.errors import BadInput
+from paceline.services.cli.summary import _prompt_lines
+from paceline.services.data.offline_batches import given_batch
+from paceline.services.plan import data as data_plan
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.plan import make_plan
+from paceline.workers.hf.vision.positions import place_sample
 from tests.services.jobs import offline_job, tiny_job
 from tests.services.pictures import data_uri, movie, saved, shade
-from workers.vision.placing import place_sample
 
 IMAGE = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
 TEXT = {"type": "text", "text": "What?"}

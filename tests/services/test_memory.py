@@ -10,14 +10,14 @@ from typer.testing import CliRunner
 
 from benchmarks import layouts
 from benchmarks.shapes import demand_of, qwen3
-from protocol.errors import BadInput
-from protocol.job_file import dump_job, load_job
-from services.cli import summary
-from services.cli.main import app
-from services.controller.layout import make_layout
-from services.controller.memory import GIB, H100_GIB, plan_cluster, plan_memory
-from services.controller.memory.engine_needs import EngineNeeds
-from services.plan import make_plan
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.errors import BadInput
+from paceline.services.cli import summary
+from paceline.services.cli.main import app
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster, plan_memory
+from paceline.services.plan.memory.engine_estimate import EngineNeeds
+from paceline.services.plan.plan import make_plan
 from tests.services.jobs import tiny_job
 from tests.tiny import FAMILIES, STRANGERS
 

@@ -3,13 +3,13 @@
 import fsspec
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job import CheckpointSpec, JobSpec
-from protocol.records import JobStatus
-from services.run.checkpoints import MANIFEST
-from services.run.folder import RunFolder
-from services.run.journal import Journal, Observer
-from services.run.mirror import Mirror, repair_checkpoints
+from paceline.protocol.config.job import CheckpointSpec, JobSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import JobStatus
+from paceline.services.run.checkpoints import MANIFEST
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.mirror import Mirror, repair_checkpoints
 from tests.services.test_checkpoints import newest_weights, save
 
 

@@ -8,7 +8,7 @@ import ray
 from ray._private import ray_constants
 from ray.cluster_utils import Cluster
 
-from services.cluster import make_private_home, private_environment, ray_cluster
+from paceline.services.cluster.connection import make_private_home, private_environment, ray_cluster
 from tests.services.faults import messages, survive
 from tests.services.jobs import records, tiny_job
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from services.data.order import draws
+from paceline.services.data.order import draws
 
 SEEDS, ROWS = st.integers(0, 2**63 - 1), st.integers(1, 30)
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.records import Record
-from services.run.charts import RunCharts
-from services.run.curves import MAX_POINTS
-from services.run.folder import RunFolder
-from services.run.paging import last_step, lines_from, records_after
+from paceline.protocol.records import Record
+from paceline.services.run.charts import RunCharts
+from paceline.services.run.curves import MAX_POINTS
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.paging import last_step, lines_from, records_after
 
 
 class Note(Record):

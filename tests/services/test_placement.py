@@ -4,9 +4,9 @@ import time
 import pytest
 import ray
 
-from protocol.errors import BadInput, JobFailed
-from services.controller.actor_group import ActorGroup
-from services.controller.placement import AUTOSCALER_NODES, cluster_gpus, fits, reserve
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.placement import AUTOSCALER_NODES, cluster_gpus, fits, reserve
 from tests.services.jobs import live_actors, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")

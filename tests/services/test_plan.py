@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import load_job
-from services.jobs import plan_job
-from services.plan import make_plan
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.services.jobs import plan_job
+from paceline.services.plan.plan import make_plan
 
 ROWS = [{"prompt": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
 

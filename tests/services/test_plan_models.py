@@ -9,17 +9,17 @@ from rich.console import Console
 from transformers import AutoModelForSequenceClassification
 
 from benchmarks.shapes import demand_of, qwen3
-from protocol.algorithms import ALGORITHMS
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from services.cli.summary import plan_summary
-from services.controller.layout import make_layout
-from services.controller.memory import GIB, H100_GIB, plan_cluster
-from services.controller.memory.demand import Census
-from services.plan import make_plan
+from paceline.protocol.config.algorithms import ALGORITHMS
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.services.cli.summary import plan_summary
+from paceline.services.plan.layout import make_layout
+from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
+from paceline.services.plan.memory.inputs import Census
+from paceline.services.plan.plan import make_plan
+from paceline.workers.hf.shape import ModelShape
 from tests.services.jobs import offline_job, tiny_job
 from tests.tiny import make_tokenizer, save_model
-from workers.model_shape import ModelShape
 
 CARD = int(H100_GIB * GIB)
 

@@ -12,13 +12,13 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
-from protocol.errors import BadInput
-from protocol.messages import ModelSource
-from services.pretrained import open_pretrained
-from services.run import format_1
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ModelSource
+from paceline.services.plan.pretrained import open_pretrained
+from paceline.services.run import format_1
+from paceline.workers.hf import file_digests
+from paceline.workers.hf.files import model_folder
 from tests.tiny import EOS, FAMILIES, STRANGERS, VARIANTS, make_model
-from workers import file_digests
-from workers.model_files import model_folder
 
 NORM = "model.norm.weight"
 

@@ -6,12 +6,12 @@ import psutil
 import pytest
 import ray
 
-from protocol.messages import Row
-from protocol.rewards import RewardSpec
-from services.controller.actor_group import ActorGroup
-from services.controller.faults import Silence
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import Row
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.faults import Silence
+from paceline.workers.actors.reward_actor import RewardActor
 from tests.workers.rewards.rig import STUCK, alive, noted_pids, own, request, setup, totals, wait_until
-from workers.actors.reward_actor import RewardActor
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

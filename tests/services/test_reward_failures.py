@@ -1,14 +1,19 @@
 import pytest
 
-from protocol.batch import Batch, Completion
-from protocol.episodes import Reaction
-from protocol.errors import JobFailed
-from protocol.job import JobSpec
-from protocol.messages import Reward, Row
-from services.controller.episode import Episode
-from services.controller.experience import Group, has_group_baseline, penalized_as_one, with_advantages
-from services.controller.reports import eval_record
-from services.controller.reward_failures import WINDOW, FailureWatch, TracebackLog, penalized
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.episodes import Reaction
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import Reward, Row
+from paceline.services.controller.reports import eval_record
+from paceline.services.controller.rollout.episode import Episode
+from paceline.services.controller.rollout.experience import (
+    Group,
+    has_group_baseline,
+    penalized_as_one,
+    with_advantages,
+)
+from paceline.services.controller.scoring.reward_failures import WINDOW, FailureWatch, TracebackLog, penalized
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import own, request, totals
 

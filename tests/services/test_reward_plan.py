@@ -1,11 +1,11 @@
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import dump_job, load_job, resolve_paths
-from protocol.messages import Reward, Row
-from services.reward_plan import check_rewards, trial_call
-from workers.rewards.scorer import summed
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import dump_job, load_job, resolve_paths
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Reward, Row
+from paceline.services.plan.rewards import check_rewards, trial_call
+from paceline.workers.rewards.scorer import summed
 
 SOURCE = """
 def compute_score(data_source, solution_str, ground_truth, extra_info, bonus=0):

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from protocol.data import SourceSpec
-from protocol.messages import RewardRequest
-from protocol.rewards import RewardSpec
-from services.data.scored_rows import read_given
-from services.data.store import RowStore
+from paceline.protocol.config.data import SourceSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import RewardRequest
+from paceline.services.data.rows.scored_rows import read_given
+from paceline.services.data.rows.store import RowStore
+from paceline.workers.rewards.builtin.registry import MATCHES
 from tests.services.data_files import read_rows
 from tests.workers.rewards.in_process import Scorer
-from workers.rewards.builtin import MATCHES
 
 
 def written(folder, *rows):

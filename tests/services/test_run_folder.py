@@ -9,22 +9,22 @@ from contextlib import nullcontext
 
 import pytest
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import load_job
-from protocol.messages import ModelSource
-from protocol.records import EvalRecord, Event, JobStatus, SampleRecord
-from services.controller.job import run_plan
-from services.jobs import plan_job
-from services.plan import make_plan
-from services.pretrained import open_pretrained
-from services.run.checkpoints import saving
-from services.run.export import exporting
-from services.run.files import append_records, read_record, read_records, replace_text
-from services.run.folder import RunFolder
-from services.run.journal import Journal, Observer
-from services.run.mirror import Mirror
-from services.run.pins import revision_of, saved_manifest
-from services.run.resume import Position, find_resume, manifest_at
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.messages import ModelSource
+from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord
+from paceline.services.controller.job import run_plan
+from paceline.services.jobs import plan_job
+from paceline.services.plan.plan import make_plan
+from paceline.services.plan.pretrained import open_pretrained
+from paceline.services.run.checkpoints import saving
+from paceline.services.run.export import exporting
+from paceline.services.run.files import append_records, read_record, read_records, replace_text
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.mirror import Mirror
+from paceline.services.run.pins import revision_of, saved_manifest
+from paceline.services.run.resume import Position, find_resume, manifest_at
 from tests.services.records import metrics, sample
 
 

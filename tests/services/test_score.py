@@ -8,8 +8,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from protocol.errors import BadInput, JobFailed
-from services.cli.score import score
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.cli.score import score
 
 SOURCE = """
 print("loading")
@@ -145,7 +145,7 @@ def test_pages_that_forks_share_count_once_and_their_own_count_each(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"completion": "0"}\n{"completion": "70"}\n')
     arguments = f"--reward={tmp_path}/forking.py:f", "--memory-gib=0.5", tmp_path / "rows.jsonl"
     output = subprocess.check_output(
-        [sys.executable, "-m", "services.cli", "score", *arguments],
+        [sys.executable, "-m", "paceline", "score", *arguments],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30)),
     )
     shared, own = map(json.loads, output.splitlines())
@@ -211,7 +211,7 @@ def test_it_needs_neither_ray_nor_torch_and_ends_quietly_on_a_closed_pipe(tmp_pa
     (tmp_path / "rows.jsonl").write_text('{"completion": "4", "answer": 4}\n' * 5000)
     script = (
         "import sys, typer; sys.modules.update(ray=None, torch=None)\n"
-        "from services.cli.score import score; typer.run(score)"
+        "from paceline.services.cli.score import score; typer.run(score)"
     )
     command = [sys.executable, "-c", script, "--reward=numeric", tmp_path / "rows.jsonl"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

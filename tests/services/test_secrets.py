@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 import pytest
 
-from protocol import redaction
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import dump_job, load_job
-from protocol.redaction import redact, remember_secret
-from protocol.secret_options import spelt_out_secrets, with_secret_values, without_secrets
-from services.run.folder import RunFolder
+from paceline.protocol import redaction
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.config.secret_options import spelt_out_secrets, with_secret_values, without_secrets
+from paceline.protocol.errors import BadInput
+from paceline.protocol.redaction import redact, remember_secret
+from paceline.services.run.folder import RunFolder
 from tests.services.api.servers import PACELINE, QUIET, UNCHECKED_JOB
 from tests.services.jobs import records, tiny_job
 from tests.warm_python import hook_variables

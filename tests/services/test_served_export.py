@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from services.cluster import ray_cluster
-from services.controller.seating import vllm_environment
+from paceline.services.cluster.connection import ray_cluster
+from paceline.services.controller.groups.actor_options import vllm_environment
 from tests.deploy.pods import end, family_of, free_ports, is_healthy
 from tests.services.api.servers import wait_until
 from tests.services.jobs import run_job, tiny_job

@@ -17,19 +17,19 @@ import psutil
 import pytest
 import torch
 
-from protocol.errors import BadInput, JobFailed
-from protocol.job_file import dump_job
-from protocol.records import JobStatus
-from services.plan import make_plan
-from services.run.checkpoints import read_manifest, saved_steps
-from services.run.disk import checkpoint_bytes, export_bytes
-from services.run.folder import RunFolder
-from services.run.journal import Journal, Observer
+from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import JobStatus
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.checkpoints import read_manifest, saved_steps
+from paceline.services.run.disk import checkpoint_bytes, export_bytes
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.journal import Journal, Observer
+from paceline.workers.engine.state.storage import save_state
 from tests.services.api.servers import PACELINE, running, wait_until
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.test_command import survivors
 from tests.warm_python import hook_variables
-from workers.engine.storage import save_state
 
 ENDLESS = {"steps": 100_000, "checkpoint": {"every": 10**6}}
 PIPED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

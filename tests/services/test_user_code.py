@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec
-from protocol.job_file import resolve_paths
-from services.user_code import read_code
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import resolve_paths
+from paceline.protocol.errors import BadInput
+from paceline.services.plan.user_code import read_code
 
 
 @pytest.fixture
@@ -28,7 +28,9 @@ def code_of(tmp_path, monkeypatch):
 
 def in_a_process(code, reference, cwd):
     """As in a Ray worker, the working folder leads the import path."""
-    script = f"from workers.plugins import load_function; print(load_function({reference!r})())"
+    script = (
+        f"from paceline.workers.runtime.plugins import load_function; print(load_function({reference!r})())"
+    )
     environment = os.environ | code.environment
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=cwd, env=environment, capture_output=True, text=True
@@ -38,7 +40,8 @@ def in_a_process(code, reference, cwd):
 
 def test_every_module_that_an_import_statement_reaches_is_fixed(code_of, tmp_path):
     reached = {
-        "job/mine.py": f"import json, sys, yaml, workers.plugins\nsys.path.append('{tmp_path}/lib')\n"
+        "job/mine.py": f"import json, sys, yaml, paceline.workers.runtime.plugins\n"
+        f"sys.path.append('{tmp_path}/lib')\n"
         "def f():\n    import far, kit, absent",
         "lib/far.py": "",
         "job/kit/__init__.py": "from . import a",

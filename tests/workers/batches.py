@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from protocol.batch import Batch, Completion
-from protocol.job import ParallelSpec
-from protocol.messages import EngineSetup, ModelSource
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import ParallelSpec
+from paceline.protocol.messages import EngineSetup, ModelSource
+from paceline.workers.runtime.hardware import visible_gpus
 from tests.tiny import VOCABULARY
-from workers.hardware import visible_gpus
 
 
 def batch_of(*groups, version=0):

@@ -6,13 +6,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from workers.engine import attention_kernels as attention
-from workers.engine import attention_ops, sum_kernel
-from workers.engine import convolution_kernels as convolution
-from workers.engine import gated_norm_kernels as gated_norm
-from workers.engine import rotary_kernels as rotary
-from workers.engine import softmax_kernels as softmax
-from workers.sync import checksum_kernel as checksum
+from paceline.workers.engine.kernels import attention, attention_ops, convolution, gated_norm, rotary, softmax
+from paceline.workers.engine.kernels import gradient_sum as sum_kernel
+from paceline.workers.sync import checksum_kernel as checksum
 
 SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}  # by compute capability: an H100, and an A10 or RTX 3090
 

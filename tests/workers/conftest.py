@@ -1,9 +1,9 @@
 import pytest
 import torch.distributed as dist
 
-from protocol.engines import ParallelSpec
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.workers.runtime.rendezvous import open_store
 from tests.ranks import Ranks, join
-from workers.rendezvous import open_store
 
 
 @pytest.fixture(scope="package")

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from workers.rollout.vllm_engine.weight_loader import WeightLoader
+from paceline.workers.rollout.vllm_engine.weight_loader import WeightLoader
 
 
 class Withholding:

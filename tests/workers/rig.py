@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from protocol.messages import (
+from paceline.protocol.messages import (
     GroupRequest,
     JoinSync,
     ModelSource,
@@ -18,12 +18,12 @@ from protocol.messages import (
     SyncLink,
     TensorSpec,
 )
-from services.controller.seating import vllm_environment
+from paceline.services.controller.groups.actor_options import vllm_environment
+from paceline.workers.hf.stored_tensors import stored_tensors
+from paceline.workers.rollout.replica import Replica
+from paceline.workers.rollout.transformers_sampler import TransformersSampler
+from paceline.workers.runtime.rendezvous import open_store
 from tests.workers import reference
-from workers.rendezvous import open_store
-from workers.rollout.replica import Replica
-from workers.rollout.transformers_sampler import TransformersSampler
-from workers.stored_tensors import stored_tensors
 
 STOP_IDS = [2]
 
@@ -128,7 +128,7 @@ def gap(batch, model, temperature=1.0):
 def _start_sampler(setup, engine_options):
     if setup.engine == "transformers":
         return TransformersSampler(setup)
-    from workers.rollout.vllm_engine.sampler import VllmSampler
+    from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
 
     return VllmSampler(
         setup, worker_extension_cls="tests.workers.faulty_worker.FaultyLoader", **engine_options

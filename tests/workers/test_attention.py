@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from paceline.workers.engine.kernels.attention_ops import tiles
+from paceline.workers.engine.models.attention import Layout, packed_attention, tree_masks
+from paceline.workers.engine.packing.rows import Segment
 from tests.workers.reference import assert_same_tensors
-from workers.engine.attention import Layout, packed_attention, tree_masks
-from workers.engine.attention_ops import tiles
-from workers.engine.packing import Segment
 
 # (prompt, completions) of each tree; the lengths fall on, before and after the kernels' tile edges.
 ROWS = {

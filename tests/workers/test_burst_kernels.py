@@ -13,8 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from workers.rollout.vllm_engine.attention_kernels import PagedRows, Rotation, append_to_cache, attend
-from workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, Tiling, plan_attention
+from paceline.workers.rollout.vllm_engine.attention_kernels import (
+    PagedRows,
+    Rotation,
+    append_to_cache,
+    attend,
+)
+from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, Tiling, plan_attention
 
 BLOCK, SIZE = 16, 32
 
@@ -112,7 +117,9 @@ def kernels(device):
         environment.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
         noise = load(Path(vllm.origin).parent / "v1/worker/gpu/sample/gumbel.py")
         sys.modules["vllm.v1.worker.gpu.sample.gumbel"] = noise
-        return load(Path(importlib.util.find_spec("workers.rollout.vllm_engine.draw_kernels").origin))
+        return load(
+            Path(importlib.util.find_spec("paceline.workers.rollout.vllm_engine.draw_kernels").origin)
+        )
 
 
 def rows_of(kernels, device, count, **given):

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from protocol.batch import Completion
+from paceline.protocol.batch import Completion
+from paceline.workers.rollout.vllm_engine.burst_check import sample_disagreement
+from paceline.workers.sync.transfer import SyncError
 from tests.tiny import make_tokenizer, save_model
 from tests.workers import reference
 from tests.workers.rig import gap
 from tests.workers.test_sampler_families import FOR_VLLM, PlainRig
 from tests.workers.test_stop_strings import first_stop
-from workers.rollout.vllm_engine.burst_check import sample_disagreement
-from workers.sync.transfer import SyncError
 
 pytestmark = pytest.mark.vllm
 TOLERANCE = 2e-4

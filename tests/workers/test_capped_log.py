@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from workers.actors.capped_log import MAX_LOG_BYTES
+from paceline.workers.actors.capped_log import MAX_LOG_BYTES
 
 FLOOD = """
 import os, pathlib, resource, subprocess, sys
-from workers.actors.capped_log import cap_output
+from paceline.workers.actors.capped_log import cap_output
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**28, 2**28))
 copier = cap_output(pathlib.Path(sys.argv[1]))

@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.messages import WeightProof
-from workers.sync.checksum_kernel import keyed_sums
-from workers.sync.checksums import mismatches, shard_checksums, whole_checksums
-from workers.sync.proof import check_proof
-from workers.sync.transfer import SyncError
+from paceline.protocol.messages import WeightProof
+from paceline.workers.sync.checksum_kernel import keyed_sums
+from paceline.workers.sync.checksums import mismatches, shard_checksums, whole_checksums
+from paceline.workers.sync.transfer import SyncError
+from paceline.workers.sync.verification import check_proof
 
 
 def matrix(shape=(12, 10), dtype=torch.bfloat16, device="cpu"):

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated, l2norm
 
-from workers.engine.convolution_kernels import convolved
-from workers.engine.gated_norm_kernels import gated_norm
+from paceline.workers.engine.kernels.convolution import convolved
+from paceline.workers.engine.kernels.gated_norm import gated_norm
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from protocol.algorithms import GrpoSpec
-from protocol.messages import ModelSource
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.messages import ModelSource
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.hf.files import model_folder
 from tests.tiny import EOS, VARIANTS, make_model
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients, random_batch
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.engine import Engine
-from workers.model_files import model_folder
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(kl_coef=0.1)

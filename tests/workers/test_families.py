@@ -12,23 +12,23 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from protocol.engines import ParallelSpec
-from protocol.errors import BadInput
-from protocol.messages import ExportRequest, TrainRequest
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ExportRequest, TrainRequest
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.models import attention_adapter
+from paceline.workers.engine.models.attention import Layout, tree_masks
+from paceline.workers.engine.models.probing import PACKED_FAMILIES
+from paceline.workers.engine.models.transformers_decoder import Surroundings, _apply_liger
+from paceline.workers.engine.packing.rows import Segment
+from paceline.workers.hf.shape import TORCHTITAN_FAMILIES, ModelShape
 from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
 from tests.tiny_vision import SEEING
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine import attention_adapter
-from workers.engine.attention import Layout, tree_masks
-from workers.engine.engine import Engine
-from workers.engine.packing import Segment
-from workers.engine.probing import PACKED_FAMILIES
-from workers.engine.transformers_decoder import Surroundings, _apply_liger
-from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 LISTED = [*TORCHTITAN_FAMILIES, *FAMILIES]

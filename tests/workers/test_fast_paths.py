@@ -6,19 +6,19 @@ import sys
 import pytest
 import torch
 
-from protocol.algorithms import GrpoSpec
-from protocol.batch import Batch
-from protocol.job import OptimizerSpec
-from protocol.messages import GroupRequest, SampleRequest, TrainRequest
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import GroupRequest, SampleRequest, TrainRequest
+from paceline.workers.algorithms.online.grpo import group_advantages
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.kernels.gradient_sum import add_
+from paceline.workers.rollout.decoding import Decoding
+from paceline.workers.rollout.stop_strings import StopStrings
 from tests.tiny import VOCABULARY
 from tests.workers import reference
 from tests.workers.batches import gradients, random_batch
 from tests.workers.test_trainer import make_trainer
-from workers.algorithms.grpo import group_advantages
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.sum_kernel import add_
-from workers.rollout.decoding import Decoding
-from workers.rollout.stop_strings import StopStrings
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(group_size=4, kl_coef=0.05)

@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from paceline.workers.engine.head.chunked import Head
+from paceline.workers.engine.head.softmax import Softmax
+from paceline.workers.engine.kernels.softmax import BLOCK, TritonSoftmax
 from tests.workers.reference import assert_same_tensors
-from workers.engine.head import Head
-from workers.engine.softmax import Softmax
-from workers.engine.softmax_kernels import BLOCK, TritonSoftmax
 
 TOKENS, HIDDEN, VOCABULARY = 11, 16, 2 * BLOCK + 37
 TRANSFORMS = [{}, {"temperature": 0.7, "logit_scale": 1.5}, {"temperature": 1.3, "soft_cap": 4.0}]

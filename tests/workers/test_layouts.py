@@ -4,16 +4,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from protocol.algorithms import GrpoSpec
-from protocol.engines import ParallelSpec
-from protocol.messages import TrainRequest
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.protocol.messages import TrainRequest
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.parallel.shards import local
 from tests.workers import reference
 from tests.workers.batches import engine_setup, gradients, of_all_stages, random_batch
 from tests.workers.test_engine import GivenLoss
 from tests.workers.test_trainer import LR, batch_at, make_trainer
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.engine import Engine
-from workers.engine.shards import local
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(kl_coef=0.1, entropy_coef=0.2)

@@ -10,18 +10,18 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from protocol.engines import LoraSpec
-from protocol.errors import BadInput
-from protocol.messages import ExportRequest, ModelSource, TrainRequest
-from services.lora import peft_config, resolve_lora
+from paceline.protocol.config.engines import LoraSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ExportRequest, ModelSource, TrainRequest
+from paceline.services.plan.lora import peft_config, resolve_lora
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.hf.shape import TORCHTITAN_FAMILIES, ModelShape
 from tests.tiny import FAMILIES
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
 from tests.workers.test_layouts import SPEC, passes
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.engine import Engine
-from workers.model_shape import TORCHTITAN_FAMILIES, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 LINEARS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paceline.workers.engine.packing.rows import Packer
 from tests.workers.batches import random_batch
-from workers.engine.packing import Packer
 
 
 def context(row, place):

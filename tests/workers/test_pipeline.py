@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.parallel.mesh import make_mesh
 from tests.workers.batches import random_batch
 from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.mesh import make_mesh
 
 
 def passes_on_new_links(name, *arguments):

@@ -1,11 +1,10 @@
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import workers
-from protocol.errors import BadInput
-from workers.plugins import load_function, refuse_shadowing
+from paceline.protocol.errors import BadInput
+from paceline.workers.runtime.plugins import load_function
 
 
 @pytest.fixture(autouse=True)
@@ -63,15 +62,13 @@ def test_a_missing_or_foreign_file_is_bad_input(tmp_path):
         plugin(tmp_path / "mine.txt", "def f(): ...")
 
 
-@pytest.mark.parametrize("shadow", ["workers.py", "services/__init__.py", "protocol.py"])
-def test_a_file_that_shadows_one_of_our_packages_is_named(tmp_path, shadow):
-    (tmp_path / shadow).parent.mkdir(exist_ok=True)
-    (tmp_path / shadow).touch()
-    with pytest.raises(BadInput, match=f"{shadow} shadows Paceline's own package"):
-        plugin(tmp_path / "mine.py", "def f(): ...")
-
-
-def test_our_own_root_and_plain_folders_shadow_nothing(tmp_path):
-    (tmp_path / "services").mkdir()
-    assert plugin(tmp_path / "mine.py", "def f(): return 1")() == 1
-    refuse_shadowing(Path(workers.__file__).parents[1])
+def test_a_plugin_imports_its_projects_own_services_workers_and_protocol(tmp_path):
+    for number, package in enumerate(("services", "workers", "protocol"), 1):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text(f"VALUE = {number}")
+    (tmp_path / "mine.py").write_text(
+        "import protocol, services, workers\n"
+        "f = lambda: [each.VALUE for each in (services, workers, protocol)]"
+    )
+    code = "from paceline.workers.runtime.plugins import load_function as load; print(load('mine.py:f')())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "[1, 2, 3]\n"

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MambaConfig
 
-from protocol.messages import WeightProof
-from services.feasibility import BEYOND_VLLM
+from paceline.protocol.messages import WeightProof
+from paceline.services.plan.feasibility import BEYOND_VLLM
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.sync.transfer import SyncError, WeightSender
 from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model
 from tests.workers.rig import Rig, gap
-from workers.model_shape import ModelShape
-from workers.sync.transfer import SyncError, WeightSender
 
 PROMPTS = [[5, 6, 7], [8], list(range(20, 45)), [9, 10, 11]]
 # vLLM's kernels for latent attention exist only at DeepSeek's own sizes.

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from protocol.engines import ParallelSpec
-from protocol.job import OptimizerSpec
-from protocol.messages import TrainRequest
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import TrainRequest
+from paceline.workers.rollout.transformers_sampler import TransformersSampler
+from paceline.workers.sync.source import WeightSource
+from paceline.workers.sync.transfer import SyncError
 from tests.workers import reference
 from tests.workers.rig import STOP_IDS, Rig, gap
 from tests.workers.test_trainer import batch_at, make_trainer
-from workers.rollout.transformers_sampler import TransformersSampler
-from workers.sync.source import WeightSource
-from workers.sync.transfer import SyncError
 
 LONG_PROMPT = [3 + index % 90 for index in range(300)]  # more than two blocks of any prefix cache
 TOLERANCE = 1e-4
@@ -200,7 +200,7 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
 def test_a_request_that_vllm_fails_names_the_cause():
     from vllm.v1.engine.exceptions import EngineGenerateError
 
-    from workers.rollout.vllm_engine.sampler import VllmSampler
+    from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
 
     async def generate(*_, **__):
         yield

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from paceline.workers.rollout.stop_strings import StopStrings
 from tests.tiny import make_tokenizer
 from tests.workers.rig import STOP_IDS
 from tests.workers.test_sampler_families import PlainRig
-from workers.rollout.stop_strings import StopStrings
 
 STRINGS = ["</a>", "\n\n", "中文", "b ", "<end>a"]
 WORDS = ["<", "/", "a", "b", ">", "</", "a>", ">ab"]

@@ -6,14 +6,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from protocol.algorithms import GrpoSpec
-from protocol.job import OptimizerSpec
-from protocol.messages import TrainerSetup, TrainRequest
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import TrainerSetup, TrainRequest
+from paceline.workers.engine.state import storage
+from paceline.workers.engine.state.optimizer import learning_rate
+from paceline.workers.engine.trainer import Trainer
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch, whole
-from workers.engine import storage
-from workers.engine.optimizer import learning_rate
-from workers.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(kl_coef=0.1)
@@ -235,7 +235,7 @@ def save_behind_a_step(folder, target):
 
 
 def test_a_host_without_room_for_a_copy_saves_at_once(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.engine.background_save.free_host_bytes", lambda: 1000)
+    monkeypatch.setattr("paceline.workers.engine.state.background_save.free_host_bytes", lambda: 1000)
     (trainer := make_trainer(tiny())).begin_save(tmp_path)
     assert (tmp_path / ".metadata").exists()
     assert trainer.background.is_done()

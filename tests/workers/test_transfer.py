@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from protocol.messages import SyncLink, TensorSpec
-from workers.rendezvous import open_store
-from workers.sync.buckets import BucketPlan
-from workers.sync.transfer import SyncError, WeightReceiver, WeightSender
+from paceline.protocol.messages import SyncLink, TensorSpec
+from paceline.workers.runtime.rendezvous import open_store
+from paceline.workers.sync.buckets import BucketPlan
+from paceline.workers.sync.transfer import SyncError, WeightReceiver, WeightSender
 
 CPU = torch.device("cpu")
 SHAPES = {"embedding": (50, 16), **{f"experts.{index}": (16, 9) for index in range(4)}, "norm": (7,)}

@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 
-from workers.importing import IN_ACTOR
+from paceline.workers.runtime.importing import IN_ACTOR
 
 if _role := os.environ.pop(IN_ACTOR, None):  # Ray imports an actor's module before it runs any code of ours.
     gc.disable()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 
-from protocol.redaction import known_secrets, redact
+from paceline.protocol.redaction import known_secrets, redact
 
 MAX_LOG_BYTES = 64 * 2**20
 _CHUNK_BYTES = 2**16

@@ -2,9 +2,9 @@
 
 import time
 
-from protocol.messages import Command
-from protocol.presence import Presence
-from protocol.records import JobStatus
+from paceline.protocol.messages import Command
+from paceline.protocol.presence import Presence
+from paceline.protocol.records import JobStatus
 
 NAMESPACE = "paceline"
 INBOX_PREFIX = "inbox-"

@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from workers.actors.capped_log import cap_output
-from workers.importing import resume_collection
-from workers.processes import STACK_SIGNAL, mark_as
+from paceline.workers.actors.capped_log import cap_output
+from paceline.workers.runtime.importing import resume_collection
+from paceline.workers.runtime.processes import STACK_SIGNAL, mark_as
 
 
 def _report_unless_exiting(unraisable: Any) -> None:

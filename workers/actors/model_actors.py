@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from ray.util import get_node_ip_address
 
-from protocol.batch import Batch, Lesson, Scores, TeacherHead
-from protocol.messages import (
+from paceline.protocol.batch import Batch, Lesson, Scores, TeacherHead
+from paceline.protocol.messages import (
     Address,
     EngineSetup,
     EvalResult,
@@ -26,11 +26,11 @@ from protocol.messages import (
     WeightProof,
     WeightUpdate,
 )
-from workers.actors.logging_actor import LoggingActor
-from workers.engine.engine import Engine
-from workers.rendezvous import join_process_group, open_store
-from workers.sync.source import WeightSource
-from workers.trainer import Trainer
+from paceline.workers.actors.logging_actor import LoggingActor
+from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.trainer import Trainer
+from paceline.workers.runtime.rendezvous import join_process_group, open_store
+from paceline.workers.sync.source import WeightSource
 
 Result = TypeVar("Result")
 

@@ -1,9 +1,9 @@
 """Holds the pool of processes that run the job's reward functions. They end when this actor does."""
 
-from protocol.messages import Reward, RewardRequest, RewardSetup
-from protocol.secret_options import remember_secrets_in
-from workers.actors.logging_actor import UserCodeActor
-from workers.rewards.pool import RewardPool
+from paceline.protocol.config.secret_options import remember_secrets_in
+from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
+from paceline.workers.actors.logging_actor import UserCodeActor
+from paceline.workers.rewards.pool import RewardPool
 
 
 class RewardActor(UserCodeActor):

@@ -4,10 +4,17 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 
-from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, WeightProof, WeightUpdate
-from workers.actors.logging_actor import LoggingActor
-from workers.rollout.replica import Replica, start_sampler
-from workers.rollout.sampler import FinishedGroups
+from paceline.protocol.messages import (
+    JoinSync,
+    ProofResult,
+    SampleRequest,
+    SamplerSetup,
+    WeightProof,
+    WeightUpdate,
+)
+from paceline.workers.actors.logging_actor import LoggingActor
+from paceline.workers.rollout.replica import Replica, start_sampler
+from paceline.workers.rollout.sampler import FinishedGroups
 
 
 class RolloutActor(LoggingActor):

@@ -2,13 +2,13 @@
 
 import torch
 
-from protocol.algorithms.base import Algorithm
-from protocol.algorithms.online import GroupSpec, PolicyGradientSpec
-from protocol.batch import Batch, Scores
-from protocol.errors import BadInput, JobFailed
-from workers.algorithms.objective import Objective
-from workers.algorithms.own_functions import own_advantages, own_function
-from workers.algorithms.registry import make_objective
+from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.config.algorithms.base import Algorithm
+from paceline.protocol.config.algorithms.online import GroupSpec, PolicyGradientSpec
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.workers.algorithms.objective import Objective
+from paceline.workers.algorithms.own_functions import own_advantages, own_function
+from paceline.workers.algorithms.registry import make_objective
 
 # A mixed group, one without signal, and one of which a single sample was scored.
 _GROUPS = ([1.0, 0.0, 0.0, 0.5], [0.35] * 4, [1.0])

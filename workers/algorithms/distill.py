@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from protocol.algorithms import DistillSpec
-from protocol.batch import Scores, Tokens, filled
-from workers.algorithms.objective import Objective, Report
+from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.config.algorithms import DistillSpec
+from paceline.workers.algorithms.objective import Objective, Report
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import torch
 
-from protocol.batch import Batch, Scores, Tokens, filled
-from workers.engine.loss import Level
+from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.workers.engine.loss import Level
 
 Score = Callable[[Batch, torch.Tensor], Scores]  # the model's own pass over a mask, without gradients
 Report = dict[str, torch.Tensor]  # by name in `StepMetrics`, values to be averaged

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from protocol.algorithms.online import GroupSpec
-from protocol.batch import Scores, Tokens, filled
-from protocol.errors import BadInput, JobFailed, suggestion
-from workers.algorithms.dpo import DpoLoss
-from workers.algorithms.objective import Objective
-from workers.algorithms.pairs import sums
-from workers.algorithms.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
-from workers.algorithms.runs import Runs
-from workers.algorithms.sft import SftLoss
-from workers.engine.loss import Level
-from workers.plugins import describe_failure, load_function
+from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.config.algorithms.online import GroupSpec
+from paceline.protocol.errors import BadInput, JobFailed, suggestion
+from paceline.workers.algorithms.objective import Objective
+from paceline.workers.algorithms.offline.dpo import DpoLoss
+from paceline.workers.algorithms.offline.pairs import sums
+from paceline.workers.algorithms.offline.sft import SftLoss
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
+from paceline.workers.algorithms.runs import Runs
+from paceline.workers.engine.loss import Level
+from paceline.workers.runtime.plugins import describe_failure, load_function
 
 
 class OwnFunction(NamedTuple):

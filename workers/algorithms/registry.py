@@ -1,20 +1,20 @@
 """Each algorithm's loss, by name."""
 
-from protocol.algorithms.base import Algorithm
-from workers.algorithms.cispo import CispoLoss
-from workers.algorithms.cpo import CpoLoss
-from workers.algorithms.distill import DistillLoss
-from workers.algorithms.dpo import DpoLoss
-from workers.algorithms.gspo import GspoLoss
-from workers.algorithms.kto import KtoLoss
-from workers.algorithms.objective import Objective
-from workers.algorithms.orpo import OrpoLoss
-from workers.algorithms.own_functions import OwnPairLoss, OwnPolicyLoss, OwnSftLoss
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.algorithms.ppo import ValueLoss
-from workers.algorithms.reward_model import RewardModelLoss
-from workers.algorithms.sft import SftLoss
-from workers.algorithms.simpo import SimpoLoss
+from paceline.protocol.config.algorithms.base import Algorithm
+from paceline.workers.algorithms.distill import DistillLoss
+from paceline.workers.algorithms.objective import Objective
+from paceline.workers.algorithms.offline.cpo import CpoLoss
+from paceline.workers.algorithms.offline.dpo import DpoLoss
+from paceline.workers.algorithms.offline.kto import KtoLoss
+from paceline.workers.algorithms.offline.orpo import OrpoLoss
+from paceline.workers.algorithms.offline.reward_model import RewardModelLoss
+from paceline.workers.algorithms.offline.sft import SftLoss
+from paceline.workers.algorithms.offline.simpo import SimpoLoss
+from paceline.workers.algorithms.online.cispo import CispoLoss
+from paceline.workers.algorithms.online.gspo import GspoLoss
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.online.ppo import ValueLoss
+from paceline.workers.algorithms.own_functions import OwnPairLoss, OwnPolicyLoss, OwnSftLoss
 
 LOSSES: dict[str, type[Objective]] = {
     **dict.fromkeys(("grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "ppo"), PolicyGradientLoss),

@@ -12,29 +12,29 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
-from protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
-from protocol.messages import BAN, EngineSetup
-from workers.engine.assembly import assemble
-from workers.engine.gathering import Output, gather_lesson, gather_scores, sum_over_ranks
-from workers.engine.head import Head
-from workers.engine.lora import AdaptedLinear
-from workers.engine.loss import Linear, Loss
-from workers.engine.mesh import Mesh, make_mesh
-from workers.engine.meters import row_work
-from workers.engine.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
-from workers.engine.pipeline import Pipeline
-from workers.engine.probing import probe
-from workers.engine.readouts import Reader, Reading, TokenReader, ValueReader
-from workers.engine.softmax import Softmax, SplitSoftmax
-from workers.engine.teaching import StudentReader, TeacherReader
-from workers.engine.transformers_decoder import TransformersDecoder
-from workers.engine.vocabulary import Vocabulary
-from workers.engine.weights import Weights
-from workers.lora_tensors import learned_shapes
-from workers.model_files import model_folder
-from workers.model_shape import ModelShape
-from workers.splitting import uses_fsdp
-from workers.stored_tensors import stored_tensors
+from paceline.protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
+from paceline.protocol.messages import BAN, EngineSetup
+from paceline.workers.engine.head.chunked import Head
+from paceline.workers.engine.head.distillation import StudentReader, TeacherReader
+from paceline.workers.engine.head.readouts import Reader, Reading, TokenReader, ValueReader
+from paceline.workers.engine.head.softmax import Softmax, SplitSoftmax
+from paceline.workers.engine.head.vocabulary import Vocabulary
+from paceline.workers.engine.loss import Linear, Loss
+from paceline.workers.engine.meters import row_work
+from paceline.workers.engine.models.assembly import assemble
+from paceline.workers.engine.models.lora import AdaptedLinear
+from paceline.workers.engine.models.probing import probe
+from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
+from paceline.workers.engine.packing.gathering import Output, gather_lesson, gather_scores, sum_over_ranks
+from paceline.workers.engine.packing.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
+from paceline.workers.engine.parallel.mesh import Mesh, make_mesh
+from paceline.workers.engine.parallel.pipeline import Pipeline
+from paceline.workers.engine.state.weights import Weights
+from paceline.workers.hf.files import model_folder
+from paceline.workers.hf.lora_tensors import learned_shapes
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.hf.splitting import uses_fsdp
+from paceline.workers.hf.stored_tensors import stored_tensors
 
 
 class Pass(NamedTuple):
@@ -179,7 +179,7 @@ class Engine:
     def _head(self, temperature: float) -> Head:
         kind = Softmax
         if self.setup.kernels == "triton":
-            from workers.engine.softmax_kernels import TritonSoftmax
+            from paceline.workers.engine.kernels.softmax import TritonSoftmax
 
             kind = TritonSoftmax
         softmax = kind(temperature, *self._logit_transform)

@@ -4,7 +4,7 @@ from typing import Literal, Protocol, runtime_checkable
 
 import torch
 
-from protocol.batch import Tokens, filled
+from paceline.protocol.batch import Tokens, filled
 
 Level = Literal["token", "sequence", "pair"]
 

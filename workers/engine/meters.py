@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from protocol.messages import EngineSetup
-from workers.engine.mesh import Mesh
-from workers.engine.packing import Row
-from workers.model_shape import ModelShape
+from paceline.protocol.messages import EngineSetup
+from paceline.workers.engine.packing.rows import Row
+from paceline.workers.engine.parallel.mesh import Mesh
+from paceline.workers.hf.shape import ModelShape
 
 
 def wait_for(device: torch.device) -> None:

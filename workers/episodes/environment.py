@@ -5,9 +5,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Self
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from workers.plugins import load_function
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.workers.runtime.plugins import load_function
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
-from workers.episodes.world import MAX_CALLS, World, tool_results
-from workers.rewards.process import ProcessLost, UserProcess
-from workers.rewards.serving import load_or_refuse, serve_together
-from workers.rewards.wire import framed, read_message
+from paceline.protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
+from paceline.workers.episodes.environment_worker import MAX_CALLS, World, tool_results
+from paceline.workers.rewards.process import ProcessLost, UserProcess
+from paceline.workers.rewards.serving import load_or_refuse, serve_together
+from paceline.workers.rewards.wire import framed, read_message
 
 _AT_ONCE = 256
 _ALONE_AT_ONCE = 8

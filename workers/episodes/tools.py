@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 
-from protocol.errors import BadInput
-from workers.plugins import load_function
+from paceline.protocol.errors import BadInput
+from paceline.workers.runtime.plugins import load_function
 
 
 @dataclass(frozen=True)

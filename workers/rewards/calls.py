@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
 
 Turns = list[dict[str, Any]]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from protocol.errors import BadInput
-from protocol.rewards import DEFAULT_FUNCTION
-from workers.rewards.calls import Context, Group, Outcome, Sample, Unparsed
-from workers.rewards.signature import Signature
+from paceline.protocol.config.rewards import DEFAULT_FUNCTION
+from paceline.protocol.errors import BadInput
+from paceline.workers.rewards.calls import Context, Group, Outcome, Sample, Unparsed
+from paceline.workers.rewards.signature import Signature
 
 Fields = dict[str, Any]
 Invoke = Callable[[Fields], Awaitable[Any]]

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from protocol.errors import BadInput, mapping_hint, suggestion
-from protocol.redaction import redact
-from protocol.rewards import BUILTIN_OPTIONS, RewardSpec
-from protocol.secret_options import remember_secrets_in
-from workers.plugins import describe_failure, load_function
-from workers.rewards.builtin import builtin_reward
-from workers.rewards.calls import Context, Group, Outage, Outcome, Sample, Traits
-from workers.rewards.conventions import Fields, convention_of
-from workers.rewards.signature import Signature
+from paceline.protocol.config.rewards import BUILTIN_OPTIONS, RewardSpec
+from paceline.protocol.config.secret_options import remember_secrets_in
+from paceline.protocol.errors import BadInput, mapping_hint, suggestion
+from paceline.protocol.redaction import redact
+from paceline.workers.rewards.builtin.registry import builtin_reward
+from paceline.workers.rewards.calls import Context, Group, Outage, Outcome, Sample, Traits
+from paceline.workers.rewards.conventions import Fields, convention_of
+from paceline.workers.rewards.signature import Signature
+from paceline.workers.runtime.plugins import describe_failure, load_function
 
 _CALLERS = (__file__, str(Path(__file__).with_name("conventions.py")))
 

@@ -8,14 +8,14 @@ import asyncio
 from contextlib import suppress
 from typing import Self
 
-from protocol.errors import BadInput
-from protocol.messages import Reward, RewardRequest, RewardSetup
-from workers.rewards.calls import Call, Group, Load, Outcome, Traits
-from workers.rewards.process import ProcessLost, UserProcess
-from workers.rewards.scorer import combined, context_of, group_of
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
+from paceline.workers.rewards.calls import Call, Group, Load, Outcome, Traits
+from paceline.workers.rewards.process import ProcessLost, UserProcess
+from paceline.workers.rewards.scorer import combined, context_of, group_of
 
 _GRACE_SECONDS = 2
-_SERVER = "workers.rewards.serving"
+_SERVER = "paceline.workers.rewards.serving"
 
 
 class RewardPool:

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from protocol.errors import BadInput
-from workers.rewards.calls import Outcome
-from workers.rewards.wire import framed, receive_message
+from paceline.protocol.errors import BadInput
+from paceline.workers.rewards.calls import Outcome
+from paceline.workers.rewards.wire import framed, receive_message
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_KEEPER = str(Path(__file__).with_name("watchdog.py"))
 
 
 class ProcessLost(Exception):

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from protocol.messages import Reward, RewardRequest, RewardSetup, Row
-from protocol.rewards import RewardSpec
-from workers.rewards.calls import Context, Group, Outcome, Sample, Turns
-from workers.rewards.marks import answer_part
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import Reward, RewardRequest, RewardSetup, Row
+from paceline.workers.rewards.builtin.marks import answer_part
+from paceline.workers.rewards.calls import Context, Group, Outcome, Sample, Turns
 
 
 def context_of(setup: RewardSetup) -> Context:

@@ -5,10 +5,10 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from protocol.errors import BadInput
-from workers.rewards.calls import Call, Load, Outcome
-from workers.rewards.function import load_rewards
-from workers.rewards.wire import framed, read_message, receive_message
+from paceline.protocol.errors import BadInput
+from paceline.workers.rewards.calls import Call, Load, Outcome
+from paceline.workers.rewards.function import load_rewards
+from paceline.workers.rewards.wire import framed, read_message, receive_message
 
 Loaded = TypeVar("Loaded")
 

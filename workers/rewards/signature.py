@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from protocol.errors import BadInput, suggestion
-from protocol.redaction import redact
+from paceline.protocol.errors import BadInput, suggestion
+from paceline.protocol.redaction import redact
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,99})")
 _DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from protocol.batch import Completion
-from protocol.messages import BAN, SampleRequest
-from workers.rollout.stop_strings import StopStrings
+from paceline.protocol.batch import Completion
+from paceline.protocol.messages import BAN, SampleRequest
+from paceline.workers.rollout.stop_strings import StopStrings
 
 
 def tolerates_padding(model: Any) -> bool:

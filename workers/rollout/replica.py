@@ -4,21 +4,28 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
-from protocol.messages import JoinSync, ProofResult, SampleRequest, SamplerSetup, ShardChecksum, WeightProof
-from workers.importing import collection_paused
-from workers.rollout.sampler import FinishedGroups, Sampler
-from workers.sync.lifeline import LinkCut
-from workers.sync.proof import check_proof
-from workers.sync.transfer import SyncError
+from paceline.protocol.messages import (
+    JoinSync,
+    ProofResult,
+    SampleRequest,
+    SamplerSetup,
+    ShardChecksum,
+    WeightProof,
+)
+from paceline.workers.rollout.sampler import FinishedGroups, Sampler
+from paceline.workers.runtime.importing import collection_paused
+from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.transfer import SyncError
+from paceline.workers.sync.verification import check_proof
 
 
 def start_sampler(setup: SamplerSetup) -> Sampler:
     if setup.engine == "vllm":
         with collection_paused():
-            from workers.rollout.vllm_engine.sampler import VllmSampler
+            from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
         return VllmSampler(setup)
     with collection_paused():
-        from workers.rollout.transformers_sampler import TransformersSampler
+        from paceline.workers.rollout.transformers_sampler import TransformersSampler
     return TransformersSampler(setup)
 
 

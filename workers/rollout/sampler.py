@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from protocol.batch import Batch
-from protocol.messages import JoinSync, SampleRequest, ShardChecksum
+from paceline.protocol.batch import Batch
+from paceline.protocol.messages import JoinSync, SampleRequest, ShardChecksum
 
 FinishedGroups = dict[int, Batch]  # by the request's key
 PREFILL_TOKENS = 8192  # that vLLM computes at once

@@ -10,18 +10,18 @@ import torch
 from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
-from protocol.batch import Batch
-from protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
-from workers.model_files import model_folder
-from workers.model_shape import ModelShape
-from workers.rollout.decoding import Decoding, tolerates_padding
-from workers.rollout.sampler import FinishedGroups
-from workers.rollout.stop_strings import StopStrings
-from workers.rollout.vision_decoding import VisionDecoding
-from workers.stored_tensors import stored_tensors
-from workers.sync.checksums import shard_checksums
-from workers.sync.transfer import WeightReceiver
-from workers.vision.families import auto_model, family_of
+from paceline.protocol.batch import Batch
+from paceline.protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
+from paceline.workers.hf.files import model_folder
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.hf.stored_tensors import stored_tensors
+from paceline.workers.hf.vision.architectures import auto_model, family_of
+from paceline.workers.rollout.decoding import Decoding, tolerates_padding
+from paceline.workers.rollout.sampler import FinishedGroups
+from paceline.workers.rollout.stop_strings import StopStrings
+from paceline.workers.rollout.vision_decoding import VisionDecoding
+from paceline.workers.sync.checksums import shard_checksums
+from paceline.workers.sync.transfer import WeightReceiver
 
 Result = TypeVar("Result")
 

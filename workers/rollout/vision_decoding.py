@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from protocol.messages import SampleRequest
-from workers.rollout.decoding import Decoding
-from workers.rollout.stop_strings import StopStrings
-from workers.vision.families import Family
-from workers.vision.placing import place_sample
-from workers.vision.sight import Sight, last_states
+from paceline.protocol.messages import SampleRequest
+from paceline.workers.hf.vision.architectures import Family
+from paceline.workers.hf.vision.inputs import Sight, last_states
+from paceline.workers.hf.vision.positions import place_sample
+from paceline.workers.rollout.decoding import Decoding
+from paceline.workers.rollout.stop_strings import StopStrings
 
 
 class VisionDecoding(Decoding):

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from protocol.messages import SyncLink
-from workers.sync.buckets import BucketPlan
-from workers.sync.lifeline import Lifeline, LinkCut
+from paceline.protocol.messages import SyncLink
+from paceline.workers.sync.abort import Lifeline, LinkCut
+from paceline.workers.sync.buckets import BucketPlan
 
 
 class Broadcast:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from protocol.messages import SyncLink
+from paceline.protocol.messages import SyncLink
 
 _ALIGNMENT = 128  # bytes; aligned tensors copy at full speed
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from protocol.messages import Checksum, ShardChecksum, WideChecksum
+from paceline.protocol.messages import Checksum, ShardChecksum, WideChecksum
 
 Shard = tuple[str, torch.Tensor, tuple[int, int]]  # name, values, offset in the whole tensor
 _INTEGERS = {2: torch.int16, 4: torch.int32}
@@ -32,7 +32,7 @@ def checksums(shards: Sequence[Shard]) -> list[int]:
     )
     keys = _keys(2 ** reach.bit_length(), blocks[0][0].device)
     if keys.is_cuda:
-        from workers.sync.checksum_kernel import keyed_sums
+        from paceline.workers.sync.checksum_kernel import keyed_sums
 
         sums = keyed_sums(blocks, keys)
     else:

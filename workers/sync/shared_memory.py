@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from protocol.messages import SyncLink
-from workers.engine.meters import wait_for
-from workers.sync.buckets import BucketPlan
-from workers.sync.lifeline import Lifeline
+from paceline.protocol.messages import SyncLink
+from paceline.workers.engine.meters import wait_for
+from paceline.workers.sync.abort import Lifeline
+from paceline.workers.sync.buckets import BucketPlan
 
 _SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 

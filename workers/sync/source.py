@@ -1,10 +1,10 @@
 """The trainer's side of a sync: its weights, and its account of them."""
 
-from protocol.batch import Batch, Completion
-from protocol.messages import SyncLink, WeightProof
-from workers.engine.engine import Engine
-from workers.sync.lifeline import LinkCut
-from workers.sync.transfer import WeightSender
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.messages import SyncLink, WeightProof
+from paceline.workers.engine.engine import Engine
+from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.transfer import WeightSender
 
 
 class WeightSource:

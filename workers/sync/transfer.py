@@ -6,12 +6,12 @@ from itertools import compress
 
 import torch
 
-from protocol.messages import Checksum, SyncLink
-from workers.sync.broadcast import Broadcast
-from workers.sync.buckets import BucketPlan, Slot
-from workers.sync.checksums import whole_checksums
-from workers.sync.lifeline import LinkCut
-from workers.sync.shared_memory import SharedInlet, SharedOutlet
+from paceline.protocol.messages import Checksum, SyncLink
+from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.broadcast import Broadcast
+from paceline.workers.sync.buckets import BucketPlan, Slot
+from paceline.workers.sync.checksums import whole_checksums
+from paceline.workers.sync.shared_memory import SharedInlet, SharedOutlet
 
 NamedTensor = tuple[str, torch.Tensor]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from fastapi import HTTPException
 from fastapi.responses import FileResponse
 
-from services.api.plane import Folder, Known, v1_router
-from services.api.schemas import Export, ExportedFile, ExportKind
-from services.run.exported import exported_files
-from services.run.folder import RunFolder
+from paceline.protocol.rest import Export, ExportedFile, ExportKind
+from paceline.services.api.plane import Folder, Known, v1_router
+from paceline.services.run.exported import exported_files
+from paceline.services.run.folder import RunFolder
 
 router = v1_router(404, 409)
 _TYPE = "application/octet-stream"

@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import HTTPException, Path, Request
 from fastapi.routing import APIRoute
 
-from services.api.bodies import bounded
-from services.api.plane import Plane, refusals, v1_router
-from services.api.schemas import DIGEST, StoredFile
+from paceline.protocol.rest import DIGEST, StoredFile
+from paceline.services.api.bodies import bounded
+from paceline.services.api.plane import Plane, refusals, v1_router
 
 router = v1_router(route_class=APIRoute)
 Digest = Annotated[str, Path(pattern=DIGEST)]

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from fastapi import Header, HTTPException, Query, Response
 
-from protocol.records import JobState
-from protocol.redaction import redact
-from services.api.inboxes import actor_groups
-from services.api.plane import LARGEST, Known, Plane, refusals, v1_router
-from services.api.schemas import ActorGroupList, Job, JobList, JobRequest, Scale, Validation
+from paceline.protocol.records import JobState
+from paceline.protocol.redaction import redact
+from paceline.protocol.rest import ActorGroupList, Job, JobList, JobRequest, Scale, Validation
+from paceline.services.api.plane import LARGEST, Known, Plane, refusals, v1_router
+from paceline.services.cluster.inboxes import actor_groups
 
 router = v1_router()
 _COMMAND: dict[str, Any] = {"status_code": 202, "responses": refusals(404, 409)}

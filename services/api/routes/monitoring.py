@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram,
 from prometheus_client.core import GaugeMetricFamily
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from protocol.records import JobState
-from protocol.redaction import redact
-from services.api.endings import metrics_at
-from services.api.plane import ControlPlane, Plane, refusals
-from services.api.schemas import Health
+from paceline.protocol.records import JobState
+from paceline.protocol.redaction import redact
+from paceline.protocol.rest import Health
+from paceline.services.api.endings import metrics_at
+from paceline.services.api.plane import ControlPlane, Plane, refusals
 
 router = APIRouter()
 _GAUGES = ("reward_mean", "loss", "kl", "entropy", "logprob_gap", "step_seconds", "tokens_per_second", "mfu")

@@ -11,10 +11,9 @@ from typing import Annotated, Literal
 
 from fastapi import HTTPException, Query
 
-from protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
-from protocol.redaction import longest_secret_bytes, redact
-from services.api.plane import LARGEST, Folder, v1_router
-from services.api.schemas import (
+from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
+from paceline.protocol.redaction import longest_secret_bytes, redact
+from paceline.protocol.rest import (
     Checkpoint,
     CheckpointList,
     EvalList,
@@ -26,10 +25,11 @@ from services.api.schemas import (
     SampleGroup,
     SampleList,
 )
-from services.run.charts import Charts, RunCharts
-from services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
-from services.run.folder import RunFolder
-from services.run.paging import last_step, records_after, records_from
+from paceline.services.api.plane import LARGEST, Folder, v1_router
+from paceline.services.run.charts import Charts, RunCharts
+from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.paging import last_step, records_after, records_from
 
 router = v1_router(404)
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="Only later steps.")]

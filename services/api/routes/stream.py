@@ -11,13 +11,13 @@ from fastapi.responses import StreamingResponse
 from fastapi.sse import format_sse_event
 from pydantic import BaseModel
 
-from protocol.records import FINAL_STATES, StepMetrics
-from services.api.plane import ControlPlane, Folder, Known, Plane, v1_router
-from services.api.routes.records import events_from
-from services.api.scheduler import TICK_SECONDS
-from services.api.schemas import Job
-from services.run.folder import RunFolder
-from services.run.paging import records_after
+from paceline.protocol.records import FINAL_STATES, StepMetrics
+from paceline.protocol.rest import Job
+from paceline.services.api.plane import ControlPlane, Folder, Known, Plane, v1_router
+from paceline.services.api.routes.records import events_from
+from paceline.services.api.scheduler import TICK_SECONDS
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.paging import records_after
 
 router = v1_router(404)
 _AT_ONCE = 500

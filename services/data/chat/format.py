@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data.chat.replies import END_THINK, THINK, Reply, ReplyParser, any_of
-from services.data.chat.template import (
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.replies import END_THINK, THINK, Reply, ReplyParser, any_of
+from paceline.services.data.chat.template import (
     ANSWER,
     ASKED,
     CALL,
@@ -22,8 +22,8 @@ from services.data.chat.template import (
     Options,
     Turn,
 )
-from services.data.records import Turns
-from services.data.turns import Tools, as_turns, reasoning_of, text_parts
+from paceline.services.data.readers.records import Turns
+from paceline.services.data.rows.turns import Tools, as_turns, reasoning_of, text_parts
 
 Ids = list[int]
 _PROMPT_END_TOKENS = 32  # They hold any opening of reasoning, also under a tokenizer of characters.

@@ -4,12 +4,22 @@ Sampled ids are never rendered again: a template may rewrite earlier turns, and 
 to the ids that it came from. Only what follows a turn is rendered, after a stand-in for it.
 """
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data.chat.format import ChatFormat, Ids
-from services.data.chat.replies import any_of
-from services.data.chat.template import ANSWER, CALL, QUESTION, SAID, SEEN, Options, Turn, call_id, call_turn
-from services.data.turns import Tools, as_turns, template_options
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.format import ChatFormat, Ids
+from paceline.services.data.chat.replies import any_of
+from paceline.services.data.chat.template import (
+    ANSWER,
+    CALL,
+    QUESTION,
+    SAID,
+    SEEN,
+    Options,
+    Turn,
+    call_id,
+    call_turn,
+)
+from paceline.services.data.rows.turns import Tools, as_turns, template_options
 
 _WHERE = "an episode"
 

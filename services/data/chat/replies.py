@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from protocol.episodes import ToolCall
-from protocol.errors import BadInput
-from services.data.chat.template import (
+from paceline.protocol.episodes import ToolCall
+from paceline.protocol.errors import BadInput
+from paceline.services.data.chat.template import (
     ANSWER,
     ASKED,
     CALL,
@@ -16,8 +16,8 @@ from services.data.chat.template import (
     ChatTemplate,
     Turn,
 )
-from services.data.chat.tool_calls import SYNTAXES, CallSyntax
-from services.data.turns import Tools
+from paceline.services.data.chat.tool_calls import SYNTAXES, CallSyntax
+from paceline.services.data.rows.turns import Tools
 
 THINK, END_THINK = "<think>", "</think>"
 

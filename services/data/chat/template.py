@@ -12,10 +12,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from protocol.errors import BadInput
-from protocol.text_files import open_text
-from services.data.records import Turns
-from services.data.turns import REASONING_KEYS, Tools, reasoning_of
+from paceline.protocol.errors import BadInput
+from paceline.protocol.text_files import open_text
+from paceline.services.data.readers.records import Turns
+from paceline.services.data.rows.turns import REASONING_KEYS, Tools, reasoning_of
 
 Turn = dict[str, Any]
 Options = Mapping[str, Any]

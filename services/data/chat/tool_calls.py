@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from protocol.episodes import ToolCall
-from services.data.turns import Tools
+from paceline.protocol.episodes import ToolCall
+from paceline.services.data.rows.turns import Tools
 
 # The parser closes an open region where the text ends. With this after the text, such a region shows.
 _END = "\0"

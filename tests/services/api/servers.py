@@ -12,11 +12,11 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from protocol.records import FINAL_STATES
+from paceline.protocol.records import FINAL_STATES
 
 TOKEN = "a-secret-for-these-tests"
 PATIENCE = 400
-PACELINE = [sys.executable, "-m", "services.cli"]
+PACELINE = [sys.executable, "-m", "paceline"]
 UNCHECKED_JOB = {"model": "./no-model", "data": {"train": "rows.jsonl"}, "reward": "exact"}
 QUIET = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 REWARDS = {

@@ -7,8 +7,8 @@ import subprocess
 import httpx
 import pytest
 
-from protocol.errors import BadInput
-from services.client import Client
+from paceline.protocol.errors import BadInput
+from paceline.services.client import Client
 from tests.services.api.servers import PACELINE, TOKEN, UNCHECKED_JOB, tiny_job
 
 KEY = "sk-spelt-out-'0123456789"

@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 
-from protocol.errors import BadInput, JobFailed
-from services.client import Client
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.client import Client
 from tests.manual import ROOT, blocks
 from tests.services.api.servers import TOKEN, UNCHECKED_JOB, make_home, tiny_job
 
@@ -42,7 +42,7 @@ def test_the_server_comes_from_the_environment_and_a_dropped_output_is_named(
 
 
 def test_jobs_come_in_pages_and_a_cancelled_one_is_no_success(held, tmp_path, monkeypatch):
-    monkeypatch.setattr("services.client.client._PAGE", 2)
+    monkeypatch.setattr("paceline.services.client.client._PAGE", 2)
     (make_home(tmp_path) / "paged.json").write_text(json.dumps(UNCHECKED_JOB))
     client = Client(held.url)
     ids = [client.submit(str(tmp_path / "paged.json")).id for _ in range(4)]

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from services.run.folder import RunFolder
+from paceline.services.run.folder import RunFolder
 from tests.services.api.servers import (
     PACELINE,
     PATIENCE,
@@ -26,7 +26,7 @@ from tests.warm_python import hook_variables
 
 TAKE_EVERY_CPU = """
 import ray, sys
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 with ray_cluster():
     assert ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}]).wait(120)
     print("taken", flush=True)
@@ -34,9 +34,9 @@ with ray_cluster():
 """
 STOP_RAY_JOB = """
 import sys
-from services.cluster import ray_cluster
+from paceline.services.cluster.connection import ray_cluster
 with ray_cluster():  # It keeps Ray's client on loopback.
-    from services.api.ray_jobs import _Client
+    from paceline.services.cluster.ray_jobs import _Client
     _Client().stop_job(sys.argv[1])
 """
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from services.api.own_cluster import OwnCluster
+from paceline.services.cluster.own_cluster import OwnCluster
 from tests.services.api.servers import PACELINE, PATIENCE, make_home, running, serving, survivors, wait_until
 
 

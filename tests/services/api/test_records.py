@@ -6,11 +6,11 @@ import struct
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from protocol.errors import JobFailed
-from protocol.job_file import load_job
-from services.client import Client, Unreachable
-from services.client.connection import Connection
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import JobFailed
+from paceline.services.client import Client, Unreachable
+from paceline.services.client.connection import Connection
+from paceline.services.run.folder import RunFolder
 from tests.services.api.servers import TOKEN
 
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from services.api.bodies import MAX_BODY_BYTES
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.services.api.bodies import MAX_BODY_BYTES
 from tests.services.api.servers import PACELINE, PATIENCE, TOKEN, UNCHECKED_JOB
 
 JSON = {"Content-Type": "application/json"}
@@ -242,7 +242,7 @@ def test_an_address_beyond_loopback_cannot_go_without_a_token(tmp_path):
 
 
 def test_the_server_imports_no_model_library():
-    script = "import sys, services.api.server, services.api.app"
+    script = "import sys, paceline.services.api.server, paceline.services.api.app"
     script += "; print({'torch', 'transformers', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job_file import load_job
-from services.api.schemas import Job
-from services.client import shipping
-from services.client.connection import Connection
-from services.run.folder import RunFolder
+from paceline.protocol.config.job_file import load_job
+from paceline.protocol.errors import BadInput
+from paceline.protocol.rest import Job
+from paceline.services.client import shipping
+from paceline.services.client.connection import Connection
+from paceline.services.run.folder import RunFolder
 
 FILES = {
     "jobs/job.yaml": "model: a/b\ndata: {train: ../data/train.jsonl}\nreward: ../code/reward.py:score",

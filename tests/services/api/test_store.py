@@ -4,13 +4,13 @@ import sqlite3
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.records import EVICTED, JobStatus
-from services.api.endings import MOST_REVIVALS, ending
-from services.api.ray_jobs import RayJob
-from services.api.schemas import JobRequest
-from services.api.store import open_store
-from services.run.folder import RunFolder
+from paceline.protocol.errors import BadInput
+from paceline.protocol.records import EVICTED, JobStatus
+from paceline.protocol.rest import JobRequest
+from paceline.services.api.endings import MOST_REVIVALS, ending
+from paceline.services.api.store import open_store
+from paceline.services.cluster.ray_jobs import RayJob
+from paceline.services.run.folder import RunFolder
 from tests.services.api.servers import UNCHECKED_JOB
 
 KILLED, STOPPED, REFUSED = (

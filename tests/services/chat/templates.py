@@ -6,7 +6,7 @@ from importlib.resources import files
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from services.data.chat.format import ChatFormat
+from paceline.services.data.chat.format import ChatFormat
 
 FOLDER = files("trl") / "chat_templates"
 ALL = sorted(path.name.removesuffix(".jinja") for path in FOLDER.iterdir() if path.name.endswith(".jinja"))

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.episodes import ToolCall
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data.chat.format import ChatFormat
-from services.data.chat.observations import ObservationEncoder
-from services.data.chat.tool_calls import SYNTAXES
+from paceline.protocol.episodes import ToolCall
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.chat.observations import ObservationEncoder
+from paceline.services.data.chat.tool_calls import SYNTAXES
+from paceline.workers.episodes.tools import load_tools
 from tests.services.chat.templates import chat_of, ids_of
 from tests.tiny import make_tokenizer
-from workers.episodes.tools import load_tools
 
 TYPES = {"code": "string", "count": "integer", "exact": "boolean", "parts": "array"}
 PROPERTIES = {name: {"type": kind, "description": "."} for name, kind in TYPES.items()}

@@ -6,11 +6,11 @@ from itertools import groupby
 
 import pytest
 
-from protocol.episodes import ToolCall
-from protocol.errors import BadInput
-from protocol.messages import Row
-from services.data.examples import Example
-from services.data.passages import ExampleEncoder
+from paceline.protocol.episodes import ToolCall
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.data.rows.examples import Example
+from paceline.services.data.tokenized_examples import ExampleEncoder
 from tests.manual import ROOT
 from tests.services.chat.templates import ALL, chat_of
 

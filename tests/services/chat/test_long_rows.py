@@ -6,9 +6,9 @@ import resource
 
 import pytest
 
-from protocol.job import DataSpec
-from protocol.messages import Row
-from services.data.prompts import PromptEncoder
+from paceline.protocol.config.job import DataSpec
+from paceline.protocol.messages import Row
+from paceline.services.data.prompts import PromptEncoder
 from tests.services.chat.templates import chat_of
 from tests.services.data_files import encoded
 from tests.services.test_input_limits import CAPS, refusal  # noqa: F401

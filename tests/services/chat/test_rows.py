@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from protocol.errors import BadInput
-from protocol.job import JobSpec, RolloutSpec
-from protocol.job_file import resolve_paths
-from protocol.messages import Row
-from services.plan import make_plan
-from services.stop_tokens import check_stop_tokens
+from paceline.protocol.config.job import JobSpec, RolloutSpec
+from paceline.protocol.config.job_file import resolve_paths
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.services.plan.plan import make_plan
+from paceline.services.plan.stop_tokens import check_stop_tokens
 from tests.services.chat.templates import chat_of, ids_of, source_of, tokenizer_of
 from tests.services.data_files import TOOLS, assistant, user, write
 from tests.tiny import make_model

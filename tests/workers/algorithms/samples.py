@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from protocol.batch import Batch
+from paceline.protocol.batch import Batch
 from tests.tiny import CHARACTERS, SPECIAL
 from tests.workers import reference
 

@@ -10,7 +10,8 @@ from trl.rewards import get_soft_overlong_punishment
 from verl.trainer.config import AlgoConfig
 from verl.trainer.ppo import core_algos
 
-from protocol.algorithms import (
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.algorithms import (
     CispoSpec,
     DapoSpec,
     DrGrpoSpec,
@@ -20,12 +21,11 @@ from protocol.algorithms import (
     ReinforcePlusPlusSpec,
     RlooSpec,
 )
-from protocol.batch import Batch
+from paceline.workers.algorithms.online.advantages import sample_advantages, set_advantages
+from paceline.workers.algorithms.online.dapo import has_signal, overlong_penalties
+from paceline.workers.algorithms.online.ppo import explained_variance
+from paceline.workers.algorithms.online.returns import generalised_advantages
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, given, padded
-from workers.algorithms.advantages import sample_advantages, set_advantages
-from workers.algorithms.dapo import has_signal, overlong_penalties
-from workers.algorithms.ppo import explained_variance
-from workers.algorithms.returns import generalised_advantages
 
 BASELINE = ReinforcePlusPlusSpec(group_size=4, group_baseline=True)
 IN_REWARD = {"kl_coef": 0.2, "kl_in": "reward"}

@@ -8,7 +8,9 @@ import pytest
 import torch
 from trl.experimental.gkd import GKDTrainer
 
-from protocol.algorithms import DistillSpec
+from paceline.protocol.config.algorithms import DistillSpec
+from paceline.workers.engine.head import chunked as head
+from paceline.workers.engine.head import distillation as teaching
 from tests.tiny import VOCABULARY, save_model
 from tests.workers import reference
 from tests.workers.algorithms import by_liger, plain
@@ -22,7 +24,6 @@ from tests.workers.algorithms.updates import (
     teach,
     teaching_of,
 )
-from workers.engine import head, teaching
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 FULL = pytest.mark.full

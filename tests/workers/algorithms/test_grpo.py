@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from protocol.algorithms import GrpoSpec
-from protocol.batch import Tokens
-from workers.algorithms.grpo import group_advantages
-from workers.algorithms.policy_gradient import PolicyGradientLoss
+from paceline.protocol.batch import Tokens
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.workers.algorithms.online.grpo import group_advantages
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 
 
 @pytest.mark.parametrize("size", [8, 1])

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from protocol.algorithms import CpoSpec, DpoSpec, KtoSpec, OrpoSpec, SftSpec, SimpoSpec
-from protocol.batch import Batch, Scores
+from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.config.algorithms import CpoSpec, DpoSpec, KtoSpec, OrpoSpec, SftSpec, SimpoSpec
+from paceline.workers.algorithms.registry import make_objective
 from tests.workers import reference
 from tests.workers.algorithms import by_liger, by_trl
 from tests.workers.algorithms.samples import given, labelled, padded, with_gaps, with_reference
 from tests.workers.algorithms.updates import MODEL_LAYOUTS, SPLITS, Expected, assert_matches, update
-from workers.algorithms.registry import make_objective
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 DPO = DpoSpec(beta=0.3, sft_weight=0.4)

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from protocol.algorithms import DpoSpec, GrpoSpec, GspoSpec, PpoSpec, RlooSpec, SftSpec
-from protocol.batch import Batch, Scores
-from protocol.errors import BadInput, JobFailed
+from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.config.algorithms import DpoSpec, GrpoSpec, GspoSpec, PpoSpec, RlooSpec, SftSpec
+from paceline.protocol.errors import BadInput, JobFailed
+from paceline.workers.algorithms.contract import check_contract
+from paceline.workers.algorithms.online.advantages import sample_advantages
+from paceline.workers.algorithms.registry import make_objective
 from tests.workers.algorithms import by_verl
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, given, off_value, with_gaps, with_reference
 from tests.workers.algorithms.updates import SCALAR, SPLITS, Expected, assert_matches, update
-from workers.algorithms.advantages import sample_advantages
-from workers.algorithms.contract import check_contract
-from workers.algorithms.registry import make_objective
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 CLIPPED = "-torch.minimum((r := {}.exp()) * advantage, r.clamp(0.8, 1.2) * advantage)"

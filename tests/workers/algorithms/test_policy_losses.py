@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from protocol.algorithms import (
+from paceline.protocol.batch import Scores
+from paceline.protocol.config.algorithms import (
     CispoSpec,
     DapoSpec,
     DrGrpoSpec,
@@ -14,11 +15,10 @@ from protocol.algorithms import (
     ReinforcePlusPlusSpec,
     RlooSpec,
 )
-from protocol.batch import Scores
+from paceline.workers.algorithms.registry import make_objective
 from tests.workers.algorithms import by_verl
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, VERSION, given, off_policy, off_value, with_gaps
 from tests.workers.algorithms.updates import MODEL_LAYOUTS, SPLITS, assert_matches, update
-from workers.algorithms.registry import make_objective
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 WIDE_GSPO = {"clip": 0.2, "clip_high": 0.1, "epochs": 2}

@@ -7,10 +7,12 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from protocol.algorithms import PpoSpec, RewardModelSpec
-from protocol.batch import Batch
-from protocol.errors import BadInput
-from protocol.messages import ExportRequest, LoraSetup, ModelSource, TrainRequest
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.algorithms import PpoSpec, RewardModelSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import ExportRequest, LoraSetup, ModelSource, TrainRequest
+from paceline.workers.engine.engine import Engine
+from paceline.workers.hf.shape import SCORE, ModelShape
 from tests.workers import reference
 from tests.workers.algorithms import by_trl, by_verl, plain
 from tests.workers.algorithms.samples import given, off_value, with_gaps
@@ -25,8 +27,6 @@ from tests.workers.algorithms.updates import (
     update,
 )
 from tests.workers.batches import engine_setup
-from workers.engine.engine import Engine
-from workers.model_shape import SCORE, ModelShape
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 PPO, REWARD = PpoSpec(), RewardModelSpec(center_coef=0.05)

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from protocol.algorithms import ALGORITHMS, DistillSpec, PpoSpec
-from protocol.algorithms.online import PolicyGradientSpec
-from protocol.batch import Batch
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.algorithms import ALGORITHMS, DistillSpec, PpoSpec
+from paceline.protocol.config.algorithms.online import PolicyGradientSpec
 from tests.tiny import VOCABULARY
 from tests.workers import reference
 from tests.workers.algorithms import plain

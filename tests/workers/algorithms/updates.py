@@ -8,14 +8,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from protocol.engines import ParallelSpec
-from protocol.job import OptimizerSpec
-from protocol.messages import EvalResult, Teaching, TrainerSetup, TrainRequest, TrainResult
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.messages import EvalResult, Teaching, TrainerSetup, TrainRequest, TrainResult
+from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.trainer import Trainer
 from tests.workers import reference
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, VERSION
 from tests.workers.batches import engine_setup, gradients, of_all_stages
-from workers.engine.engine import Engine
-from workers.trainer import Trainer
 
 # A layout, and a budget: all in one micro-batch, in several, and on two ranks.
 SPLITS = [("", 512), ("", 24), ("fsdp=2", 32)]

@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
-from protocol.errors import BadInput
-from protocol.messages import Row
-from workers.episodes import isolation
+from paceline.protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.workers.episodes import isolation
 
 SOURCE = """
 import ctypes, os, time

@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
-from protocol.errors import BadInput
-from protocol.messages import Row
-from workers.episodes.environment import EnvironmentClass
-from workers.episodes.tools import load_tools
-from workers.episodes.world import MAX_CALLS, World
-from workers.plugins import load_function
+from paceline.protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.workers.episodes.environment import EnvironmentClass
+from paceline.workers.episodes.environment_worker import MAX_CALLS, World
+from paceline.workers.episodes.tools import load_tools
+from paceline.workers.runtime.plugins import load_function
 
 CODE = '''
 import asyncio, socket, sqlite3, sys, threading

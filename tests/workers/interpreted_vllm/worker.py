@@ -6,8 +6,8 @@ import torch
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from workers.rollout.vllm_engine.burst_decoder import BurstDecoder
-from workers.rollout.vllm_engine.burst_worker import BurstWorker
+from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
+from paceline.workers.rollout.vllm_engine.burst_worker import BurstWorker
 
 
 class InterpretedWorker(CPUWorker, BurstWorker):

@@ -1,8 +1,8 @@
 """Rewards called in this process, which starts faster than the pool that jobs use."""
 
-from workers.rewards.calls import Context
-from workers.rewards.function import load_rewards
-from workers.rewards.scorer import combined, group_of
+from paceline.workers.rewards.calls import Context
+from paceline.workers.rewards.function import load_rewards
+from paceline.workers.rewards.scorer import combined, group_of
 
 
 class Scorer:

@@ -6,9 +6,9 @@ import time
 
 import psutil
 
-from protocol.messages import RewardRequest, RewardSetup, Row
-from protocol.rewards import RewardSpec, ScoringSpec
-from workers.rewards.pool import RewardPool
+from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
+from paceline.protocol.messages import RewardRequest, RewardSetup, Row
+from paceline.workers.rewards.pool import RewardPool
 
 ROW = Row(prompt="2 + 2?", answer="4", columns={"tests": ["a", "b"]})
 

@@ -5,16 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.workers.rewards.builtin import maths
+from paceline.workers.rewards.builtin.choices import chosen_letter
+from paceline.workers.rewards.builtin.numbers import final_number
+from paceline.workers.rewards.builtin.registry import choice, exact, math, numeric
+from paceline.workers.rewards.calls import Context
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request, totals
-from workers.rewards import maths
-from workers.rewards.builtin import choice, exact, math, numeric
-from workers.rewards.calls import Context
-from workers.rewards.choices import chosen_letter
-from workers.rewards.numbers import final_number
 
 PIECES = [*"AB c019-.,/$(){}*:\n", "####", "\\boxed{", "Answer: ", " or ", "\\frac{1}{2}"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)

@@ -4,13 +4,13 @@ import importlib.util
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.messages import Row
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Row
+from paceline.workers.rewards.calls import Context
+from paceline.workers.rewards.scorer import without_samples
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import in_pool, own, request, setup, totals
-from workers.rewards.calls import Context
-from workers.rewards.scorer import without_samples
 
 ASKED = [{"role": "user", "content": "2 + 2?"}]
 VERL_ROW = Row(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from protocol.messages import Row
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.messages import Row
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request, totals
 

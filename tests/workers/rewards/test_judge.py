@@ -8,13 +8,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job_file import dump_job, load_job
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.errors import BadInput
+from paceline.workers.rewards.builtin import judge
+from paceline.workers.rewards.calls import Context
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import in_pool, request, setup, totals
-from workers.rewards import judge
-from workers.rewards.calls import Context
 
 KEY = "mock-key/1234"
 

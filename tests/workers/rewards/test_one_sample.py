@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from protocol.errors import BadInput
-from protocol.job import RewardSpec
+from paceline.protocol.config.job import RewardSpec
+from paceline.protocol.errors import BadInput
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request
 

@@ -5,8 +5,9 @@ import sys
 import psutil
 import pytest
 
-from protocol.errors import BadInput
-from protocol.rewards import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.errors import BadInput
+from paceline.workers.rewards.pool import RewardPool
 from tests.workers.rewards.rig import (
     STUCK,
     alive,
@@ -18,7 +19,6 @@ from tests.workers.rewards.rig import (
     totals,
     wait_until,
 )
-from workers.rewards.pool import RewardPool
 
 FORMS = {
     "plain": "def g(completion): return one(completion)",

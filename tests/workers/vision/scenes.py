@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoProcessor
 
-from protocol.batch import Batch
-from protocol.messages import Media
-from protocol.vision import VisionSpec
-from services.media.markers import expanded
-from services.media.viewer import Viewer
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.messages import Media
+from paceline.services.data.media.markers import expanded
+from paceline.services.data.media.processor import Viewer
+from paceline.workers.hf.vision.architectures import family_of
 from tests.tiny_vision import picture
-from workers.vision.families import family_of
 
 
 class Scene(NamedTuple):

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig
 
-from protocol.visuals import Visual
+from paceline.protocol.visuals import Visual
+from paceline.workers.hf.shape import skeleton
+from paceline.workers.hf.vision.architectures import normalised
+from paceline.workers.hf.vision.positions import place_sample
 from tests.tiny_vision import SEEING
 from tests.workers.vision.scenes import mixed_scenes, scene, viewer_of
-from workers.model_shape import skeleton
-from workers.vision.families import normalised
-from workers.vision.placing import place_sample
 
 SIDES = st.sampled_from([32, 64, 96, 160])
 PARTS = st.text("ab ", min_size=1, max_size=5) | st.tuples(SIDES, SIDES)

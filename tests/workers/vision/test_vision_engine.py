@@ -9,15 +9,15 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock
 
-from protocol.algorithms import GrpoSpec
-from protocol.engines import ParallelSpec
+from paceline.protocol.config.algorithms import GrpoSpec
+from paceline.protocol.config.engines import ParallelSpec
+from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.engine.engine import Engine
+from paceline.workers.hf.vision.architectures import Qwen, auto_model, family_of
 from tests.tiny_vision import SEEING, TOWER
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
 from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
-from workers.algorithms.policy_gradient import PolicyGradientLoss
-from workers.engine.engine import Engine
-from workers.vision.families import Qwen, auto_model, family_of
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -47,7 +47,7 @@ def test_flash_linear_attention_and_the_triton_kernels_give_the_same(tiny):
     """Its products round float32 to TF32."""
     folder, scenes = tiny("qwen3_5"), mixed_scenes(tiny("qwen3_5"))
     batch, settings = batch_of_scenes(scenes), {"token_budget": 1024, "kernels": "triton"}
-    with patch("workers.engine.delta_net._plain_rule", side_effect=AssertionError):
+    with patch("paceline.workers.engine.models.delta_net._plain_rule", side_effect=AssertionError):
         result = backward(folder, batch, settings, ParallelSpec())
     assert_as_alone([result], folder, scenes, batch, tolerance=1e-2)
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from protocol.batch import Batch
-from protocol.messages import GroupRequest, SampleRequest
+from paceline.protocol.batch import Batch
+from paceline.protocol.messages import GroupRequest, SampleRequest
 from tests.tiny_vision import SEEING
 from tests.workers.test_sampler_families import PlainRig
 from tests.workers.vision.scenes import logprobs_alone, mixed_scenes

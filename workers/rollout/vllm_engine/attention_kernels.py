@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Tiling
+from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Tiling
 
 _HEADER = tl.constexpr(PIECE_HEADER)
 _FAR_BELOW = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from protocol.batch import Completion
-from protocol.job import Precision
+from paceline.protocol.batch import Completion
+from paceline.protocol.config.job import Precision
 
 # The largest mean difference of log-probs at which bursts are used.
 BURST_TOLERANCE: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1}

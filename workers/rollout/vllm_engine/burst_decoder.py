@@ -15,11 +15,11 @@ from vllm.utils import torch_utils
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.worker.workspace import lock_workspace
 
-from workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
-from workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
-from workers.rollout.vllm_engine.burst_layers import burst_attention
-from workers.rollout.vllm_engine.draw_kernels import Rows, draw_and_advance
-from workers.rollout.vllm_engine.scheduler import BURST_TOKENS, Burst
+from paceline.workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
+from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
+from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention
+from paceline.workers.rollout.vllm_engine.draw_kernels import Rows, draw_and_advance
+from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, Burst
 
 # A batch is padded to the next of these sizes, and each size has its graph.
 _BATCH_SIZES = (1, 2, 4, *range(8, 32, 8), *range(32, 128, 16), *range(128, 512, 32))

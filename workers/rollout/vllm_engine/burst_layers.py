@@ -10,7 +10,12 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 
-from workers.rollout.vllm_engine.attention_kernels import PagedRows, Rotation, append_to_cache, attend
+from paceline.workers.rollout.vllm_engine.attention_kernels import (
+    PagedRows,
+    Rotation,
+    append_to_cache,
+    attend,
+)
 
 # Between their projection and their attention, these do no more than normalize and rotate each head.
 _PLAIN_ATTENTION = (

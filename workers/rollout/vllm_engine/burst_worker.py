@@ -10,10 +10,10 @@ from vllm.utils import torch_utils
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
-from workers.rollout.vllm_engine.burst_decoder import BurstDecoder
-from workers.rollout.vllm_engine.burst_layers import why_not_in_bursts
-from workers.rollout.vllm_engine.draw_kernels import Rows
-from workers.rollout.vllm_engine.scheduler import BurstOutput
+from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
+from paceline.workers.rollout.vllm_engine.burst_layers import why_not_in_bursts
+from paceline.workers.rollout.vllm_engine.draw_kernels import Rows
+from paceline.workers.rollout.vllm_engine.scheduler import BurstOutput
 
 logger = init_logger("vllm.paceline")  # vLLM prints only its own loggers.
 

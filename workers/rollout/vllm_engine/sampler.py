@@ -19,8 +19,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineGenerateError
 
-from protocol.batch import Batch, Completion
-from protocol.messages import (
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.messages import (
     BAN,
     SHARD_CHECKSUMS,
     GroupRequest,
@@ -29,15 +29,19 @@ from protocol.messages import (
     SamplerSetup,
     ShardChecksum,
 )
-from workers.model_files import model_folder
-from workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
-from workers.rollout.vllm_engine.burst_check import BURST_TOLERANCE, logprob_disagreement, sample_disagreement
-from workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS
-from workers.rollout.vllm_engine.visuals import seeing_prompts
-from workers.sync.lifeline import LinkCut
-from workers.sync.proof import PROBE_TOLERANCE
-from workers.sync.transfer import SyncError
-from workers.vision.families import family_of
+from paceline.workers.hf.files import model_folder
+from paceline.workers.hf.vision.architectures import family_of
+from paceline.workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
+from paceline.workers.rollout.vllm_engine.burst_check import (
+    BURST_TOLERANCE,
+    logprob_disagreement,
+    sample_disagreement,
+)
+from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS
+from paceline.workers.rollout.vllm_engine.visuals import seeing_prompts
+from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.transfer import SyncError
+from paceline.workers.sync.verification import PROBE_TOLERANCE
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}

@@ -9,8 +9,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.request import Request, RequestStatus
 
-from workers.rollout.stop_strings import StopStrings
-from workers.rollout.vllm_engine.attention_plan import Prefix
+from paceline.workers.rollout.stop_strings import StopStrings
+from paceline.workers.rollout.vllm_engine.attention_plan import Prefix
 
 # Longer bursts spare the host. Shorter ones let new requests in sooner, and drop finished rows sooner.
 BURST_TOKENS = 8

@@ -15,8 +15,8 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from protocol.messages import TensorSpec
-from workers.sync.checksums import Shard, matrix_shape
+from paceline.protocol.messages import TensorSpec
+from paceline.workers.sync.checksums import Shard, matrix_shape
 
 _HEAD = "lm_head.weight"
 

@@ -7,9 +7,9 @@ import torch
 from vllm.inputs import mm_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItem, PlaceholderRange
 
-from protocol.visuals import Visual
-from workers.vision.families import OTHER_POSITIONS, Family, Qwen, normalised
-from workers.vision.placing import Span, place_sample
+from paceline.protocol.visuals import Visual
+from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, Family, Qwen, normalised
+from paceline.workers.hf.vision.positions import Span, place_sample
 
 
 def seeing_prompts(family: Family, ids: list[int], visuals: Sequence[Visual], dtype: torch.dtype) -> tuple:

@@ -11,12 +11,12 @@ from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from protocol.messages import SHARD_CHECKSUMS, JoinSync
-from workers.model_shape import TORCHTITAN_FAMILIES
-from workers.rollout.vllm_engine.shards import LiveModel, head_of
-from workers.sync.checksums import shard_checksums
-from workers.sync.lifeline import LinkCut
-from workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all
+from paceline.protocol.messages import SHARD_CHECKSUMS, JoinSync
+from paceline.workers.hf.shape import TORCHTITAN_FAMILIES
+from paceline.workers.rollout.vllm_engine.shards import LiveModel, head_of
+from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.checksums import shard_checksums
+from paceline.workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all
 
 # On a CPU, vLLM repacks linear weights and empties the parameters, which could then be neither loaded nor
 # read back. It imports this module before it builds the model.

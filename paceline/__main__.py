@@ -1,0 +1,3 @@
+from paceline.services.cli.main import main
+
+main()

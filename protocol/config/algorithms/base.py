@@ -1,0 +1,73 @@
+"""What the loop needs to know of any algorithm."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field
+
+from paceline.protocol.config.spec import Spec, Text
+
+Aggregation = Literal["token", "sequence", "constant"]
+Weight = Annotated[float, Field(ge=0)]
+# What an offline algorithm reads from each row.
+RowKind = Literal["completion", "pair", "labelled"]
+
+
+def _names_a_function(name: str) -> str:
+    if not name.rpartition(":")[0]:
+        raise ValueError(f"name your function as file.py:function, not {name!r:.80}")
+    return name
+
+
+OwnFunction = Annotated[Text, AfterValidator(_names_a_function)]
+
+
+class Algorithm(Spec):
+    name: str
+    """The algorithm."""
+
+    trains_scalar_head: ClassVar[bool] = False
+
+    @property
+    def row_kind(self) -> RowKind | None:
+        """None for an online algorithm, which reads prompts and samples the rest."""
+        return None
+
+    @property
+    def is_online(self) -> bool:
+        return self.row_kind is None
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return 1
+
+    @property
+    def needs_reference(self) -> bool:
+        """The step-0 policy's log-probs or, in distillation, the teacher's."""
+        return False
+
+    @property
+    def refills(self) -> int:
+        """The most rounds of sampling that a step may add to its first."""
+        return 0
+
+    @property
+    def passes(self) -> tuple[int, int]:
+        """Over a step's samples, and the optimizer updates in each."""
+        return 1, 1
+
+    def for_batch(self, prompts_per_step: int) -> Self:
+        """With the defaults that depend on a step's size."""
+        return self
+
+    def files(self) -> dict[str, str]:
+        """Those of its settings that name a user's `file.py:function`."""
+        named = {key: getattr(self, key, None) for key in ("loss", "advantage")}
+        return {key: name for key, name in named.items() if name and ":" in name}
+
+    def check_effects(self, *, has_stale_tokens: bool) -> None:
+        """Refuses a setting that would do nothing."""
+
+    def _refuse_idle(self, reason: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"algorithm.{key} has no effect {reason}")

@@ -1,0 +1,419 @@
+"""The job spec: everything that a user can say about a run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
+
+from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
+from paceline.protocol.config.algorithms.base import OwnFunction
+from paceline.protocol.config.algorithms.online import PolicyGradientSpec
+from paceline.protocol.config.data import BUILTIN_DATA as BUILTIN_DATA
+from paceline.protocol.config.data import DataSpec as DataSpec
+from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
+from paceline.protocol.config.engines import ParallelSpec as ParallelSpec
+from paceline.protocol.config.optimizer import OptimizerSpec as OptimizerSpec
+from paceline.protocol.config.rewards import RewardSpec as RewardSpec
+from paceline.protocol.config.rewards import ScoringSpec
+from paceline.protocol.config.spec import Spec, Text, as_list
+from paceline.protocol.config.vision import VisionSpec
+
+MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
+ENVIRONMENT_REWARD = "environment"
+MAX_REPLICAS = 1024
+Device = Literal["cpu", "cuda"]
+EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
+Precision = Literal["float32", "bfloat16"]
+SamplerName = Literal["vllm", "transformers"]
+Transport = Literal["nccl", "ipc", "gloo"]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+# Peers' recipes spell out these values, which truncate nothing.
+_UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0")}
+
+
+class RolloutSpec(Spec):
+    engine: Literal["auto", SamplerName] = "auto"
+    """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
+    replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
+    """Copies of the sampler."""
+    tensor: int = Field(1, ge=1, le=64)
+    """Tensor-parallel ranks of each vLLM replica."""
+    max_new_tokens: int = Field(512, ge=1)
+    """The longest completion. In an episode, all turns and observations together."""
+    temperature: float = Field(1.0, ge=0.01, le=2)
+    """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
+    stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
+    """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
+    max_staleness: int = Field(0, ge=0, le=64)
+    """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
+    cache_gib: float | None = Field(None, gt=0)
+    """vLLM's key-value cache per rank. Unset, it is derived from the model and the card."""
+    tools: Annotated[list[OwnFunction], BeforeValidator(as_list)] = Field(
+        default_factory=list, max_length=128
+    )
+    """Typed functions that the model may call, each named as `file.py:function`."""
+    environment: OwnFunction | None = None
+    """A `file.py:Class` with `reset` and `step`, which answers every turn that calls no tool."""
+    max_turns: int = Field(8, ge=1, le=1000)
+    """The model's turns in one episode."""
+    max_observation_tokens: int = Field(512, ge=1)
+    """A longer result or observation is cut, and marked so."""
+    call_seconds: float = Field(30, gt=0, le=1e5)
+    """For one call of a tool or of the environment."""
+    episode_seconds: float = Field(600, gt=0, le=1e6)
+    """Once its tools and environment have taken this long, an episode's next turn is its last."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_untruncated(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if key not in _UNTRUNCATED or (value is not None and str(value) not in _UNTRUNCATED[key])
+        }
+
+    @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        for key in ("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"):
+            if not self.has_episodes and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect without tools or an environment")
+        most, default = self.max_observation_tokens, type(self).model_fields["max_observation_tokens"].default
+        if most != default and most >= self.max_new_tokens:
+            raise ValueError("max_observation_tokens has no effect unless it is below max_new_tokens")
+        return self
+
+    @property
+    def needs_vllm(self) -> bool:
+        return self.engine == "vllm" or self.tensor > 1 or self.cache_gib is not None
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        if key in _UNTRUNCATED:
+            return (
+                f"'{key}' is not allowed, except as {_UNTRUNCATED[key][0]}: samples would come from another "
+                "distribution than the one that the trainer scores, which biases the gradient; "
+                "lower 'temperature' instead"
+            )
+        return super().explain_unknown(key)
+
+
+class SyncSpec(Spec):
+    transport: Literal["auto", Transport] = "auto"
+    """`auto` takes NCCL between GPUs, CUDA IPC on shared ones and gloo on the CPU. There, `ipc` is shared
+    memory, and needs room for two buckets in `/dev/shm`."""
+    bucket_mib: float = Field(256, gt=0, le=8192)
+    """Weights travel in buckets of this size, or of the largest tensor's. Each side holds two."""
+
+
+class EvalSpec(Spec):
+    every: int = Field(20, ge=1)
+    """Steps between evaluations on `data.eval`. One also runs before the first step and after the last."""
+    prompts: int | None = Field(None, ge=1)
+    """Use only this many held-out rows, from the top."""
+
+
+class CheckpointSpec(Spec):
+    every: int = Field(50, ge=1)
+    """Steps between checkpoints. The last step is always saved."""
+    minutes: float | None = Field(30, gt=0, le=1e6)
+    """Also save after the first step that ends this long after the last save. `null` turns that off."""
+    keep: int = Field(2, ge=1)
+    """How many of the newest to keep."""
+    background: bool = True
+    """Write while training goes on. Each rank keeps a copy of its state in host memory, if that has room."""
+    url: Annotated[str, Field(max_length=1024, pattern=r"^[a-z][a-z0-9]*://[^\x00@?#*\[]+$")] | None = None
+    """Also copy each to this fsspec URL, such as `s3://bucket/run`. A job without a checkpoint of its own
+    resumes from there."""
+    export_precision: Literal["auto", Precision] = "auto"
+    """The exported model's weights. `auto` takes `precision`, which gives the very policy that sampled."""
+
+
+class TimeoutSpec(Spec):
+    start: float = Field(1800, gt=0, le=1e6)
+    """Seconds to wait for resources, and for each actor to load its model."""
+    call: float = Field(3600, gt=0, le=1e6)
+    """Seconds to wait for any later call to an actor. A hang costs this long, so set it to a few times your
+    slowest phase."""
+
+    @property
+    def collective(self) -> float:
+        """For process groups: longer than the calls' deadlines, whose messages say more."""
+        return 2 * max(self.start, self.call)
+
+
+class RecoverySpec(Spec):
+    restarts: int = Field(3, ge=0, le=1000)
+    """How often the roles, or one replica, may start again before the job reaches a new step."""
+    backoff_seconds: float = Field(5, ge=0, le=300)
+    """The first restart is at once; the next wait 1, 3, 7 and so on times this, up to 300 seconds."""
+
+
+class LoggingSpec(Spec):
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
+    wandb: bool = False
+    """Also send them to Weights & Biases, under the job's id. The key comes from `WANDB_API_KEY` or
+    `wandb login` on the controller's node. Steps that run again after a fault show twice there."""
+    wandb_project: str = Field("paceline", pattern=r"^[\w .+-]{1,128}$")
+    """The project that the run is filed under."""
+    wandb_entity: Text | None = None
+    """Unset, the key's default team."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.wandb and (self.wandb_entity or self.wandb_project != "paceline"):
+            raise ValueError("wandb_project and wandb_entity have no effect without wandb: true")
+        return self
+
+
+class PoolSpec(Spec):
+    trainer: Text | None = None
+    """A custom Ray resource that marks the nodes for the trainer and the other engines."""
+    rollout: Text | None = None
+    """The same, for the samplers."""
+
+    @property
+    def are_apart(self) -> bool:
+        return self.rollout not in (None, self.trainer)
+
+    @field_validator("trainer", "rollout")
+    @classmethod
+    def _refuse_built_in(cls, name: str | None) -> str | None:
+        if name in ("CPU", "GPU", "memory", "object_store_memory", "bundle"):
+            raise ValueError(f"'{name}' is Ray's own resource; name one that `ray start --resources` gives")
+        return name
+
+
+class JobSpec(Spec):
+    name: str = Field("job", pattern=r"^\w[\w .+-]{0,99}$")
+    """A label for the run. In a job file it defaults to the file's name."""
+    model: Text
+    """A Hugging Face Hub id or a folder, with safetensors weights."""
+    chat_template: Text | None = None
+    """A Jinja file to use in place of the model's chat template. The export carries it."""
+    data: DataSpec
+    steps: int | None = Field(None, ge=1, le=10**9)
+    """Steps to train. Unset, enough for `data.epochs` passes over the rows, or for one."""
+    prompts_per_step: int = Field(8, ge=1, le=10**6)
+    """Rows per step."""
+    algorithm: AlgorithmSpec = GrpoSpec()
+    rollout: RolloutSpec = RolloutSpec()
+    reward: Annotated[list[RewardSpec], BeforeValidator(as_list)] = Field(
+        default_factory=list, max_length=64, validate_default=True
+    )
+    """A built-in name, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
+    require it, unless an environment rewards them."""
+    scoring: ScoringSpec = ScoringSpec()
+    lora: LoraSpec | None = None
+    optimizer: OptimizerSpec = Field(OptimizerSpec(), validate_default=True)
+    trainer: TrainerSpec = TrainerSpec()
+    reference: EngineSpec = EngineSpec()
+    critic: CriticSpec = CriticSpec()
+    reward_model: EngineSpec = EngineSpec()
+    vision: VisionSpec = VisionSpec()
+    device: Literal["auto", Device] = "auto"
+    """`auto` takes GPUs where the cluster has any."""
+    precision: Literal["auto", Precision] = "auto"
+    """What every role computes in. `auto` is bfloat16 on a GPU and float32 on the CPU. The trainer's
+    master weights are float32 either way."""
+    placement: Literal["auto", "colocated", "separate"] = "auto"
+    """Whether roles share GPUs. `auto` separates them if sampling overlaps training and GPUs suffice."""
+    pools: PoolSpec = PoolSpec()
+    sync: SyncSpec = SyncSpec()
+    eval: EvalSpec = EvalSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    timeouts: TimeoutSpec = TimeoutSpec()
+    recovery: RecoverySpec = RecoverySpec()
+    logging: LoggingSpec = LoggingSpec()
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the order of rows and every sample."""
+    deterministic: bool = False
+    """Give bit-identical runs. It needs the transformers sampler and `rollout.max_staleness: 0`."""
+    show_columns: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list, max_length=8)
+    """Up to 8 columns of the data to show in the terminal's sample table, and to keep in `samples.jsonl`."""
+    output: Text | None = None
+    """The run folder. Unset, it is `runs/NAME`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.algorithm.needs_reference
+
+    @property
+    def is_own_reference(self) -> bool:
+        """Under LoRA, the trainer's ranks serve as the reference, unless that is a teacher."""
+        return self.needs_reference and self.lora is not None and not self.teacher
+
+    @property
+    def trainer_scores_beside_sampler(self) -> bool:
+        """As its own reference, or to compare held-out samples with a teacher's."""
+        return self.algorithm.is_online and (self.is_own_reference or bool(self.teacher and self.data.eval))
+
+    @property
+    def reference_ranks(self) -> int:
+        return self.reference.parallel.ranks if self.needs_reference and not self.is_own_reference else 0
+
+    @property
+    def has_critic(self) -> bool:
+        return isinstance(self.algorithm, PpoSpec)
+
+    @property
+    def teacher(self) -> str | None:
+        return self.algorithm.teacher if isinstance(self.algorithm, DistillSpec) else None
+
+    @property
+    def model_reward(self) -> RewardSpec | None:
+        return next((part for part in self.reward if part.is_model), None)
+
+    @property
+    def is_rewarded(self) -> bool:
+        return bool(self.reward or self.rollout.environment)
+
+    @property
+    def function_rewards(self) -> list[RewardSpec]:
+        return [part for part in self.reward if not part.is_model]
+
+    def engines(self) -> dict[EngineRole, EngineSpec]:
+        """Of the roles that get an engine of their own."""
+        wanted: list[tuple[EngineRole, EngineSpec, object]] = [
+            ("trainer", self.trainer, True),
+            ("reference", self.reference, self.reference_ranks),
+            ("critic", self.critic, self.has_critic),
+            ("reward_model", self.reward_model, self.model_reward),
+        ]
+        return {role: spec for role, spec, runs in wanted if runs}
+
+    @field_validator("algorithm")
+    @classmethod
+    def _fit_updates(cls, algorithm: AlgorithmSpec, info: ValidationInfo) -> AlgorithmSpec:
+        if "prompts_per_step" not in info.data:  # It has an error of its own.
+            return algorithm
+        return algorithm.for_batch(info.data["prompts_per_step"])
+
+    @field_validator("reward")
+    @classmethod
+    def _require_reward(cls, reward: list[RewardSpec], info: ValidationInfo) -> list[RewardSpec]:
+        may_have_environment = getattr(info.data.get("rollout"), "environment", True)
+        if (
+            not reward
+            and not may_have_environment
+            and isinstance(info.data.get("algorithm"), PolicyGradientSpec)
+        ):
+            raise PydanticKnownError("missing")
+        if sum(part.is_model for part in reward) > 1:
+            raise ValueError("a job takes one reward model at most")
+        if any(part.is_model for part in reward) and any(p.name.endswith(f":{MODEL_REWARD}") for p in reward):
+            raise ValueError(f"the reward model is logged as '{MODEL_REWARD}', so rename that function")
+        return reward
+
+    @field_validator("optimizer")
+    @classmethod
+    def _fill_rate(cls, optimizer: OptimizerSpec, info: ValidationInfo) -> OptimizerSpec:
+        if "lr" in optimizer.model_fields_set or "algorithm" not in info.data:
+            return optimizer
+        is_supervised = info.data["algorithm"].name in ("sft", "reward_model", "distill")
+        tenfolds = is_supervised + (info.data.get("lora") is not None)
+        return optimizer.model_copy(update={"lr": (optimizer.lr, 1e-5, 1e-4)[tenfolds]})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps and self.data.epochs:
+            raise ValueError("give steps or data.epochs, not both; null removes one")
+        self._refuse_idle_sections()
+        self._check_algorithm()
+        self._check_rollout()
+        return self
+
+    def _refuse_idle_sections(self) -> None:
+        name, runs = self.algorithm.name, self.engines()
+        no_reference = f"{name} needs no reference"
+        if self.is_own_reference:
+            no_reference = "under LoRA the trainer's own ranks are the reference"
+        elif isinstance(self.algorithm, PolicyGradientSpec):
+            no_reference = "no reference runs while algorithm.kl_coef is 0"
+        is_offline, no_sampler = not self.algorithm.is_online, f"{name} on a dataset samples nothing"
+        idle = [
+            ("eval", self.eval != EvalSpec() and not self.data.eval, "data.eval names no held-out rows"),
+            ("reference", self.reference != EngineSpec() and "reference" not in runs, no_reference),
+            ("critic", self.critic != CriticSpec() and "critic" not in runs, "only ppo has a critic"),
+            (
+                "reward_model",
+                self.reward_model != EngineSpec() and "reward_model" not in runs,
+                "'reward' names no reward model; this section only lays one out",
+            ),
+            ("reward", is_offline and self.reward, no_sampler),
+            ("scoring", self.scoring != ScoringSpec() and not self.is_rewarded, "the job has no reward"),
+            ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
+            ("pools.rollout", is_offline and self.pools.rollout, no_sampler),
+            ("show_columns", is_offline and self.show_columns, no_sampler),
+            (
+                "recovery.backoff_seconds",
+                not self.recovery.restarts
+                and self.recovery.backoff_seconds != RecoverySpec().backoff_seconds,
+                "recovery.restarts is 0",
+            ),
+            ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
+            (
+                "trainer.idle_offload",
+                is_offline and self.trainer.idle_offload in ("optimizer", "all"),
+                no_sampler,
+            ),
+            (
+                "data.max_tokens",
+                not is_offline and self.data.max_tokens,
+                "the limits of an online job are data.max_prompt_tokens and rollout.max_new_tokens",
+            ),
+        ]
+        for key, is_idle, reason in idle:
+            if is_idle:
+                raise ValueError(f"'{key}' is set, but {reason}")
+
+    def _check_algorithm(self) -> None:
+        algorithm = self.algorithm
+        algorithm.check_effects(has_stale_tokens=self.rollout.max_staleness > 0)
+        is_weightless = not self.rollout.environment and not any(part.weight for part in self.reward)
+        if isinstance(algorithm, PolicyGradientSpec) and is_weightless:
+            raise ValueError("every reward has weight 0, so there is nothing to learn")
+        if algorithm.name == "reinforce_pp" and self.prompts_per_step * algorithm.samples_per_prompt == 1:
+            raise ValueError("reinforce_pp compares a step's samples, so it needs more than one")
+        if algorithm.passes[1] > self.prompts_per_step:
+            raise ValueError("algorithm.minibatches cannot exceed prompts_per_step")
+        if isinstance(algorithm, KtoSpec) and self.prompts_per_step == 1:
+            raise ValueError(
+                "kto needs prompts_per_step above 1: its baseline swaps completions between rows"
+            )
+        ramp = algorithm.overlong_tokens if isinstance(algorithm, PolicyGradientSpec) else None
+        if ramp and ramp > self.rollout.max_new_tokens:
+            raise ValueError("algorithm.overlong_tokens cannot exceed rollout.max_new_tokens")
+
+    def _check_rollout(self) -> None:
+        if self.deterministic and (self.rollout.engine == "vllm" or self.rollout.max_staleness):
+            raise ValueError("deterministic needs the transformers sampler and rollout.max_staleness: 0")
+        if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
+            raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the sampler")
+        if self.rollout.has_episodes and self.model_reward:
+            raise ValueError(
+                "a reward model reads one reply, so it cannot score episodes with tools or an environment"
+            )
+        if self.pools.are_apart and self.placement == "colocated":
+            raise ValueError("placement: colocated cannot put the samplers in a pool of their own")
+        unusable = {
+            "ipc": self.placement == "separate" or self.pools.are_apart,
+            "nccl": self.device == "cpu",
+            "gloo": self.device == "cuda",
+        }
+        if unusable.get(transport := self.sync.transport):
+            roles = "separate roles" if transport == "ipc" else f"roles on {self.device}"
+            raise ValueError(f"sync.transport: {transport} cannot link {roles}")
+        if (offload := self.trainer.idle_offload) in ("optimizer", "all") and self.rollout.max_staleness:
+            raise ValueError(
+                f"trainer.idle_offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
+            )
+        if offload == "all" and self.trainer_scores_beside_sampler:
+            use = "evaluate the student" if self.teacher else "serve as LoRA's reference"
+            raise ValueError(f"trainer.idle_offload: all would remove the weights that {use}")

@@ -1,0 +1,60 @@
+"""The base of every section of a job file."""
+
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from paceline.protocol.errors import suggestion
+
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+# What verl and TRL call some of our keys.
+_OUR_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "max_steps": "steps",
+    "total_training_steps": "steps",
+    "num_train_epochs": "data.epochs",
+    "total_epochs": "data.epochs",
+    "num_iterations": "algorithm.epochs",
+    "ppo_epochs": "algorithm.epochs",
+    "num_generations": "algorithm.group_size",
+    "n": "algorithm.group_size",
+    "train_batch_size": "prompts_per_step",
+    "max_completion_length": "rollout.max_new_tokens",
+    "max_response_length": "rollout.max_new_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "r": "lora.rank",
+    "lora_alpha": "lora.alpha",
+    "target_modules": "lora.targets",
+    "output_dir": "output",
+}
+
+
+def as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str | dict) else given
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        if key in _OUR_NAMES:
+            return f"unknown key '{key}'; did you mean '{_OUR_NAMES[key]}'?"
+        for name, field in cls.model_fields.items():
+            kinds = (field.annotation, *get_args(field.annotation))
+            if any(key in getattr(kind, "model_fields", ()) for kind in kinds):
+                return f"unknown key '{key}'; did you mean '{name}.{key}'?"
+        return f"unknown key '{key}'; {suggestion(key, cls.model_fields)}"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if unknown := [cls.explain_unknown(str(key)) for key in given if key not in cls.model_fields]:
+            raise ValueError("; ".join(unknown[:5]))
+        for key, value in given.items():
+            # pydantic would read JSON's `true` as 1.
+            if isinstance(value, bool) and cls.model_fields[key].annotation not in (bool, bool | None):
+                raise ValueError(f"'{key}' cannot be true or false")
+        return given

@@ -1,0 +1,223 @@
+"""What the routes take and give."""
+
+from datetime import datetime
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from paceline.protocol.config.job import MAX_REPLICAS, JobSpec
+from paceline.protocol.messages import CommandKind
+from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+
+DIGEST = r"^[0-9a-f]{64}$"
+MAX_FILES = 1500
+Origin = Literal["api", "cluster"]
+_EXAMPLE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": {"train": "builtin:ages/train"},
+    "reward": "numeric",
+    "rollout": {"max_new_tokens": 4},
+    "steps": 30,
+}
+
+
+class JobRequest(JobSpec):
+    """A job, with the keys of a job file but for `output`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    output: SkipJsonSchema[None] = None
+    files: dict[str, Annotated[str, Field(pattern=DIGEST)]] = Field(
+        default_factory=dict, max_length=MAX_FILES
+    )
+    """The SHA-256 of uploaded files, by the relative path that each gets. With any, the job's relative paths
+    lead among them; with none, they start at the server's working folder."""
+
+    def spec(self, output: str) -> JobSpec:
+        return JobSpec(**{key: getattr(self, key) for key in JobSpec.model_fields} | {"output": output})
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _refuse_output(cls, given: Any) -> None:
+        if given is not None:
+            raise ValueError("the server chooses the run folder; leave this key out")
+
+    @field_validator("files")
+    @classmethod
+    def _check_names(cls, files: dict[str, str]) -> dict[str, str]:
+        for name in files:
+            parts = name.encode().split(b"/")
+            if "\0" in name or any(part in (b"", b".", b"..") for part in parts):
+                raise ValueError(f"{name!r:.80} is no plain relative path, such as data/train.jsonl")
+            if len(parts) > 32 or sum(map(len, parts)) > 1024 or max(map(len, parts)) > 255:
+                raise ValueError(f"{name!r:.80} is past 32 levels, 1,024 bytes, or 255 bytes in one name")
+            if folder := next(
+                (str(each) for each in PurePosixPath(name).parents if str(each) in files), None
+            ):
+                raise ValueError(f"{folder!r:.80} cannot be both a file and a folder")
+        return files
+
+
+class Scale(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    replicas: int = Field(ge=1, le=MAX_REPLICAS)
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Job(JobStatus):
+    """A job as the control plane knows it."""
+
+    origin: Origin = "api"
+    """`cluster` for one that was started without this server, and found."""
+    reward_mean: float | None = None
+    """Of the newest step, as is `loss`."""
+    loss: float | None = None
+    folder: str
+    submitted_at: datetime
+    finished_at: datetime | None = None
+    ray_job: str | None = None
+    """The submission id of the Ray job that this server last started for it."""
+    pending: list[CommandKind] = Field(default_factory=list)
+    """Commands that were accepted, and wait for the end of a step."""
+    saved_step: int | None = None
+    """That of its newest checkpoint, or 0. A job that is queued again goes on after it."""
+    unsaved_steps: int = 0
+    """Finished steps after that one. Queuing the job again drops their records, and trains them anew."""
+
+
+class JobList(Reply):
+    jobs: list[Job]
+    """Newest first."""
+    total: int
+    """Of all pages."""
+    next: int | None
+    """The `cursor` of the next page, if there is one."""
+
+
+class Validation(Reply):
+    valid: Literal[True] = True
+    plan: str | None = None
+    """With `full`, what `paceline check` printed."""
+
+
+class StoredFile(Reply):
+    sha256: str
+    bytes: int
+
+
+class MetricsList(Reply):
+    metrics: list[StepMetrics]
+    """One for each finished step, in order."""
+    next: int | None
+    """The `after` of the next page, if there is one."""
+
+
+class EvalList(Reply):
+    evals: list[EvalRecord]
+    next: int | None
+    """The `after` of the next page, if there is one."""
+
+
+class SampleGroup(Reply):
+    samples: list[SampleRecord]
+    """Of one prompt."""
+
+
+class SampleList(Reply):
+    step: int | None
+    """Null while there are no samples."""
+    last_step: int | None
+    groups: list[SampleGroup]
+    total: int
+    """The step's groups."""
+    next: int | None
+    """The `offset` of the next page, if there is one."""
+
+
+class EventList(Reply):
+    events: list[Event]
+    """Oldest first."""
+    next: int
+    """The `cursor` of the events after these, now or later."""
+    more: bool
+
+
+ExportKind = Literal["model", "adapter"]
+
+
+class ExportedFile(Reply):
+    name: str
+    """Its path within the export."""
+    bytes: int
+    modified_at: datetime
+
+
+class Export(Reply):
+    files: list[ExportedFile] = Field(min_length=1)
+
+
+class LogFile(Reply):
+    name: str
+    bytes: int
+
+
+class LogList(Reply):
+    logs: list[LogFile]
+
+
+class LogText(Reply):
+    text: str
+    next: int
+    """The `offset` of what follows, now or later."""
+    more: bool
+
+
+class Checkpoint(Reply):
+    step: int
+    path: str
+    bytes: int
+    saved_at: datetime
+
+
+class CheckpointList(Reply):
+    checkpoints: list[Checkpoint]
+    """Oldest first."""
+
+
+class ActorState(Reply):
+    rank: int
+    state: Literal["starting", "alive", "dead"]
+    node: str | None
+    """Its address."""
+    node_id: str | None
+    pid: int | None
+    call: str | None
+    """The oldest call that the controller waits for; null while the actor is idle."""
+    call_seconds: float | None
+
+
+class ActorGroupState(Reply):
+    role: str
+    actors: list[ActorState]
+
+
+class ActorGroupList(Reply):
+    groups: list[ActorGroupState]
+    """Empty unless the job holds resources."""
+    controller_silent_seconds: float | None
+    """Since the controller last reported, which it does twice a second; null if none runs."""
+
+
+class Health(Reply):
+    status: Literal["ok"] = "ok"
+
+
+class Problem(Reply):
+    """The body of every refusal."""
+
+    detail: str

@@ -1,0 +1,37 @@
+"""`paceline pre-stop`, a pod's `preStop` hook.
+
+Kubernetes sends its SIGTERM to `ray start`, so no controller hears of an eviction. The pod's grace period is
+the deadline.
+"""
+
+import time
+from pathlib import Path
+
+_POLL_SECONDS = 0.5
+
+
+def pre_stop() -> None:
+    """Have every running job on this Ray cluster save, and wait until each has."""
+    from paceline.protocol.messages import Command
+    from paceline.protocol.presence import Presence
+    from paceline.services.cluster.connection import ray_cluster
+    from paceline.services.cluster.inboxes import Inboxes
+    from paceline.services.run.checkpoints import saved_steps
+    from paceline.services.run.folder import RunFolder
+
+    wanted: dict[str, int] = {}  # the step that each job had done when it was asked
+
+    def is_safe(job_id: str, presence: Presence | None) -> bool:
+        if presence is None:  # Its inbox is slow to answer.
+            return False
+        step, folder = wanted.get(job_id, presence.status.step), RunFolder(Path(presence.folder))
+        if presence.status.state != "running" or max(saved_steps(folder), default=0) >= step:
+            return True
+        if job_id not in wanted and inboxes.send(job_id, Command(kind="checkpoint")):
+            wanted[job_id] = step
+        return False
+
+    with ray_cluster():
+        inboxes = Inboxes()
+        while [job_id for job_id, presence in inboxes.read().items() if not is_safe(job_id, presence)]:
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Placing, starting and diagnosing a job's actor groups."""

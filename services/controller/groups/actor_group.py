@@ -1,0 +1,153 @@
+"""The actors of one role. Every wait on them has a deadline, and every failure names role, rank and call."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, UnserializableException
+
+from paceline.protocol.presence import Activity
+from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, Silence
+from paceline.services.plan.layout import Role
+
+Result = TypeVar("Result")
+_HEARTBEAT_SECONDS = 30
+
+
+class ActorGroup:
+    def __init__(
+        self, role: Role, actor: type, options: list[dict[str, Any]], logs: Path, deadline: float
+    ) -> None:
+        self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
+        self._has_heartbeat = hasattr(actor, "heartbeat")
+        self._actors: dict[int, Any] = {}
+        self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
+        self._with_peers = asyncio.Lock()
+        for rank, each in enumerate(options):
+            self.add(rank, each)
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def add(self, rank: int, options: dict[str, Any]) -> None:
+        self._actors[rank] = self._remote.options(**options).remote(self.log(rank))
+
+    def remove(self, rank: int) -> None:
+        if (actor := self._actors.pop(rank, None)) is not None:
+            ray.kill(actor)
+
+    def actor_ids(self) -> dict[int, str]:
+        return {rank: self._actors[rank]._actor_id.hex() for rank in sorted(self._actors)}
+
+    def log(self, rank: int) -> Path:
+        return self._logs / f"{self.role}-{rank}.log"
+
+    async def call_one(
+        self, rank: int, method: Callable[..., Any], *args: Any, deadline: float | None = None
+    ) -> Any:
+        actor, reply = self._submit(rank, method.__name__, args)
+        if self._has_heartbeat:
+            reply = await self._after_heartbeats(reply, rank, actor, method.__name__)
+        return await self._within_deadline(reply, rank, actor, method.__name__, deadline)
+
+    async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """On every rank. The first failure ends the wait: its peers may hang in a collective.
+
+        No other call comes between its submissions, so ranks meet concurrent calls in one order.
+        """
+        async with self._with_peers:
+            replies = self._on_every_rank(method, args)
+        return await replies
+
+    async def call_with_peers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """A `call` that waits on another role. Later ones wait here until it ends.
+
+        In the actors' own queues they would miss their deadlines when that role hangs, and blame this one.
+        """
+        async with self._with_peers:
+            return await self._on_every_rank(method, args)
+
+    async def stream(
+        self, rank: int, method: Callable[..., AsyncIterator[Result]], *args: Any
+    ) -> AsyncIterator[Result]:
+        """The deadline starts anew with each item."""
+        actor, replies = self._submit(rank, call := method.__name__, args)
+        while (reply := await self._within_deadline(anext(replies, None), rank, actor, call)) is not None:
+            yield await self._within_deadline(reply, rank, actor, call)
+
+    def activities(self) -> list[Activity]:
+        now = time.monotonic()
+        oldest = {rank: (call, now - since) for rank, call, since in reversed(self._waits.values())}
+        return [
+            Activity(role=self.role, rank=rank, actor_id=actor_id, call=call, seconds=seconds)
+            for rank, actor_id in self.actor_ids().items()
+            for call, seconds in [oldest.get(rank, (None, None))]
+        ]
+
+    def kill(self) -> None:
+        for rank in list(self._actors):
+            self.remove(rank)
+
+    def _on_every_rank(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[list[Any]]:
+        if len(self) > 1:
+            args = tuple(map(ray.put, args))  # serialised once
+        return asyncio.gather(*(self.call_one(rank, method, *args) for rank in sorted(self._actors)))
+
+    def _submit(self, rank: int, call: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
+        if (actor := self._actors.get(rank)) is None:
+            raise Fault(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
+        return actor, getattr(actor, call).remote(*args)
+
+    async def _after_heartbeats(self, reply: Any, rank: int, actor: Any, call: str) -> Awaitable[Any]:
+        """Returns the reply once it is done.
+
+        An actor with a heartbeat puts a limit on each piece of its work itself. However long a call waits in
+        its queue, that is no hang while the actor answers.
+        """
+        waiting = asyncio.ensure_future(reply)
+        self._waits[key := object()] = rank, call, time.monotonic()
+        try:
+            while not (await asyncio.wait([waiting], timeout=min(self.deadline, _HEARTBEAT_SECONDS)))[0]:
+                await self._within_deadline(actor.heartbeat.remote(), rank, actor, call)
+        except BaseException:
+            if not waiting.cancel():
+                waiting.exception()  # It has the same cause, which asyncio would print as never retrieved.
+            raise
+        finally:
+            del self._waits[key]
+        return waiting
+
+    async def _within_deadline(
+        self, reply: Awaitable[Result], rank: int, actor: Any, call: str, deadline: float | None = None
+    ) -> Result:
+        def failure(kind: type[CallFailed], text: str) -> Any:
+            return kind(f"{self.role} rank {rank} {text}", self.role, rank, actor._actor_id.hex())
+
+        self._waits[key := object()] = rank, call, time.monotonic()
+        try:
+            async with asyncio.timeout(deadline := deadline or self.deadline):
+                return await reply
+        except RayTaskError as error:
+            name = type(error.cause).__name__
+            text = f"failed in '{call}': {name}: {error.cause} (its log: {self.log(rank)})"
+            raised = failure(Fault if name == "EngineDeadError" else Raised, text)  # vLLM lost a process
+            raised.is_out_of_memory = name == "OutOfMemoryError"
+            raise raised from error
+        except UnserializableException as error:  # The actor lives, but its error could not be unpickled.
+            text = f"failed in '{call}': {str(error).strip().splitlines()[-1]} (its log: {self.log(rank)})"
+            raise failure(Raised, text) from error
+        except RayError as error:
+            # Ray's own text is a page of guesses, but for its memory monitor's.
+            why = ": its node ran out of memory" * isinstance(error, OutOfMemoryError)
+            if "an error raised in its creation task" in str(error):
+                raise failure(Raised, f"could not start: {str(error).splitlines()[-1]}") from error
+            raise failure(Fault, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
+        except TimeoutError:
+            silence = failure(Silence, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
+            silence.reply = reply if isinstance(reply, ray.ObjectRef) else None
+            raise silence from None
+        finally:
+            del self._waits[key]

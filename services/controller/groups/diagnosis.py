@@ -1,0 +1,96 @@
+"""Finding the process behind a failed call, and ending what is left of it. Both run on the actor's node."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, Silence
+from paceline.workers.runtime import processes
+from paceline.workers.runtime.processes import Finding
+
+_NODE_SECONDS = 90
+_MOST_STACKS = 16  # in a message; the logs have all
+_STATES = {"stopped": "is stopped", "gone": "has died", "unreachable": "is on a node that does not answer"}
+
+
+class Member(NamedTuple):
+    role: str
+    rank: int
+    actor_id: str
+    log: Path
+
+
+def members(group: ActorGroup, ranks: Iterable[int] | None = None) -> list[Member]:
+    ids = group.actor_ids()
+    return [
+        Member(group.role, r, ids[r], group.log(r)) for r in (ids if ranks is None else ranks) if r in ids
+    ]
+
+
+async def examine(suspects: list[Member]) -> dict[Member, Finding]:
+    """Of those that have had a process."""
+
+    async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, Finding]]:
+        found = await _on_node(
+            node, processes.examine, [(pid, each.actor_id, each.log) for each, pid in pids.items()]
+        )
+        return list(zip(pids, found or [Finding("unreachable")] * len(pids), strict=True))
+
+    by_node = await asyncio.gather(*(on(node, pids) for node, pids in _by_node(suspects).items()))
+    return dict(sorted(pair for pairs in by_node for pair in pairs))
+
+
+async def end_processes(doomed: list[Member]) -> None:
+    """Ray's kill asks an actor to exit, leaves its children, and returns before its GPU is free."""
+    ends = (
+        _on_node(node, processes.end, [each.actor_id for each in own])
+        for node, own in _by_node(doomed).items()
+    )
+    await asyncio.gather(*ends)
+
+
+def explained(error: CallFailed, findings: dict[Member, Finding]) -> CallFailed:
+    """A dead peer makes collectives raise and a stopped one makes them hang, so that one is named first."""
+    lost = [(each, found) for each, found in findings.items() if found.state in _STATES]
+    if not lost and isinstance(error, Raised):
+        return error
+    causes = [f"{each.role} rank {each.rank} {_STATES[found.state]}, and " for each, found in lost[:3]]
+    stacks = [
+        f"\n  {each.role} rank {each.rank} is in {found.stack}"
+        for each, found in findings.items()
+        if found.stack and isinstance(error, Silence) and each.role == error.role
+    ]
+    message = "".join([*causes, str(error), *stacks[:_MOST_STACKS]])
+    return Fault(message, *(lost[0][0][:3] if lost else (error.role, error.rank, error.actor_id)))
+
+
+async def diagnosed(error: CallFailed, suspects: list[Member]) -> CallFailed:
+    return explained(error, await examine(suspects)) if isinstance(error, Raised | Silence) else error
+
+
+def _by_node(actors: list[Member]) -> dict[str, dict[Member, int]]:
+    nodes: dict[str, dict[Member, int]] = defaultdict(dict)
+    for each in actors:
+        if (known := ray._private.state.actors(each.actor_id)).get("Pid"):
+            nodes[known["Address"]["NodeID"]][each] = known["Pid"]
+    return nodes
+
+
+async def _on_node(node: str, function: Callable[..., Any], argument: Any) -> Any:
+    options = {
+        "num_cpus": 0,
+        "max_retries": 0,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, False),
+    }
+    try:
+        async with asyncio.timeout(_NODE_SECONDS):
+            return await ray.remote(function).options(**options).remote(argument)
+    except (RayError, TimeoutError):
+        return None

@@ -1,0 +1,206 @@
+"""Starting and stopping a job's actor groups."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paceline.protocol.config.engines import EngineSpec, LearnerSpec
+from paceline.protocol.config.job import Device, EngineRole, JobSpec, SamplerName
+from paceline.protocol.episodes import WorldSetup
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import EngineSetup, Message, Rendezvous, SamplerSetup, TrainerSetup
+from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.actor_options import actor_options, replica_seat
+from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
+from paceline.services.controller.groups.faults import CallFailed, Report, RestartBudget
+from paceline.services.controller.groups.placement import Reservation
+from paceline.services.controller.rollout.replicas import Replicas
+from paceline.services.plan.layout import Layout, Role, compiles
+from paceline.services.plan.memory import MemoryPlan
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.rewards import reward_setup
+from paceline.workers.actors.environment_actor import WorldActor
+from paceline.workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
+from paceline.workers.actors.reward_actor import RewardActor
+from paceline.workers.actors.rollout_actor import RolloutActor
+
+_ACTORS: dict[Role, Any] = {
+    "trainer": TrainerActor,
+    "reference": ReferenceActor,
+    "critic": TrainerActor,
+    "reward_model": ReferenceActor,
+    "rollout": RolloutActor,
+    "reward": RewardActor,
+    "world": WorldActor,
+}
+_CLOSE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A role that the job does not need is an empty group."""
+
+    trainer: ActorGroup
+    reference: ActorGroup  # or the teacher
+    replicas: Replicas
+    reward: ActorGroup
+    critic: ActorGroup
+    reward_model: ActorGroup
+    world: ActorGroup  # tools and environments
+    sampler: SamplerName
+
+
+@asynccontextmanager
+async def start_roles(
+    plan: Plan,
+    layout: Layout,
+    memory: MemoryPlan,
+    reservation: Reservation,
+    logs: Path,
+    budget: RestartBudget,
+    report: Report,
+    on_created: Callable[[list[ActorGroup]], None] = lambda groups: None,
+) -> AsyncIterator[Roles]:
+    """A failed call leaves the block with its cause named, and after a fault no process is left."""
+    job, groups = plan.job, dict[str, ActorGroup]()
+    with ExitStack() as stack:
+        for role, actor in _ACTORS.items():
+            options = [actor_options(role, s, plan, layout, reservation) for s in layout.seats.get(role, ())]
+            groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
+            stack.callback(groups[role].kill)
+        on_created(list(groups.values()))
+        seating, setup = (
+            partial(replica_seat, plan, layout, reservation, report),
+            sampler_setup(plan, layout, memory),
+        )
+        replicas = Replicas(
+            rollout := groups.pop("rollout"), setup, seating, job.timeouts.start, budget, report
+        )
+        roles = Roles(**groups, replicas=replicas, sampler=layout.sampler)
+        try:
+            await _start(plan, layout, memory, roles)
+            for group in (*groups.values(), rollout):
+                group.deadline = job.timeouts.call
+            yield roles
+        except JobFailed as error:
+            others = [each for group in groups.values() for each in members(group)]
+            suspects = others + members(rollout, replicas.started)
+            verdict = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
+            await replicas.close()
+            doomed = others + members(rollout)
+            for group in (*groups.values(), rollout):
+                group.kill()  # Ray would print an alarm for each process that ends without its knowledge.
+            await end_processes(doomed)
+            raise verdict from error.__cause__
+        finally:
+            await replicas.close()
+            rollout.deadline = _CLOSE_SECONDS
+            with suppress(JobFailed):  # Whatever does not close is killed next.
+                await rollout.call(RolloutActor.close)
+
+
+async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -> None:
+    job, rollout = plan.job, plan.job.rollout
+
+    def engine(role: EngineRole) -> Awaitable[None]:
+        return _start_ranks(getattr(roles, role), _role_setup(plan, layout, memory, role), layout.device, job)
+
+    engines = list(job.engines())
+    if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
+        await engine(engines.pop(0))
+        await roles.trainer.call(TrainerActor.offload_optimizer)
+        if memory.offload_weights:
+            await roles.trainer.call(TrainerActor.offload_weights)
+        await roles.trainer.call(TrainerActor.release_memory)
+    world = WorldSetup(
+        tools=rollout.tools,
+        environment=rollout.environment,
+        seconds=rollout.call_seconds,
+        start_seconds=job.timeouts.start,
+    )
+    await asyncio.gather(
+        *map(engine, engines),
+        roles.world.call(WorldActor.start, world),
+        roles.replicas.start(),
+        roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
+    )
+    if plan.teaching and plan.teaching.top_k is None:
+        head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
+        await roles.trainer.call(TrainerActor.learn_from, head)
+
+
+def _role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole) -> Message:
+    job, spec = plan.job, plan.job.engines()[role]
+    engine = engine_setup(plan, layout, spec, memory.budget_of(role), role)
+    if not isinstance(spec, LearnerSpec):
+        return engine
+    own = {
+        "checkpointing": memory.checkpointing if role == "trainer" else memory.critic_checkpointing,
+        "reshard_after_forward": spec.reshard_after_forward,
+    }
+    return TrainerSetup(
+        engine=engine.model_copy(update=own),
+        algorithm=job.algorithm,
+        optimizer=job.optimizer if role == "trainer" else job.critic.optimizer,
+        max_new_tokens=job.rollout.max_new_tokens,
+    )
+
+
+def engine_setup(
+    plan: Plan, layout: Layout, spec: EngineSpec, token_budget: int, role: EngineRole = "reference"
+) -> EngineSetup:
+    on_gpu, model = layout.device == "cuda", plan.model_of(role)
+    return EngineSetup(
+        model=model.pretrained.source,
+        parallel=spec.parallel,
+        device=layout.device,
+        precision=layout.precision,
+        token_budget=token_budget,
+        stretches_budget=role == "reward_model",
+        temperature=plan.job.rollout.temperature,
+        share_prompts=spec.share_prompts,
+        compile=compiles(spec, model.pretrained.shape, layout.device),
+        cpu_offload=spec.cpu_offload,
+        lora=model.lora,
+        scalar_head=model.pretrained.shape.scalar_head,
+        teaching=None if role == "reward_model" else plan.teaching,
+        trains_tower=plan.trains_tower,
+        banned_ids=[] if role == "reward_model" else plan.banned_ids,
+        seed=plan.job.seed,
+        kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
+        deterministic=plan.job.deterministic,
+    )
+
+
+def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetup:
+    return SamplerSetup(
+        model=plan.model.source,
+        engine=layout.sampler,
+        device=layout.device,
+        precision=layout.precision,
+        tensor=plan.job.rollout.tensor,
+        max_length=memory.max_length,
+        max_sequences=memory.max_sequences,
+        cache_bytes=memory.cache_bytes,
+        can_sleep=memory.sleep,
+        stop_ids=plan.chat.stop_ids,
+        stop_strings=plan.job.rollout.stop,
+        banned_ids=plan.banned_ids,
+        largest_visual=plan.largest_visual,
+    )
+
+
+async def _start_ranks(group: ActorGroup, setup: Message, device: Device, job: JobSpec) -> None:
+    address = await group.call_one(0, RankActor.open_store)
+    meetings = (
+        Rendezvous(
+            address=address, device=device, rank=rank, ranks=len(group), timeout=job.timeouts.collective
+        )
+        for rank in range(len(group))
+    )
+    await asyncio.gather(*(group.call_one(each.rank, RankActor.join_ranks, each) for each in meetings))
+    await group.call(_ACTORS[group.role].start, setup)

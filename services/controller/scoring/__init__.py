@@ -1,0 +1,1 @@
+"""Rewards, reference log-probs and values are added to sampled groups here."""

@@ -1,0 +1,74 @@
+"""Scoring a group with the job's reward model."""
+
+import math
+import sys
+
+from paceline.protocol.batch import Batch
+from paceline.protocol.config.job import MODEL_REWARD
+from paceline.protocol.messages import Reward, RewardRequest
+from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.scoring.scoring_queue import ScoringQueue
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.rows.examples import joined
+from paceline.services.data.tokenized_examples import ExampleEncoder, shared_length
+from paceline.services.plan.plan import Plan
+from paceline.workers.actors.model_actors import RankActor
+
+
+class RewardModel:
+    """It reads text through its own template and tokenizer, as a `reward_model` job encodes its pairs."""
+
+    def __init__(self, plan: Plan, roles: Roles) -> None:
+        assert plan.job.model_reward is not None
+        self._model = plan.others["reward_model"].pretrained
+        self._weight, self._policy_chat = plan.job.model_reward.weight, plan.chat
+        self._encoder = ExampleEncoder(ChatFormat(self._model.tokenizer), sys.maxsize)
+        self._queue = ScoringQueue(roles.reward_model, RankActor.score)
+
+    async def score(self, request: RewardRequest) -> list[Reward]:
+        row = request.row
+        completions = continuations(request, self._policy_chat) if row.is_raw_text else request.completions
+        sequences = self._encoder.sequences(
+            joined(row.prompt, completions, chat=row.chat), "the reward model"
+        )
+        for ids in sequences:  # transformers reads the score at the last token that is no padding.
+            while len(ids) > 1 and ids[-1] == self._model.pad_id:
+                ids.pop()
+        context = self._model.shape.context
+        values = iter(await self._values([ids for ids in sequences if len(ids) <= context]))
+        return [
+            self._reward(next(values)) if len(ids) <= context else self._too_long(ids) for ids in sequences
+        ]
+
+    def _too_long(self, ids: list[int]) -> Reward:
+        """Such a sample has passed a limit. Left unscored, it would escape every penalty."""
+        error = f"a sample of {len(ids):,} tokens is past the reward model's {self._model.shape.context:,}"
+        return self._reward(math.nan, error).model_copy(update={"is_at_fault": bool(self._weight)})
+
+    async def _values(self, sequences: list[list[int]]) -> list[float]:
+        if not sequences:
+            return []
+        if shared := shared_length(sequences):
+            batch = Batch.of_given(sequences[0][:shared], [ids[shared:] for ids in sequences])
+        else:
+            batch = Batch.joined([Batch.of_given(ids, [[]]) for ids in sequences])
+        batch = batch.to_be_judged()
+        return (await self._queue.result(batch)).value[batch.tokens.loss_mask].tolist()
+
+    def _reward(self, value: float, error: str = "the reward model gave NaN or infinity") -> Reward:
+        if not self._weight:
+            return Reward(
+                total=None, parts={MODEL_REWARD: value if math.isfinite(value) else None}, abstains=True
+            )
+        if math.isfinite(value):
+            return Reward(total=self._weight * value, parts={MODEL_REWARD: value})
+        return Reward(total=None, parts={MODEL_REWARD: None}, error=error)
+
+
+def continuations(request: RewardRequest, chat: ChatFormat) -> list[str]:
+    """Decoded alone, a SentencePiece completion loses the space that parts it from its prompt."""
+    (word,), tokenizer = chat.encode("a"), chat.tokenizer
+    texts = tokenizer.batch_decode(
+        [word + chat.without_stop(ids) for ids in request.completion_ids], skip_special_tokens=True
+    )
+    return [text.removeprefix(tokenizer.decode(word)) for text in texts]

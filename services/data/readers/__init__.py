@@ -1,0 +1,1 @@
+"""The readers of files and datasets, which yield plain records."""

@@ -1,0 +1,1 @@
+"""Records become checked rows here: prompts, conversations and offline examples."""

@@ -1,0 +1,1 @@
+"""All that is decided before a cluster starts: data, models, layout and memory."""

@@ -1,0 +1,111 @@
+"""Refusing layouts and memory settings that a model or a device cannot honour, on any cluster."""
+
+from collections.abc import Mapping
+
+from paceline.protocol.config.engines import EngineSpec, ParallelSpec
+from paceline.protocol.config.job import EngineRole, JobSpec
+from paceline.protocol.errors import BadInput
+from paceline.workers.hf.shape import ModelShape
+
+BEYOND_VLLM = ("falcon_h1", "gpt2")  # It holds their weights in forms that cannot be read back.
+_TORCHTITAN_AXES = ("tensor", "context", "pipeline", "expert")
+
+
+def check_layouts(
+    job: JobSpec, shape: ModelShape, others: Mapping[EngineRole, ModelShape] | None = None
+) -> None:
+    """`others` are the shapes of roles that are no copy of the policy."""
+    for role, engine in job.engines().items():
+        own = (others or {}).get(role, shape)
+        if own.on_torchtitan:
+            _check_parallel(f"{role}.parallel", engine.parallel, own)
+        else:
+            _check_transformers_engine(role, engine, own)
+    if job.rollout.needs_vllm and shape.family in BEYOND_VLLM:
+        raise BadInput(
+            f"the 'rollout' settings need vLLM, whose '{shape.family}' weights cannot be proven; "
+            "leave rollout.engine, tensor and cache_gib unset"
+        )
+    _check_sampler(job.rollout.tensor, shape)
+    check_offload(job, on_cpu=job.device == "cpu", separate=job.placement == "separate")
+
+
+def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
+    for role, engine in job.engines().items():
+        if engine.cpu_offload and on_cpu:
+            raise BadInput(f"{role}.cpu_offload has no effect on the CPU, where all is on the host already")
+    if (offload := job.trainer.idle_offload) in ("auto", "none"):
+        return
+    if on_cpu:
+        raise BadInput(
+            f"trainer.idle_offload: {offload} has no effect on the CPU, where all is on the host already"
+        )
+    if separate:
+        raise BadInput(
+            f"trainer.idle_offload: {offload} makes room for a sampler on the trainer's GPUs, "
+            "and this job's roles are placed on separate ones"
+        )
+
+
+def _check_transformers_engine(role: str, engine: EngineSpec, shape: ModelShape) -> None:
+    reason = f"this '{shape.family}' model runs on its transformers implementation"
+    for axis in _TORCHTITAN_AXES:
+        if (degree := getattr(engine.parallel, axis)) > 1:
+            raise BadInput(
+                f"{role}.parallel.{axis}: {degree} is not supported: {reason}, "
+                "which takes only fsdp and replicate"
+            )
+    if engine.compile:
+        raise BadInput(f"{role}.compile: true is not supported: {reason}, which is not compiled")
+
+
+def _check_parallel(key: str, parallel: ParallelSpec, shape: ModelShape) -> None:
+    tensor, context = parallel.tensor, parallel.context
+    sizes = {f"{shape.heads} heads": shape.heads, f"{shape.kv_heads} key-value heads": shape.kv_heads}
+    if shape.feed_forward and has_dense_layers(shape):
+        sizes[f"feed-forward width of {shape.feed_forward}"] = shape.feed_forward
+    if undivided := [name for name, size in sizes.items() if size % tensor]:
+        raise BadInput(f"{key}.tensor: {tensor} does not divide the model's {' or '.join(undivided)}")
+
+    heads, kv_heads = shape.heads // tensor, shape.kv_heads // tensor
+    whose = "the model has" if tensor == 1 else f"each rank has under tensor: {tensor}"
+    if heads % context:
+        raise BadInput(f"{key}.context: {context} does not divide the {heads} heads that {whose}")
+    if kv_heads % context and context % kv_heads:
+        raise BadInput(
+            f"{key}.context: {context} must divide the {kv_heads} key-value heads that {whose}, "
+            "or be a multiple of them"
+        )
+    if parallel.pipeline > shape.layers:
+        raise BadInput(f"{key}.pipeline: {parallel.pipeline} exceeds the model's {shape.layers} layers")
+
+    if parallel.expert > 1 and not shape.experts:
+        raise BadInput(
+            f"{key}.expert: {parallel.expert} needs experts, and this '{shape.family}' model has none"
+        )
+    if shape.experts % (spread := parallel.expert_ranks):
+        raise BadInput(
+            f"{key} spreads each layer's experts over {spread} ranks (expert: {parallel.expert}, "
+            f"tensor: {tensor}), which does not divide the model's {shape.experts} experts"
+        )
+
+
+def has_dense_layers(shape: ModelShape) -> bool:
+    experts = [name for name in shape.shapes if shape.is_expert(name)]
+    return not all(any(name.startswith(f"{block}.") for name in experts) for block in shape.blocks)
+
+
+def _check_sampler(tensor: int, shape: ModelShape) -> None:
+    if tensor > 1 and (shape.tower or shape.convolution):
+        raise BadInput(
+            f"rollout.tensor: {tensor} is not supported for a '{shape.family}' model; add replicas"
+        )
+    if (
+        shape.heads % tensor
+        or shape.feed_forward % tensor
+        or (shape.kv_heads % tensor and tensor % shape.kv_heads)
+    ):
+        raise BadInput(
+            f"rollout.tensor: {tensor} does not divide the model's {shape.heads} heads, "
+            f"{shape.kv_heads} key-value heads and feed-forward width of {shape.feed_forward}"
+        )

@@ -1,0 +1,289 @@
+"""Dividing a card's memory between the roles.
+
+Where everything fits, everything stays on the card. Otherwise vLLM sleeps while the trainer works. If its
+cache is then too small, the optimizer's moments and next the weights wait on the host while it samples.
+If the trainer's rows are too short, it recomputes whole blocks.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from paceline.protocol.config.algorithms import DistillSpec
+from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
+from paceline.protocol.config.job import EngineRole
+from paceline.protocol.errors import BadInput
+from paceline.services.plan.layout import Layout, Role, compiles
+from paceline.services.plan.memory.engine_estimate import EngineNeeds, value_bytes
+from paceline.services.plan.memory.inputs import GIB, Demand
+from paceline.services.plan.memory.rollout_estimate import SamplerNeeds
+
+GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster,
+LINEAR_ATTENTION_BUDGET = 32768  # but for layers whose many small kernels leave the GPU waiting for the host.
+_GOOD_BUDGET = 8192  # Shorter rows are worth a sleep to avoid,
+_FAIR_BUDGET = 4096  # and shorter ones than these a second forward pass.
+_BUDGET_STEP = 256
+_GOOD_CACHE_SHARE = 0.25  # of the card; a smaller cache is worth a sleep or an offload to avoid
+_CPU_CACHE = 2 * GIB
+_PROCESS = 0.8 * GIB  # a CUDA context with its libraries
+_NCCL = 0.5 * GIB  # the buffers of a rank that has peers
+
+
+class DoesNotFit(BadInput):
+    pass
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    trainer_budget: int
+    reference_budget: int
+    cache_bytes: int
+    max_sequences: int
+    max_length: int
+    sleep: bool = False
+    offload: bool = False  # the optimizer's moments
+    offload_weights: bool = False  # too
+    checkpointing: Checkpointing = "none"
+    other_budgets: dict[EngineRole, int] = field(default_factory=dict)  # of a critic and a reward model
+    critic_checkpointing: Checkpointing = "none"
+    # Estimates, on GPUs only. Roles that take turns do not peak together.
+    gpu_bytes: dict[Role, int] = field(default_factory=dict)  # each role's peak, with its CUDA context
+    peak_bytes: int = 0  # on the fullest GPU
+    trainer_tensor_bytes: int = 0  # what a step's `peak_memory_gib` measures
+
+    @property
+    def offloading(self) -> Offload:
+        return "all" if self.offload_weights else "optimizer" if self.offload else "none"
+
+    def budget_of(self, role: EngineRole) -> int:
+        return {"trainer": self.trainer_budget, "reference": self.reference_budget, **self.other_budgets}[
+            role
+        ]
+
+    def describe(self) -> str:
+        moved = {"optimizer": "the optimizer is offloaded", "all": "weights and optimizer are offloaded"}
+        parts = [
+            f"{self.trainer_budget:,} tokens per micro-batch"
+            + f", {self.cache_bytes / GIB:.2f} GiB of cache" * bool(self.max_sequences),
+            f"{self.checkpointing} activation checkpointing" * (self.checkpointing != "none"),
+            "the sampler sleeps during training" * self.sleep,
+            moved.get(self.offloading),
+        ]
+        return "; ".join(filter(None, parts))
+
+
+def usable(card_bytes: int) -> float:
+    """The rest is left to fragmentation, and to errors of the estimate."""
+    return 0.98 * card_bytes - GIB
+
+
+def divide_host(demand: Demand, layout: Layout) -> MemoryPlan:
+    job, sampler = demand.job, SamplerNeeds(demand, layout.precision)
+    usual = max(_CPU_BUDGET, demand.longest_trained)
+    return MemoryPlan(
+        trainer_budget=job.trainer.token_budget or usual,
+        reference_budget=job.reference.token_budget or usual,
+        cache_bytes=int(max(min(sampler.full_cache, _CPU_CACHE), sampler.least_cache)),
+        max_sequences=sampler.max_sequences,
+        max_length=demand.max_length,
+        checkpointing=_checkpointings(demand, layout)[0],
+        other_budgets={role: spec.token_budget or usual for role, spec in _extras(demand).items()},
+        critic_checkpointing=_checkpointings(demand, layout, "critic")[0],
+    )
+
+
+def divide_card(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
+    job, card = demand.job, _Card(demand, layout, card_bytes)
+    # What the other roles get, the most first.
+    shares: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
+    if job.has_critic:
+        fast, *slow = _checkpointings(demand, layout, "critic")
+        shares = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
+    plans = [card.plan(own, *share) for own in _checkpointings(demand, layout) for share in shares]
+    if fitting := [plan for plan in plans if plan.peak_bytes <= usable(card_bytes)]:
+        fair = card.budget(job.trainer, _FAIR_BUDGET)
+        return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
+    least = plans[-1]
+    roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in least.gpu_bytes.items())
+    raise DoesNotFit(
+        f"the job does not fit {card_bytes / GIB:.3g} GiB of free GPU memory, of which "
+        f"{max(0, usable(card_bytes)) / GIB:.1f} are usable: with {least.trainer_budget:,} tokens per "
+        f"micro-batch and trainer.parallel at {job.trainer.parallel.describe()}, its fullest GPU needs "
+        f"{least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles})"
+    )
+
+
+def host_bytes(demand: Demand, layout: Layout, memory: MemoryPlan) -> int:
+    """Of all offloaded state together. LoRA's base, like a reference, is one frozen copy of the model."""
+    total = 0
+    for role, spec in demand.job.engines().items():
+        own = demand.of_role(role)
+        frozen = value_bytes(layout.precision) * own.shape.parameters
+        size = spec.cpu_offload * frozen
+        if isinstance(spec, LearnerSpec):
+            moved = {"none": 0, "optimizer": 8, "all": 12}[memory.offloading] if role == "trainer" else 0
+            per_trained = 16 if spec.cpu_offload else moved
+            size = per_trained * own.census.trained + (own.census.is_adapted and per_trained > 8) * frozen
+        total += spec.parallel.replicate * size
+    return total
+
+
+def _checkpointings(demand: Demand, layout: Layout, role: EngineRole = "trainer") -> list[Checkpointing]:
+    """The fastest first."""
+    spec = demand.job.trainer if role == "trainer" else demand.job.critic
+    if spec.activation_checkpointing != "auto":
+        return [spec.activation_checkpointing]
+    return ["selective" if compiles(spec, demand.of_role(role).shape, layout.device) else "none", "full"]
+
+
+def _ample_budget(demand: Demand) -> int:
+    return LINEAR_ATTENTION_BUDGET if demand.shape.convolution else GPU_BUDGET
+
+
+def _extras(demand: Demand) -> dict[EngineRole, EngineSpec]:
+    return {role: spec for role, spec in demand.job.engines().items() if role in ("critic", "reward_model")}
+
+
+def _taught_values(demand: Demand) -> float:
+    """A student rank's copy of the teacher's head, and the teacher's states for two rows."""
+    job = demand.job
+    if not isinstance(job.algorithm, DistillSpec) or job.algorithm.top_k:
+        return 0
+    teacher, budget = demand.of_role("reference").shape, max(_ample_budget(demand), demand.longest_trained)
+    return teacher.hidden * (teacher.vocabulary / job.trainer.parallel.tensor + 2 * budget)
+
+
+class _Card:
+    def __init__(self, demand: Demand, layout: Layout, card_bytes: int) -> None:
+        self._demand, self._layout, self._room = demand, layout, usable(card_bytes)
+        self._job = job = demand.job
+        self._trainer = EngineNeeds(demand, job.trainer, layout.precision)
+        self._others: dict[EngineRole, tuple[EngineSpec, EngineNeeds]] = {
+            role: (spec, EngineNeeds(demand.of_role(role), spec, layout.precision))
+            for role, spec in job.engines().items()
+            if role != "trainer"
+        }
+        self._sampler = sampler = SamplerNeeds(demand, layout.precision)
+        self._good_cache = max(min(sampler.full_cache, card_bytes * _GOOD_CACHE_SHARE), sampler.least_cache)
+
+        value = value_bytes(layout.precision)
+        bucket = max(job.sync.bucket_mib * 2**20, value * demand.census.largest_piece)
+        samples = job.algorithm.is_online
+        self._buckets = samples * 2 * min(bucket, value * demand.shape.parameters)
+        by_nccl = samples and layout.transport == "nccl"
+        self._trainer_base = _process(job.trainer.parallel.ranks > 1 or by_nccl) + self._buckets
+        self._trainer_base += value * _taught_values(demand)
+        sampler_base = samples * _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
+        self._awake = sampler_base + sampler.awake
+        self._asleep = sampler_base + sampler.asleep
+
+    def budget(self, spec: EngineSpec, tokens: int) -> int:
+        """What gives each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
+        return spec.token_budget or max(tokens * spec.parallel.context, self._demand.longest_trained)
+
+    def plan(
+        self, checkpointing: Checkpointing, others_tokens: int, critic_checkpointing: Checkpointing
+    ) -> MemoryPlan:
+        """The best use of the card or, if there is none, the least."""
+        job, shared = self._job, self._layout.colocated
+        others = {role: self._peak(role, others_tokens, critic_checkpointing) for role in self._others}
+        room = self._room - shared * sum(others.values())
+        sleep = shared and self._sleeps(checkpointing, room)
+        frees_memory = sleep and self._layout.sampler == "vllm"
+        offloads = self._offloads(sleep)
+
+        def overflows(budget: int) -> bool:
+            is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The whole cache then comes first.
+            cache = max(self._good_cache, is_spare * self._sampler.full_cache)
+            beside = self._asleep if frees_memory else self._awake + cache
+            if self._trainer_base + self._trainer.training(budget, checkpointing) + shared * beside > room:
+                return True
+            # The trainer may score rows of this length beside a sampler that is awake.
+            sampler = self._awake + self._sampler.least_cache
+            return (
+                shared
+                and self._job.trainer_scores_beside_sampler
+                and self._waiting(offloads[-1], budget) + sampler > room
+            )
+
+        budget = self._largest_budget(overflows)
+        training = self._trainer_base + self._trainer.training(budget, checkpointing)
+
+        offload = next((each for each in offloads if self._suffices(each, budget, room)), offloads[-1])
+        waiting = self._waiting(offload, budget) if frees_memory else training
+        cache_room = int(room - self._awake - shared * waiting)
+        cache = max(min(self._sampler.full_cache, cache_room), self._sampler.least_cache)
+        sampling = self._awake + cache
+        peak = max(training, sampling, *others.values())
+        if shared:
+            syncing = (
+                self._trainer_base + self._trainer.sending(offload) + self._asleep + self._sampler.weights
+            )
+            peak = sum(others.values()) + max(training + self._asleep, waiting + sampling, syncing)
+        roles: dict[Any, float] = {"trainer": training, **others, "rollout": sampling}
+        return MemoryPlan(
+            trainer_budget=budget,
+            reference_budget=self.budget(job.reference, others_tokens),
+            other_budgets={
+                role: self.budget(spec, others_tokens) for role, spec in _extras(self._demand).items()
+            },
+            critic_checkpointing=critic_checkpointing,
+            cache_bytes=int(cache),
+            max_sequences=self._sampler.sequences_in(cache),
+            max_length=self._demand.max_length,
+            checkpointing=checkpointing,
+            sleep=sleep,
+            offload=offload != "none",
+            offload_weights=offload == "all",
+            gpu_bytes={role: int(size) for role, size in roles.items() if size},
+            peak_bytes=int(peak),
+            trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),
+        )
+
+    def _peak(self, role: EngineRole, tokens: int, checkpointing: Checkpointing) -> float:
+        """Of a role that keeps its memory throughout."""
+        spec, needs = self._others[role]
+        budget = self.budget(spec, tokens)
+        tensors = needs.training(budget, checkpointing) if role == "critic" else needs.scoring(budget)
+        return _process(spec.parallel.ranks > 1) + tensors
+
+    def _sleeps(self, checkpointing: Checkpointing, room: float) -> bool:
+        if self._job.trainer.idle_offload in ("optimizer", "all"):
+            return True
+        # Overlapped sampling never pauses, and the transformers sampler keeps its weights.
+        if self._job.rollout.max_staleness or self._layout.sampler != "vllm":
+            return False
+        training = self._trainer.training(self.budget(self._job.trainer, _GOOD_BUDGET), checkpointing)
+        return self._trainer_base + training + self._awake + self._good_cache > room
+
+    def _largest_budget(self, overflows: Callable[[int], bool]) -> int:
+        least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, _ample_budget(self._demand)))
+        budgets = [least, *range(least // _BUDGET_STEP * _BUDGET_STEP + _BUDGET_STEP, most + 1, _BUDGET_STEP)]
+        return budgets[max(0, bisect_left(budgets, True, key=overflows) - 1)]
+
+    def _offloads(self, sleep: bool) -> list[Offload]:
+        """The least first."""
+        job = self._job
+        if job.trainer.idle_offload != "auto":
+            return [job.trainer.idle_offload]
+        if not sleep or job.trainer.cpu_offload:
+            return ["none"]
+        return (
+            ["none", "optimizer"] if self._job.trainer_scores_beside_sampler else ["none", "optimizer", "all"]
+        )
+
+    def _suffices(self, offload: Offload, budget: int, room: float) -> bool:
+        return self._waiting(offload, budget) + self._awake + self._good_cache <= room
+
+    def _waiting(self, offload: Offload, budget: int) -> float:
+        """The most that a trainer rank holds while the sampler has its cache."""
+        # Only under `all` does the cache stay asleep until a sync ends.
+        held = self._trainer.resting(offload) if offload == "all" else self._trainer.sending(offload)
+        scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_beside_sampler else 0
+        return self._trainer_base + max(held, scoring)
+
+
+def _process(has_peers: bool) -> float:
+    return _PROCESS + has_peers * _NCCL

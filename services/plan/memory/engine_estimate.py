@@ -1,0 +1,193 @@
+"""The bytes of tensors on the fullest rank of an engine, in each phase of a step."""
+
+import math
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
+from paceline.protocol.config.job import Precision
+from paceline.services.plan.layout import compiles
+from paceline.services.plan.memory.inputs import GIB, Counts, Demand
+from paceline.workers.engine.head.chunked import CHUNK_BYTES
+from paceline.workers.engine.head.distillation import SLICE_LOGITS
+from paceline.workers.hf.splitting import fsdp_axis, reshards, stage_layers, uses_fsdp
+
+_WORKSPACES = 0.5 * GIB  # cuBLAS's, the batch, and the allocator's rounding
+_PROBE_TOKENS = 32
+_SLICE_COPIES = 16  # float32 temporaries of a divergence and its gradient
+_UNFUSED = 1.3  # Eager layers keep float32 copies and intermediate results.
+
+
+def value_bytes(precision: Precision) -> int:
+    return 4 if precision == "float32" else 2
+
+
+class _Share(NamedTuple):
+    """One rank's part of some parameters, as counts."""
+
+    trained: float  # stored, like `frozen`
+    frozen: float
+    gathered: float  # while FSDP has them unsharded
+    gathered_trained: float
+
+
+class _Stage(NamedTuple):
+    layers: int
+    in_flight: int  # micro-batches whose activations it holds at once
+    everything: _Share
+    root: _Share
+    block: _Share  # the largest
+    head: _Share | None
+
+
+class EngineNeeds:
+    def __init__(self, demand: Demand, spec: EngineSpec, precision: Precision) -> None:
+        self._demand, self._spec, self._parallel = demand, spec, spec.parallel
+        self._value = value_bytes(precision)
+        self._trains = isinstance(spec, LearnerSpec)
+        self._has_fsdp = uses_fsdp(spec.parallel, cpu_offload=spec.cpu_offload)
+        wanted = spec.reshard_after_forward if isinstance(spec, LearnerSpec) else None
+        self._reshards = reshards(spec.parallel, wanted)
+        runs = stage_layers(demand.shape.layers, spec.parallel.pipeline)
+        self._stages = [self._stage(layers, index) for index, layers in enumerate(runs)]
+
+    def resting(self, offload: Offload = "none") -> float:
+        return max(self._state(stage, offload) for stage in self._stages)
+
+    def scoring(self, budget: int, offload: Offload = "none") -> float:
+        activations = budget * (max(self._block_bytes, self._tower_bytes) + self._hidden_bytes)
+        # LoRA's trained tensors are set aside while their step-0 values score.
+        aside = 4 if self._demand.census.is_adapted and not self._spec.cpu_offload else 0
+        return activations + max(
+            self._state(stage, offload)
+            + aside * stage.everything.trained
+            + self._gathered(stage)
+            + bool(stage.head) * self._logits(budget)
+            for stage in self._stages
+        )
+
+    def sending(self, offload: Offload) -> float:
+        """A sync gathers one tensor at a time, and ends with a short probe. It needs the weights in place."""
+        census = self._demand.census
+        whole = self._has_fsdp * (4 + self._value) * census.largest_tensor
+        merged = (12 + self._value) * census.largest_adapted
+        moved: Offload = "optimizer" if offload == "all" else offload
+        return max(self.resting(moved) + max(whole, merged), self.scoring(_PROBE_TOKENS, moved))
+
+    def training(self, budget: int, checkpointing: Checkpointing) -> float:
+        return max(self._training(stage, budget, checkpointing) for stage in self._stages)
+
+    def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing) -> float:
+        """The peak comes in the head, in the last block's backward pass, or in the embedding's."""
+        value, root = self._value, stage.root.gathered_trained
+        kept = budget * (stage.layers * self._kept_bytes(checkpointing) + self._tower_bytes)
+        gradients = 0 if self._spec.cpu_offload else 4 * stage.everything.trained
+        held = self._state(stage, "none") + gradients + self._gathered(stage) + stage.in_flight * kept
+        table = stage.head.gathered_trained if stage.head else 0
+        in_head = bool(stage.head) * (budget * self._hidden_bytes + max(self._logits(budget), value * table))
+        # FSDP sums gradients in float32 buffers, and one block's is in transit while the next is filled.
+        block_gradients = (value + 8 * self._has_fsdp) * stage.block.gathered_trained
+        recomputed = 1 if checkpointing == "none" else 2
+        in_block = value * table + block_gradients + budget * recomputed * self._block_bytes
+        in_embedding = (2 * value + 4 * self._has_fsdp) * root - kept
+        return held + max(in_head + 4 * table, in_block, in_embedding)
+
+    def _state(self, stage: _Stage, offload: Offload) -> float:
+        if self._spec.cpu_offload or offload == "all":
+            return _WORKSPACES
+        working = self._value if self._value < 4 and not self._has_fsdp else 0
+        step_zero = 4 if self._demand.census.is_adapted else 0
+        per_trained = 4 + working + step_zero + (8 if offload == "none" else 0)
+        return _WORKSPACES + per_trained * stage.everything.trained + self._value * stage.everything.frozen
+
+    def _gathered(self, stage: _Stage) -> float:
+        """The block in use, the next one, and the buffer that it arrives in; or all of them."""
+        if not self._has_fsdp:
+            return 0
+        blocks = min(3, stage.layers + 1) if self._reshards else stage.layers + 1
+        return self._value * (stage.root.gathered + blocks * stage.block.gathered)
+
+    def _logits(self, budget: int) -> float:
+        row = self._value * self._demand.shape.outputs / self._parallel.tensor
+        temporaries = 5 if self._spec.kernels == "torch" else 1  # two float32 copies
+        slices = _SLICE_COPIES * 4 * SLICE_LOGITS["cuda"] if self._demand.job.teacher else 0
+        return temporaries * min(CHUNK_BYTES["cuda"], budget * row) + slices
+
+    @property
+    def _hidden_bytes(self) -> float:
+        """Per token: the last hidden states whole, before and after their norm, and their gradient."""
+        return 4 * self._value * self._demand.shape.hidden
+
+    @property
+    def _tower_bytes(self) -> float:
+        """Per token, if every one were a placeholder."""
+        return self._value * self._demand.shape.tower_values
+
+    @property
+    def _block_bytes(self) -> float:
+        return self._per_token(self._demand.block_values)
+
+    def _kept_bytes(self, checkpointing: Checkpointing) -> float:
+        """Per token and layer, from the forward pass to the backward."""
+        demand, shape = self._demand, self._demand.shape
+        is_fused = compiles(self._spec, shape, "cuda") and self._spec.kernels == "auto" and not shape.experts
+        if checkpointing == "full":
+            return self._per_token(shape.hidden)
+        if checkpointing == "none":
+            return self._block_bytes * (1 if is_fused else _UNFUSED)
+        # A compiler sees that the backward pass never reads the block's last product.
+        products = (2 if is_fused else 3) * shape.hidden + 2 * demand.census.feed_forward
+        adapters = 0 if is_fused else demand.census.adapted_outputs  # Uncompiled, every product is kept.
+        return self._per_token(products + 2 * demand.attention_values + adapters)  # Experts are recomputed.
+
+    def _per_token(self, values: float) -> float:
+        return self._value * values / (self._parallel.tensor * self._parallel.context)
+
+    def _stage(self, layers: range, index: int) -> _Stage:
+        census, stages = self._demand.census, self._parallel.pipeline
+        is_first, is_last = index == 0, index == stages - 1
+        root = census.rest.copy()
+        if is_first:
+            root += census.embedding
+        if is_last and not (is_first and self._demand.shape.tied):
+            root += census.head
+        blocks = [census.blocks[layer] for layer in layers]
+        everything: Counts = Counter(root)
+        for block in blocks:
+            everything.update(block)
+        return _Stage(
+            layers=len(layers),
+            in_flight=stages - index,
+            everything=self._share(everything),
+            root=self._share(root),
+            block=self._share(max(blocks, key=Counter.total)),
+            head=self._share(census.head) if is_last else None,
+        )
+
+    @cached_property
+    def _expert_padding(self) -> float:
+        """Where FSDP cannot cut the experts evenly, it pads them to the fullest rank's share."""
+        parallel, demand = self._parallel, self._demand
+        experts = demand.shape.experts // parallel.expert_ranks
+        ranks = parallel.shards * parallel.context * parallel.tensor // parallel.expert_ranks
+        if not experts or not ranks or fsdp_axis((experts, demand.census.expert_rows, 1), ranks):
+            return 1.0
+        return math.ceil(experts / ranks) * ranks / experts
+
+    def _share(self, counts: Counts) -> _Share:
+        parallel = self._parallel
+        ways = {"whole": 1, "tensor": parallel.tensor, "expert": parallel.expert_ranks}
+        trained = frozen = gathered = gathered_trained = 0.0
+        for kind, exact in counts.items():
+            count = exact * (self._expert_padding if kind.split == "expert" else 1)
+            stored = count / (
+                parallel.shards * parallel.context * (1 if kind.split == "whole" else parallel.tensor)
+            )
+            gathered += count / ways[kind.split]
+            if kind.trained and self._trains:
+                trained += stored
+                gathered_trained += count / ways[kind.split]
+            else:
+                frozen += stored
+        return _Share(trained, frozen, gathered, gathered_trained)

@@ -1,0 +1,141 @@
+"""All that a job's memory depends on, besides its layout. It takes no weights to know."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
+
+from paceline.protocol.config.job import EngineRole, JobSpec
+from paceline.protocol.messages import LoraSetup
+from paceline.services.plan.feasibility import has_dense_layers
+from paceline.services.plan.plan import Plan
+from paceline.workers.hf.lora_tensors import learned_shapes
+from paceline.workers.hf.shape import ModelShape
+
+GIB = 2**30
+
+
+class Kind(NamedTuple):
+    split: Literal["whole", "tensor", "expert"]  # by which parallelism, other than FSDP
+    trained: bool
+
+
+Counts = Counter[Kind]  # of parameters
+
+
+@dataclass(frozen=True)
+class Census:
+    """A model's parameters, counted once so that many layouts can be tried."""
+
+    blocks: list[Counts]
+    embedding: Counts
+    head: Counts  # a tied one too
+    rest: Counts
+    trained: int
+    feed_forward: int  # the widest that a token meets in one block, over all of its experts
+    expert_rows: int  # what divides the second axis of all stacked experts
+    largest_tensor: int
+    largest_piece: int  # in a bucket, where each expert travels alone
+    largest_adapted: int
+    adapted_outputs: float  # numbers per token and block that come out of adapters
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.largest_adapted > 0
+
+    @classmethod
+    def of(cls, shape: ModelShape, lora: LoraSetup | None, trains_tower: bool = True) -> Self:
+        trained = learned_shapes(shape, lora, trains_tower)
+        sizes = {name: math.prod(dims) for name, dims in (shape.shapes | trained).items()}
+        blocks = re.compile("|".join(rf"{re.escape(block)}(?=\.)" for block in shape.blocks))
+        parts: dict[str, Counts] = defaultdict(Counter)
+        met: Counter[str] = Counter()
+        for name, size in sizes.items():
+            block = blocks.match(name)
+            part = block[0] if block else name if name in (shape.embedding, shape.head) else "rest"
+            parts[part][Kind(_split(shape, name), name in trained)] += size
+            if shape.is_expert(name):
+                met[part] += size * shape.active_experts // shape.experts
+            elif "shared_expert" in name:
+                met[part] += size
+        dense = (shape.feed_forward or 4 * shape.hidden) if has_dense_layers(shape) else 0
+        adapted = [shape.shapes.get(f"{name}.weight", (0,)) for name in (lora.targets if lora else ())]
+        return cls(
+            blocks=[parts[block] for block in shape.blocks],
+            embedding=parts[shape.embedding],
+            head=parts[shape.embedding if shape.tied else shape.head],
+            rest=parts["rest"],
+            trained=sum(sizes[name] for name in trained),
+            feed_forward=max(dense, max(met.values(), default=0) // (3 * shape.hidden)),
+            expert_rows=math.gcd(*(dims[1] for name, dims in shape.shapes.items() if shape.is_expert(name))),
+            largest_tensor=max(sizes.values()),
+            largest_piece=max(
+                size // shape.experts if shape.is_expert(name) else size for name, size in sizes.items()
+            ),
+            largest_adapted=max(map(math.prod, adapted), default=0),
+            adapted_outputs=sum(dims[0] for dims in adapted) / shape.layers,
+        )
+
+
+def _split(shape: ModelShape, name: str) -> Literal["whole", "tensor", "expert"]:
+    """An adapter counts as whole, although one of its two matrices is split."""
+    if shape.is_expert(name):
+        return "expert"
+    is_router = name.endswith(".gate.weight")
+    return "tensor" if len(shape.shapes.get(name, ())) > 1 and not is_router else "whole"
+
+
+@dataclass(frozen=True)
+class Demand:
+    job: JobSpec
+    shape: ModelShape
+    census: Census
+    longest_prompt: int
+    longest_trained: int
+    max_length: int  # of a sample with its prompt
+    held_out_prompts: int = 0
+    largest_visual: int = 0
+    others: dict[EngineRole, tuple[ModelShape, Census]] = field(default_factory=dict)  # as in `Plan`
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        shape = plan.model.shape
+        return cls(
+            job=plan.job,
+            shape=shape,
+            census=Census.of(shape, plan.lora, plan.trains_tower),
+            longest_prompt=plan.longest_prompt,
+            longest_trained=plan.longest_trained,
+            max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
+            held_out_prompts=len(plan.held_out.prompts),
+            largest_visual=plan.largest_visual,
+            others={
+                role: (
+                    model.pretrained.shape,
+                    Census.of(model.pretrained.shape, model.lora, plan.trains_tower),
+                )
+                for role, model in plan.others.items()
+            },
+        )
+
+    def of_role(self, role: EngineRole) -> Self:
+        shape, census = self.others.get(role, (self.shape, self.census))
+        return replace(self, shape=shape, census=census)
+
+    @property
+    def attention_values(self) -> int:
+        """Queries and keys of one token; values and attention's output are as many again."""
+        return (self.shape.heads + self.shape.kv_heads) * self.shape.head_dim
+
+    @property
+    def routed_values(self) -> int:
+        """A token is copied for each of its experts: on the way in, on the way out, and weighted."""
+        return 3 * self.shape.active_experts * self.shape.hidden
+
+    @property
+    def block_values(self) -> int:
+        """All that one block makes of one token."""
+        # Linear attention keeps its inputs from before and after their convolution.
+        attention = max(3 * self.attention_values, 2 * self.shape.convolved_values)
+        return 4 * self.shape.hidden + attention + 3 * self.census.feed_forward + self.routed_values

@@ -1,0 +1,138 @@
+"""A job's rewards, tools, environment and losses, with the user's modules that they import."""
+
+import ast
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+import xxhash
+
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.errors import BadInput
+from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
+from paceline.workers.runtime.plugins import load_function, read_source
+
+
+@dataclass(frozen=True)
+class UserCode:
+    sources: dict[Path, bytes] = field(default_factory=dict, repr=False)  # The files that the job names lead.
+    folder: Path | None = None  # where every node finds the copy while the job runs
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For the job's actors."""
+        return {CODE_COPY: str(self.folder)} if self.folder and self.folder.is_dir() else {}
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Actors that start within the block run this code, whatever becomes of its files."""
+        if self.folder is None:
+            yield
+            return
+        try:
+            CodeCopy(self.folder).create(self.sources)
+            yield
+        finally:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def digests(self) -> dict[str, str]:
+        """By path, with the modules that have joined the copy since the start."""
+        sources = self.sources | (CodeCopy(self.folder).sources() if self.folder else {})
+        return {str(path): source_digest(source) for path, source in sources.items()}
+
+
+def source_digest(source: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(source)
+
+
+def named_functions(job: JobSpec) -> list[str]:
+    """Each as `file.py:name`."""
+    names = [part.name for part in job.function_rewards]
+    names += [*job.rollout.tools, job.rollout.environment or "", *job.algorithm.files().values()]
+    return [name for name in names if ":" in name]
+
+
+def read_code(job: JobSpec) -> UserCode:
+    if not (functions := named_functions(job)):
+        return UserCode()
+    files = [Path(name.rpartition(":")[0]) for name in functions]
+    sources = {_normal(file): read_source(file) for file in files}
+    for name in functions:  # A file may add to `sys.path` as it loads.
+        load_function(name)
+    origins: dict[str, Path] = {}
+    for file in dict.fromkeys(files):
+        for module, path in _imported_by(file, sources):
+            if (other := origins.setdefault(module, path)) != path:
+                raise BadInput(
+                    f"{other} and {path} are both imported as '{module}', so one would hide the other; "
+                    "rename one"
+                )
+    return UserCode(sources, Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}")
+
+
+def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str, Path]]:
+    """Adds to `sources` all that import statements reach, those within functions too. None of it is run."""
+    waiting, seen = [(_normal(file), "")], set[Path]()
+    while waiting:
+        path, package = waiting.pop()
+        for name in _imported_names(sources[path], package):
+            for module, origin in _files_of(name, file.parent):
+                if origin not in seen:
+                    seen.add(origin)
+                    if origin not in sources:
+                        sources[origin] = read_source(origin)
+                    waiting.append(
+                        (origin, module if origin.stem == "__init__" else module.rpartition(".")[0])
+                    )
+                    yield module, origin
+
+
+def _imported_names(source: bytes, package: str) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # Its import says so, if it ever comes to that.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                parent = package.rsplit(".", node.level - 1)[0] if node.level else None
+                yield from (".".join(filter(None, (parent, node.module, each.name))) for each in node.names)
+
+
+def _files_of(name: str, home: Path) -> Iterator[tuple[str, Path]]:
+    """Of `a`, `a.b` and `a.b.c`, as far as those are the user's modules."""
+    top, *rest = name.split(".")
+    module, spec = top, _top_level_spec(top, home)
+    while spec:
+        if spec.origin:
+            if not is_users_module(origin := _normal(Path(spec.origin))) or not origin.is_file():
+                return
+            yield module, origin
+        if not rest or not spec.submodule_search_locations:
+            return
+        folders, part = list(spec.submodule_search_locations), rest.pop(0)
+        module, spec = f"{module}.{part}", _spec_in(folders, part)
+
+
+def _top_level_spec(name: str, home: Path) -> ModuleSpec | None:
+    """`sys.modules` is passed over, and `home` comes first: this process may have loaded other jobs' code."""
+    found = next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+    if found and found.origin and not is_users_module(Path(found.origin)):
+        return None
+    beside = _spec_in([str(home)], name)
+    return beside if beside and (beside.origin or not (found and found.origin)) else found
+
+
+def _spec_in(folders: list[str], name: str) -> ModuleSpec | None:
+    spec = PathFinder.find_spec(name, folders)
+    if spec and not spec.origin:  # Its own list of folders would follow `sys.path`.
+        spec.submodule_search_locations = [str(Path(folder, name)) for folder in folders]
+    return spec
+
+
+def _normal(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 - it also removes `..`

@@ -1,0 +1,72 @@
+"""What a job's model and other roles must be, for its `vision` settings and its rows' images."""
+
+from collections.abc import Iterable, Mapping
+
+from paceline.protocol.config.job import EngineRole, JobSpec
+from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import LoraSetup
+from paceline.services.data.media.processor import Viewer
+from paceline.services.plan.models import TITLES, RoleModel
+from paceline.services.plan.pretrained import Pretrained
+from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, Family, family_of
+
+_CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
+
+
+def open_viewer(job: JobSpec, model: Pretrained) -> Viewer | None:
+    if family := _family(model):
+        return Viewer(model.folder, family, job.vision, feeds_vllm=job.rollout.needs_vllm)
+    if job.vision != VisionSpec():
+        raise BadInput(f"'vision' is set, but a '{model.shape.family}' model reads only text")
+    return None
+
+
+def check_roles_see(job: JobSpec, model: Pretrained, others: Mapping[EngineRole, RoleModel]) -> None:
+    """For a job whose rows show something. All roles get the same pixels and placeholders."""
+    if job.rollout.has_episodes:
+        raise BadInput("rows with images or video cannot have tools or an environment")
+    if job.model_reward or job.algorithm.trains_scalar_head:
+        raise BadInput("a reward model reads only text, and these rows show images or video")
+    for role, other in others.items():
+        if _way_of_seeing(other.pretrained) != _way_of_seeing(model):
+            raise BadInput(
+                f"the {TITLES[role]} must see images as 'model' does: take one of the same family, "
+                "with the same patches"
+            )
+
+
+def check_tower_rests(job: JobSpec, lora: LoraSetup, tower: Iterable[str]) -> None:
+    """LoRA trains all that its adapter holds."""
+    held = (f"{module}." for module in lora.train_in_full)
+    own = [f"{module}." for module in tower]
+    seeing = next(
+        (each for each in held for part in own if each.startswith(part) or part.startswith(each)), None
+    )
+    if seeing and job.vision.train_tower is False:
+        raise BadInput(
+            f"vision.train_tower is false, but lora.adapter or lora.train_in_full trains {seeing[:-1]}; "
+            "leave it unset, or start from the merged model with a new adapter"
+        )
+
+
+def with_sampler_for_files(job: JobSpec, viewer: Viewer) -> tuple[JobSpec, list[str]]:
+    """With its warning. The viewer has read all rows."""
+    is_misplaced = viewer.family.vllm_misplaces_video and any(each.kind == "video" for each in viewer.met)
+    if not (is_misplaced and job.algorithm.is_online and job.rollout.engine == "auto"):
+        return job, []
+    rollout = job.rollout.model_copy(update={"engine": "transformers"})
+    return job.model_copy(update={"rollout": rollout}), [f"sampling with transformers, as {OTHER_POSITIONS}"]
+
+
+def _family(model: Pretrained) -> Family | None:
+    from transformers import AutoConfig
+
+    return family_of(AutoConfig.from_pretrained(model.folder)) if model.shape.tower else None
+
+
+def _way_of_seeing(model: Pretrained) -> tuple | None:
+    if (family := _family(model)) is None:
+        return None
+    sizes = (getattr(family.config.vision_config, key, None) for key in _CUTTING)
+    return type(family), family.placeholders, family.pieces_per_token, *sizes

@@ -1,0 +1,1 @@
+"""Losses of the algorithms that train on a dataset's completions."""

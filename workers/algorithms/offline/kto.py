@@ -1,0 +1,64 @@
+"""KTO: each labelled answer is moved above or below a baseline, the policy's drift from the reference.
+
+Sample 2i of a batch is row i's answer. Sample 2i + 1 is another row's answer to the same prompt, and only
+serves the baseline.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+
+from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.protocol.config.algorithms import KtoSpec
+from paceline.workers.algorithms.objective import Objective, Report, Score, equal_shares, is_ahead
+from paceline.workers.algorithms.runs import Runs
+from paceline.workers.engine.loss import Level
+
+
+@dataclass(frozen=True)
+class KtoLoss(Objective):
+    spec: KtoSpec
+    baseline: float = 0.0
+
+    @property
+    def level(self) -> Level:
+        return "sequence"
+
+    def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
+        samples = batch.sample_of_tokens()
+        return equal_shares(mask & (samples % 2 == 0), samples)
+
+    def for_update(self, batch: Batch, mask: torch.Tensor, score: Score) -> Self:
+        """The baseline is taken over the whole update, so that its split cannot change it."""
+        super().for_update(batch, mask, score)
+        swapped = mask & (batch.sample_of_tokens() % 2 == 1)
+        drift = (score(batch, swapped).logprob - filled(batch.tokens.reference_logprob))[swapped].sum()
+        rows = batch.per_sample(swapped.long()).count_nonzero().clamp(min=1)
+        return replace(self, baseline=(drift / rows).clamp(min=0).item())
+
+    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        spec = self.spec
+        lead = self._rewards(scores, tokens, samples) - spec.beta * self.baseline
+        good, bad = (
+            spec.desirable_weight * torch.sigmoid(-lead),
+            spec.undesirable_weight * torch.sigmoid(lead),
+        )
+        return torch.where(filled(tokens.is_desirable), good, bad)
+
+    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+        once = Runs(samples).is_first
+        rewards, is_desirable = (
+            self._rewards(scores, tokens, samples)[once],
+            filled(tokens.is_desirable)[once],
+        )
+        return {
+            "chosen_reward": rewards[is_desirable],
+            "rejected_reward": rewards[~is_desirable],
+            "accuracy": is_ahead(torch.where(is_desirable, rewards, -rewards)),
+            "kl": torch.full_like(rewards, self.baseline),
+            "entropy": scores.entropy,
+        }
+
+    def _rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        return self.spec.beta * Runs(samples).sum(scores.logprob - filled(tokens.reference_logprob))

@@ -1,0 +1,150 @@
+"""A teacher's and a student's readouts. Neither's logits exist whole, or leave their rank.
+
+The matrix products take large chunks. The divergence has many float32 temporaries, so it takes small slices.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from paceline.protocol.batch import Lesson, TeacherHead, filled
+from paceline.protocol.messages import Teaching
+from paceline.workers.engine.head.chunked import CHUNK_BYTES, Gradients, Head
+from paceline.workers.engine.head.readouts import Reading
+from paceline.workers.engine.head.softmax import Softmax
+from paceline.workers.engine.head.vocabulary import Vocabulary
+from paceline.workers.engine.loss import Divergence, Loss
+from paceline.workers.engine.packing.micro_batches import MicroBatch
+
+SLICE_LOGITS = {"cuda": 2**24, "cpu": 2**20}
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One side of a distillation, on one rank."""
+
+    head: Head
+    teaching: Teaching
+    vocabulary: Vocabulary
+
+    def logprobs(self, logits: torch.Tensor, transform: Softmax | TeacherHead) -> torch.Tensor:
+        softmax = Softmax(self.teaching.temperature, transform.logit_scale, transform.soft_cap)
+        return self.vocabulary.log_softmax(softmax.transform(logits)[0])
+
+    def chunks(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Half the usual size, which leaves room for the teacher's."""
+        size = (self.head.chunk_bytes or CHUNK_BYTES[hidden.device.type]) // 2
+        return replace(self.head, chunk_bytes=size).logits(hidden, weight, bias)
+
+    def slices(self, logits: torch.Tensor) -> Iterator[slice]:
+        size = max(1, SLICE_LOGITS[logits.device.type] // self.head.softmax.widest(logits.shape[1]))
+        return (slice(start, min(start + size, len(logits))) for start in range(0, len(logits), size))
+
+
+class TeacherReader(_Side):
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return ("top_ids", "top_logprobs") if self.teaching.top_k else ("hidden",)
+
+    def __call__(
+        self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Reading:
+        if self.teaching.top_k is None:
+            return Reading(None, {"hidden": hidden})
+        top_k = min(self.teaching.top_k, self.teaching.vocabulary)
+        ids = micro.targets.new_empty(len(hidden), top_k)
+        top = hidden.new_empty(len(hidden), top_k + 1, dtype=torch.float32)
+        for part, logits in self.chunks(hidden, weight, bias):
+            for rows in self.slices(logits):
+                logprobs = self.logprobs(logits[rows], self.head.softmax)
+                ids[part][rows] = self.vocabulary.top_ids(logprobs, top_k)
+                top[part][rows] = self.vocabulary.coarsened(logprobs, ids[part][rows])
+        return Reading(None, {"top_ids": ids, "top_logprobs": top})
+
+
+@dataclass(frozen=True)
+class StudentReader(_Side):
+    teacher: TeacherHead | None  # this rank's rows of it; None under top-k
+    loss: Loss
+    fields = ("logprob", "entropy", "divergence")
+
+    def __call__(
+        self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Reading:
+        total, scores = _Distilled.apply(hidden, weight, bias, micro, self, torch.is_grad_enabled())
+        return Reading(total, dict(zip(self.fields, scores, strict=True)))
+
+    def teacher_logits(self, lesson: Lesson, dtype: torch.dtype) -> torch.Tensor | None:
+        if lesson.hidden is None:
+            return None
+        if self.teacher is None:
+            raise ValueError("the student has the teacher's states, but not its head")
+        return F.linear(lesson.hidden.to(dtype), self.teacher.weight, self.teacher.bias)
+
+    def divergence(self, logits: torch.Tensor, lesson: Lesson, taught: torch.Tensor | None) -> torch.Tensor:
+        assert isinstance(self.loss, Divergence)
+        student = self.logprobs(logits, self.head.softmax)
+        if taught is None or self.teacher is None:
+            coarse = self.vocabulary.coarsened(student, filled(lesson.top_ids))
+            return self.loss.divergence_terms(coarse, filled(lesson.top_logprobs)).sum(1)
+        return self.vocabulary.sum(self.loss.divergence_terms(student, self.logprobs(taught, self.teacher)))
+
+
+class _Distilled(torch.autograd.Function):
+    """Like the head's own loss, it takes gradients while the logits exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        micro: MicroBatch,
+        reader: StudentReader,
+        trains: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.gradients = Gradients(hidden, weight, bias, trains and ctx.needs_input_grad[1])
+        total = hidden.new_zeros((), dtype=torch.float32)
+        scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        softmax, lessons = reader.head.softmax, micro.lesson
+        assert lessons is not None
+        for part, chunk in reader.chunks(hidden, weight, bias):
+            taught = reader.teacher_logits(lessons[part], weight.dtype)
+            for rows in reader.slices(chunk):
+                own = slice(part.start + rows.start, part.start + rows.stop)
+                logits, targets = chunk[rows], micro.targets[own]
+                statistics = softmax.statistics(logits, targets)
+                with torch.set_grad_enabled(trains):
+                    logprob, leaf = (
+                        x.detach().float().requires_grad_(trains) for x in (statistics[0], logits)
+                    )
+                    divergence = reader.divergence(
+                        leaf, lessons[own], None if taught is None else taught[rows]
+                    )
+                    loss = reader.loss(
+                        logprob,
+                        statistics.entropy,
+                        micro.tokens[own],
+                        micro.samples[own],
+                        divergence=divergence,
+                    )
+                if trains:
+                    d_logprob, d_logits = torch.autograd.grad(loss, (logprob, leaf))
+                    softmax.gradient_(logits, targets, statistics, d_logprob, d_logprob, None)
+                    logits.add_(d_logits, alpha=1 / reader.vocabulary.ranks.size)
+                total += loss.detach()
+                scores[:, own] = torch.stack([*statistics[:2], divergence.detach()])
+            if trains:
+                ctx.gradients.add(part, chunk)
+        ctx.mark_non_differentiable(scores)
+        return total, scores
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *gradients.result(d_loss), None, None, None

@@ -1,0 +1,173 @@
+"""Launching the attention kernels. Importing this registers `paceline::tree_attention`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.workers.engine.kernels import attention as kernels
+from paceline.workers.engine.kernels.custom_ops import launch, operator
+from paceline.workers.engine.packing.rows import Segment
+
+
+class Setting(NamedTuple):
+    block: int
+    step: int
+    pack: int
+    warps: int
+    stages: int
+
+
+class Settings(NamedTuple):
+    forward: Setting
+    queries: Setting
+    keys: Setting
+
+
+# The fastest of about 80 on an H200. Small programs share a multiprocessor and fill each other's gaps.
+HOPPER = Settings(Setting(64, 64, 1, 4, 3), Setting(64, 32, 1, 4, 3), Setting(64, 32, 1, 4, 3))
+HOPPER_PAIRS = HOPPER._replace(forward=Setting(64, 64, 2, 8, 3), queries=Setting(64, 64, 2, 8, 4))
+# For heads of 256: the fastest of 11 on an H100.
+HOPPER_WIDE = Settings(Setting(64, 32, 1, 4, 2), Setting(64, 64, 1, 4, 2), Setting(32, 64, 1, 4, 2))
+HOPPER_WIDE_PAIRS = HOPPER_WIDE._replace(forward=Setting(64, 64, 2, 8, 2), queries=Setting(64, 32, 2, 8, 3))
+# These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
+PORTABLE = Settings(*[Setting(64, 32, 1, 4, 2)] * 3)
+WIDE = Settings(*[Setting(32, 16, 1, 4, 1)] * 3)
+
+
+class Pattern(NamedTuple):
+    """Who sees whom, and how strongly."""
+
+    tiles: Tensor
+    positions: Tensor
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+
+
+def tiles(segments: list[Segment]) -> Tensor:
+    """[2, tiles, 6]: the row's tiles as queries and as keys, each with the longest work first.
+
+    A tile is (start, segment start, segment end, parent start, parent end, end of the queries that see it).
+    """
+    reach = [segment.end for segment in segments]
+    for segment in segments:
+        if segment.parent is not None:
+            reach[segment.parent] = segment.end  # Children follow their parent without a gap.
+    table = [(0,) * 6]  # An idle tile: torch.compile would treat a table of one as a new case.
+    for (start, end, parent), seen_until in zip(segments, reach, strict=True):
+        prefix = (0, 0) if parent is None else segments[parent][:2]
+        table += [(first, start, end, *prefix, seen_until) for first in range(start, end, kernels.TILE.value)]
+    rows = np.array(table, np.int32)
+    query_work = rows[:, 0] - rows[:, 1] + rows[:, 4] - rows[:, 3]
+    key_work = rows[:, 5] - rows[:, 0]
+    return torch.from_numpy(np.stack([rows[np.argsort(-work)] for work in (query_work, key_work)]))
+
+
+@functools.cache
+def _settings(device: torch.device, dim: int, itemsize: int, group: int) -> Settings:
+    # Triton's interpreter takes Hopper's too, and so checks the tiling that matters most.
+    is_tuned = device.type != "cuda" or (itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9)
+    if is_tuned and dim <= 128:
+        return HOPPER if group % 2 else HOPPER_PAIRS
+    if is_tuned and dim <= 256:
+        return HOPPER_WIDE if group % 2 else HOPPER_WIDE_PAIRS
+    return WIDE if dim * itemsize > 256 else PORTABLE
+
+
+def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -> None:
+    _, length, heads, dim = q.shape
+    group, for_keys = heads // k.shape[2], kernel is kernels.key_gradient_kernel
+    settings = _settings(q.device, dim, q.itemsize, group)
+    block, step, pack, warps, stages = settings[2 if for_keys else kernel is kernels.query_gradient_kernel]
+    sizes = (heads, group, dim, q.stride(1) // dim, k.stride(1) // dim)
+    constants = kernels.Constants(*sizes, pattern.scale, pattern.window, pattern.soft_cap, block, step, pack)
+    table = pattern.tiles[int(for_keys)]
+    grid = (heads // (group if for_keys else pack), table.shape[0] * kernels.TILE.value // block)
+    launch(kernel, grid, (q, k, *others, table), length, C=constants, num_warps=warps, num_stages=stages)
+
+
+def empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty((q.shape[2], q.shape[1]), dtype=torch.float32)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """The operands may be runs of heads in a wider tensor; `k` and `v` have the same strides."""
+    out, lse = empty_outputs(q)
+    _run(kernels.forward_kernel, pattern, q, k, v, out, lse)
+    return out, lse
+
+
+def attend_backward(
+    qkv: Sequence[Tensor], into: Sequence[Tensor], pattern: Pattern, out: Tensor, lse: Tensor, d_out: Tensor
+) -> None:
+    """Writes the gradients `into` tensors that have the strides of `qkv`."""
+    (d_q, d_k, d_v), d_out, delta = into, d_out.contiguous(), torch.empty_like(lse)
+    _run(kernels.query_gradient_kernel, pattern, *qkv, out, d_out, d_q, delta, lse)
+    _run(kernels.key_gradient_kernel, pattern, *qkv, d_out, d_k, d_v, delta, lse, pattern.positions)
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+@operator(empty_outputs)
+def tree_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    table: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    soft_cap: float,
+) -> tuple[Tensor, Tensor]:
+    """`sinks` [heads] are the scores of one more key, which every query sees and whose value is 0."""
+    pattern = Pattern(table, positions, scale, window, soft_cap)
+    out, lse = attend(q.contiguous(), k.contiguous(), v.contiguous(), pattern)
+    if sinks is None:
+        return out, lse
+    whole = torch.logaddexp2(lse, sinks.float()[:, None] * kernels.LOG2_E.value)
+    return out.mul_((lse - whole).exp2().T[..., None]), whole
+
+
+@operator(_empty_gradients)
+def tree_attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    soft_cap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients, pattern = _empty_gradients(q, k, v), Pattern(table, positions, scale, window, soft_cap)
+    attend_backward([x.contiguous() for x in (q, k, v)], gradients, pattern, out, lse, d_out)
+    return gradients
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple:
+    q, k, v, sinks, table, positions, out, lse = ctx.saved_tensors
+    gradients = tree_attention_backward(q, k, v, out, lse, d_out, table, positions, *ctx.settings)
+    d_sinks = None
+    if sinks is not None:
+        shares = (sinks.float()[:, None] * kernels.LOG2_E.value - lse).exp2()
+        d_sinks = -(shares.T * (out.float() * d_out).sum((0, 3))).sum(0).to(sinks.dtype)
+    return *gradients, d_sinks, *[None] * 5
+
+
+torch.library.register_autograd(tree_attention, _backward, setup_context=_remember)

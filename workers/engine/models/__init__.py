@@ -1,0 +1,1 @@
+"""The decoders, on torchtitan or transformers, and their layers."""

@@ -1,0 +1,83 @@
+"""From a config to one rank's decoder: adapted, split, compiled and sharded before it takes any memory."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from paceline.protocol.config.engines import Checkpointing
+from paceline.protocol.messages import EngineSetup
+from paceline.workers.engine.models.compiling import compiled, recomputing
+from paceline.workers.engine.models.decoder import Decoder
+from paceline.workers.engine.models.lora import AdaptedLinear
+from paceline.workers.engine.models.torchtitan_decoder import TorchtitanDecoder
+from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
+from paceline.workers.engine.models.vision_decoder import VisionDecoder
+from paceline.workers.engine.parallel.mesh import Mesh
+from paceline.workers.engine.parallel.sharding import apply_fsdp, fsdp_units, on_own_shards, split_parameters
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.hf.vision.architectures import family_of
+
+
+def assemble(
+    config: Any,
+    shape: ModelShape,
+    mesh: Mesh,
+    setup: EngineSetup,
+    trained: Collection[str],
+    precise: Collection[str],
+) -> Decoder:
+    """Its weights are left empty. FSDP stores those in `precise` in float32, and casts as it gathers."""
+    if setup.kernels == "triton":
+        from paceline.workers.engine import rotary_kernels  # noqa: F401 - It registers the operators.
+    device, dtype = torch.device(setup.device), getattr(torch, setup.precision)
+    decoder: Decoder
+    if shape.on_torchtitan:
+        decoder = TorchtitanDecoder(config, shape, mesh, device)
+    elif family := family_of(config):
+        decoder = VisionDecoder(config, shape, setup, family)
+    else:
+        decoder = TransformersDecoder(config, shape, setup)
+    if setup.lora:
+        targets = set(setup.lora.targets)
+        for path, module in list(decoder.named_modules()):
+            if decoder.hugging_face_name(path) in targets:
+                decoder.set_submodule(path, AdaptedLinear(module, setup.lora))
+    for path, parameter in decoder.named_parameters():
+        name = decoder.hugging_face_name(path)
+        parameter.data = parameter.data.to(torch.float32 if mesh.fsdp and name in precise else dtype)
+        parameter.requires_grad_(name in trained)
+    split_parameters(decoder, mesh)
+    units = fsdp_units(decoder, mesh)
+    _wrap_forwards(decoder, units, mesh, setup)
+    if mesh.fsdp:
+        apply_fsdp(units, mesh, setup)
+    home = torch.device("cpu") if setup.cpu_offload else device
+    decoder._apply(
+        lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor.to(device)
+    )
+    return decoder.eval()  # A model's own dropout would make the trainer differ from the sampler.
+
+
+def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> None:
+    # Plain attention has loops that depend on the row, and so breaks a graph.
+    in_graph, mode = setup.compile and setup.kernels == "triton", setup.checkpointing
+    outer: dict[torch.nn.Module, Checkpointing] = {}
+    for block in decoder.blocks():
+        # Routing has sizes that depend on the data, so a block with experts compiles its attention alone.
+        routes = isinstance(decoder, TorchtitanDecoder) and block.moe_enabled
+        part = block.get_submodule("attention") if routes else block
+        if in_graph and not (routes and mode == "full"):
+            part.forward = recomputing(part.forward, mode, setup, in_graph=True)
+        if setup.compile:
+            part.forward = compiled(part.forward, setup)
+        if routes and mode == "selective":  # The experts' own FSDP hooks would upset a selective policy.
+            experts = block.get_submodule("moe.routed_experts")
+            experts.forward = recomputing(experts.forward, "full", setup)
+        elif routes or not in_graph:
+            outer[block] = mode
+    for unit in units:
+        if mesh.tensor.size > 1 or mesh.expert.size > 1:
+            unit.forward = on_own_shards(unit, units, unit.forward)
+        # Outermost, so that the second forward pass finds the shards in place too.
+        unit.forward = recomputing(unit.forward, outer.get(unit, "none"), setup)

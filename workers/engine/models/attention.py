@@ -1,0 +1,98 @@
+"""Attention over a packed row: a token sees its segment up to itself, and all of the segment's parent."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torchtitan.protocols.module import Module
+
+from paceline.workers.engine.packing.rows import Segment
+
+
+class TreeMask(NamedTuple):
+    start: int
+    end: int
+    allowed: torch.Tensor  # [end - start, end - start], queries by keys
+
+
+class Layout(NamedTuple):
+    """What a row's attention needs, made once for all layers."""
+
+    trees: torch.Tensor | list[TreeMask]  # the Triton kernels' tiles, or dense masks
+    positions: torch.Tensor  # [L]
+
+
+def tree_masks(segments: list[Segment], device: torch.device) -> list[TreeMask]:
+    roots = [index for index, segment in enumerate(segments) if segment.parent is None]
+    masks = []
+    for root, next_root in zip(roots, [*roots[1:], len(segments)], strict=True):
+        start, end = segments[root].start, segments[next_root - 1].end
+        lengths = torch.tensor([segment.end - segment.start for segment in segments[root:next_root]])
+        owner = torch.repeat_interleave(lengths).to(device, non_blocking=True)  # 0 is the prompt
+        masks.append(TreeMask(start, end, ((owner[:, None] == owner) | (owner == 0)).tril()))
+    return masks
+
+
+def packed_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layout: Layout,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """All are [1, L, heads, dim]. A window counts positions; 0 turns it, or the cap on scores, off."""
+    if isinstance(layout.trees, torch.Tensor):
+        return torch.ops.paceline.tree_attention(q, k, v, sinks, *layout, scale, window, soft_cap)[0]
+    return _attend_by_tree(q, k, v, layout.trees, layout.positions, scale, window, soft_cap, sinks)
+
+
+class PackedAttention(Module):
+    """torchtitan's `inner_attention`."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Module.Config):
+        window: int = 0
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.window = config.window
+
+    def forward(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, scale: float
+    ) -> torch.Tensor:
+        return packed_attention(q, k, v, layout, scale, self.window)
+
+
+@torch.compiler.disable  # The loop's bounds change with every row.
+def _attend_by_tree(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    masks: list[TreeMask],
+    positions: torch.Tensor,
+    scale: float,
+    window: int,
+    soft_cap: float,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    sizes, outputs = [mask.end - mask.start for mask in masks], []
+    pieces = (tensor.transpose(1, 2).split(sizes, dim=2) for tensor in (q, k, v))
+    for (start, end, allowed), query, key, value in zip(masks, *pieces, strict=True):
+        if window:
+            allowed = allowed & (positions[start:end, None] - positions[start:end] < window)
+        if not soft_cap and sinks is None:
+            out = F.scaled_dot_product_attention(query, key, value, allowed, scale=scale, enable_gqa=True)
+        else:
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+            scores = (query @ key.mT).float() * scale
+            scores = soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores
+            scores = scores.masked_fill(~allowed, -torch.inf)
+            total = scores.logsumexp(3, keepdim=True)
+            total = total if sinks is None else torch.logaddexp(total, sinks.float()[:, None, None])
+            out = (scores - total).exp().to(value.dtype) @ value
+        outputs.append(out.transpose(1, 2))
+    return torch.cat(outputs, dim=1)

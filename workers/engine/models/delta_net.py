@@ -1,0 +1,158 @@
+"""Qwen3.5's linear attention over a packed row.
+
+The state and the short convolution start afresh at each prompt, and each completion goes on from its prompt's
+last state and last tokens. So a prompt is shared here just as it is in full attention.
+"""
+
+import importlib.util
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from paceline.protocol.messages import EngineSetup
+from paceline.workers.engine.packing.rows import Segment
+from paceline.workers.runtime.sending import send
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Runs(NamedTuple):
+    """Segments that one call of the delta rule takes."""
+
+    bounds: torch.Tensor  # [segments + 1]
+    lengths: list[int]
+
+
+class Recurrence(NamedTuple):
+    """The row in another order, made once for all layers: prompts first, and then completions.
+
+    Before each segment stands a lead: the tokens that its first convolution window reaches back to. So one
+    plain convolution serves all segments. A lead neither decays a state nor writes to it.
+    """
+
+    places: torch.Tensor  # [M] in the row; L, a token of zeros, is before a sample's start
+    is_own: torch.Tensor  # [M, 1] false in a lead
+    row_order: torch.Tensor  # [L] among those M
+    prompts: Runs
+    completions: Runs
+    parents: torch.Tensor  # [completions] among the prompts
+
+    @classmethod
+    def of(cls, segments: list[Segment], width: int, device: torch.device) -> Self:
+        def indices(values: Any) -> torch.Tensor:
+            return send(np.asarray(values, np.int64), device)
+
+        def runs(chosen: list[Segment]) -> Runs:
+            lengths = [lead + each.end - each.start for each in chosen]
+            return Runs(indices(np.cumsum([0, *lengths])), lengths)
+
+        def with_lead(segment: Segment) -> np.ndarray:
+            parent = None if segment.parent is None else segments[segment.parent]
+            before = np.full(lead, segments[-1].end) if parent is None else with_lead(parent)
+            return np.concatenate([before[len(before) - lead :], np.arange(segment.start, segment.end)])
+
+        lead, roots = width - 1, [index for index, each in enumerate(segments) if each.parent is None]
+        prompts = [segments[index] for index in roots]
+        completions = [segment for segment in segments if segment.parent is not None]
+        pieces = [with_lead(segment) for segment in prompts + completions]
+        places = np.concatenate(pieces)
+        is_own = np.concatenate([np.arange(len(piece)) >= lead for piece in pieces])
+        return cls(
+            indices(places),
+            send(is_own[:, None], device),
+            indices(np.flatnonzero(is_own)[places[is_own].argsort()]),
+            runs(prompts),
+            runs(completions),
+            indices(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
+        )
+
+
+class Kernels(NamedTuple):
+    convolve: Callable[[torch.Tensor, torch.Tensor, int, int], Tensors]
+    rule: Callable[[Tensors, Runs, torch.Tensor | None], Tensors]
+    norm: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
+
+    @classmethod
+    def of(cls, setup: EngineSetup) -> Self:
+        if setup.kernels != "triton":
+            return cls(_plain_convolution, _plain_rule, lambda norm, x, gate: norm(x, gate))
+        return cls.in_triton(has_fla=setup.device == "cuda" and bool(importlib.util.find_spec("fla")))
+
+    @classmethod
+    def in_triton(cls, *, has_fla: bool) -> Self:
+        from paceline.workers.engine.kernels.convolution import convolved
+        from paceline.workers.engine.kernels.gated_norm import gated_norm
+
+        return cls(convolved, _fla_rule if has_fla else _plain_rule, gated_norm)
+
+
+def packed_delta_net(
+    layer: Any, hidden: torch.Tensor, recurrence: Recurrence, kernels: Kernels
+) -> torch.Tensor:
+    """In place of the `forward` of transformers' layer. `hidden` is [1, L, D]."""
+    # The token of zeros before each sample reaches the convolution as zeros: the projection has no bias.
+    ordered = F.pad(hidden, (0, 0, 0, 1)).index_select(1, recurrence.places)
+    q, k, v, decay, beta = rule_inputs(layer, ordered, kernels)
+    inputs = q, k, v, decay * recurrence.is_own, beta * recurrence.is_own
+    prompts, completions = recurrence.prompts, recurrence.completions
+    sizes = [sum(prompts.lengths), sum(completions.lengths)]
+    first, second = zip(*(x.split(sizes, 1) for x in inputs), strict=True)
+    out, states = kernels.rule(first, prompts, None)
+    if completions.lengths:
+        rest, _ = kernels.rule(second, completions, states.index_select(0, recurrence.parents))
+        out = torch.cat([out, rest], 1)
+    return layer_output(layer, ordered, out, kernels).index_select(1, recurrence.row_order)
+
+
+def rule_inputs(layer: Any, hidden: torch.Tensor, kernels: Kernels) -> Tensors:
+    """Queries, keys and values [B, L, heads, dim], and log decays and write strengths [B, L, heads]."""
+    weight = layer.conv1d.weight.squeeze(1)
+    q, k, v = kernels.convolve(layer.in_proj_qkv(hidden), weight, layer.key_dim, layer.head_k_dim)
+    q, k = (x.unflatten(2, (-1, layer.head_k_dim)) for x in (q, k))
+    if (copies := layer.num_v_heads // layer.num_k_heads) > 1:
+        q, k = (x.repeat_interleave(copies, 2) for x in (q, k))
+    decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    return q, k, v.unflatten(2, (-1, layer.head_v_dim)), decay, layer.in_proj_b(hidden).sigmoid()
+
+
+def layer_output(layer: Any, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> torch.Tensor:
+    """[B, L, D], from the delta rule's `out`."""
+    gate = layer.in_proj_z(hidden)
+    heads = (x.reshape(-1, layer.head_v_dim) for x in (out, gate))
+    return layer.out_proj(kernels.norm(layer.norm, *heads).view_as(gate))
+
+
+def _plain_convolution(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> Tensors:
+    """As `convolution_kernels.convolved`."""
+
+    def of_unit_norm(part: torch.Tensor) -> torch.Tensor:
+        heads = part.unflatten(2, (-1, head_dim)).float()
+        return (heads * torch.rsqrt(heads.square().sum(3, keepdim=True) + 1e-6)).flatten(2).to(part.dtype)
+
+    linear = F.conv1d(F.pad(x.mT, (weight.shape[1] - 1, 0)), weight[:, None], groups=len(weight))
+    q, k, v = F.silu(linear.mT).tensor_split([key_dim, 2 * key_dim], 2)
+    return of_unit_norm(q), of_unit_norm(k), v
+
+
+def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(
+        *inputs, initial_state=states, output_final_state=states is None, cu_seqlens=runs.bounds
+    )
+
+
+def _plain_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
+    """Side by side. Padding neither decays a state nor writes to it."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    padded = (pad_sequence(list(x[0].split(runs.lengths)), batch_first=True) for x in inputs)
+    out, last = inspect.unwrap(torch_chunk_gated_delta_rule)(  # The wrapper would take fla, even on a CPU.
+        *padded, initial_state=states, output_final_state=True
+    )
+    return torch.cat([own[:length] for own, length in zip(out, runs.lengths, strict=True)])[None], last

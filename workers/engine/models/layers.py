@@ -1,0 +1,95 @@
+"""torchtitan's layers, for packed rows that several ranks may share. They see only their own shards."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torchtitan.models.common.attention import GQAttention
+from torchtitan.models.common.feed_forward import FeedForward
+from torchtitan.protocols.module import Module
+
+from paceline.workers.engine.models.attention import Layout
+from paceline.workers.engine.models.lora import AdaptedLinear
+from paceline.workers.engine.parallel.row_split import RowSplit
+
+
+class SplitAttention(GQAttention):
+    @dataclass(kw_only=True, slots=True)
+    class Config(GQAttention.Config):
+        pass
+
+    split: RowSplit
+
+    def forward(self, hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+        split, linears, heads = self.split, self.qkv_linear, self.n_heads // self.split.tensor
+        qkv = _joined(split.gather(hidden), linears.wq, linears.wk, linears.wv)
+        qkv = split.tokens_for_heads(qkv.unflatten(2, (-1, self.head_dim)), heads)
+        out = self._attend(qkv, heads // split.context, layout, rotations)
+        return _summed(split.heads_for_tokens(out).flatten(2), self.wo, split)
+
+    def _attend(self, qkv: torch.Tensor, heads: int, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+        if isinstance(layout.trees, torch.Tensor):
+            norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm else (None, None)
+            eps, window = self.q_norm.eps if self.q_norm else 0.0, self.inner_attention.window
+            return torch.ops.paceline.rotary_attention(
+                qkv, *norms, rotations, *layout, heads, eps, self.scaling, window
+            )[0]
+        kv_heads = (qkv.shape[2] - heads) // 2
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+        if self.q_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return self.inner_attention(*self.rope(q, k, rotations), v, layout, self.scaling)
+
+
+class SplitFeedForward(FeedForward):
+    @dataclass(kw_only=True, slots=True)
+    class Config(FeedForward.Config):
+        pass
+
+    split: RowSplit
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        hidden = self.split.gather(hidden)
+        return _summed(F.silu(self.w1(hidden)) * self.w3(hidden), self.w2, self.split)
+
+
+class StackedExperts(Module):
+    """torchtitan's `inner_experts`, in transformers' layout. Its own would round float32 to bfloat16."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Module.Config):
+        num_experts: int
+        dim: int
+        hidden_dim: int
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        count, dim, width = config.num_experts, config.dim, config.hidden_dim
+        self.gate_up_proj = torch.nn.Parameter(torch.empty(count, 2 * width, dim))
+        self.down_proj = torch.nn.Parameter(torch.empty(count, dim, width))
+
+    def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """`tokens` [R, D] are sorted by expert, and `counts` says how many each has."""
+        ends = counts.cumsum(0, dtype=torch.int32)
+        gate, up = F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends).chunk(2, 1)
+        return F.grouped_mm(F.silu(gate) * up, self.down_proj.mT, offs=ends)
+
+
+def _joined(hidden: torch.Tensor, *linears: torch.nn.Linear) -> torch.Tensor:
+    """Their outputs side by side, from one matrix product."""
+    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+    out = F.linear(hidden, torch.cat([linear.weight for linear in linears]), bias)
+    if not any(isinstance(linear, AdaptedLinear) for linear in linears):
+        return out
+    parts = zip(linears, out.split([len(linear.weight) for linear in linears], 2), strict=True)
+    return torch.cat([_with_update(part, hidden, linear) for linear, part in parts], 2)
+
+
+def _summed(hidden: torch.Tensor, linear: torch.nn.Linear, split: RowSplit) -> torch.Tensor:
+    """A layer whose inputs are split over ranks. Its bias is added once, after their sum."""
+    out = split.sum_and_split(_with_update(F.linear(hidden, linear.weight), hidden, linear))
+    return out if linear.bias is None else out + linear.bias
+
+
+def _with_update(out: torch.Tensor, hidden: torch.Tensor, linear: torch.nn.Linear) -> torch.Tensor:
+    return linear.add_update(out, hidden) if isinstance(linear, AdaptedLinear) else out

@@ -1,0 +1,1 @@
+"""Samples are packed into micro-batches here, and their results gathered again."""

@@ -1,0 +1,49 @@
+"""From each rank's rows back to the batch's order. All ranks must call these together."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from paceline.protocol.batch import Batch, Lesson, Scores
+from paceline.workers.engine.head.readouts import Reading, TokenReader
+from paceline.workers.engine.packing.rows import Row
+
+
+class Output(NamedTuple):
+    row: Row
+    reading: Reading
+
+
+def sum_over_ranks(values: torch.Tensor, ranks: int) -> torch.Tensor:
+    if ranks > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def gather_scores(batch: Batch, outputs: list[Output], names: tuple[str, ...], ranks: int) -> Scores:
+    """On every rank. Tokens that no row read have zeros."""
+    scores = torch.zeros(len(names), len(batch.tokens))
+    if outputs:
+        places = torch.cat([output.row.token_indices for output in outputs])
+        joined = [torch.cat([output.reading.fields[name] for output in outputs]) for name in names]
+        scores[:, places] = torch.stack(joined).cpu()
+    fields = {name: row.clone() for name, row in zip(names, sum_over_ranks(scores, ranks), strict=True)}
+    unread = {name: torch.zeros(len(batch.tokens)) for name in TokenReader.fields if name not in names}
+    return Scores(**fields, **unread, batch_size=batch.tokens.batch_size)
+
+
+def gather_lesson(outputs: list[Output], ranks: int) -> Lesson | None:
+    """On the first rank only, as it is large."""
+    own = [
+        (output.row.token_indices, {name: field.cpu() for name, field in output.reading.fields.items()})
+        for output in outputs
+    ]
+    by_rank: list[Any] = [own] * ranks
+    if ranks > 1:
+        dist.gather_object(own, by_rank if dist.get_rank() == 0 else None)
+    if dist.get_rank() > 0:
+        return None
+    rows = [row for rows in by_rank for row in rows]
+    lesson = Lesson.joined([Lesson(**fields, batch_size=indices.shape) for indices, fields in rows])
+    return lesson[torch.cat([indices for indices, _ in rows]).argsort()]

@@ -1,0 +1,90 @@
+"""From a batch to one rank's rows on its device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from paceline.protocol.batch import Batch, Lesson, Tokens
+from paceline.protocol.messages import EngineSetup
+from paceline.protocol.visuals import Visual
+from paceline.workers.engine.loss import Level
+from paceline.workers.engine.models.attention import Layout, tree_masks
+from paceline.workers.engine.packing.rows import Packer, Row
+from paceline.workers.engine.parallel.mesh import Mesh
+from paceline.workers.runtime import sending
+
+# Rows of like size reuse each other's memory on a GPU. torch.compile treats length 1 as a case apart.
+_ROW_MULTIPLE = {"cuda": 64, "cpu": 2}
+_ROWS_PER_STAGE = 4  # A pipeline then idles for less than a fifth of its time.
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    row: Row  # on the host; all else is on the device
+    ids: torch.Tensor
+    layout: Layout
+    sources: torch.Tensor
+    targets: torch.Tensor
+    samples: torch.Tensor
+    tokens: Tokens
+    lesson: Lesson | None = None
+    scenes: Sequence[tuple[Visual, ...]] = ()  # by tree; on the host too
+
+
+def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
+    """Whether each group can lie in one row, with its prompt once."""
+    sizes = batch.prompt_lengths.index_add(0, batch.group_of_samples(), batch.completion_lengths - 1)
+    return setup.share_prompts and int(sizes.max()) <= _budget(batch, setup)
+
+
+def own_rows(
+    batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, level: Level
+) -> Iterator[Row]:
+    """Lazily, so that each is laid out while the device still works on the one before.
+
+    Context-parallel ranks get the same rows, each with its share of the targets.
+    """
+    packer, stages = Packer(batch, mask, whole_groups=level == "pair"), mesh.pipeline.size
+    budget = _budget(batch, setup)
+    if packs:
+        wanted = 1 if stages == 1 else _ROWS_PER_STAGE * stages
+        plan = packer.plan(budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted)
+    else:
+        plan = packer.plan_alone(budget, mesh.data.size)
+    multiple = math.lcm(_ROW_MULTIPLE[setup.device], 2 * mesh.tensor.size * mesh.context.size)
+    for trees in plan[mesh.data.rank]:
+        yield packer.row(trees, multiple).share(
+            mesh.context.rank, mesh.context.size, whole_samples=level != "token", in_pairs=level == "pair"
+        )
+
+
+def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
+    device = torch.device(setup.device)
+    send = partial(sending.send, device=device)
+    if setup.kernels == "torch":
+        layout = Layout(tree_masks(row.segments, device), send(row.positions))
+    else:
+        from paceline.workers.engine.kernels.attention_ops import tiles
+
+        layout = Layout(send(tiles(row.segments)), send(row.positions))
+    lesson, scenes = None, batch.visuals_by_group()
+    if batch.lesson is not None:
+        lesson = batch.lesson[batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1].apply(send)
+    return MicroBatch(
+        row=row,
+        ids=send(row.ids),
+        layout=layout,
+        sources=send(row.sources),
+        targets=send(row.targets),
+        samples=send(row.samples),
+        tokens=batch.tokens[row.token_indices].apply(send),
+        lesson=lesson,
+        scenes=[scenes[group] for group in row.groups],
+    )
+
+
+def _budget(batch: Batch, setup: EngineSetup) -> int:
+    return max(setup.token_budget, batch.longest) if setup.stretches_budget else setup.token_budget

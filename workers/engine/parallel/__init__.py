@@ -1,0 +1,1 @@
+"""FSDP and tensor, context, pipeline and expert parallelism."""

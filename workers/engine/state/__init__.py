@@ -1,0 +1,1 @@
+"""Weights and optimizer state: loading, offloading and saving them."""

@@ -1,0 +1,131 @@
+"""Tensors to and from disk. Each rank reads and writes only its own shards."""
+
+import errno
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from paceline.workers.engine.parallel.shards import local, region
+from paceline.workers.hf.stored_tensors import Stored
+
+EXPORT_SHARD_BYTES = 4 * 2**30
+
+
+@torch.no_grad()
+def load_stored(
+    tensors: Mapping[str, torch.Tensor], stored: Iterable[Stored], *, may_lack: bool = False
+) -> None:
+    """Fill this rank's shards of `tensors` from safetensors files, and read nothing else.
+
+    torch's own reader takes every such file in the folder, also stale ones that the index does not name.
+    """
+    regions = {name: region(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
+    wanted = sorted((part for part in stored if part.tensor in regions), key=lambda part: part.file)
+    for path, parts in groupby(wanted, lambda part: part.file):
+        with safe_open(path, "pt") as file:
+            present = set(file.keys())
+            for part in parts:
+                if part.name in present or not may_lack:
+                    _read(file, part, local(tensors[part.tensor]), regions[part.tensor])
+
+
+def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
+    if part.expert is None:
+        shard.copy_(file.get_slice(part.name)[where] if where else file.get_tensor(part.name))
+        return
+    experts, rows, _ = where
+    first, last = max(rows.start, part.first_row), min(rows.stop, part.first_row + part.shape[0])
+    if experts.start <= part.expert < experts.stop and first < last:
+        values = file.get_slice(part.name)[first - part.first_row : last - part.first_row]
+        shard[part.expert - experts.start, first - rows.start : last - rows.start].copy_(values)
+
+
+def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = None) -> None:
+    with _plain_errors(f"cannot write to {folder}"):
+        dcp.save(dict(state), storage_writer=_Writer(folder), process_group=group)
+
+
+def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """In place, from a checkpoint of any layout."""
+    with _plain_errors(f"cannot read {folder}"):
+        dcp.load(dict(state), checkpoint_id=folder)
+
+
+def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
+    """As transformers and vLLM load them, holding one file's worth at a time."""
+    files: dict[str, str] = {}
+    total = 0
+    for number, tensors in enumerate(_in_shards(weights), 1):
+        name = f"model-{number:05}.safetensors"
+        _save(tensors, folder / name)
+        files |= dict.fromkeys(tensors, name)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    if number == 1:
+        (folder / name).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_file(weights: Iterable[tuple[str, torch.Tensor]], path: Path) -> None:
+    _save({name: _own_copy(tensor) for name, tensor in weights}, path)
+
+
+def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """safetensors makes a file that its owner alone can read, whatever the umask allows."""
+    path.touch()
+    usual = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write to {path}: {error}") from error
+    with suppress(OSError):  # A mounted bucket may have no modes to set.
+        path.chmod(usual)
+
+
+def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses tensors that share memory, as experts and tied weights do."""
+    return tensor.to("cpu", copy=True).contiguous()
+
+
+def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    tensors: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, tensor in weights:
+        if tensors and size + tensor.nbytes > EXPORT_SHARD_BYTES:
+            yield tensors
+            tensors, size = {}, 0
+        tensors[name] = _own_copy(tensor)
+        size += tensor.nbytes
+    yield tensors
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        """When a write fails, torch's zip writer raises "unexpected pos" on top of the system's error."""
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+@contextmanager
+def _plain_errors(failure: str) -> Iterator[None]:
+    """torch reports a failed save as a `BaseException`, which would take the actor down unexplained."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(f"{failure}, as its disk is full: {cause.strerror}") from error
+        raise OSError(f"{failure}: {type(cause).__name__}: {cause}") from error

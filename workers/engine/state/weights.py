@@ -1,0 +1,175 @@
+"""One rank's weights, by Hugging Face name: loading them, keeping copies current, and gathering them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+
+from paceline.protocol.messages import EngineSetup, LoraSetup
+from paceline.workers.engine.models.decoder import Decoder
+from paceline.workers.engine.models.lora import dithered_, first_factor
+from paceline.workers.engine.parallel import shards
+from paceline.workers.engine.parallel.mesh import Mesh
+from paceline.workers.engine.state import storage
+from paceline.workers.engine.state.master_weights import MasterWeights
+from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder, require_unchanged
+from paceline.workers.hf.lora_tensors import FACTORS, peft_names, trained_shapes
+from paceline.workers.hf.shape import SCORE, ModelShape
+from paceline.workers.hf.splitting import stage_layers
+from paceline.workers.hf.stored_tensors import Stored
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class Weights:
+    def __init__(
+        self,
+        decoder: Decoder,
+        shape: ModelShape,
+        stored: list[Stored],
+        mesh: Mesh,
+        setup: EngineSetup,
+        precise: set[str],
+    ) -> None:
+        self._shape, self._stored, self._mesh, self._lora = shape, stored, mesh, setup.lora
+        self._device = torch.device(setup.device)
+        self._shapes = shape.shapes | (trained_shapes(shape, setup.lora) if setup.lora else {})
+        named = (*decoder.named_parameters(), *decoder.named_buffers())
+        working = {decoder.hugging_face_name(path): tensor for path, tensor in named}
+        self._working = {name: working[name] for name in self._shapes if name in working}
+        rounded = {
+            name: t for name, t in self._working.items() if name in precise and t.dtype != torch.float32
+        }
+        self._masters = MasterWeights(rounded, triton=setup.kernels == "triton")
+        self._best = self._working | self._masters.parameters
+        self._load(setup)
+
+        trained = {name: tensor for name, tensor in self._best.items() if tensor.requires_grad}
+        # A pipeline's last stage computes a tied head with a copy, which the first stage trains and saves.
+        self._tied = trained.get(shape.embedding) if shape.tied and mesh.pipeline.size > 1 else None
+        self.trained = {name: t for name, t in trained.items() if t is not self._tied or mesh.is_first_stage}
+        self._start = [shards.local(t).detach().clone() for t in self.trained.values()] if setup.lora else []
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that take memory."""
+        return [*self._working.values(), *self._masters.parameters.values(), *self._start]
+
+    def refresh(self) -> None:
+        """Before each pass, so that no writer of `trained` has to remember the copies."""
+        self._masters.refresh()
+        if self._tied is not None:
+            self._to_other_end(shards.local(self._tied).detach(), from_first=True)
+
+    def sum_tied_gradient(self) -> None:
+        """After each backward pass."""
+        if self._tied is None:
+            return
+        assert self._tied.grad is not None
+        own = shards.local(self._tied.grad)
+        if self._mesh.is_first_stage:
+            own += self._to_other_end(torch.empty_like(own), from_first=False)
+        else:
+            self._to_other_end(own, from_first=False)
+            self._tied.grad = None
+
+    @contextmanager
+    def as_at_step_0(self) -> Iterator[None]:
+        """Under LoRA, what is trained is small enough to swap with its first values."""
+        assert self._lora is not None
+        live = [shards.local(tensor).detach() for tensor in self.trained.values()]
+        current = [tensor.clone() for tensor in live]
+        try:
+            _copy(live, self._start)
+            yield
+        finally:
+            _copy(live, current)
+
+    def merged(self, dtype: torch.dtype) -> NamedTensors:
+        """Each stored tensor in turn, with any adapter added in. All ranks must iterate together."""
+        self._masters.refresh()
+        for name, group in groupby(self._stored, lambda part: part.tensor):
+            parts = list(group)
+            tensor = self._whole(name, torch.float32 if parts[0].keeps_float32 else dtype, merge=True)
+            for part in parts:
+                yield part.name, part.of(tensor)
+
+    def adapter(self) -> NamedTensors:
+        """Likewise the tensors of a PEFT adapter."""
+        assert self._lora is not None
+        for key, name in peft_names(self._shape, self._lora).items():
+            yield key, self._whole(name, torch.float32, merge=False)
+
+    def head(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Likewise the head's weight and bias, on the host."""
+        shape = self._shape
+        weight = self._whole(shape.embedding if shape.tied else shape.head, dtype, merge=False).cpu()
+        bias = shape.head.removesuffix("weight") + "bias"
+        return weight, self._whole(bias, dtype, merge=False).cpu() if bias in shape.shapes else None
+
+    def _whole(self, name: str, dtype: torch.dtype, *, merge: bool) -> torch.Tensor:
+        pipeline = self._mesh.pipeline
+        owner = self._stage_of(name) if pipeline.size > 1 else 0
+        module, _, kind = name.rpartition(".")
+        if owner != pipeline.rank:
+            tensor = torch.empty(self._shapes[name], dtype=dtype, device=self._device)
+        elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._best:
+            tensor = self._with_update(module, self._lora)
+            is_on_grid = self._best[name].dtype == dtype == torch.bfloat16
+            tensor = dithered_(tensor, name) if is_on_grid else tensor.to(dtype)
+        else:
+            is_cast = self._working[name].dtype == dtype
+            tensor = shards.whole((self._working if is_cast else self._best)[name], self._device, dtype)
+        if pipeline.size > 1:
+            dist.broadcast(tensor := tensor.contiguous(), group=pipeline.group, group_src=owner)
+        return tensor
+
+    def _with_update(self, module: str, lora: LoraSetup) -> torch.Tensor:
+        base, a, b = (
+            shards.whole(self._best[f"{module}.{kind}"], self._device, torch.float32)
+            for kind in ("weight", *FACTORS)
+        )
+        return torch.addmm(base, b, a, alpha=lora.scale)
+
+    def _stage_of(self, name: str) -> int:
+        stages = stage_layers(self._shape.layers, self._mesh.pipeline.size)
+        for stage, layers in enumerate(stages):
+            if name.startswith(tuple(f"{self._shape.blocks[layer]}." for layer in layers)):
+                return stage
+        return 0 if name == self._shape.embedding else len(stages) - 1
+
+    def _to_other_end(self, tensor: torch.Tensor, *, from_first: bool) -> torch.Tensor:
+        """Between the first and the last stage, whose shards have the same shape."""
+        pipeline = self._mesh.pipeline
+        peer = pipeline.size - 1 - pipeline.rank
+        if self._mesh.is_first_stage == from_first:
+            dist.send(tensor, group=pipeline.group, group_dst=peer)
+        else:
+            dist.recv(tensor, group=pipeline.group, group_src=peer)
+        return tensor
+
+    @torch.no_grad()
+    def _load(self, setup: EngineSetup) -> None:
+        if (score := self._best.get(SCORE)) is not None:  # Small, so that values start near 0.
+            shards.local(score).copy_(first_factor(SCORE, score.shape, setup.seed)[shards.region(score)] / 4)
+        storage.load_stored(self._best, self._stored, may_lack=self._shape.scalar_head)
+        require_unchanged(setup.model, self._stored[0].file.parent)  # A load may take minutes.
+        if setup.lora is None:
+            return
+        for name, tensor in self._best.items():
+            if name.endswith(FACTORS):
+                shards.local(tensor).copy_(
+                    first_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
+                )
+        if setup.lora.adapter:
+            file = model_folder(setup.lora.adapter) / ADAPTER_WEIGHTS
+            keys = peft_names(self._shape, setup.lora)
+            parts = [Stored(key, self._shapes[name], file, False, name) for key, name in keys.items()]
+            storage.load_stored(self._best, parts, may_lack=True)
+            require_unchanged(setup.lora.adapter, file.parent)
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

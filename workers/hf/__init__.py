@@ -1,0 +1,1 @@
+"""What Hugging Face checkpoints hold: their files, shapes and vision encoders."""

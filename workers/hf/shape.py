@@ -1,0 +1,236 @@
+"""A model's dimensions and tensors, read from an empty copy of its transformers implementation."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from paceline.protocol.errors import BadInput
+from paceline.workers.hf.vision.architectures import FAMILIES, auto_model, family_of
+
+SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
+TORCHTITAN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# The other kinds change their frequencies with the sequence's length.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Names are those of transformers' own modules; `stored_tensors` relates them to a checkpoint's."""
+
+    family: str
+    on_torchtitan: bool  # else on its transformers implementation
+    hidden: int
+    feed_forward: int  # 0, like the next three, where the family has no such thing
+    heads: int
+    kv_heads: int
+    head_dim: int
+    experts: int
+    active_experts: int
+    vocabulary: int
+    context: int
+    windows: tuple[int, ...]  # by layer; 0 is none
+    embedding: str
+    head: str
+    tied: bool
+    blocks: tuple[str, ...]
+    linears: tuple[str, ...]
+    buffers: frozenset[str]  # tensors that are stored, but never trained
+    shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
+    convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
+    convolved_values: int = 0  # one token's queries, keys and values in such a layer
+    state_values: int = 0  # numbers that one such layer keeps of a sequence
+    tower: tuple[str, ...] = ()  # the modules that see, in a vision-language model
+    placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
+    tower_values: int = 0  # that its blocks keep for the backward pass, per placeholder
+    unrecomputed_tower_values: int = 0  # the same, if none is computed again
+
+    @classmethod
+    def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
+        """From a transformers config. Refuses whatever the engine would compute differently."""
+        _refuse_unsupported(config)
+        model, vision, family = skeleton(config), family_of(config), config.model_type
+        config = config.get_text_config()
+        paths = {module: name for name, module in model.named_modules()}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        blocks = tuple(
+            paths[block] for block in blocks_of(model.get_submodule(vision.language_model if vision else ""))
+        )
+        if not blocks or not isinstance(head, torch.nn.Linear):
+            raise BadInput(f"a '{config.model_type}' model has no list of blocks or no linear head")
+        tied, parameters = (
+            head.weight is embedding.weight,
+            dict(model.named_parameters(remove_duplicate=False)),
+        )
+        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        if tied:
+            del shapes[f"{paths[head]}.weight"]
+        if len(parameters) - tied > len(set(parameters.values())):
+            raise BadInput(
+                f"a '{config.model_type}' model shares weights between layers, which is not supported"
+            )
+        heads = _size(config, "num_attention_heads")
+        shape = cls(
+            family=family,
+            on_torchtitan=not vision and _fits_torchtitan(config),
+            hidden=head.in_features,
+            feed_forward=_size(config, "intermediate_size"),
+            heads=heads,
+            kv_heads=_size(config, "num_key_value_heads") or heads,
+            head_dim=_size(config, "qk_head_dim", "head_dim") or head.in_features // max(heads, 1),
+            experts=_size(config, "num_local_experts", "num_experts", "n_routed_experts"),
+            active_experts=_size(config, "num_experts_per_tok"),
+            vocabulary=head.out_features,
+            context=_context(config),
+            windows=_windows(config, len(blocks)),
+            embedding=f"{paths[embedding]}.weight",
+            head=f"{paths[head]}.weight",
+            tied=tied,
+            blocks=blocks,
+            linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
+            buffers=frozenset(shapes.keys() - parameters.keys()),
+            shapes=shapes,
+            **(_linear_attention(config) if family.startswith("qwen3_5") else {}),
+        )
+        if vision:
+            depth = len(blocks_of(model.get_submodule(vision.tower[0])))
+            block_input = vision.pieces_per_token * vision.config.vision_config.hidden_size
+            made_by_block = 32 * block_input
+            shape = replace(
+                shape,
+                tower=vision.tower,
+                placeholders=tuple(vision.placeholders.values()),
+                tower_values=depth * block_input + made_by_block,
+                unrecomputed_tower_values=depth * made_by_block,
+            )
+        return shape._with_scalar_head(paths[head]) if scalar_head else shape
+
+    def _with_scalar_head(self, old_head: str) -> Self:
+        shapes = {name: size for name, size in self.shapes.items() if not name.startswith(f"{old_head}.")}
+        linears = tuple(name for name in self.linears if name != old_head)
+        return replace(
+            self, head=SCORE, tied=False, linears=linears, shapes=shapes | {SCORE: (1, self.hidden)}
+        )
+
+    @property
+    def scalar_head(self) -> bool:
+        return self.head == SCORE
+
+    @property
+    def outputs(self) -> int:
+        """Of the head, per token."""
+        return 1 if self.scalar_head else self.vocabulary
+
+    def tensors(self) -> dict[str, Shape]:
+        return self.shapes
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.buffers)
+
+    @cached_property
+    def active_block_parameters(self) -> int:
+        """Those that one token meets, in all blocks together."""
+        prefixes = tuple(f"{block}." for block in self.blocks)
+        return sum(
+            math.prod(shape) * self.active_experts // self.experts
+            if self.is_expert(name)
+            else math.prod(shape)
+            for name, shape in self.shapes.items()
+            if name.startswith(prefixes)
+        )
+
+    @property
+    def cache_values(self) -> int:
+        """Numbers that a sampler caches per token."""
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def is_in_tower(self, tensor: str) -> bool:
+        return tensor.startswith(tuple(f"{module}." for module in self.tower))
+
+    def is_expert(self, tensor: str) -> bool:
+        return bool(self.experts) and ".experts." in tensor
+
+    def forward_flops(self, tokens: int, attended_pairs: float, targets: int) -> int:
+        """Matrix arithmetic of a forward pass; `attended_pairs` are the mean over layers."""
+        attention = 4 * self.heads * self.head_dim * round(self.layers * attended_pairs)
+        blocks = 2 * self.active_block_parameters * tokens + attention
+        return blocks + 2 * self.outputs * self.hidden * targets
+
+
+def _linear_attention(config: Any) -> dict[str, Any]:
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    width, convolved = config.linear_conv_kernel_dim, 2 * keys + values
+    state = values * config.linear_key_head_dim + convolved * width
+    return {"convolution": width, "convolved_values": convolved, "state_values": state}
+
+
+def skeleton(config: Any) -> Any:
+    with torch.device("meta"):
+        return auto_model(config).from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
+    """The list that holds most of a transformers model."""
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    return max(
+        lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters())), default=torch.nn.ModuleList()
+    )
+
+
+def _refuse_unsupported(config: Any) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+
+    sees = config.model_type in FAMILIES
+    if not sees and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
+        raise BadInput(f"a '{config.model_type}' model is no causal language model")
+    unsupported = {
+        "quantized weights": getattr(config, "quantization_config", None),
+        "parts for images or sound": not sees and config.get_text_config() is not config,
+        "attention in both directions": getattr(config, "use_bidirectional_attention", False)
+        or getattr(config.get_text_config(), "is_causal", None) is False
+        or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
+        "'dynamic' rope scaling": _rope(config.get_text_config()).get("rope_type") == "dynamic",
+    }
+    if features := [name for name, present in unsupported.items() if present]:
+        raise BadInput(f"the model uses {' and '.join(features)}, which Paceline does not support")
+
+
+def _fits_torchtitan(config: Any) -> bool:
+    return (
+        config.model_type in TORCHTITAN_FAMILIES
+        and config.hidden_act == "silu"
+        and _rope(config).get("rope_type") in ROPE_TYPES
+        and _rope(config).get("partial_rotary_factor", 1.0) == 1.0
+    )
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}
+
+
+def _size(config: Any, *keys: str) -> int:
+    """The first that the family has; the largest, where it differs by layer."""
+    size = next((getattr(config, key) for key in keys if getattr(config, key, None)), 0)
+    return max(size) if isinstance(size, list | tuple) else size
+
+
+def _context(config: Any) -> int:
+    if _rope(config).get("rope_type") == "longrope":  # Past this length, earlier tokens' angles change too.
+        return _rope(config)["original_max_position_embeddings"]
+    return _size(config, "max_position_embeddings", "max_seq_len") or 2**20
+
+
+def _windows(config: Any, layers: int) -> tuple[int, ...]:
+    window = 0 if config.model_type == "llama" else _size(config, "sliding_window")
+    kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
+    return tuple(window * (kind == "sliding_attention") for kind in kinds) if kinds else (window,) * layers

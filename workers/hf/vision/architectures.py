@@ -1,0 +1,130 @@
+"""What differs between families of vision-language models."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from paceline.protocol.visuals import Kind, Visual
+from paceline.workers.runtime.sending import send
+
+OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
+
+
+class Family:
+    tower: ClassVar[tuple[str, ...]]  # the modules between pixels and the language model
+    language_model: ClassVar[str]
+    has_axes: ClassVar[bool] = False  # rotary positions in time, height and width
+    splits_video: ClassVar[bool] = False  # into frames, with text between them
+    is_tiled: ClassVar[bool] = False  # Its processor cuts squares of one size, and not a grid of patches.
+    vllm_misplaces_video: ClassVar[bool] = False
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.placeholders: dict[Kind, int] = {"image": config.image_token_id}
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        """[placeholders, D] each: the first replaces embeddings, and others are added after early layers."""
+        raise NotImplementedError
+
+    def time_step(self, visual: Visual) -> int:
+        """In positions."""
+        return 1
+
+    @property
+    def pieces_per_token(self) -> int:
+        """The tower's own tokens behind one placeholder."""
+        raise NotImplementedError
+
+
+class SmolVlm(Family):
+    tower = ("model.vision_model", "model.connector")
+    language_model = "model.text_model"
+    is_tiled = True
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        tiles = normalised(visuals, model.get_input_embeddings().weight)
+        return [model.model.connector(model.model.vision_model(tiles).last_hidden_state).flatten(0, 1)]
+
+    @property
+    def pieces_per_token(self) -> int:
+        return self.config.scale_factor**2
+
+
+class Qwen(Family):
+    tower = ("model.visual",)
+    language_model = "model.language_model"
+    has_axes = True
+    splits_video = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.placeholders["video"] = config.video_token_id
+
+    def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
+        patches = normalised(visuals, model.get_input_embeddings().weight)
+        # The grids stay on the host. Each block reads its images' lengths, and would wait for the device.
+        tower, grids = model.model.visual, torch.tensor([self.patch_grid(visual) for visual in visuals])
+        tables = {name: send(table, patches.device) for name, table in self._tables(tower, grids).items()}
+        output = tower(patches, grid_thw=grids, **tables)
+        return [output.pooler_output, *getattr(output, "deepstack_features", ())]
+
+    def _tables(self, tower: Any, grids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the tower makes of its grids and needs on the device, by the names that it takes them by."""
+        from transformers import vision_utils
+
+        merge = tower.spatial_merge_size
+        tables = {"position_ids": vision_utils.get_vision_position_ids(grids, merge)}
+        if side := getattr(tower, "num_grid_per_side", None):  # of its learned positions
+            indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+                grids, side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+            )
+            tables |= {"interp_indices": indices, "interp_weights": weights}
+        return tables
+
+    def patch_grid(self, visual: Visual) -> tuple[int, int, int]:
+        (time, height, width), merge = visual.grid, self.config.vision_config.spatial_merge_size
+        return time, height * merge, width * merge
+
+    @property
+    def pieces_per_token(self) -> int:
+        return self.config.vision_config.spatial_merge_size**2
+
+
+class Qwen25(Qwen):
+    splits_video = False
+    vllm_misplaces_video = True
+
+    def time_step(self, visual: Visual) -> int:
+        return self.config.vision_config.tokens_per_second * int(visual.seconds)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": SmolVlm,
+    "qwen2_5_vl": Qwen25,
+    "qwen3_vl": Qwen,
+    "qwen3_5": Qwen,
+    "qwen3_5_moe": Qwen,
+}
+
+
+def family_of(config: Any) -> Family | None:
+    """None for a model that reads only text."""
+    return FAMILIES[config.model_type](config) if config.model_type in FAMILIES else None
+
+
+def auto_model(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
+
+
+def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:
+    """All their pieces end to end, as the processor would have given them."""
+
+    def values(visual: Visual) -> torch.Tensor:
+        pixels = send(visual.pixels, like.device)
+        mean, deviation = 255 * send([visual.mean, visual.deviation], like.device)[:, :, None]
+        return ((pixels.view(len(pixels), len(mean), -1) - mean) / deviation).view_as(pixels).to(like.dtype)
+
+    return torch.cat([values(visual) for visual in visuals])

@@ -1,0 +1,71 @@
+"""Where a sample's visuals lie among its tokens, and the rotary positions that follow from that.
+
+Text advances time, height and width together. An image's tokens take their places in its grid, and the next
+position lies its longer side further on.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from paceline.protocol.visuals import Visual
+from paceline.workers.hf.vision.architectures import Family
+
+
+class Span(NamedTuple):
+    visual: Visual
+    places: np.ndarray  # of its placeholders
+
+
+class Placed(NamedTuple):
+    """A run of tokens."""
+
+    spans: list[Span]
+    positions: np.ndarray  # [3, N]
+    following: int  # the position after it
+
+    @classmethod
+    def of(cls, family: Family, ids: np.ndarray, visuals: Iterator[Visual], first: int = 0) -> Self:
+        """Takes as many of `visuals` as `ids` have placeholders for."""
+        spans, positions, done = _spans(family, ids, visuals), np.empty((3, len(ids)), np.int64), 0
+        for visual, places in spans if family.has_axes else ():
+            time, height, width = visual.grid
+            runs = time if family.splits_video else 1
+            grid = np.indices((time // runs, height, width)).reshape(3, -1)
+            grid[0] *= family.time_step(visual)
+            for run in np.split(places, runs):
+                positions[:, done : run[0]] = np.arange(first, first := first + run[0] - done)
+                positions[:, run] = first + grid
+                first, done = first + max(height, width), run[-1] + 1
+        positions[:, done:] = np.arange(first, first := first + len(ids) - done)
+        return cls(spans, positions, int(first))
+
+
+def place_sample(family: Family, ids: Sequence[int], visuals: Sequence[Visual]) -> Placed:
+    placed = Placed.of(family, np.array(ids), unplaced := iter(visuals))
+    require_all_placed(unplaced)
+    return placed
+
+
+def require_all_placed(unplaced: Iterator[Visual]) -> None:
+    if visual := next(unplaced, None):
+        raise ValueError(
+            f"a sample has no placeholders for the {visual.tokens} features of one {visual.kind}"
+        )
+
+
+def _spans(family: Family, ids: np.ndarray, visuals: Iterator[Visual]) -> list[Span]:
+    spans, free = [], np.flatnonzero(np.isin(ids, list(family.placeholders.values())))
+    while len(free):
+        if (visual := next(visuals, None)) is None:
+            raise ValueError(
+                f"a sample has {len(free)} more placeholders than its images and videos have features"
+            )
+        places, free = np.split(free, [visual.tokens])
+        if (count := (ids[places] == family.placeholders[visual.kind]).sum()) != visual.tokens:
+            raise ValueError(
+                f"a sample has {count} placeholders for the {visual.tokens} features of one {visual.kind}"
+            )
+        spans.append(Span(visual, places))
+    return spans

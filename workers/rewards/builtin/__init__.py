@@ -1,0 +1,1 @@
+"""The rewards that a job can name without a file."""

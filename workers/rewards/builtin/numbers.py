@@ -1,0 +1,57 @@
+"""Reading the final number of a text."""
+
+import re
+from fractions import Fraction
+
+from paceline.workers.rewards.builtin.latex import as_latex
+from paceline.workers.rewards.builtin.marks import conclusion, marked_answer
+
+_MAX_DIGITS = 200
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_JOINER = "\N{INVISIBLE PLUS}"  # between the parts of a mixed number
+_MIXED_NUMBER = re.compile(r"(?<=\d) ?(?=\\[dt]?frac\{\d+\}\{\d+\})")
+# A minus counts only where it cannot be a subtraction or a hyphen.
+_NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)])-\$?)?(?:(?P<whole>\d+){_JOINER})?(?P<top>{_DECIMAL})"
+    rf"(?:[eE](?P<power>[-+]?\d+))?(?:/(?P<bottom>{_DECIMAL}))?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_SPELLINGS = {"{,}": ",", ",\\!": ",", "\\$": "$", "{- ": "{-"}
+_THIN_SPACE = re.compile(r"(?<=\d)\\,(?=\d{3})")
+_BARE_FRACTION = re.compile(r"(\\[dt]?frac) ?(\d)(\d)")
+_POWER_OF_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{([-+]?\d+)\}|([-+]?\d+))")
+_POWER_OF_UNIT = re.compile(r"(?<=[a-zA-Z}])\^(?:\{-?\d\}|\d)")
+# With these before or after it, a number is only a part of an expression.
+_OPERATOR_BEFORE = re.compile(r"(?:\\sqrt(?:\[\d\])?|\^)\{?\Z")
+_OPERATOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|\^(?!\{?\\circ))")
+_ARITHMETIC_AFTER = re.compile(r" ?(?:[-+*]|\\times|\\cdot|\\div|\\pm) ?[\d\\(]")
+
+
+def final_number(text: str) -> Fraction | None:
+    """The number after the last `####` or in the last `\\boxed{}`; without either, the last number."""
+    text = _POWER_OF_TEN.sub(r"e\1\2", _POWER_OF_UNIT.sub("", as_latex(conclusion(text))))
+    for spelling, usual in _SPELLINGS.items():
+        text = text.replace(spelling, usual)
+    text = _BARE_FRACTION.sub(r"\1{\2}{\3}", _THIN_SPACE.sub(",", text))
+    text = _LATEX_FRACTION.sub(r"\1/\2", _MIXED_NUMBER.sub(_JOINER, text))
+    if (marked := marked_answer(text)) is not None:
+        first_line = marked.strip().partition("\n")[0]
+        match = _NUMBER.search(first_line.rpartition("=")[2]) or _NUMBER.search(marked)
+        if match and _ARITHMETIC_AFTER.match(match.string, match.end()):
+            return None
+    else:
+        match = next(reversed(list(_NUMBER.finditer(text))), None)
+    if match is None or _is_operand(match):
+        return None
+    if len(match[0]) > _MAX_DIGITS or abs(power := int(match["power"] or 0)) > _MAX_DIGITS:
+        return None
+    top, bottom = (Fraction(part.replace(",", "")) for part in (match["top"], match["bottom"] or "1"))
+    if not bottom:
+        return None
+    size = int(match["whole"] or 0) + top * Fraction(10) ** power / bottom
+    return -size if match["minus"] else size
+
+
+def _is_operand(number: re.Match[str]) -> bool:
+    text, (start, end) = number.string, number.span()
+    return bool(_OPERATOR_BEFORE.search(text[:start][-20:]) or _OPERATOR_AFTER.match(text, end))

@@ -1,0 +1,1 @@
+"""What every worker process needs: users' code, rendezvous and its hardware."""

@@ -1,0 +1,106 @@
+"""Importing users' modules from the copy that their job took when it started.
+
+A module keeps its own path as `__file__`, so it still finds the files beside it.
+"""
+
+import linecache
+import os
+import sys
+import sysconfig
+import uuid
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+
+CODE_COPY = "PACELINE_CODE_COPY"  # In an actor's environment, it names the copy's folder.
+_NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).absolute().parents[2])
+
+
+def is_users_module(path: Path) -> bool:
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return path.suffix == ".py" and not is_installed and not any(map(path.is_relative_to, _NOT_THE_USERS))
+
+
+class CodeCopy(MetaPathFinder):
+    def __init__(self, folder: Path) -> None:
+        self._files, self._start = folder / "files", folder / "start"
+
+    @classmethod
+    def of_this_job(cls) -> "CodeCopy | None":
+        return cls(Path(os.environ[CODE_COPY])) if CODE_COPY in os.environ else None
+
+    def create(self, sources: dict[Path, bytes]) -> None:
+        self._files.mkdir(parents=True, exist_ok=True)
+        self._start.touch()
+        for path, source in sources.items():
+            self._add(path, source)
+
+    def sources(self) -> dict[Path, bytes]:
+        copies = filter(Path.is_file, self._files.rglob("*.py"))
+        return {Path("/", copy.relative_to(self._files)): copy.read_bytes() for copy in copies}
+
+    def read(self, path: Path) -> bytes | None:
+        """A module whose name is computed shows only when it is imported, and joins the copy then.
+
+        None for one that was written since the start: a reward may write programs and import them.
+        """
+        copy = self._copy_of(path)
+        if not copy.is_file():
+            if not path.is_file() or path.stat().st_mtime > self._start.stat().st_mtime:
+                return None
+            self._add(path, path.read_bytes())
+        return copy.read_bytes()
+
+    def install(self) -> None:
+        if not any(isinstance(finder, CodeCopy) for finder in sys.meta_path):
+            sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        file = Path(spec.origin) if spec and spec.origin else None
+        if file and not (spec and type(spec.loader) is SourceFileLoader and is_users_module(file)):
+            return spec
+        # The job's own module comes first, even if it is gone, or one in the working folder has its name.
+        places = [Path(folder, name.rpartition(".")[2]) for folder in path or sys.path]
+        files = (each for place in places for each in (place / "__init__.py", Path(f"{place}.py")))
+        file = next((each for each in files if self._copy_of(each).is_file()), file)
+        if file and (source := self.read(file)) is not None:
+            return spec_of_source(name, file, source)
+        if spec is None and (folders := [str(place) for place in places if self._copy_of(place).is_dir()]):
+            spec = ModuleSpec(name, None, is_package=True)  # a package without `__init__.py` that is gone
+            spec.submodule_search_locations = folders
+        return spec
+
+    def _copy_of(self, path: Path) -> Path:
+        return self._files / os.path.abspath(path).lstrip("/")  # noqa: PTH100 - it also removes `..`
+
+    def _add(self, path: Path, source: bytes) -> None:
+        (copy := self._copy_of(path)).parent.mkdir(parents=True, exist_ok=True)
+        (partial := copy.with_name(uuid.uuid4().hex)).touch()
+        if path.exists():  # A file that holds a key may be for its owner alone.
+            partial.chmod(path.stat().st_mode | 0o600)
+        partial.write_bytes(source)
+        partial.replace(copy)
+
+
+def spec_of_source(name: str, path: Path, source: bytes) -> ModuleSpec | None:
+    return spec_from_file_location(name, path, loader=_FixedLoader(name, str(path), source))
+
+
+class _FixedLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        code = self.source_to_code(self._source, self.path)
+        # Tracebacks then show the lines that ran. An entry without a time is never read again from the disk.
+        lines = decode_source(self._source).splitlines(keepends=True)
+        linecache.cache[self.path] = len(self._source), None, lines, self.path
+        return code
