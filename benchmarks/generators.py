@@ -10,17 +10,17 @@ from vllm import LLM, SamplingParams
 
 from benchmarks.measuring import report
 from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE
-from paceline.protocol.messages import GroupRequest, ModelSource, SampleRequest, SamplerSetup
+from paceline.protocol.messages import GroupRequest, ModelSource, RolloutSetup, SampleRequest
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.rollout.vllm_engine.sampler import VllmSampler, stock_engine_arguments
+from paceline.workers.rollout.vllm_engine.engine import VllmEngine, stock_engine_arguments
 
 CACHE_TOKENS = 80_000  # No workload is preempted.
 
 
 def setup_for(model):
     shape = ModelShape.of(AutoConfig.from_pretrained(model))
-    return SamplerSetup(
+    return RolloutSetup(
         model=ModelSource(name=model),
         engine="vllm",
         device=DEVICE,
@@ -35,7 +35,7 @@ def setup_for(model):
 class Paceline:
     def __init__(self, setup):
         async def start():
-            self.sampler = VllmSampler(setup, load_format="auto")
+            self.sampler = VllmEngine(setup, load_format="auto")
             await self.sampler.engine.update_weight_version("0")
 
         self.run = asyncio.Runner().run

@@ -28,7 +28,7 @@ CASES = [
 
 
 def row(name, lora, parallel=None, tensor=1, placement="auto"):
-    demand = demand_of(
+    memory_inputs = demand_of(
         qwen3(name),
         PROMPT_TOKENS,
         prompts_per_step=32,
@@ -38,9 +38,9 @@ def row(name, lora, parallel=None, tensor=1, placement="auto"):
         placement=placement,
     )
     if parallel is None:
-        found = suggest(demand, make_layout(demand.job, math.inf, assume_vllm=True), CARD)
-        demand = replace(demand, job=found.job)
-    job, (layout, memory) = demand.job, plan_cluster(demand, math.inf, CARD)
+        found = suggest(memory_inputs, make_layout(memory_inputs.job, math.inf, assume_vllm=True), CARD)
+        memory_inputs = replace(memory_inputs, job=found.job)
+    job, (layout, memory) = memory_inputs.job, plan_cluster(memory_inputs, math.inf, CARD)
     sizes = (memory.gpu_bytes["trainer"], memory.gpu_bytes["rollout"], memory.peak_bytes)
     gpus = f"{layout.gpus}{'*' * (parallel is None)}{', separate' * (not layout.colocated)}"
     return [

@@ -80,7 +80,7 @@ def full_rows(budget, vocabulary, version):
     return batch
 
 
-def two_steps(folder, demand, memory):
+def two_steps(folder, memory_inputs, memory):
     import torch
 
     from benchmarks.workloads import DEVICE
@@ -88,7 +88,7 @@ def two_steps(folder, demand, memory):
     from paceline.services.plan.lora import resolve_lora
     from paceline.workers.engine.trainer import Trainer
 
-    job, shape = demand.job, demand.shape
+    job, shape = memory_inputs.job, memory_inputs.shape
     engine = EngineSetup(
         model=ModelSource(name=str(folder)),
         device=DEVICE,
@@ -101,7 +101,9 @@ def two_steps(folder, demand, memory):
     )
     trainer = Trainer(TrainerSetup(engine=engine, algorithm=job.algorithm, optimizer=job.optimizer))
     # A job's trainer also holds a sync's two buckets.
-    _buckets = torch.empty(2, demand.census.largest_piece, dtype=torch.bfloat16, device=DEVICE)
+    _buckets = torch.empty(
+        2, memory_inputs.parameter_counts.largest_piece, dtype=torch.bfloat16, device=DEVICE
+    )
     return [
         trainer.train(
             TrainRequest(step=step, lr=1e-6), full_rows(memory.trainer_budget, shape.vocabulary, step - 1)
@@ -110,7 +112,7 @@ def two_steps(folder, demand, memory):
     ]
 
 
-def measure(name, card_bytes):
+def measure(name, gpu_capacity):
     import gc
 
     import torch
@@ -121,10 +123,10 @@ def measure(name, card_bytes):
     from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
     from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
-    settings = {"lora": LORA[name], "trainer": {"token_budget": None if card_bytes else 256}}
-    settings["rollout"] = {"max_new_tokens": 512 if card_bytes else 8}
-    demand = demand_of(config_of(name), PROMPT_TOKENS, **settings)
-    _, memory = plan_cluster(demand, 1, card_bytes or int(H100_GIB * GIB))
+    settings = {"lora": LORA[name], "trainer": {"token_budget": None if gpu_capacity else 256}}
+    settings["rollout"] = {"max_new_tokens": 512 if gpu_capacity else 8}
+    memory_inputs = demand_of(config_of(name), PROMPT_TOKENS, **settings)
+    _, memory = plan_cluster(memory_inputs, 1, gpu_capacity or int(H100_GIB * GIB))
     _store, address = open_store("127.0.0.1")
     join_process_group(Rendezvous(address=address, device=DEVICE, rank=0, ranks=1, timeout=600))
     # A model of one layer compiles the same block, and leaves room for the other processes.
@@ -140,7 +142,7 @@ def measure(name, card_bytes):
     print(f"\n{READY}", flush=True)
     input()
 
-    steps = two_steps(folder.result(), demand, memory)
+    steps = two_steps(folder.result(), memory_inputs, memory)
     estimate, peak = memory.trainer_tensor_bytes / GIB, max(step.peak_memory_gib for step in steps)
     row = [
         *(name, "all" if LORA[name] is None else "LoRA", f"{memory.trainer_budget:,}", memory.checkpointing),
@@ -161,7 +163,7 @@ def main(names, gpu_gib):
     if unknown := set(names) - set(LORA):
         sys.exit(f"no size is called {min(unknown)}; choose from {', '.join(LORA)}")
     gpus = visible_gpus()[:1]
-    card_bytes = int(gpu_gib * 2**30) or (inspect_gpus(gpus).gpu_bytes if gpus else 0)
+    gpu_capacity = int(gpu_gib * 2**30) or (inspect_gpus(gpus).gpu_bytes if gpus else 0)
     environment = os.environ | {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "GLOO_SOCKET_IFNAME": "lo"}
     header = ["Shape", "Trains", "Row", "Checkpointing", "Estimate, GiB", "Peak, GiB", "Ratio"]
     header += ["Reserved, GiB", "Losses", "Gradient norms"]
@@ -170,7 +172,7 @@ def main(names, gpu_gib):
     with ExitStack() as stack:
         children = {}
         for name in (name for name in LORA if name in names or not names):
-            call = f"from benchmarks.memory import measure; measure({name!r}, {card_bytes})"
+            call = f"from benchmarks.memory import measure; measure({name!r}, {gpu_capacity})"
             children[name] = stack.enter_context(subprocess.Popen([sys.executable, "-c", call], **pipes))
         for child in children.values():
             any(line.startswith(READY) for line in child.stdout)

@@ -11,7 +11,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Reward, Row
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.reports import sample_records
-from paceline.services.controller.rollout.experience import Group, training_batch
+from paceline.services.controller.rollout.experience import ScoredGroup, training_batch
 from paceline.services.data.order import draws
 from paceline.services.plan.memory import GPU_BUDGET
 from paceline.workers.engine.kernels.attention_ops import tiles
@@ -32,7 +32,7 @@ def stages(workload):
         batches = (ray.get(ray.put(Batch.of_group(*group))) for group in zip(prompts, samples, strict=True))
         drawn = draws(0, len(prompts), 0, len(prompts), GROUP_SIZE)
         return [
-            Group(
+            ScoredGroup(
                 draw,
                 Row(prompt="p"),
                 batch,

@@ -5,7 +5,7 @@ from transformers import AutoConfig
 from paceline.protocol.config.job import JobSpec
 from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
-from paceline.services.plan.memory.inputs import Census, Demand
+from paceline.services.plan.memory.inputs import MemoryInputs, ParameterCounts
 from paceline.workers.hf.shape import ModelShape
 
 _KEYS = (
@@ -24,13 +24,17 @@ _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size
 
 
 def qwen3(name, **changes):
-    family = {"model_type": "qwen3_moe"} | _EXPERTS if "-A" in name else {"model_type": "qwen3"}
-    return AutoConfig.for_model(**family | _COMMON | dict(zip(_KEYS, _SIZES[name], strict=True)) | changes)
+    architecture = {"model_type": "qwen3_moe"} | _EXPERTS if "-A" in name else {"model_type": "qwen3"}
+    return AutoConfig.for_model(
+        **architecture | _COMMON | dict(zip(_KEYS, _SIZES[name], strict=True)) | changes
+    )
 
 
 def demand_of(config, prompt_tokens, **settings):
     job = JobSpec.model_validate({"model": "none", "data": {"train": "none"}, "reward": "exact"} | settings)
     shape, length = ModelShape.of(config), prompt_tokens + job.rollout.max_new_tokens
     check_layouts(job, shape)
-    census = Census.of(shape, job.lora and resolve_lora(job.lora, shape))
-    return Demand(job, shape, census, prompt_tokens, longest_trained=length - 1, max_length=length)
+    parameter_counts = ParameterCounts.of(shape, job.lora and resolve_lora(job.lora, shape))
+    return MemoryInputs(
+        job, shape, parameter_counts, prompt_tokens, longest_trained=length - 1, max_length=length
+    )

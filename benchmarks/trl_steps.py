@@ -71,7 +71,7 @@ def make_trainer(job, settings, clock):
     if settings.get("use_vllm"):
         from trl.generation import vllm_generation
 
-        from paceline.workers.rollout.vllm_engine.sampler import GPU_GRAPHS, PREFILL_TOKENS
+        from paceline.workers.rollout.vllm_engine.engine import GPU_GRAPHS, PREFILL_TOKENS
 
         plain = vllm_generation.LLM
         tuned = {"compilation_config": GPU_GRAPHS, "max_num_batched_tokens": PREFILL_TOKENS}

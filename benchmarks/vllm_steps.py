@@ -10,12 +10,12 @@ from vllm import LLM, SamplingParams
 from benchmarks.measuring import report
 from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.groups.actor_options import vllm_environment
-from paceline.services.controller.groups.roles import sampler_setup
+from paceline.services.controller.groups.roles import rollout_setup
 from paceline.services.data.order import draws
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import make_plan
-from paceline.workers.rollout.vllm_engine.sampler import stock_engine_arguments
+from paceline.workers.rollout.vllm_engine.engine import stock_engine_arguments
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 
@@ -24,7 +24,7 @@ def main(job):
     layout = make_layout(job, len(gpus))
     # Its engine gets a process of its own, as behind Paceline's actor.
     os.environ.update(vllm_environment(layout.device, layout.precision), VLLM_ENABLE_V1_MULTIPROCESSING="1")
-    setup = sampler_setup(
+    setup = rollout_setup(
         plan, layout, plan_memory(plan, layout, inspect_gpus(gpus).gpu_bytes if gpus else None)
     )
     engine = LLM(**stock_engine_arguments(setup) | {"model": job.model, "load_format": "auto"})

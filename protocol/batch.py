@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorClass
 
-from paceline.protocol.visuals import Scenes, Visual
+from paceline.protocol.visuals import GroupVisuals, Visual
 
 
 class Completion(NamedTuple):
@@ -45,7 +45,7 @@ def filled(field: torch.Tensor | None) -> torch.Tensor:
     return field
 
 
-class Scores(TensorClass):
+class TokenScores(TensorClass):
     """[T] What a model makes of each token; 0 outside the loss mask."""
 
     logprob: torch.Tensor
@@ -54,7 +54,7 @@ class Scores(TensorClass):
     divergence: torch.Tensor | None = None  # from a teacher
 
 
-class Lesson(TensorClass):
+class TeacherOutputs(TensorClass):
     """[M] What a teacher makes of the M tokens in the loss mask: its states, or else its top k."""
 
     hidden: torch.Tensor | None = None  # [M, D] before its head
@@ -62,8 +62,8 @@ class Lesson(TensorClass):
     top_logprobs: torch.Tensor | None = None  # [M, k + 1]; the last is of all other tokens together
 
     @classmethod
-    def joined(cls, lessons: list[Any]) -> Any:
-        return torch.cat(lessons)
+    def joined(cls, all_outputs: list[Any]) -> Any:
+        return torch.cat(all_outputs)
 
 
 class TeacherHead(NamedTuple):
@@ -80,8 +80,8 @@ class Batch(TensorClass):
     completion_lengths: torch.Tensor  # [S]
     truncated: torch.Tensor  # [S]
     tokens: Tokens
-    lesson: Lesson | None = None
-    scenes: Scenes | None = None
+    teacher_outputs: TeacherOutputs | None = None
+    group_visuals: GroupVisuals | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -120,17 +120,19 @@ class Batch(TensorClass):
             completion_lengths=torch.cat([batch.completion_lengths for batch in batches]),
             truncated=torch.cat([batch.truncated for batch in batches]),
             tokens=torch.cat([batch.tokens for batch in batches]),
-            lesson=None if batches[0].lesson is None else Lesson.joined([batch.lesson for batch in batches]),
-            scenes=Scenes(tuple(visuals)) if any(visuals) else None,
+            teacher_outputs=None
+            if batches[0].teacher_outputs is None
+            else TeacherOutputs.joined([batch.teacher_outputs for batch in batches]),
+            group_visuals=GroupVisuals(tuple(visuals)) if any(visuals) else None,
         )
 
     def show(self, visuals: Sequence[Visual]) -> None:
         """For a batch of one group."""
         if visuals:
-            self.scenes = Scenes((tuple(visuals),))
+            self.group_visuals = GroupVisuals((tuple(visuals),))
 
     def visuals_by_group(self) -> Sequence[tuple[Visual, ...]]:
-        return self.scenes.by_group if self.scenes else [()] * len(self.group_sizes)
+        return self.group_visuals.by_group if self.group_visuals else [()] * len(self.group_sizes)
 
     def per_token(self, per_sample: torch.Tensor) -> torch.Tensor:
         """[S] -> [T]"""
@@ -162,7 +164,11 @@ class Batch(TensorClass):
             policy_version=zeros.int(),
             batch_size=ids.shape,
         )
-        changed = {"tokens": tokens, "completion_lengths": self.completion_lengths + 1, "scenes": self.scenes}
+        changed = {
+            "tokens": tokens,
+            "completion_lengths": self.completion_lengths + 1,
+            "group_visuals": self.group_visuals,
+        }
         return type(self)(**dict(self.items()) | changed)
 
     def as_sampled(self) -> Self:
@@ -171,7 +177,10 @@ class Batch(TensorClass):
             name: self.tokens.get(name) for name in ("ids", "loss_mask", "sampler_logprob", "policy_version")
         }
         tokens = Tokens(**kept, batch_size=self.tokens.batch_size)
-        return type(self)(**dict(self.items()) | {"tokens": tokens, "lesson": None, "scenes": self.scenes})
+        return type(self)(
+            **dict(self.items())
+            | {"tokens": tokens, "teacher_outputs": None, "group_visuals": self.group_visuals}
+        )
 
     def within(self, vocabulary: int) -> Self:
         """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""

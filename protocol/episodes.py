@@ -10,7 +10,7 @@ from paceline.protocol.messages import Message, Row
 Turn = dict[str, Any]  # as chat templates take it
 
 
-class WorldSetup(Message):
+class EnvironmentSetup(Message):
     tools: list[str]
     environment: str | None
     seconds: float  # for each call
@@ -48,7 +48,7 @@ class Action(Message):
     calls: list[ToolCall] = Field(default_factory=list)
 
 
-class Reaction(Message):
+class StepResult(Message):
     turns: list[Turn] = Field(default_factory=list)
     reward: float = 0.0
     is_over: bool = False

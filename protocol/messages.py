@@ -7,7 +7,14 @@ from pydantic import BaseModel, ConfigDict, InstanceOf, TypeAdapter
 
 from paceline.protocol.config.algorithms import AlgorithmSpec
 from paceline.protocol.config.engines import Checkpointing, ParallelSpec
-from paceline.protocol.config.job import Device, OptimizerSpec, Precision, RewardSpec, SamplerName, Transport
+from paceline.protocol.config.job import (
+    Device,
+    OptimizerSpec,
+    Precision,
+    RewardSpec,
+    RolloutEngineName,
+    Transport,
+)
 from paceline.protocol.config.rewards import ScoringSpec
 from paceline.protocol.visuals import Kind, Visual
 
@@ -66,7 +73,7 @@ class LoraSetup(Message):
         return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
-class Teaching(Message):
+class DistillationSetup(Message):
     """What a teacher and its student agree on."""
 
     vocabulary: int  # the logits that teacher and student both have
@@ -90,8 +97,8 @@ class EngineSetup(Message):
     reshard_after_forward: bool | None = None
     lora: LoraSetup | None = None
     scalar_head: bool = False
-    teaching: Teaching | None = None
-    trains_tower: bool = True
+    distillation: DistillationSetup | None = None
+    trains_vision_encoder: bool = True
     banned_ids: list[int] = []  # as the sampler has them
     seed: int = 0
     deterministic: bool = False
@@ -104,9 +111,9 @@ class TrainerSetup(Message):
     max_new_tokens: int = 1  # the constant of `aggregation: constant`
 
 
-class SamplerSetup(Message):
+class RolloutSetup(Message):
     model: ModelSource
-    engine: SamplerName
+    engine: RolloutEngineName
     device: Device
     precision: Precision
     tensor: int = 1
@@ -229,7 +236,7 @@ class TrainResult(Message):
     shrunk_budget: int | None = None  # the token budget, if running out of memory lowered it in this step
 
 
-class Tally(NamedTuple):
+class WeightedMean(NamedTuple):
     """A mean that can be joined with others."""
 
     total: float
@@ -237,8 +244,8 @@ class Tally(NamedTuple):
 
 
 class EvalResult(Message):
-    loss: Tally
-    loss_metrics: dict[str, Tally]
+    loss: WeightedMean
+    loss_metrics: dict[str, WeightedMean]
 
 
 # Weight sync
@@ -250,7 +257,7 @@ class TensorSpec(Message):
     keeps_float32: bool = False  # whatever the link's precision
 
 
-class SyncLink(Message):
+class UpdateGroupSetup(Message):
     """All that a sender and its receivers must agree on before any weights move."""
 
     address: Address
@@ -269,7 +276,7 @@ class SyncOffer(Message):
 
 
 class JoinSync(Message):
-    link: SyncLink
+    link: UpdateGroupSetup
     first_receiver: int  # the number of this replica's first rank among all receivers
 
 
@@ -298,7 +305,7 @@ class WideChecksum(NamedTuple):
 Checksum = int | WideChecksum  # of one whole tensor
 
 
-class WeightProof(Message):
+class ExpectedWeights(Message):
     """The trainer's account of one version, which each replica's live model must match."""
 
     version: int
@@ -306,7 +313,7 @@ class WeightProof(Message):
     probe_logprobs: list[float]
 
 
-class ProofResult(Message):
+class Verification(Message):
     tensors: int
     probe_gap: float
     decoding: str | None = None  # how vLLM decodes, and why if not in bursts

@@ -24,7 +24,7 @@ class Visual:
 
 
 @dataclass(frozen=True, eq=False)
-class Scenes:
+class GroupVisuals:
     """Each group's visuals, in the order of their placeholders. A TensorDict leaves this class alone."""
 
     by_group: tuple[tuple[Visual, ...], ...]

@@ -41,10 +41,10 @@ def template(image, video=""):
     )
 
 
-def make_processor(family):
+def make_processor(architecture):
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(SMOL_TOKENS if family == "idefics3" else QWEN_TOKENS, special_tokens=True)
-    if family == "idefics3":
+    tokenizer.add_tokens(SMOL_TOKENS if architecture == "idefics3" else QWEN_TOKENS, special_tokens=True)
+    if architecture == "idefics3":
         tokenizer.chat_template = template("<image>")
         images = transformers.Idefics3ImageProcessor(
             size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
@@ -54,7 +54,7 @@ def make_processor(family):
     tokenizer.chat_template = template(*(start + pad + end for pad in pads))
     cut = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 32 * 32, "longest_edge": 512 * 512}}
     kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
-    if family == "qwen2_5_vl":
+    if architecture == "qwen2_5_vl":
         kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
     images = transformers.Qwen2VLImageProcessor(**cut)
     return kind(images, tokenizer, videos(**cut), chat_template=tokenizer.chat_template)
@@ -65,14 +65,14 @@ def qwen_marks(processor):
     return dict(zip(names, processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
 
 
-def save_seeing_model(folder, family, seed=0):
-    processor, (text, tower) = make_processor(family), SEEING[family]
+def save_seeing_model(folder, architecture, seed=0):
+    processor, (text, vision_encoder) = make_processor(architecture), SEEING[architecture]
     own = {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": EOS}
-    if family != "idefics3":
+    if architecture != "idefics3":
         own = qwen_marks(processor)
-    is_tied = {"tie_word_embeddings": family == "qwen3_5"}
+    is_tied = {"tie_word_embeddings": architecture == "qwen3_5"}
     config = AutoConfig.for_model(
-        family, text_config=TEXT | text | is_tied, vision_config=tower, **own | is_tied
+        architecture, text_config=TEXT | text | is_tied, vision_config=vision_encoder, **own | is_tied
     )
     model, generator = AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(seed)
     with torch.no_grad():

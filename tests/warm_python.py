@@ -20,7 +20,7 @@ from pathlib import Path
 
 PRELOADED = (
     "paceline.workers.engine.trainer",
-    "paceline.workers.rollout.transformers_sampler",
+    "paceline.workers.rollout.transformers_engine",
     "transformers.models.llama.modeling_llama",
 )
 _STREAMS = [0, 1, 2]

@@ -89,7 +89,7 @@ class SourceSpec(Spec):
         return SourceSpec.model_construct(path=source) if isinstance(source, str) else source
 
 
-Source = str | SourceSpec
+DataSource = str | SourceSpec
 Sources = Annotated[
     list[Annotated[Text | SourceSpec, WrapValidator(_path_or_section)]], BeforeValidator(as_list)
 ]

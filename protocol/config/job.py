@@ -24,7 +24,7 @@ MAX_REPLICAS = 1024
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 Precision = Literal["float32", "bfloat16"]
-SamplerName = Literal["vllm", "transformers"]
+RolloutEngineName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 # Peers' recipes spell out these values, which truncate nothing.
@@ -32,7 +32,7 @@ _UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0
 
 
 class RolloutSpec(Spec):
-    engine: Literal["auto", SamplerName] = "auto"
+    engine: Literal["auto", RolloutEngineName] = "auto"
     """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
     replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
     """Copies of the sampler."""
@@ -250,7 +250,7 @@ class JobSpec(Spec):
         return self.needs_reference and self.lora is not None and not self.teacher
 
     @property
-    def trainer_scores_beside_sampler(self) -> bool:
+    def trainer_scores_during_rollout(self) -> bool:
         """As its own reference, or to compare held-out samples with a teacher's."""
         return self.algorithm.is_online and (self.is_own_reference or bool(self.teacher and self.data.eval))
 
@@ -414,6 +414,6 @@ class JobSpec(Spec):
             raise ValueError(
                 f"trainer.idle_offload: {offload} needs roles that take turns: rollout.max_staleness: 0"
             )
-        if offload == "all" and self.trainer_scores_beside_sampler:
+        if offload == "all" and self.trainer_scores_during_rollout:
             use = "evaluate the student" if self.teacher else "serve as LoRA's reference"
             raise ValueError(f"trainer.idle_offload: all would remove the weights that {use}")

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, Source, is_hub_id
+from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, DataSource, is_hub_id
 from paceline.protocol.config.engines import LoraSpec
 from paceline.protocol.config.job import JobSpec, RewardSpec
 from paceline.protocol.config.moved_runs import follow_move
@@ -102,7 +102,7 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
 def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> JobSpec:
     """The job with each source of data, Python file and model renamed."""
 
-    def sources(given: list[Source]) -> list[Source]:
+    def sources(given: list[DataSource]) -> list[DataSource]:
         return [source(each) if isinstance(each, str) else changed(each, path=source) for each in given]
 
     def function(name: str) -> str:

@@ -13,7 +13,7 @@ from paceline.protocol.rest import Job, Problem
 from paceline.services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
 from paceline.services.api.catalog import Entry
 from paceline.services.api.checking import Checker
-from paceline.services.api.endings import going_on
+from paceline.services.api.exit_handling import going_on
 from paceline.services.api.scheduler import Scheduler
 from paceline.services.api.store import Store
 from paceline.services.run.folder import RunFolder

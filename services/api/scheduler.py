@@ -18,7 +18,7 @@ from paceline.protocol.presence import Presence
 from paceline.protocol.records import FINAL_STATES
 from paceline.protocol.redaction import redact
 from paceline.services.api.catalog import Entry
-from paceline.services.api.endings import ending, last_word, progress, requeued
+from paceline.services.api.exit_handling import ending, last_word, progress, requeued
 from paceline.services.api.store import Store, write_status
 from paceline.services.api.transitions import Changes, commanded, scaled
 from paceline.services.cluster.inboxes import Inboxes

@@ -21,7 +21,7 @@ from paceline.services.cli.text import plain
 from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 if TYPE_CHECKING:
-    from paceline.services.controller.evaluation import Trial
+    from paceline.services.controller.evaluation import EvalRollout
 
 Figures = dict[str, float | None]
 
@@ -86,10 +86,10 @@ def pass_at(k: int, samples: int, right: int) -> float:
 
 
 def breakdown(
-    trials: Sequence["Trial"], column: str | None, name: str, threshold: float
+    trials: Sequence["EvalRollout"], column: str | None, name: str, threshold: float
 ) -> list[tuple[str | None, Figures]]:
     """By each value of the column, and last, under None, of all rows."""
-    slices: dict[str, list[Trial]] = {}
+    slices: dict[str, list[EvalRollout]] = {}
     for trial in trials:
         if column is not None:
             slices.setdefault(_as_text(trial.row.column(column)), []).append(trial)
@@ -100,7 +100,7 @@ def breakdown(
     return [(value, _figures(part, name, threshold, floor)) for value, part in (*ordered, (None, trials))]
 
 
-def _figures(trials: Sequence["Trial"], name: str, threshold: float, floor: float) -> Figures:
+def _figures(trials: Sequence["EvalRollout"], name: str, threshold: float, floor: float) -> Figures:
     """A sample without a value of that reward counts as wrong, and an unscored one as `floor`."""
     samples, count = [sample for trial in trials for sample in trial.samples], len(trials[0].samples)
     values = ([sample.rewards.get(name) for sample in trial.samples] for trial in trials)
@@ -126,7 +126,7 @@ def _chosen_reward(job: JobSpec, wanted: str | None) -> str:
     return wanted or names[0]
 
 
-def _parts(trials: Sequence["Trial"]) -> list[str]:
+def _parts(trials: Sequence["EvalRollout"]) -> list[str]:
     return list({name: None for trial in trials for sample in trial.samples for name in sample.rewards})
 
 

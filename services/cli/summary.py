@@ -12,7 +12,7 @@ from paceline.services.cli.text import plain
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
 from paceline.services.plan.layout import Layout, make_layout
-from paceline.services.plan.memory import GIB, H100_GIB, Demand, MemoryPlan, plan_cluster, plan_memory
+from paceline.services.plan.memory import GIB, H100_GIB, MemoryInputs, MemoryPlan, plan_cluster, plan_memory
 from paceline.services.plan.memory.budget import host_bytes
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
@@ -116,14 +116,14 @@ def _trial_lines(plan: Plan) -> Lines:
 
 def _example_lines(plan: Plan) -> Lines:
     """What is trained, as the model will see it."""
-    decode, passage = plan.model.tokenizer.decode, plan.train.prompts[0].passages[0]
+    decode, tokenized = plan.model.tokenizer.decode, plan.train.prompts[0].tokenized_examples[0]
     completions = (
-        passage.completions if passage.trained is None else [passage.completions[0][passage.trained]]
+        tokenized.completions if tokenized.trained is None else [tokenized.completions[0][tokenized.trained]]
     )
     names = ("its chosen", "its rejected") if len(completions) == 2 else ("its trained part",)
     return [
         ("longest row", f"{_at_most(plan)}{plan.longest_trained:,} tokens in a micro-batch"),
-        ("first prompt", _readable(plan, passage.prompt)),
+        ("first prompt", _readable(plan, tokenized.prompt)),
         *zip(names, map(decode, completions), strict=True),
     ]
 
@@ -140,39 +140,39 @@ def _readable(plan: Plan, ids: Iterable[int]) -> str:
 def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Lines, list[str]]:
     if plan.job.device == "cpu":
         raise BadInput("--gpus and --gpu-gib have no effect on a job with device: cpu")
-    card_bytes = int((gpu_gib or H100_GIB) * GIB)
-    layout, memory = plan_cluster(Demand.of(plan), gpus or math.inf, card_bytes)
+    gpu_capacity = int((gpu_gib or H100_GIB) * GIB)
+    layout, memory = plan_cluster(MemoryInputs.of(plan), gpus or math.inf, gpu_capacity)
     unread = [("weights", "not read; check without --gpus and --gpu-gib to verify them")]
-    return _lines("on the cluster", plan, layout, memory, card_bytes) + unread, layout.warnings
+    return _lines("on the cluster", plan, layout, memory, gpu_capacity) + unread, layout.warnings
 
 
 def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
     """A job may be meant for a cluster, so not fitting here is no error."""
     gpus = visible_gpus()
     try:
-        layout = make_layout(plan.job, len(gpus), family=plan.model.shape.family)
+        layout = make_layout(plan.job, len(gpus), architecture=plan.model.shape.architecture)
         if layout.gpus and not gpus:
             raise BadInput(
                 f"the number of GPUs is 0, and the job needs {layout.gpus}; --gpus N checks it for a cluster"
             )
-        card_bytes = inspect_gpus(gpus).gpu_bytes if layout.gpus else None
-        memory = plan_memory(plan, layout, card_bytes)
+        gpu_capacity = inspect_gpus(gpus).gpu_bytes if layout.gpus else None
+        memory = plan_memory(plan, layout, gpu_capacity)
     except BadInput as error:
         return [("on this machine", "it cannot run")], [f"on this machine, {error}"]
-    return _lines("on this machine", plan, layout, memory, card_bytes), layout.warnings
+    return _lines("on this machine", plan, layout, memory, gpu_capacity), layout.warnings
 
 
-def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, card_bytes: int | None) -> Lines:
+def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, gpu_capacity: int | None) -> Lines:
     lines = [(where, f"{layout.describe()}; {memory.describe()}")]
-    if card_bytes is None:
+    if gpu_capacity is None:
         return lines
     job = plan.job
     parts: dict[str, str] = {role: engine.parallel.describe() for role, engine in job.engines().items()}
     parts["rollout"] = f"tensor {job.rollout.tensor}, with its cache"
     for role, size in memory.gpu_bytes.items():
         lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
-    fullest = f"{memory.peak_bytes / GIB:.1f} of {card_bytes / GIB:.1f} GiB at its peak, by estimate"
+    fullest = f"{memory.peak_bytes / GIB:.1f} of {gpu_capacity / GIB:.1f} GiB at its peak, by estimate"
     lines.append(("fullest GPU", fullest))
-    if host := host_bytes(Demand.of(plan), layout, memory):
+    if host := host_bytes(MemoryInputs.of(plan), layout, memory):
         lines.append(("host memory", f"{host / GIB:,.1f} GiB of offloaded state, over all nodes"))
     return lines

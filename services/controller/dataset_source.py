@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from paceline.protocol.batch import Batch
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.reports import loss_record
-from paceline.services.controller.rollout.image_loading import view
+from paceline.services.controller.rollout.image_loading import load_visuals
 from paceline.services.controller.scoring.reference_queue import ReferenceQueue
-from paceline.services.controller.source import EVAL_ROWS, Evaluation, Material
+from paceline.services.controller.source import EVAL_ROWS, Evaluation, TrainBatch
 from paceline.services.controller.stopwatch import Stopwatch
-from paceline.services.data.offline_batches import given_batch
+from paceline.services.data.offline_batches import offline_batch
 from paceline.services.data.prompt_set import Prompt
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
@@ -25,21 +25,21 @@ class DatasetSource:
         self._ahead: deque[asyncio.Task[Batch]] = deque()
         self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change
 
-    async def material(self, step: int, clock: Stopwatch) -> Material:
+    async def train_batch(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, rows = self._job, self._plan.train.prompts
         while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
             drawn = self._plan.train.draws(job.seed, self._prompts_requested, job.prompts_per_step, 0)
             self._ahead.append(asyncio.create_task(self._batch([rows[draw.row] for draw in drawn])))
             self._prompts_requested += job.prompts_per_step
         with clock("score"):
-            return Material(await self._ahead.popleft(), job.prompts_per_step)
+            return TrainBatch(await self._ahead.popleft(), job.prompts_per_step)
 
     async def evaluate(self, step: int) -> Evaluation:
         rows, results = self._plan.held_out.prompts, []
         for first in range(0, len(rows), EVAL_ROWS):
             if (batch := self._held_out.get(first)) is None:
                 batch = await self._batch(rows[first : first + EVAL_ROWS])
-            if batch.lesson is None and batch.scenes is None:  # Those are too large to keep.
+            if batch.teacher_outputs is None and batch.group_visuals is None:  # Those are too large to keep.
                 self._held_out[first] = batch
             results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
         return Evaluation(loss_record(step, len(rows), results, held_out=self._plan.eval_is_held_out))
@@ -49,8 +49,11 @@ class DatasetSource:
             task.cancel()
 
     async def _batch(self, rows: Sequence[Prompt]) -> Batch:
-        batch = given_batch(
-            rows, self._job.algorithm, self._plan.longest_trained, await view(self._plan.viewer, rows)
+        batch = offline_batch(
+            rows,
+            self._job.algorithm,
+            self._plan.longest_trained,
+            await load_visuals(self._plan.multimodal, rows),
         )
         if self._job.needs_reference:
             await self._reference.score(batch, alone=True)

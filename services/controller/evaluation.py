@@ -19,7 +19,7 @@ from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.groups.faults import RestartBudget
 from paceline.services.controller.groups.placement import cluster_gpus, reserve
 from paceline.services.controller.groups.roles import start_roles
-from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.reports import sample_records
 from paceline.services.controller.rollout.experience import penalized_as_one, reward_errors, rewards_of
 from paceline.services.controller.rollout.rollouts import Rollouts
@@ -39,7 +39,7 @@ from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults
 _SAMPLES_AT_ONCE = 1024
 
 
-class Trial(NamedTuple):
+class EvalRollout(NamedTuple):
     row: Row
     samples: list[SampleRecord]
 
@@ -100,7 +100,9 @@ def _frozen(plan: Plan) -> Plan:
     return plan
 
 
-def evaluate(plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]) -> list[Trial]:
+def evaluate(
+    plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
+) -> list[EvalRollout]:
     """One sample to a row is greedy. Several are drawn at `rollout.temperature`."""
     with ray_cluster(), plan.code.shared():
         return asyncio.run(_evaluate(plan, samples, checkpoint, say))
@@ -108,20 +110,20 @@ def evaluate(plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[s
 
 async def _evaluate(
     plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
-) -> list[Trial]:
+) -> list[EvalRollout]:
     job, trials = plan.job, []
     prompts = plan.held_out.prompts or plan.train.prompts
-    layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
+    layout = make_layout(job, cluster_gpus(), architecture=plan.model.shape.architecture)
     logs = _new_log_folder(job)
     tracebacks = TracebackLog(logs)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
-        memory = plan_memory(plan, layout, reservation.card_bytes)
+        memory = plan_memory(plan, layout, reservation.gpu_capacity)
         budget = RestartBudget(job.recovery)
         async with start_roles(
             plan, layout, memory, reservation, logs, budget, lambda *news: say(news[-1])
         ) as roles:
             if checkpoint:
-                await Learners(plan, roles).load(checkpoint)
+                await PolicyAndCritic(plan, roles).load(checkpoint)
             sync = WeightSync(plan, layout, memory, roles)
             rollouts = Rollouts(plan, roles, sync, GroupScorer(plan, roles))
             await sync.publish(0)
@@ -130,12 +132,14 @@ async def _evaluate(
             for first in range(0, len(prompts), size):
                 drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
                 temperature = job.rollout.temperature if samples > 1 else 0.0
-                groups = await rollouts.start_trial(prompts, drawn, temperature).groups()
+                groups = await rollouts.start_evaluation(prompts, drawn, temperature).groups()
                 groups = penalized_as_one(groups, job, trains=False)
                 tracebacks.add(0, rewards_of(groups))
                 if errors := reward_errors(groups, must_score=True):
                     say(f"{len(errors)} samples failed to score (see {logs}): {errors[0]}")
-                trials += [Trial(group.row, sample_records(0, [group], job.show_columns)) for group in groups]
+                trials += [
+                    EvalRollout(group.row, sample_records(0, [group], job.show_columns)) for group in groups
+                ]
     return trials
 
 

@@ -83,15 +83,15 @@ def _finish_cancelled(journal: Journal, signals: StopSignals) -> None:
 
 async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
     job = plan.job
-    layout = make_layout(job, cluster_gpus(), family=plan.model.shape.family)
-    inbox.show_replicas(len(layout.seats["rollout"]), most_replicas(job, layout))
+    layout = make_layout(job, cluster_gpus(), architecture=plan.model.shape.architecture)
+    inbox.show_replicas(len(layout.assignments["rollout"]), most_replicas(job, layout))
 
     def on_wait(message: str) -> None:
         journal.set_status(state="queued")
         journal.event("warning", "waiting", message)
 
     async with reserve(layout.bundles, job.timeouts.start, on_wait, is_patient=is_patient) as reservation:
-        memory = plan_memory(plan, layout, reservation.card_bytes)
+        memory = plan_memory(plan, layout, reservation.gpu_capacity)
         journal.set_status(state="starting")
         resume.apply(journal, plan)
         for warning in (*plan.warnings, *layout.warnings):

@@ -12,13 +12,13 @@ from paceline.services.controller.alarms import Alarms
 from paceline.services.controller.dataset_source import DatasetSource
 from paceline.services.controller.groups.faults import CallFailed
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
 from paceline.services.controller.reports import sample_records
 from paceline.services.controller.rollout.weight_sync import WeightSync
 from paceline.services.controller.sampled_source import SampledSource
 from paceline.services.controller.saver import Saver
-from paceline.services.controller.source import Source
+from paceline.services.controller.source import BatchSource
 from paceline.services.controller.step_metrics import step_metrics
 from paceline.services.controller.stopwatch import Stopwatch
 from paceline.services.plan.plan import Plan
@@ -39,10 +39,10 @@ class Loop:
     ) -> None:
         self._plan, self._job, self._replicas, self._sync = plan, plan.job, roles.replicas, sync
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
-        self._learners = Learners(plan, roles)
-        self._saver = Saver(plan, self._learners, journal, start)
+        self._trainers = PolicyAndCritic(plan, roles)
+        self._saver = Saver(plan, self._trainers, journal, start)
         taken = start.prompts_taken
-        self._source: Source = (
+        self._source: BatchSource = (
             SampledSource(plan, roles, sync, taken) if self._replicas else DatasetSource(plan, roles, taken)
         )
         self._done, self._is_mid_update = start, False
@@ -73,23 +73,23 @@ class Loop:
 
     async def _step(self, step: int) -> None:
         clock, probe_gap = Stopwatch(), None
-        material = await self._source.material(step, clock)
+        train_batch = await self._source.train_batch(step, clock)
         with self._inbox.undisturbed():
             async with self._sync.weights_at_rest:
                 with clock("train"):
                     await self._sync.make_room_to_train()
                     self._is_mid_update = True
-                    update = await self._learners.train(step, material.batch, self._journal.folder.traces)
-                if material.groups:
+                    update = await self._trainers.train(step, train_batch.batch, self._journal.folder.traces)
+                if train_batch.groups:
                     with clock("sync"):
                         probe_gap = await self._sync.publish(step)
-                    self._journal.samples(sample_records(step, material.groups, self._job.show_columns))
+                    self._journal.samples(sample_records(step, train_batch.groups, self._job.show_columns))
             with clock("eval"):
                 evaluation = await self._evaluate(step)
-            metrics = step_metrics(self._job, step, material, update, probe_gap, evaluation, clock)
+            metrics = step_metrics(self._job, step, train_batch, update, probe_gap, evaluation, clock)
             self._journal.metrics(metrics)
-            self._done, self._is_mid_update = self._done.after_step(material.prompts_taken), False
-        for kind, message in (*self._alarms.check(metrics, material.reward_errors), *update.warnings):
+            self._done, self._is_mid_update = self._done.after_step(train_batch.prompts_taken), False
+        for kind, message in (*self._alarms.check(metrics, train_batch.reward_errors), *update.warnings):
             self._journal.event("warning", kind, message, step)
 
     async def _obey(self) -> bool:

@@ -6,13 +6,15 @@ from statistics import fmean
 
 from pydantic_core import to_jsonable_python
 
-from paceline.protocol.messages import EvalResult, Tally
+from paceline.protocol.messages import EvalResult, WeightedMean
 from paceline.protocol.records import EvalRecord, SampleRecord
-from paceline.services.controller.rollout.experience import Group
+from paceline.services.controller.rollout.experience import ScoredGroup
 from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 
-def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = ()) -> list[SampleRecord]:
+def sample_records(
+    step: int, groups: Sequence[ScoredGroup], columns: Sequence[str] = ()
+) -> list[SampleRecord]:
     records = []
     for group in groups:
         lengths, truncated = group.batch.completion_lengths.numpy(), group.batch.truncated.tolist()
@@ -48,7 +50,7 @@ def sample_records(step: int, groups: Sequence[Group], columns: Sequence[str] = 
 
 
 def eval_record(
-    step: int, groups: list[Group], results: Sequence[EvalResult], *, held_out: bool
+    step: int, groups: list[ScoredGroup], results: Sequence[EvalResult], *, held_out: bool
 ) -> EvalRecord:
     rewards = [group.rewards[0] for group in groups]
     totals = [reward.total for reward in rewards]
@@ -86,6 +88,6 @@ def mean_of_present(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def _joined(tallies: list[Tally]) -> float | None:
+def _joined(tallies: list[WeightedMean]) -> float | None:
     total, weight = sum(tally.total for tally in tallies), sum(tally.weight for tally in tallies)
     return total / weight if weight and math.isfinite(total) else None

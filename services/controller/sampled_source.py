@@ -13,7 +13,7 @@ from paceline.protocol.errors import JobFailed
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.reports import eval_record
 from paceline.services.controller.rollout.experience import (
-    Group,
+    ScoredGroup,
     has_group_baseline,
     penalized_as_one,
     reward_errors,
@@ -24,7 +24,7 @@ from paceline.services.controller.rollout.rollouts import Rollout, Rollouts
 from paceline.services.controller.rollout.weight_sync import WeightSync
 from paceline.services.controller.scoring.group_scorer import GroupScorer
 from paceline.services.controller.scoring.reward_failures import FailureWatch, TracebackLog
-from paceline.services.controller.source import EVAL_ROWS, Evaluation, Material
+from paceline.services.controller.source import EVAL_ROWS, Evaluation, TrainBatch
 from paceline.services.controller.stopwatch import Stopwatch
 from paceline.services.plan.plan import Plan
 from paceline.services.run.folder import RunFolder
@@ -41,7 +41,7 @@ class SampledSource:
         self._prompts_requested = prompts_taken
         self._rounds: deque[Rollout] = deque()
 
-    async def material(self, step: int, clock: Stopwatch) -> Material:
+    async def train_batch(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, wanted = self._job, self._job.prompts_per_step
         groups = await self._next_round(step, clock)
         if step == 1:
@@ -62,7 +62,7 @@ class SampledSource:
             batch = training_batch(groups, job, step)
         if isinstance(job.algorithm, ReturnSpec):
             groups = _with_mean_advantages(groups, batch)
-        return Material(batch, len(groups), groups, errors)
+        return TrainBatch(batch, len(groups), groups, errors)
 
     async def evaluate(self, step: int) -> Evaluation:
         groups, results = (
@@ -81,7 +81,7 @@ class SampledSource:
         for rollout in self._rounds:
             rollout.cancel()
 
-    async def _next_round(self, step: int, clock: Stopwatch) -> list[Group]:
+    async def _next_round(self, step: int, clock: Stopwatch) -> list[ScoredGroup]:
         job = self._job
         while len(self._rounds) <= min(job.rollout.max_staleness, self._plan.steps - step):
             drawn = self._plan.train.draws(
@@ -95,7 +95,7 @@ class SampledSource:
             return await self._rounds.popleft().groups()
 
 
-def _refuse_empty_completions(groups: list[Group]) -> None:
+def _refuse_empty_completions(groups: list[ScoredGroup]) -> None:
     """A reply that was cut off is not empty, nor is an episode of several turns."""
     empty = [
         group.row
@@ -117,7 +117,7 @@ def _refuse_empty_completions(groups: list[Group]) -> None:
     )
 
 
-def _with_mean_advantages(groups: list[Group], batch: Batch) -> list[Group]:
+def _with_mean_advantages(groups: list[ScoredGroup], batch: Batch) -> list[ScoredGroup]:
     """For the records, where each token has its own."""
     trained = batch.per_sample(batch.tokens.loss_mask.float()).clamp(min=1)
     means = iter((batch.per_sample(filled(batch.tokens.advantage)) / trained).tolist())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
-from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of, saving
 from paceline.services.run.journal import Journal
@@ -17,8 +17,8 @@ Result = TypeVar("Result")
 
 
 class Saver:
-    def __init__(self, plan: Plan, learners: Learners, journal: Journal, saved: Position) -> None:
-        self._plan, self._learners, self._journal, self._saved = plan, learners, journal, saved
+    def __init__(self, plan: Plan, trainers: PolicyAndCritic, journal: Journal, saved: Position) -> None:
+        self._plan, self._trainers, self._journal, self._saved = plan, trainers, journal, saved
         self._mirror = Mirror.of(plan.job, journal.folder)
         self._task: asyncio.Task[None] | None = None
         self._saved_at = time.monotonic()
@@ -39,7 +39,7 @@ class Saver:
         with ExitStack() as stack:
             manifest = manifest_at(position, self._plan)
             folder = stack.enter_context(saving(self._journal.folder.checkpoints, manifest, spec.keep))
-            await (self._learners.begin_save if spec.background else self._learners.save)(folder)
+            await (self._trainers.begin_save if spec.background else self._trainers.save)(folder)
             stall = time.perf_counter() - started
             self._task = asyncio.create_task(self._commit(stack.pop_all(), position.step, started, stall))
         self._saved, self._saved_at = position, time.monotonic()
@@ -63,7 +63,7 @@ class Saver:
 
     async def _commit(self, staged: ExitStack, step: int, started: float, stall: float) -> None:
         with staged:
-            await self._learners.until_saved()
+            await self._trainers.until_saved()
             await _in_thread(self._journal.flush)  # A checkpoint must not outlive the records before it.
             await _in_thread(staged.close)
         message = f"saved step {step} in {time.perf_counter() - started:.1f} s; training waited {stall:.2f} s"

@@ -5,16 +5,16 @@ from typing import NamedTuple, Protocol
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.records import EvalRecord
-from paceline.services.controller.rollout.experience import Group
+from paceline.services.controller.rollout.experience import ScoredGroup
 from paceline.services.controller.stopwatch import Stopwatch
 
 EVAL_ROWS = 64  # held-out rows that the trainer gets at once
 
 
-class Material(NamedTuple):
+class TrainBatch(NamedTuple):
     batch: Batch
     prompts_taken: int  # from the seeded order
-    groups: Sequence[Group] = ()  # all that were sampled, filtered ones too
+    groups: Sequence[ScoredGroup] = ()  # all that were sampled, filtered ones too
     reward_errors: Sequence[str] = ()
 
 
@@ -23,8 +23,8 @@ class Evaluation(NamedTuple):
     reward_errors: Sequence[str] = ()
 
 
-class Source(Protocol):
-    async def material(self, step: int, clock: Stopwatch) -> Material:
+class BatchSource(Protocol):
+    async def train_batch(self, step: int, clock: Stopwatch) -> TrainBatch:
         """With all that the losses read. Steps are asked for in order."""
 
     async def evaluate(self, step: int) -> Evaluation: ...

@@ -14,8 +14,13 @@ from paceline.protocol.records import EvalRecord, StepMetrics
 from paceline.services.controller.groups.trainers import Update
 from paceline.services.controller.reports import mean_of_present, with_margin
 from paceline.services.controller.rollout.episode import Episode
-from paceline.services.controller.rollout.experience import Group, has_group_baseline, rewards_of, staleness
-from paceline.services.controller.source import Material
+from paceline.services.controller.rollout.experience import (
+    ScoredGroup,
+    has_group_baseline,
+    rewards_of,
+    staleness,
+)
+from paceline.services.controller.source import TrainBatch
 from paceline.services.controller.stopwatch import Stopwatch
 from paceline.workers.algorithms.online.dapo import has_signal
 from paceline.workers.algorithms.online.ppo import explained_variance
@@ -26,15 +31,15 @@ Fields = dict[str, Any]  # of `StepMetrics`
 def step_metrics(
     job: JobSpec,
     step: int,
-    material: Material,
+    train_batch: TrainBatch,
     update: Update,
     probe_gap: float | None,
     evaluation: EvalRecord | None,
     clock: Stopwatch,
 ) -> StepMetrics:
-    result, seconds, batch = update.policy[0], clock.step_seconds, material.batch
-    fields = _of_samples(job, material.groups) if material.groups else _of_rows(job, batch)
-    if episodes := [episode for group in material.groups for episode in group.episodes]:
+    result, seconds, batch = update.policy[0], clock.step_seconds, train_batch.batch
+    fields = _of_samples(job, train_batch.groups) if train_batch.groups else _of_rows(job, batch)
+    if episodes := [episode for group in train_batch.groups for episode in group.episodes]:
         fields |= _of_episodes(job, episodes)
     if update.critic:
         fields |= _of_critic(update.critic, batch)
@@ -51,7 +56,7 @@ def step_metrics(
         eval_loss=evaluation and evaluation.loss,
         eval_accuracy=evaluation and evaluation.metrics.get("accuracy"),
         probe_gap=probe_gap,
-        staleness=staleness(batch, step) if material.groups else None,
+        staleness=staleness(batch, step) if train_batch.groups else None,
         tokens_computed=result.tokens_computed,
         tokens_per_second=fields["tokens_sampled"] / seconds,
         train_tokens_per_second=result.tokens_computed / result.seconds,
@@ -63,7 +68,7 @@ def step_metrics(
     )
 
 
-def _of_samples(job: JobSpec, groups: Sequence[Group]) -> Fields:
+def _of_samples(job: JobSpec, groups: Sequence[ScoredGroup]) -> Fields:
     """Over all that were sampled. Without the filtered groups, a reward would never seem to rise."""
     rewards, algorithm = rewards_of(groups), job.algorithm
     scored = [reward.total for reward in rewards if reward.total is not None]

@@ -13,10 +13,10 @@ from typing import cast
 from paceline.protocol.config.job import EngineRole, Precision
 from paceline.protocol.records import StepMetrics
 from paceline.services.controller.alarms import BASELINE_STEPS, Alarms
-from paceline.services.controller.groups.faults import Fault, Raised, RestartBudget
+from paceline.services.controller.groups.faults import ActorDied, ActorError, RestartBudget
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.groups.roles import Roles, start_roles
-from paceline.services.controller.groups.trainers import Learners
+from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.inbox import Inbox
 from paceline.services.controller.loop import Loop
 from paceline.services.controller.rollout.weight_sync import WeightSync
@@ -61,8 +61,8 @@ class Supervisor(Observer):
             try:
                 with journal.watched_by(self):
                     return await self._run_on_new_actors(resume)
-            except (Fault, Raised) as error:
-                cure = self._shrink_micro_batches(error) if isinstance(error, Raised) else ""
+            except (ActorDied, ActorError) as error:
+                cure = self._shrink_micro_batches(error) if isinstance(error, ActorError) else ""
                 wait = self._budget.spend("the job", error)
                 journal.event("warning", "recovering", f"{error}\nAll roles start again{cure}.")
             self._broke_at = self._broke_at or time.monotonic()
@@ -89,12 +89,10 @@ class Supervisor(Observer):
             self._inbox.show_actors,
         ) as roles:
             if not self._broke_at and (reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked)):
-                message = (
-                    f"this '{plan.model.shape.family}' model runs one sequence to a row, which is slower"
-                )
+                message = f"'{plan.model.shape.architecture}' runs one sequence to a row, which is slower"
                 journal.event("warning", "unpacked", f"{message}: {reason}")
             if resume.checkpoint:
-                await Learners(plan, roles).load(resume.checkpoint)
+                await PolicyAndCritic(plan, roles).load(resume.checkpoint)
             sync = WeightSync(plan, layout, memory, roles)
             await sync.publish(resume.position.step)
             if self._broke_at:
@@ -115,7 +113,7 @@ class Supervisor(Observer):
             await self._export(roles)
             return True
 
-    def _shrink_micro_batches(self, error: Raised) -> str:
+    def _shrink_micro_batches(self, error: ActorError) -> str:
         """Any other error would only come again. A lone rank retries by itself; several cannot, as the others
         wait in a collective."""
         role, memory = cast(EngineRole, error.role), self._memory

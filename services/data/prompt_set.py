@@ -13,7 +13,7 @@ from paceline.protocol.messages import Media, Row
 from paceline.services.data.order import Draw, Mixture, draws
 
 
-class Passage(NamedTuple):
+class TokenizedExample(NamedTuple):
     prompt: np.ndarray
     completions: tuple[np.ndarray, ...]
     trained: np.ndarray | None = None  # which of the completions' tokens; None is all
@@ -40,7 +40,7 @@ class Lengths(NamedTuple):
 class Prompt(NamedTuple):
     row: Row
     ids: np.ndarray
-    passages: tuple[Passage, ...] = ()  # for offline algorithms, like the label
+    tokenized_examples: tuple[TokenizedExample, ...] = ()  # for offline algorithms, like the label
     label: bool | None = None
     media: tuple[Media, ...] = ()
     where: str = ""  # for a message about those
@@ -49,18 +49,18 @@ class Prompt(NamedTuple):
     @property
     def lengths(self) -> Lengths:
         own = len(self.ids)
-        if not self.passages:
+        if not self.tokenized_examples:
             return Lengths(own, own, own, own)
         return Lengths(
             own,
-            max(len(ids) for passage in self.passages for ids in passage.completions),
-            max(passage.longest for passage in self.passages),
-            max(len(p.prompt) + sum(map(len, p.completions)) for p in self.passages),
+            max(len(ids) for tokenized in self.tokenized_examples for ids in tokenized.completions),
+            max(tokenized.longest for tokenized in self.tokenized_examples),
+            max(len(p.prompt) + sum(map(len, p.completions)) for p in self.tokenized_examples),
         )
 
     def as_bytes(self) -> bytes:
-        parts = [self.ids] if not self.passages else []
-        for prompt, completions, trained, _ in self.passages:
+        parts = [self.ids] if not self.tokenized_examples else []
+        for prompt, completions, trained, _ in self.tokenized_examples:
             parts += [prompt, *completions, *([] if trained is None else [trained])]
         files = (s if isinstance(s, bytes) else s.encode() for item in self.media for s in item.sources)
         return b"".join([*(np.append(part, -1).astype("<i4").tobytes() for part in parts), *files])

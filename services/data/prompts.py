@@ -1,4 +1,4 @@
-"""From rows to token ids. `passages` does the same for rows with given completions."""
+"""From rows to token ids. `tokenized_examples` does the same for rows with given completions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -36,7 +36,7 @@ class Encoder(ABC):
         """None stands for a row that is dropped."""
         for where, prompt in self.encode(rows):
             over = "over " if prompt.is_partial else ""
-            if prompt.passages and (length := prompt.lengths.sequence) > self.limit:
+            if prompt.tokenized_examples and (length := prompt.lengths.sequence) > self.limit:
                 excess = f"the row has {over}{length:,} tokens, and at most {self.limit:,} fit"
             elif len(prompt.ids) > self.prompt_limit:
                 excess = (

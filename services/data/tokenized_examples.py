@@ -12,7 +12,7 @@ from paceline.protocol.config.job import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.data.chat.format import ChatFormat, Ids
-from paceline.services.data.prompt_set import Passage, Prompt
+from paceline.services.data.prompt_set import Prompt, TokenizedExample
 from paceline.services.data.prompts import Encoder, opening_ids, overlong_start
 from paceline.services.data.rows.examples import Example
 from paceline.services.data.rows.turns import is_trained
@@ -38,7 +38,7 @@ class ExampleEncoder:
         )
         return self._encode(*wholes)
 
-    def whole_completions(self, example: Example, where: str) -> list[Passage]:
+    def whole_completions(self, example: Example, where: str) -> list[TokenizedExample]:
         """All that follows the prompt is trained."""
         asked, wholes = (
             self._of_text(example) if isinstance(example.prompt, str) else self._of_turns(example, where)
@@ -52,14 +52,14 @@ class ExampleEncoder:
             )
         return [_passage(wholes, shared)]
 
-    def assistant_turns(self, example: Example, where: str) -> list[Passage]:
+    def assistant_turns(self, example: Example, where: str) -> list[TokenizedExample]:
         """Each is trained after what the model would see before it.
 
         A template may rewrite earlier turns, as Qwen3's drops their reasoning. A new passage starts there.
         """
         if isinstance(example.prompt, str):
             return self.whole_completions(example, where)
-        turns, passages = example.prompt + example.completions[0], []
+        turns, tokenized_examples = example.prompt + example.completions[0], []
         current: Ids = []
         trained = np.zeros(0, bool)
         for place in (i for i in range(len(example.prompt), len(turns)) if is_trained(turns[i])):
@@ -73,13 +73,13 @@ class ExampleEncoder:
                 )
             )
             if after[: len(current)] != current:
-                passages.append(_masked_passage(current, trained))
+                tokenized_examples.append(_masked_passage(current, trained))
                 trained = trained[:0]
             start = max(1, len(trained), shared_length([before, after]))
             if start >= len(after):
                 raise BadInput(f"{where}: the model's chat template writes nothing for turn {place + 1}")
             current, trained = after, np.append(trained, np.arange(len(trained), len(after)) >= start)
-        return [*passages, _masked_passage(current, trained)]
+        return [*tokenized_examples, _masked_passage(current, trained)]
 
     def _of_text(self, example: Example) -> tuple[Ids, list[Ids]]:
         """The prompt alone, and with each completion and EOS."""
@@ -112,7 +112,7 @@ class ExampleEncoder:
         return self._chat.encode(*texts)
 
 
-class PassageEncoder(Encoder):
+class OfflineEncoder(Encoder):
     def __init__(
         self, kind: RowKind, chat: ChatFormat, spec: DataSpec, limit: int, *, generates: bool = True
     ) -> None:
@@ -123,11 +123,20 @@ class PassageEncoder(Encoder):
     def encode(self, rows: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Prompt]]:
         for where, example in rows:
             try:
-                passages, is_partial = tuple(self._passages(example, where)), False
+                tokenized_examples, is_partial = tuple(self._passages(example, where)), False
             except Overlong as overlong:
-                passages, is_partial = (_passage([overlong.start], 1),), True
+                tokenized_examples, is_partial = (_passage([overlong.start], 1),), True
             row = Row(prompt=example.prompt)
-            yield where, Prompt(row, passages[0].prompt, passages, example.label, is_partial=is_partial)
+            yield (
+                where,
+                Prompt(
+                    row,
+                    tokenized_examples[0].prompt,
+                    tokenized_examples,
+                    example.label,
+                    is_partial=is_partial,
+                ),
+            )
 
     def nothing_fits(self, rows: int) -> BadInput:
         return BadInput(f"all {rows:,} rows are too long: at most {self.limit:,} tokens fit")
@@ -138,11 +147,11 @@ def shared_length(sequences: Sequence[Ids]) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
-def _passage(wholes: list[Ids], shared: int, trained: np.ndarray | None = None) -> Passage:
+def _passage(wholes: list[Ids], shared: int, trained: np.ndarray | None = None) -> TokenizedExample:
     completions = tuple(np.array(ids[shared:], np.int32) for ids in wholes)
-    return Passage(np.array(wholes[0][:shared], np.int32), completions, trained)
+    return TokenizedExample(np.array(wholes[0][:shared], np.int32), completions, trained)
 
 
-def _masked_passage(ids: Ids, trained: np.ndarray) -> Passage:
+def _masked_passage(ids: Ids, trained: np.ndarray) -> TokenizedExample:
     first = int(trained.argmax())
     return _passage([ids], first, None if trained[first:].all() else trained[first:])

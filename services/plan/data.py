@@ -11,13 +11,13 @@ from paceline.protocol.errors import BadInput
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.large_sets import encode_large
 from paceline.services.data.media.encoder import MediaEncoder
-from paceline.services.data.media.processor import Viewer
+from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.data.order import Mixture, sample_rows
 from paceline.services.data.prompt_set import PromptSet, SourceRows
 from paceline.services.data.prompts import Encoder, PromptEncoder
-from paceline.services.data.readers.mapping import misspelt_names
+from paceline.services.data.rows.mapping import misspelt_names
 from paceline.services.data.rows.store import Placed, RowStore
-from paceline.services.data.tokenized_examples import PassageEncoder
+from paceline.services.data.tokenized_examples import OfflineEncoder
 from paceline.services.plan.rewards import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
@@ -101,10 +101,10 @@ def encode_job_rows(
     chat: ChatFormat,
     context: int,
     tools: list[dict[str, Any]] | None = None,
-    viewer: Viewer | None = None,
+    multimodal: MultimodalProcessor | None = None,
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
-    encoder = MediaEncoder(_encoder(job, chat, context, tools), viewer)
+    encoder = MediaEncoder(_encoder(job, chat, context, tools), multimodal)
     is_left_out, trained_sources = _overlap(rows)
     held_out = _encode(job, rows.held_out, encoder, is_left_out)
     train = held_out if rows.train is rows.held_out else _encode(job, rows.train, encoder)
@@ -147,7 +147,7 @@ def _encoder(job: JobSpec, chat: ChatFormat, context: int, tools: Any) -> Encode
         return PromptEncoder(chat, job.data, limit, tools, shows_row_tools=not job.rollout.has_episodes)
     if (limit := job.data.max_tokens or context) > context:
         raise BadInput(f"data.max_tokens: {limit} exceeds the model's context of {context}")
-    return PassageEncoder(kind, chat, job.data, limit, generates=not job.algorithm.trains_scalar_head)
+    return OfflineEncoder(kind, chat, job.data, limit, generates=not job.algorithm.trains_scalar_head)
 
 
 def _prompt_limit(job: JobSpec, context: int) -> int:

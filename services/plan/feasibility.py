@@ -21,9 +21,9 @@ def check_layouts(
             _check_parallel(f"{role}.parallel", engine.parallel, own)
         else:
             _check_transformers_engine(role, engine, own)
-    if job.rollout.needs_vllm and shape.family in BEYOND_VLLM:
+    if job.rollout.needs_vllm and shape.architecture in BEYOND_VLLM:
         raise BadInput(
-            f"the 'rollout' settings need vLLM, whose '{shape.family}' weights cannot be proven; "
+            f"the 'rollout' settings need vLLM, whose '{shape.architecture}' weights cannot be proven; "
             "leave rollout.engine, tensor and cache_gib unset"
         )
     _check_sampler(job.rollout.tensor, shape)
@@ -48,7 +48,7 @@ def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
 
 
 def _check_transformers_engine(role: str, engine: EngineSpec, shape: ModelShape) -> None:
-    reason = f"this '{shape.family}' model runs on its transformers implementation"
+    reason = f"this '{shape.architecture}' model runs on its transformers implementation"
     for axis in _TORCHTITAN_AXES:
         if (degree := getattr(engine.parallel, axis)) > 1:
             raise BadInput(
@@ -81,7 +81,7 @@ def _check_parallel(key: str, parallel: ParallelSpec, shape: ModelShape) -> None
 
     if parallel.expert > 1 and not shape.experts:
         raise BadInput(
-            f"{key}.expert: {parallel.expert} needs experts, and this '{shape.family}' model has none"
+            f"{key}.expert: {parallel.expert} needs experts, and this '{shape.architecture}' model has none"
         )
     if shape.experts % (spread := parallel.expert_ranks):
         raise BadInput(
@@ -96,9 +96,9 @@ def has_dense_layers(shape: ModelShape) -> bool:
 
 
 def _check_sampler(tensor: int, shape: ModelShape) -> None:
-    if tensor > 1 and (shape.tower or shape.convolution):
+    if tensor > 1 and (shape.vision_encoder or shape.convolution):
         raise BadInput(
-            f"rollout.tensor: {tensor} is not supported for a '{shape.family}' model; add replicas"
+            f"rollout.tensor: {tensor} is not supported for a '{shape.architecture}' model; add replicas"
         )
     if (
         shape.heads % tensor

@@ -14,7 +14,7 @@ from paceline.protocol.config.job import (
     EngineRole,
     JobSpec,
     Precision,
-    SamplerName,
+    RolloutEngineName,
     Transport,
 )
 from paceline.protocol.errors import BadInput
@@ -30,7 +30,7 @@ _POOL_CLAIM = 0.001  # A pool's resource marks nodes, and should never run out.
 GET_VLLM = "it needs a GPU, and comes with Paceline's `vllm` extra, as in `pip install '.[vllm]'`"
 
 
-class Seat(NamedTuple):
+class BundleAssignment(NamedTuple):
     bundle: int
     gpu_claim: float = 0
     gpus: tuple[int, ...] = ()  # which of the bundle's GPUs the actor sees
@@ -40,11 +40,11 @@ class Seat(NamedTuple):
 class Layout:
     device: Device
     precision: Precision
-    sampler: SamplerName
+    sampler: RolloutEngineName
     colocated: bool
     transport: Transport
     bundles: list[Resources]
-    seats: dict[Role, list[Seat]]
+    assignments: dict[Role, list[BundleAssignment]]
     warnings: list[str]
     cluster_gpus: float = math.inf
 
@@ -59,8 +59,12 @@ class Layout:
     def describe(self) -> str:
         placement = "colocated" if self.colocated else "separate"
         where = f"{count_gpus(self.gpus)}, {placement}" if self.gpus else "CPU"
-        roles = ", ".join(f"{len(seats)} {role}" for role, seats in self.seats.items() if seats)
-        sampling = f"; {self.sampler} samples; sync by {self.transport}" if self.seats["rollout"] else ""
+        roles = ", ".join(
+            f"{len(assignments)} {role}" for role, assignments in self.assignments.items() if assignments
+        )
+        sampling = (
+            f"; {self.sampler} samples; sync by {self.transport}" if self.assignments["rollout"] else ""
+        )
         return f"{where}, {self.precision}; actors: {roles}{sampling}"
 
 
@@ -79,7 +83,9 @@ def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
     return device == "cuda" and shape.on_torchtitan if spec.compile is None else spec.compile
 
 
-def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_vllm: bool = False) -> Layout:
+def make_layout(
+    job: JobSpec, cluster_gpus: float, *, architecture: str = "", assume_vllm: bool = False
+) -> Layout:
     """`assume_vllm` is for a cluster that is only asked about, whose packages are not this machine's."""
     device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
     precision: Precision = (
@@ -90,9 +96,9 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
     counts["rollout"] = job.rollout.replicas if job.algorithm.is_online else 0
     colocated = _is_colocated(job, counts, device, cluster_gpus)
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
-    sampler, warnings = _choose_sampler(job, family, device, assume_vllm)
-    if (sampler, precision) == ("vllm", "float32") and _vllm_lacks_float32(family, device):
-        reason = f"vLLM runs '{family}' only in bfloat16"
+    sampler, warnings = _choose_sampler(job, architecture, device, assume_vllm)
+    if (sampler, precision) == ("vllm", "float32") and _vllm_lacks_float32(architecture, device):
+        reason = f"vLLM runs '{architecture}' only in bfloat16"
         if job.rollout.needs_vllm:
             raise BadInput(
                 f"the 'rollout' settings need vLLM, but {reason}; "
@@ -109,12 +115,14 @@ def make_layout(job: JobSpec, cluster_gpus: float, *, family: str = "", assume_v
             f"only {counts['rollout'] * job.rollout.tensor} of the trainer's {counts['trainer']} GPUs will "
             "sample, while the others wait; raise rollout.replicas"
         )
-    bundles, seats = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
+    bundles, assignments = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
     for role in counts:
         pool = job.pools.rollout if role == "rollout" else job.pools.trainer
-        for seat in seats[role] if pool else ():
-            bundles[seat.bundle][str(pool)] = _POOL_CLAIM
-    return Layout(device, precision, sampler, colocated, transport, bundles, seats, warnings, cluster_gpus)
+        for assignment in assignments[role] if pool else ():
+            bundles[assignment.bundle][str(pool)] = _POOL_CLAIM
+    return Layout(
+        device, precision, sampler, colocated, transport, bundles, assignments, warnings, cluster_gpus
+    )
 
 
 def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
@@ -142,8 +150,8 @@ def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster
 
 
 def _choose_sampler(
-    job: JobSpec, family: str, device: Device, assume_vllm: bool
-) -> tuple[SamplerName, list[str]]:
+    job: JobSpec, architecture: str, device: Device, assume_vllm: bool
+) -> tuple[RolloutEngineName, list[str]]:
     has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
@@ -158,16 +166,18 @@ def _choose_sampler(
         or not job.algorithm.is_online
     ):
         return "transformers", []
-    if family in BEYOND_VLLM:
-        return "transformers", [f"sampling with transformers, as vLLM's '{family}' weights cannot be proven"]
+    if architecture in BEYOND_VLLM:
+        return "transformers", [
+            f"sampling with transformers, as vLLM's '{architecture}' weights cannot be proven"
+        ]
     if has_vllm:
         return "vllm", []
     return "transformers", [f"sampling with transformers, as the far faster vLLM is missing: {GET_VLLM}"]
 
 
-def _vllm_lacks_float32(family: str, device: Device) -> bool:
+def _vllm_lacks_float32(architecture: str, device: Device) -> bool:
     """Its kernels for linear attention do, and on a GPU those for latent attention."""
-    return family.startswith("qwen3_5") or (family, device) == ("deepseek_v3", "cuda")
+    return architecture.startswith("qwen3_5") or (architecture, device) == ("deepseek_v3", "cuda")
 
 
 def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transport:
@@ -184,33 +194,38 @@ def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transpor
 
 def _seat(
     counts: dict[Role, int], tensor: int, device: Device, colocated: bool, cpu_roles: dict[Role, bool]
-) -> tuple[list[Resources], dict[Role, list[Seat]]]:
+) -> tuple[list[Resources], dict[Role, list[BundleAssignment]]]:
     """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
-    seats: dict[Role, list[Seat]] = {role: [] for role in counts}
+    assignments: dict[Role, list[BundleAssignment]] = {role: [] for role in counts}
     gpus: list[int] = []  # per bundle
     if device == "cuda" and colocated:
         engines: dict[Role, int] = {role: count for role, count in counts.items() if role != "rollout"}
         total, claim = max(engines.values()), min(SHARED_GPU, 1 / len(counts))
         gpus = [min(tensor, total - first) for first in range(0, total, tensor)]
         for role, count in engines.items():
-            seats[role] = [Seat(rank // tensor, claim, (rank % tensor,)) for rank in range(count)]
-        seats["rollout"] = [
-            Seat(replica, claim, tuple(range(tensor))) for replica in range(counts["rollout"])
+            assignments[role] = [
+                BundleAssignment(rank // tensor, claim, (rank % tensor,)) for rank in range(count)
+            ]
+        assignments["rollout"] = [
+            BundleAssignment(replica, claim, tuple(range(tensor))) for replica in range(counts["rollout"])
         ]
     else:
         for role, count in counts.items():
             width = 0 if device == "cpu" else tensor if role == "rollout" else 1
-            seats[role] = [
-                Seat(0 if colocated else len(gpus) + i, width, tuple(range(width))) for i in range(count)
+            assignments[role] = [
+                BundleAssignment(0 if colocated else len(gpus) + i, width, tuple(range(width)))
+                for i in range(count)
             ]
             gpus = [0] if colocated else gpus + [width] * count
-    seats |= {role: [Seat(len(gpus))] * runs for role, runs in cpu_roles.items()}
-    actors = Counter(seat.bundle for role_seats in seats.values() for seat in role_seats)
+    assignments |= {role: [BundleAssignment(len(gpus))] * runs for role, runs in cpu_roles.items()}
+    actors = Counter(
+        assignment.bundle for role_assignments in assignments.values() for assignment in role_assignments
+    )
     bundles = [
         {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
         for index, width in enumerate(gpus + [0] * any(cpu_roles.values()))
     ]
-    return bundles, seats
+    return bundles, assignments
 
 
 def _vllm_needs_a_gpu() -> bool:

@@ -80,7 +80,7 @@ def _targets(names: list[str] | None, in_full: list[str], shape: ModelShape) -> 
     if names in (None, ["all-linear"]):
         targets = [linear for linear in linears if not _is_within(linear, in_full)]
         if not targets:
-            raise BadInput(f"lora: this '{shape.family}' model has no plain linear layer left to adapt")
+            raise BadInput(f"lora: this '{shape.architecture}' model has no plain linear layer left to adapt")
         return targets
     for name in names or ():
         if not _matching([name], linears):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput
-from paceline.protocol.messages import LoraSetup, ModelSource, Teaching
+from paceline.protocol.messages import DistillationSetup, LoraSetup, ModelSource
 from paceline.protocol.records import PinnedModel
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.pretrained import Pretrained, fingerprint_of, open_pretrained
@@ -73,13 +73,17 @@ def open_others(
     return others
 
 
-def agreed_teaching(job: JobSpec, student: Pretrained, teacher: Pretrained) -> Teaching:
+def distillation_setup(job: JobSpec, student: Pretrained, teacher: Pretrained) -> DistillationSetup:
     """Heads may differ in padding, which stands for no token."""
     vocabulary = min(student.shape.vocabulary, teacher.shape.vocabulary)
-    teaching = Teaching(vocabulary=vocabulary, **job.algorithm.model_dump(include={"temperature", "top_k"}))
-    if (teaching.top_k or 0) >= vocabulary:
-        raise BadInput(f"algorithm.top_k: {teaching.top_k} is all of {vocabulary:,} tokens; leave it unset")
-    return teaching
+    distillation = DistillationSetup(
+        vocabulary=vocabulary, **job.algorithm.model_dump(include={"temperature", "top_k"})
+    )
+    if (distillation.top_k or 0) >= vocabulary:
+        raise BadInput(
+            f"algorithm.top_k: {distillation.top_k} is all of {vocabulary:,} tokens; leave it unset"
+        )
+    return distillation
 
 
 def _require_same_tokenizer(model: Pretrained, policy: Pretrained, title: str) -> None:

@@ -10,27 +10,27 @@ from pathlib import Path
 from paceline.protocol.config.algorithms import PpoSpec
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput, suggestion
-from paceline.protocol.messages import LoraSetup, ModelSource, Row, Teaching
+from paceline.protocol.messages import DistillationSetup, LoraSetup, ModelSource, Row
 from paceline.protocol.records import PinnedModel
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.chat.template import read_template
-from paceline.services.data.media.processor import Viewer
-from paceline.services.data.media.warnings import doubts_of_sight
+from paceline.services.data.media.processor import MultimodalProcessor
+from paceline.services.data.media.warnings import multimodal_warnings
 from paceline.services.data.prompt_set import Lengths, PromptSet
 from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, Overlong
 from paceline.services.plan.data import Rows, encode_job_rows, read_job_rows
 from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
-from paceline.services.plan.models import RoleModel, agreed_teaching, open_others
+from paceline.services.plan.models import RoleModel, distillation_setup, open_others
 from paceline.services.plan.pretrained import Pretrained, open_pretrained
 from paceline.services.plan.user_code import UserCode, read_code
 from paceline.services.plan.vision import (
-    check_roles_see,
-    check_tower_rests,
-    open_viewer,
-    with_sampler_for_files,
+    check_encoder_is_frozen,
+    check_roles_are_vlms,
+    open_processor,
+    with_engine_for_media,
 )
 from paceline.workers.algorithms.contract import check_contract
 from paceline.workers.episodes.environment import EnvironmentClass
@@ -50,16 +50,16 @@ class Plan:
     warnings: list[str]
     lora: LoraSetup | None = None
     others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
-    teaching: Teaching | None = None
+    distillation: DistillationSetup | None = None
     observations: ObservationEncoder | None = None  # for episodes
-    viewer: Viewer | None = None  # for a model that sees
+    multimodal: MultimodalProcessor | None = None  # for a model that sees
     eval_is_held_out: bool = True  # False where a source of `data.eval` is trained on as a whole
     code: UserCode = field(default_factory=UserCode)  # as it was when the job started
     datasets: dict[str, str] = field(default_factory=dict)  # Hub commits, by name and asked revision
     apply_changes: bool = False  # whether a resume may change what is learnt
 
     @property
-    def trains_tower(self) -> bool:
+    def trains_vision_encoder(self) -> bool:
         return self.job.vision.train_tower is not False
 
     @property
@@ -77,7 +77,7 @@ class Plan:
     @property
     def largest_visual(self) -> int:
         """In placeholders. A file of a row that was dropped may be larger than any prompt."""
-        sizes = (each.features for each in (self.viewer.met if self.viewer else ()))
+        sizes = (each.features for each in (self.multimodal.met if self.multimodal else ()))
         return max((size for size in sizes if size <= self.longest_prompt), default=0)
 
     @cached_property
@@ -128,19 +128,22 @@ def make_plan(
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
     others = open_others(job, model, pins or {}, with_weights=with_weights)
     check_layouts(job, model.shape, {role: other.pretrained.shape for role, other in others.items()})
-    viewer, lora = open_viewer(job, model), None
-    if viewer and (rows.train.has_media or rows.held_out.has_media):
-        check_roles_see(job, model, others)
+    multimodal, lora = open_processor(job, model), None
+    if multimodal and (rows.train.has_media or rows.held_out.has_media):
+        check_roles_are_vlms(job, model, others)
     if job.lora:
-        in_full = [*(job.lora.train_in_full or ()), *model.shape.tower * bool(job.vision.train_tower)]
+        in_full = [
+            *(job.lora.train_in_full or ()),
+            *model.shape.vision_encoder * bool(job.vision.train_tower),
+        ]
         changes: dict[str, object] = {"train_in_full": in_full}
         if job.algorithm.is_online and job.lora.dropout is None:
             changes["dropout"] = 0.0  # A starting adapter's dropout would be noise in the probability ratio.
         lora = resolve_lora(job.lora.model_copy(update=changes), model.shape, adapter_revision)
-        check_tower_rests(job, lora, model.shape.tower)
-    teaching = agreed_teaching(job, model, others["reference"].pretrained) if job.teacher else None
+        check_encoder_is_frozen(job, lora, model.shape.vision_encoder)
+    distillation = distillation_setup(job, model, others["reference"].pretrained) if job.teacher else None
 
-    chat = _open_chat(job, model, viewer)
+    chat = _open_chat(job, model, multimodal)
     if not chat.template.source and (rows.train.implies_chat or rows.held_out.implies_chat):
         job = _with_chat(job, False)
         rows = read_job_rows(job, trains=trains)
@@ -149,11 +152,11 @@ def make_plan(
         observations = ObservationEncoder(chat, tools, has_environment=bool(job.rollout.environment))
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
     train, held_out, warnings, is_held_out = encode_job_rows(
-        job, rows, chat, min(reader.shape.context for reader in readers), tools or None, viewer
+        job, rows, chat, min(reader.shape.context for reader in readers), tools or None, multimodal
     )
-    if viewer:
-        job, changes = with_sampler_for_files(job, viewer)
-        warnings += changes
+    if multimodal:
+        job, notes = with_engine_for_media(job, multimodal)
+        warnings += notes
     steps = job.steps or math.ceil((job.data.epochs or 1) * len(train.prompts) / job.prompts_per_step)
     plan = Plan(
         job,
@@ -165,9 +168,9 @@ def make_plan(
         warnings,
         lora,
         others,
-        teaching,
+        distillation,
         observations,
-        viewer,
+        multimodal,
         is_held_out,
         code,
     )
@@ -183,7 +186,7 @@ def make_plan(
     _check_sizes(plan)
     warnings += [
         *_check_reward_model(plan, rows),
-        *doubts_of_sight(job, rows.checked, viewer),
+        *multimodal_warnings(job, rows.checked, multimodal),
         *_doubts_of_ratio(job),
     ]
     return plan
@@ -193,8 +196,8 @@ def _with_chat(job: JobSpec, chat: bool) -> JobSpec:
     return job.model_copy(update={"data": job.data.model_copy(update={"chat": chat})})
 
 
-def _open_chat(job: JobSpec, model: Pretrained, viewer: Viewer | None) -> ChatFormat:
-    processor = viewer and viewer.processor
+def _open_chat(job: JobSpec, model: Pretrained, multimodal: MultimodalProcessor | None) -> ChatFormat:
+    processor = multimodal.processor if multimodal else None
     if job.chat_template:
         source = read_template(Path(job.chat_template))
         for holder in filter(None, (model.tokenizer, processor)):  # The export saves it with these.

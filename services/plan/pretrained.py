@@ -110,10 +110,10 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
 
     logging.getLogger("transformers.configuration_utils").addFilter(_concerns_the_model)
     try:
-        family = json.loads((folder / "config.json").read_bytes()).get("model_type")
-        if family not in CONFIG_MAPPING:
+        architecture = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        if architecture not in CONFIG_MAPPING:
             raise BadInput(
-                f"model '{name}' is of type '{family}', which transformers does not have; "
+                f"model '{name}' is of type '{architecture}', which transformers does not have; "
                 "Paceline runs no code from a model's folder"
             )
         if not any(folder.glob("tokenizer*")):  # transformers would make an empty one without a word.

@@ -38,9 +38,9 @@ def check_stop_tokens(plan: Plan) -> None:
 def _trained_stop_ids(plan: Plan) -> list[int]:
     trained: set[int] = set()
     for prompt in islice(plan.train.prompts, _CHECKED_ROWS):
-        for passage in prompt.passages:
-            for ids in passage.completions:
-                trained.update((ids if passage.trained is None else ids[passage.trained]).tolist())
+        for tokenized in prompt.tokenized_examples:
+            for ids in tokenized.completions:
+                trained.update((ids if tokenized.trained is None else ids[tokenized.trained]).tolist())
     return sorted(trained.intersection(plan.chat.stop_ids))
 
 

@@ -6,23 +6,23 @@ from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.config.vision import VisionSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import LoraSetup
-from paceline.services.data.media.processor import Viewer
+from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.plan.models import TITLES, RoleModel
 from paceline.services.plan.pretrained import Pretrained
-from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, Family, family_of
+from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, VlmArchitecture, vlm_architecture_of
 
 _CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
 
 
-def open_viewer(job: JobSpec, model: Pretrained) -> Viewer | None:
-    if family := _family(model):
-        return Viewer(model.folder, family, job.vision, feeds_vllm=job.rollout.needs_vllm)
+def open_processor(job: JobSpec, model: Pretrained) -> MultimodalProcessor | None:
+    if architecture := _architecture(model):
+        return MultimodalProcessor(model.folder, architecture, job.vision, feeds_vllm=job.rollout.needs_vllm)
     if job.vision != VisionSpec():
-        raise BadInput(f"'vision' is set, but a '{model.shape.family}' model reads only text")
+        raise BadInput(f"'vision' is set, but a '{model.shape.architecture}' model reads only text")
     return None
 
 
-def check_roles_see(job: JobSpec, model: Pretrained, others: Mapping[EngineRole, RoleModel]) -> None:
+def check_roles_are_vlms(job: JobSpec, model: Pretrained, others: Mapping[EngineRole, RoleModel]) -> None:
     """For a job whose rows show something. All roles get the same pixels and placeholders."""
     if job.rollout.has_episodes:
         raise BadInput("rows with images or video cannot have tools or an environment")
@@ -36,10 +36,10 @@ def check_roles_see(job: JobSpec, model: Pretrained, others: Mapping[EngineRole,
             )
 
 
-def check_tower_rests(job: JobSpec, lora: LoraSetup, tower: Iterable[str]) -> None:
+def check_encoder_is_frozen(job: JobSpec, lora: LoraSetup, vision_encoder: Iterable[str]) -> None:
     """LoRA trains all that its adapter holds."""
     held = (f"{module}." for module in lora.train_in_full)
-    own = [f"{module}." for module in tower]
+    own = [f"{module}." for module in vision_encoder]
     seeing = next(
         (each for each in held for part in own if each.startswith(part) or part.startswith(each)), None
     )
@@ -50,23 +50,27 @@ def check_tower_rests(job: JobSpec, lora: LoraSetup, tower: Iterable[str]) -> No
         )
 
 
-def with_sampler_for_files(job: JobSpec, viewer: Viewer) -> tuple[JobSpec, list[str]]:
+def with_engine_for_media(job: JobSpec, multimodal: MultimodalProcessor) -> tuple[JobSpec, list[str]]:
     """With its warning. The viewer has read all rows."""
-    is_misplaced = viewer.family.vllm_misplaces_video and any(each.kind == "video" for each in viewer.met)
+    is_misplaced = multimodal.architecture.vllm_misplaces_video and any(
+        each.kind == "video" for each in multimodal.met
+    )
     if not (is_misplaced and job.algorithm.is_online and job.rollout.engine == "auto"):
         return job, []
     rollout = job.rollout.model_copy(update={"engine": "transformers"})
     return job.model_copy(update={"rollout": rollout}), [f"sampling with transformers, as {OTHER_POSITIONS}"]
 
 
-def _family(model: Pretrained) -> Family | None:
+def _architecture(model: Pretrained) -> VlmArchitecture | None:
     from transformers import AutoConfig
 
-    return family_of(AutoConfig.from_pretrained(model.folder)) if model.shape.tower else None
+    return (
+        vlm_architecture_of(AutoConfig.from_pretrained(model.folder)) if model.shape.vision_encoder else None
+    )
 
 
 def _way_of_seeing(model: Pretrained) -> tuple | None:
-    if (family := _family(model)) is None:
+    if (architecture := _architecture(model)) is None:
         return None
-    sizes = (getattr(family.config.vision_config, key, None) for key in _CUTTING)
-    return type(family), family.placeholders, family.pieces_per_token, *sizes
+    sizes = (getattr(architecture.config.vision_config, key, None) for key in _CUTTING)
+    return type(architecture), architecture.placeholders, architecture.pieces_per_token, *sizes

@@ -60,7 +60,9 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
         and _differs(saved.others.get("critic"), now.others["critic"]),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != now.adapter_fingerprint,
-        "another vision.train_tower": plan.viewer and not plan.lora and trained_tower != plan.trains_tower,
+        "another vision.train_tower": plan.multimodal
+        and not plan.lora
+        and trained_tower != plan.trains_vision_encoder,
         f"{saved.rows or 0:,} rows in data.train, not {now.rows:,}": saved.rows not in (now.rows, None),
         f"seed: {saved.seed}": saved.seed != now.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,

@@ -47,11 +47,11 @@ def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
 
 
 def checkpoint_bytes(plan: Plan) -> int:
-    learners = [plan.model_of(role) for role in plan.job.engines() if role in ("trainer", "critic")]
+    trainers = [plan.model_of(role) for role in plan.job.engines() if role in ("trainer", "critic")]
     return _STATE_BYTES * sum(
         math.prod(dims)
-        for model in learners
-        for dims in learned_shapes(model.pretrained.shape, model.lora, plan.trains_tower).values()
+        for model in trainers
+        for dims in learned_shapes(model.pretrained.shape, model.lora, plan.trains_vision_encoder).values()
     )
 
 

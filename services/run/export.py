@@ -58,8 +58,10 @@ def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tokenizer.save_pretrained(folder)
-    if plan.viewer:  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
-        plan.viewer.processor.save_pretrained(folder)
+    if (
+        plan.multimodal
+    ):  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
+        plan.multimodal.processor.save_pretrained(folder)
 
 
 def _classifier_settings(model: Pretrained) -> dict[str, object]:
@@ -68,10 +70,10 @@ def _classifier_settings(model: Pretrained) -> dict[str, object]:
         MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSES,
     )
 
-    tokenizer, family = model.tokenizer, model.shape.family
+    tokenizer, architecture = model.tokenizer, model.shape.architecture
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids)
     return {
-        "architectures": [CLASSES[family]] if family in CLASSES else None,
+        "architectures": [CLASSES[architecture]] if architecture in CLASSES else None,
         "id2label": {"0": "reward"},
         "label2id": {"reward": 0},
         "pad_token_id": next((i for i in candidates if i is not None and i not in model.stop_ids), None),

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.protocol.config.data import HUB_DATA, Source, SourceSpec
+from paceline.protocol.config.data import HUB_DATA, DataSource, SourceSpec
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import with_paths
 from paceline.protocol.errors import BadInput
@@ -96,7 +96,7 @@ def with_dataset_commits(job: JobSpec, pins: dict[str, str]) -> tuple[JobSpec, d
     """The job with a commit for each Hub dataset, and those commits by what was asked for."""
     commits = dict(pins)
 
-    def pinned(given: Source) -> Source:
+    def pinned(given: DataSource) -> DataSource:
         if not (source := SourceSpec.of(given)).path.startswith(HUB_DATA):
             return given
         from paceline.services.data.readers.hub import hub_commit  # `datasets` is slow to import.

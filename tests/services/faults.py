@@ -56,9 +56,9 @@ class Assault(Observer):
         if not blow or self._step < blow.step or call != PHASES[blow.phase] or survivors(self.victims):
             return
         if pid := self.pids(blow.role).get(blow.rank):
-            family = [actor := psutil.Process(pid), *actor.children(recursive=True)]
-            next(each for each in family if blow.child in each.name()).send_signal(blow.signal)
-            self.victims += family
+            architecture = [actor := psutil.Process(pid), *actor.children(recursive=True)]
+            next(each for each in architecture if blow.child in each.name()).send_signal(blow.signal)
+            self.victims += architecture
             # A blow in a save may fall later than planned.
             self.blows = [
                 each._replace(step=max(each.step, self._step + self.gap)) for each in self.blows[1:]

@@ -16,7 +16,7 @@ from paceline.services.data.rows.conventions import standardise
 from paceline.services.data.rows.examples import Example, to_example
 from paceline.services.data.rows.prompt_rows import row_fields
 from paceline.services.data.rows.regular_blocks import regular_examples, regular_prompts
-from paceline.services.data.tokenized_examples import PassageEncoder
+from paceline.services.data.tokenized_examples import OfflineEncoder
 from tests.services.data_files import (
     CALL,
     TOOL_TEMPLATE,
@@ -144,9 +144,9 @@ def test_tools_are_shown_calls_are_trained_and_results_are_not(tmp_path, name, c
     tokenizer.add_tokens([";"], special_tokens=True)
     tokenizer.chat_template, spec = TOOL_TEMPLATE, DataSpec(train=path)
     examples = encoded(
-        PassageEncoder("completion", ChatFormat(tokenizer), spec, 99), examples_of(path, "completion")
+        OfflineEncoder("completion", ChatFormat(tokenizer), spec, 99), examples_of(path, "completion")
     )
-    ((prompt, (ids,), trained, _),) = examples.prompts[0].passages
+    ((prompt, (ids,), trained, _),) = examples.prompts[0].tokenized_examples
     assert (tokenizer.decode(prompt), tokenizer.decode(ids[trained])) == ("[add]u:q;a:", '{"a": 1};a;')
     asked = encoded(PromptEncoder(ChatFormat(tokenizer), spec, 99, None), read_rows([path])).prompts[0].ids
     assert tokenizer.decode(asked) == '[add]u:q;a:{"a": 1};t:1;a:'

@@ -9,8 +9,8 @@ from paceline.protocol.config.algorithms import KtoSpec, RewardModelSpec, SftSpe
 from paceline.protocol.config.job import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.data.chat.format import ChatFormat
-from paceline.services.data.offline_batches import given_batch
-from paceline.services.data.tokenized_examples import PassageEncoder
+from paceline.services.data.offline_batches import offline_batch
+from paceline.services.data.tokenized_examples import OfflineEncoder
 from tests.services.data_files import encoded, examples_of
 from tests.tiny import make_tokenizer
 
@@ -32,20 +32,20 @@ def encode(tmp_path):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         spec = DataSpec(train=str(tmp_path / "rows.jsonl"), **settings)
         examples = examples_of(tmp_path / "rows.jsonl", kind, chat=spec.chat)
-        return encoded(PassageEncoder(kind, ChatFormat(tokenizer or make_tokenizer()), spec, limit), examples)
+        return encoded(OfflineEncoder(kind, ChatFormat(tokenizer or make_tokenizer()), spec, limit), examples)
 
     return encode
 
 
 def shown(rows, tokenizer=None):
     """Each passage as its prompt and completions, with untrained tokens as dots."""
-    decode, passages = (tokenizer or make_tokenizer()).decode, []
-    for prompt, completions, trained, _ in rows.prompts[0].passages:
+    decode, tokenized_examples = (tokenizer or make_tokenizer()).decode, []
+    for prompt, completions, trained, _ in rows.prompts[0].tokenized_examples:
         texts = [decode(ids) for ids in completions]
         if trained is not None:
             texts = ["".join(decode(i) if t else "." for i, t in zip(completions[0], trained, strict=True))]
-        passages.append((decode(prompt), *texts))
-    return passages
+        tokenized_examples.append((decode(prompt), *texts))
+    return tokenized_examples
 
 
 ASKED = "<s>user: q\nassistant: "
@@ -78,7 +78,7 @@ def test_where_a_template_rewrites_earlier_turns_each_is_trained_as_it_would_be_
     tokenizer.chat_template = FORGETFUL
     rows = encode("completion", {"messages": turns("q", "hm|a", "r", "so|b")}, tokenizer=tokenizer)
     assert shown(rows) == [("u:q;a:", "hm|a;</s>"), ("u:q;a:a;u:r;a:", "so|b;</s>")]
-    assert given_batch(rows.prompts, SftSpec(), 99).group_sizes.tolist() == [1, 1]
+    assert offline_batch(rows.prompts, SftSpec(), 99).group_sizes.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -129,14 +129,14 @@ def test_kto_rows_carry_their_label_and_the_completion_before_theirs(encode):
     rows = [
         {"prompt": "q", "completion": text, "label": label} for text, label in (("a", 1), ("bbbb", "False"))
     ]
-    batch = given_batch(encode("labelled", *rows).prompts, KtoSpec(), longest=5)
+    batch = offline_batch(encode("labelled", *rows).prompts, KtoSpec(), longest=5)
     assert make_tokenizer().batch_decode(batch.completion_ids()) == ["a</s>", "bbb", "bbbb</s>", "a</s>"]
     assert batch.tokens.is_desirable.tolist() == [True] * 5 + [False] * 7
 
 
 def test_a_reward_model_is_trained_on_one_value_after_each_whole_answer(encode):
     rows = encode("pair", {"prompt": "q", "chosen": "ab", "rejected": "c"}).prompts
-    assert given_batch(rows, RewardModelSpec(), 99).tokens.loss_mask.tolist() == [0, 0, 0, 1, 0, 0, 1]
+    assert offline_batch(rows, RewardModelSpec(), 99).tokens.loss_mask.tolist() == [0, 0, 0, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(

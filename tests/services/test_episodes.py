@@ -8,14 +8,14 @@ import pytest
 
 from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import RolloutSpec
-from paceline.protocol.episodes import WorldSetup
+from paceline.protocol.episodes import EnvironmentSetup
 from paceline.protocol.messages import Row
 from paceline.services.controller.rollout.episode import as_opened
 from paceline.services.controller.rollout.episode_runner import EpisodeRunner
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
-from paceline.workers.episodes.environment_worker import World
+from paceline.workers.episodes.environment_worker import EnvironmentWorker
 from paceline.workers.episodes.tools import load_tools
 from tests.services.chat.templates import chat_of, ids_of
 
@@ -65,7 +65,7 @@ def play(request, tmp_path):
             "tools": [f"{file}:{t}" for t in tools],
             "environment": environment and f"{file}:{environment}",
         }
-        world, spec = World(WorldSetup(**named, seconds=60)), RolloutSpec(**named, **limits)
+        world, spec = EnvironmentWorker(EnvironmentSetup(**named, seconds=60)), RolloutSpec(**named, **limits)
         schemas = [tool.schema for tool in load_tools(spec.tools).values()]
         chat = chat_of("qwen3")
         observations, tokenizer = (

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from paceline.protocol.messages import Row
 from paceline.services.cli.eval import breakdown, pass_at
-from paceline.services.controller.evaluation import Trial, plan_evaluation
+from paceline.services.controller.evaluation import EvalRollout, plan_evaluation
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
 
@@ -23,7 +23,7 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_sample(right):
 def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_wrong():
     rewards = [(10, [1, 0.5]), (9, [None, 0]), (10, [1, 1])]
     trials = [
-        Trial(
+        EvalRollout(
             Row(prompt="?", columns={"info": {"level": level}}),
             [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in own],
         )

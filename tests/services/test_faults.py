@@ -12,7 +12,13 @@ from paceline.protocol.config.job import RecoverySpec
 from paceline.protocol.errors import JobFailed
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
-from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, RestartBudget, Silence
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    ActorTimeout,
+    CallFailed,
+    RestartBudget,
+)
 from paceline.workers.actors.logging_actor import LoggingActor
 from tests.services.faults import survivors
 
@@ -26,7 +32,7 @@ def test_restarts_back_off_until_the_job_reaches_a_new_step():
     budget.reach(5)
     with pytest.raises(JobFailed, match=r"(?s)^cause 0.*3 times.*cause 3") as spent:
         budget.spend("the job", JobFailed("cause 3"))
-    assert not isinstance(spent.value, Fault)
+    assert not isinstance(spent.value, ActorDied)
 
 
 @pytest.mark.usefixtures("cluster")
@@ -61,8 +67,8 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
     async def scenario():
         children = list(map(psutil.Process, await group.call(Rank.spawn)))
         actors = [child.parent() for child in children]
-        assert isinstance(await verdict(group.call(Rank.complain)), Raised)
-        with pytest.raises(Raised, match=r"failed in 'complain_in_parts': .*RowError: row 3 is bad"):
+        assert isinstance(await verdict(group.call(Rank.complain)), ActorError)
+        with pytest.raises(ActorError, match=r"failed in 'complain_in_parts': .*RowError: row 3 is bad"):
             await group.call(Rank.complain_in_parts)  # Its class cannot be unpickled.
 
         group.deadline = 1
@@ -108,5 +114,5 @@ def test_a_call_behind_one_that_waits_on_peers_has_its_whole_deadline(tmp_path):
         held_up, later = asyncio.run(scenario())
     finally:
         group.kill()
-    assert isinstance(held_up, Silence)
+    assert isinstance(held_up, ActorTimeout)
     assert later == [0]

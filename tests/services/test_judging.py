@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import torch
 from transformers import LlamaTokenizer
 
-from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Reward, RewardRequest, Row
 from paceline.services.controller.scoring.reward_model import continuations
@@ -37,7 +37,7 @@ def test_a_part_of_weight_0_neither_scores_a_sample_nor_spoils_it():
 def test_groups_share_a_pass_whatever_other_roles_have_filled_in():
     async def call(_, batch):
         logprob = batch.tokens.ids.float()
-        return [Scores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)]
+        return [TokenScores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)]
 
     async def both():
         queue = ScoringQueue(SimpleNamespace(call=call), None)

@@ -21,7 +21,11 @@ def test_on_one_gpu_every_role_takes_a_fraction_of_it(job):
     layout = make_layout(job(algorithm={"kl_coef": 0.1}), cluster_gpus=1)
     assert (layout.colocated, layout.transport, layout.precision) == (True, "ipc", "bfloat16")
     assert sum(bundle.get("GPU", 0) for bundle in layout.bundles) == 1
-    claims = [seat.gpu_claim for role in ("trainer", "reference", "rollout") for seat in layout.seats[role]]
+    claims = [
+        assignment.gpu_claim
+        for role in ("trainer", "reference", "rollout")
+        for assignment in layout.assignments[role]
+    ]
     assert len(claims) == 3
     assert 0 < min(claims) <= sum(claims) <= 1
 
@@ -36,7 +40,7 @@ def test_overlapped_sampling_gets_its_own_gpus_where_there_are_enough(job):
         [1, 1, 1, 1, 2, 2, None],
     )
     assert (together.transport, [bundle.get("GPU") for bundle in together.bundles]) == ("ipc", [2, 2, None])
-    assert len({(seat.bundle, seat.gpus) for seat in together.seats["trainer"]}) == 4
+    assert len({(assignment.bundle, assignment.gpus) for assignment in together.assignments["trainer"]}) == 4
 
 
 def test_gpus_that_would_idle_while_others_sample_are_named(job):
@@ -46,26 +50,26 @@ def test_gpus_that_would_idle_while_others_sample_are_named(job):
 
 
 def test_a_family_that_vllm_cannot_prove_samples_with_transformers(job):
-    layout = make_layout(job(), 1, family="falcon_h1")
-    assert (make_layout(job(), 1, family="phi3").sampler, layout.sampler) == ("vllm", "transformers")
+    layout = make_layout(job(), 1, architecture="falcon_h1")
+    assert (make_layout(job(), 1, architecture="phi3").sampler, layout.sampler) == ("vllm", "transformers")
     assert "'falcon_h1' weights cannot be proven" in layout.warnings[0]
 
 
 def test_vllm_is_refused_for_qwen3_5_in_float32_on_a_cpu(job):
     asking = job(rollout={"engine": "vllm"})
     with pytest.raises(BadInput, match="only in bfloat16"):
-        make_layout(asking, 0, family="qwen3_5_moe_text")
-    assert make_layout(asking, 1, family="qwen3_5").sampler == "vllm"
-    assert make_layout(asking, 0, family="qwen3").sampler == "vllm"
+        make_layout(asking, 0, architecture="qwen3_5_moe_text")
+    assert make_layout(asking, 1, architecture="qwen3_5").sampler == "vllm"
+    assert make_layout(asking, 0, architecture="qwen3").sampler == "vllm"
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v3"])
-def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, family):
-    layout = make_layout(job(precision="float32"), 1, family=family)
+@pytest.mark.parametrize("architecture", ["qwen3_5", "deepseek_v3"])
+def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, architecture):
+    layout = make_layout(job(precision="float32"), 1, architecture=architecture)
     assert layout.sampler == "transformers"
-    assert f"'{family}' only in bfloat16" in layout.warnings[0]
+    assert f"'{architecture}' only in bfloat16" in layout.warnings[0]
     with pytest.raises(BadInput, match="set precision: bfloat16"):
-        make_layout(job(precision="float32", rollout={"engine": "vllm"}), 1, family=family)
+        make_layout(job(precision="float32", rollout={"engine": "vllm"}), 1, architecture=architecture)
 
 
 @pytest.mark.parametrize(("precision", "products"), [("float32", "ieee"), ("bfloat16", None)])
@@ -73,7 +77,7 @@ def test_a_float32_sampler_on_a_gpu_does_not_round_its_products(job, precision, 
     plan = SimpleNamespace(job=job(precision=precision))
     layout = make_layout(plan.job, cluster_gpus=1)
     reservation = SimpleNamespace(node_cpus={0: 2}, hardware={0: SimpleNamespace(gpu_ids="0")}, strategy=str)
-    options = actor_options("rollout", layout.seats["rollout"][0], plan, layout, reservation)
+    options = actor_options("rollout", layout.assignments["rollout"][0], plan, layout, reservation)
     assert options["runtime_env"]["env_vars"].get("TRITON_F32_DEFAULT") == products
 
 
@@ -91,7 +95,7 @@ def test_a_transport_that_cannot_link_the_roles_is_refused(job, transport, gpus)
 
 
 def test_under_lora_the_reference_takes_no_seat(job):
-    assert not make_layout(job(algorithm={"kl_coef": 0.1}, lora={}), 1).seats["reference"]
+    assert not make_layout(job(algorithm={"kl_coef": 0.1}, lora={}), 1).assignments["reference"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_waiting_samples_cannot_take_all_of_a_replicas_calls(job):
     layout = make_layout(plan.job, cluster_gpus=0)
     reservation = SimpleNamespace(node_cpus={0: 2}, strategy=str)
     trainer, rollout = (
-        actor_options(role, layout.seats[role][0], plan, layout, reservation)
+        actor_options(role, layout.assignments[role][0], plan, layout, reservation)
         for role in ("trainer", "rollout")
     )
     assert rollout["max_concurrency"] > 100_000

@@ -11,7 +11,7 @@ import pytest
 
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import _prompt_lines
-from paceline.services.data.offline_batches import given_batch
+from paceline.services.data.offline_batches import offline_batch
 from paceline.services.plan import data as data_plan
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.plan import make_plan
@@ -53,7 +53,7 @@ def seen(plan):
     return [
         (
             plan.model.tokenizer.decode(prompt.ids),
-            [int(visual.pixels.max()) for visual in plan.viewer.visuals(prompt.media, prompt.where)],
+            [int(visual.pixels.max()) for visual in plan.multimodal.visuals(prompt.media, prompt.where)],
         )
         for prompt in plan.train.prompts
     ]
@@ -115,7 +115,7 @@ def test_an_image_in_a_later_turn_is_shown_and_not_trained(plan):
     turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
     made = plan({"messages": turns, "images": ["a.png", "b.png"]}, offline="sft")
     (row,) = made.train.prompts
-    batch = given_batch([row], made.job.algorithm, 99, [made.viewer.visuals(row.media, "")])
+    batch = offline_batch([row], made.job.algorithm, 99, [made.multimodal.visuals(row.media, "")])
     assert made.model.tokenizer.decode(batch.tokens.ids[batch.tokens.loss_mask]) == "x</s>y</s>"
     assert [visual.tokens for visual in batch.visuals_by_group()[0]] == [4, 8]
 
@@ -150,7 +150,7 @@ def test_what_cannot_be_shown_is_refused_with_its_row(plan, row, settings, messa
 
 def test_a_critic_must_see_as_the_policy_does(plan, tiny):
     row = {"prompt": "?", "image": "a.png"}
-    assert plan(row, algorithm={"name": "ppo"}).others["critic"].pretrained.shape.tower
+    assert plan(row, algorithm={"name": "ppo"}).others["critic"].pretrained.shape.vision_encoder
     with pytest.raises(BadInput, match="the critic must see images as 'model' does"):
         plan(row, algorithm={"name": "ppo"}, critic={"model": str(tiny("qwen2_5_vl"))})
 
@@ -172,7 +172,8 @@ def test_beside_an_image_a_video_tag_is_text_unless_the_row_has_that_column(plan
     assert seen(plan(row)) == [(f"<s>u:{IMAGE}A <video> tag?</s>a:", [40])]
     made = plan({"prompt": "<image>HTML?", "completion": "<video></video>", "image": "a.png"}, offline="sft")
     assert (
-        made.model.tokenizer.decode(made.train.prompts[0].passages[0].completions[0]) == "<video></video></s>"
+        made.model.tokenizer.decode(made.train.prompts[0].tokenized_examples[0].completions[0])
+        == "<video></video></s>"
     )
     with pytest.raises(BadInput, match="the text has <video>, and 'videos' is empty"):
         plan(row | {"videos": []})
@@ -181,7 +182,7 @@ def test_beside_an_image_a_video_tag_is_text_unless_the_row_has_that_column(plan
 def test_equal_pixels_share_a_key_only_if_the_model_reads_them_alike(plan):
     rows = [{"image": "a.png"}, *({"video": {"video": ["a.png"] * 2, "fps": fps}} for fps in (1, 2, 2))]
     made = plan(*({"prompt": "?"} | row for row in rows), model="qwen2_5_vl")
-    image, slow, fast, again = (made.viewer.visuals(row.media, "")[0].key for row in made.train.prompts)
+    image, slow, fast, again = (made.multimodal.visuals(row.media, "")[0].key for row in made.train.prompts)
     assert len({image, slow, fast}) == 3
     assert fast == again
 
@@ -189,7 +190,9 @@ def test_equal_pixels_share_a_key_only_if_the_model_reads_them_alike(plan):
 def test_a_video_3_pixels_high_is_not_taken_for_one_with_its_channels_first(plan):
     frame = data_uri(shade(40, (40, 3)))
     made = plan({"prompt": "<image><video>", "image": frame, "video": [frame] * 2}, model="qwen2_5_vl")
-    assert [visual.grid for visual in made.viewer.visuals(made.train.prompts[0].media, "")] == [(1, 1, 4)] * 2
+    assert [visual.grid for visual in made.multimodal.visuals(made.train.prompts[0].media, "")] == [
+        (1, 1, 4)
+    ] * 2
 
 
 def test_a_video_that_vllm_would_misplace_is_refused_before_the_job_starts(plan):
@@ -225,14 +228,14 @@ def test_a_clip_of_any_length_keeps_its_frames_apart_in_time(plan, tmp_path):
     for fps, times in ((2, 4), (4, 1)):
         made = plan({"prompt": "?", "video": "c.mp4"}, model="qwen2_5_vl", vision={"fps": fps})
         (row,) = made.train.prompts
-        placed = place_sample(made.viewer.family, row.ids, made.viewer.visuals(row.media, ""))
+        placed = place_sample(made.multimodal.architecture, row.ids, made.multimodal.visuals(row.media, ""))
         assert len(set(placed.positions[0, placed.spans[0].places])) == times
         assert any("one position in time" in warning for warning in made.warnings) == (times == 1)
 
 
 def test_an_exports_pixel_budget_can_be_raised_again(plan, tiny, tmp_path):
     row, export = {"prompt": "?", "image": "b.png"}, shutil.copytree(tiny("idefics3"), tmp_path / "export")
-    plan(row, model="idefics3", vision={"max_pixels": 64 * 64}).viewer.processor.save_pretrained(export)
+    plan(row, model="idefics3", vision={"max_pixels": 64 * 64}).multimodal.processor.save_pretrained(export)
     for vision, placeholders in (({}, 4), ({"max_pixels": 128 * 128}, 12)):
         data = {"train": "set/rows.jsonl", "eval": []}
         ((text, _),) = seen(make_plan(tiny_job(tmp_path, export, data=data, vision=vision)))
@@ -246,7 +249,7 @@ def test_a_drawn_row_of_a_large_set_reads_its_file_once_and_notices_another_size
     row = made.train.prompts[0]
     (tmp_path / "set/a.png").write_bytes(saved(shade(40, (128, 128))))
     with pytest.raises(BadInput, match=r"line 1: cannot use the image a\.png: it has changed in size"):
-        made.viewer.visuals(row.media, row.where)
+        made.multimodal.visuals(row.media, row.where)
 
 
 PICTURED = {"prompt": "?", "image": "a.png"}

@@ -16,7 +16,7 @@ from paceline.services.cli import summary
 from paceline.services.cli.main import app
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster, plan_memory
-from paceline.services.plan.memory.engine_estimate import EngineNeeds
+from paceline.services.plan.memory.engine_estimate import EngineEstimate
 from paceline.services.plan.plan import make_plan
 from tests.services.jobs import tiny_job
 from tests.tiny import FAMILIES, STRANGERS
@@ -29,8 +29,11 @@ def planned(name, card_gib=H100_GIB, gpus=1, **settings):
 
 
 def training_gib(name, checkpointing="selective", **trainer):
-    demand = demand_of(qwen3(name), 128, trainer=trainer)
-    return EngineNeeds(demand, demand.job.trainer, "bfloat16").training(16384, checkpointing) / GIB
+    memory_inputs = demand_of(qwen3(name), 128, trainer=trainer)
+    return (
+        EngineEstimate(memory_inputs, memory_inputs.job.trainer, "bfloat16").training(16384, checkpointing)
+        / GIB
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,20 +93,20 @@ def test_each_memory_setting_shows_in_the_estimate():
 
 def test_experts_that_no_axis_divides_evenly_are_counted_on_the_fullest_rank():
     def resting(ranks):
-        demand = demand_of(AutoConfig.for_model("mixtral"), 128, trainer={"parallel": {"fsdp": ranks}})
-        return EngineNeeds(demand, demand.job.trainer, "bfloat16").resting() / GIB
+        memory_inputs = demand_of(AutoConfig.for_model("mixtral"), 128, trainer={"parallel": {"fsdp": ranks}})
+        return EngineEstimate(memory_inputs, memory_inputs.job.trainer, "bfloat16").resting() / GIB
 
     assert resting(16) == pytest.approx(resting(8) / 2, rel=0.02)
     assert resting(24) == pytest.approx(resting(8), rel=0.03)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *STRANGERS])
-def test_every_family_gets_a_plan(family):
-    config = AutoConfig.for_model(family, num_hidden_layers=4)
-    demand = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")
-    _, memory = plan_cluster(demand, 65, 1000 * GIB)
-    assert memory.gpu_bytes["rollout"] > 2 * demand.shape.parameters
-    assert memory.gpu_bytes["trainer"] > 16 * demand.shape.parameters / 64
+@pytest.mark.parametrize("architecture", [*FAMILIES, *STRANGERS])
+def test_every_family_gets_a_plan(architecture):
+    config = AutoConfig.for_model(architecture, num_hidden_layers=4)
+    memory_inputs = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")
+    _, memory = plan_cluster(memory_inputs, 65, 1000 * GIB)
+    assert memory.gpu_bytes["rollout"] > 2 * memory_inputs.shape.parameters
+    assert memory.gpu_bytes["trainer"] > 16 * memory_inputs.shape.parameters / 64
 
 
 @pytest.mark.parametrize(
@@ -117,15 +120,15 @@ def test_every_family_gets_a_plan(family):
     ],
 )
 def test_a_refusal_gives_overrides_that_fit(tmp_path, name, gpus, settings, message):
-    demand, card = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
+    memory_inputs, card = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
     with pytest.raises(BadInput, match=message) as refusal:
-        plan_cluster(demand, gpus, card)
-    (tmp_path / "job.yaml").write_text(dump_job(demand.job))
+        plan_cluster(memory_inputs, gpus, card)
+    (tmp_path / "job.yaml").write_text(dump_job(memory_inputs.job))
     options = re.findall(r"(\d+) GPUs? [^`]*`([^`]+)`", str(refusal.value).partition("It would fit")[2])
     assert options
     for count, overrides in options:
         job = load_job(tmp_path / "job.yaml", overrides.split())
-        assert plan_cluster(replace(demand, job=job), int(count), card)[0].gpus == int(count)
+        assert plan_cluster(replace(memory_inputs, job=job), int(count), card)[0].gpus == int(count)
 
 
 def test_a_job_that_nothing_fits_is_told_so():
@@ -206,14 +209,18 @@ def test_the_cache_holds_the_states_of_every_sequence_that_vllm_may_run(cache_gi
 
 
 def test_linear_attention_gets_longer_rows_where_they_fit():
-    demand = demand_of(AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256), 128)
-    assert plan_cluster(demand, 1, 139 * GIB)[1].trainer_budget == 32_768
-    assert plan_cluster(demand, 1, 24 * GIB)[1].trainer_budget < 16_384
+    memory_inputs = demand_of(
+        AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256), 128
+    )
+    assert plan_cluster(memory_inputs, 1, 139 * GIB)[1].trainer_budget == 32_768
+    assert plan_cluster(memory_inputs, 1, 24 * GIB)[1].trainer_budget < 16_384
 
 
 @pytest.mark.parametrize(
     ("prompts", "staleness", "sequences"), [(32, 0, 256), (32, 2, 256), (32, 3, 512), (4, 2, 96)]
 )
 def test_rollouts_that_run_ahead_queue_behind_a_full_batch(prompts, staleness, sequences):
-    demand = demand_of(qwen3("0.6B"), 16, prompts_per_step=prompts, rollout={"max_staleness": staleness})
-    assert plan_cluster(demand, 1, 79 * GIB)[1].max_sequences == sequences
+    memory_inputs = demand_of(
+        qwen3("0.6B"), 16, prompts_per_step=prompts, rollout={"max_staleness": staleness}
+    )
+    assert plan_cluster(memory_inputs, 1, 79 * GIB)[1].max_sequences == sequences

@@ -15,7 +15,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import plan_summary
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
-from paceline.services.plan.memory.inputs import Census
+from paceline.services.plan.memory.inputs import ParameterCounts
 from paceline.services.plan.plan import make_plan
 from paceline.workers.hf.shape import ModelShape
 from tests.services.jobs import offline_job, tiny_job
@@ -53,7 +53,8 @@ def test_a_teacher_with_two_ids_swapped_is_refused(tiny, tmp_path):
 
 def test_a_teacher_that_differs_in_padding_is_accepted_and_its_context_binds(tiny, tmp_path):
     assert (
-        distilling(tmp_path, tiny, save_model(tmp_path / "wide", vocab_size=128)).teaching.vocabulary == 101
+        distilling(tmp_path, tiny, save_model(tmp_path / "wide", vocab_size=128)).distillation.vocabulary
+        == 101
     )
     with pytest.raises(BadInput, match="at most 8 fit"):
         distilling(tmp_path, tiny, save_model(tmp_path / "short", max_position_embeddings=8))
@@ -111,16 +112,18 @@ def test_kl_in_the_loss_is_never_k1_unless_asked_for(tiny, tmp_path):
 def test_five_roles_share_one_gpu_and_an_offline_job_seats_no_sampler(tiny, tmp_path):
     ppo = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "reward": "org/judge", "device": "auto"}
     layout = make_layout(tiny_job(tmp_path, tiny(), **ppo), 1)
-    claims = [seat.gpu_claim for seats in layout.seats.values() for seat in seats]
+    claims = [
+        assignment.gpu_claim for assignments in layout.assignments.values() for assignment in assignments
+    ]
     assert (len(claims), layout.gpus) == (5, 1) and sum(claims) <= 1
     assert make_layout(tiny_job(tmp_path, tiny(), **ppo, placement="separate"), 8).gpus == 5
     offline = make_layout(offline_job(tmp_path, tiny(), "dpo", device="auto"), 1)
     assert offline.describe() == "1 GPU, colocated, bfloat16; actors: 1 trainer, 1 reference"
 
 
-def with_role(demand, role, name, **head):
+def with_role(memory_inputs, role, name, **head):
     shape = ModelShape.of(qwen3(name), **head)
-    return replace(demand, others={role: (shape, Census.of(shape, None))})
+    return replace(memory_inputs, others={role: (shape, ParameterCounts.of(shape, None))})
 
 
 def test_memory_is_planned_for_a_critic_and_a_teacher_and_not_for_a_missing_sampler():

@@ -9,7 +9,7 @@ import ray
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Row
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.faults import Silence
+from paceline.services.controller.groups.faults import ActorTimeout
 from paceline.workers.actors.reward_actor import RewardActor
 from tests.workers.rewards.rig import STUCK, alive, noted_pids, own, request, setup, totals, wait_until
 
@@ -52,7 +52,7 @@ def test_time_in_the_queue_is_no_hang_but_a_stopped_actor_is(actor, tmp_path):
     process = psutil.Process(ray._private.state.actors(actor.actor_ids()[0])["Pid"])
     process.suspend()
     try:
-        with pytest.raises(Silence, match=r"reward rank 0 did not answer 'score' within 1\.5 s"):
+        with pytest.raises(ActorTimeout, match=r"reward rank 0 did not answer 'score' within 1\.5 s"):
             call(actor, RewardActor.score, request("a"))
     finally:
         process.resume()
@@ -72,8 +72,8 @@ def test_a_stuck_group_holds_up_no_other_and_ends_with_the_actor(actor, tmp_path
     assert totals(asyncio.run(score_beside_a_stuck_group())) == [2]
     lineage = psutil.Process(noted_pids(tmp_path)[0]).parents()
     owner = next(process for process in lineage if process.name().startswith("ray::"))
-    family = [process.pid for process in owner.children(recursive=True)]
-    assert set(noted_pids(tmp_path)) < set(family)
+    architecture = [process.pid for process in owner.children(recursive=True)]
+    assert set(noted_pids(tmp_path)) < set(architecture)
     actor.kill()
-    wait_until(lambda: not alive(family))
+    wait_until(lambda: not alive(architecture))
     assert "loaded" in (tmp_path / "reward-0.log").read_text()

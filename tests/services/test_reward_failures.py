@@ -2,13 +2,13 @@ import pytest
 
 from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import JobSpec
-from paceline.protocol.episodes import Reaction
+from paceline.protocol.episodes import StepResult
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Reward, Row
 from paceline.services.controller.reports import eval_record
 from paceline.services.controller.rollout.episode import Episode
 from paceline.services.controller.rollout.experience import (
-    Group,
+    ScoredGroup,
     has_group_baseline,
     penalized_as_one,
     with_advantages,
@@ -49,7 +49,7 @@ def graded(tmp_path):
 
 def group(rewards):
     batch = Batch.of_group([1], [Completion([3, 2], [0.0] * 2, [0] * 2, False)] * len(rewards))
-    return Group(None, Row(prompt="?"), batch, [""] * len(rewards), rewards, [None] * len(rewards))
+    return ScoredGroup(None, Row(prompt="?"), batch, [""] * len(rewards), rewards, [None] * len(rewards))
 
 
 def job_of(algorithm):
@@ -88,7 +88,7 @@ def test_every_algorithm_treats_a_failed_sample_as_the_worst_wrong_one(graded, a
 
 
 def test_an_episode_is_at_fault_for_its_environments_failure_once_it_has_had_a_turn():
-    failure, turns = Reaction(error="it raised"), [{"role": "assistant", "content": "x"}]
+    failure, turns = StepResult(error="it raised"), [{"role": "assistant", "content": "x"}]
     episodes = [
         Episode([], [], [], turns=turns, reward=-0.5),
         Episode([], [], [], turns=turns, reward=0.75, failure=failure),

@@ -12,9 +12,11 @@ from paceline.workers.hf.vision.architectures import auto_model
 def load(folder):
     kind = auto_model(AutoConfig.from_pretrained(folder))
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    family, rule = vars(sys.modules[type(model).__module__]), "torch_chunk_gated_delta_rule"
-    if rule in family:  # Where flash-linear-attention is installed, transformers takes it even on the CPU.
-        family[rule] = inspect.unwrap(family[rule])
+    architecture, rule = vars(sys.modules[type(model).__module__]), "torch_chunk_gated_delta_rule"
+    if (
+        rule in architecture
+    ):  # Where flash-linear-attention is installed, transformers takes it even on the CPU.
+        architecture[rule] = inspect.unwrap(architecture[rule])
     return model
 
 

@@ -13,15 +13,15 @@ from paceline.protocol.messages import (
     GroupRequest,
     JoinSync,
     ModelSource,
+    RolloutSetup,
     SampleRequest,
-    SamplerSetup,
-    SyncLink,
     TensorSpec,
+    UpdateGroupSetup,
 )
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.workers.hf.stored_tensors import stored_tensors
 from paceline.workers.rollout.replica import Replica
-from paceline.workers.rollout.transformers_sampler import TransformersSampler
+from paceline.workers.rollout.transformers_engine import TransformersEngine
 from paceline.workers.runtime.rendezvous import open_store
 from tests.workers import reference
 
@@ -45,7 +45,7 @@ class Rig:
     def serving(self, run, engine, device, tensor=1, shared=True, precision="float32"):
         if tensor > 1 and device == "cuda" and torch.cuda.device_count() < tensor:
             pytest.skip("needs two GPUs")
-        setup = SamplerSetup(
+        setup = RolloutSetup(
             model=ModelSource(name=str(self.folder)),
             engine=engine,
             device=device,
@@ -60,7 +60,7 @@ class Rig:
             banned_ids=self.banned_ids,
         )
         _store, address = open_store("127.0.0.1")
-        link = SyncLink(
+        link = UpdateGroupSetup(
             address=address,
             transport="ipc" if shared else {"cpu": "gloo", "cuda": "nccl"}[device],
             receivers=tensor,
@@ -102,7 +102,7 @@ class Rig:
         return (await asyncio.gather(*calls))[0]
 
     async def sync(self):
-        return self.replica.prove(await self.receive())
+        return self.replica.verify(await self.receive())
 
     async def sample(self, prompts, seeds=(1, 2), tokens=6, temperature=1.0):
         groups = [GroupRequest(key=key, prompt_ids=ids, seeds=list(seeds)) for key, ids in enumerate(prompts)]
@@ -114,7 +114,7 @@ class Rig:
         from tests.workers.faulty_worker import Withholding
 
         sampler = self.replica.sampler
-        if isinstance(sampler, TransformersSampler):
+        if isinstance(sampler, TransformersEngine):
             sampler._receiver = Withholding(getattr(sampler._receiver, "receiver", sampler._receiver), name)
         else:
             await sampler.engine.collective_rpc("set_faults", args=(name,))
@@ -127,9 +127,9 @@ def gap(batch, model, temperature=1.0):
 
 def _start_sampler(setup, engine_options):
     if setup.engine == "transformers":
-        return TransformersSampler(setup)
-    from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
+        return TransformersEngine(setup)
+    from paceline.workers.rollout.vllm_engine.engine import VllmEngine
 
-    return VllmSampler(
+    return VllmEngine(
         setup, worker_extension_cls="tests.workers.faulty_worker.FaultyLoader", **engine_options
     )

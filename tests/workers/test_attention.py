@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from paceline.workers.engine.kernels.attention_ops import tiles
-from paceline.workers.engine.models.attention import Layout, packed_attention, tree_masks
+from paceline.workers.engine.models.attention import AttentionLayout, packed_attention, tree_masks
 from paceline.workers.engine.packing.rows import Segment
 from tests.workers.reference import assert_same_tensors
 
@@ -62,7 +62,9 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, s
     ]
     trees = tiles(segments).to(device) if kernels == "triton" else tree_masks(segments, torch.device(device))
     settings = (dim**-0.5, window, soft_cap, inputs.get("sinks"))
-    actual = results(packed_attention(*qkv, Layout(trees, torch.tensor(positions, device=device)), *settings))
+    actual = results(
+        packed_attention(*qkv, AttentionLayout(trees, torch.tensor(positions, device=device)), *settings)
+    )
     assert_same_tensors(actual, results(each_sequence_alone(*qkv, segments, *settings)), tolerance)
 
 

@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.protocol.messages import WeightProof
+from paceline.protocol.messages import ExpectedWeights
 from paceline.workers.sync.checksum_kernel import keyed_sums
 from paceline.workers.sync.checksums import mismatches, shard_checksums, whole_checksums
 from paceline.workers.sync.transfer import SyncError
-from paceline.workers.sync.verification import check_proof
+from paceline.workers.sync.verification import verify_weights
 
 
 def matrix(shape=(12, 10), dtype=torch.bfloat16, device="cpu"):
@@ -97,8 +97,8 @@ def test_a_tensor_that_either_side_lacks_is_named():
 
 @pytest.mark.parametrize("probe", [[-1.0, -2.1], [-1.0, float("nan")]])
 def test_right_weights_with_a_wrong_forward_pass_fail_the_proof(probe):
-    proof = WeightProof(version=3, checksums={"w": checksum(matrix())}, probe_logprobs=[-1.0, -2.0])
+    proof = ExpectedWeights(version=3, checksums={"w": checksum(matrix())}, probe_logprobs=[-1.0, -2.0])
     shards = shard_checksums([("w", matrix(), (0, 0))])
-    assert check_proof(proof, shards, [-1.0, -2.0], "float32").probe_gap == 0
+    assert verify_weights(proof, shards, [-1.0, -2.0], "float32").probe_gap == 0
     with pytest.raises(SyncError, match="version 3 has the trainer's weights, but"):
-        check_proof(proof, shards, probe, "float32")
+        verify_weights(proof, shards, probe, "float32")

@@ -18,11 +18,11 @@ from paceline.protocol.messages import ExportRequest, TrainRequest
 from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.models import attention_adapter
-from paceline.workers.engine.models.attention import Layout, tree_masks
+from paceline.workers.engine.models.attention import AttentionLayout, tree_masks
 from paceline.workers.engine.models.probing import PACKED_FAMILIES
 from paceline.workers.engine.models.transformers_decoder import Surroundings, _apply_liger
 from paceline.workers.engine.packing.rows import Segment
-from paceline.workers.hf.shape import TORCHTITAN_FAMILIES, ModelShape
+from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
 from tests.tiny_vision import SEEING
 from tests.workers import reference
@@ -31,7 +31,7 @@ from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
 from tests.workers.test_trainer import batch_at, make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
-LISTED = [*TORCHTITAN_FAMILIES, *FAMILIES]
+LISTED = [*TORCHTITAN_ARCHITECTURES, *FAMILIES]
 LOSS = PolicyGradientLoss(SPEC, 0)
 
 
@@ -44,53 +44,65 @@ def exported(folder, target, precision="float32", settings=None):
     return trainer.engine.score(batch_at(2)).logprob
 
 
-@pytest.mark.parametrize("family", [*LISTED, *STRANGERS])
-def test_logprobs_and_gradients_match_on_one_rank_and_under_fsdp(tiny, two_ranks, family):
-    folder, batch = tiny(family), random_batch(groups=3)
+@pytest.mark.parametrize("architecture", [*LISTED, *STRANGERS])
+def test_logprobs_and_gradients_match_on_one_rank_and_under_fsdp(tiny, two_ranks, architecture):
+    folder, batch = tiny(architecture), random_batch(groups=3)
     alone = passes(folder, batch, LOSS, {"token_budget": 64}, ParallelSpec())
     shared = two_ranks.run(passes, folder, batch, LOSS, {"checkpointing": "full"}, ParallelSpec(fsdp=2))
     copied = two_ranks.run(passes, folder, batch, LOSS, {}, ParallelSpec(replicate=2))
     assert_matches_transformers([alone, *shared, *copied], folder, batch)
 
 
-@pytest.mark.parametrize("family", [*LISTED, *STRANGERS])
-def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tiny, tmp_path, family):
-    scores = exported(tiny(family), tmp_path)
-    before, after = (load_file(folder / "model.safetensors") for folder in (tiny(family), tmp_path))
+@pytest.mark.parametrize("architecture", [*LISTED, *STRANGERS])
+def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tiny, tmp_path, architecture):
+    scores = exported(tiny(architecture), tmp_path)
+    before, after = (load_file(folder / "model.safetensors") for folder in (tiny(architecture), tmp_path))
     assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
     model, problems = AutoModelForCausalLM.from_pretrained(
         tmp_path, attn_implementation="eager", output_loading_info=True
     )
     assert not any(problems.values())
     assert_close(scores, reference.scores(model, batch_at(2))[0], atol=1e-4, rtol=0)
-    assert (scores - reference.scores(reference.load(tiny(family)), batch_at(2))[0]).abs().mean() > 0.01
+    assert (scores - reference.scores(reference.load(tiny(architecture)), batch_at(2))[0]).abs().mean() > 0.01
 
 
 @pytest.mark.parametrize("checkpointing", ["selective", pytest.param("none", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", [*LISTED, "falcon_h1"])
-def test_the_triton_kernels_give_the_same(tiny, device, family, checkpointing):
+@pytest.mark.parametrize("architecture", [*LISTED, "falcon_h1"])
+def test_the_triton_kernels_give_the_same(tiny, device, architecture, checkpointing):
     """On a GPU, with Liger's layers."""
-    if device == "cpu" and family not in ("mistral", "gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"):
+    if device == "cpu" and architecture not in (
+        "mistral",
+        "gemma2",
+        "gpt_oss",
+        "deepseek_v3",
+        "qwen3_5_text",
+    ):
         pytest.skip("Triton's interpreter is slow, and these five use all that the kernels can do")
     batch = random_batch(groups=1, prompt=(6, 6))
     settings = {"kernels": "triton", "checkpointing": checkpointing}
-    with patch.dict(vars(inspect.getmodule(reference.load(tiny(family))))):  # Liger replaces its rotation.
-        result = passes(tiny(family), batch, LOSS, settings, ParallelSpec())
-    assert_matches_transformers([result], tiny(family), batch, tolerance=1e-4 if device == "cpu" else 1e-2)
+    with patch.dict(
+        vars(inspect.getmodule(reference.load(tiny(architecture))))
+    ):  # Liger replaces its rotation.
+        result = passes(tiny(architecture), batch, LOSS, settings, ParallelSpec())
+    assert_matches_transformers(
+        [result], tiny(architecture), batch, tolerance=1e-4 if device == "cpu" else 1e-2
+    )
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "gemma2", "gemma3_text", "cohere2", "gpt_oss"])
-def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of_4(tiny, family):
+@pytest.mark.parametrize("architecture", ["mistral", "qwen2", "gemma2", "gemma3_text", "cohere2", "gpt_oss"])
+def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of_4(tiny, architecture):
     batch = batch_of(([11, 12, 13, 14, 15, 16], [[20, 21, 22], [30], [40, 41, 42, 43, 44]]))
-    engine = Engine(engine_setup(tiny(family)), trainable=False)
-    expected, _ = reference.scores(reference.load(tiny(family)), batch)
+    engine = Engine(engine_setup(tiny(architecture)), trainable=False)
+    expected, _ = reference.scores(reference.load(tiny(architecture)), batch)
     assert_close(engine.score(batch).logprob, expected, atol=1e-4, rtol=0)
-    assert (expected - reference.scores(make_model(family, sliding_window=99), batch)[0]).abs().max() > 0.01
+    assert (
+        expected - reference.scores(make_model(architecture, sliding_window=99), batch)[0]
+    ).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("family", "reason"),
+    ("architecture", "reason"),
     [
         ("falcon_h1", "packed sequences differ from each alone"),
         ("gptj", "its attention cannot be replaced"),
@@ -100,16 +112,16 @@ def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of
         ("gpt2", None),
     ],
 )
-def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, family, reason, precision):
-    engine = Engine(engine_setup(tiny(family), precision=precision), trainable=True)
+def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, architecture, reason, precision):
+    engine = Engine(engine_setup(tiny(architecture), precision=precision), trainable=True)
     done = engine.backward(random_batch(groups=1, size=4, prompt=(10, 10), completion=(3, 3)), LOSS)
     assert (engine.why_unpacked, done.tokens) == (reason, 4 * 12 if reason else 10 + 4 * 2)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", [*FAMILIES, *SEEING])
-def test_a_listed_family_passes_the_probe(tiny, family, precision):
-    assert Engine(engine_setup(tiny(family), precision=precision), trainable=False).why_unpacked is None
+@pytest.mark.parametrize("architecture", [*FAMILIES, *SEEING])
+def test_a_listed_family_passes_the_probe(tiny, architecture, precision):
+    assert Engine(engine_setup(tiny(architecture), precision=precision), trainable=False).why_unpacked is None
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
@@ -153,7 +165,7 @@ def test_a_window_that_only_the_mask_holds_is_kept_also_under_fsdp(two_ranks, tm
     ],
 )
 def test_the_adapter_raises_on_what_it_does_not_compute(changes, reason):
-    layout = Layout(tree_masks([Segment(0, 5, None)], "cpu"), torch.arange(5))
+    layout = AttentionLayout(tree_masks([Segment(0, 5, None)], "cpu"), torch.arange(5))
     keys = torch.ones(1, 2, 5, 8)
     call = {"module": None, "query": torch.ones(1, 4, 5, 8), "key": keys, "value": keys}
     call |= {"attention_mask": None, "row": Surroundings(layout), "position_bias": None}
@@ -176,10 +188,10 @@ def test_a_family_that_attends_to_later_tokens_is_refused(tmp_path, monkeypatch)
         Engine(engine_setup(save_model(tmp_path, "cpmant")), trainable=False)
 
 
-@pytest.mark.parametrize("family", ["llama", "granite"])
-def test_a_config_that_turns_the_causal_mask_off_is_refused(family):
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
+def test_a_config_that_turns_the_causal_mask_off_is_refused(architecture):
     with pytest.raises(BadInput, match="attention in both directions"):
-        ModelShape.of(AutoConfig.for_model(family, is_causal=False))
+        ModelShape.of(AutoConfig.for_model(architecture, is_causal=False))
 
 
 def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):
@@ -189,7 +201,7 @@ def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "replaced"),
+    ("architecture", "changes", "replaced"),
     [
         ("llama", {"hidden_act": "gelu"}, {"rope"}),
         ("gemma2", {}, {"mlp", "rope"}),
@@ -197,8 +209,8 @@ def test_a_llama_that_torchtitan_cannot_build_runs_on_transformers(tmp_path):
         ("phi3", {"partial_rotary_factor": 0.5}, {"mlp"}),
     ],
 )
-def test_liger_replaces_only_layers_that_compute_the_same(tmp_path, family, changes, replaced):
-    model = make_model(family, **changes)
+def test_liger_replaces_only_layers_that_compute_the_same(tmp_path, architecture, changes, replaced):
+    model = make_model(architecture, **changes)
     code = vars(inspect.getmodule(model))
     with patch.dict(code):
         _apply_liger(model, ModelShape.of(model.config), engine_setup(tmp_path))
@@ -208,8 +220,8 @@ def test_liger_replaces_only_layers_that_compute_the_same(tmp_path, family, chan
 
 
 def test_stacked_experts_are_split_over_more_ranks_than_there_are_experts(on, tmp_path):
-    for family in ("mixtral", "gpt_oss"):
-        folder, batch = save_model(tmp_path / family, family, num_local_experts=2), random_batch()
+    for architecture in ("mixtral", "gpt_oss"):
+        folder, batch = save_model(tmp_path / architecture, architecture, num_local_experts=2), random_batch()
         assert_matches_transformers(on("fsdp=4", passes, folder, batch, LOSS, {}), folder, batch)
 
 
@@ -228,14 +240,16 @@ def test_logits_that_the_head_cannot_reproduce_are_refused(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "kept", "layout"),
+    ("architecture", "kept", "layout"),
     [
         ("qwen3_moe", "mlp.gate.weight", {"expert": 2}),
         ("deepseek_v3", "e_score_correction_bias", {"fsdp": 2}),
     ],
 )
-def test_what_a_checkpoint_keeps_in_float32_is_exported_so(tiny, two_ranks, tmp_path, family, kept, layout):
-    folder, target = shutil.copytree(tiny(family), tmp_path / "base"), tmp_path / "export"
+def test_what_a_checkpoint_keeps_in_float32_is_exported_so(
+    tiny, two_ranks, tmp_path, architecture, kept, layout
+):
+    folder, target = shutil.copytree(tiny(architecture), tmp_path / "base"), tmp_path / "export"
     weights = load_file(folder / "model.safetensors")
     save_file(
         {name: x if name.endswith(kept) else x.bfloat16() for name, x in weights.items()},
@@ -263,8 +277,8 @@ def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
         for _, engine in rows
     }
     assert listed == {
-        "torchtitan": set(TORCHTITAN_FAMILIES),
+        "torchtitan": set(TORCHTITAN_ARCHITECTURES),
         "transformers": {*FAMILIES, *SEEING, *STRANGERS},
     }
     assert set(PACKED_FAMILIES) == {*FAMILIES, *SEEING}
-    assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_FAMILIES)
+    assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_ARCHITECTURES)

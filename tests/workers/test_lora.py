@@ -16,7 +16,7 @@ from paceline.protocol.messages import ExportRequest, ModelSource, TrainRequest
 from paceline.services.plan.lora import peft_config, resolve_lora
 from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
-from paceline.workers.hf.shape import TORCHTITAN_FAMILIES, ModelShape
+from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
@@ -115,10 +115,10 @@ def assert_exports_match(on, layout, folder, target, lora, start_model):
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
-    "family", [*TORCHTITAN_FAMILIES, *FAMILIES, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"]
+    "architecture", [*TORCHTITAN_ARCHITECTURES, *FAMILIES, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"]
 )
-def test_the_reference_stays_the_base_and_both_exports_are_the_policy(on, tiny, tmp_path, family):
-    folder = tiny(family)
+def test_the_reference_stays_the_base_and_both_exports_are_the_policy(on, tiny, tmp_path, architecture):
+    folder = tiny(architecture)
     lora = lora_of(folder, rank=4)
     assert_exports_match(on, "", folder, tmp_path, lora, reference.load(folder))
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MambaConfig
 
-from paceline.protocol.messages import WeightProof
+from paceline.protocol.messages import ExpectedWeights
 from paceline.services.plan.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
@@ -34,7 +34,7 @@ FOR_VLLM = {
     "qwen2": {"use_sliding_window": False, "hidden_size": 128},  # It refuses a window on only some layers.
 }
 # vLLM's linear attention needs bfloat16, in which the tests of vision hold it.
-IN_FLOAT32 = [family for family in FAMILIES if not family.startswith("qwen3_5")]
+IN_FLOAT32 = [architecture for architecture in FAMILIES if not architecture.startswith("qwen3_5")]
 
 
 class PlainRig(Rig):
@@ -70,7 +70,7 @@ class PlainRig(Rig):
         with torch.no_grad():
             logprobs = self.policy(self._probe[None, :-1]).logits[0].log_softmax(1)
         probe = logprobs.gather(1, self._probe[1:, None]).flatten().tolist()
-        return WeightProof(version=self.version, checksums=checksums, probe_logprobs=probe)
+        return ExpectedWeights(version=self.version, checksums=checksums, probe_logprobs=probe)
 
 
 @pytest.fixture
@@ -89,10 +89,10 @@ def follows_changed_weights(run, rig, tolerance, over_tokens=torch.max):
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "qwen2", "qwen3_moe", "qwen3_moe-mixed", *FAMILIES, *STRANGERS]
+    "architecture", ["mistral", "qwen2", "qwen3_moe", "qwen3_moe-mixed", *FAMILIES, *STRANGERS]
 )
-def test_the_transformers_sampler_matches_eager_attention(run, tiny, device, family):
-    with PlainRig(tiny(family)).serving(run, "transformers", device) as rig:
+def test_the_transformers_sampler_matches_eager_attention(run, tiny, device, architecture):
+    with PlainRig(tiny(architecture)).serving(run, "transformers", device) as rig:
         batches = follows_changed_weights(run, rig, 5e-5)
     assert not all(batch.truncated.all() for batch in batches), "no row was dropped"
 
@@ -137,13 +137,13 @@ def test_float32_tensors_of_a_bfloat16_model_are_proven_as_the_sampler_holds_the
 @pytest.mark.full
 @pytest.mark.vllm
 @pytest.mark.parametrize(
-    ("family", "tensor"),
-    [(family, 1) for family in ("mistral", "qwen2", "qwen3_moe-mixed", *IN_FLOAT32)]
-    + [(family, 2) for family in ("mistral", "qwen2", "phi3", "gpt_oss", "deepseek_v3")],
+    ("architecture", "tensor"),
+    [(architecture, 1) for architecture in ("mistral", "qwen2", "qwen3_moe-mixed", *IN_FLOAT32)]
+    + [(architecture, 2) for architecture in ("mistral", "qwen2", "phi3", "gpt_oss", "deepseek_v3")],
 )
-def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
-    folder = save_model(tmp_path, family, **FOR_VLLM.get(family, {}))
-    if (family, device) == ("deepseek_v3", "cuda"):  # Its kernels for latent attention take no float32.
+def test_vllm_matches_eager_attention(run, tmp_path, device, architecture, tensor):
+    folder = save_model(tmp_path, architecture, **FOR_VLLM.get(architecture, {}))
+    if (architecture, device) == ("deepseek_v3", "cuda"):  # Its kernels for latent attention take no float32.
         with PlainRig(folder).serving(run, "vllm", device, tensor, "bfloat16") as rig:
             follows_changed_weights(run, rig, 0.06, torch.mean)
         return
@@ -153,9 +153,11 @@ def test_vllm_matches_eager_attention(run, tmp_path, device, family, tensor):
 
 @pytest.mark.full
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", BEYOND_VLLM)
-def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(run, tmp_path, device, family):
-    folder = save_model(tmp_path, family, **FOR_VLLM.get(family, {}))
+@pytest.mark.parametrize("architecture", BEYOND_VLLM)
+def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(
+    run, tmp_path, device, architecture
+):
+    folder = save_model(tmp_path, architecture, **FOR_VLLM.get(architecture, {}))
     with (
         pytest.raises((SyncError, RuntimeError), match=r"set `rollout\.engine: transformers`"),
         PlainRig(folder).serving(run, "vllm", device),

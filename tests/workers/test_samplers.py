@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.config.job import OptimizerSpec
 from paceline.protocol.messages import TrainRequest
-from paceline.workers.rollout.transformers_sampler import TransformersSampler
+from paceline.workers.rollout.transformers_engine import TransformersEngine
 from paceline.workers.sync.source import WeightSource
 from paceline.workers.sync.transfer import SyncError
 from tests.workers import reference
@@ -140,7 +140,7 @@ def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig,
     proof = run(rig.receive(wake_cache))
     assert not engine or run(engine.is_sleeping()) != wake_cache
     run(rig.replica.wake_cache())
-    rig.replica.prove(proof)
+    rig.replica.verify(proof)
     (batch,) = run(rig.sample([LONG_PROMPT]))
     assert gap(batch, rig.policy).max() < TOLERANCE
     assert batch.tokens.policy_version.unique().tolist() == [rig.version]
@@ -165,7 +165,7 @@ def test_a_withheld_tensor_fails_the_sync_by_name_and_nothing_is_served(run, rig
 
 
 def test_a_stale_copy_of_the_head_fails_the_probe(run, rig, device):
-    if isinstance(rig.replica.sampler, TransformersSampler) or device == "cuda":
+    if isinstance(rig.replica.sampler, TransformersEngine) or device == "cuda":
         pytest.skip("only vLLM on a CPU keeps such a copy")
     engine = rig.replica.sampler.engine
     run(rig.train())
@@ -181,7 +181,7 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
         before = {name: tensor.clone() for name, tensor in rig.policy.state_dict().items()}
         await rig.train()
         sampling = asyncio.create_task(rig.sample([[5, 6, 7]], seeds=range(8), tokens=500, temperature=0.5))
-        if not isinstance(rig.replica.sampler, TransformersSampler):
+        if not isinstance(rig.replica.sampler, TransformersEngine):
             await rig.sample([[5]], tokens=1)  # Once this is back, the others have begun.
         await asyncio.sleep(0.05)
         await rig.sync()
@@ -200,13 +200,13 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
 def test_a_request_that_vllm_fails_names_the_cause():
     from vllm.v1.engine.exceptions import EngineGenerateError
 
-    from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
+    from paceline.workers.rollout.vllm_engine.engine import VllmEngine
 
     async def generate(*_, **__):
         yield
         raise EngineGenerateError from KeyError("pixels")
 
-    sampler = object.__new__(VllmSampler)
+    sampler = object.__new__(VllmEngine)
     sampler.engine = SimpleNamespace(generate=generate)
     with pytest.raises(RuntimeError, match=r"KeyError\('pixels'\)"):
         asyncio.run(sampler.probe([1, 2]))

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from paceline.protocol.messages import SyncLink, TensorSpec
+from paceline.protocol.messages import TensorSpec, UpdateGroupSetup
 from paceline.workers.runtime.rendezvous import open_store
 from paceline.workers.sync.buckets import BucketPlan
 from paceline.workers.sync.transfer import SyncError, WeightReceiver, WeightSender
@@ -22,7 +22,7 @@ def link(request, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     _store, address = open_store("127.0.0.1")
     tensors = [TensorSpec(name=name, shape=shape) for name, shape in SHAPES.items()]
-    yield SyncLink(
+    yield UpdateGroupSetup(
         address=address,
         transport=request.param,
         receivers=2,

@@ -1,21 +1,21 @@
 """Runs the job's tools and environments, for all episodes at once."""
 
-from paceline.protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
+from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult
 from paceline.workers.actors.logging_actor import UserCodeActor
-from paceline.workers.episodes.isolation import IsolatedWorld
+from paceline.workers.episodes.isolation import IsolatedWorker
 
 
-class WorldActor(UserCodeActor):
-    async def start(self, setup: WorldSetup) -> None:
+class EnvironmentActor(UserCodeActor):
+    async def start(self, setup: EnvironmentSetup) -> None:
         self._cap_output()
-        self._world = IsolatedWorld(setup)
+        self._world = IsolatedWorker(setup)
         await self._world.start()
 
-    async def begin(self, start: EpisodeStart) -> Reaction:
+    async def begin(self, start: EpisodeStart) -> StepResult:
         return await self._world.begin(start)
 
-    async def react(self, action: Action) -> Reaction:
-        return await self._world.react(action)
+    async def step(self, action: Action) -> StepResult:
+        return await self._world.step(action)
 
     async def end(self, episode: str) -> None:
         await self._world.end(episode)

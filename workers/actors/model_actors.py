@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 from ray.util import get_node_ip_address
 
-from paceline.protocol.batch import Batch, Lesson, Scores, TeacherHead
+from paceline.protocol.batch import Batch, TeacherHead, TeacherOutputs, TokenScores
 from paceline.protocol.messages import (
     Address,
     EngineSetup,
     EvalResult,
+    ExpectedWeights,
     ExportRequest,
     Rendezvous,
     StateRequest,
-    SyncLink,
     SyncOffer,
     TensorSpec,
     TrainerSetup,
     TrainRequest,
     TrainResult,
-    WeightProof,
+    UpdateGroupSetup,
     WeightUpdate,
 )
 from paceline.workers.actors.logging_actor import LoggingActor
@@ -47,10 +47,10 @@ class RankActor(LoggingActor):
     def join_ranks(self, rendezvous: Rendezvous) -> None:
         join_process_group(rendezvous)
 
-    def score(self, batch: Batch) -> Scores | None:
+    def score(self, batch: Batch) -> TokenScores | None:
         return _from_first_rank(self._reference_scores(batch))
 
-    def _reference_scores(self, batch: Batch) -> Scores:
+    def _reference_scores(self, batch: Batch) -> TokenScores:
         raise NotImplementedError
 
     def release_memory(self) -> None:
@@ -62,11 +62,11 @@ class ReferenceActor(RankActor):
     def start(self, setup: EngineSetup) -> None:
         self._engine = Engine(setup, trainable=False)
 
-    def _reference_scores(self, batch: Batch) -> Scores:
+    def _reference_scores(self, batch: Batch) -> TokenScores:
         return self._engine.score(batch)
 
-    def teach(self, batch: Batch) -> Lesson | None:
-        return self._engine.teach(batch)
+    def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
+        return self._engine.score_as_teacher(batch)
 
     def teacher_head(self) -> TeacherHead | None:
         return _from_first_rank(self._engine.teacher_head())
@@ -80,7 +80,7 @@ class TrainerActor(RankActor):
     def why_unpacked(self) -> str | None:
         return self._trainer.engine.why_unpacked
 
-    def _reference_scores(self, batch: Batch) -> Scores:
+    def _reference_scores(self, batch: Batch) -> TokenScores:
         """Under LoRA, these ranks stand in for the reference's."""
         return self._trainer.score_as_reference(batch)
 
@@ -90,7 +90,7 @@ class TrainerActor(RankActor):
     def evaluate(self, batch: Batch) -> EvalResult:
         return self._trainer.evaluate(batch)
 
-    def values(self, batch: Batch) -> Scores | None:
+    def values(self, batch: Batch) -> TokenScores | None:
         return _from_first_rank(self._trainer.engine.score(batch))
 
     def learn_from(self, head: TeacherHead) -> None:
@@ -110,13 +110,13 @@ class TrainerActor(RankActor):
         self._link_store, address = open_store(get_node_ip_address())
         return SyncOffer(address=address, tensors=tensors)
 
-    def join_sync(self, link: SyncLink) -> None:
+    def join_sync(self, link: UpdateGroupSetup) -> None:
         if self._source:
             self._source.close()
         self._source = None  # Its buckets go before new ones come.
         self._source = WeightSource(self._trainer.engine, link, dist.get_rank())
 
-    def send_weights(self, update: WeightUpdate) -> WeightProof:
+    def send_weights(self, update: WeightUpdate) -> ExpectedWeights:
         self._trainer.restore_weights()
         assert self._source, "join_sync comes first"
         return self._source.publish(update.version)

@@ -5,21 +5,21 @@ import os
 from collections.abc import AsyncIterator
 
 from paceline.protocol.messages import (
+    ExpectedWeights,
     JoinSync,
-    ProofResult,
+    RolloutSetup,
     SampleRequest,
-    SamplerSetup,
-    WeightProof,
+    Verification,
     WeightUpdate,
 )
 from paceline.workers.actors.logging_actor import LoggingActor
-from paceline.workers.rollout.replica import Replica, start_sampler
-from paceline.workers.rollout.sampler import FinishedGroups
+from paceline.workers.rollout.engine import FinishedGroups
+from paceline.workers.rollout.replica import Replica, start_engine
 
 
 class RolloutActor(LoggingActor):
-    async def start(self, setup: SamplerSetup) -> None:
-        self._replica = Replica(start_sampler(setup))
+    async def start(self, setup: RolloutSetup) -> None:
+        self._replica = Replica(start_engine(setup))
         self._watch = asyncio.create_task(self._exit_with_the_sampler())
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -32,9 +32,9 @@ class RolloutActor(LoggingActor):
     async def receive_weights(self, update: WeightUpdate) -> None:
         await self._replica.receive_weights(update.version, update.wake_cache)
 
-    async def prove(self, expected: WeightProof) -> ProofResult:
+    async def verify(self, expected: ExpectedWeights) -> Verification:
         await self._replica.wake_cache()
-        return self._replica.prove(expected)
+        return self._replica.verify(expected)
 
     async def sleep(self) -> None:
         await self._replica.sleep()

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.algorithms.base import Algorithm
 from paceline.protocol.config.algorithms.online import GroupSpec, PolicyGradientSpec
 from paceline.protocol.errors import BadInput, JobFailed
@@ -42,7 +42,7 @@ def _check_loss(loss: Objective, name: str) -> None:
         logprob.detach() + 0.3 * (each - 1) for each in noise
     )
     tokens.advantage = batch.per_token(torch.tensor([1.0, -0.5, 0.0, 2.0, -1.5, 0.25]))
-    scores = Scores(logprob=logprob, entropy=entropy.requires_grad_(), batch_size=logprob.shape)
+    scores = TokenScores(logprob=logprob, entropy=entropy.requires_grad_(), batch_size=logprob.shape)
 
     def in_parts(keys: torch.Tensor) -> torch.Tensor:
         """Each token's term, then the slopes of their sum."""

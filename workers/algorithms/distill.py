@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import DistillSpec
-from paceline.workers.algorithms.objective import Objective, Report
+from paceline.workers.algorithms.objective import LossMetrics, Objective
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class DistillLoss(Objective):
         mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
         return beta * _kl_terms(teacher, mixture) + (1 - beta) * _kl_terms(student, mixture)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return self.spec.soft_weight * filled(scores.divergence) - self.spec.hard_weight * scores.logprob
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         report = {"divergence": filled(scores.divergence), "nll": -scores.logprob, "entropy": scores.entropy}
         if self.spec.is_online:
             report["logprob_gap"] = (scores.logprob - tokens.sampler_logprob).abs()

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import torch
 
-from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.workers.engine.loss import Level
 
-Score = Callable[[Batch, torch.Tensor], Scores]  # the model's own pass over a mask, without gradients
-Report = dict[str, torch.Tensor]  # by name in `StepMetrics`, values to be averaged
+Score = Callable[[Batch, torch.Tensor], TokenScores]  # the model's own pass over a mask, without gradients
+LossMetrics = dict[str, torch.Tensor]  # by name in `StepMetrics`, values to be averaged
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,17 @@ class Objective(ABC):
         return False
 
     @abstractmethod
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         """[N] A sample's or a pair's loss is repeated on each of its tokens."""
 
     @abstractmethod
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         """On all tokens of an update."""
 
     def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
         """[T] In any scale: the update's loss is the mean of its terms under these weights."""
         if self.spec.aggregation == "sequence":
-            return equal_shares(mask, batch.sample_of_tokens())
+            return equal_weights(mask, batch.sample_of_tokens())
         return mask.float()
 
     def divisor(self, batch: Batch, shares: torch.Tensor) -> float:
@@ -61,7 +61,7 @@ class Objective(ABC):
         batch.tokens.loss_weight = shares / self.divisor(batch, shares)
         return self
 
-    def total(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def total(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return (self.terms(scores, tokens, samples) * filled(tokens.loss_weight)).sum()
 
     def __call__(
@@ -72,11 +72,11 @@ class Objective(ABC):
         samples: torch.Tensor,
         **others: torch.Tensor,
     ) -> torch.Tensor:
-        scores = Scores(logprob=logprob, entropy=entropy, **others, batch_size=logprob.shape)
+        scores = TokenScores(logprob=logprob, entropy=entropy, **others, batch_size=logprob.shape)
         return self.total(scores, tokens, samples)
 
 
-def equal_shares(mask: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+def equal_weights(mask: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
     """[T] Each owner's tokens in `mask` add up to 1."""
     counts = torch.bincount(owners, mask.float()).float()
     return mask / counts.clamp(min=1)[owners]

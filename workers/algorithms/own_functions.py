@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms.online import GroupSpec
 from paceline.protocol.errors import BadInput, JobFailed, suggestion
 from paceline.workers.algorithms.objective import Objective
@@ -102,7 +102,7 @@ class _ByToken(Objective):
     def trains_entropy(self) -> bool:
         return "entropy" in self.function.parameters or super().trains_entropy
 
-    def _losses(self, scores: Scores, samples: torch.Tensor, **more: torch.Tensor) -> torch.Tensor:
+    def _losses(self, scores: TokenScores, samples: torch.Tensor, **more: torch.Tensor) -> torch.Tensor:
         # Copies, so that a function which works in place changes nothing that others read.
         offered = {"logprob": scores.logprob, "entropy": scores.entropy} | more
         copies = {name: values.clone() for name, values in offered.items()}
@@ -124,7 +124,7 @@ class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
     def needs_advantage(self) -> bool:
         return False
 
-    def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
+    def surrogate(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         more = {
             "old_logprob": old_logprob(scores, tokens),
             "sampler_logprob": tokens.sampler_logprob,
@@ -136,13 +136,13 @@ class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
 
 
 class OwnSftLoss(_ByToken, SftLoss):
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return self._losses(scores, samples)
 
 
 @dataclass(frozen=True)
 class OwnPairLoss(DpoLoss):
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         per_token = {
             "logprob": scores.logprob,
             "reference_logprob": filled(tokens.reference_logprob),

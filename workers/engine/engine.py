@@ -12,7 +12,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoConfig
 
-from paceline.protocol.batch import Batch, Lesson, Scores, TeacherHead, filled
+from paceline.protocol.batch import Batch, TeacherHead, TeacherOutputs, TokenScores, filled
 from paceline.protocol.messages import BAN, EngineSetup
 from paceline.workers.engine.head.chunked import Head
 from paceline.workers.engine.head.distillation import StudentReader, TeacherReader
@@ -25,7 +25,12 @@ from paceline.workers.engine.models.assembly import assemble
 from paceline.workers.engine.models.lora import AdaptedLinear
 from paceline.workers.engine.models.probing import probe
 from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
-from paceline.workers.engine.packing.gathering import Output, gather_lesson, gather_scores, sum_over_ranks
+from paceline.workers.engine.packing.gathering import (
+    Output,
+    gather_scores,
+    gather_teacher_outputs,
+    sum_over_ranks,
+)
 from paceline.workers.engine.packing.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
 from paceline.workers.engine.parallel.mesh import Mesh, make_mesh
 from paceline.workers.engine.parallel.pipeline import Pipeline
@@ -39,7 +44,7 @@ from paceline.workers.hf.stored_tensors import stored_tensors
 
 class Pass(NamedTuple):
     loss: float
-    scores: Scores
+    scores: TokenScores
     tokens: int  # computed by all ranks, without padding
     flops: int
 
@@ -79,7 +84,7 @@ class Engine:
             self._mesh = mesh = make_mesh(setup.parallel, setup.device, has_experts=bool(shape.experts))
         trained, precise = set[str](), set[str]()
         if trainable:
-            trained = set(learned_shapes(shape, setup.lora, setup.trains_tower))
+            trained = set(learned_shapes(shape, setup.lora, setup.trains_vision_encoder))
             precise = trained | {part.tensor for part in stored if part.keeps_float32}
         self._model = assemble(config, shape, mesh, setup, trained, precise)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
@@ -105,7 +110,7 @@ class Engine:
     @torch.no_grad()
     def score(
         self, batch: Batch, mask: torch.Tensor | None = None, temperature: float | None = None
-    ) -> Scores:
+    ) -> TokenScores:
         """Of the tokens in `mask`, which defaults to the loss mask.
 
         As they were sampled; at a given `temperature`, as the bare model has them.
@@ -116,10 +121,10 @@ class Engine:
 
     @_shrinking_to_fit
     @torch.no_grad()
-    def score_for(self, batch: Batch, loss: Loss) -> Scores:
+    def score_for(self, batch: Batch, loss: Loss) -> TokenScores:
         """All that `loss` reads, of the tokens that have a `loss_weight`."""
         mask = filled(batch.tokens.loss_weight) != 0
-        reader = self._reader(loss if self.setup.teaching else None)
+        reader = self._reader(loss if self.setup.distillation else None)
         return gather_scores(batch, self._run(batch, mask, reader), reader.fields, self._ranks)
 
     @_shrinking_to_fit
@@ -140,11 +145,11 @@ class Engine:
 
     @_shrinking_to_fit
     @torch.no_grad()
-    def teach(self, batch: Batch) -> Lesson | None:
+    def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
         """For the tokens in the loss mask, on the first rank only."""
-        assert self.setup.teaching is not None
-        reader = TeacherReader(self._head(1.0), self.setup.teaching, self._vocabulary())
-        return gather_lesson(self._run(batch, batch.tokens.loss_mask, reader), self._ranks)
+        assert self.setup.distillation is not None
+        reader = TeacherReader(self._head(1.0), self.setup.distillation, self._vocabulary())
+        return gather_teacher_outputs(self._run(batch, batch.tokens.loss_mask, reader), self._ranks)
 
     def teacher_head(self) -> TeacherHead:
         """All ranks must call it together."""
@@ -188,15 +193,15 @@ class Engine:
         return Head(softmax)
 
     def _vocabulary(self) -> Vocabulary:
-        assert self.setup.teaching is not None
-        return Vocabulary.of(self.shape.vocabulary, self.setup.teaching.vocabulary, self._mesh.tensor)
+        assert self.setup.distillation is not None
+        return Vocabulary.of(self.shape.vocabulary, self.setup.distillation.vocabulary, self._mesh.tensor)
 
     def _reader(self, loss: Loss | None, temperature: float | None = None) -> Reader:
         if self.shape.scalar_head:
             return ValueReader(self._mesh.tensor.size, loss)
         head = self._head(temperature or self.setup.temperature)
-        if loss is not None and self.setup.teaching:
-            return StudentReader(head, self.setup.teaching, self._vocabulary(), self._teacher, loss)
+        if loss is not None and self.setup.distillation:
+            return StudentReader(head, self.setup.distillation, self._vocabulary(), self._teacher, loss)
         return TokenReader(head, loss)
 
     def _backward_apart(self, batch: Batch, loss: Loss) -> Pass:
@@ -231,7 +236,7 @@ class Engine:
         self.store.refresh()
         for adapter in self._adapters:
             adapter.train(loss is not None)
-        if self.setup.teaching or self.shape.scalar_head:
+        if self.setup.distillation or self.shape.scalar_head:
             batch = batch.within(self.shape.vocabulary)
         level = "token" if loss is None else loss.level
         rows = own_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from paceline.protocol.messages import EngineSetup
-from paceline.workers.engine.packing.rows import Row
+from paceline.workers.engine.packing.rows import PackedRow
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.hf.shape import ModelShape
 
@@ -31,7 +31,7 @@ def peak_memory(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated() if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
-def row_work(row: Row, shape: ModelShape, mesh: Mesh, setup: EngineSetup) -> tuple[int, int]:
+def row_work(row: PackedRow, shape: ModelShape, mesh: Mesh, setup: EngineSetup) -> tuple[int, int]:
     """Tokens and arithmetic of a row's forward and backward pass."""
     tokens, pairs = 0, 0.0
     if mesh.context.rank == 0:  # The others differ only in their targets.

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.protocol.messages import (
     EvalResult,
     ExportRequest,
-    Tally,
     TrainerSetup,
     TrainRequest,
     TrainResult,
+    WeightedMean,
 )
-from paceline.workers.algorithms.objective import Objective, Report
+from paceline.workers.algorithms.objective import LossMetrics, Objective
 from paceline.workers.algorithms.registry import make_objective
 from paceline.workers.engine import meters
 from paceline.workers.engine.engine import Engine, Pass
@@ -34,7 +34,7 @@ from paceline.workers.hf.files import ADAPTER_WEIGHTS
 class _Update(NamedTuple):
     backward: Pass
     grad_norm: float
-    report: Report
+    report: LossMetrics
 
 
 class Trainer:
@@ -62,16 +62,18 @@ class Trainer:
         """The loss and its metrics, as if `batch` were one update."""
         objective, mask = self._objective(version=0), batch.tokens.loss_mask
         if not mask.any():
-            return EvalResult(loss=Tally(0.0, 0.0), loss_metrics={})
+            return EvalResult(loss=WeightedMean(0.0, 0.0), loss_metrics={})
         loss = objective.for_update(batch, mask, self.engine.score)
         scores, weight = self.engine.score_for(batch, loss), loss.divisor(batch, loss.shares(batch, mask))
         report = _report(loss, scores, batch)
         return EvalResult(
-            loss=Tally(weight * loss.total(*_trained(scores, batch)).item(), weight),
-            loss_metrics={name: Tally(values.sum().item(), len(values)) for name, values in report.items()},
+            loss=WeightedMean(weight * loss.total(*_trained(scores, batch)).item(), weight),
+            loss_metrics={
+                name: WeightedMean(values.sum().item(), len(values)) for name, values in report.items()
+            },
         )
 
-    def score_as_reference(self, batch: Batch) -> Scores:
+    def score_as_reference(self, batch: Batch) -> TokenScores:
         with self.engine.store.as_at_step_0():
             return self.engine.score(batch)
 
@@ -184,18 +186,18 @@ def _with_gradient(batch: Batch, masks: list[torch.Tensor]) -> torch.Tensor:
     return needed
 
 
-def _trained(scores: Scores, batch: Batch) -> tuple[Scores, Tokens, torch.Tensor]:
+def _trained(scores: TokenScores, batch: Batch) -> tuple[TokenScores, Tokens, torch.Tensor]:
     places = filled(batch.tokens.loss_weight).nonzero()[:, 0]
     if len(places) == len(scores):
         return scores, batch.tokens, batch.sample_of_tokens()
     return scores[places], batch.tokens[places], batch.sample_of_tokens()[places]
 
 
-def _report(loss: Objective, scores: Scores, batch: Batch) -> Report:
+def _report(loss: Objective, scores: TokenScores, batch: Batch) -> LossMetrics:
     return loss.report(*_trained(scores, batch))
 
 
-def _metric_means(reports: list[Report]) -> dict[str, float]:
+def _metric_means(reports: list[LossMetrics]) -> dict[str, float]:
     """Those that are finite."""
     metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
     for report in reports:

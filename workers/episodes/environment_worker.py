@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from paceline.protocol.episodes import Action, EpisodeStart, Reaction, ToolCall, Turn, WorldSetup
+from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult, ToolCall, Turn
 from paceline.protocol.errors import suggestion
 from paceline.protocol.redaction import redact
 from paceline.workers.episodes.environment import EnvironmentClass, checked_start, checked_step
@@ -23,16 +23,16 @@ MAX_CALLS = 16  # in one turn
 MAX_CHARACTERS = 2**20  # of one observation
 
 
-class World:
+class EnvironmentWorker:
     """A failing tool is the model's to cope with. A failing environment fails its episode."""
 
-    def __init__(self, setup: WorldSetup) -> None:
+    def __init__(self, setup: EnvironmentSetup) -> None:
         self._tools, self._seconds = load_tools(setup.tools), setup.seconds
         self._class = EnvironmentClass.load(setup.environment) if setup.environment else None
         self._environments: dict[str, Any] = {}  # by episode, like the next
         self._callers: dict[str, Caller] = {}
 
-    async def begin(self, start: EpisodeStart) -> Reaction:
+    async def begin(self, start: EpisodeStart) -> StepResult:
         assert self._class is not None
         self._callers[start.episode] = caller = Caller(self._seconds)
         try:
@@ -41,14 +41,14 @@ class World:
             first = checked_start(await self._call(partial(environment.reset, **arguments), caller))
         except Exception as error:
             return self._failure("reset", error)
-        return Reaction(turns=[_turn("user", first)] if first else [])
+        return StepResult(turns=[_turn("user", first)] if first else [])
 
-    async def react(self, action: Action) -> Reaction:
+    async def step(self, action: Action) -> StepResult:
         started = time.monotonic()
-        reaction = await self._react(action)
-        return reaction.model_copy(update={"seconds": time.monotonic() - started})
+        step_result = await self._step(action)
+        return step_result.model_copy(update={"seconds": time.monotonic() - started})
 
-    async def _react(self, action: Action) -> Reaction:
+    async def _step(self, action: Action) -> StepResult:
         if action.calls:
             excess = ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
             calls = action.calls[:MAX_CALLS] + [excess] * (len(action.calls) > MAX_CALLS)
@@ -60,10 +60,10 @@ class World:
         except Exception as error:
             return self._failure("step", error)
         if not math.isfinite(reward):  # As from a reward, it leaves the sample unscored.
-            return Reaction(
+            return StepResult(
                 is_over=True, error=f"the environment gave the reward {reward}", is_at_fault=False
             )
-        return Reaction(
+        return StepResult(
             turns=[_turn("user", observation)] if observation or not is_over else [],
             reward=reward,
             is_over=is_over,
@@ -99,19 +99,19 @@ class World:
         with closing(Caller(self._seconds)) as own:
             return await own.call(function)
 
-    def _failure(self, method: str, error: Exception) -> Reaction:
+    def _failure(self, method: str, error: Exception) -> StepResult:
         assert self._class is not None
         message = f"{self._class.kind.__name__}.{method} raised {describe_failure(error, self._class.file)}"
         trace = "".join(traceback.format_exception(error))
-        return Reaction(is_over=True, error=printable(message, 1000), traceback=printable(trace, 8000))
+        return StepResult(is_over=True, error=printable(message, 1000), traceback=printable(trace, 8000))
 
 
-def tool_results(calls: list[ToolCall], results: list[tuple[str, bool]]) -> Reaction:
+def tool_results(calls: list[ToolCall], results: list[tuple[str, bool]]) -> StepResult:
     """Each result is what the model is told, and whether its call failed."""
     turns = [
         _turn("tool", text) | {"name": call.name} for call, (text, _) in zip(calls, results, strict=True)
     ]
-    return Reaction(turns=turns, failed_calls=sum(has_failed for _, has_failed in results))
+    return StepResult(turns=turns, failed_calls=sum(has_failed for _, has_failed in results))
 
 
 def _turn(role: str, text: str) -> Turn:

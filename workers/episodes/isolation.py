@@ -10,8 +10,8 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from paceline.protocol.episodes import Action, EpisodeStart, Reaction, WorldSetup
-from paceline.workers.episodes.environment_worker import MAX_CALLS, World, tool_results
+from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult
+from paceline.workers.episodes.environment_worker import MAX_CALLS, EnvironmentWorker, tool_results
 from paceline.workers.rewards.process import ProcessLost, UserProcess
 from paceline.workers.rewards.serving import load_or_refuse, serve_together
 from paceline.workers.rewards.wire import framed, read_message
@@ -24,14 +24,14 @@ Request = EpisodeStart | Action | str  # An episode's name ends it.
 
 @dataclass
 class _Environment:
-    history: list[tuple[EpisodeStart | Action, Reaction]] = field(default_factory=list)
+    history: list[tuple[EpisodeStart | Action, StepResult]] = field(default_factory=list)
     process: UserProcess | None = None  # that holds its instance
 
 
-class IsolatedWorld:
-    """It has the methods of `World`."""
+class IsolatedWorker:
+    """It has the methods of `EnvironmentWorker`."""
 
-    def __init__(self, setup: WorldSetup) -> None:
+    def __init__(self, setup: EnvironmentSetup) -> None:
         self._setup = setup
         self._environments: dict[str, _Environment] = {}  # by episode
         self._shared: UserProcess | None = None
@@ -45,18 +45,18 @@ class IsolatedWorld:
     async def close(self) -> None:
         await asyncio.gather(*(process.end() for process in (self._shared, *self._spare) if process))
 
-    async def begin(self, start: EpisodeStart) -> Reaction:
+    async def begin(self, start: EpisodeStart) -> StepResult:
         self._environments[start.episode] = environment = _Environment()
         return await self._play(start, environment)
 
-    async def react(self, action: Action) -> Reaction:
+    async def step(self, action: Action) -> StepResult:
         return await self._play(action, None if action.calls else self._environments[action.episode])
 
     async def end(self, episode: str) -> None:
         async with self._slots:
             await self._release(episode, self._environments.pop(episode))
 
-    async def _play(self, request: EpisodeStart | Action, environment: _Environment | None) -> Reaction:
+    async def _play(self, request: EpisodeStart | Action, environment: _Environment | None) -> StepResult:
         async with self._slots:
             with suppress(ProcessLost):
                 return await self._play_in(await self._shared_process(), request, environment)
@@ -64,28 +64,28 @@ class IsolatedWorld:
             self._spare = [process for process in self._spare if process.is_usable]
             process = self._spare.pop() if self._spare else await self._new_process()
             try:
-                reaction = await self._play_in(process, request, environment)
+                step_result = await self._play_in(process, request, environment)
             except ProcessLost as lost:
                 return self._failure(request, lost)
             if environment:  # Its next step goes back to the shared process.
                 await self._release(request.episode, environment)
             self._spare.append(process)
-            return reaction
+            return step_result
 
     async def _play_in(
         self, process: UserProcess, request: EpisodeStart | Action, environment: _Environment | None
-    ) -> Reaction:
+    ) -> StepResult:
         if environment is None:
             return await self._ask(process, request)
         if environment.process is not process:
             environment.process = process
-            for earlier, reaction in environment.history:
+            for earlier, step_result in environment.history:
                 again = await self._ask(process, earlier)
-                if again.model_copy(update={"seconds": reaction.seconds}) != reaction:
+                if again.model_copy(update={"seconds": step_result.seconds}) != step_result:
                     error = "the environment lost its process, and answered differently when it was rebuilt"
-                    return Reaction(is_over=True, error=error, is_at_fault=False)
-        environment.history.append((request, reaction := await self._ask(process, request)))
-        return reaction
+                    return StepResult(is_over=True, error=error, is_at_fault=False)
+        environment.history.append((request, step_result := await self._ask(process, request)))
+        return step_result
 
     async def _release(self, episode: str, environment: _Environment) -> None:
         process, environment.process = environment.process, None
@@ -93,13 +93,13 @@ class IsolatedWorld:
             with suppress(ProcessLost):
                 await self._ask(process, episode)
 
-    async def _ask(self, process: UserProcess, request: Request) -> Reaction:
+    async def _ask(self, process: UserProcess, request: Request) -> StepResult:
         calls = 2 if isinstance(request, EpisodeStart) else 1  # The constructor comes before `reset`.
         if isinstance(request, Action) and request.calls:
             calls = min(len(request.calls), MAX_CALLS)
         return await process.call(request, calls * self._setup.seconds, _GRACE_SECONDS)
 
-    def _failure(self, request: EpisodeStart | Action, lost: ProcessLost) -> Reaction:
+    def _failure(self, request: EpisodeStart | Action, lost: ProcessLost) -> StepResult:
         outcome, seconds = lost.outcome, self._setup.seconds
         problem = f"gave no result within {seconds:g} s" if outcome.timed_out else outcome.error
         if isinstance(request, Action) and request.calls:
@@ -109,7 +109,7 @@ class IsolatedWorld:
             return tool_results(calls, results).model_copy(
                 update={"seconds": seconds if outcome.timed_out else 0.0}
             )
-        return Reaction(is_over=True, error=f"the environment {problem}", traceback=outcome.traceback)
+        return StepResult(is_over=True, error=f"the environment {problem}", traceback=outcome.traceback)
 
     async def _shared_process(self) -> UserProcess:
         async with self._starting:
@@ -126,14 +126,14 @@ class IsolatedWorld:
 def serve(channel: socket.socket) -> None:
     """Runs within the process, until its owner hangs up."""
     with channel.makefile("rb") as incoming:
-        setup: WorldSetup = read_message(incoming)
-    world = load_or_refuse(channel, lambda: World(setup))
+        setup: EnvironmentSetup = read_message(incoming)
+    world = load_or_refuse(channel, lambda: EnvironmentWorker(setup))
     channel.sendall(framed(None))
 
-    async def answer(request: Request) -> Reaction:
+    async def answer(request: Request) -> StepResult:
         if isinstance(request, str):
             await world.end(request)
-            return Reaction()
-        return await (world.begin(request) if isinstance(request, EpisodeStart) else world.react(request))
+            return StepResult()
+        return await (world.begin(request) if isinstance(request, EpisodeStart) else world.step(request))
 
     asyncio.run(serve_together(channel, answer))

@@ -18,11 +18,17 @@ def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
     return trained | {name: shapes[name] for name in in_full}
 
 
-def learned_shapes(shape: ModelShape, lora: LoraSetup | None, trains_tower: bool) -> dict[str, Shape]:
+def learned_shapes(
+    shape: ModelShape, lora: LoraSetup | None, trains_vision_encoder: bool
+) -> dict[str, Shape]:
     """With or without LoRA, which names a tower that it trains among its own modules."""
     if lora:
         return trained_shapes(shape, lora)
-    return {name: size for name, size in shape.shapes.items() if trains_tower or not shape.is_in_tower(name)}
+    return {
+        name: size
+        for name, size in shape.shapes.items()
+        if trains_vision_encoder or not shape.is_in_tower(name)
+    }
 
 
 def peft_names(shape: ModelShape, lora: LoraSetup) -> dict[str, str]:

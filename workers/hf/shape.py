@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 
 from paceline.protocol.errors import BadInput
-from paceline.workers.hf.vision.architectures import FAMILIES, auto_model, family_of
+from paceline.workers.hf.vision.architectures import FAMILIES, auto_model, vlm_architecture_of
 
 SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
-TORCHTITAN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+TORCHTITAN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 Shape = tuple[int, ...]
@@ -22,7 +22,7 @@ Shape = tuple[int, ...]
 class ModelShape:
     """Names are those of transformers' own modules; `stored_tensors` relates them to a checkpoint's."""
 
-    family: str
+    architecture: str
     on_torchtitan: bool  # else on its transformers implementation
     hidden: int
     feed_forward: int  # 0, like the next three, where the family has no such thing
@@ -44,16 +44,16 @@ class ModelShape:
     convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
     convolved_values: int = 0  # one token's queries, keys and values in such a layer
     state_values: int = 0  # numbers that one such layer keeps of a sequence
-    tower: tuple[str, ...] = ()  # the modules that see, in a vision-language model
+    vision_encoder: tuple[str, ...] = ()  # the modules that see, in a vision-language model
     placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
-    tower_values: int = 0  # that its blocks keep for the backward pass, per placeholder
-    unrecomputed_tower_values: int = 0  # the same, if none is computed again
+    encoder_values: int = 0  # that its blocks keep for the backward pass, per placeholder
+    unrecomputed_encoder_values: int = 0  # the same, if none is computed again
 
     @classmethod
     def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
         """From a transformers config. Refuses whatever the engine would compute differently."""
         _refuse_unsupported(config)
-        model, vision, family = skeleton(config), family_of(config), config.model_type
+        model, vision, architecture = skeleton(config), vlm_architecture_of(config), config.model_type
         config = config.get_text_config()
         paths = {module: name for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -75,7 +75,7 @@ class ModelShape:
             )
         heads = _size(config, "num_attention_heads")
         shape = cls(
-            family=family,
+            architecture=architecture,
             on_torchtitan=not vision and _fits_torchtitan(config),
             hidden=head.in_features,
             feed_forward=_size(config, "intermediate_size"),
@@ -94,18 +94,18 @@ class ModelShape:
             linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
-            **(_linear_attention(config) if family.startswith("qwen3_5") else {}),
+            **(_linear_attention(config) if architecture.startswith("qwen3_5") else {}),
         )
         if vision:
-            depth = len(blocks_of(model.get_submodule(vision.tower[0])))
+            depth = len(blocks_of(model.get_submodule(vision.vision_encoder[0])))
             block_input = vision.pieces_per_token * vision.config.vision_config.hidden_size
             made_by_block = 32 * block_input
             shape = replace(
                 shape,
-                tower=vision.tower,
+                vision_encoder=vision.vision_encoder,
                 placeholders=tuple(vision.placeholders.values()),
-                tower_values=depth * block_input + made_by_block,
-                unrecomputed_tower_values=depth * made_by_block,
+                encoder_values=depth * block_input + made_by_block,
+                unrecomputed_encoder_values=depth * made_by_block,
             )
         return shape._with_scalar_head(paths[head]) if scalar_head else shape
 
@@ -154,7 +154,7 @@ class ModelShape:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     def is_in_tower(self, tensor: str) -> bool:
-        return tensor.startswith(tuple(f"{module}." for module in self.tower))
+        return tensor.startswith(tuple(f"{module}." for module in self.vision_encoder))
 
     def is_expert(self, tensor: str) -> bool:
         return bool(self.experts) and ".experts." in tensor
@@ -207,7 +207,7 @@ def _refuse_unsupported(config: Any) -> None:
 
 def _fits_torchtitan(config: Any) -> bool:
     return (
-        config.model_type in TORCHTITAN_FAMILIES
+        config.model_type in TORCHTITAN_ARCHITECTURES
         and config.hidden_act == "silu"
         and _rope(config).get("rope_type") in ROPE_TYPES
         and _rope(config).get("partial_rotary_factor", 1.0) == 1.0

@@ -27,7 +27,7 @@ class Sample(NamedTuple):
         return [{"role": "assistant", "content": self.completion}] if self.turns is None else self.turns
 
 
-class Group(NamedTuple):
+class RewardGroup(NamedTuple):
     """A row, with some of its samples."""
 
     prompt: str | Turns
@@ -78,7 +78,7 @@ class Traits(NamedTuple):
     is_async: bool
     seconds: float  # for each sample of a call
 
-    def limit_for(self, group: Group) -> float:
+    def limit_for(self, group: RewardGroup) -> float:
         return self.seconds * len(group.samples)
 
 
@@ -92,4 +92,4 @@ class Load(NamedTuple):
 
 class Call(NamedTuple):
     reward: int
-    group: Group
+    group: RewardGroup

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.protocol.config.rewards import DEFAULT_FUNCTION
 from paceline.protocol.errors import BadInput
-from paceline.workers.rewards.calls import Context, Group, Outcome, Sample, Unparsed
+from paceline.workers.rewards.calls import Context, Outcome, RewardGroup, Sample, Unparsed
 from paceline.workers.rewards.signature import Signature
 
 Fields = dict[str, Any]
@@ -26,14 +26,14 @@ class Convention:
     def __init__(self, signature: Signature, context: Context) -> None:
         self._signature, self._context = signature, context
 
-    def fields(self, group: Group, sample: Sample) -> Fields:
+    def fields(self, group: RewardGroup, sample: Sample) -> Fields:
         """All that is on offer for one sample."""
         raise NotImplementedError
 
-    async def score(self, invoke: Invoke, group: Group) -> list[Outcome]:
+    async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         return [_outcome(await invoke(self._wanted(group, sample))) for sample in group.samples]
 
-    def _wanted(self, group: Group, sample: Sample) -> Fields:
+    def _wanted(self, group: RewardGroup, sample: Sample) -> Fields:
         """As a copy: what one call changes, the next must not see."""
         fields = self.fields(group, sample).items()
         return pickle.loads(pickle.dumps({k: v for k, v in fields if self._signature.accepts(k)}))
@@ -43,7 +43,7 @@ class OneSample(Convention):
     title = "one sample"
     reserved = ("completion", "completion_ids", "truncated", "turns", "prompt")
 
-    def fields(self, group: Group, sample: Sample) -> Fields:
+    def fields(self, group: RewardGroup, sample: Sample) -> Fields:
         fields = _columns(group) | {"prompt": group.prompt}
         if sample.turns is not None or ("turns" in self._signature.named and fields.get("turns") is None):
             fields["turns"] = sample.as_turns()
@@ -62,7 +62,7 @@ class Verl(Convention):
     title = "verl"
     reserved: tuple[str, ...] = _VERL_FIELDS
 
-    def fields(self, group: Group, sample: Sample) -> Fields:
+    def fields(self, group: RewardGroup, sample: Sample) -> Fields:
         given = group.columns.get("extra_info")
         # verl counts the prompt as one turn, and tools that answer together as one.
         roles = [turn["role"] for turn in sample.as_turns()]
@@ -82,10 +82,10 @@ class VerlBatch(Verl):
     takes_group = True
     reserved = tuple(f"{name}s" for name in _VERL_FIELDS)
 
-    def fields(self, group: Group, sample: Sample) -> Fields:
+    def fields(self, group: RewardGroup, sample: Sample) -> Fields:
         return {f"{name}s": value for name, value in super().fields(group, sample).items()}
 
-    async def score(self, invoke: Invoke, group: Group) -> list[Outcome]:
+    async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         lists = _as_lists([self._wanted(group, sample) for sample in group.samples])
         return [_outcome(value) for value in _one_each(await invoke(lists), group)]
 
@@ -105,7 +105,7 @@ class Trl(Convention):
     takes_group = fills_gaps = True
     reserved = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
-    def fields(self, group: Group, sample: Sample) -> Fields:
+    def fields(self, group: RewardGroup, sample: Sample) -> Fields:
         prompt, fields = group.prompt, _columns(group) | dict(group.as_written)
         if isinstance(prompt, str) and (group.chat or sample.turns is not None):
             prompt = [{"role": "user", "content": prompt}]  # as the model saw it
@@ -118,7 +118,7 @@ class Trl(Convention):
             "completion_ids": sample.completion_ids,
         }
 
-    async def score(self, invoke: Invoke, group: Group) -> list[Outcome]:
+    async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         count = len(group.samples)
         metrics: dict[str, list[float]] = {}
         extras: list[Fields] = [{} for _ in range(count)]
@@ -155,7 +155,7 @@ class OneSampleOrTrl(Trl):
         super().__init__(signature, context)
         self._candidates = [OneSample(signature, context), Trl(signature, context)]
 
-    async def score(self, invoke: Invoke, group: Group) -> list[Outcome]:
+    async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         failures = []
         for candidate in self._candidates:
             try:
@@ -191,11 +191,11 @@ def convention_of(signature: Signature, name: str) -> type[Convention]:
     )
 
 
-def _columns(group: Group) -> Fields:
+def _columns(group: RewardGroup) -> Fields:
     return group.columns | ({} if group.answer is None else {"answer": group.answer})
 
 
-def _ground_truth(group: Group) -> Fields:
+def _ground_truth(group: RewardGroup) -> Fields:
     """Empty where the row has none."""
     for holder in (group.columns.get("reward_model"), group.columns):
         if isinstance(holder, dict) and "ground_truth" in holder:
@@ -208,7 +208,7 @@ def _as_lists(samples: list[Fields]) -> Fields:
     return {name: [fields[name] for fields in samples] for name in samples[0]}
 
 
-def _one_each(returned: Any, group: Group) -> list[Any]:
+def _one_each(returned: Any, group: RewardGroup) -> list[Any]:
     if hasattr(returned, "tolist"):  # an array or a tensor
         returned = returned.tolist()
     if isinstance(returned, str | Mapping) or not hasattr(returned, "__iter__"):

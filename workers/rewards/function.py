@@ -15,7 +15,7 @@ from paceline.protocol.config.secret_options import remember_secrets_in
 from paceline.protocol.errors import BadInput, mapping_hint, suggestion
 from paceline.protocol.redaction import redact
 from paceline.workers.rewards.builtin.registry import builtin_reward
-from paceline.workers.rewards.calls import Context, Group, Outage, Outcome, Sample, Traits
+from paceline.workers.rewards.calls import Context, Outage, Outcome, RewardGroup, Sample, Traits
 from paceline.workers.rewards.conventions import Fields, convention_of
 from paceline.workers.rewards.signature import Signature
 from paceline.workers.runtime.plugins import describe_failure, load_function
@@ -42,7 +42,7 @@ class RewardFunction:
         seconds = context.seconds if colon else getattr(self.function, "longest_call", context.seconds)
         self.traits = Traits(self.convention.takes_group, _is_async(self.function), seconds)
 
-    def check_rows(self, rows: Sequence[tuple[str, Group]]) -> None:
+    def check_rows(self, rows: Sequence[tuple[str, RewardGroup]]) -> None:
         """Refuses rows that lack a field which the function needs."""
         convention = self.convention
         needed = self.signature.required - {*self._options}
@@ -63,7 +63,7 @@ class RewardFunction:
         operands = (instruction.argval for instruction in dis.get_instructions(function))
         return any(field in (each if isinstance(each, tuple) else [each]) for each in operands)
 
-    def call(self, group: Group) -> list[Outcome]:
+    def call(self, group: RewardGroup) -> list[Outcome]:
         """A plain function runs outside any event loop, so it may start its own."""
         if self.traits.is_async:
             return _event_loop().run_until_complete(self.call_async(group))
@@ -78,7 +78,7 @@ class RewardFunction:
             return [self._failed(failure)] * len(group.samples)
         raise AssertionError("a plain reward was suspended")
 
-    async def call_async(self, group: Group) -> list[Outcome]:
+    async def call_async(self, group: RewardGroup) -> list[Outcome]:
         limit = asyncio.timeout(seconds := self.traits.limit_for(group))
         try:
             async with limit:

@@ -10,7 +10,7 @@ from typing import Self
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
-from paceline.workers.rewards.calls import Call, Group, Load, Outcome, Traits
+from paceline.workers.rewards.calls import Call, Load, Outcome, RewardGroup, Traits
 from paceline.workers.rewards.process import ProcessLost, UserProcess
 from paceline.workers.rewards.scorer import combined, context_of, group_of
 
@@ -56,7 +56,7 @@ class RewardPool:
         )
         return combined(self._setup.rewards, outcomes, len(group.samples))
 
-    async def _outcomes(self, reward: int, group: Group) -> list[Outcome]:
+    async def _outcomes(self, reward: int, group: RewardGroup) -> list[Outcome]:
         if not self._traits[reward].takes_group or len(group.samples) <= 1:
             return await self._one_by_one(reward, group)
         outcomes = await self._call(reward, group)
@@ -72,11 +72,11 @@ class RewardPool:
                 outcomes[place] = outcome
         return outcomes
 
-    async def _one_by_one(self, reward: int, group: Group) -> list[Outcome]:
+    async def _one_by_one(self, reward: int, group: RewardGroup) -> list[Outcome]:
         calls = (self._call(reward, group.only([place])) for place in range(len(group.samples)))
         return [outcome for (outcome,) in await asyncio.gather(*calls)]
 
-    async def _call(self, reward: int, group: Group) -> list[Outcome]:
+    async def _call(self, reward: int, group: RewardGroup) -> list[Outcome]:
         try:
             if not self._traits[reward].is_async:
                 return await self._call_alone(reward, group)
@@ -93,7 +93,7 @@ class RewardPool:
             outcome = Outcome(error=f"got no new process: {error}", is_at_fault=False)
         return [outcome] * len(group.samples)
 
-    async def _call_alone(self, reward: int, group: Group) -> list[Outcome]:
+    async def _call_alone(self, reward: int, group: RewardGroup) -> list[Outcome]:
         traits = self._traits[reward]
         seconds, grace = traits.limit_for(group), _GRACE_SECONDS if traits.is_async else 0
         async with self._turns_alone:
@@ -110,7 +110,7 @@ class RewardPool:
                 self._idle.append(process)
             return outcomes
 
-    async def _call_together(self, reward: int, group: Group) -> list[Outcome]:
+    async def _call_together(self, reward: int, group: RewardGroup) -> list[Outcome]:
         async with self._starting_shared:
             if self._shared is None or not self._shared.is_usable:
                 self._shared = await self._new_process(overlaps=True)

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Reward, RewardRequest, RewardSetup, Row
 from paceline.workers.rewards.builtin.marks import answer_part
-from paceline.workers.rewards.calls import Context, Group, Outcome, Sample, Turns
+from paceline.workers.rewards.calls import Context, Outcome, RewardGroup, Sample, Turns
 
 
 def context_of(setup: RewardSetup) -> Context:
     return Context(setup.steps, setup.max_new_tokens, setup.scoring.seconds)
 
 
-def without_samples(row: Row) -> Group:
-    return Group(row.prompt, row.answer, row.columns, [], as_written=row.as_written, chat=row.chat)
+def without_samples(row: Row) -> RewardGroup:
+    return RewardGroup(row.prompt, row.answer, row.columns, [], as_written=row.as_written, chat=row.chat)
 
 
-def group_of(request: RewardRequest) -> Group:
+def group_of(request: RewardRequest) -> RewardGroup:
     no_turns: Sequence[Turns | None] = [None] * len(request.completions)
     turns = request.turns or no_turns
     answers = [each or "" for each in request.answers or map(answer_part, request.completions)]
@@ -64,7 +64,8 @@ def _weighted(spec: RewardSpec, outcome: Outcome) -> Reward:
     name, value, error = spec.logged_as, outcome.value, outcome.error
     is_at_fault = error is not None and outcome.is_at_fault and bool(spec.weight)
     if value is not None and not math.isfinite(value):
-        value, error = None, "gave NaN" if math.isnan(value) else "gave infinity"
+        error = "gave NaN" if math.isnan(value) else "gave infinity"
+        value = None
     return Reward(
         total=None if value is None else spec.weight * value,
         parts={name: value} | {f"{name}/{key}": extra for key, extra in outcome.extras.items()},

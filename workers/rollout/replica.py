@@ -5,32 +5,32 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from paceline.protocol.messages import (
+    ExpectedWeights,
     JoinSync,
-    ProofResult,
+    RolloutSetup,
     SampleRequest,
-    SamplerSetup,
     ShardChecksum,
-    WeightProof,
+    Verification,
 )
-from paceline.workers.rollout.sampler import FinishedGroups, Sampler
+from paceline.workers.rollout.engine import FinishedGroups, RolloutEngine
 from paceline.workers.runtime.importing import collection_paused
-from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.transfer import SyncError
-from paceline.workers.sync.verification import check_proof
+from paceline.workers.sync.verification import verify_weights
 
 
-def start_sampler(setup: SamplerSetup) -> Sampler:
+def start_engine(setup: RolloutSetup) -> RolloutEngine:
     if setup.engine == "vllm":
         with collection_paused():
-            from paceline.workers.rollout.vllm_engine.sampler import VllmSampler
-        return VllmSampler(setup)
+            from paceline.workers.rollout.vllm_engine.engine import VllmEngine
+        return VllmEngine(setup)
     with collection_paused():
-        from paceline.workers.rollout.transformers_sampler import TransformersSampler
-    return TransformersSampler(setup)
+        from paceline.workers.rollout.transformers_engine import TransformersEngine
+    return TransformersEngine(setup)
 
 
 class Replica:
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: RolloutEngine) -> None:
         self.sampler = sampler
         self._proven = asyncio.Event()
         self._shards: list[ShardChecksum] = []
@@ -62,9 +62,9 @@ class Replica:
                 await self.sampler.wake_cache()
                 self._probe = await self.sampler.probe(self._link.probe_ids)
 
-    def prove(self, expected: WeightProof) -> ProofResult:
+    def verify(self, expected: ExpectedWeights) -> Verification:
         with self._advising():
-            result = check_proof(expected, self._shards, self._probe, self._link.precision)
+            result = verify_weights(expected, self._shards, self._probe, self._link.precision)
         self._has_served = True
         self._proven.set()
         return result.model_copy(update={"decoding": self.sampler.decoding})
@@ -79,7 +79,7 @@ class Replica:
         try:
             yield
         except Exception as error:
-            is_fault = self.sampler.is_dead or isinstance(error, LinkCut)
+            is_fault = self.sampler.is_dead or isinstance(error, SyncAborted)
             if is_fault or self._has_served or not self.sampler.advice:
                 raise
             raise SyncError(str(error).rstrip(". ") + self.sampler.advice) from error

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from paceline.protocol.messages import SampleRequest
-from paceline.workers.hf.vision.architectures import Family
-from paceline.workers.hf.vision.inputs import Sight, last_states
+from paceline.workers.hf.vision.architectures import VlmArchitecture
+from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
 from paceline.workers.hf.vision.positions import place_sample
 from paceline.workers.rollout.decoding import Decoding
 from paceline.workers.rollout.stop_strings import StopStrings
@@ -21,10 +21,10 @@ class VisionDecoding(Decoding):
         stop_ids: Collection[int],
         stop_strings: StopStrings,
         banned_ids: list[int],
-        family: Family,
+        architecture: VlmArchitecture,
     ) -> None:
         super().__init__(model, request, stop_ids, stop_strings, banned_ids)
-        self._family = family
+        self._architecture = architecture
         self._visuals = [group.visuals for group in request.groups for _ in group.seeds]
 
     def _identity(self, sample: int) -> Hashable:
@@ -34,18 +34,18 @@ class VisionDecoding(Decoding):
         runs = []
         for row, sample in enumerate(samples, 1):
             tokens = self._tokens(sample)
-            placed = place_sample(self._family, tokens, self._visuals[sample])
+            placed = place_sample(self._architecture, tokens, self._visuals[sample])
             runs.append((row * ids.shape[1] - len(tokens), placed))
         self._positions = self._tensor([placed.following for _, placed in runs])
-        return self._logits(ids, Sight.of(runs, ids))
+        return self._logits(ids, MultimodalInputs.of(runs, ids))
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:
         positions, self._positions = self._positions[None, :, None].expand(3, -1, 1), self._positions + 1
-        return self._logits(ids, Sight([], ids[:0], ids[:0], positions))
+        return self._logits(ids, MultimodalInputs([], ids[:0], ids[:0], positions))
 
-    def _logits(self, ids: torch.Tensor, sight: Sight) -> torch.Tensor:
+    def _logits(self, ids: torch.Tensor, multimodal_inputs: MultimodalInputs) -> torch.Tensor:
         inputs = {"attention_mask": self._mask, "past_key_values": self._cache, "use_cache": True}
-        output = last_states(self._model, self._family, ids, sight, **inputs)
+        output = last_states(self._model, self._architecture, ids, multimodal_inputs, **inputs)
         self._cache = output.past_key_values
         return self._model.get_output_embeddings()(output.last_hidden_state[:, -1]).float()
 

@@ -9,23 +9,23 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from paceline.protocol.messages import Address, SyncLink
+from paceline.protocol.messages import Address, UpdateGroupSetup
 from paceline.workers.runtime.rendezvous import connect_store
 
 _CUT = "cut"
 _CHECK_SECONDS = 0.2
 
 
-class LinkCut(Exception):
+class SyncAborted(Exception):
     """The link is of no more use, but this end of it is sound."""
 
 
-def cut(address: Address, timeout: float) -> None:
+def abort(address: Address, timeout: float) -> None:
     connect_store(address, timeout).set(_CUT, "1")
 
 
-class Lifeline:
-    def __init__(self, link: SyncLink) -> None:
+class AbortFlag:
+    def __init__(self, link: UpdateGroupSetup) -> None:
         self.store, self._timeout = connect_store(link.address, link.timeout), link.timeout
 
     def until(self, is_done: Callable[[], object]) -> None:
@@ -37,9 +37,9 @@ class Lifeline:
                 if now - checked > _CHECK_SECONDS:
                     checked = now
                     if self.store.check([_CUT]) or now - began > self._timeout:
-                        raise LinkCut("another end of the link was lost")
+                        raise SyncAborted("another end of the link was lost")
         except dist.DistError as error:
-            raise LinkCut(f"the link's store is gone: {error}") from error
+            raise SyncAborted(f"the link's store is gone: {error}") from error
 
     def get(self, key: str) -> bytes:
         self.until(lambda: self.store.check([key]))

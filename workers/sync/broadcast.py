@@ -13,19 +13,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paceline.protocol.messages import SyncLink
-from paceline.workers.sync.abort import Lifeline, LinkCut
+from paceline.protocol.messages import UpdateGroupSetup
+from paceline.workers.sync.abort import AbortFlag, SyncAborted
 from paceline.workers.sync.buckets import BucketPlan
 
 
 class Broadcast:
     """Rank 0 sends and all others receive."""
 
-    def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, rank: int) -> None:
-        self._plan, self._lifeline, self._transport = plan, Lifeline(link), link.transport
-        store, timeout = self._lifeline.store, timedelta(seconds=link.timeout)
+    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
+        self._plan, self._abort_flag, self._transport = plan, AbortFlag(link), link.transport
+        store, timeout = self._abort_flag.store, timedelta(seconds=link.timeout)
         store.add("present", 1)  # The group's own wait for its members cannot be called off.
-        self._lifeline.until(lambda: store.add("present", 0) > link.receivers)
+        self._abort_flag.until(lambda: store.add("present", 0) > link.receivers)
         self._group: Any
         if link.transport == "gloo":
             self._group = dist.ProcessGroupGloo(store, rank, link.receivers + 1, timeout)
@@ -67,11 +67,11 @@ class Broadcast:
 
     def _finish(self, transfer: Any) -> None:
         try:
-            self._lifeline.until(transfer.is_completed)
+            self._abort_flag.until(transfer.is_completed)
             transfer.wait()
-        except (LinkCut, RuntimeError) as error:
+        except (SyncAborted, RuntimeError) as error:
             self.close()
-            raise LinkCut(str(error)) from error
+            raise SyncAborted(str(error)) from error
 
     def _bucket(self, index: int) -> torch.Tensor:
         return self._buffers[index % 2, : self._plan.sizes[index]]
@@ -84,7 +84,7 @@ class Broadcast:
             return self._group.broadcast([bucket], options)
         except dist.DistError as error:
             self.close()
-            raise LinkCut(str(error)) from error
+            raise SyncAborted(str(error)) from error
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.protocol.messages import SyncLink
+from paceline.protocol.messages import UpdateGroupSetup
 
 _ALIGNMENT = 128  # bytes; aligned tensors copy at full speed
 
@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
 
 class BucketPlan:
-    def __init__(self, link: SyncLink) -> None:
+    def __init__(self, link: UpdateGroupSetup) -> None:
         self.dtype: torch.dtype = getattr(torch, link.precision)  # of all that do not keep float32
         self.slots: list[list[Slot]] = []
         self.sizes: list[int] = []

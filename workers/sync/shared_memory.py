@@ -12,23 +12,23 @@ from pathlib import Path
 
 import torch
 
-from paceline.protocol.messages import SyncLink
+from paceline.protocol.messages import UpdateGroupSetup
 from paceline.workers.engine.meters import wait_for
-from paceline.workers.sync.abort import Lifeline
+from paceline.workers.sync.abort import AbortFlag
 from paceline.workers.sync.buckets import BucketPlan
 
 _SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
 class SharedOutlet:
-    def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, rank: int) -> None:
+    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
         self._plan, self._device = plan, device
-        self._lifeline = lifeline = Lifeline(link)
-        self._store = store = lifeline.store
+        self._abort_flag = abort_flag = AbortFlag(link)
+        self._store = store = abort_flag.store
         here = _identity(device)
         # Of several ranks on one device, the first to claim it serves it.
         is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
-        neighbours = [r for r in range(link.receivers) if lifeline.get(f"device/{r}").decode() == here]
+        neighbours = [r for r in range(link.receivers) if abort_flag.get(f"device/{r}").decode() == here]
         self.receivers = neighbours if is_first else []
         if not self.receivers:
             return
@@ -41,7 +41,7 @@ class SharedOutlet:
             self._buffers = _mapped_buffers(plan, file.name)
             for receiver in self.receivers:
                 store.set(f"buffers/{receiver}", file.name)
-            lifeline.until(lambda: store.check([f"mapped/{receiver}" for receiver in self.receivers]))
+            abort_flag.until(lambda: store.check([f"mapped/{receiver}" for receiver in self.receivers]))
 
     def outgoing(self) -> Iterator[torch.Tensor]:
         """Buckets to fill. Each is handed over when the next is asked for."""
@@ -57,16 +57,16 @@ class SharedOutlet:
 
     def _await_release(self) -> None:
         for receiver in self.receivers:
-            self._lifeline.pop(f"released/{receiver}")
+            self._abort_flag.pop(f"released/{receiver}")
 
 
 class SharedInlet:
-    def __init__(self, link: SyncLink, plan: BucketPlan, device: torch.device, receiver: int) -> None:
+    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, receiver: int) -> None:
         self._plan, self._device, self._receiver = plan, device, receiver
-        self._lifeline = Lifeline(link)
-        self._store = self._lifeline.store
+        self._abort_flag = AbortFlag(link)
+        self._store = self._abort_flag.store
         self._store.set(f"device/{receiver}", _identity(device))
-        handle = self._lifeline.get(f"buffers/{receiver}")
+        handle = self._abort_flag.get(f"buffers/{receiver}")
         if device.type == "cuda":
             self._buffers = _import_cuda(device, handle)
         else:
@@ -76,7 +76,7 @@ class SharedInlet:
     def incoming(self) -> Iterator[torch.Tensor]:
         """Filled buckets. Each is valid until the next is asked for."""
         for index, size in enumerate(self._plan.sizes):
-            self._lifeline.pop(f"filled/{self._receiver}")
+            self._abort_flag.pop(f"filled/{self._receiver}")
             yield self._buffers[index % 2, :size]
             wait_for(self._device)
             self._store.queue_push(f"released/{self._receiver}", "1")

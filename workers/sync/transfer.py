@@ -6,8 +6,8 @@ from itertools import compress
 
 import torch
 
-from paceline.protocol.messages import Checksum, SyncLink
-from paceline.workers.sync.abort import LinkCut
+from paceline.protocol.messages import Checksum, UpdateGroupSetup
+from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.broadcast import Broadcast
 from paceline.workers.sync.buckets import BucketPlan, Slot
 from paceline.workers.sync.checksums import whole_checksums
@@ -23,7 +23,7 @@ class SyncError(Exception):
 class WeightSender:
     """One per trainer rank. Ranks with nobody to send to still take part in gathering."""
 
-    def __init__(self, link: SyncLink, device: torch.device, rank: int) -> None:
+    def __init__(self, link: UpdateGroupSetup, device: torch.device, rank: int) -> None:
         self.plan = BucketPlan(link)
         self._outlet: Broadcast | SharedOutlet | None = None
         if link.transport == "ipc":
@@ -37,7 +37,7 @@ class WeightSender:
         weights = iter(weights)
         try:
             return self._send(weights)
-        except LinkCut:
+        except SyncAborted:
             deque(weights, maxlen=0)  # The other ranks go on gathering.
             raise
 
@@ -78,7 +78,9 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 class WeightReceiver:
     """One per tensor-parallel rank of each replica. `wanted` names what its model is made of."""
 
-    def __init__(self, link: SyncLink, device: torch.device, receiver: int, wanted: Iterable[str]) -> None:
+    def __init__(
+        self, link: UpdateGroupSetup, device: torch.device, receiver: int, wanted: Iterable[str]
+    ) -> None:
         offered = {tensor.name for tensor in link.tensors}
         if unknown := offered.difference(wanted := set(wanted)):
             raise SyncError(f"the sampler has no place for {list_names(unknown)}")

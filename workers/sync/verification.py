@@ -7,7 +7,7 @@ comparison of log-probs could. The probe catches what a sampler derives from its
 from collections.abc import Sequence
 
 from paceline.protocol.config.job import Precision
-from paceline.protocol.messages import ProofResult, ShardChecksum, WeightProof
+from paceline.protocol.messages import ExpectedWeights, ShardChecksum, Verification
 from paceline.workers.sync.checksums import mismatches
 from paceline.workers.sync.transfer import SyncError, list_names
 
@@ -15,9 +15,9 @@ from paceline.workers.sync.transfer import SyncError, list_names
 PROBE_TOLERANCE: dict[Precision, float] = {"float32": 2e-3, "bfloat16": 0.25}
 
 
-def check_proof(
-    expected: WeightProof, shards: Sequence[ShardChecksum], probe: Sequence[float], precision: Precision
-) -> ProofResult:
+def verify_weights(
+    expected: ExpectedWeights, shards: Sequence[ShardChecksum], probe: Sequence[float], precision: Precision
+) -> Verification:
     if wrong := mismatches(expected.checksums, shards):
         raise SyncError(f"version {expected.version} differs from the trainer's in {list_names(wrong)}")
     gap = sum(abs(a - b) for a, b in zip(probe, expected.probe_logprobs, strict=True)) / len(probe)
@@ -26,4 +26,4 @@ def check_proof(
             f"version {expected.version} has the trainer's weights, but its log-probs of fixed tokens "
             f"differ by {gap:.3g} (at most {PROBE_TOLERANCE[precision]}): the two compute different models"
         )
-    return ProofResult(tensors=len(expected.checksums), probe_gap=gap)
+    return Verification(tensors=len(expected.checksums), probe_gap=gap)

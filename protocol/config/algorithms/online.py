@@ -145,7 +145,9 @@ class MultiUpdateSpec(CentredSpec):
         published = type(self).model_fields["minibatches"].default
         passes = {"epochs": epochs, "minibatches": min(published, prompts_per_step) if epochs == 1 else 1}
         # They stay unset, so that a resume can tell them from the user's own values.
-        return self.model_construct(given, **dict(self) | passes)
+        fitted = self.model_copy(update=passes)
+        fitted.model_fields_set.intersection_update(given)
+        return fitted
 
 
 class DapoSpec(MultiUpdateSpec):

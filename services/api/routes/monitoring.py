@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from paceline.protocol.records import JobState
 from paceline.protocol.redaction import redact
 from paceline.protocol.rest import Health
-from paceline.services.api.endings import metrics_at
+from paceline.services.api.exit_handling import metrics_at
 from paceline.services.api.plane import ControlPlane, Plane, refusals
 
 router = APIRouter()

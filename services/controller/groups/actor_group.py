@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, UnserializableException
 
 from paceline.protocol.presence import Activity
-from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, Silence
+from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
 from paceline.services.plan.layout import Role
 
 Result = TypeVar("Result")
@@ -98,7 +98,7 @@ class ActorGroup:
 
     def _submit(self, rank: int, call: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
         if (actor := self._actors.get(rank)) is None:
-            raise Fault(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
+            raise ActorDied(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
         return actor, getattr(actor, call).remote(*args)
 
     async def _after_heartbeats(self, reply: Any, rank: int, actor: Any, call: str) -> Awaitable[Any]:
@@ -133,20 +133,22 @@ class ActorGroup:
         except RayTaskError as error:
             name = type(error.cause).__name__
             text = f"failed in '{call}': {name}: {error.cause} (its log: {self.log(rank)})"
-            raised = failure(Fault if name == "EngineDeadError" else Raised, text)  # vLLM lost a process
+            raised = failure(
+                ActorDied if name == "EngineDeadError" else ActorError, text
+            )  # vLLM lost a process
             raised.is_out_of_memory = name == "OutOfMemoryError"
             raise raised from error
         except UnserializableException as error:  # The actor lives, but its error could not be unpickled.
             text = f"failed in '{call}': {str(error).strip().splitlines()[-1]} (its log: {self.log(rank)})"
-            raise failure(Raised, text) from error
+            raise failure(ActorError, text) from error
         except RayError as error:
             # Ray's own text is a page of guesses, but for its memory monitor's.
             why = ": its node ran out of memory" * isinstance(error, OutOfMemoryError)
             if "an error raised in its creation task" in str(error):
-                raise failure(Raised, f"could not start: {str(error).splitlines()[-1]}") from error
-            raise failure(Fault, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
+                raise failure(ActorError, f"could not start: {str(error).splitlines()[-1]}") from error
+            raise failure(ActorDied, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
         except TimeoutError:
-            silence = failure(Silence, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
+            silence = failure(ActorTimeout, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
             silence.reply = reply if isinstance(reply, ray.ObjectRef) else None
             raise silence from None
         finally:

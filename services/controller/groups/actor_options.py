@@ -8,9 +8,9 @@ from typing import Any
 
 from paceline.protocol.config.job import Device, Precision
 from paceline.services.cluster.connection import USER_HOME
-from paceline.services.controller.groups.faults import Report
+from paceline.services.controller.groups.faults import EventReporter
 from paceline.services.controller.groups.placement import Reservation, reserve
-from paceline.services.plan.layout import ACTOR_CPUS, Layout, Role, Seat
+from paceline.services.plan.layout import ACTOR_CPUS, BundleAssignment, Layout, Role
 from paceline.services.plan.plan import Plan
 from paceline.workers.runtime.importing import IN_ACTOR
 
@@ -39,14 +39,14 @@ def vllm_environment(device: Device, precision: Precision) -> dict[str, str]:
 
 
 def actor_options(
-    role: Role, seat: Seat, plan: Plan, layout: Layout, reservation: Reservation
+    role: Role, assignment: BundleAssignment, plan: Plan, layout: Layout, reservation: Reservation
 ) -> dict[str, Any]:
     # Ray would give an actor one thread. On a CPU, the ranks of the role whose turn it is share all cores.
-    ranks = len(layout.seats[role]) * (plan.job.rollout.tensor if role == "rollout" else 1)
+    ranks = len(layout.assignments[role]) * (plan.job.rollout.tensor if role == "rollout" else 1)
     if role in ("trainer", "critic"):  # These two have their turns together.
-        ranks = len(layout.seats["trainer"]) + len(layout.seats.get("critic", ()))
-    threads = max(1, reservation.node_cpus[seat.bundle] // ranks)
-    gpu_ids = [reservation.hardware[seat.bundle].gpu_ids[gpu] for gpu in seat.gpus]
+        ranks = len(layout.assignments["trainer"]) + len(layout.assignments.get("critic", ()))
+    threads = max(1, reservation.node_cpus[assignment.bundle] // ranks)
+    gpu_ids = [reservation.hardware[assignment.bundle].gpu_ids[gpu] for gpu in assignment.gpus]
     environment = {
         "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),
         # Ray would put two fractional actors of a wide bundle on the same card.
@@ -64,30 +64,33 @@ def actor_options(
             environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
     return {
         "num_cpus": ACTOR_CPUS,
-        "num_gpus": seat.gpu_claim,
-        "scheduling_strategy": reservation.strategy(seat.bundle),
+        "num_gpus": assignment.gpu_claim,
+        "scheduling_strategy": reservation.strategy(assignment.bundle),
         "runtime_env": {"env_vars": environment},
     } | ({"max_concurrency": _ASYNC_CALLS} if role in ("rollout", "reward", "world") else {})
 
 
 @asynccontextmanager
-async def replica_seat(
-    plan: Plan, layout: Layout, reservation: Reservation, report: Report, rank: int
+async def replica_options(
+    plan: Plan, layout: Layout, reservation: Reservation, report: EventReporter, rank: int
 ) -> AsyncIterator[Callable[[], Awaitable[dict[str, Any]]]]:
     """A placement group cannot grow, so a replica beyond the job's first ones gets one of its own."""
-    seats, seconds = layout.seats["rollout"], plan.job.timeouts.start
-    seat = seats[min(rank, len(seats) - 1)]
+    assignments, seconds = layout.assignments["rollout"], plan.job.timeouts.start
+    assignment = assignments[min(rank, len(assignments) - 1)]
 
     async def options() -> dict[str, Any]:
-        await reservation.settle(seconds, [seat.bundle])
-        return actor_options("rollout", seat, plan, layout, reservation)
+        await reservation.settle(seconds, [assignment.bundle])
+        return actor_options("rollout", assignment, plan, layout, reservation)
 
     def on_wait(message: str) -> None:
         report("warning", "scale", f"rollout replica {rank} is {message}")
 
     async with AsyncExitStack() as stack:
-        if rank >= len(seats):
-            bundle, seat = layout.bundles[seat.bundle] | {"CPU": ACTOR_CPUS}, seat._replace(bundle=0)
+        if rank >= len(assignments):
+            bundle, assignment = (
+                layout.bundles[assignment.bundle] | {"CPU": ACTOR_CPUS},
+                assignment._replace(bundle=0),
+            )
             reservation = await stack.enter_async_context(
                 reserve([bundle], seconds, on_wait, is_patient=True)
             )

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, Silence
+from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
 from paceline.workers.runtime import processes
 from paceline.workers.runtime.processes import Finding
 
@@ -59,20 +59,22 @@ async def end_processes(doomed: list[Member]) -> None:
 def explained(error: CallFailed, findings: dict[Member, Finding]) -> CallFailed:
     """A dead peer makes collectives raise and a stopped one makes them hang, so that one is named first."""
     lost = [(each, found) for each, found in findings.items() if found.state in _STATES]
-    if not lost and isinstance(error, Raised):
+    if not lost and isinstance(error, ActorError):
         return error
     causes = [f"{each.role} rank {each.rank} {_STATES[found.state]}, and " for each, found in lost[:3]]
     stacks = [
         f"\n  {each.role} rank {each.rank} is in {found.stack}"
         for each, found in findings.items()
-        if found.stack and isinstance(error, Silence) and each.role == error.role
+        if found.stack and isinstance(error, ActorTimeout) and each.role == error.role
     ]
     message = "".join([*causes, str(error), *stacks[:_MOST_STACKS]])
-    return Fault(message, *(lost[0][0][:3] if lost else (error.role, error.rank, error.actor_id)))
+    return ActorDied(message, *(lost[0][0][:3] if lost else (error.role, error.rank, error.actor_id)))
 
 
 async def diagnosed(error: CallFailed, suspects: list[Member]) -> CallFailed:
-    return explained(error, await examine(suspects)) if isinstance(error, Raised | Silence) else error
+    return (
+        explained(error, await examine(suspects)) if isinstance(error, ActorError | ActorTimeout) else error
+    )
 
 
 def _by_node(actors: list[Member]) -> dict[str, dict[Member, int]]:

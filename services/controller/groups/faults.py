@@ -7,7 +7,7 @@ from paceline.protocol.config.job import RecoverySpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import EventKind
 
-Report = Callable[[Literal["info", "warning", "error"], EventKind, str], None]
+EventReporter = Callable[[Literal["info", "warning", "error"], EventKind, str], None]
 _LONGEST_BACKOFF_SECONDS = 300
 
 
@@ -17,17 +17,17 @@ class CallFailed(JobFailed):
         self.role, self.rank, self.actor_id = role, rank, actor_id
 
 
-class Raised(CallFailed):
+class ActorError(CallFailed):
     """The call raised an error. It would do so again, unless a peer's fault caused it."""
 
     is_out_of_memory = False
 
 
-class Fault(CallFailed):
+class ActorDied(CallFailed):
     """A process is lost, and starting another may cure that."""
 
 
-class Silence(Fault):
+class ActorTimeout(ActorDied):
     """A missed deadline. The actor may only be waiting for the one that hangs."""
 
     reply: Awaitable[object] | None = None  # which may still come

@@ -29,7 +29,7 @@ class Reservation:
         self.hardware: dict[int, Hardware] = {}  # for those with GPUs
 
     @property
-    def card_bytes(self) -> int | None:
+    def gpu_capacity(self) -> int | None:
         """Free on the fullest GPU; None on the CPU."""
         return min((card.gpu_bytes for card in self.hardware.values()), default=None)
 

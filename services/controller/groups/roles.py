@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from paceline.protocol.config.engines import EngineSpec, LearnerSpec
-from paceline.protocol.config.job import Device, EngineRole, JobSpec, SamplerName
-from paceline.protocol.episodes import WorldSetup
+from paceline.protocol.config.job import Device, EngineRole, JobSpec, RolloutEngineName
+from paceline.protocol.episodes import EnvironmentSetup
 from paceline.protocol.errors import JobFailed
-from paceline.protocol.messages import EngineSetup, Message, Rendezvous, SamplerSetup, TrainerSetup
+from paceline.protocol.messages import EngineSetup, Message, Rendezvous, RolloutSetup, TrainerSetup
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.actor_options import actor_options, replica_seat
+from paceline.services.controller.groups.actor_options import actor_options, replica_options
 from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
-from paceline.services.controller.groups.faults import CallFailed, Report, RestartBudget
+from paceline.services.controller.groups.faults import CallFailed, EventReporter, RestartBudget
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.layout import Layout, Role, compiles
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.rewards import reward_setup
-from paceline.workers.actors.environment_actor import WorldActor
+from paceline.workers.actors.environment_actor import EnvironmentActor
 from paceline.workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from paceline.workers.actors.reward_actor import RewardActor
 from paceline.workers.actors.rollout_actor import RolloutActor
@@ -35,7 +35,7 @@ _ACTORS: dict[Role, Any] = {
     "reward_model": ReferenceActor,
     "rollout": RolloutActor,
     "reward": RewardActor,
-    "world": WorldActor,
+    "world": EnvironmentActor,
 }
 _CLOSE_SECONDS = 5
 
@@ -51,7 +51,7 @@ class Roles:
     critic: ActorGroup
     reward_model: ActorGroup
     world: ActorGroup  # tools and environments
-    sampler: SamplerName
+    sampler: RolloutEngineName
 
 
 @asynccontextmanager
@@ -62,20 +62,22 @@ async def start_roles(
     reservation: Reservation,
     logs: Path,
     budget: RestartBudget,
-    report: Report,
+    report: EventReporter,
     on_created: Callable[[list[ActorGroup]], None] = lambda groups: None,
 ) -> AsyncIterator[Roles]:
     """A failed call leaves the block with its cause named, and after a fault no process is left."""
     job, groups = plan.job, dict[str, ActorGroup]()
     with ExitStack() as stack:
         for role, actor in _ACTORS.items():
-            options = [actor_options(role, s, plan, layout, reservation) for s in layout.seats.get(role, ())]
+            options = [
+                actor_options(role, s, plan, layout, reservation) for s in layout.assignments.get(role, ())
+            ]
             groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
         on_created(list(groups.values()))
         seating, setup = (
-            partial(replica_seat, plan, layout, reservation, report),
-            sampler_setup(plan, layout, memory),
+            partial(replica_options, plan, layout, reservation, report),
+            rollout_setup(plan, layout, memory),
         )
         replicas = Replicas(
             rollout := groups.pop("rollout"), setup, seating, job.timeouts.start, budget, report
@@ -116,7 +118,7 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
         if memory.offload_weights:
             await roles.trainer.call(TrainerActor.offload_weights)
         await roles.trainer.call(TrainerActor.release_memory)
-    world = WorldSetup(
+    world = EnvironmentSetup(
         tools=rollout.tools,
         environment=rollout.environment,
         seconds=rollout.call_seconds,
@@ -124,11 +126,11 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
     )
     await asyncio.gather(
         *map(engine, engines),
-        roles.world.call(WorldActor.start, world),
+        roles.world.call(EnvironmentActor.start, world),
         roles.replicas.start(),
         roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
     )
-    if plan.teaching and plan.teaching.top_k is None:
+    if plan.distillation and plan.distillation.top_k is None:
         head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
         await roles.trainer.call(TrainerActor.learn_from, head)
 
@@ -167,8 +169,8 @@ def engine_setup(
         cpu_offload=spec.cpu_offload,
         lora=model.lora,
         scalar_head=model.pretrained.shape.scalar_head,
-        teaching=None if role == "reward_model" else plan.teaching,
-        trains_tower=plan.trains_tower,
+        distillation=None if role == "reward_model" else plan.distillation,
+        trains_vision_encoder=plan.trains_vision_encoder,
         banned_ids=[] if role == "reward_model" else plan.banned_ids,
         seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
@@ -176,8 +178,8 @@ def engine_setup(
     )
 
 
-def sampler_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> SamplerSetup:
-    return SamplerSetup(
+def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetup:
+    return RolloutSetup(
         model=plan.model.source,
         engine=layout.sampler,
         device=layout.device,

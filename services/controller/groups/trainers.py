@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import StateRequest, TrainRequest, TrainResult
 from paceline.protocol.records import EventKind
-from paceline.services.controller.groups.faults import Silence
+from paceline.services.controller.groups.faults import ActorTimeout
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
@@ -37,7 +37,7 @@ class Update(NamedTuple):
                 yield "out_of_memory", f"ran out of memory, and went on with {role}.token_budget: {budget}"
 
 
-class Learners:
+class PolicyAndCritic:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self._plan, self._policy, self._critic = plan, roles.trainer, roles.critic
 
@@ -72,7 +72,7 @@ class Learners:
             while not all(ranks := await group.call(TrainerActor.is_saved)):
                 if time.monotonic() > deadline:
                     who = f"{group.role} rank {ranks.index(False)}"
-                    raise Silence(
+                    raise ActorTimeout(
                         f"{who} did not finish 'save' within {seconds:g} s (see 'timeouts')", group.role
                     )
                 await asyncio.sleep(_ASKING_SECONDS)

@@ -7,7 +7,7 @@ import torch
 
 from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import ENVIRONMENT_REWARD
-from paceline.protocol.episodes import Reaction, Turn
+from paceline.protocol.episodes import StepResult, Turn
 from paceline.protocol.messages import Reward, Row
 from paceline.services.data.rows.turns import as_turns
 from paceline.services.data.tokenized_examples import shared_length
@@ -25,7 +25,7 @@ class Episode:
     seconds: float = 0.0  # in tools and the environment
     calls: int = 0
     failed_calls: int = 0
-    failure: Reaction | None = None
+    failure: StepResult | None = None
 
     @classmethod
     def after(cls, prompt: list[int]) -> "Episode":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paceline.protocol.batch import Batch
-from paceline.protocol.episodes import Action, EpisodeStart, Reaction, ToolCall
+from paceline.protocol.episodes import Action, EpisodeStart, StepResult, ToolCall
 from paceline.protocol.messages import GroupRequest, Row
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episode import Episode, episode_group
@@ -17,7 +17,7 @@ from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
 from paceline.services.data.rows.turns import template_options
 from paceline.services.plan.plan import Plan
-from paceline.workers.actors.environment_actor import WorldActor
+from paceline.workers.actors.environment_actor import EnvironmentActor
 
 
 class EpisodeRunner:
@@ -75,57 +75,58 @@ class EpisodeRunner:
                 break
             is_last = episode.is_cut or number + 1 == spec.max_turns or episode.seconds > spec.episode_seconds
             # A tool's result would go unread after the last turn. An environment's reward still counts.
-            reaction = (
-                Reaction() if calls and is_last else await self._react(episode, name, turn["content"], calls)
+            step_result = (
+                StepResult() if calls and is_last else await self._step(episode, name, turn["content"], calls)
             )
-            if reaction.is_over:
+            if step_result.is_over:
                 break
-            episode.is_cut = is_last or not self._observe(episode, prompt.row, reaction, end)
+            episode.is_cut = is_last or not self._observe(episode, prompt.row, step_result, end)
             if episode.is_cut:
                 break
         queue.leave()
         if spec.environment:
-            await self._world.call_one(0, WorldActor.end, name)
+            await self._world.call_one(0, EnvironmentActor.end, name)
         return episode
 
     async def _begin(self, name: str, prompt: Prompt, seed: int, end: int) -> Episode:
-        ids, reaction = prompt.ids.tolist(), Reaction()
+        ids, step_result = prompt.ids.tolist(), StepResult()
         if self._spec.environment:
             start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
-            reaction = await self._world.call_one(0, WorldActor.begin, start)
-        if reaction.turns:
-            longer = self._observations.prompt_ids(prompt.row, reaction.turns[0]["content"])
+            step_result = await self._world.call_one(0, EnvironmentActor.begin, start)
+        if step_result.turns:
+            longer = self._observations.prompt_ids(prompt.row, step_result.turns[0]["content"])
             if len(longer) >= end:
-                reaction = Reaction(
+                step_result = StepResult(
                     error="the environment's first observation takes all of rollout.max_new_tokens"
                 )
             else:
                 ids = longer
         episode = Episode.after(ids)
-        if reaction.error:
-            episode.failure = reaction
+        if step_result.error:
+            episode.failure = step_result
             episode.add_given(ids[-1:])  # A sample has at least one token.
         else:
-            episode.opening = "".join(turn["content"] for turn in reaction.turns)
+            episode.opening = "".join(turn["content"] for turn in step_result.turns)
         return episode
 
-    async def _react(self, episode: Episode, name: str, text: str, calls: list[ToolCall]) -> Reaction:
-        reaction = await self._world.call_one(
-            0, WorldActor.react, Action(episode=name, text=text, calls=calls)
+    async def _step(self, episode: Episode, name: str, text: str, calls: list[ToolCall]) -> StepResult:
+        step_result = await self._world.call_one(
+            0, EnvironmentActor.step, Action(episode=name, text=text, calls=calls)
         )
-        episode.seconds += reaction.seconds
-        episode.reward += reaction.reward
-        episode.calls += len(reaction.turns) if calls else 0
-        episode.failed_calls += reaction.failed_calls
-        if reaction.error:
-            episode.failure = reaction
-        return reaction
+        episode.seconds += step_result.seconds
+        episode.reward += step_result.reward
+        episode.calls += len(step_result.turns) if calls else 0
+        episode.failed_calls += step_result.failed_calls
+        if step_result.error:
+            episode.failure = step_result
+        return step_result
 
-    def _observe(self, episode: Episode, row: Row, reaction: Reaction, end: int) -> bool:
+    def _observe(self, episode: Episode, row: Row, step_result: StepResult, end: int) -> bool:
         """False if it would leave no room for a reply."""
         most = self._spec.max_observation_tokens
         turns = [
-            turn | {"content": self._observations.shortened(turn["content"], most)} for turn in reaction.turns
+            turn | {"content": self._observations.shortened(turn["content"], most)}
+            for turn in step_result.turns
         ]
         is_closed = episode.ids[-1] in self._chat.stop_ids
         ids = self._observations.observation_ids(turns, template_options(row.columns), is_closed=is_closed)

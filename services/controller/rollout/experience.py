@@ -17,7 +17,7 @@ from paceline.workers.algorithms.online.advantages import sample_advantages, set
 from paceline.workers.algorithms.online.dapo import has_signal
 
 
-class Group(NamedTuple):
+class ScoredGroup(NamedTuple):
     draw: Draw
     row: Row
     batch: Batch
@@ -32,7 +32,7 @@ class Group(NamedTuple):
         return has_signal(reward.total for reward in self.rewards)
 
 
-def rewards_of(groups: Sequence[Group]) -> list[Reward]:
+def rewards_of(groups: Sequence[ScoredGroup]) -> list[Reward]:
     return [reward for group in groups for reward in group.rewards]
 
 
@@ -40,7 +40,7 @@ def has_group_baseline(job: JobSpec) -> bool:
     return isinstance(job.algorithm, GroupSpec) or getattr(job.algorithm, "group_baseline", False)
 
 
-def with_advantages(group: Group, job: JobSpec) -> Group:
+def with_advantages(group: ScoredGroup, job: JobSpec) -> ScoredGroup:
     if not isinstance(job.algorithm, PolicyGradientSpec):
         return group
     totals = [reward.total for reward in group.rewards]
@@ -49,7 +49,7 @@ def with_advantages(group: Group, job: JobSpec) -> Group:
     )
 
 
-def penalized_as_one(groups: list[Group], job: JobSpec, *, trains: bool) -> list[Group]:
+def penalized_as_one(groups: list[ScoredGroup], job: JobSpec, *, trains: bool) -> list[ScoredGroup]:
     """Where samples are compared across groups, a failed one gets the lowest reward of them all."""
     rewards, result = iter(penalized(rewards_of(groups), job.scoring.on_failure)), []
     for group in groups:
@@ -59,7 +59,7 @@ def penalized_as_one(groups: list[Group], job: JobSpec, *, trains: bool) -> list
     return result
 
 
-def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
+def reward_errors(groups: list[ScoredGroup], *, must_score: bool) -> list[str]:
     rewards = rewards_of(groups)
     errors = [reward.error for reward in rewards if reward.error]
     if must_score and len(errors) == len(rewards):
@@ -67,7 +67,7 @@ def reward_errors(groups: list[Group], *, must_score: bool) -> list[str]:
     return errors
 
 
-def training_batch(groups: list[Group], job: JobSpec, step: int) -> Batch:
+def training_batch(groups: list[ScoredGroup], job: JobSpec, step: int) -> Batch:
     # If all were filtered, one stands in with its tokens masked, and the update is reported as skipped.
     groups = [group for group in groups if not group.is_filtered] or groups[:1]
     batch = Batch.joined([group.batch for group in groups])

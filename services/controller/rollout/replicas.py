@@ -6,10 +6,16 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from paceline.protocol.errors import BadInput, JobFailed
-from paceline.protocol.messages import SamplerSetup
+from paceline.protocol.messages import RolloutSetup
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
-from paceline.services.controller.groups.faults import CallFailed, Fault, Raised, Report, RestartBudget
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    CallFailed,
+    EventReporter,
+    RestartBudget,
+)
 from paceline.workers.actors.rollout_actor import RolloutActor
 
 # Holds a rank's resources. What it yields gives an actor's options once those are on a live node.
@@ -20,11 +26,11 @@ class Replicas:
     def __init__(
         self,
         group: ActorGroup,
-        setup: SamplerSetup,
+        setup: RolloutSetup,
         seating: Seating,
         start_seconds: float,
         budget: RestartBudget,
-        report: Report,
+        report: EventReporter,
     ) -> None:
         self.group, self.report = group, report
         self._setup, self._seating, self._start_seconds, self._budget = setup, seating, start_seconds, budget
@@ -118,8 +124,10 @@ class Replicas:
             if is_new:  # The job was doing well without it.
                 self.report("warning", "scale", f"rollout replica {rank} cannot start: {error}")
                 await self._remove(rank)
-            elif isinstance(error, Raised):  # Perhaps for want of memory, which starting all in order cures.
-                self._fail(Fault(str(error), error.role, rank))
+            elif isinstance(
+                error, ActorError
+            ):  # Perhaps for want of memory, which starting all in order cures.
+                self._fail(ActorDied(str(error), error.role, rank))
             else:
                 self._fail(error)
         except Exception as error:
@@ -131,7 +139,7 @@ class Replicas:
         self.group.add(rank, await options())
         try:
             await self.group.call_one(rank, RolloutActor.start, self._setup, deadline=self._start_seconds)
-        except Fault as fault:
+        except ActorDied as fault:
             return fault
         self._note_start(rank)
         return await self._losses[rank]

@@ -10,8 +10,8 @@ from paceline.protocol.visuals import Visual
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episode import Episode
 from paceline.services.controller.rollout.episode_runner import EpisodeRunner
-from paceline.services.controller.rollout.experience import Group
-from paceline.services.controller.rollout.image_loading import view
+from paceline.services.controller.rollout.experience import ScoredGroup
+from paceline.services.controller.rollout.image_loading import load_visuals
 from paceline.services.controller.rollout.router import RolloutPool
 from paceline.services.controller.rollout.weight_sync import WeightSync
 from paceline.services.controller.scoring.group_scorer import GroupScorer
@@ -27,9 +27,9 @@ class Rollout:
     """Groups under way. Await `sampled`, then `groups()`."""
 
     sampled: asyncio.Task[None]
-    scoring: dict[int, asyncio.Task[Group]]
+    scoring: dict[int, asyncio.Task[ScoredGroup]]
 
-    async def groups(self) -> list[Group]:
+    async def groups(self) -> list[ScoredGroup]:
         """In the order drawn, however they finished."""
         await self.sampled
         return await asyncio.gather(*(self.scoring[key] for key in sorted(self.scoring)))
@@ -48,22 +48,22 @@ class Rollouts:
     def start_training(self, draws: list[Draw]) -> Rollout:
         return self._start(self._plan.train.prompts, draws, self._job.rollout.temperature, trains=True)
 
-    async def held_out_groups(self) -> list[Group]:
+    async def held_out_groups(self) -> list[ScoredGroup]:
         prompts, groups = self._plan.held_out.prompts, []
-        size = _PICTURED_ROWS if self._plan.viewer else len(prompts)
+        size = _PICTURED_ROWS if self._plan.multimodal else len(prompts)
         for first in range(0, len(prompts), size):
             drawn = [Draw(0, row, [row]) for row in range(len(prompts))[first : first + size]]
-            groups += await self.start_trial(prompts, drawn, 0.0).groups()
+            groups += await self.start_evaluation(prompts, drawn, 0.0).groups()
         return groups
 
-    def start_trial(self, prompts: Sequence[Prompt], draws: list[Draw], temperature: float) -> Rollout:
+    def start_evaluation(self, prompts: Sequence[Prompt], draws: list[Draw], temperature: float) -> Rollout:
         return self._start(prompts, draws, temperature, trains=False)
 
     def _start(
         self, rows: Sequence[Prompt], draws: list[Draw], temperature: float, *, trains: bool
     ) -> Rollout:
         prompts = [rows[draw.row] for draw in draws]
-        scoring: dict[int, asyncio.Task[Group]] = {}
+        scoring: dict[int, asyncio.Task[ScoredGroup]] = {}
         held_back: dict[int, tuple[Batch, Sequence[Episode]]] = {}
         visuals: list[list[Visual]] = []
 
@@ -85,7 +85,7 @@ class Rollouts:
             if self._episodes:
                 await self._episodes.play(prompts, draws, temperature, on_group)
             else:
-                visuals.extend(await view(self._plan.viewer, prompts))
+                visuals.extend(await load_visuals(self._plan.multimodal, prompts))
                 await self._pool.sample(self._request(prompts, visuals, draws, temperature), on_group)
             for key in sorted(held_back):
                 score(key, *held_back[key])

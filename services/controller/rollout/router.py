@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, SampleRequest
-from paceline.services.controller.groups.faults import Fault, Silence
+from paceline.services.controller.groups.faults import ActorDied, ActorTimeout
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.controller.rollout.weight_sync import WeightSync
 from paceline.workers.actors.rollout_actor import RolloutActor
@@ -69,9 +69,9 @@ class RolloutPool:
                 activity = self._sync.activity
                 for key, batch in finished.items():
                     finish(key, batch)
-        except Fault as fault:
+        except ActorDied as fault:
             # A sync holds samples back, and finds by itself any replica that hangs.
-            if not isinstance(fault, Silence) or not (activity % 2 or activity != self._sync.activity):
+            if not isinstance(fault, ActorTimeout) or not (activity % 2 or activity != self._sync.activity):
                 self._replicas.lose(fault)
 
 

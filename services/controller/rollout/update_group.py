@@ -8,15 +8,22 @@ from typing import Any, NoReturn
 
 from ray.exceptions import RayError, RayTaskError
 
-from paceline.protocol.messages import Address, JoinSync, SyncLink, SyncOffer, WeightProof, WeightUpdate
+from paceline.protocol.messages import (
+    Address,
+    ExpectedWeights,
+    JoinSync,
+    SyncOffer,
+    UpdateGroupSetup,
+    WeightUpdate,
+)
 from paceline.services.controller.groups.diagnosis import examine, explained, members
-from paceline.services.controller.groups.faults import CallFailed, Fault, Silence
+from paceline.services.controller.groups.faults import ActorDied, ActorTimeout, CallFailed
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.plan.layout import Layout
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
 from paceline.workers.actors.rollout_actor import RolloutActor
-from paceline.workers.sync.abort import cut
+from paceline.workers.sync.abort import abort
 
 _CUT_SECONDS = 10
 
@@ -25,7 +32,7 @@ class ReplicaLost(Exception):
     """The others are free for another try."""
 
 
-class Link:
+class WeightUpdateGroup:
     def __init__(self, plan: Plan, layout: Layout, roles: Roles) -> None:
         self._plan, self._layout = plan, layout
         self._trainer, self._replicas = roles.trainer, roles.replicas
@@ -48,7 +55,7 @@ class Link:
         job, started, self._address = self._plan.job, self._started(), offer.address
         if not started:
             raise ReplicaLost
-        link = SyncLink(
+        link = UpdateGroupSetup(
             address=offer.address,
             tensors=offer.tensors,
             transport=self._layout.transport,
@@ -67,7 +74,7 @@ class Link:
         await self._together(self._trainer.call_with_peers(TrainerActor.join_sync, link), joins)
         self._linked = started
 
-    async def transfer(self, update: WeightUpdate) -> WeightProof:
+    async def transfer(self, update: WeightUpdate) -> ExpectedWeights:
         """Returns what the replicas must then prove."""
         sending = self._trainer.call_with_peers(TrainerActor.send_weights, update)
         receiving = self._calls(self._linked, RolloutActor.receive_weights, update)
@@ -107,14 +114,14 @@ class Link:
         with suppress(RuntimeError, TimeoutError):  # The store is the trainer's, which may be what hangs.
             async with asyncio.timeout(_CUT_SECONDS):
                 if self._address:
-                    await asyncio.to_thread(cut, self._address, _CUT_SECONDS)
+                    await asyncio.to_thread(abort, self._address, _CUT_SECONDS)
 
     async def _blame(self, errors: list[CallFailed]) -> NoReturn:
         """One loss makes every end of a link fail or wait, so most errors are only echoes."""
         if dead_trainer := next(filter(_is_dead_trainer, errors), None):
             raise dead_trainer
-        lost: list[CallFailed] = [error for error in errors if type(error) is Fault]
-        if any(isinstance(error, Silence) for error in errors):
+        lost: list[CallFailed] = [error for error in errors if type(error) is ActorDied]
+        if any(isinstance(error, ActorTimeout) for error in errors):
             suspects = members(self._trainer) + members(self._replicas.group, self._replicas.started)
             for each, found in (await examine(suspects)).items():
                 if found.state != "running":
@@ -151,7 +158,7 @@ def _errors(tasks: Sequence[asyncio.Future[Any]]) -> list[CallFailed]:
 
 async def _still_silent(errors: list[CallFailed], seconds: float) -> list[CallFailed]:
     async def stays_silent(error: CallFailed) -> bool:
-        if not isinstance(error, Silence) or error.reply is None:
+        if not isinstance(error, ActorTimeout) or error.reply is None:
             return False
         try:
             async with asyncio.timeout(seconds):
@@ -164,4 +171,4 @@ async def _still_silent(errors: list[CallFailed], seconds: float) -> list[CallFa
 
 
 def _is_dead_trainer(error: CallFailed) -> bool:
-    return type(error) is Fault and error.role == "trainer"
+    return type(error) is ActorDied and error.role == "trainer"

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from paceline.protocol.messages import WeightUpdate
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.rollout.update_group import Link, ReplicaLost
+from paceline.services.controller.rollout.update_group import ReplicaLost, WeightUpdateGroup
 from paceline.services.plan.layout import Layout
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
@@ -19,7 +19,7 @@ from paceline.workers.actors.rollout_actor import RolloutActor
 
 class WeightSync:
     def __init__(self, plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -> None:
-        self._link, self._memory = Link(plan, layout, roles), memory
+        self._link, self._memory = WeightUpdateGroup(plan, layout, roles), memory
         self._trainer, self._replicas = roles.trainer, roles.replicas
         self.weights_at_rest = asyncio.Lock()  # The loop holds it from an update until that is published.
         self.activity = 0  # odd during a sync, while samples wait at their replica's gate
@@ -70,7 +70,7 @@ class WeightSync:
             await self._trainer.call(TrainerActor.release_memory)
         proof = await self._link.transfer(WeightUpdate(version=version, wake_cache=not moves_weights))
         await self._offload_weights()  # The replicas' caches wake in their place.
-        results = await self._link.call_replicas(self._link.ranks(), RolloutActor.prove, proof)
+        results = await self._link.call_replicas(self._link.ranks(), RolloutActor.verify, proof)
         proven = set(self._link.ranks())
         for rank in sorted(proven - self._replicas.serving) if self._replicas.has_changed else ():
             self._replicas.report(

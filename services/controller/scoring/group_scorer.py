@@ -7,10 +7,10 @@ from paceline.protocol.batch import Batch
 from paceline.protocol.messages import RewardRequest, Row
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episode import Episode, as_opened
-from paceline.services.controller.rollout.experience import Group, with_advantages
+from paceline.services.controller.rollout.experience import ScoredGroup, with_advantages
 from paceline.services.controller.scoring.reference_queue import ReferenceQueue
 from paceline.services.controller.scoring.reward_failures import penalized
-from paceline.services.controller.scoring.reward_manager import Judges
+from paceline.services.controller.scoring.reward_manager import RewardManager
 from paceline.services.controller.scoring.scoring_queue import ScoringQueue
 from paceline.services.data.order import Draw
 from paceline.services.plan.plan import Plan
@@ -21,29 +21,29 @@ from paceline.workers.rewards.scorer import summed
 class GroupScorer:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self._job, self._chat = plan.job, plan.chat
-        self._judges = Judges(plan, roles)
+        self._rewards = RewardManager(plan, roles)
         self._reference = ReferenceQueue(plan, roles)
         self._critic = ScoringQueue(roles.critic, TrainerActor.values)
 
     async def score(
         self, draw: Draw, row: Row, batch: Batch, episodes: Sequence[Episode], *, trains: bool
-    ) -> Group:
+    ) -> ScoredGroup:
         job, request = self._job, self._reward_request(row, batch, episodes)
         passes = []
         if job.teacher or (trains and job.needs_reference):
             passes.append(self._reference.score(batch))
         if trains and not job.rollout.max_staleness:
             passes.append(self._add_values(batch))
-        rewards, _ = await asyncio.gather(self._judges.score(request), asyncio.gather(*passes))
+        rewards, _ = await asyncio.gather(self._rewards.score(request), asyncio.gather(*passes))
         if job.rollout.environment:
             rewards = [
                 summed(r, each.environment_reward()) for r, each in zip(rewards, episodes, strict=True)
             ]
         rewards, unset = penalized(rewards, job.scoring.on_failure), [None] * len(rewards)
-        group = Group(draw, request.row, batch, request.completions, rewards, unset, episodes=episodes)
+        group = ScoredGroup(draw, request.row, batch, request.completions, rewards, unset, episodes=episodes)
         return with_advantages(group, job) if trains else group
 
-    async def add_late_values(self, groups: list[Group]) -> None:
+    async def add_late_values(self, groups: list[ScoredGroup]) -> None:
         """Groups that were sampled ahead wait for this: the critic has changed since they finished."""
         if self._job.rollout.max_staleness:
             await asyncio.gather(*(self._add_values(group.batch) for group in groups))

@@ -10,7 +10,7 @@ from paceline.workers.actors.reward_actor import RewardActor
 from paceline.workers.rewards.scorer import summed
 
 
-class Judges:
+class RewardManager:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self._functions = roles.reward
         self._model = RewardModel(plan, roles) if roles.reward_model else None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.protocol.batch import Batch, Lesson
+from paceline.protocol.batch import Batch, TeacherOutputs
 from paceline.services.controller.groups.actor_group import ActorGroup
 
 
@@ -24,7 +24,7 @@ class ScoringQueue:
         self._turn = asyncio.Lock()
 
     async def result(self, group: Batch) -> Any:
-        """Its part of the `Scores` or the `Lesson` that the method returns."""
+        """Its part of the `TokenScores` or the `TeacherOutputs` that the method returns."""
         self._waiting.append(own := _Slot(group.as_sampled()))
         await asyncio.sleep(0)  # Groups that finished together get in line together.
         async with self._turn:
@@ -32,7 +32,9 @@ class ScoringQueue:
                 slots = self._waiting.copy()
                 whole = await self.result_alone(Batch.joined([slot.group for slot in slots]))
                 masks = [slot.group.tokens.loss_mask for slot in slots]
-                sizes = [int(mask.sum()) if isinstance(whole, Lesson) else len(mask) for mask in masks]
+                sizes = [
+                    int(mask.sum()) if isinstance(whole, TeacherOutputs) else len(mask) for mask in masks
+                ]
                 for slot, part in zip(slots, whole.split(sizes), strict=True):
                     slot.result = part
                 del self._waiting[: len(slots)]

@@ -25,7 +25,7 @@ def _from_object(call: Any) -> list[ToolCall]:
     if isinstance(call, dict) and "function" in call:
         call = call["function"]
     try:
-        arguments = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+        arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
         return [ToolCall.checked(call["name"].strip(), arguments)]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return [ToolCall(problem='it must be an object with a "name" and an object of "arguments"')]

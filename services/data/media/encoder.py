@@ -17,8 +17,8 @@ from paceline.services.data.media.markers import (
     media_keys,
     with_markers,
 )
-from paceline.services.data.media.processor import Viewer
-from paceline.services.data.prompt_set import Passage, Prompt
+from paceline.services.data.media.processor import MultimodalProcessor
+from paceline.services.data.prompt_set import Prompt, TokenizedExample
 from paceline.services.data.prompts import Encoder
 from paceline.services.data.rows.examples import Example, joined
 from paceline.services.data.rows.turns import as_turns
@@ -30,25 +30,25 @@ _DECODERS = 8
 class MediaEncoder(Encoder):
     """Around an encoder of text. Limits apply once placeholders are expanded, so none cuts an image."""
 
-    def __init__(self, text: Encoder, viewer: Viewer | None) -> None:
+    def __init__(self, text: Encoder, multimodal: MultimodalProcessor | None) -> None:
         super().__init__(text.spec, text.prompt_limit, text.limit)
-        self._text, self._viewer = text, viewer
+        self._text, self._multimodal = text, multimodal
 
     def nothing_fits(self, rows: int) -> BadInput:
         return self._text.nothing_fits(rows)
 
     def encode(self, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Prompt]]:
-        if self._viewer is None:
+        if self._multimodal is None:
             yield from self._text.encode((where, _refuse_media(item, where)) for where, item in rows)
             return
-        rows, viewer = iter(rows), self._viewer
-        placeholders = list(viewer.family.placeholders.values())
+        rows, multimodal = iter(rows), self._multimodal
+        placeholders = list(multimodal.architecture.placeholders.values())
         with ThreadPoolExecutor(_DECODERS) as threads:
             while chunk := [(where, *_shown(item, where)) for where, item in islice(rows, _ROWS_AT_ONCE)]:
                 prompts = self._text.encode(
                     (where, _for_template(item, media)) for where, item, media in chunk
                 )
-                sizes = threads.map(lambda each: viewer.expansions(each[2], each[0]), chunk)
+                sizes = threads.map(lambda each: multimodal.expansions(each[2], each[0]), chunk)
                 for (where, item, media), (_, prompt), own in zip(chunk, prompts, sizes, strict=True):
                     row = item if isinstance(item, Row) else Row(prompt=item.prompt)
                     prompt = prompt._replace(row=row, media=tuple(media), where=where)
@@ -115,23 +115,27 @@ def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequen
     def count(*runs: np.ndarray) -> int:
         return int(np.isin(np.concatenate(runs), placeholders).sum())
 
-    def grown(passage: Passage) -> Passage:
-        first = count(passage.prompt)
-        completions = [expanded(ids, placeholders, iter(expansions[first:])) for ids in passage.completions]
-        trained = np.ones(len(passage.completions[0]), bool) if passage.trained is None else passage.trained
+    def grown(tokenized: TokenizedExample) -> TokenizedExample:
+        first = count(tokenized.prompt)
+        completions = [expanded(ids, placeholders, iter(expansions[first:])) for ids in tokenized.completions]
+        trained = (
+            np.ones(len(tokenized.completions[0]), bool) if tokenized.trained is None else tokenized.trained
+        )
         repeats = np.ones(len(trained), int)
-        is_placeholder = np.isin(passage.completions[0], placeholders)
+        is_placeholder = np.isin(tokenized.completions[0], placeholders)
         repeats[is_placeholder] = [len(ids) for ids in expansions[first:][: is_placeholder.sum()]]
-        if any(count(ids) for ids in passage.completions) and trained[is_placeholder].any():
+        if any(count(ids) for ids in tokenized.completions) and trained[is_placeholder].any():
             raise BadInput(f"{prompt.where}: an image or a video lies within the part that is trained")
-        return Passage(
-            expanded(passage.prompt, placeholders, iter(expansions)),
+        return TokenizedExample(
+            expanded(tokenized.prompt, placeholders, iter(expansions)),
             tuple(completions),
-            None if passage.trained is None else trained.repeat(repeats),
+            None if tokenized.trained is None else trained.repeat(repeats),
             first + int(is_placeholder.sum()),
         )
 
-    wholes: list[tuple] = [(last.prompt, ids) for last in prompt.passages[-1:] for ids in last.completions]
+    wholes: list[tuple] = [
+        (last.prompt, ids) for last in prompt.tokenized_examples[-1:] for ids in last.completions
+    ]
     for runs in wholes or [(prompt.ids,)]:
         if (written := count(*runs)) != len(expansions):
             raise BadInput(
@@ -140,6 +144,10 @@ def _with_expansions(prompt: Prompt, placeholders: list[int], expansions: Sequen
             )
     if not expansions:
         return prompt
-    passages = tuple(map(grown, prompt.passages))
-    ids = passages[0].prompt if passages else expanded(prompt.ids, placeholders, iter(expansions))
-    return prompt._replace(ids=ids, passages=passages)
+    tokenized_examples = tuple(map(grown, prompt.tokenized_examples))
+    ids = (
+        tokenized_examples[0].prompt
+        if tokenized_examples
+        else expanded(prompt.ids, placeholders, iter(expansions))
+    )
+    return prompt._replace(ids=ids, tokenized_examples=tokenized_examples)

@@ -20,7 +20,7 @@ from paceline.protocol.messages import Media
 from paceline.protocol.visuals import Kind, Visual
 from paceline.services.data.media.decoding import Clip, decode_image, decode_video, frame_indices
 from paceline.services.data.media.files import describe, file_bytes
-from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, Family
+from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, VlmArchitecture
 
 _RAW = {"do_rescale": False, "do_normalize": False}
 _USUAL_TILES = 4  # to a side. An export's processor may have been saved with fewer.
@@ -35,8 +35,10 @@ class Expansion(NamedTuple):
     is_timeless: bool  # a video whose frames all take one position in time
 
 
-class Viewer:
-    def __init__(self, folder: Path, family: Family, spec: VisionSpec, *, feeds_vllm: bool = False) -> None:
+class MultimodalProcessor:
+    def __init__(
+        self, folder: Path, architecture: VlmArchitecture, spec: VisionSpec, *, feeds_vllm: bool = False
+    ) -> None:
         from transformers import AutoProcessor
 
         try:
@@ -44,11 +46,11 @@ class Viewer:
             images = self.processor.image_processor
         except Exception as error:  # transformers raises many unrelated kinds.
             raise BadInput(f"cannot read the model's processor: {error}") from None
-        self.family, self._spec, self._feeds_vllm = family, spec, feeds_vllm
+        self.architecture, self._spec, self._feeds_vllm = architecture, spec, feeds_vllm
         self._by_size: dict[tuple, Expansion] = {}
         self._by_file: dict[int, Expansion] = {}  # by hash, so that no row's bytes are kept
         self._turn = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
-        if spec.max_pixels and not family.is_tiled:
+        if spec.max_pixels and not architecture.is_tiled:
             images.size = _bounds(images.size, spec.max_pixels)
         elif spec.max_pixels:
             tile = images.max_image_size["longest_edge"]
@@ -84,7 +86,9 @@ class Viewer:
         size = (seen.frames.shape, *seen[2:], self._rate(item)) if isinstance(seen, Clip) else seen.size
         if size not in self._by_size:
             visual, ids = self._process(seen, item)
-            is_timeless = visual.kind == "video" and visual.grid[0] > 1 and not self.family.time_step(visual)
+            is_timeless = (
+                visual.kind == "video" and visual.grid[0] > 1 and not self.architecture.time_step(visual)
+            )
             self._by_size[size] = Expansion(item.kind, ids, visual.tokens, is_timeless)
         return self._by_size[size]
 
@@ -98,11 +102,11 @@ class Viewer:
         def content(source: str | bytes) -> bytes:
             return file_bytes(source, item.folder, allow_remote=spec.allow_remote)
 
-        if item.kind not in self.family.placeholders:
-            raise BadInput(f"a '{self.family.config.model_type}' model takes no {item.kind}")
+        if item.kind not in self.architecture.placeholders:
+            raise BadInput(f"a '{self.architecture.config.model_type}' model takes no {item.kind}")
         if item.kind == "image":
             return decode_image(content(item.sources[0]))
-        if self._feeds_vllm and self.family.vllm_misplaces_video:
+        if self._feeds_vllm and self.architecture.vllm_misplaces_video:
             raise BadInput(f"{OTHER_POSITIONS}; set rollout.engine: transformers")
         if not item.is_frames:
             return decode_video(content(item.sources[0]), spec.fps, spec.max_frames)
@@ -139,7 +143,7 @@ class Viewer:
             raise BadInput(f"the model's processor refuses it: {error}") from None
         ids = np.array(output["input_ids"][0], np.int32)
         pixels = np.asarray(output["pixel_values_videos" if is_video else "pixel_values"])
-        if not self.family.is_tiled:
+        if not self.architecture.is_tiled:
             time, height, width = output["video_grid_thw" if is_video else "image_grid_thw"][0].tolist()
             grid = time, height // part.merge_size, width // part.merge_size
         else:
@@ -168,7 +172,7 @@ class Viewer:
         options["input_data_format"] = "channels_last"
         options["cap_pixels_per_frame"] = bool(self.processor.video_processor.cap_pixels_per_frame)
         if most := self._spec.max_pixels:  # Newer processors count a video's pixels over all its frames.
-            most *= len(clip.frames) if self.family.splits_video else 1
+            most *= len(clip.frames) if self.architecture.splits_video else 1
             options["size"] = _bounds(self.processor.video_processor.size, most)
         return options
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from paceline.protocol.config.job import JobSpec
 from paceline.services.data.media.markers import marked_kinds, media_columns, source_of
-from paceline.services.data.media.processor import Viewer
+from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.data.readers.columns import get_column
 from paceline.services.data.rows.store import Placed
 from paceline.services.data.rows.turns import as_turns
@@ -15,10 +15,12 @@ from paceline.services.data.rows.turns import as_turns
 _FILE_NAME = re.compile(r"^data:|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 
 
-def doubts_of_sight(job: JobSpec, rows: Sequence[Placed], viewer: Viewer | None) -> Iterator[str]:
+def multimodal_warnings(
+    job: JobSpec, rows: Sequence[Placed], multimodal: MultimodalProcessor | None
+) -> Iterator[str]:
     """`rows` may be a sample, so each warning names the first row that it is about."""
     shown = [(where, row) for where, row in rows if media_columns(row.columns or {})]
-    if viewer is None:
+    if multimodal is None:
         for where in _first(at for at, row in shown if _is_file([*media_columns(row.columns).values()])):
             yield f"the model reads only text, and will not see the files of rows such as {where}"
         return
@@ -30,10 +32,10 @@ def doubts_of_sight(job: JobSpec, rows: Sequence[Placed], viewer: Viewer | None)
         )
     if shown and not job.data.chat:
         yield from _doubts_of_template(shown, plain)
-    if any(each.is_timeless for each in viewer.met):
+    if any(each.is_timeless for each in multimodal.met):
         yield "at over 2 frames a second, this family gives all of a video's frames one position in time"
-    trains_tower = job.vision.train_tower or (job.vision.train_tower is None and not job.lora)
-    if trains_tower and job.optimizer.weight_decay and not viewer.met:
+    trains_vision_encoder = job.vision.train_tower or (job.vision.train_tower is None and not job.lora)
+    if trains_vision_encoder and job.optimizer.weight_decay and not multimodal.met:
         yield "no row shows anything, so weight decay only shrinks the tower; set vision.train_tower: false"
 
 

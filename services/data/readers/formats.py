@@ -12,7 +12,7 @@ from paceline.protocol.text_files import as_text
 from paceline.services.data.readers.blocks import Blocks
 from paceline.services.data.readers.json_files import read_json, read_json_lines
 from paceline.services.data.readers.tables import read_table
-from paceline.services.data.unpacking import Allowance, open_gzip
+from paceline.services.data.readers.unpacking import Allowance, open_gzip
 
 MAX_ROW_CHARACTERS = 2**24
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
@@ -28,7 +28,7 @@ def read_file(path: Path, wanted: Collection[str], allowance: Allowance) -> Bloc
         )
     try:
         if name.endswith(".parquet"):
-            from paceline.services.data.parquet_records import read_parquet  # pyarrow is slow to import.
+            from paceline.services.data.readers.parquet import read_parquet  # pyarrow is slow to import.
 
             yield from read_parquet(path, MAX_ROW_CHARACTERS, allowance)
         else:

@@ -6,21 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import starmap
 from pathlib import Path
 
-from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, Source, SourceSpec, is_hub_id
+from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, DataSource, SourceSpec, is_hub_id
 from paceline.protocol.errors import BadInput
 from paceline.services.data.readers.blocks import Blocks, ParsedBlock, chunks, in_blocks
 from paceline.services.data.readers.formats import MAX_ROW_CHARACTERS, SUFFIXES, TEXT_SUFFIXES, read_file
-from paceline.services.data.readers.mapping import Mapping
 from paceline.services.data.readers.records import Records
 from paceline.services.data.readers.splits import files_of_split
 from paceline.services.data.readers.tasks import builtin_rows
-from paceline.services.data.unpacking import Allowance
+from paceline.services.data.readers.unpacking import Allowance
+from paceline.services.data.rows.mapping import Mapping
 
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # They lie beside a dataset's rows.
 _OTHER_PACKINGS = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 
-def read_sources(sources: Sequence[Source], *, held_out: bool = False) -> Records:
+def read_sources(sources: Sequence[DataSource], *, held_out: bool = False) -> Records:
     """Each record with its place, after the source's mapping. `held_out` chooses among splits."""
     for source in map(SourceSpec.of, sources):
         for block in read_blocks(source, held_out=held_out):

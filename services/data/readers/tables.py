@@ -7,9 +7,9 @@ from itertools import chain, islice
 from typing import TextIO
 
 from paceline.protocol.errors import BadInput
-from paceline.services.data.csv_header import TOP_CHARACTERS, Header, column_names, find_header
 from paceline.services.data.readers.blocks import Block, Blocks, Columns, chunks
 from paceline.services.data.readers.records import BlankLines, Cells, Record, repeated, too_long
+from paceline.services.data.readers.table_header import TOP_CHARACTERS, Header, column_names, find_header
 
 _BLOCK_ROWS = 128
 

@@ -14,10 +14,12 @@ from paceline.services.data.rows.turns import are_tools
 UNBOUNDED = 2**31 - 1
 _STAND_IN = "x y z"
 # The text of a row; its form without the text, as in "system,user,"; bytes of its prompt; and of all of it.
-Outline = tuple[bytes, str, int, int]
+LengthBound = tuple[bytes, str, int, int]
 
 
-def outline_of_prompt(prompt: str | Turns, tools: Any = None, options: Any = None, form: str = "") -> Outline:
+def outline_of_prompt(
+    prompt: str | Turns, tools: Any = None, options: Any = None, form: str = ""
+) -> LengthBound:
     """`form` tells text that goes through the chat template from text beside it that does not."""
     text, form = (prompt, form) if isinstance(prompt, str) else _flattened(prompt, tools)
     if options:
@@ -26,7 +28,7 @@ def outline_of_prompt(prompt: str | Turns, tools: Any = None, options: Any = Non
     return text.encode(), form, size, size
 
 
-def outline_of_example(example: Example) -> Outline:
+def outline_of_example(example: Example) -> LengthBound:
     prompt, completions, _, tools, _, options = example
     asked, form = _flattened(prompt, tools)
     if options:
@@ -43,7 +45,7 @@ def outline_of_example(example: Example) -> Outline:
     return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
 
 
-def with_media(outline: Outline, columns: dict[str, Any]) -> Outline:
+def with_media(outline: LengthBound, columns: dict[str, Any]) -> LengthBound:
     """Only the model's processor can tell its length. Checkpoints hold a digest of this text, so only
     columns in lower case may add to it."""
     text, form, *_ = outline

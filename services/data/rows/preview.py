@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from paceline.protocol.config.data import Source
+from paceline.protocol.config.data import DataSource
 from paceline.services.data.readers.columns import get_column, remove_column
 from paceline.services.data.readers.records import Record, plain_values
 from paceline.services.data.readers.sources import read_sources
@@ -13,7 +13,7 @@ from paceline.services.data.rows.prompt_rows import row_fields, with_system
 from paceline.services.data.rows.turns import as_turns
 
 
-def preview(sources: Sequence[Source], kind: str, *, chat: bool) -> Iterator[Record]:
+def preview(sources: Sequence[DataSource], kind: str, *, chat: bool) -> Iterator[Record]:
     """`kind` is an offline algorithm's, `prompt` for online ones, or `auto` to go by each row's columns."""
     for where, record in read_sources(sources):
         own: Any = _kind_of(record, where) if kind == "auto" else kind

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paceline.protocol.config.data import Source
+from paceline.protocol.config.data import DataSource
 from paceline.protocol.errors import BadInput, mapping_hint
 from paceline.protocol.messages import Row
 from paceline.services.data.readers.columns import as_text, get_column, take_column
@@ -22,7 +22,7 @@ class Given(NamedTuple):
     turns: list[dict[str, Any]] | None
 
 
-def read_given(source: Source, *, chat: bool = False) -> Iterator[Given]:
+def read_given(source: DataSource, *, chat: bool = False) -> Iterator[Given]:
     for where, row in _rows(source):
         columns, turns = dict(row.columns), None
         completion, ids, truncated = (
@@ -56,7 +56,7 @@ def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
         yield each
 
 
-def _rows(source: Source) -> Iterator[tuple[str, Row]]:
+def _rows(source: DataSource) -> Iterator[tuple[str, Row]]:
     """As a job reads them, but the prompt may be absent."""
     for where, record in read_sources([source]):
         standardise(record, None, where)

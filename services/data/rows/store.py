@@ -25,7 +25,7 @@ from paceline.services.data.readers.sources import read_blocks
 from paceline.services.data.rows.conventions import implies_chat, standardise
 from paceline.services.data.rows.examples import Example, to_example
 from paceline.services.data.rows.length_bounds import (
-    Outline,
+    LengthBound,
     outline_of_example,
     outline_of_prompt,
     with_media,
@@ -137,7 +137,7 @@ class RowStore(Sequence[Placed]):
                 "set TMPDIR to a folder with room for them"
             ) from None
 
-    def _outlines(self, block: Block, count: int) -> list[Outline]:
+    def _outlines(self, block: Block, count: int) -> list[LengthBound]:
         """It checks the block's first `count` rows, and marks them."""
         columns = block.columns() if count == len(block) else None
         names = spellings(columns.names).keys() if columns else set()
@@ -159,7 +159,7 @@ class RowStore(Sequence[Placed]):
 
     def _prompt_outline(
         self, where: str, prompt: Any, answer: Any, others: dict[str, Any], written: Any, chat: bool
-    ) -> Outline:
+    ) -> LengthBound:
         options = template_options(others, where) if chat or not isinstance(prompt, str) else None
         outline = outline_of_prompt(prompt, others.get("tools"), options, self._form_of_text(chat))
         return self._seen(outline, others, where)
@@ -174,7 +174,7 @@ class RowStore(Sequence[Placed]):
         else:
             self.marks.extend([bool(each.label) for each in examples])
 
-    def _seen(self, outline: Outline, columns: dict[str, Any], where: str) -> Outline:
+    def _seen(self, outline: LengthBound, columns: dict[str, Any], where: str) -> LengthBound:
         files = media_columns(columns)
         self.has_media |= bool(files)
         self.file_keys.append(hash((repr([*files.values()]), folder_of_files(files, where))) if files else 0)

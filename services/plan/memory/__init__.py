@@ -2,8 +2,8 @@
 
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.layout import Layout, make_layout
-from paceline.services.plan.memory.budget import GPU_BUDGET, DoesNotFit, MemoryPlan, divide_card, divide_host
-from paceline.services.plan.memory.inputs import GIB, Demand
+from paceline.services.plan.memory.budget import GPU_BUDGET, DoesNotFit, MemoryPlan, budget_gpu, budget_host
+from paceline.services.plan.memory.inputs import GIB, MemoryInputs
 from paceline.services.plan.memory.suggestion import advice
 from paceline.services.plan.plan import Plan
 
@@ -12,24 +12,30 @@ __all__ = ["GIB", "GPU_BUDGET", "H100_GIB", "Demand", "MemoryPlan", "plan_cluste
 H100_GIB = 79.1  # what is free on an idle 80 GB card
 
 
-def plan_memory(plan: Plan, layout: Layout, card_bytes: int | None) -> MemoryPlan:
-    """`card_bytes` is None on the CPU."""
-    demand = Demand.of(plan)
-    return divide_host(demand, layout) if card_bytes is None else _fit(demand, layout, card_bytes)
+def plan_memory(plan: Plan, layout: Layout, gpu_capacity: int | None) -> MemoryPlan:
+    """`gpu_capacity` is None on the CPU."""
+    memory_inputs = MemoryInputs.of(plan)
+    return (
+        budget_host(memory_inputs, layout)
+        if gpu_capacity is None
+        else _fit(memory_inputs, layout, gpu_capacity)
+    )
 
 
-def plan_cluster(demand: Demand, gpus: float, card_bytes: int) -> tuple[Layout, MemoryPlan]:
+def plan_cluster(memory_inputs: MemoryInputs, gpus: float, gpu_capacity: int) -> tuple[Layout, MemoryPlan]:
     """For a cluster that is only asked about. It is taken to have vLLM."""
-    layout = make_layout(demand.job, gpus, family=demand.shape.family, assume_vllm=True)
-    return layout, _fit(demand, layout, card_bytes)
+    layout = make_layout(
+        memory_inputs.job, gpus, architecture=memory_inputs.shape.architecture, assume_vllm=True
+    )
+    return layout, _fit(memory_inputs, layout, gpu_capacity)
 
 
-def _fit(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
+def _fit(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> MemoryPlan:
     try:
         if layout.gpus > layout.cluster_gpus:
             raise DoesNotFit(
                 f"the number of GPUs is {layout.cluster_gpus:g}, and the job needs {layout.gpus}"
             )
-        return divide_card(demand, layout, card_bytes)
+        return budget_gpu(memory_inputs, layout, gpu_capacity)
     except DoesNotFit as error:
-        raise BadInput(f"{error}. {advice(demand, layout, card_bytes)}") from None
+        raise BadInput(f"{error}. {advice(memory_inputs, layout, gpu_capacity)}") from None

@@ -16,9 +16,9 @@ from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerS
 from paceline.protocol.config.job import EngineRole
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.layout import Layout, Role, compiles
-from paceline.services.plan.memory.engine_estimate import EngineNeeds, value_bytes
-from paceline.services.plan.memory.inputs import GIB, Demand
-from paceline.services.plan.memory.rollout_estimate import SamplerNeeds
+from paceline.services.plan.memory.engine_estimate import EngineEstimate, value_bytes
+from paceline.services.plan.memory.inputs import GIB, MemoryInputs
+from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 
 GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster,
 LINEAR_ATTENTION_BUDGET = 32768  # but for layers whose many small kernels leave the GPU waiting for the host.
@@ -74,114 +74,127 @@ class MemoryPlan:
         return "; ".join(filter(None, parts))
 
 
-def usable(card_bytes: int) -> float:
+def usable(gpu_capacity: int) -> float:
     """The rest is left to fragmentation, and to errors of the estimate."""
-    return 0.98 * card_bytes - GIB
+    return 0.98 * gpu_capacity - GIB
 
 
-def divide_host(demand: Demand, layout: Layout) -> MemoryPlan:
-    job, sampler = demand.job, SamplerNeeds(demand, layout.precision)
-    usual = max(_CPU_BUDGET, demand.longest_trained)
+def budget_host(memory_inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
+    job, sampler = memory_inputs.job, RolloutEstimate(memory_inputs, layout.precision)
+    usual = max(_CPU_BUDGET, memory_inputs.longest_trained)
     return MemoryPlan(
         trainer_budget=job.trainer.token_budget or usual,
         reference_budget=job.reference.token_budget or usual,
         cache_bytes=int(max(min(sampler.full_cache, _CPU_CACHE), sampler.least_cache)),
         max_sequences=sampler.max_sequences,
-        max_length=demand.max_length,
-        checkpointing=_checkpointings(demand, layout)[0],
-        other_budgets={role: spec.token_budget or usual for role, spec in _extras(demand).items()},
-        critic_checkpointing=_checkpointings(demand, layout, "critic")[0],
+        max_length=memory_inputs.max_length,
+        checkpointing=_checkpointings(memory_inputs, layout)[0],
+        other_budgets={role: spec.token_budget or usual for role, spec in _extras(memory_inputs).items()},
+        critic_checkpointing=_checkpointings(memory_inputs, layout, "critic")[0],
     )
 
 
-def divide_card(demand: Demand, layout: Layout, card_bytes: int) -> MemoryPlan:
-    job, card = demand.job, _Card(demand, layout, card_bytes)
+def budget_gpu(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> MemoryPlan:
+    job, card = memory_inputs.job, _Card(memory_inputs, layout, gpu_capacity)
     # What the other roles get, the most first.
     shares: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
     if job.has_critic:
-        fast, *slow = _checkpointings(demand, layout, "critic")
+        fast, *slow = _checkpointings(memory_inputs, layout, "critic")
         shares = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
-    plans = [card.plan(own, *share) for own in _checkpointings(demand, layout) for share in shares]
-    if fitting := [plan for plan in plans if plan.peak_bytes <= usable(card_bytes)]:
+    plans = [card.plan(own, *share) for own in _checkpointings(memory_inputs, layout) for share in shares]
+    if fitting := [plan for plan in plans if plan.peak_bytes <= usable(gpu_capacity)]:
         fair = card.budget(job.trainer, _FAIR_BUDGET)
         return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
     least = plans[-1]
     roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in least.gpu_bytes.items())
     raise DoesNotFit(
-        f"the job does not fit {card_bytes / GIB:.3g} GiB of free GPU memory, of which "
-        f"{max(0, usable(card_bytes)) / GIB:.1f} are usable: with {least.trainer_budget:,} tokens per "
+        f"the job does not fit {gpu_capacity / GIB:.3g} GiB of free GPU memory, of which "
+        f"{max(0, usable(gpu_capacity)) / GIB:.1f} are usable: with {least.trainer_budget:,} tokens per "
         f"micro-batch and trainer.parallel at {job.trainer.parallel.describe()}, its fullest GPU needs "
         f"{least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles})"
     )
 
 
-def host_bytes(demand: Demand, layout: Layout, memory: MemoryPlan) -> int:
+def host_bytes(memory_inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) -> int:
     """Of all offloaded state together. LoRA's base, like a reference, is one frozen copy of the model."""
     total = 0
-    for role, spec in demand.job.engines().items():
-        own = demand.of_role(role)
+    for role, spec in memory_inputs.job.engines().items():
+        own = memory_inputs.of_role(role)
         frozen = value_bytes(layout.precision) * own.shape.parameters
         size = spec.cpu_offload * frozen
         if isinstance(spec, LearnerSpec):
             moved = {"none": 0, "optimizer": 8, "all": 12}[memory.offloading] if role == "trainer" else 0
             per_trained = 16 if spec.cpu_offload else moved
-            size = per_trained * own.census.trained + (own.census.is_adapted and per_trained > 8) * frozen
+            size = (
+                per_trained * own.parameter_counts.trained
+                + (own.parameter_counts.is_adapted and per_trained > 8) * frozen
+            )
         total += spec.parallel.replicate * size
     return total
 
 
-def _checkpointings(demand: Demand, layout: Layout, role: EngineRole = "trainer") -> list[Checkpointing]:
+def _checkpointings(
+    memory_inputs: MemoryInputs, layout: Layout, role: EngineRole = "trainer"
+) -> list[Checkpointing]:
     """The fastest first."""
-    spec = demand.job.trainer if role == "trainer" else demand.job.critic
+    spec = memory_inputs.job.trainer if role == "trainer" else memory_inputs.job.critic
     if spec.activation_checkpointing != "auto":
         return [spec.activation_checkpointing]
-    return ["selective" if compiles(spec, demand.of_role(role).shape, layout.device) else "none", "full"]
+    return [
+        "selective" if compiles(spec, memory_inputs.of_role(role).shape, layout.device) else "none",
+        "full",
+    ]
 
 
-def _ample_budget(demand: Demand) -> int:
-    return LINEAR_ATTENTION_BUDGET if demand.shape.convolution else GPU_BUDGET
+def _ample_budget(memory_inputs: MemoryInputs) -> int:
+    return LINEAR_ATTENTION_BUDGET if memory_inputs.shape.convolution else GPU_BUDGET
 
 
-def _extras(demand: Demand) -> dict[EngineRole, EngineSpec]:
-    return {role: spec for role, spec in demand.job.engines().items() if role in ("critic", "reward_model")}
+def _extras(memory_inputs: MemoryInputs) -> dict[EngineRole, EngineSpec]:
+    return {
+        role: spec for role, spec in memory_inputs.job.engines().items() if role in ("critic", "reward_model")
+    }
 
 
-def _taught_values(demand: Demand) -> float:
+def _taught_values(memory_inputs: MemoryInputs) -> float:
     """A student rank's copy of the teacher's head, and the teacher's states for two rows."""
-    job = demand.job
+    job = memory_inputs.job
     if not isinstance(job.algorithm, DistillSpec) or job.algorithm.top_k:
         return 0
-    teacher, budget = demand.of_role("reference").shape, max(_ample_budget(demand), demand.longest_trained)
+    teacher, budget = (
+        memory_inputs.of_role("reference").shape,
+        max(_ample_budget(memory_inputs), memory_inputs.longest_trained),
+    )
     return teacher.hidden * (teacher.vocabulary / job.trainer.parallel.tensor + 2 * budget)
 
 
 class _Card:
-    def __init__(self, demand: Demand, layout: Layout, card_bytes: int) -> None:
-        self._demand, self._layout, self._room = demand, layout, usable(card_bytes)
-        self._job = job = demand.job
-        self._trainer = EngineNeeds(demand, job.trainer, layout.precision)
-        self._others: dict[EngineRole, tuple[EngineSpec, EngineNeeds]] = {
-            role: (spec, EngineNeeds(demand.of_role(role), spec, layout.precision))
+    def __init__(self, memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> None:
+        self._inputs, self._layout, self._room = memory_inputs, layout, usable(gpu_capacity)
+        self._job = job = memory_inputs.job
+        self._trainer = EngineEstimate(memory_inputs, job.trainer, layout.precision)
+        self._others: dict[EngineRole, tuple[EngineSpec, EngineEstimate]] = {
+            role: (spec, EngineEstimate(memory_inputs.of_role(role), spec, layout.precision))
             for role, spec in job.engines().items()
             if role != "trainer"
         }
-        self._sampler = sampler = SamplerNeeds(demand, layout.precision)
-        self._good_cache = max(min(sampler.full_cache, card_bytes * _GOOD_CACHE_SHARE), sampler.least_cache)
+        self._sampler = sampler = RolloutEstimate(memory_inputs, layout.precision)
+        self._good_cache = max(min(sampler.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), sampler.least_cache)
 
         value = value_bytes(layout.precision)
-        bucket = max(job.sync.bucket_mib * 2**20, value * demand.census.largest_piece)
+        bucket = max(job.sync.bucket_mib * 2**20, value * memory_inputs.parameter_counts.largest_piece)
         samples = job.algorithm.is_online
-        self._buckets = samples * 2 * min(bucket, value * demand.shape.parameters)
+        self._buckets = samples * 2 * min(bucket, value * memory_inputs.shape.parameters)
         by_nccl = samples and layout.transport == "nccl"
         self._trainer_base = _process(job.trainer.parallel.ranks > 1 or by_nccl) + self._buckets
-        self._trainer_base += value * _taught_values(demand)
+        self._trainer_base += value * _taught_values(memory_inputs)
         sampler_base = samples * _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
         self._awake = sampler_base + sampler.awake
         self._asleep = sampler_base + sampler.asleep
 
     def budget(self, spec: EngineSpec, tokens: int) -> int:
         """What gives each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
-        return spec.token_budget or max(tokens * spec.parallel.context, self._demand.longest_trained)
+        return spec.token_budget or max(tokens * spec.parallel.context, self._inputs.longest_trained)
 
     def plan(
         self, checkpointing: Checkpointing, others_tokens: int, critic_checkpointing: Checkpointing
@@ -204,7 +217,7 @@ class _Card:
             sampler = self._awake + self._sampler.least_cache
             return (
                 shared
-                and self._job.trainer_scores_beside_sampler
+                and self._job.trainer_scores_during_rollout
                 and self._waiting(offloads[-1], budget) + sampler > room
             )
 
@@ -227,12 +240,12 @@ class _Card:
             trainer_budget=budget,
             reference_budget=self.budget(job.reference, others_tokens),
             other_budgets={
-                role: self.budget(spec, others_tokens) for role, spec in _extras(self._demand).items()
+                role: self.budget(spec, others_tokens) for role, spec in _extras(self._inputs).items()
             },
             critic_checkpointing=critic_checkpointing,
             cache_bytes=int(cache),
             max_sequences=self._sampler.sequences_in(cache),
-            max_length=self._demand.max_length,
+            max_length=self._inputs.max_length,
             checkpointing=checkpointing,
             sleep=sleep,
             offload=offload != "none",
@@ -259,7 +272,7 @@ class _Card:
         return self._trainer_base + training + self._awake + self._good_cache > room
 
     def _largest_budget(self, overflows: Callable[[int], bool]) -> int:
-        least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, _ample_budget(self._demand)))
+        least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, _ample_budget(self._inputs)))
         budgets = [least, *range(least // _BUDGET_STEP * _BUDGET_STEP + _BUDGET_STEP, most + 1, _BUDGET_STEP)]
         return budgets[max(0, bisect_left(budgets, True, key=overflows) - 1)]
 
@@ -271,7 +284,7 @@ class _Card:
         if not sleep or job.trainer.cpu_offload:
             return ["none"]
         return (
-            ["none", "optimizer"] if self._job.trainer_scores_beside_sampler else ["none", "optimizer", "all"]
+            ["none", "optimizer"] if self._job.trainer_scores_during_rollout else ["none", "optimizer", "all"]
         )
 
     def _suffices(self, offload: Offload, budget: int, room: float) -> bool:
@@ -281,7 +294,7 @@ class _Card:
         """The most that a trainer rank holds while the sampler has its cache."""
         # Only under `all` does the cache stay asleep until a sync ends.
         held = self._trainer.resting(offload) if offload == "all" else self._trainer.sending(offload)
-        scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_beside_sampler else 0
+        scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_during_rollout else 0
         return self._trainer_base + max(held, scoring)
 
 

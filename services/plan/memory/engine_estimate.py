@@ -8,7 +8,7 @@ from typing import NamedTuple
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
 from paceline.protocol.config.job import Precision
 from paceline.services.plan.layout import compiles
-from paceline.services.plan.memory.inputs import GIB, Counts, Demand
+from paceline.services.plan.memory.inputs import GIB, Counts, MemoryInputs
 from paceline.workers.engine.head.chunked import CHUNK_BYTES
 from paceline.workers.engine.head.distillation import SLICE_LOGITS
 from paceline.workers.hf.splitting import fsdp_axis, reshards, stage_layers, uses_fsdp
@@ -41,15 +41,15 @@ class _Stage(NamedTuple):
     head: _Share | None
 
 
-class EngineNeeds:
-    def __init__(self, demand: Demand, spec: EngineSpec, precision: Precision) -> None:
-        self._demand, self._spec, self._parallel = demand, spec, spec.parallel
+class EngineEstimate:
+    def __init__(self, memory_inputs: MemoryInputs, spec: EngineSpec, precision: Precision) -> None:
+        self._inputs, self._spec, self._parallel = memory_inputs, spec, spec.parallel
         self._value = value_bytes(precision)
         self._trains = isinstance(spec, LearnerSpec)
         self._has_fsdp = uses_fsdp(spec.parallel, cpu_offload=spec.cpu_offload)
         wanted = spec.reshard_after_forward if isinstance(spec, LearnerSpec) else None
         self._reshards = reshards(spec.parallel, wanted)
-        runs = stage_layers(demand.shape.layers, spec.parallel.pipeline)
+        runs = stage_layers(memory_inputs.shape.layers, spec.parallel.pipeline)
         self._stages = [self._stage(layers, index) for index, layers in enumerate(runs)]
 
     def resting(self, offload: Offload = "none") -> float:
@@ -58,7 +58,7 @@ class EngineNeeds:
     def scoring(self, budget: int, offload: Offload = "none") -> float:
         activations = budget * (max(self._block_bytes, self._tower_bytes) + self._hidden_bytes)
         # LoRA's trained tensors are set aside while their step-0 values score.
-        aside = 4 if self._demand.census.is_adapted and not self._spec.cpu_offload else 0
+        aside = 4 if self._inputs.parameter_counts.is_adapted and not self._spec.cpu_offload else 0
         return activations + max(
             self._state(stage, offload)
             + aside * stage.everything.trained
@@ -69,9 +69,9 @@ class EngineNeeds:
 
     def sending(self, offload: Offload) -> float:
         """A sync gathers one tensor at a time, and ends with a short probe. It needs the weights in place."""
-        census = self._demand.census
-        whole = self._has_fsdp * (4 + self._value) * census.largest_tensor
-        merged = (12 + self._value) * census.largest_adapted
+        parameter_counts = self._inputs.parameter_counts
+        whole = self._has_fsdp * (4 + self._value) * parameter_counts.largest_tensor
+        merged = (12 + self._value) * parameter_counts.largest_adapted
         moved: Offload = "optimizer" if offload == "all" else offload
         return max(self.resting(moved) + max(whole, merged), self.scoring(_PROBE_TOKENS, moved))
 
@@ -97,7 +97,7 @@ class EngineNeeds:
         if self._spec.cpu_offload or offload == "all":
             return _WORKSPACES
         working = self._value if self._value < 4 and not self._has_fsdp else 0
-        step_zero = 4 if self._demand.census.is_adapted else 0
+        step_zero = 4 if self._inputs.parameter_counts.is_adapted else 0
         per_trained = 4 + working + step_zero + (8 if offload == "none" else 0)
         return _WORKSPACES + per_trained * stage.everything.trained + self._value * stage.everything.frozen
 
@@ -109,50 +109,54 @@ class EngineNeeds:
         return self._value * (stage.root.gathered + blocks * stage.block.gathered)
 
     def _logits(self, budget: int) -> float:
-        row = self._value * self._demand.shape.outputs / self._parallel.tensor
+        row = self._value * self._inputs.shape.outputs / self._parallel.tensor
         temporaries = 5 if self._spec.kernels == "torch" else 1  # two float32 copies
-        slices = _SLICE_COPIES * 4 * SLICE_LOGITS["cuda"] if self._demand.job.teacher else 0
+        slices = _SLICE_COPIES * 4 * SLICE_LOGITS["cuda"] if self._inputs.job.teacher else 0
         return temporaries * min(CHUNK_BYTES["cuda"], budget * row) + slices
 
     @property
     def _hidden_bytes(self) -> float:
         """Per token: the last hidden states whole, before and after their norm, and their gradient."""
-        return 4 * self._value * self._demand.shape.hidden
+        return 4 * self._value * self._inputs.shape.hidden
 
     @property
     def _tower_bytes(self) -> float:
         """Per token, if every one were a placeholder."""
-        return self._value * self._demand.shape.tower_values
+        return self._value * self._inputs.shape.encoder_values
 
     @property
     def _block_bytes(self) -> float:
-        return self._per_token(self._demand.block_values)
+        return self._per_token(self._inputs.block_values)
 
     def _kept_bytes(self, checkpointing: Checkpointing) -> float:
         """Per token and layer, from the forward pass to the backward."""
-        demand, shape = self._demand, self._demand.shape
+        memory_inputs, shape = self._inputs, self._inputs.shape
         is_fused = compiles(self._spec, shape, "cuda") and self._spec.kernels == "auto" and not shape.experts
         if checkpointing == "full":
             return self._per_token(shape.hidden)
         if checkpointing == "none":
             return self._block_bytes * (1 if is_fused else _UNFUSED)
         # A compiler sees that the backward pass never reads the block's last product.
-        products = (2 if is_fused else 3) * shape.hidden + 2 * demand.census.feed_forward
-        adapters = 0 if is_fused else demand.census.adapted_outputs  # Uncompiled, every product is kept.
-        return self._per_token(products + 2 * demand.attention_values + adapters)  # Experts are recomputed.
+        products = (2 if is_fused else 3) * shape.hidden + 2 * memory_inputs.parameter_counts.feed_forward
+        adapters = (
+            0 if is_fused else memory_inputs.parameter_counts.adapted_outputs
+        )  # Uncompiled, every product is kept.
+        return self._per_token(
+            products + 2 * memory_inputs.attention_values + adapters
+        )  # Experts are recomputed.
 
     def _per_token(self, values: float) -> float:
         return self._value * values / (self._parallel.tensor * self._parallel.context)
 
     def _stage(self, layers: range, index: int) -> _Stage:
-        census, stages = self._demand.census, self._parallel.pipeline
+        parameter_counts, stages = self._inputs.parameter_counts, self._parallel.pipeline
         is_first, is_last = index == 0, index == stages - 1
-        root = census.rest.copy()
+        root = parameter_counts.rest.copy()
         if is_first:
-            root += census.embedding
-        if is_last and not (is_first and self._demand.shape.tied):
-            root += census.head
-        blocks = [census.blocks[layer] for layer in layers]
+            root += parameter_counts.embedding
+        if is_last and not (is_first and self._inputs.shape.tied):
+            root += parameter_counts.head
+        blocks = [parameter_counts.blocks[layer] for layer in layers]
         everything: Counts = Counter(root)
         for block in blocks:
             everything.update(block)
@@ -162,16 +166,20 @@ class EngineNeeds:
             everything=self._share(everything),
             root=self._share(root),
             block=self._share(max(blocks, key=Counter.total)),
-            head=self._share(census.head) if is_last else None,
+            head=self._share(parameter_counts.head) if is_last else None,
         )
 
     @cached_property
     def _expert_padding(self) -> float:
         """Where FSDP cannot cut the experts evenly, it pads them to the fullest rank's share."""
-        parallel, demand = self._parallel, self._demand
-        experts = demand.shape.experts // parallel.expert_ranks
+        parallel, memory_inputs = self._parallel, self._inputs
+        experts = memory_inputs.shape.experts // parallel.expert_ranks
         ranks = parallel.shards * parallel.context * parallel.tensor // parallel.expert_ranks
-        if not experts or not ranks or fsdp_axis((experts, demand.census.expert_rows, 1), ranks):
+        if (
+            not experts
+            or not ranks
+            or fsdp_axis((experts, memory_inputs.parameter_counts.expert_rows, 1), ranks)
+        ):
             return 1.0
         return math.ceil(experts / ranks) * ranks / experts
 

@@ -25,7 +25,7 @@ Counts = Counter[Kind]  # of parameters
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCounts:
     """A model's parameters, counted once so that many layouts can be tried."""
 
     blocks: list[Counts]
@@ -45,8 +45,8 @@ class Census:
         return self.largest_adapted > 0
 
     @classmethod
-    def of(cls, shape: ModelShape, lora: LoraSetup | None, trains_tower: bool = True) -> Self:
-        trained = learned_shapes(shape, lora, trains_tower)
+    def of(cls, shape: ModelShape, lora: LoraSetup | None, trains_vision_encoder: bool = True) -> Self:
+        trained = learned_shapes(shape, lora, trains_vision_encoder)
         sizes = {name: math.prod(dims) for name, dims in (shape.shapes | trained).items()}
         blocks = re.compile("|".join(rf"{re.escape(block)}(?=\.)" for block in shape.blocks))
         parts: dict[str, Counts] = defaultdict(Counter)
@@ -87,16 +87,16 @@ def _split(shape: ModelShape, name: str) -> Literal["whole", "tensor", "expert"]
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryInputs:
     job: JobSpec
     shape: ModelShape
-    census: Census
+    parameter_counts: ParameterCounts
     longest_prompt: int
     longest_trained: int
     max_length: int  # of a sample with its prompt
     held_out_prompts: int = 0
     largest_visual: int = 0
-    others: dict[EngineRole, tuple[ModelShape, Census]] = field(default_factory=dict)  # as in `Plan`
+    others: dict[EngineRole, tuple[ModelShape, ParameterCounts]] = field(default_factory=dict)  # as in `Plan`
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -104,7 +104,7 @@ class Demand:
         return cls(
             job=plan.job,
             shape=shape,
-            census=Census.of(shape, plan.lora, plan.trains_tower),
+            parameter_counts=ParameterCounts.of(shape, plan.lora, plan.trains_vision_encoder),
             longest_prompt=plan.longest_prompt,
             longest_trained=plan.longest_trained,
             max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
@@ -113,15 +113,15 @@ class Demand:
             others={
                 role: (
                     model.pretrained.shape,
-                    Census.of(model.pretrained.shape, model.lora, plan.trains_tower),
+                    ParameterCounts.of(model.pretrained.shape, model.lora, plan.trains_vision_encoder),
                 )
                 for role, model in plan.others.items()
             },
         )
 
     def of_role(self, role: EngineRole) -> Self:
-        shape, census = self.others.get(role, (self.shape, self.census))
-        return replace(self, shape=shape, census=census)
+        shape, parameter_counts = self.others.get(role, (self.shape, self.parameter_counts))
+        return replace(self, shape=shape, parameter_counts=parameter_counts)
 
     @property
     def attention_values(self) -> int:
@@ -138,4 +138,4 @@ class Demand:
         """All that one block makes of one token."""
         # Linear attention keeps its inputs from before and after their convolution.
         attention = max(3 * self.attention_values, 2 * self.shape.convolved_values)
-        return 4 * self.shape.hidden + attention + 3 * self.census.feed_forward + self.routed_values
+        return 4 * self.shape.hidden + attention + 3 * self.parameter_counts.feed_forward + self.routed_values

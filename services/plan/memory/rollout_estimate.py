@@ -5,8 +5,8 @@ import math
 from paceline.protocol.config.job import Precision
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.memory.engine_estimate import value_bytes
-from paceline.services.plan.memory.inputs import GIB, Demand
-from paceline.workers.rollout.sampler import PREFILL_TOKENS
+from paceline.services.plan.memory.inputs import GIB, MemoryInputs
+from paceline.workers.rollout.engine import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
 _MAX_SEQUENCES = 512
@@ -14,14 +14,14 @@ _FULL_BATCH = 256  # sequences; with fewer, a decoding step mostly waits for the
 _GRAPHS = 0.5 * GIB
 
 
-class SamplerNeeds:
-    def __init__(self, demand: Demand, precision: Precision) -> None:
-        job, shape, value = demand.job, demand.shape, value_bytes(precision)
+class RolloutEstimate:
+    def __init__(self, memory_inputs: MemoryInputs, precision: Precision) -> None:
+        job, shape, value = memory_inputs.job, memory_inputs.shape, value_bytes(precision)
         if not job.algorithm.is_online:
             self.max_sequences = 0
             self._states = self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
             return
-        rollout, held_out = job.rollout, demand.held_out_prompts
+        rollout, held_out = job.rollout, memory_inputs.held_out_prompts
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
         in_flight = groups * job.algorithm.samples_per_prompt
         # Rollout batches that all run at once also end together, and steps then come in bunches. With room
@@ -32,12 +32,12 @@ class SamplerNeeds:
 
         per_token = shape.cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)
-        tokens = prompts * demand.longest_prompt + self.max_sequences * (
+        tokens = prompts * memory_inputs.longest_prompt + self.max_sequences * (
             rollout.max_new_tokens + _CACHE_BLOCK
         )
         # For linear attention, vLLM keeps two float32 states of a sequence, and makes every block that large.
         self._states = 2 * 4 * shape.layers * shape.state_values / rollout.tensor
-        self.least_cache = (demand.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states
+        self.least_cache = (memory_inputs.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states
         self.full_cache = max(tokens * per_token + self.max_sequences * self._states, self.least_cache)
         if rollout.cache_gib is not None:
             if rollout.cache_gib * GIB < self.least_cache:
@@ -50,7 +50,7 @@ class SamplerNeeds:
         logits = self.max_sequences * shape.vocabulary
         self.asleep = _GRAPHS + 4 * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
-        prefill = 2 * max(PREFILL_TOKENS, demand.largest_visual) * value * demand.block_values
+        prefill = 2 * max(PREFILL_TOKENS, memory_inputs.largest_visual) * value * memory_inputs.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + 12 * logits
 

@@ -13,10 +13,10 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.layout import Layout, count_gpus, make_layout
-from paceline.services.plan.memory.budget import divide_card, host_bytes, usable
-from paceline.services.plan.memory.engine_estimate import EngineNeeds
-from paceline.services.plan.memory.inputs import GIB, Demand
-from paceline.services.plan.memory.rollout_estimate import SamplerNeeds
+from paceline.services.plan.memory.budget import budget_gpu, host_bytes, usable
+from paceline.services.plan.memory.engine_estimate import EngineEstimate
+from paceline.services.plan.memory.inputs import GIB, MemoryInputs
+from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 
 Changes = dict[str, Any]  # by dotted key
 _RANKS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -51,12 +51,12 @@ class Suggestion(NamedTuple):
         )
 
 
-def advice(demand: Demand, layout: Layout, card_bytes: int) -> str:
-    best, options = suggest(demand, layout, card_bytes), []
+def advice(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> str:
+    best, options = suggest(memory_inputs, layout, gpu_capacity), []
     if best:
         options.append(f"{count_gpus(best.gpus)} with `{best.overrides}`")
     if not best or best.gpus > layout.cluster_gpus:
-        slow = suggest(demand, layout, card_bytes, cpu_offload=True)
+        slow = suggest(memory_inputs, layout, gpu_capacity, cpu_offload=True)
         if slow and slow.gpus <= layout.cluster_gpus:
             host = f"{slow.host_bytes / GIB:,.0f} GiB of host memory"
             options.append(f"{count_gpus(slow.gpus)} and {host}, more slowly, with `{slow.overrides}`")
@@ -69,11 +69,11 @@ def advice(demand: Demand, layout: Layout, card_bytes: int) -> str:
 
 
 def suggest(
-    demand: Demand, layout: Layout, card_bytes: int, *, cpu_offload: bool = False
+    memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int, *, cpu_offload: bool = False
 ) -> Suggestion | None:
     """It takes more GPUs than the cluster has only if it must."""
-    search, best = _Search(demand, layout, card_bytes, cpu_offload), None
-    own = (demand.job.trainer.parallel.ranks, int(min(layout.cluster_gpus, _RANKS[-1])))
+    search, best = _Search(memory_inputs, layout, gpu_capacity, cpu_offload), None
+    own = (memory_inputs.job.trainer.parallel.ranks, int(min(layout.cluster_gpus, _RANKS[-1])))
     if (same := search.attempt({})) and same.gpus <= layout.cluster_gpus:
         return search.trimmed(same)
     for ranks in sorted({*_RANKS, *own}):
@@ -85,9 +85,11 @@ def suggest(
 
 
 class _Search:
-    def __init__(self, demand: Demand, layout: Layout, card_bytes: int, cpu_offload: bool) -> None:
-        self._demand, self._layout, self._card_bytes = demand, layout, card_bytes
-        self._job = job = demand.job
+    def __init__(
+        self, memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int, cpu_offload: bool
+    ) -> None:
+        self._inputs, self._layout, self._gpu_capacity = memory_inputs, layout, gpu_capacity
+        self._job = job = memory_inputs.job
         self._roles = roles = list(job.engines())
         self._eased = _AUTOMATIC | {f"{role}.cpu_offload": True for role in roles if cpu_offload}
         self._sampler_widths = [tensor for tensor in _WITHIN_NODE if self._holds_sampler(tensor)]
@@ -115,7 +117,7 @@ class _Search:
         changes: Changes = {}
         for role in self._roles:
             is_like_policy = (
-                not self._job.critic.model if role == "critic" else role not in self._demand.others
+                not self._job.critic.model if role == "critic" else role not in self._inputs.others
             )
             own = parallel if is_like_policy else ParallelSpec(fsdp=parallel.ranks)
             changes |= {f"{role}.parallel.{axis}": degree for axis, degree in own}
@@ -136,19 +138,21 @@ class _Search:
         try:
             job = _changed(self._job, changes)
             check_layouts(
-                job, self._demand.shape, {role: own[0] for role, own in self._demand.others.items()}
+                job, self._inputs.shape, {role: own[0] for role, own in self._inputs.others.items()}
             )
             gpus, has_vllm = self._layout.cluster_gpus, self._layout.sampler == "vllm"
-            layout = make_layout(job, gpus, family=self._demand.shape.family, assume_vllm=has_vllm)
-            demand = replace(self._demand, job=job)
-            memory = divide_card(demand, layout, self._card_bytes)
+            layout = make_layout(
+                job, gpus, architecture=self._inputs.shape.architecture, assume_vllm=has_vllm
+            )
+            memory_inputs = replace(self._inputs, job=job)
+            memory = budget_gpu(memory_inputs, layout, self._gpu_capacity)
         except (BadInput, ValidationError):
             return None
-        return Suggestion(job, layout.gpus, changes, host_bytes(demand, layout, memory))
+        return Suggestion(job, layout.gpus, changes, host_bytes(memory_inputs, layout, memory))
 
     def _parallels(self, ranks: int) -> Iterator[ParallelSpec]:
         """FSDP alone comes first, but experts are spread where they can be: gathering them all costs most."""
-        shape = self._demand.shape
+        shape = self._inputs.shape
         degrees = _WITHIN_NODE if shape.on_torchtitan else (1,)
         splits = sorted(product(degrees, repeat=3), key=lambda split: (split[0] * split[1] * split[2], split))
         for pipeline, context, tensor in splits:
@@ -163,18 +167,20 @@ class _Search:
     # These two rule out most layouts before any is planned in full.
 
     def _holds_trainer(self, parallel: ParallelSpec) -> bool:
-        if parallel.pipeline > self._demand.shape.layers:
+        if parallel.pipeline > self._inputs.shape.layers:
             return False
         offloads = self._job.trainer.cpu_offload or "trainer.cpu_offload" in self._eased
         update = {"parallel": parallel, "cpu_offload": offloads, "reshard_after_forward": None}
-        needs = EngineNeeds(self._demand, self._job.trainer.model_copy(update=update), self._layout.precision)
-        return needs.training(self._demand.longest_trained, "full") < usable(self._card_bytes)
+        needs = EngineEstimate(
+            self._inputs, self._job.trainer.model_copy(update=update), self._layout.precision
+        )
+        return needs.training(self._inputs.longest_trained, "full") < usable(self._gpu_capacity)
 
     def _holds_sampler(self, tensor: int) -> bool:
         rollout = self._job.rollout.model_copy(update={"tensor": tensor, "cache_gib": None})
-        demand = replace(self._demand, job=self._job.model_copy(update={"rollout": rollout}))
-        needs = SamplerNeeds(demand, self._layout.precision)
-        return needs.awake + needs.least_cache < usable(self._card_bytes)
+        memory_inputs = replace(self._inputs, job=self._job.model_copy(update={"rollout": rollout}))
+        needs = RolloutEstimate(memory_inputs, self._layout.precision)
+        return needs.awake + needs.least_cache < usable(self._gpu_capacity)
 
 
 def _setting(job: JobSpec, key: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import EVICTED, JobStatus
 from paceline.protocol.rest import JobRequest
-from paceline.services.api.endings import MOST_REVIVALS, ending
+from paceline.services.api.exit_handling import MOST_REVIVALS, ending
 from paceline.services.api.store import open_store
 from paceline.services.cluster.ray_jobs import RayJob
 from paceline.services.run.folder import RunFolder

@@ -45,11 +45,11 @@ REFUSAL = r"line 1.*chat template (drops the (reasoning|tool calls|content)|refu
 
 def trained_replies(chat, turns, tools):
     """Each as the ids before it, and its own up to where a sampler would stop."""
-    for passage in ExampleEncoder(chat, 10**6).assistant_turns(
+    for tokenized in ExampleEncoder(chat, 10**6).assistant_turns(
         Example([ASK], [turns], tools=tools), "line 1"
     ):
-        ids, place = [*passage.prompt.tolist(), *passage.completions[0].tolist()], len(passage.prompt)
-        mask = [True] * (len(ids) - place) if passage.trained is None else passage.trained.tolist()
+        ids, place = [*tokenized.prompt.tolist(), *tokenized.completions[0].tolist()], len(tokenized.prompt)
+        mask = [True] * (len(ids) - place) if tokenized.trained is None else tokenized.trained.tolist()
         for is_trained, run in groupby(mask):
             end = place + len(list(run))
             if is_trained:

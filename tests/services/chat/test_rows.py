@@ -54,8 +54,10 @@ def plan(tmp_path, model_with):
 
 
 def trained(plan):
-    passages = plan.train.prompts[0].passages
-    parts = (ids if p.trained is None else ids[p.trained] for p in passages for ids in p.completions)
+    tokenized_examples = plan.train.prompts[0].tokenized_examples
+    parts = (
+        ids if p.trained is None else ids[p.trained] for p in tokenized_examples for ids in p.completions
+    )
     return [plan.chat.tokenizer.decode(ids) for ids in parts]
 
 

@@ -10,7 +10,7 @@ from trl.experimental.gkd import GKDTrainer
 
 from paceline.protocol.config.algorithms import DistillSpec
 from paceline.workers.engine.head import chunked as head
-from paceline.workers.engine.head import distillation as teaching
+from paceline.workers.engine.head import distillation as distillation
 from tests.tiny import VOCABULARY, save_model
 from tests.workers import reference
 from tests.workers.algorithms import by_liger, plain
@@ -21,7 +21,7 @@ from tests.workers.algorithms.updates import (
     Expected,
     assert_matches,
     learn,
-    teach,
+    score_as_teacher,
     teaching_of,
 )
 
@@ -80,9 +80,9 @@ def derived(student, teacher, spec, batch):
 
 def distilled(on, student, teacher, spec, batch, layout="", **settings):
     """Both are laid out in the same way."""
-    settings["teaching"] = teaching_of(spec, VOCABULARY)
-    taught, *others = on(layout, teach, teacher, batch, settings)
-    assert all(lesson is None for lesson, _ in others)
+    settings["distillation"] = teaching_of(spec, VOCABULARY)
+    taught, *others = on(layout, score_as_teacher, teacher, batch, settings)
+    assert all(teacher_outputs is None for teacher_outputs, _ in others)
     return on(layout, learn, student, spec, batch, taught, settings)
 
 
@@ -176,7 +176,7 @@ def test_each_sides_own_cap_scale_and_bias_apply(on, tiny, spec, layout, student
 @BOTH
 def test_chunks_and_slices_change_nothing(on, tiny, wide, device, monkeypatch, spec):
     monkeypatch.setitem(head.CHUNK_BYTES, device, 2 * 7 * 4 * VOCABULARY)
-    monkeypatch.setitem(teaching.SLICE_LOGITS, device, 3 * VOCABULARY)
+    monkeypatch.setitem(distillation.SLICE_LOGITS, device, 3 * VOCABULARY)
     batch = with_gaps(given())
     updates = distilled(on, tiny(), wide(), spec, batch, token_budget=512)
     assert_matches(updates, derived(tiny(), wide(), spec, batch))
@@ -216,10 +216,12 @@ def test_a_student_that_equals_its_teacher_has_nothing_to_learn(on, tiny, spec):
 @BOTH
 def test_a_lesson_holds_no_logits_and_only_trained_tokens(wide, spec):
     batch = with_gaps(given())
-    lesson, _ = teach(wide(), batch, {"teaching": teaching_of(spec, VOCABULARY)})
+    teacher_outputs, _ = score_as_teacher(wide(), batch, {"distillation": teaching_of(spec, VOCABULARY)})
     widths = {"top_ids": 5, "top_logprobs": 6} if spec.top_k else {"hidden": 96}
     trained = int(batch.tokens.loss_mask.sum())
-    assert {name: x.shape for name, x in lesson.items()} == {name: (trained, n) for name, n in widths.items()}
+    assert {name: x.shape for name, x in teacher_outputs.items()} == {
+        name: (trained, n) for name, n in widths.items()
+    }
 
 
 @BOTH

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paceline.protocol.batch import Batch, Scores
+from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.algorithms import CpoSpec, DpoSpec, KtoSpec, OrpoSpec, SftSpec, SimpoSpec
 from paceline.workers.algorithms.registry import make_objective
 from tests.workers import reference
@@ -133,7 +133,7 @@ def test_orpo_is_finite_on_answers_that_are_learnt_by_heart():
     batch = given(1)
     logprob = torch.zeros(len(batch.tokens), requires_grad=True)
     loss = make_objective(OrpoSpec()).for_update(batch, batch.tokens.loss_mask, None)
-    scores = Scores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
+    scores = TokenScores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
     total = loss.total(scores, batch.tokens, batch.sample_of_tokens())
     assert total.isfinite()
     assert torch.autograd.grad(total, logprob)[0].isfinite().all()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from paceline.protocol.batch import Scores
+from paceline.protocol.batch import TokenScores
 from paceline.protocol.config.algorithms import (
     CispoSpec,
     DapoSpec,
@@ -69,7 +69,7 @@ def assert_same_loss(objective, batch, scores, theirs, leaves):
 def test_each_option_matches_verl_in_value_slope_and_metrics(option, aggregation):
     spec, batch = OPTIONS[option].model_copy(update={"aggregation": aggregation}), with_gaps(given(8, 4))
     leaves = torch.rand(2, len(batch.tokens), generator=torch.Generator().manual_seed(0)).requires_grad_()
-    scores = Scores(logprob=leaves[0] - 4, entropy=leaves[1], batch_size=leaves[0].shape)
+    scores = TokenScores(logprob=leaves[0] - 4, entropy=leaves[1], batch_size=leaves[0].shape)
     theirs = by_verl.policy_loss(spec, off_policy(batch, scores.logprob), leaves[0] - 4, leaves[1])
     assert 0 < theirs[1]["clip_fraction"] < 1
     assert_same_loss(make_objective(spec, VERSION, MAX_NEW_TOKENS), batch, scores, theirs, leaves)
@@ -79,7 +79,7 @@ def test_each_option_matches_verl_in_value_slope_and_metrics(option, aggregation
 def test_a_bound_past_float32s_range_binds_nothing(key):
     batch = with_gaps(given(8, 4))
     logprob = torch.full((len(batch.tokens),), -4.0)
-    scores = Scores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
+    scores = TokenScores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
     inputs = scores, off_policy(batch, logprob).tokens, batch.sample_of_tokens()
     huge, large = (make_objective(GrpoSpec(**{key: bound}), VERSION).terms(*inputs) for bound in (1e100, 1e9))
     assert large.any() and torch.equal(huge, large)
@@ -98,7 +98,7 @@ def test_no_option_is_idle_on_that_batch():
 def test_the_value_loss_matches_verl(value_clip, aggregation):
     spec, batch = PpoSpec(value_clip=value_clip, aggregation=aggregation), with_gaps(given(8, 4))
     value = torch.randn(len(batch.tokens), generator=torch.Generator().manual_seed(0)).requires_grad_()
-    scores = Scores(logprob=value * 0, entropy=value * 0, value=value, batch_size=value.shape)
+    scores = TokenScores(logprob=value * 0, entropy=value * 0, value=value, batch_size=value.shape)
     theirs = by_verl.value_loss(spec, off_value(batch, value), value)
     assert (theirs[1]["value_clip_fraction"] > 0) == bool(value_clip)
     critic = make_objective(spec, VERSION, MAX_NEW_TOKENS, scalar_head=True)

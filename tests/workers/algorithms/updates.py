@@ -10,7 +10,7 @@ import torch
 
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.config.job import OptimizerSpec
-from paceline.protocol.messages import EvalResult, Teaching, TrainerSetup, TrainRequest, TrainResult
+from paceline.protocol.messages import DistillationSetup, EvalResult, TrainerSetup, TrainRequest, TrainResult
 from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.trainer import Trainer
 from tests.workers import reference
@@ -80,22 +80,22 @@ def train_critic(folder, spec, batch, steps, load, save, layout):
 
 
 def teaching_of(spec, vocabulary):
-    return Teaching(vocabulary=vocabulary, temperature=spec.temperature, top_k=spec.top_k)
+    return DistillationSetup(vocabulary=vocabulary, temperature=spec.temperature, top_k=spec.top_k)
 
 
-def teach(folder, batch, settings, layout=ONE_RANK):
+def score_as_teacher(folder, batch, settings, layout=ONE_RANK):
     """The lesson, which only the first rank has, and under the whole vocabulary the head."""
     teacher = Engine(
         engine_setup(folder, parallel=layout, **{"token_budget": 20} | settings), trainable=False
     )
-    return teacher.teach(batch), None if settings["teaching"].top_k else teacher.teacher_head()
+    return teacher.score_as_teacher(batch), None if settings["distillation"].top_k else teacher.teacher_head()
 
 
 def learn(folder, spec, batch, taught, settings, layout=ONE_RANK):
-    (lesson, head), student = taught, trainer_of(folder, spec, settings, layout)
+    (teacher_outputs, head), student = taught, trainer_of(folder, spec, settings, layout)
     if head is not None:
         student.engine.learn_from(head)
-    return update_with(student, batch.replace(lesson=lesson))
+    return update_with(student, batch.replace(teacher_outputs=teacher_outputs))
 
 
 def assert_matches(updates, expected, tolerance=1e-4, *, evaluation=True):

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from paceline.protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
+from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, ToolCall
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.workers.episodes import isolation
@@ -46,7 +46,7 @@ def in_world(tmp_path, monkeypatch):
                 "tools": [f"{file}:{t}" for t in tools],
                 "environment": environment and f"{file}:{environment}",
             }
-            world = isolation.IsolatedWorld(WorldSetup(**named, seconds=1))
+            world = isolation.IsolatedWorker(EnvironmentSetup(**named, seconds=1))
             try:
                 await world.start()
                 return await scenario(world)
@@ -60,7 +60,7 @@ def in_world(tmp_path, monkeypatch):
 
 def echoes(world, *texts):
     calls = (ToolCall(name="echo", arguments={"text": text}) for text in texts)
-    return asyncio.gather(*(world.react(Action(episode="", text="", calls=[call])) for call in calls))
+    return asyncio.gather(*(world.step(Action(episode="", text="", calls=[call])) for call in calls))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def echoes(world, *texts):
 def test_an_environment_that_takes_its_process_down_fails_its_own_episode_alone(in_world, how, cause):
     async def scenario(world):
         def step(name, text):
-            return world.react(Action(episode=name, text=text))
+            return world.step(Action(episode=name, text=text))
 
         names = "guilty", "busy", "idle", "unrepeatable"
         for name in names:
@@ -106,8 +106,8 @@ def test_time_in_the_queue_is_neither_a_timeout_nor_an_episodes_own(in_world, mo
         return await echoes(world, *"abcdefgh"), time.monotonic() - started
 
     reactions, seconds = in_world(scenario, tools=["echo"])
-    assert [reaction.turns[0]["content"] for reaction in reactions] == list("abcdefgh")
-    assert 1.6 <= sum(reaction.seconds for reaction in reactions) <= seconds
+    assert [step_result.turns[0]["content"] for step_result in reactions] == list("abcdefgh")
+    assert 1.6 <= sum(step_result.seconds for step_result in reactions) <= seconds
 
 
 def test_code_that_does_not_load_is_bad_input(in_world):

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from paceline.protocol.episodes import Action, EpisodeStart, ToolCall, WorldSetup
+from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, ToolCall
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.workers.episodes.environment import EnvironmentClass
-from paceline.workers.episodes.environment_worker import MAX_CALLS, World
+from paceline.workers.episodes.environment_worker import MAX_CALLS, EnvironmentWorker
 from paceline.workers.episodes.tools import load_tools
 from paceline.workers.runtime.plugins import load_function
 
@@ -92,14 +92,14 @@ def file(tmp_path):
 
 def world(file, *tools, environment=None, seconds=60):
     named = [f"{file}:{tool}" for tool in tools]
-    return World(
-        WorldSetup(tools=named, environment=environment and f"{file}:{environment}", seconds=seconds)
+    return EnvironmentWorker(
+        EnvironmentSetup(tools=named, environment=environment and f"{file}:{environment}", seconds=seconds)
     )
 
 
 def results(world, *calls):
-    reaction = asyncio.run(world.react(Action(episode="a", text="", calls=list(calls))))
-    return [turn["content"] for turn in reaction.turns], reaction.failed_calls
+    step_result = asyncio.run(world.step(Action(episode="a", text="", calls=list(calls))))
+    return [turn["content"] for turn in step_result.turns], step_result.failed_calls
 
 
 def call(name, **arguments):
@@ -178,10 +178,10 @@ def test_no_tool_ends_the_actor_outlasts_its_limit_or_tells_the_model_a_key(tmp_
 def test_the_calls_of_different_episodes_run_at_once(file):
     async def all_meet(world):
         actions = (Action(episode=str(number), text="", calls=[call("meet")]) for number in range(8))
-        return await asyncio.gather(*map(world.react, actions))
+        return await asyncio.gather(*map(world.step, actions))
 
     reactions = asyncio.run(all_meet(world(file, "meet")))
-    assert sorted(reaction.turns[0]["content"] for reaction in reactions) == list("01234567")
+    assert sorted(step_result.turns[0]["content"] for step_result in reactions) == list("01234567")
 
 
 def test_the_calls_of_one_turn_are_limited(file):
@@ -193,7 +193,7 @@ def play(world, replies, **columns):
     async def run():
         start = EpisodeStart(episode="a", row=Row(prompt="Count.", columns=columns), seed=5)
         reactions = [await world.begin(start)]
-        reactions += [await world.react(Action(episode="a", text=reply)) for reply in replies]
+        reactions += [await world.step(Action(episode="a", text=reply)) for reply in replies]
         await world.end("a")
         return reactions
 
@@ -210,7 +210,7 @@ def test_an_environment_is_reset_with_what_it_asks_for_and_closed(file):
 def test_an_environment_keeps_one_thread_while_others_come_and_go(file):
     async def episode(world, name):
         await world.begin(EpisodeStart(episode=name, row=Row(prompt="?"), seed=0))
-        return (await world.react(Action(episode=name, text="select 7"))).turns
+        return (await world.step(Action(episode=name, text="select 7"))).turns
 
     async def many(world):
         return await asyncio.gather(*(episode(world, str(number)) for number in range(16)))

@@ -219,7 +219,7 @@ def test_nothing_outlives_an_owner_that_is_killed(tmp_path, pytestconfig):
     ) as owner:
         try:
             wait_until(lambda: len(noted_pids(tmp_path)) == 3)
-            family = [process.pid for process in psutil.Process(owner.pid).children(recursive=True)]
+            architecture = [process.pid for process in psutil.Process(owner.pid).children(recursive=True)]
         finally:
             owner.kill()
-    wait_until(lambda: not alive(family + noted_pids(tmp_path)))
+    wait_until(lambda: not alive(architecture + noted_pids(tmp_path)))

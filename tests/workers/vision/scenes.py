@@ -13,8 +13,8 @@ from paceline.protocol.batch import Batch
 from paceline.protocol.config.vision import VisionSpec
 from paceline.protocol.messages import Media
 from paceline.services.data.media.markers import expanded
-from paceline.services.data.media.processor import Viewer
-from paceline.workers.hf.vision.architectures import family_of
+from paceline.services.data.media.processor import MultimodalProcessor
+from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from tests.tiny_vision import picture
 
 
@@ -26,7 +26,7 @@ class Scene(NamedTuple):
 
 @functools.cache
 def viewer_of(folder):
-    return Viewer(folder, family_of(AutoConfig.from_pretrained(folder)), VisionSpec())
+    return MultimodalProcessor(folder, vlm_architecture_of(AutoConfig.from_pretrained(folder)), VisionSpec())
 
 
 def png(image):
@@ -36,7 +36,7 @@ def png(image):
 
 def scene(folder, *parts, seed=0):
     """Each part is text, an image's (height, width), or a video's (frames, height, width) at 2 a second."""
-    viewer, content, media, images, videos = viewer_of(folder), [], [], [], []
+    multimodal, content, media, images, videos = viewer_of(folder), [], [], [], []
     for number, part in enumerate(parts, 100 * seed):
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
@@ -56,23 +56,23 @@ def scene(folder, *parts, seed=0):
         inputs |= {"videos": videos, "do_sample_frames": False, "video_metadata": times}
     theirs = dict(processor(text=[text], **inputs, add_special_tokens=False, return_tensors="pt"))
     marked = np.array(processor.tokenizer.encode(text, add_special_tokens=False))
-    expansions = (each.ids for each in viewer.expansions(media, "a row"))
-    ids = expanded(marked, viewer.family.placeholders.values(), expansions)
-    return Scene(ids.tolist(), viewer.visuals(media, "a row"), theirs)
+    expansions = (each.ids for each in multimodal.expansions(media, "a row"))
+    ids = expanded(marked, multimodal.architecture.placeholders.values(), expansions)
+    return Scene(ids.tolist(), multimodal.visuals(media, "a row"), theirs)
 
 
 def mixed_scenes(folder):
     """Text alone, one image, two, and where the family takes it, video."""
     parts = [["Hi"], [(64, 64), "What?"], ["a", (64, 128), "b", (96, 32), "c"]]
-    if "video" in viewer_of(folder).family.placeholders:
+    if "video" in viewer_of(folder).architecture.placeholders:
         parts += [[(4, 64, 32), "Then?"], [(32, 32), "and", (2, 32, 96)]]
     return [scene(folder, *each, seed=seed) for seed, each in enumerate(parts)]
 
 
-def batch_of_scenes(scenes, size=2):
+def batch_of_scenes(group_visuals, size=2):
     """With all that GRPO's loss reads."""
     draw, groups = random.Random(0), []
-    for each in scenes:
+    for each in group_visuals:
         completions = [draw.choices(range(3, 99), k=draw.randint(1, 7)) for _ in range(size)]
         groups.append(Batch.of_given(each.ids, completions))
         groups[-1].show(each.visuals)
@@ -83,11 +83,11 @@ def batch_of_scenes(scenes, size=2):
     return batch
 
 
-def logprobs_alone(model, scenes, batch, banned=(), temperature=1.0):
+def logprobs_alone(model, group_visuals, batch, banned=(), temperature=1.0):
     """[T] by transformers, one sample at a time."""
     logprobs = []
     for group, ids in zip(batch.group_of_samples(), batch.completion_ids(), strict=True):
-        inputs, new = dict(scenes[group].theirs), torch.tensor([ids])
+        inputs, new = dict(group_visuals[group].theirs), torch.tensor([ids])
         inputs.pop("attention_mask"), inputs.pop("video_metadata", None)
         inputs["input_ids"] = torch.cat([inputs["input_ids"], new], 1)
         if "mm_token_type_ids" in inputs:

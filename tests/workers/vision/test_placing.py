@@ -22,9 +22,9 @@ def blank(kind, *grid):
 
 
 def test_an_image_takes_its_grid_and_the_text_goes_on_past_its_longer_side(tiny):
-    family = viewer_of(tiny("qwen3_5")).family
+    architecture = viewer_of(tiny("qwen3_5")).architecture
     placed = place_sample(
-        family, [5, 6, *[family.placeholders["image"]] * 4, 7, 8], [blank("image", 1, 2, 2)]
+        architecture, [5, 6, *[architecture.placeholders["image"]] * 4, 7, 8], [blank("image", 1, 2, 2)]
     )
     assert placed.positions.tolist() == [
         [0, 1, 2, 2, 2, 2, 4, 5],
@@ -40,7 +40,7 @@ def test_ids_and_positions_equal_transformers_own(tiny, name, parts):
     ours = scene(tiny(name), *parts)
     expected, _ = skeleton(AutoConfig.from_pretrained(tiny(name))).model.get_rope_index(**ours.theirs)
     assert ours.ids == ours.theirs["input_ids"][0].tolist()
-    assert place_sample(viewer_of(tiny(name)).family, ours.ids, ours.visuals).positions.tolist() == (
+    assert place_sample(viewer_of(tiny(name)).architecture, ours.ids, ours.visuals).positions.tolist() == (
         expected[:, 0].tolist()
     )
 
@@ -56,7 +56,7 @@ def test_pixels_travel_as_bytes_and_arrive_as_the_processor_has_them(tiny, name)
 
 
 def test_images_of_64_by_64_and_64_by_128_take_4_and_8_placeholders(tiny):
-    image = viewer_of(tiny("qwen3_5")).family.placeholders["image"]
+    image = viewer_of(tiny("qwen3_5")).architecture.placeholders["image"]
     assert [scene(tiny("qwen3_5"), size).ids.count(image) for size in ((64, 64), (64, 128))] == [4, 8]
 
 
@@ -70,6 +70,6 @@ def test_images_of_64_by_64_and_64_by_128_take_4_and_8_placeholders(tiny):
     ],
 )
 def test_counts_that_differ_are_an_error(tiny, count, visuals, message):
-    family = viewer_of(tiny("qwen3_5")).family
+    architecture = viewer_of(tiny("qwen3_5")).architecture
     with pytest.raises(ValueError, match=message):
-        place_sample(family, [5, *[family.placeholders["image"]] * count, 6], visuals)
+        place_sample(architecture, [5, *[architecture.placeholders["image"]] * count, 6], visuals)

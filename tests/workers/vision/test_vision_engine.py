@@ -13,7 +13,7 @@ from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
-from paceline.workers.hf.vision.architectures import Qwen, auto_model, family_of
+from paceline.workers.hf.vision.architectures import Qwen, auto_model, vlm_architecture_of
 from tests.tiny_vision import SEEING, TOWER
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
@@ -27,9 +27,9 @@ def backward(folder, batch, settings, parallel):
     return engine.backward(batch, PolicyGradientLoss(GrpoSpec(), 0)).scores.logprob, gradients(engine)
 
 
-def assert_as_alone(results, folder, scenes, batch, tolerance=1e-4):
+def assert_as_alone(results, folder, group_visuals, batch, tolerance=1e-4):
     model = reference.load(folder)
-    expected = logprobs_alone(model, scenes, batch)
+    expected = logprobs_alone(model, group_visuals, batch)
     (-expected * batch.tokens.advantage).mean().backward()
     for logprobs, found in results:
         assert_close(logprobs, expected.detach(), atol=tolerance, rtol=0)
@@ -45,24 +45,24 @@ def assert_as_alone(results, folder, scenes, batch, tolerance=1e-4):
 @pytest.mark.gpu
 def test_flash_linear_attention_and_the_triton_kernels_give_the_same(tiny):
     """Its products round float32 to TF32."""
-    folder, scenes = tiny("qwen3_5"), mixed_scenes(tiny("qwen3_5"))
-    batch, settings = batch_of_scenes(scenes), {"token_budget": 1024, "kernels": "triton"}
+    folder, group_visuals = tiny("qwen3_5"), mixed_scenes(tiny("qwen3_5"))
+    batch, settings = batch_of_scenes(group_visuals), {"token_budget": 1024, "kernels": "triton"}
     with patch("paceline.workers.engine.models.delta_net._plain_rule", side_effect=AssertionError):
         result = backward(folder, batch, settings, ParallelSpec())
-    assert_as_alone([result], folder, scenes, batch, tolerance=1e-2)
+    assert_as_alone([result], folder, group_visuals, batch, tolerance=1e-2)
 
 
-@pytest.mark.parametrize("family", SEEING)
-def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, family):
-    folder, scenes = tiny(family), mixed_scenes(tiny(family))
-    batch = batch_of_scenes(scenes)
+@pytest.mark.parametrize("architecture", SEEING)
+def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, architecture):
+    folder, group_visuals = tiny(architecture), mixed_scenes(tiny(architecture))
+    batch = batch_of_scenes(group_visuals)
     tight = {"token_budget": batch.longest, "checkpointing": "full"}
     results = [
         backward(folder, batch, {"token_budget": 1024}, ParallelSpec()),
         backward(folder, batch, {"token_budget": 1024, "share_prompts": False}, ParallelSpec()),
         *two_ranks.run(backward, folder, batch, tight, ParallelSpec(fsdp=2)),
     ]
-    assert_as_alone(results, folder, scenes, batch)
+    assert_as_alone(results, folder, group_visuals, batch)
 
 
 @pytest.mark.parametrize(
@@ -72,21 +72,23 @@ def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, family)
 )
 def test_sharded_ranks_stay_in_step_whatever_each_of_them_sees(tiny, two_ranks, sides):
     folder = tiny("qwen3_5")
-    scenes = [scene(folder, *parts) for parts in sides]
-    batch = batch_of_scenes(scenes)
-    assert_as_alone(two_ranks.run(backward, folder, batch, {}, ParallelSpec(fsdp=2)), folder, scenes, batch)
+    group_visuals = [scene(folder, *parts) for parts in sides]
+    batch = batch_of_scenes(group_visuals)
+    assert_as_alone(
+        two_ranks.run(backward, folder, batch, {}, ParallelSpec(fsdp=2)), folder, group_visuals, batch
+    )
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_text"])
-def test_attention_state_and_convolution_restart_in_packed_lengths_5_2_and_7(tiny, family):
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_5_text"])
+def test_attention_state_and_convolution_restart_in_packed_lengths_5_2_and_7(tiny, architecture):
     batch = batch_of(
         ([11, 12], [[13, 14, 15, 16]]), ([21], [[22, 23]]), ([31, 32, 33], [[34, 35, 36, 37, 38]])
     )
-    engine = Engine(engine_setup(tiny(family)), trainable=False)
+    engine = Engine(engine_setup(tiny(architecture)), trainable=False)
     assert engine.why_unpacked is None
     assert_close(
         engine.score(batch).logprob,
-        reference.scores(reference.load(tiny(family)), batch)[0],
+        reference.scores(reference.load(tiny(architecture)), batch)[0],
         atol=1e-4,
         rtol=0,
     )
@@ -103,20 +105,23 @@ def test_a_groups_image_is_encoded_once(tiny, shares):
 @pytest.mark.parametrize(("picture_side", "passes"), [(32, 1), (512, 2)])
 def test_the_tower_is_computed_again_only_where_pictures_fill_the_row(tiny, picture_side, passes):
     folder, block = tiny("qwen3_5"), Qwen3_5VisionBlock
-    scenes = [scene(folder, (picture_side, picture_side))]
-    batch = batch_of_scenes(scenes)
+    group_visuals = [scene(folder, (picture_side, picture_side))]
+    batch = batch_of_scenes(group_visuals)
     with patch.object(block, "forward", autospec=True, side_effect=block.forward) as forward:
         result = backward(folder, batch, {"token_budget": 1024}, ParallelSpec())
     assert forward.call_count == passes * TOWER["depth"]
-    assert_as_alone([result], folder, scenes, batch)
+    assert_as_alone([result], folder, group_visuals, batch)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "qwen2_5_vl"])
-def test_the_tower_reads_nothing_back_from_its_device(tiny, family):
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_vl", "qwen2_5_vl"])
+def test_the_tower_reads_nothing_back_from_its_device(tiny, architecture):
     """On the meta device, where any such read raises."""
-    config, shown = AutoConfig.from_pretrained(tiny(family)), scene(tiny(family), (64, 96), (4, 32, 32))
+    config, shown = (
+        AutoConfig.from_pretrained(tiny(architecture)),
+        scene(tiny(architecture), (64, 96), (4, 32, 32)),
+    )
     model = auto_model(config).from_config(config).to("meta")
-    first, *_ = family_of(config).features(model, shown.visuals)
+    first, *_ = vlm_architecture_of(config).features(model, shown.visuals)
     assert len(first) == sum(visual.tokens for visual in shown.visuals)
 
 
@@ -135,14 +140,14 @@ def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
 
 def test_a_frozen_tower_has_no_gradients_and_banned_ids_no_probability(tiny):
     folder, banned = tiny("qwen3_5"), [101, 102]
-    scenes = mixed_scenes(folder)
+    group_visuals = mixed_scenes(folder)
     batch, settings = (
-        batch_of_scenes(scenes),
-        {"trains_tower": False, "banned_ids": banned, "temperature": 0.7},
+        batch_of_scenes(group_visuals),
+        {"trains_vision_encoder": False, "banned_ids": banned, "temperature": 0.7},
     )
     logprobs, found = backward(folder, batch, settings, ParallelSpec())
     with torch.no_grad():
-        expected = logprobs_alone(reference.load(folder), scenes, batch, banned, 0.7)
+        expected = logprobs_alone(reference.load(folder), group_visuals, batch, banned, 0.7)
     assert_close(logprobs, expected, atol=1e-4, rtol=0)
     assert found
     assert not [name for name in found if "visual" in name]

@@ -32,44 +32,50 @@ class SeeingRig(PlainRig):
         for name, tensor in self.policy.named_parameters():
             tensor *= 1.3 if self._shape.is_in_tower(name) else 1
 
-    async def sample_scenes(self, scenes):
+    async def sample_scenes(self, group_visuals):
         groups = [
             GroupRequest(key=key, prompt_ids=each.ids, visuals=each.visuals, seeds=[1, 2, 3])
-            for key, each in enumerate(scenes)
+            for key, each in enumerate(group_visuals)
         ]
         request = SampleRequest(groups=groups, max_new_tokens=5, temperature=0.8)
         finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
-        return Batch.joined([finished[key] for key in range(len(scenes))])
+        return Batch.joined([finished[key] for key in range(len(group_visuals))])
 
 
 @pytest.mark.parametrize(
-    ("engine", "family"),
+    ("engine", "architecture"),
     [
-        *(("transformers", family) for family in SEEING),
+        *(("transformers", architecture) for architecture in SEEING),
         pytest.param("vllm", "idefics3", marks=pytest.mark.vllm),
-        *(pytest.param("vllm", family, marks=ON_VLLM) for family in SEEING if family != "idefics3"),
+        *(
+            pytest.param("vllm", architecture, marks=ON_VLLM)
+            for architecture in SEEING
+            if architecture != "idefics3"
+        ),
     ],
 )
-def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engine, family):
-    rig, scenes = SeeingRig(tiny(family)), mixed_scenes(tiny(family))
-    if (engine, family) == ("vllm", "qwen2_5_vl"):
-        scenes = scenes[:3]  # without video
-    is_exact = engine == "transformers" or not family.startswith("qwen3_5")  # Its kernels need bfloat16.
+def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engine, architecture):
+    rig, group_visuals = SeeingRig(tiny(architecture)), mixed_scenes(tiny(architecture))
+    if (engine, architecture) == ("vllm", "qwen2_5_vl"):
+        group_visuals = group_visuals[:3]  # without video
+    is_exact = engine == "transformers" or not architecture.startswith(
+        "qwen3_5"
+    )  # Its kernels need bfloat16.
     if not is_exact and device == "cpu" and torch.cpu._is_avx512_bf16_supported():
         pytest.skip("on this processor, vLLM's CPU build computes with a repacked convolution")
     rig.favour_placeholders()
 
     def gap(batch):
         with torch.no_grad():
-            expected = logprobs_alone(rig.policy, scenes, batch, rig.banned_ids, 0.8)
+            expected = logprobs_alone(rig.policy, group_visuals, batch, rig.banned_ids, 0.8)
         return (batch.tokens.sampler_logprob - expected).abs().mean()
 
     precision, limit = ("float32", 1e-4) if is_exact else ("bfloat16", 0.06)
     with asyncio.Runner() as runner, rig.serving(runner.run, engine, device, precision=precision):
-        before = runner.run(rig.sample_scenes(scenes))
+        before = runner.run(rig.sample_scenes(group_visuals))
         assert gap(before) < limit
         rig.change_the_tower()
         runner.run(rig.sync())
-        after = runner.run(rig.sample_scenes(scenes))
+        after = runner.run(rig.sample_scenes(group_visuals))
     assert gap(after) < limit < gap(before) / 3
     assert not set(rig.banned_ids) & {*before.tokens.ids.tolist(), *after.tokens.ids.tolist()}

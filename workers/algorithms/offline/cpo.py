@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens
+from paceline.protocol.batch import Tokens, TokenScores
 from paceline.protocol.config.algorithms import CpoSpec
 from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, sigmoid_loss, sums
 
@@ -13,8 +13,8 @@ from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, sig
 class CpoLoss(PreferenceLoss):
     spec: CpoSpec
 
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides:
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
         return sums(self.spec.beta * scores.logprob, samples)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return sigmoid_loss(self.rewards(scores, tokens, samples).margin, self.spec.label_smoothing)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import DpoSpec
 from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, means, sigmoid_loss, sums
 
@@ -13,10 +13,10 @@ from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, mea
 class DpoLoss(PreferenceLoss):
     spec: DpoSpec
 
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides:
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
         return sums(self.spec.beta * (scores.logprob - filled(tokens.reference_logprob)), samples)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         if self.spec.loss == "ipo":
             per_token = means(scores.logprob - filled(tokens.reference_logprob), samples)
             return (per_token.margin - 1 / (2 * self.spec.beta)).square()

@@ -9,9 +9,9 @@ from typing import Self
 
 import torch
 
-from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import KtoSpec
-from paceline.workers.algorithms.objective import Objective, Report, Score, equal_shares, is_ahead
+from paceline.workers.algorithms.objective import LossMetrics, Objective, Score, equal_weights, is_ahead
 from paceline.workers.algorithms.runs import Runs
 from paceline.workers.engine.loss import Level
 
@@ -27,7 +27,7 @@ class KtoLoss(Objective):
 
     def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
         samples = batch.sample_of_tokens()
-        return equal_shares(mask & (samples % 2 == 0), samples)
+        return equal_weights(mask & (samples % 2 == 0), samples)
 
     def for_update(self, batch: Batch, mask: torch.Tensor, score: Score) -> Self:
         """The baseline is taken over the whole update, so that its split cannot change it."""
@@ -37,7 +37,7 @@ class KtoLoss(Objective):
         rows = batch.per_sample(swapped.long()).count_nonzero().clamp(min=1)
         return replace(self, baseline=(drift / rows).clamp(min=0).item())
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         spec = self.spec
         lead = self._rewards(scores, tokens, samples) - spec.beta * self.baseline
         good, bad = (
@@ -46,7 +46,7 @@ class KtoLoss(Objective):
         )
         return torch.where(filled(tokens.is_desirable), good, bad)
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         once = Runs(samples).is_first
         rewards, is_desirable = (
             self._rewards(scores, tokens, samples)[once],
@@ -60,5 +60,5 @@ class KtoLoss(Objective):
             "entropy": scores.entropy,
         }
 
-    def _rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def _rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return self.spec.beta * Runs(samples).sum(scores.logprob - filled(tokens.reference_logprob))

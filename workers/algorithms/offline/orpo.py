@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens
+from paceline.protocol.batch import Tokens, TokenScores
 from paceline.protocol.config.algorithms import OrpoSpec
 from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, means, sigmoid_loss
 
@@ -13,10 +13,10 @@ from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, mea
 class OrpoLoss(PreferenceLoss):
     spec: OrpoSpec
 
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides:
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
         return means(self.spec.beta * scores.logprob, samples)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         chosen, rejected = means(scores.logprob, samples)
         return self.spec.beta * sigmoid_loss(_log_odds(chosen) - _log_odds(rejected))
 

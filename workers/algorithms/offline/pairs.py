@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import torch
 import torch.nn.functional as F
 
-from paceline.protocol.batch import Batch, Scores, Tokens
-from paceline.workers.algorithms.objective import Objective, Report, Score, equal_shares, is_ahead
+from paceline.protocol.batch import Batch, Tokens, TokenScores
+from paceline.workers.algorithms.objective import LossMetrics, Objective, Score, equal_weights, is_ahead
 from paceline.workers.algorithms.runs import Runs
 from paceline.workers.engine.loss import Level
 
@@ -43,12 +43,12 @@ class PairLoss(Objective):
         return "pair"
 
     @abstractmethod
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides: ...
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides: ...
 
     def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
-        return equal_shares(mask, batch.sample_of_tokens() // 2)
+        return equal_weights(mask, batch.sample_of_tokens() // 2)
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         once = Runs(samples // 2).is_first
         chosen, rejected = (side[once] for side in self.rewards(scores, tokens, samples))
         return {"chosen_reward": chosen, "rejected_reward": rejected, "accuracy": is_ahead(chosen - rejected)}
@@ -64,10 +64,10 @@ class PreferenceLoss(PairLoss):
         super().for_update(batch, mask, score)
         return replace(self, chosen_tokens=int(batch.per_sample(mask.long())[::2].sum()))
 
-    def total(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def total(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         nll = -(scores.logprob * (samples % 2 == 0)).sum() / self.chosen_tokens
         return super().total(scores, tokens, samples) + self.spec.sft_weight * nll
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         likelihood = {"nll": -scores.logprob[samples % 2 == 0], "entropy": scores.entropy}
         return super().report(scores, tokens, samples) | likelihood

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import RewardModelSpec
 from paceline.workers.algorithms.offline.pairs import PairLoss, Sides, sigmoid_loss, sums
 
@@ -13,9 +13,9 @@ from paceline.workers.algorithms.offline.pairs import PairLoss, Sides, sigmoid_l
 class RewardModelLoss(PairLoss):
     spec: RewardModelSpec
 
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides:
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
         return sums(filled(scores.value), samples)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         chosen, rejected = self.rewards(scores, tokens, samples)
         return sigmoid_loss(chosen - rejected) + self.spec.center_coef * (chosen + rejected).square()

@@ -2,13 +2,13 @@
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens
-from paceline.workers.algorithms.objective import Objective, Report
+from paceline.protocol.batch import Tokens, TokenScores
+from paceline.workers.algorithms.objective import LossMetrics, Objective
 
 
 class SftLoss(Objective):
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return -scores.logprob
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         return {"nll": -scores.logprob, "entropy": scores.entropy}

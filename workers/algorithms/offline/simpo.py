@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens
+from paceline.protocol.batch import Tokens, TokenScores
 from paceline.protocol.config.algorithms import SimpoSpec
 from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, means, sigmoid_loss
 
@@ -13,9 +13,9 @@ from paceline.workers.algorithms.offline.pairs import PreferenceLoss, Sides, mea
 class SimpoLoss(PreferenceLoss):
     spec: SimpoSpec
 
-    def rewards(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Sides:
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
         return means(self.spec.beta * scores.logprob, samples)
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         margin = self.rewards(scores, tokens, samples).margin
         return sigmoid_loss(margin - self.spec.margin, self.spec.label_smoothing)

@@ -2,7 +2,7 @@
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.workers.algorithms.online.policy_gradient import (
     PolicyGradientLoss,
     Surrogate,
@@ -12,7 +12,7 @@ from paceline.workers.algorithms.online.policy_gradient import (
 
 
 class CispoLoss(PolicyGradientLoss):
-    def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
+    def surrogate(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         ratio = bounded_exp(scores.logprob.detach() - old_logprob(scores, tokens))
         weight = ratio.clamp(*self.spec.ratio_bounds)
         return Surrogate(-weight * filled(tokens.advantage) * scores.logprob, weight != ratio)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.protocol.batch import Batch, Scores, Tokens, filled
+from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
-from paceline.workers.algorithms.objective import Objective, Report
+from paceline.workers.algorithms.objective import LossMetrics, Objective
 from paceline.workers.algorithms.online.kl import MAX_LOG_RATIO, kl_estimate
 from paceline.workers.algorithms.runs import Runs
 from paceline.workers.engine.loss import Level
@@ -36,7 +36,7 @@ class PolicyGradientLoss(Objective):
     def needs_advantage(self) -> bool:
         return not (self.spec.kl_coef or self.spec.entropy_coef)
 
-    def surrogate(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
+    def surrogate(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         return self.clipped(scores.logprob - old_logprob(scores, tokens), filled(tokens.advantage))
 
     def clipped(self, log_ratio: torch.Tensor, advantage: torch.Tensor) -> Surrogate:
@@ -46,7 +46,7 @@ class PolicyGradientLoss(Objective):
         counted = torch.where(advantage < 0, ratio.clamp(low, dual_clip), ratio.clamp(max=high))
         return Surrogate(-counted * advantage, (counted != ratio) & (advantage != 0))
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         spec = self.spec
         losses = self._importance(scores, tokens, samples) * self.surrogate(scores, tokens, samples).losses
         if spec.kl_coef and spec.kl_in == "loss":
@@ -58,17 +58,17 @@ class PolicyGradientLoss(Objective):
             return int(batch.per_sample(shares).count_nonzero()) * self.max_new_tokens
         return super().divisor(batch, shares)
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         gap = (old_logprob(scores, tokens) - tokens.sampler_logprob).abs()
         report = {"entropy": scores.entropy, "logprob_gap": gap}
         if (is_clipped := self.surrogate(scores, tokens, samples).is_clipped) is not None:
             report["clip_fraction"] = is_clipped.float()
         return report | ({"kl": self._kl(scores, tokens)} if self.spec.kl_coef else {})
 
-    def _kl(self, scores: Scores, tokens: Tokens) -> torch.Tensor:
+    def _kl(self, scores: TokenScores, tokens: Tokens) -> torch.Tensor:
         return kl_estimate(scores.logprob, filled(tokens.reference_logprob), self.spec.kl_estimator)
 
-    def _importance(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def _importance(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         """How much likelier the trainer finds what the sampler drew, up to a cap that bounds the variance."""
         correction = self.spec.sampler_correction
         log_odds = old_logprob(scores, tokens) - tokens.sampler_logprob
@@ -82,7 +82,7 @@ class PolicyGradientLoss(Objective):
         )
 
 
-def old_logprob(scores: Scores, tokens: Tokens) -> torch.Tensor:
+def old_logprob(scores: TokenScores, tokens: Tokens) -> torch.Tensor:
     # In a step's first update the old policy is the current one, so it needs no pass of its own.
     return scores.logprob.detach() if tokens.old_logprob is None else tokens.old_logprob
 

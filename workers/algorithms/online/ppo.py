@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.protocol.batch import Scores, Tokens, filled
+from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import PpoSpec
-from paceline.workers.algorithms.objective import Report
+from paceline.workers.algorithms.objective import LossMetrics
 from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.loss import Level
 
@@ -25,14 +25,14 @@ class ValueLoss(PolicyGradientLoss):
     def needs_advantage(self) -> bool:
         return False
 
-    def terms(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+    def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return torch.maximum(*self._squared_errors(scores, tokens)) / 2
 
-    def report(self, scores: Scores, tokens: Tokens, samples: torch.Tensor) -> Report:
+    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         plain, clipped = self._squared_errors(scores, tokens)
         return {"value_clip_fraction": (clipped > plain).float()}
 
-    def _squared_errors(self, scores: Scores, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
+    def _squared_errors(self, scores: TokenScores, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
         value, old, target = filled(scores.value), filled(tokens.old_value), filled(tokens.value_target)
         limit = self.spec.value_clip
         held = value if limit is None else value.clamp(old - limit, old + limit)

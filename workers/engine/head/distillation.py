@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from paceline.protocol.batch import Lesson, TeacherHead, filled
-from paceline.protocol.messages import Teaching
+from paceline.protocol.batch import TeacherHead, TeacherOutputs, filled
+from paceline.protocol.messages import DistillationSetup
 from paceline.workers.engine.head.chunked import CHUNK_BYTES, Gradients, Head
 from paceline.workers.engine.head.readouts import Reading
 from paceline.workers.engine.head.softmax import Softmax
@@ -27,11 +27,11 @@ class _Side:
     """One side of a distillation, on one rank."""
 
     head: Head
-    teaching: Teaching
+    distillation: DistillationSetup
     vocabulary: Vocabulary
 
     def logprobs(self, logits: torch.Tensor, transform: Softmax | TeacherHead) -> torch.Tensor:
-        softmax = Softmax(self.teaching.temperature, transform.logit_scale, transform.soft_cap)
+        softmax = Softmax(self.distillation.temperature, transform.logit_scale, transform.soft_cap)
         return self.vocabulary.log_softmax(softmax.transform(logits)[0])
 
     def chunks(
@@ -49,14 +49,14 @@ class _Side:
 class TeacherReader(_Side):
     @property
     def fields(self) -> tuple[str, ...]:
-        return ("top_ids", "top_logprobs") if self.teaching.top_k else ("hidden",)
+        return ("top_ids", "top_logprobs") if self.distillation.top_k else ("hidden",)
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Reading:
-        if self.teaching.top_k is None:
+        if self.distillation.top_k is None:
             return Reading(None, {"hidden": hidden})
-        top_k = min(self.teaching.top_k, self.teaching.vocabulary)
+        top_k = min(self.distillation.top_k, self.distillation.vocabulary)
         ids = micro.targets.new_empty(len(hidden), top_k)
         top = hidden.new_empty(len(hidden), top_k + 1, dtype=torch.float32)
         for part, logits in self.chunks(hidden, weight, bias):
@@ -79,19 +79,21 @@ class StudentReader(_Side):
         total, scores = _Distilled.apply(hidden, weight, bias, micro, self, torch.is_grad_enabled())
         return Reading(total, dict(zip(self.fields, scores, strict=True)))
 
-    def teacher_logits(self, lesson: Lesson, dtype: torch.dtype) -> torch.Tensor | None:
-        if lesson.hidden is None:
+    def teacher_logits(self, teacher_outputs: TeacherOutputs, dtype: torch.dtype) -> torch.Tensor | None:
+        if teacher_outputs.hidden is None:
             return None
         if self.teacher is None:
             raise ValueError("the student has the teacher's states, but not its head")
-        return F.linear(lesson.hidden.to(dtype), self.teacher.weight, self.teacher.bias)
+        return F.linear(teacher_outputs.hidden.to(dtype), self.teacher.weight, self.teacher.bias)
 
-    def divergence(self, logits: torch.Tensor, lesson: Lesson, taught: torch.Tensor | None) -> torch.Tensor:
+    def divergence(
+        self, logits: torch.Tensor, teacher_outputs: TeacherOutputs, taught: torch.Tensor | None
+    ) -> torch.Tensor:
         assert isinstance(self.loss, Divergence)
         student = self.logprobs(logits, self.head.softmax)
         if taught is None or self.teacher is None:
-            coarse = self.vocabulary.coarsened(student, filled(lesson.top_ids))
-            return self.loss.divergence_terms(coarse, filled(lesson.top_logprobs)).sum(1)
+            coarse = self.vocabulary.coarsened(student, filled(teacher_outputs.top_ids))
+            return self.loss.divergence_terms(coarse, filled(teacher_outputs.top_logprobs)).sum(1)
         return self.vocabulary.sum(self.loss.divergence_terms(student, self.logprobs(taught, self.teacher)))
 
 
@@ -111,10 +113,10 @@ class _Distilled(torch.autograd.Function):
         ctx.gradients = Gradients(hidden, weight, bias, trains and ctx.needs_input_grad[1])
         total = hidden.new_zeros((), dtype=torch.float32)
         scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        softmax, lessons = reader.head.softmax, micro.lesson
-        assert lessons is not None
+        softmax, all_outputs = reader.head.softmax, micro.teacher_outputs
+        assert all_outputs is not None
         for part, chunk in reader.chunks(hidden, weight, bias):
-            taught = reader.teacher_logits(lessons[part], weight.dtype)
+            taught = reader.teacher_logits(all_outputs[part], weight.dtype)
             for rows in reader.slices(chunk):
                 own = slice(part.start + rows.start, part.start + rows.stop)
                 logits, targets = chunk[rows], micro.targets[own]
@@ -124,7 +126,7 @@ class _Distilled(torch.autograd.Function):
                         x.detach().float().requires_grad_(trains) for x in (statistics[0], logits)
                     )
                     divergence = reader.divergence(
-                        leaf, lessons[own], None if taught is None else taught[rows]
+                        leaf, all_outputs[own], None if taught is None else taught[rows]
                     )
                     loss = reader.loss(
                         logprob,

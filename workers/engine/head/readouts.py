@@ -1,6 +1,6 @@
 """What the engine makes of a row's last hidden states [N, D]: log-probs, or a scalar head's values.
 
-`teaching` has a teacher's and a student's.
+`distillation` has a teacher's and a student's.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from paceline.workers.engine.packing.micro_batches import MicroBatch
 
 class Reading(NamedTuple):
     loss: torch.Tensor | None
-    fields: dict[str, torch.Tensor]  # [N, ...] each, without gradients, named as in `Scores` or `Lesson`
+    fields: dict[
+        str, torch.Tensor
+    ]  # [N, ...] each, without gradients, named as in `TokenScores` or `TeacherOutputs`
 
 
 class Reader(Protocol):

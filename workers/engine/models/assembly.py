@@ -16,7 +16,7 @@ from paceline.workers.engine.models.vision_decoder import VisionDecoder
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.parallel.sharding import apply_fsdp, fsdp_units, on_own_shards, split_parameters
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.vision.architectures import family_of
+from paceline.workers.hf.vision.architectures import vlm_architecture_of
 
 
 def assemble(
@@ -29,13 +29,13 @@ def assemble(
 ) -> Decoder:
     """Its weights are left empty. FSDP stores those in `precise` in float32, and casts as it gathers."""
     if setup.kernels == "triton":
-        from paceline.workers.engine import rotary_kernels  # noqa: F401 - It registers the operators.
+        from paceline.workers.engine.kernels import rotary  # noqa: F401 - It registers the operators.
     device, dtype = torch.device(setup.device), getattr(torch, setup.precision)
     decoder: Decoder
     if shape.on_torchtitan:
         decoder = TorchtitanDecoder(config, shape, mesh, device)
-    elif family := family_of(config):
-        decoder = VisionDecoder(config, shape, setup, family)
+    elif architecture := vlm_architecture_of(config):
+        decoder = VisionDecoder(config, shape, setup, architecture)
     else:
         decoder = TransformersDecoder(config, shape, setup)
     if setup.lora:

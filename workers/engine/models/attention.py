@@ -16,7 +16,7 @@ class TreeMask(NamedTuple):
     allowed: torch.Tensor  # [end - start, end - start], queries by keys
 
 
-class Layout(NamedTuple):
+class AttentionLayout(NamedTuple):
     """What a row's attention needs, made once for all layers."""
 
     trees: torch.Tensor | list[TreeMask]  # the Triton kernels' tiles, or dense masks
@@ -38,7 +38,7 @@ def packed_attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    layout: Layout,
+    layout: AttentionLayout,
     scale: float,
     window: int = 0,
     soft_cap: float = 0.0,
@@ -62,7 +62,7 @@ class PackedAttention(Module):
         self.window = config.window
 
     def forward(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: Layout, scale: float
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: AttentionLayout, scale: float
     ) -> torch.Tensor:
         return packed_attention(q, k, v, layout, scale, self.window)
 

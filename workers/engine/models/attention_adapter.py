@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from paceline.workers.engine.models.attention import Layout, packed_attention
+from paceline.workers.engine.models.attention import AttentionLayout, packed_attention
 
 # Models hand these down to every layer, and no attention function computes anything from them.
 _BOOKKEEPING = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
@@ -31,10 +31,10 @@ def attention_forward(
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[1, heads, L, dim] in, and [1, L, heads, value dim] out. `row.attention` is the row's `Layout`."""
+    """[1, heads, L, dim] in, and [1, L, heads, value dim] out. `row.attention` is an `AttentionLayout`."""
     if row is None:
         raise UnsupportedAttention("its layers do not pass the row's layout on to their attention")
-    layout: Layout = row.attention
+    layout: AttentionLayout = row.attention
     unknown = [
         name
         for name, given in others.items()
@@ -63,7 +63,7 @@ def _widened(x: torch.Tensor, width: int) -> torch.Tensor:
     return x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3]))
 
 
-def _fits_row(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout) -> bool:
+def _fits_row(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: AttentionLayout) -> bool:
     heads, kv_heads, length = query.shape[1], key.shape[1], len(layout.positions)
     return (
         query.shape[:3] == (1, heads, length)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from paceline.protocol.config.engines import Checkpointing
 from paceline.protocol.messages import EngineSetup
-from paceline.workers.engine.models.attention import Layout
+from paceline.workers.engine.models.attention import AttentionLayout
 
 _INDUCTOR_OPTIONS = {
     # This fusion guards on the row's length, which would recompile as lengths change.
@@ -22,7 +22,7 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
     """Plain PyTorch attention breaks the graph in two, and compiles once more at the second length."""
     graph = torch.compile(forward, options=dict(_INDUCTOR_OPTIONS))
 
-    def run(hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+    def run(hidden: torch.Tensor, layout: AttentionLayout, rotations: torch.Tensor) -> torch.Tensor:
         # Marked here, below FSDP, whose hooks hand on new tensors. The hint has kernels tuned for full
         # rows, whichever row comes first.
         if setup.kernels == "triton":

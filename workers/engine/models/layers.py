@@ -8,7 +8,7 @@ from torchtitan.models.common.attention import GQAttention
 from torchtitan.models.common.feed_forward import FeedForward
 from torchtitan.protocols.module import Module
 
-from paceline.workers.engine.models.attention import Layout
+from paceline.workers.engine.models.attention import AttentionLayout
 from paceline.workers.engine.models.lora import AdaptedLinear
 from paceline.workers.engine.parallel.row_split import RowSplit
 
@@ -20,14 +20,16 @@ class SplitAttention(GQAttention):
 
     split: RowSplit
 
-    def forward(self, hidden: torch.Tensor, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, layout: AttentionLayout, rotations: torch.Tensor) -> torch.Tensor:
         split, linears, heads = self.split, self.qkv_linear, self.n_heads // self.split.tensor
         qkv = _joined(split.gather(hidden), linears.wq, linears.wk, linears.wv)
         qkv = split.tokens_for_heads(qkv.unflatten(2, (-1, self.head_dim)), heads)
         out = self._attend(qkv, heads // split.context, layout, rotations)
         return _summed(split.heads_for_tokens(out).flatten(2), self.wo, split)
 
-    def _attend(self, qkv: torch.Tensor, heads: int, layout: Layout, rotations: torch.Tensor) -> torch.Tensor:
+    def _attend(
+        self, qkv: torch.Tensor, heads: int, layout: AttentionLayout, rotations: torch.Tensor
+    ) -> torch.Tensor:
         if isinstance(layout.trees, torch.Tensor):
             norms = (self.q_norm.weight, self.k_norm.weight) if self.q_norm else (None, None)
             eps, window = self.q_norm.eps if self.q_norm else 0.0, self.inner_attention.window

@@ -48,7 +48,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         dist.all_reduce(error, dist.ReduceOp.MAX)
         return bool(error > tolerance)
 
-    is_listed = shape.family in PACKED_FAMILIES
+    is_listed = shape.architecture in PACKED_FAMILIES
     loose = _LOOSE_ROUNDING if setup.precision == "bfloat16" else _ROUNDING["float32"]
 
     def sees_ahead() -> bool:
@@ -59,7 +59,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         decoder.use_eager_attention()
         if sees_ahead():
             raise BadInput(
-                f"a '{shape.family}' model attends to later tokens, which Paceline does not support"
+                f"a '{shape.architecture}' model attends to later tokens, which Paceline does not support"
             )
     alone = last_states(second)
     if not decoder.model._can_set_attn_implementation():

@@ -16,7 +16,7 @@ from torchtitan.models.common.nn_modules import RMSNorm
 from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 
-from paceline.workers.engine.models.attention import Layout, PackedAttention
+from paceline.workers.engine.models.attention import AttentionLayout, PackedAttention
 from paceline.workers.engine.models.decoder import Decoder, Readout, Result, empty_scalar_head
 from paceline.workers.engine.models.layers import SplitAttention, SplitFeedForward, StackedExperts
 from paceline.workers.engine.models.rotary import Rotary, Rotations
@@ -79,7 +79,7 @@ class TorchtitanDecoder(Decoder):
         return ".".join(parts if parts[:1] in (["lm_head"], ["score"]) else ["model", *parts])
 
     def forward(
-        self, inputs: torch.Tensor, layout: Layout, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: AttentionLayout, sources: torch.Tensor, readout: Readout[Result]
     ) -> Result | torch.Tensor:
         model, split, hidden = self.model, self._split, inputs
         if self._mesh.is_first_stage:

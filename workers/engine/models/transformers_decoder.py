@@ -11,14 +11,14 @@ from transformers import AttentionInterface
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import EngineSetup
 from paceline.workers.engine.head.softmax import Softmax
-from paceline.workers.engine.models.attention import Layout
+from paceline.workers.engine.models.attention import AttentionLayout
 from paceline.workers.engine.models.attention_adapter import attention_forward
 from paceline.workers.engine.models.decoder import Decoder, Readout, Result, empty_scalar_head
 from paceline.workers.engine.models.delta_net import Kernels, Recurrence, packed_delta_net
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.vision.architectures import auto_model
-from paceline.workers.hf.vision.inputs import Sight
+from paceline.workers.hf.vision.inputs import MultimodalInputs
 
 _PACKED = "paceline_packed"
 # The head is replaced by these logits. What the model then returns shows its logit scale and its cap.
@@ -26,9 +26,9 @@ _MARKS = (2.0**-12, 2.0**30, -7.0, 3.0, 19.0)
 
 
 class Surroundings(NamedTuple):
-    attention: Layout
+    attention: AttentionLayout
     recurrence: Recurrence | None = None
-    sight: Sight | None = None
+    multimodal_inputs: MultimodalInputs | None = None
 
 
 class TransformersDecoder(Decoder):
@@ -97,7 +97,7 @@ class TransformersDecoder(Decoder):
         expected, _ = Softmax(1.0, scale, cap).transform(torch.tensor(_MARKS))
         if not torch.allclose(torch.tensor(seen), expected, rtol=1e-4):
             raise BadInput(
-                f"a '{self._shape.family}' model changes its logits by more than a scale and a cap"
+                f"a '{self._shape.architecture}' model changes its logits by more than a scale and a cap"
             )
         return scale, cap
 
@@ -124,17 +124,17 @@ def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     is_partial = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1) != 1
     # Its rotation turns whole heads, in place: selective checkpointing would rotate them again.
-    if is_partial or shape.tower or setup.checkpointing == "selective":
+    if is_partial or shape.vision_encoder or setup.checkpointing == "selective":
         unwanted.append("rope")
     # It takes a family's usual activation for granted. Its experts tune for minutes, and sum in any order.
     if activation not in ("silu", "swish") or shape.experts:
         unwanted.append("swiglu")
     if activation != "gelu_pytorch_tanh":
         unwanted.append("geglu")
-    family = vars(sys.modules[type(model).__module__])
-    classes = {name: value for name, value in family.items() if isinstance(value, type)}
+    architecture = vars(sys.modules[type(model).__module__])
+    classes = {name: value for name, value in architecture.items() if isinstance(value, type)}
     _apply_liger_kernel_to_instance(model, **dict.fromkeys(unwanted, False))
-    family.update(classes)  # It swaps them too, for every later model of this process.
+    architecture.update(classes)  # It swaps them too, for every later model of this process.
 
 
 def _delta_net(

@@ -11,52 +11,60 @@ from paceline.workers.engine.models.decoder import Readout, Result
 from paceline.workers.engine.models.transformers_decoder import Surroundings, TransformersDecoder
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape, blocks_of
-from paceline.workers.hf.vision.architectures import Family
-from paceline.workers.hf.vision.inputs import Sight, last_states
+from paceline.workers.hf.vision.architectures import VlmArchitecture
+from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
 from paceline.workers.hf.vision.positions import Placed, require_all_placed
 
 
 class VisionDecoder(TransformersDecoder):
     """The tower lies in the outermost FSDP unit, so ranks make the same calls whatever their rows show."""
 
-    def __init__(self, config: Any, shape: ModelShape, setup: EngineSetup, family: Family) -> None:
+    def __init__(
+        self, config: Any, shape: ModelShape, setup: EngineSetup, architecture: VlmArchitecture
+    ) -> None:
         super().__init__(config, shape, setup)
-        self._family, self._keeps_tower = family, False
-        for block in blocks_of(self.model.get_submodule(family.tower[0])):
+        self._architecture, self._keeps_tower = architecture, False
+        for block in blocks_of(self.model.get_submodule(architecture.vision_encoder[0])):
             block.forward = self._recomputing_unless_kept(block.forward, setup)
 
     def layout_of(self, micro: MicroBatch) -> Surroundings:
-        ids, scenes, runs = micro.row.ids.numpy(), iter(micro.scenes), list[tuple[int, Placed]]()
+        ids, group_visuals, runs = (
+            micro.row.ids.numpy(),
+            iter(micro.group_visuals),
+            list[tuple[int, Placed]](),
+        )
         rest: dict[int, list] = {}  # of each prompt's visuals: those in later turns
         for index, (start, end, parent) in enumerate(micro.row.segments):
-            unplaced = iter(next(scenes, ()) if parent is None else rest[parent])
+            unplaced = iter(next(group_visuals, ()) if parent is None else rest[parent])
             first = 0 if parent is None else runs[parent][1].following
-            runs.append((start, Placed.of(self._family, ids[start:end], unplaced, first)))
+            runs.append((start, Placed.of(self._architecture, ids[start:end], unplaced, first)))
             if parent is None:
                 rest[index] = list(unplaced)
             else:
                 require_all_placed(unplaced)
-        return super().layout_of(micro)._replace(sight=Sight.of(runs, micro.ids[None]))
+        return super().layout_of(micro)._replace(multimodal_inputs=MultimodalInputs.of(runs, micro.ids[None]))
 
     def forward(
         self, inputs: torch.Tensor, layout: Surroundings, sources: torch.Tensor, readout: Readout[Result]
     ) -> Result:
-        assert layout.sight is not None
-        self._keeps_tower = self._tower_fits(layout.sight, len(inputs))
+        assert layout.multimodal_inputs is not None
+        self._keeps_tower = self._tower_fits(layout.multimodal_inputs, len(inputs))
         packing = {"row": layout} if self.packs else {}
-        output = last_states(self.model, self._family, inputs[None], layout.sight, use_cache=False, **packing)
+        output = last_states(
+            self.model, self._architecture, inputs[None], layout.multimodal_inputs, use_cache=False, **packing
+        )
         hidden = output.last_hidden_state
-        if not layout.sight.visuals and torch.is_grad_enabled():
+        if not layout.multimodal_inputs.visuals and torch.is_grad_enabled():
             hidden = hidden + self._nothing_of_the_tower()
         return self._read(hidden, sources, readout)
 
-    def _tower_fits(self, sight: Sight, tokens: int) -> bool:
+    def _tower_fits(self, multimodal_inputs: MultimodalInputs, tokens: int) -> bool:
         """Whether all its activations fit in what the memory plan allows it.
 
         The plan takes every token of a row for a placeholder, and every block to be computed again.
         """
-        placeholders = sum(visual.tokens for visual in sight.visuals)
-        return placeholders * self._shape.unrecomputed_tower_values <= tokens * self._shape.tower_values
+        placeholders = sum(visual.tokens for visual in multimodal_inputs.visuals)
+        return placeholders * self._shape.unrecomputed_encoder_values <= tokens * self._shape.encoder_values
 
     def _recomputing_unless_kept(self, forward: Callable[..., Any], setup: EngineSetup) -> Callable[..., Any]:
         twice = recomputing(forward, "full", setup)
@@ -65,7 +73,9 @@ class VisionDecoder(TransformersDecoder):
     def _nothing_of_the_tower(self) -> torch.Tensor | float:
         """FSDP sums only the gradients that exist, so every rank must have the same ones."""
         weights = (
-            each for name in self._family.tower for each in self.model.get_submodule(name).parameters()
+            each
+            for name in self._architecture.vision_encoder
+            for each in self.model.get_submodule(name).parameters()
         )
         trained = [weight.flatten()[0] for weight in weights if weight.requires_grad]
         return 0 * torch.stack(trained).sum() if trained else 0.0

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from paceline.protocol.batch import Batch, Lesson, Scores
+from paceline.protocol.batch import Batch, TeacherOutputs, TokenScores
 from paceline.workers.engine.head.readouts import Reading, TokenReader
-from paceline.workers.engine.packing.rows import Row
+from paceline.workers.engine.packing.rows import PackedRow
 
 
 class Output(NamedTuple):
-    row: Row
+    row: PackedRow
     reading: Reading
 
 
@@ -21,7 +21,7 @@ def sum_over_ranks(values: torch.Tensor, ranks: int) -> torch.Tensor:
     return values
 
 
-def gather_scores(batch: Batch, outputs: list[Output], names: tuple[str, ...], ranks: int) -> Scores:
+def gather_scores(batch: Batch, outputs: list[Output], names: tuple[str, ...], ranks: int) -> TokenScores:
     """On every rank. Tokens that no row read have zeros."""
     scores = torch.zeros(len(names), len(batch.tokens))
     if outputs:
@@ -30,10 +30,10 @@ def gather_scores(batch: Batch, outputs: list[Output], names: tuple[str, ...], r
         scores[:, places] = torch.stack(joined).cpu()
     fields = {name: row.clone() for name, row in zip(names, sum_over_ranks(scores, ranks), strict=True)}
     unread = {name: torch.zeros(len(batch.tokens)) for name in TokenReader.fields if name not in names}
-    return Scores(**fields, **unread, batch_size=batch.tokens.batch_size)
+    return TokenScores(**fields, **unread, batch_size=batch.tokens.batch_size)
 
 
-def gather_lesson(outputs: list[Output], ranks: int) -> Lesson | None:
+def gather_teacher_outputs(outputs: list[Output], ranks: int) -> TeacherOutputs | None:
     """On the first rank only, as it is large."""
     own = [
         (output.row.token_indices, {name: field.cpu() for name, field in output.reading.fields.items()})
@@ -45,5 +45,7 @@ def gather_lesson(outputs: list[Output], ranks: int) -> Lesson | None:
     if dist.get_rank() > 0:
         return None
     rows = [row for rows in by_rank for row in rows]
-    lesson = Lesson.joined([Lesson(**fields, batch_size=indices.shape) for indices, fields in rows])
-    return lesson[torch.cat([indices for indices, _ in rows]).argsort()]
+    teacher_outputs = TeacherOutputs.joined(
+        [TeacherOutputs(**fields, batch_size=indices.shape) for indices, fields in rows]
+    )
+    return teacher_outputs[torch.cat([indices for indices, _ in rows]).argsort()]

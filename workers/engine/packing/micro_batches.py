@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 
-from paceline.protocol.batch import Batch, Lesson, Tokens
+from paceline.protocol.batch import Batch, TeacherOutputs, Tokens
 from paceline.protocol.messages import EngineSetup
 from paceline.protocol.visuals import Visual
 from paceline.workers.engine.loss import Level
-from paceline.workers.engine.models.attention import Layout, tree_masks
-from paceline.workers.engine.packing.rows import Packer, Row
+from paceline.workers.engine.models.attention import AttentionLayout, tree_masks
+from paceline.workers.engine.packing.rows import PackedRow, Packer
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.runtime import sending
 
@@ -23,15 +23,15 @@ _ROWS_PER_STAGE = 4  # A pipeline then idles for less than a fifth of its time.
 
 @dataclass(frozen=True)
 class MicroBatch:
-    row: Row  # on the host; all else is on the device
+    row: PackedRow  # on the host; all else is on the device
     ids: torch.Tensor
-    layout: Layout
+    layout: AttentionLayout
     sources: torch.Tensor
     targets: torch.Tensor
     samples: torch.Tensor
     tokens: Tokens
-    lesson: Lesson | None = None
-    scenes: Sequence[tuple[Visual, ...]] = ()  # by tree; on the host too
+    teacher_outputs: TeacherOutputs | None = None
+    group_visuals: Sequence[tuple[Visual, ...]] = ()  # by tree; on the host too
 
 
 def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
@@ -42,7 +42,7 @@ def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
 
 def own_rows(
     batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, level: Level
-) -> Iterator[Row]:
+) -> Iterator[PackedRow]:
     """Lazily, so that each is laid out while the device still works on the one before.
 
     Context-parallel ranks get the same rows, each with its share of the targets.
@@ -61,18 +61,20 @@ def own_rows(
         )
 
 
-def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
+def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
     device = torch.device(setup.device)
     send = partial(sending.send, device=device)
     if setup.kernels == "torch":
-        layout = Layout(tree_masks(row.segments, device), send(row.positions))
+        layout = AttentionLayout(tree_masks(row.segments, device), send(row.positions))
     else:
         from paceline.workers.engine.kernels.attention_ops import tiles
 
-        layout = Layout(send(tiles(row.segments)), send(row.positions))
-    lesson, scenes = None, batch.visuals_by_group()
-    if batch.lesson is not None:
-        lesson = batch.lesson[batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1].apply(send)
+        layout = AttentionLayout(send(tiles(row.segments)), send(row.positions))
+    teacher_outputs, group_visuals = None, batch.visuals_by_group()
+    if batch.teacher_outputs is not None:
+        teacher_outputs = batch.teacher_outputs[
+            batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1
+        ].apply(send)
     return MicroBatch(
         row=row,
         ids=send(row.ids),
@@ -81,8 +83,8 @@ def micro_batch(batch: Batch, row: Row, setup: EngineSetup) -> MicroBatch:
         targets=send(row.targets),
         samples=send(row.samples),
         tokens=batch.tokens[row.token_indices].apply(send),
-        lesson=lesson,
-        scenes=[scenes[group] for group in row.groups],
+        teacher_outputs=teacher_outputs,
+        group_visuals=[group_visuals[group] for group in row.groups],
     )
 
 

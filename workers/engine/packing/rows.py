@@ -28,7 +28,7 @@ class Tree(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     ids: torch.Tensor  # [L]
     positions: torch.Tensor  # [L] within the token's own sequence
     segments: list[Segment]  # they cover the row; padding is a segment of its own
@@ -97,7 +97,7 @@ class Packer:
         rows += [[] for _ in range(-len(rows) % ranks if rows else ranks)]
         return [rows[rank::ranks] for rank in range(ranks)]
 
-    def row(self, trees: list[Tree], multiple: int = 1) -> Row:
+    def row(self, trees: list[Tree], multiple: int = 1) -> PackedRow:
         """Lay `trees` out, padded to a multiple of `multiple` tokens, and never to none."""
         nothing = np.zeros(0, np.int64)
         ids, positions = [nothing], [nothing]
@@ -127,7 +127,7 @@ class Packer:
         padding = -size % multiple if size else multiple
         append(np.zeros(padding, np.int64), 0, None)
         indices = np.concatenate(token_indices)
-        return Row(
+        return PackedRow(
             ids=torch.from_numpy(np.concatenate(ids)),
             positions=torch.from_numpy(np.concatenate(positions)),
             segments=segments,

@@ -11,8 +11,8 @@ from paceline.workers.runtime.sending import send
 OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
 
 
-class Family:
-    tower: ClassVar[tuple[str, ...]]  # the modules between pixels and the language model
+class VlmArchitecture:
+    vision_encoder: ClassVar[tuple[str, ...]]  # the modules between pixels and the language model
     language_model: ClassVar[str]
     has_axes: ClassVar[bool] = False  # rotary positions in time, height and width
     splits_video: ClassVar[bool] = False  # into frames, with text between them
@@ -37,8 +37,8 @@ class Family:
         raise NotImplementedError
 
 
-class SmolVlm(Family):
-    tower = ("model.vision_model", "model.connector")
+class SmolVlm(VlmArchitecture):
+    vision_encoder = ("model.vision_model", "model.connector")
     language_model = "model.text_model"
     is_tiled = True
 
@@ -51,8 +51,8 @@ class SmolVlm(Family):
         return self.config.scale_factor**2
 
 
-class Qwen(Family):
-    tower = ("model.visual",)
+class Qwen(VlmArchitecture):
+    vision_encoder = ("model.visual",)
     language_model = "model.language_model"
     has_axes = True
     splits_video = True
@@ -64,20 +64,29 @@ class Qwen(Family):
     def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
         patches = normalised(visuals, model.get_input_embeddings().weight)
         # The grids stay on the host. Each block reads its images' lengths, and would wait for the device.
-        tower, grids = model.model.visual, torch.tensor([self.patch_grid(visual) for visual in visuals])
-        tables = {name: send(table, patches.device) for name, table in self._tables(tower, grids).items()}
-        output = tower(patches, grid_thw=grids, **tables)
+        vision_encoder, grids = (
+            model.model.visual,
+            torch.tensor([self.patch_grid(visual) for visual in visuals]),
+        )
+        tables = {
+            name: send(table, patches.device) for name, table in self._tables(vision_encoder, grids).items()
+        }
+        output = vision_encoder(patches, grid_thw=grids, **tables)
         return [output.pooler_output, *getattr(output, "deepstack_features", ())]
 
-    def _tables(self, tower: Any, grids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _tables(self, vision_encoder: Any, grids: torch.Tensor) -> dict[str, torch.Tensor]:
         """What the tower makes of its grids and needs on the device, by the names that it takes them by."""
         from transformers import vision_utils
 
-        merge = tower.spatial_merge_size
+        merge = vision_encoder.spatial_merge_size
         tables = {"position_ids": vision_utils.get_vision_position_ids(grids, merge)}
-        if side := getattr(tower, "num_grid_per_side", None):  # of its learned positions
+        if side := getattr(vision_encoder, "num_grid_per_side", None):  # of its learned positions
             indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
-                grids, side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+                grids,
+                side,
+                vision_encoder.interpolation_mode,
+                vision_encoder.interpolation_align_corners,
+                merge,
             )
             tables |= {"interp_indices": indices, "interp_weights": weights}
         return tables
@@ -99,7 +108,7 @@ class Qwen25(Qwen):
         return self.config.vision_config.tokens_per_second * int(visual.seconds)
 
 
-FAMILIES: dict[str, type[Family]] = {
+FAMILIES: dict[str, type[VlmArchitecture]] = {
     "idefics3": SmolVlm,
     "qwen2_5_vl": Qwen25,
     "qwen3_vl": Qwen,
@@ -108,7 +117,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(config: Any) -> Family | None:
+def vlm_architecture_of(config: Any) -> VlmArchitecture | None:
     """None for a model that reads only text."""
     return FAMILIES[config.model_type](config) if config.model_type in FAMILIES else None
 

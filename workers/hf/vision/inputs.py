@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from paceline.protocol.visuals import Visual
-from paceline.workers.hf.vision.architectures import Family
+from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.positions import Placed
 from paceline.workers.runtime.sending import send
 
 
-class Sight(NamedTuple):
+class MultimodalInputs(NamedTuple):
     """For ids [B, L] that hold N placeholders. A visual that they show several times is encoded once."""
 
     visuals: list[Visual]
@@ -39,16 +39,31 @@ class Sight(NamedTuple):
         return cls(visuals, *(send(array, like.device) for array in arrays))
 
 
-def last_states(model: Any, family: Family, ids: torch.Tensor, sight: Sight, **inputs: Any) -> Any:
+def last_states(
+    model: Any,
+    architecture: VlmArchitecture,
+    ids: torch.Tensor,
+    multimodal_inputs: MultimodalInputs,
+    **inputs: Any,
+) -> Any:
     """The output of the language model within `model`, before the head."""
     embeddings = model.get_input_embeddings()(ids)
-    if sight.visuals:
-        first, *deeper = (each[sight.features] for each in family.features(model, sight.visuals))
-        embeddings = embeddings.flatten(0, 1).index_copy(0, sight.places, first).view_as(embeddings)
+    if multimodal_inputs.visuals:
+        first, *deeper = (
+            each[multimodal_inputs.features]
+            for each in architecture.features(model, multimodal_inputs.visuals)
+        )
+        embeddings = (
+            embeddings.flatten(0, 1).index_copy(0, multimodal_inputs.places, first).view_as(embeddings)
+        )
         if deeper:
-            is_visual = torch.zeros_like(ids, dtype=torch.bool).flatten().index_fill(0, sight.places, True)
+            is_visual = (
+                torch.zeros_like(ids, dtype=torch.bool)
+                .flatten()
+                .index_fill(0, multimodal_inputs.places, True)
+            )
             inputs |= {"visual_pos_masks": is_visual.view_as(ids), "deepstack_visual_embeds": deeper}
-    positions = sight.positions if family.has_axes else sight.positions[0]
-    return model.get_submodule(family.language_model)(
+    positions = multimodal_inputs.positions if architecture.has_axes else multimodal_inputs.positions[0]
+    return model.get_submodule(architecture.language_model)(
         inputs_embeds=embeddings, position_ids=positions, **inputs
     )

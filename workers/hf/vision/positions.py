@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from paceline.protocol.visuals import Visual
-from paceline.workers.hf.vision.architectures import Family
+from paceline.workers.hf.vision.architectures import VlmArchitecture
 
 
 class Span(NamedTuple):
@@ -26,14 +26,16 @@ class Placed(NamedTuple):
     following: int  # the position after it
 
     @classmethod
-    def of(cls, family: Family, ids: np.ndarray, visuals: Iterator[Visual], first: int = 0) -> Self:
+    def of(
+        cls, architecture: VlmArchitecture, ids: np.ndarray, visuals: Iterator[Visual], first: int = 0
+    ) -> Self:
         """Takes as many of `visuals` as `ids` have placeholders for."""
-        spans, positions, done = _spans(family, ids, visuals), np.empty((3, len(ids)), np.int64), 0
-        for visual, places in spans if family.has_axes else ():
+        spans, positions, done = _spans(architecture, ids, visuals), np.empty((3, len(ids)), np.int64), 0
+        for visual, places in spans if architecture.has_axes else ():
             time, height, width = visual.grid
-            runs = time if family.splits_video else 1
+            runs = time if architecture.splits_video else 1
             grid = np.indices((time // runs, height, width)).reshape(3, -1)
-            grid[0] *= family.time_step(visual)
+            grid[0] *= architecture.time_step(visual)
             for run in np.split(places, runs):
                 positions[:, done : run[0]] = np.arange(first, first := first + run[0] - done)
                 positions[:, run] = first + grid
@@ -42,8 +44,8 @@ class Placed(NamedTuple):
         return cls(spans, positions, int(first))
 
 
-def place_sample(family: Family, ids: Sequence[int], visuals: Sequence[Visual]) -> Placed:
-    placed = Placed.of(family, np.array(ids), unplaced := iter(visuals))
+def place_sample(architecture: VlmArchitecture, ids: Sequence[int], visuals: Sequence[Visual]) -> Placed:
+    placed = Placed.of(architecture, np.array(ids), unplaced := iter(visuals))
     require_all_placed(unplaced)
     return placed
 
@@ -55,15 +57,15 @@ def require_all_placed(unplaced: Iterator[Visual]) -> None:
         )
 
 
-def _spans(family: Family, ids: np.ndarray, visuals: Iterator[Visual]) -> list[Span]:
-    spans, free = [], np.flatnonzero(np.isin(ids, list(family.placeholders.values())))
+def _spans(architecture: VlmArchitecture, ids: np.ndarray, visuals: Iterator[Visual]) -> list[Span]:
+    spans, free = [], np.flatnonzero(np.isin(ids, list(architecture.placeholders.values())))
     while len(free):
         if (visual := next(visuals, None)) is None:
             raise ValueError(
                 f"a sample has {len(free)} more placeholders than its images and videos have features"
             )
         places, free = np.split(free, [visual.tokens])
-        if (count := (ids[places] == family.placeholders[visual.kind]).sum()) != visual.tokens:
+        if (count := (ids[places] == architecture.placeholders[visual.kind]).sum()) != visual.tokens:
             raise ValueError(
                 f"a sample has {count} placeholders for the {visual.tokens} features of one {visual.kind}"
             )

@@ -12,9 +12,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from paceline.protocol.messages import SHARD_CHECKSUMS, JoinSync
-from paceline.workers.hf.shape import TORCHTITAN_FAMILIES
+from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES
 from paceline.workers.rollout.vllm_engine.shards import LiveModel, head_of
-from paceline.workers.sync.abort import LinkCut
+from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.checksums import shard_checksums
 from paceline.workers.sync.transfer import NamedTensor, SyncError, WeightReceiver, copy_all
 
@@ -66,7 +66,7 @@ class WeightLoader:
             self._weight_receiver = WeightReceiver(
                 join.link, self.device, join.first_receiver + self.rank, self._live_model.names
             )
-        except (SyncError, LinkCut) as error:
+        except (SyncError, SyncAborted) as error:
             return str(error)
         return None
 
@@ -79,7 +79,7 @@ class WeightLoader:
         try:
             for tensors in self._weight_receiver.receive():
                 load(tensors)
-        except LinkCut:
+        except SyncAborted:
             return None
         self._has_loaded = True
         self.renew_derived_weights()
@@ -98,7 +98,7 @@ class WeightLoader:
 
         It does nothing but copy for these families, and the first sync's proof has shown where to.
         """
-        is_plain = self.model_config.hf_config.model_type in TORCHTITAN_FAMILIES
+        is_plain = self.model_config.hf_config.model_type in TORCHTITAN_ARCHITECTURES
         return self._has_loaded and is_plain and self.parallel_config.tensor_parallel_size == 1
 
     def _copier(self) -> Callable[[list[NamedTensor]], None]:

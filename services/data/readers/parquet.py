@@ -13,7 +13,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.data.readers.arrow import ARROW_FAULTS, BATCH_ROWS, read_batches, without_dictionaries
 from paceline.services.data.readers.blocks import Blocks
 from paceline.services.data.readers.records import too_long
-from paceline.services.data.unpacking import PARQUET_RATIO, Allowance
+from paceline.services.data.readers.unpacking import PARQUET_RATIO, Allowance
 
 _BATCH_BYTES = 2**27
 _VALUE_BYTES = 8  # A value takes about this much in memory, even if a run of them takes nothing in the file.

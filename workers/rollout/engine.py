@@ -10,7 +10,7 @@ FinishedGroups = dict[int, Batch]  # by the request's key
 PREFILL_TOKENS = 8192  # that vLLM computes at once
 
 
-class Sampler(Protocol):
+class RolloutEngine(Protocol):
     advice: str  # ends the message when its first weights cannot be proven
 
     @property

@@ -11,13 +11,13 @@ from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
 from paceline.protocol.batch import Batch
-from paceline.protocol.messages import GroupRequest, JoinSync, SampleRequest, SamplerSetup, ShardChecksum
+from paceline.protocol.messages import GroupRequest, JoinSync, RolloutSetup, SampleRequest, ShardChecksum
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.stored_tensors import stored_tensors
-from paceline.workers.hf.vision.architectures import auto_model, family_of
+from paceline.workers.hf.vision.architectures import auto_model, vlm_architecture_of
 from paceline.workers.rollout.decoding import Decoding, tolerates_padding
-from paceline.workers.rollout.sampler import FinishedGroups
+from paceline.workers.rollout.engine import FinishedGroups
 from paceline.workers.rollout.stop_strings import StopStrings
 from paceline.workers.rollout.vision_decoding import VisionDecoding
 from paceline.workers.sync.checksums import shard_checksums
@@ -41,12 +41,12 @@ def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     return model.eval().requires_grad_(False)
 
 
-class TransformersSampler:
+class TransformersEngine:
     advice = ""
     is_dead = False
     decoding = None
 
-    def __init__(self, setup: SamplerSetup) -> None:
+    def __init__(self, setup: RolloutSetup) -> None:
         self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.precision)
         folder = model_folder(setup.model)
@@ -54,8 +54,10 @@ class TransformersSampler:
         self._shape = ModelShape.of(config)
         self._stored = stored_tensors(folder, config)
         self.model = blank_model(config, self._dtype, setup.device)
-        self._family = family = family_of(config)
-        self._pads = tolerates_padding(self.model.get_submodule(family.language_model if family else ""))
+        self._architecture = architecture = vlm_architecture_of(config)
+        self._pads = tolerates_padding(
+            self.model.get_submodule(architecture.language_model if architecture else "")
+        )
         self._stop_strings = StopStrings(folder, setup.stop_strings)
         self._version = 0
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
@@ -116,7 +118,7 @@ class TransformersSampler:
 
     async def _decode(self, request: SampleRequest) -> FinishedGroups:
         given = self.model, request, set(self._setup.stop_ids), self._stop_strings, self._setup.banned_ids
-        decoding = VisionDecoding(*given, self._family) if self._family else Decoding(*given)
+        decoding = VisionDecoding(*given, self._architecture) if self._architecture else Decoding(*given)
         while decoding.unfinished:
             while not self._is_whole.is_set():
                 await self._is_whole.wait()

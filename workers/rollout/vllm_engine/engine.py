@@ -25,21 +25,21 @@ from paceline.protocol.messages import (
     SHARD_CHECKSUMS,
     GroupRequest,
     JoinSync,
+    RolloutSetup,
     SampleRequest,
-    SamplerSetup,
     ShardChecksum,
 )
 from paceline.workers.hf.files import model_folder
-from paceline.workers.hf.vision.architectures import family_of
-from paceline.workers.rollout.sampler import PREFILL_TOKENS, FinishedGroups
+from paceline.workers.hf.vision.architectures import vlm_architecture_of
+from paceline.workers.rollout.engine import PREFILL_TOKENS, FinishedGroups
 from paceline.workers.rollout.vllm_engine.burst_check import (
     BURST_TOLERANCE,
     logprob_disagreement,
     sample_disagreement,
 )
 from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS
-from paceline.workers.rollout.vllm_engine.visuals import seeing_prompts
-from paceline.workers.sync.abort import LinkCut
+from paceline.workers.rollout.vllm_engine.visuals import multimodal_prompts
+from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.transfer import SyncError
 from paceline.workers.sync.verification import PROBE_TOLERANCE
 
@@ -47,7 +47,7 @@ from paceline.workers.sync.verification import PROBE_TOLERANCE
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
-def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     own: dict[str, Any] = {
         "scheduler_cls": f"{__package__}.scheduler.RolloutScheduler",
         "worker_extension_cls": f"{__package__}.weight_loader.WeightLoader",
@@ -62,7 +62,7 @@ def engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
     return stock_engine_arguments(setup) | own
 
 
-def stock_engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
+def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     """Those that need none of our classes."""
     folder = model_folder(setup.model, with_weights=False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -86,7 +86,7 @@ def stock_engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
         "scheduling_policy": "priority",
         "disable_log_stats": True,
     }
-    if family_of(config):
+    if vlm_architecture_of(config):
         # Its processor needs the tokenizer to size the encoder's cache. Its trial run would take huge images.
         common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
         common["mm_device_do_normalize"] = False  # Else some families would normalise our pixels once more.
@@ -104,7 +104,9 @@ def stock_engine_arguments(setup: SamplerSetup) -> dict[str, Any]:
 
 def _as_in_transformers(config: Any) -> dict[str, Any]:
     classes = (
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if family_of(config) else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        if vlm_architecture_of(config)
+        else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     )
     # vLLM picks a class by this list. Where a config has none, it would build an embedding model.
     overrides: dict[str, Any] = {"architectures": [classes[config.model_type]]}
@@ -114,7 +116,7 @@ def _as_in_transformers(config: Any) -> dict[str, Any]:
 
 
 def sampling_parameters(
-    request: SampleRequest, seed: int, setup: SamplerSetup, in_bursts: bool
+    request: SampleRequest, seed: int, setup: RolloutSetup, in_bursts: bool
 ) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_new_tokens,
@@ -132,10 +134,10 @@ def sampling_parameters(
     )
 
 
-class VllmSampler:
+class VllmEngine:
     advice = ". If vLLM cannot serve this model, set `rollout.engine: transformers`"
 
-    def __init__(self, setup: SamplerSetup, **engine_options: Any) -> None:
+    def __init__(self, setup: RolloutSetup, **engine_options: Any) -> None:
         self._setup = setup
         options = engine_arguments(setup) | engine_options
         arguments = AsyncEngineArgs(**options)
@@ -143,7 +145,9 @@ class VllmSampler:
             self.engine = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
-        self._family = family_of(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
+        self._architecture = vlm_architecture_of(
+            AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
+        )
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
         self._refusal = (
@@ -189,7 +193,7 @@ class VllmSampler:
             await self.engine.pause_generation(mode="keep", clear_cache=False)
         ranks = await self.engine.collective_rpc("receive_weights")
         if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
-            raise LinkCut("another end of the link was lost")
+            raise SyncAborted("another end of the link was lost")
         if not self._asleep:
             await self._resume()
         return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
@@ -230,7 +234,7 @@ class VllmSampler:
         # Running requests start their caches over too, so each token comes from one version alone.
         if not await self.engine.reset_prefix_cache(reset_running_requests=self._paused):
             raise RuntimeError("vLLM kept keys and values that older weights computed")
-        if self._family:
+        if self._architecture:
             await self.engine.reset_encoder_cache()
         if not self._refusal:  # It needs the KV cache to itself, as it has only now.
             self._burst_probe, *_ = await self.engine.collective_rpc(
@@ -265,9 +269,9 @@ class VllmSampler:
             request = request.model_copy(update={"max_new_tokens": group.max_new_tokens})
         setup = self._setup
         whole = bare = tokens_input(group.prompt_ids)
-        if self._family and group.visuals:
+        if self._architecture and group.visuals:
             dtype = getattr(torch, setup.precision)
-            whole, bare = seeing_prompts(self._family, group.prompt_ids, group.visuals, dtype)
+            whole, bare = multimodal_prompts(self._architecture, group.prompt_ids, group.visuals, dtype)
 
         async def sample(prompt: Any, seed: int) -> Any:
             parameters = sampling_parameters(request, seed, setup, in_bursts=not self._refusal)
