@@ -56,8 +56,8 @@ def on_trl(path, seconds):
     from vllm import SamplingParams
 
     from benchmarks import trl_steps
-    from protocol.job_file import load_job
-    from services.data_plan import read_job_rows
+    from paceline.protocol.config.job_file import load_job
+    from paceline.services.plan.data import read_job_rows
 
     job, curve = load_job(Path(path), ["steps=10000"]), []
     held_out, scorer = trl_steps.as_dataset(job, read_job_rows(job).held_out), trl_steps.Scorer(job.reward)
