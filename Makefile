@@ -16,9 +16,9 @@ endif
 
 QUICK_TESTS := tests/protocol tests/test_docs.py tests/released/test_surface.py \
 	tests/released/test_keys_are_read.py \
-	tests/workers/test_packing.py tests/workers/test_head.py tests/workers/test_transfer.py \
+	tests/workers/engine/test_packing.py tests/workers/engine/test_head.py tests/workers/sync/test_transfer.py \
 	tests/workers/algorithms/test_policy_losses.py tests/workers/algorithms/test_advantages.py \
-	tests/services/test_data_rows.py tests/services/test_plan.py tests/services/test_run_folder.py
+	tests/services/data/test_rows.py tests/services/plan/test_plan.py tests/services/run/test_run_folder.py
 
 .PHONY: run install install-dev test test-quick test-full lint docs constraints
 

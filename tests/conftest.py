@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a cluster or a server run in the same process."""
     for item in items:
         shared = item.path.parent if item.path.parent.name in ("api", "deploy") else item.path
-        item.add_marker(pytest.mark.xdist_group(shared.stem))
+        item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}-{shared.stem}"))
 
 
 def pytest_runtest_setup(item):

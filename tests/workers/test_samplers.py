@@ -15,8 +15,8 @@ from paceline.workers.rollout.transformers_engine import TransformersEngine
 from paceline.workers.sync.source import WeightSource
 from paceline.workers.sync.transfer import SyncError
 from tests.workers import reference
+from tests.workers.engine.test_trainer import batch_at, make_trainer
 from tests.workers.rig import STOP_IDS, Rig, gap
-from tests.workers.test_trainer import batch_at, make_trainer
 
 LONG_PROMPT = [3 + index % 90 for index in range(300)]  # more than two blocks of any prefix cache
 TOLERANCE = 1e-4

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.services.api.servers import UNCHECKED_JOB
-from tests.services.test_input_limits import JOB, aliased
+from tests.services.cli.test_input_limits import JOB, aliased
 
 ALIASED = f"{JOB}show_columns: {aliased(200_000)}"
 LONG_KEY = {"name": "mine.py:grade", "options": {"k" * 100_000: ["a"] * 19_000}}

@@ -12,8 +12,8 @@ from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.parallel.shards import local
 from tests.workers import reference
 from tests.workers.batches import engine_setup, gradients, of_all_stages, random_batch
-from tests.workers.test_engine import GivenLoss
-from tests.workers.test_trainer import LR, batch_at, make_trainer
+from tests.workers.engine.test_engine import GivenLoss
+from tests.workers.engine.test_trainer import LR, batch_at, make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(kl_coef=0.1, entropy_coef=0.2)

@@ -12,7 +12,7 @@ from paceline.protocol.messages import Row
 from paceline.services.data.rows.examples import Example
 from paceline.services.data.tokenized_examples import ExampleEncoder
 from tests.manual import ROOT
-from tests.services.chat.templates import ALL, chat_of
+from tests.services.data.chat.templates import ALL, chat_of
 
 TYPES = {"port": "string", "days": "integer", "exact": "boolean", "depths": "array"}
 PROPERTIES = {name: {"type": kind, "description": "."} for name, kind in TYPES.items()}
@@ -86,19 +86,16 @@ def supported(template):
     return kinds
 
 
-@pytest.mark.xdist_group("templates")
 @pytest.mark.parametrize("template", ALL)
 def test_a_row_is_refused_by_name_or_trained_whole_and_read_back(template):
     assert {"plain", "multi-turn"} <= supported(template)
 
 
-@pytest.mark.xdist_group("templates")
 @pytest.mark.parametrize("template", ["gptoss", "gemma4_v5", "olmo3_instruct", "qwen3_5_think", "glm4moe"])
 def test_these_models_call_tools(template):
     assert "tools" in supported(template)
 
 
-@pytest.mark.xdist_group("templates")
 def test_the_manual_says_how_many_are_supported():
     page = (ROOT / "docs" / "chat.md").read_text(encoding="utf-8")
     counts = {kind: sum(kind in supported(template) for template in ALL) for kind in ROWS}

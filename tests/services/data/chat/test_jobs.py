@@ -14,7 +14,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import resolve_paths
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.services.plan.plan import make_plan
-from tests.services.chat.templates import source_of, tokenizer_of
+from tests.services.data.chat.templates import source_of, tokenizer_of
 from tests.services.data_files import assistant, user, write
 from tests.services.jobs import records, run_job
 from tests.tiny import make_model, save_model

@@ -27,8 +27,8 @@ from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
 from tests.tiny_vision import SEEING
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
-from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
-from tests.workers.test_trainer import batch_at, make_trainer
+from tests.workers.engine.test_layouts import SPEC, assert_matches_transformers, passes
+from tests.workers.engine.test_trainer import batch_at, make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 LISTED = [*TORCHTITAN_ARCHITECTURES, *FAMILIES]

@@ -27,8 +27,8 @@ from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
 from paceline.workers.engine.state.storage import save_state
 from tests.services.api.servers import PACELINE, running, wait_until
+from tests.services.cli.test_command import survivors
 from tests.services.jobs import offline_job, records, run_job, tiny_job
-from tests.services.test_command import survivors
 from tests.warm_python import hook_variables
 
 ENDLESS = {"steps": 100_000, "checkpoint": {"every": 10**6}}

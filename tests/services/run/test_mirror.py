@@ -10,7 +10,7 @@ from paceline.services.run.checkpoints import MANIFEST
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
 from paceline.services.run.mirror import Mirror, repair_checkpoints
-from tests.services.test_checkpoints import newest_weights, save
+from tests.services.run.test_checkpoints import newest_weights, save
 
 
 def joined(path, url):

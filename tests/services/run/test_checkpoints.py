@@ -78,7 +78,7 @@ def test_steps_sort_as_numbers(tmp_path, step):
 
 def test_a_kill_in_the_middle_of_a_save_leaves_the_earlier_checkpoint(tmp_path):
     save(tmp_path, 1)
-    killed = subprocess.run([sys.executable, "-c", KILLED_SAVE, tmp_path], cwd=Path(__file__).parents[2])
+    killed = subprocess.run([sys.executable, "-c", KILLED_SAVE, tmp_path], cwd=Path(__file__).parents[3])
     assert killed.returncode == -signal.SIGKILL
     assert (newest_weights(tmp_path), newest_usable(tmp_path).damaged) == ("step 1", {})
     save(tmp_path, 3, keep=1)

@@ -13,7 +13,7 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.plan.plan import make_plan
 from paceline.services.plan.stop_tokens import check_stop_tokens
-from tests.services.chat.templates import chat_of, ids_of, source_of, tokenizer_of
+from tests.services.data.chat.templates import chat_of, ids_of, source_of, tokenizer_of
 from tests.services.data_files import TOOLS, assistant, user, write
 from tests.tiny import make_model
 

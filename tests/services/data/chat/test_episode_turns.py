@@ -13,7 +13,7 @@ from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.chat.tool_calls import SYNTAXES
 from paceline.workers.episodes.tools import load_tools
-from tests.services.chat.templates import chat_of, ids_of
+from tests.services.data.chat.templates import chat_of, ids_of
 from tests.tiny import make_tokenizer
 
 TYPES = {"code": "string", "count": "integer", "exact": "boolean", "parts": "array"}

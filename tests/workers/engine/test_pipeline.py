@@ -10,7 +10,7 @@ import torch.distributed as dist
 from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.parallel.mesh import make_mesh
 from tests.workers.batches import random_batch
-from tests.workers.test_layouts import SPEC, assert_matches_transformers, passes
+from tests.workers.engine.test_layouts import SPEC, assert_matches_transformers, passes
 
 
 def passes_on_new_links(name, *arguments):

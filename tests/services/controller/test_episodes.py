@@ -17,7 +17,7 @@ from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
 from paceline.workers.episodes.environment_worker import EnvironmentWorker
 from paceline.workers.episodes.tools import load_tools
-from tests.services.chat.templates import chat_of, ids_of
+from tests.services.data.chat.templates import chat_of, ids_of
 
 CODE = """
 def double(n: int) -> int:

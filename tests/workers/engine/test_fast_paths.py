@@ -18,7 +18,7 @@ from paceline.workers.rollout.stop_strings import StopStrings
 from tests.tiny import VOCABULARY
 from tests.workers import reference
 from tests.workers.batches import gradients, random_batch
-from tests.workers.test_trainer import make_trainer
+from tests.workers.engine.test_trainer import make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 SPEC = GrpoSpec(group_size=4, kl_coef=0.05)

@@ -8,7 +8,7 @@ from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Row
 from paceline.services.controller.scoring.group_scorer import GroupScorer
-from tests.services.chat.templates import chat_of, ids_of
+from tests.services.data.chat.templates import chat_of, ids_of
 from tests.workers.rewards.in_process import Scorer
 
 QUESTION = [{"role": "user", "content": "?"}]

@@ -9,9 +9,9 @@ import pytest
 from paceline.protocol.config.job import DataSpec
 from paceline.protocol.messages import Row
 from paceline.services.data.prompts import PromptEncoder
-from tests.services.chat.templates import chat_of
+from tests.services.cli.test_input_limits import CAPS, refusal  # noqa: F401
+from tests.services.data.chat.templates import chat_of
 from tests.services.data_files import encoded
-from tests.services.test_input_limits import CAPS, refusal  # noqa: F401
 
 LONG = "The river rose in spring, 12 of 30. " * 458_000
 

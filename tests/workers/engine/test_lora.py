@@ -20,8 +20,8 @@ from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
-from tests.workers.test_layouts import SPEC, passes
-from tests.workers.test_trainer import batch_at, make_trainer
+from tests.workers.engine.test_layouts import SPEC, passes
+from tests.workers.engine.test_trainer import batch_at, make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 LINEARS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
