@@ -257,17 +257,28 @@ class TensorSpec(Message):
     keeps_float32: bool = False  # whatever the link's precision
 
 
-class UpdateGroupSetup(Message):
-    """All that a sender and its receivers must agree on before any weights move."""
+class WeightManifest(Message):
+    """A manifest lists the tensors that a rollout engine receives, in their order."""
 
-    address: Address
-    transport: Transport
-    receivers: int  # tensor-parallel ranks of all replicas
     tensors: list[TensorSpec]
     precision: Precision
     bucket_bytes: int
     probe_ids: list[int]
+
+
+class UpdateGroupSetup(WeightManifest):
+    """The trainer and its receivers agree on this before any weights move."""
+
+    address: Address
+    transport: Transport
+    receivers: int  # tensor-parallel ranks of all replicas
     timeout: float
+
+
+class FolderWeights(WeightManifest):
+    """A rollout engine reads these weights from a model folder, without a trainer."""
+
+    files: dict[str, Path]  # by tensor name
 
 
 class SyncOffer(Message):
