@@ -30,14 +30,14 @@ class Record(BaseModel):
 
 
 class RunInfo(Record):
-    """`run.json`"""
+    """`run.json` holds this."""
 
     format_version: int = FORMAT_VERSION
     id: str
 
 
 class JobStatus(Record):
-    """`status.json`, and what a job's inbox serves."""
+    """`status.json` holds this, and a running job serves it."""
 
     id: str
     name: str
@@ -48,7 +48,7 @@ class JobStatus(Record):
 
 
 class StepMetrics(Record):
-    """One line of `metrics.jsonl`."""
+    """Each line of `metrics.jsonl` holds one."""
 
     step: int
     """Counted from 1."""
@@ -66,7 +66,7 @@ class StepMetrics(Record):
     """Over scored samples, failed ones at their `scoring.on_failure` value, before length and KL
     penalties."""
     reward_std: float | None
-    """Over scored samples."""
+    """Standard deviation of the reward over scored samples."""
     rewards: dict[str, float | None]
     """The mean of each reward by name, before weighting."""
     eval_reward: float | None
@@ -84,13 +84,13 @@ class StepMetrics(Record):
     turns: float | None = None
     """The model's turns per episode."""
     tool_calls: float | None = None
-    """Per episode."""
+    """Tool calls per episode."""
     tool_failure_share: float | None = None
     """Share of tool calls that were malformed, raised or ran out of time."""
     no_signal_share: float | None
     """Share of sampled groups whose rewards are all equal. Without a group baseline, a step is one group."""
     refills: int | None = None
-    """Rounds of sampling beyond the step's first."""
+    """Rollout batches that dynamic sampling added to the step's first."""
     truncated_share: float | None = None
     """Share of samples that reached `rollout.max_new_tokens`."""
     completion_length: float
@@ -102,32 +102,32 @@ class StepMetrics(Record):
     clip_fraction: float | None = None
     """Share of trained tokens whose ratio was clipped."""
     logprob_gap: float | None = None
-    """Mean absolute difference between the sampler's and the trainer's log-probs of trained tokens."""
+    """Mean absolute difference between the rollout engine's and the trainer's log-probs of trained tokens."""
     value_loss: float | None = None
     """The critic's `loss`."""
     value_grad_norm: float | None = None
-    """Its `grad_norm`."""
+    """The critic's `grad_norm`."""
     value_clip_fraction: float | None = None
     """Share of trained tokens whose value was clipped."""
     value_mean: float | None = None
-    """Over trained tokens, before the step's updates."""
+    """Mean value over trained tokens, before the step's updates."""
     explained_variance: float | None = None
-    """1 - variance(target - value) / variance(target), likewise."""
+    """1 - variance(target - value) / variance(target), before the step's updates."""
     nll: float | None = None
     """Negative log-likelihood per trained token; of pairs, per chosen token."""
     divergence: float | None = None
-    """From the teacher, per trained token."""
+    """Divergence from the teacher, per trained token."""
     chosen_reward: float | None = None
     """Mean implicit reward or score of chosen or desirable answers."""
     rejected_reward: float | None = None
-    """The same, of the others."""
+    """Mean implicit reward or score of rejected or undesirable answers."""
     reward_margin: float | None = None
-    """Their difference."""
+    """`chosen_reward` minus `rejected_reward`."""
     accuracy: float | None = None
     """Share of pairs whose chosen answer has the higher reward. For KTO, of rows whose reward has the sign
     of their label. A tie counts half."""
     probe_gap: float | None
-    """As `logprob_gap`, on the fixed tokens of this step's sync proof, for the worst replica."""
+    """As `logprob_gap`, on the fixed tokens of this step's weight verification, for the worst replica."""
     staleness: int | None = None
     """Age in steps of the oldest token."""
     tokens_sampled: int
@@ -139,7 +139,7 @@ class StepMetrics(Record):
     train_tokens_per_second: float
     """`tokens_computed` over the trainer's own time."""
     mfu: float | None
-    """Arithmetic needed for `tokens_computed`, over the trainer's own time, as a share of its cards' dense
+    """Arithmetic needed for `tokens_computed`, over the trainer's own time, as a share of its GPUs' dense
     bfloat16 peak; null on the CPU."""
     peak_memory_gib: float
     """The most that a trainer rank allocated on its GPU in this step; on the CPU, its resident memory."""
@@ -152,7 +152,7 @@ class StepMetrics(Record):
 
 
 class SampleRecord(Record):
-    """One line of `samples.jsonl`."""
+    """Each line of `samples.jsonl` holds one."""
 
     step: int
     epoch: int
@@ -166,7 +166,7 @@ class SampleRecord(Record):
     tokens: int
     truncated: bool
     policy_version: int  # of its oldest token
-    filtered: bool = False  # A refill left its group out of the step.
+    filtered: bool = False  # Dynamic sampling left its group out of the step.
     rewards: dict[str, float | None] = {}  # by name, before weighting
     unparsed: bool = False
     error: str | None = None  # why its reward or environment failed
@@ -175,7 +175,7 @@ class SampleRecord(Record):
 
 
 class EvalRecord(Record):
-    """One line of `evals.jsonl`. Step 0 is the untrained model."""
+    """Each line of `evals.jsonl` holds one. Step 0 is the untrained model."""
 
     step: int
     reward_mean: float | None
@@ -189,7 +189,7 @@ class EvalRecord(Record):
 
 
 class Event(Record):
-    """One line of `events.jsonl`."""
+    """Each line of `events.jsonl` holds one."""
 
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     step: int
@@ -206,7 +206,7 @@ class PinnedModel(Record):
 
 
 class Change(Record):
-    """A difference between a job and the checkpoint that it went on from."""
+    """Describes one difference between a job and the checkpoint that it resumed from."""
 
     step: int  # the first under it
     effect: Effect
@@ -216,7 +216,7 @@ class Change(Record):
 
 
 class History(Record):
-    """`.history.json`: what a run hands on from checkpoint to checkpoint."""
+    """`.history.json` holds what a run hands on from checkpoint to checkpoint."""
 
     changes: list[Change] = []
     kept_defaults: dict[str, Any] = {}  # by dotted key: its values of keys whose defaults have changed since
@@ -224,7 +224,7 @@ class History(Record):
 
 
 class CheckpointManifest(Record):
-    """`manifest.json`: the commit of one checkpoint."""
+    """Writing `manifest.json` commits a checkpoint."""
 
     format_version: int = FORMAT_VERSION
     step: int
@@ -259,7 +259,7 @@ class CheckpointManifest(Record):
 
 
 class ExportRecord(Record):
-    """`.export.json`: the files of `model/` and `adapter/` that Paceline wrote."""
+    """`.export.json` lists the files of `model/` and `adapter/` that Paceline wrote."""
 
     step: int
     file_sizes: dict[str, int]  # by path within the run folder

@@ -16,7 +16,7 @@ _BRACES = "name a column as {question}, and write other braces twice, as {{ and 
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
-    """Each stretch of text, with the column that follows it. Nothing is evaluated, unlike in `str.format`."""
+    """Returns each literal text with the column after it. Unlike `str.format`, it evaluates nothing."""
     try:
         parsed = list(Formatter().parse(template))
     except ValueError:
@@ -74,9 +74,9 @@ class SourceSpec(Spec):
     weight: float | None = Field(None, gt=0, le=1e9)
     """Its share of the rows that are drawn. Where another source has a weight, unset means 1."""
     split: Text | None = None
-    """Of a Hub dataset or a folder. Unset, `train`; for held-out rows, `test` or else `validation`."""
+    """The split of a Hub dataset or a folder. Unset, `train`; for held-out rows, `test` or `validation`."""
     config: Text | None = None
-    """Of a Hub dataset that has several."""
+    """The configuration of a Hub dataset that has several."""
     revision: Text | None = None
     """A Hub dataset's branch, tag or commit."""
     columns: ColumnMapping | None = None
@@ -122,10 +122,10 @@ class DataSpec(Spec):
     max_tokens: int | None = Field(None, ge=2)
     """For offline algorithms, the longest prompt and completion together. Unset, the model's context."""
     overlong: Literal["refuse", "drop"] = "refuse"
-    """What to do with a longer row. Dropped rows are counted. No row is ever cut."""
+    """What to do with a longer row. Dropped rows are counted. No row is ever truncated."""
 
     def sources(self, *, held_out: bool = False) -> list[SourceSpec]:
-        """Each with the mapping and the template that apply to it."""
+        """Returns each source with the column mapping and the template that apply to it."""
         return [
             source.model_copy(
                 update={
@@ -144,7 +144,7 @@ class DataSpec(Spec):
 
 
 def is_hub_id(name: str, base: Path) -> bool:
-    """`owner/name`, unless it ends as a data file does or `base` has a folder called `owner`."""
+    """`owner/name` is a Hub id, unless it ends as a data file does or `base` has a folder called `owner`."""
     if re.search(r"\.(jsonl?|ndjson|parquet|[ct]sv|arrow|gz|txt|xlsx?|zip)\Z", name, re.IGNORECASE):
         return False
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name, re.ASCII)

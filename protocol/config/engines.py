@@ -16,27 +16,26 @@ ModuleNames = Annotated[list[Text], BeforeValidator(as_list)]
 
 class ParallelSpec(Spec):
     fsdp: int = Field(1, ge=1)
-    """Ranks that take different rows, and share parameters, gradients and optimizer state."""
+    """Data-parallel ranks that shard parameters, gradients and optimizer state."""
     replicate: int = Field(1, ge=1)
-    """Copies of all that, which take different rows too."""
+    """Data-parallel copies of the sharded model (HSDP)."""
     tensor: int = Field(1, ge=1)
-    """Ranks that split each layer's matrices, the vocabulary and, between layers, the row."""
+    """Tensor-parallel ranks. They split each layer's matrices, the vocabulary and the sequence."""
     context: int = Field(1, ge=1)
-    """Ranks that split each row. They share parameters as `fsdp` ranks do."""
+    """Context-parallel ranks, which split each packed sequence. They shard parameters as `fsdp` ranks do."""
     pipeline: int = Field(1, ge=1)
-    """Stages, each with a run of the layers."""
+    """Pipeline stages, each with consecutive layers."""
     expert: int = Field(1, ge=1)
-    """Ranks that split each layer's experts. They are taken from `fsdp` x `context` x `tensor`; where those
-    are too few, `fsdp` grows."""
+    """Expert-parallel ranks. They are taken from `fsdp` x `context` x `tensor`; where those are too few,
+    `fsdp` grows."""
 
     @property
     def shards(self) -> int:
-        """`fsdp`, raised to what `expert` needs."""
+        """The FSDP degree is raised to what expert parallelism needs."""
         return max(self.fsdp, self.expert // (self.context * self.tensor))
 
     @property
     def data_ranks(self) -> int:
-        """Rows that are computed side by side."""
         return self.replicate * self.shards
 
     @property
@@ -67,7 +66,7 @@ class EngineSpec(Spec):
     parallel: ParallelSpec = ParallelSpec()
     token_budget: int | None = Field(None, ge=2)
     """The most tokens in one micro-batch. It changes speed and memory, never the result. Unset, it is
-    derived from the model and the card."""
+    derived from the model and the GPU's memory."""
     share_prompts: bool = True
     """Compute a group's prompt once per micro-batch, not once per sample."""
     compile: bool | None = None
@@ -76,12 +75,12 @@ class EngineSpec(Spec):
     """`auto` takes Paceline's Triton attention and head, and Liger's layers, on a GPU; `torch` takes plain
     PyTorch."""
     cpu_offload: bool = False
-    """Keep parameters, gradients and optimizer state on the host. Each block visits the GPU as it runs."""
+    """Keep parameters, gradients and optimizer state in host memory. Each block moves to the GPU to run."""
 
 
 class LearnerSpec(EngineSpec):
     activation_checkpointing: Literal["auto", Checkpointing] = "auto"
-    """What the backward pass computes again: `selective` keeps matrix products and attention, `full` only
+    """What the backward pass recomputes: `selective` keeps matrix products and attention, `full` only
     each block's input. `auto` takes `selective` for compiled blocks, and `full` where memory needs it."""
     reshard_after_forward: bool | None = None
     """Whether FSDP frees a block's gathered weights until the backward pass. Unset, it does, except in a
@@ -97,7 +96,7 @@ class LearnerSpec(EngineSpec):
 
 class TrainerSpec(LearnerSpec):
     idle_offload: Literal["auto", Offload] = "auto"
-    """What waits on the host while a sampler on the same GPU works. `auto` takes the least that fits."""
+    """What moves to host memory while a colocated rollout engine generates. `auto` moves the least needed."""
     profile_step: int | None = Field(None, ge=1)
     """Write a profiler trace of this step's update to `traces/` in the run folder."""
 
@@ -121,7 +120,7 @@ class LoraSpec(Spec):
     targets: ModuleNames | None = Field(None, min_length=1)
     """Linear layers to adapt, by the end of their Hugging Face names. Unset, all those in the blocks."""
     train_in_full: ModuleNames | None = None
-    """Modules whose own weights are trained, named likewise."""
+    """Modules whose own weights are trained (PEFT's `modules_to_save`), named as `targets` are."""
     adapter: Text | None = None
     """A PEFT adapter to start from: a folder or a Hub id. Unset keys then take its values; `rank`,
     `alpha`, `rslora` and `targets` may not differ from them."""

@@ -8,7 +8,6 @@ from pydantic_core import PydanticKnownError
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from paceline.protocol.config.algorithms.base import OwnFunction
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
-from paceline.protocol.config.data import BUILTIN_DATA as BUILTIN_DATA
 from paceline.protocol.config.data import DataSpec as DataSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
 from paceline.protocol.config.engines import ParallelSpec as ParallelSpec
@@ -35,19 +34,19 @@ class RolloutSpec(Spec):
     engine: Literal["auto", RolloutEngineName] = "auto"
     """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
     replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
-    """Copies of the sampler."""
+    """Data-parallel copies of the rollout engine."""
     tensor: int = Field(1, ge=1, le=64)
     """Tensor-parallel ranks of each vLLM replica."""
     max_new_tokens: int = Field(512, ge=1)
     """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
-    """Sampler, trainer and reference all divide their logits by it. The bounds are vLLM's."""
+    """Rollout engine, trainer and reference all divide their logits by it. The bounds are vLLM's."""
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
     """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
     max_staleness: int = Field(0, ge=0, le=64)
-    """How many steps older than the trained weights a token may be. Above 0, sampling overlaps training."""
+    """How many steps older than the trained weights a token may be. Above 0, rollout overlaps training."""
     cache_gib: float | None = Field(None, gt=0)
-    """vLLM's key-value cache per rank. Unset, it is derived from the model and the card."""
+    """vLLM's KV cache per rank. Unset, it is derived from the model and the GPU's memory."""
     tools: Annotated[list[OwnFunction], BeforeValidator(as_list)] = Field(
         default_factory=list, max_length=128
     )
@@ -57,7 +56,7 @@ class RolloutSpec(Spec):
     max_turns: int = Field(8, ge=1, le=1000)
     """The model's turns in one episode."""
     max_observation_tokens: int = Field(512, ge=1)
-    """A longer result or observation is cut, and marked so."""
+    """A longer tool result or observation is truncated, and marked so."""
     call_seconds: float = Field(30, gt=0, le=1e5)
     """For one call of a tool or of the environment."""
     episode_seconds: float = Field(600, gt=0, le=1e6)
@@ -143,7 +142,7 @@ class TimeoutSpec(Spec):
 
     @property
     def collective(self) -> float:
-        """For process groups: longer than the calls' deadlines, whose messages say more."""
+        """Process groups time out after the actor calls do, because those give better messages."""
         return 2 * max(self.start, self.call)
 
 
@@ -176,7 +175,7 @@ class PoolSpec(Spec):
     trainer: Text | None = None
     """A custom Ray resource that marks the nodes for the trainer and the other engines."""
     rollout: Text | None = None
-    """The same, for the samplers."""
+    """A custom Ray resource that marks the nodes for the rollout engines."""
 
     @property
     def are_apart(self) -> bool:
@@ -223,7 +222,7 @@ class JobSpec(Spec):
     """What every role computes in. `auto` is bfloat16 on a GPU and float32 on the CPU. The trainer's
     master weights are float32 either way."""
     placement: Literal["auto", "colocated", "separate"] = "auto"
-    """Whether roles share GPUs. `auto` separates them if sampling overlaps training and GPUs suffice."""
+    """Whether roles share GPUs. `auto` separates them if rollout overlaps training and GPUs suffice."""
     pools: PoolSpec = PoolSpec()
     sync: SyncSpec = SyncSpec()
     eval: EvalSpec = EvalSpec()
@@ -234,7 +233,7 @@ class JobSpec(Spec):
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of rows and every sample."""
     deterministic: bool = False
-    """Give bit-identical runs. It needs the transformers sampler and `rollout.max_staleness: 0`."""
+    """Give bit-identical runs. It needs the transformers rollout engine and `rollout.max_staleness: 0`."""
     show_columns: Annotated[list[Text], BeforeValidator(as_list)] = Field(default_factory=list, max_length=8)
     """Up to 8 columns of the data to show in the terminal's sample table, and to keep in `samples.jsonl`."""
     output: Text | None = None
@@ -251,7 +250,7 @@ class JobSpec(Spec):
 
     @property
     def trainer_scores_during_rollout(self) -> bool:
-        """As its own reference, or to compare held-out samples with a teacher's."""
+        """The trainer may serve as the reference, or compare held-out samples with a teacher's."""
         return self.algorithm.is_online and (self.is_own_reference or bool(self.teacher and self.data.eval))
 
     @property
@@ -279,7 +278,7 @@ class JobSpec(Spec):
         return [part for part in self.reward if not part.is_model]
 
     def engines(self) -> dict[EngineRole, EngineSpec]:
-        """Of the roles that get an engine of their own."""
+        """Returns the settings of each role that gets an engine of its own."""
         wanted: list[tuple[EngineRole, EngineSpec, object]] = [
             ("trainer", self.trainer, True),
             ("reference", self.reference, self.reference_ranks),
@@ -317,8 +316,10 @@ class JobSpec(Spec):
         if "lr" in optimizer.model_fields_set or "algorithm" not in info.data:
             return optimizer
         is_supervised = info.data["algorithm"].name in ("sft", "reward_model", "distill")
-        tenfolds = is_supervised + (info.data.get("lora") is not None)
-        return optimizer.model_copy(update={"lr": (optimizer.lr, 1e-5, 1e-4)[tenfolds]})
+        has_lora = info.data.get("lora") is not None
+        if is_supervised and has_lora:
+            return optimizer.model_copy(update={"lr": 1e-4})
+        return optimizer.model_copy(update={"lr": 1e-5 if is_supervised or has_lora else optimizer.lr})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -336,7 +337,7 @@ class JobSpec(Spec):
             no_reference = "under LoRA the trainer's own ranks are the reference"
         elif isinstance(self.algorithm, PolicyGradientSpec):
             no_reference = "no reference runs while algorithm.kl_coef is 0"
-        is_offline, no_sampler = not self.algorithm.is_online, f"{name} on a dataset samples nothing"
+        is_offline, no_rollout = not self.algorithm.is_online, f"{name} on a dataset samples nothing"
         idle = [
             ("eval", self.eval != EvalSpec() and not self.data.eval, "data.eval names no held-out rows"),
             ("reference", self.reference != EngineSpec() and "reference" not in runs, no_reference),
@@ -346,22 +347,22 @@ class JobSpec(Spec):
                 self.reward_model != EngineSpec() and "reward_model" not in runs,
                 "'reward' names no reward model; this section only lays one out",
             ),
-            ("reward", is_offline and self.reward, no_sampler),
+            ("reward", is_offline and self.reward, no_rollout),
             ("scoring", self.scoring != ScoringSpec() and not self.is_rewarded, "the job has no reward"),
-            ("rollout", is_offline and self.rollout != RolloutSpec(), no_sampler),
-            ("pools.rollout", is_offline and self.pools.rollout, no_sampler),
-            ("show_columns", is_offline and self.show_columns, no_sampler),
+            ("rollout", is_offline and self.rollout != RolloutSpec(), no_rollout),
+            ("pools.rollout", is_offline and self.pools.rollout, no_rollout),
+            ("show_columns", is_offline and self.show_columns, no_rollout),
             (
                 "recovery.backoff_seconds",
                 not self.recovery.restarts
                 and self.recovery.backoff_seconds != RecoverySpec().backoff_seconds,
                 "recovery.restarts is 0",
             ),
-            ("sync", is_offline and self.sync != SyncSpec(), no_sampler),
+            ("sync", is_offline and self.sync != SyncSpec(), no_rollout),
             (
                 "trainer.idle_offload",
                 is_offline and self.trainer.idle_offload in ("optimizer", "all"),
-                no_sampler,
+                no_rollout,
             ),
             (
                 "data.max_tokens",
@@ -393,15 +394,17 @@ class JobSpec(Spec):
 
     def _check_rollout(self) -> None:
         if self.deterministic and (self.rollout.engine == "vllm" or self.rollout.max_staleness):
-            raise ValueError("deterministic needs the transformers sampler and rollout.max_staleness: 0")
+            raise ValueError(
+                "deterministic needs the transformers rollout engine and rollout.max_staleness: 0"
+            )
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
-            raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the sampler")
+            raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the rollout engine")
         if self.rollout.has_episodes and self.model_reward:
             raise ValueError(
                 "a reward model reads one reply, so it cannot score episodes with tools or an environment"
             )
         if self.pools.are_apart and self.placement == "colocated":
-            raise ValueError("placement: colocated cannot put the samplers in a pool of their own")
+            raise ValueError("placement: colocated cannot put the rollout engines in a pool of their own")
         unusable = {
             "ipc": self.placement == "separate" or self.pools.are_apart,
             "nccl": self.device == "cpu",

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 
 from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, DataSource, is_hub_id
 from paceline.protocol.config.engines import LoraSpec
-from paceline.protocol.config.job import JobSpec, RewardSpec
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.moved_runs import follow_move
+from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.config.secret_options import with_secret_names
 from paceline.protocol.config.spec import as_list
 from paceline.protocol.errors import BadInput

@@ -24,7 +24,7 @@ class OptimizerSpec(Spec):
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises linearly to `lr`."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
-    """The same, as a share of `steps`, rounded up."""
+    """The warm-up as a share of `steps`, rounded up."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)

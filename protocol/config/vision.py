@@ -16,5 +16,5 @@ class VisionSpec(Spec):
     allow_remote: bool = False
     """Fetch the http and https addresses that rows name."""
     train_tower: bool | None = None
-    """Train the vision tower and its connector. Unset, they are trained, except under LoRA, which puts
-    adapters on the language model alone."""
+    """Train the VLM's vision encoder and its projector. Unset, they are trained, except under LoRA, which
+    adapts the language model alone."""

@@ -44,9 +44,11 @@ def _by_name(given: Any) -> Any:
     for key in given:
         owners = [other for other, kind in ALGORITHMS.items() if key in kind.model_fields]
         if owners and name not in owners:
-            is_kl = key == "beta" and "kl_coef" in ALGORITHMS[name].model_fields  # as TRL calls it
-            hint = "; the weight of the KL term is 'kl_coef'" * is_kl
-            hint += "; passes over the rows are data.epochs" * (key == "epochs")
+            hint = ""
+            if key == "beta" and "kl_coef" in ALGORITHMS[name].model_fields:  # TRL calls it `beta`.
+                hint = "; the weight of the KL term is 'kl_coef'"
+            elif key == "epochs":
+                hint = "; passes over the rows are data.epochs"
             raise ValueError(f"'{key}' is no setting of {name}, but of {', '.join(owners)}{hint}")
     return ALGORITHMS[name].model_validate(given)
 

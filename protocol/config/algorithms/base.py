@@ -29,7 +29,7 @@ class Algorithm(Spec):
 
     @property
     def row_kind(self) -> RowKind | None:
-        """None for an online algorithm, which reads prompts and samples the rest."""
+        """This is None for an online algorithm, which reads prompts and generates the completions."""
         return None
 
     @property
@@ -42,25 +42,25 @@ class Algorithm(Spec):
 
     @property
     def needs_reference(self) -> bool:
-        """The step-0 policy's log-probs or, in distillation, the teacher's."""
+        """The reference is the step-0 policy or, in distillation, the teacher."""
         return False
 
     @property
     def refills(self) -> int:
-        """The most rounds of sampling that a step may add to its first."""
+        """Dynamic sampling may add this many rollout batches to a step's first."""
         return 0
 
     @property
     def passes(self) -> tuple[int, int]:
-        """Over a step's samples, and the optimizer updates in each."""
+        """Returns the epochs over a step's samples, and the optimizer updates in each."""
         return 1, 1
 
     def for_batch(self, prompts_per_step: int) -> Self:
-        """With the defaults that depend on a step's size."""
+        """Fills in the defaults that depend on the batch size."""
         return self
 
     def files(self) -> dict[str, str]:
-        """Those of its settings that name a user's `file.py:function`."""
+        """Returns the settings that name a user's `file.py:function`."""
         named = {key: getattr(self, key, None) for key in ("loss", "advantage")}
         return {key: name for key, name in named.items() if name and ":" in name}
 

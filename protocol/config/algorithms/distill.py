@@ -11,7 +11,7 @@ from paceline.protocol.config.spec import Text
 class DistillSpec(Algorithm):
     name: Literal["distill"] = "distill"
     teacher: Text
-    """A Hub id or a folder, of any size and family. The `reference` section lays it out."""
+    """A Hub id or a folder, of any size and architecture. The `reference` section sets its parallelism."""
     source: Literal["dataset", "student"] = "dataset"
     """Train on the rows' completions, as `sft` does, or on the student's own samples. A `reward` is then only
     measured, and stale samples get no importance weights."""

@@ -1,4 +1,4 @@
-"""Algorithms that train on the completions in a dataset. No sampler starts."""
+"""Algorithms that train on the completions in a dataset. No rollout engine starts."""
 
 from typing import Annotated, ClassVar, Literal, get_args
 
@@ -100,7 +100,7 @@ class KtoSpec(Algorithm):
     desirable_weight: Weight = 1.0
     """Weight of rows whose label is true."""
     undesirable_weight: Weight = 1.0
-    """Weight of the others."""
+    """Weight of rows whose label is false."""
 
     @property
     def row_kind(self) -> RowKind:

@@ -42,10 +42,10 @@ class PolicyGradientSpec(Algorithm):
     minibatches: Minibatches = 1
     """Optimizer updates per pass. A group stays within one."""
     sampler_correction: Literal["stale", "token", "sequence"] = "stale"
-    """Weights a token by its probability at the start of the step over the sampler's: only if older weights
-    sampled it, always, or by the product over its sample."""
+    """Truncated importance sampling: a token's probability at the start of the step over the rollout
+    engine's. It applies to stale tokens only, to every token, or as the product over a sequence."""
     importance_cap: float = Field(2.0, ge=1)
-    """The largest such weight, `w`."""
+    """The largest importance weight, `w`."""
     mask_truncated: bool = False
     """Leave samples that reached `rollout.max_new_tokens` out of the loss. Their rewards stay in their
     group's baseline."""
@@ -58,7 +58,7 @@ class PolicyGradientSpec(Algorithm):
 
     @model_validator(mode="before")
     @classmethod
-    def _follow_the_place(cls, given: Any) -> Any:
+    def _default_to_k3_in_loss(cls, given: Any) -> Any:
         """In the loss, k1's gradient is 0 on average, so it is no default there."""
         is_in_loss = isinstance(given, dict) and given.get("kl_in") == "loss" and "kl_coef" in given
         return {"kl_estimator": "k3"} | given if is_in_loss else given
@@ -99,8 +99,8 @@ class GroupSpec(PolicyGradientSpec):
     group_size: int = Field(8, ge=2, le=4096)
     """Samples per prompt."""
     refill_tries: RefillTries = 0
-    """Above 0, groups whose rewards are all equal are left out, and up to this many more rounds of
-    `prompts_per_step` prompts are sampled to take their places."""
+    """Dynamic sampling. Above 0, groups whose rewards are all equal are left out, and up to this many more
+    rollout batches of `prompts_per_step` prompts are generated to replace them."""
     advantage: OwnFunction | None = None
     """Your own `file.py:function` from a group's rewards to its advantages."""
 
@@ -208,7 +208,7 @@ class ReinforcePlusPlusSpec(ReturnSpec):
 class PpoSpec(ReturnSpec):
     name: Literal["ppo"] = "ppo"
     gae_lambda: Share = 0.95
-    """At 0, an advantage rests on the next token's value; at 1, on the rewards alone."""
+    """GAE's lambda. At 0, an advantage rests on the next token's value; at 1, on the rewards alone."""
     whiten: bool = True
     """Bring a step's advantages to mean 0 and deviation 1."""
     value_clip: float | None = Field(0.2, gt=0)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from paceline.protocol.config.job import BUILTIN_DATA
+from paceline.protocol.config.data import BUILTIN_DATA
 from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.messages import Row
 
