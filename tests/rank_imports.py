@@ -7,5 +7,5 @@ from tests.kernels import interpret_kernels_without_a_gpu
 
 with collection_paused():
     interpret_kernels_without_a_gpu()
-    for module in ("paceline.workers.engine.trainer", "peft", "transformers.models.llama.modeling_llama"):
+    for module in ("paceline.workers.trainer", "peft", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PRELOADED = (
-    "paceline.workers.engine.trainer",
+    "paceline.workers.trainer",
     "paceline.workers.rollout.transformers_engine",
     "transformers.models.llama.modeling_llama",
 )

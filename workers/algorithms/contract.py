@@ -6,8 +6,8 @@ from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.algorithms.base import Algorithm
 from paceline.protocol.config.algorithms.online import GroupSpec, PolicyGradientSpec
 from paceline.protocol.errors import BadInput, JobFailed
-from paceline.workers.algorithms.objective import Objective
-from paceline.workers.algorithms.own_functions import own_advantages, own_function
+from paceline.workers.algorithms.custom import own_advantages, own_function
+from paceline.workers.algorithms.losses.base import Objective
 from paceline.workers.algorithms.registry import make_objective
 
 # A mixed group, one without signal, and one of which a single sample was scored.

@@ -1,20 +1,20 @@
 """Each algorithm's loss, by name."""
 
 from paceline.protocol.config.algorithms.base import Algorithm
-from paceline.workers.algorithms.distill import DistillLoss
-from paceline.workers.algorithms.objective import Objective
-from paceline.workers.algorithms.offline.cpo import CpoLoss
-from paceline.workers.algorithms.offline.dpo import DpoLoss
-from paceline.workers.algorithms.offline.kto import KtoLoss
-from paceline.workers.algorithms.offline.orpo import OrpoLoss
-from paceline.workers.algorithms.offline.reward_model import RewardModelLoss
-from paceline.workers.algorithms.offline.sft import SftLoss
-from paceline.workers.algorithms.offline.simpo import SimpoLoss
-from paceline.workers.algorithms.online.cispo import CispoLoss
-from paceline.workers.algorithms.online.gspo import GspoLoss
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
-from paceline.workers.algorithms.online.ppo import ValueLoss
-from paceline.workers.algorithms.own_functions import OwnPairLoss, OwnPolicyLoss, OwnSftLoss
+from paceline.workers.algorithms.custom import OwnPairLoss, OwnPolicyLoss, OwnSftLoss
+from paceline.workers.algorithms.losses.base import Objective
+from paceline.workers.algorithms.losses.distill import DistillLoss
+from paceline.workers.algorithms.losses.kto import KtoLoss
+from paceline.workers.algorithms.losses.policy_gradient import CispoLoss, GspoLoss, PolicyGradientLoss
+from paceline.workers.algorithms.losses.preference import (
+    CpoLoss,
+    DpoLoss,
+    OrpoLoss,
+    RewardModelLoss,
+    SimpoLoss,
+)
+from paceline.workers.algorithms.losses.sft import SftLoss
+from paceline.workers.algorithms.losses.value import ValueLoss
 
 LOSSES: dict[str, type[Objective]] = {
     **dict.fromkeys(("grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "ppo"), PolicyGradientLoss),

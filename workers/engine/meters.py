@@ -17,11 +17,6 @@ from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.hf.shape import ModelShape
 
 
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-
-
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

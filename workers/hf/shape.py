@@ -149,9 +149,11 @@ class ModelShape:
         )
 
     @property
-    def cache_values(self) -> int:
+    def kv_cache_values(self) -> int:
         """Numbers that a sampler caches per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    cache_values = kv_cache_values
 
     def is_in_tower(self, tensor: str) -> bool:
         return tensor.startswith(tuple(f"{module}." for module in self.vision_encoder))

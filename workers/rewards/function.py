@@ -5,6 +5,7 @@ import copy
 import dis
 import functools
 import inspect
+import socket
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +16,9 @@ from paceline.protocol.config.secret_options import remember_secrets_in
 from paceline.protocol.errors import BadInput, mapping_hint, suggestion
 from paceline.protocol.redaction import redact
 from paceline.workers.rewards.builtin.registry import builtin_reward
-from paceline.workers.rewards.calls import Context, Outage, Outcome, RewardGroup, Sample, Traits
+from paceline.workers.rewards.calls import Call, Context, Load, Outage, Outcome, RewardGroup, Sample, Traits
 from paceline.workers.rewards.conventions import Fields, convention_of
+from paceline.workers.rewards.process import framed, load_or_refuse, read_message, serve_together
 from paceline.workers.rewards.signature import Signature
 from paceline.workers.runtime.plugins import describe_failure, load_function
 
@@ -121,6 +123,24 @@ def load_rewards(specs: Sequence[RewardSpec], context: Context) -> list[RewardFu
             f"reward: two rewards are called '{repeated}'; each is logged by name, so give one a 'label'"
         )
     return [RewardFunction(spec, context) for spec in specs]
+
+
+def serve(channel: socket.socket) -> None:
+    """Scores until the pool hangs up."""
+    with channel.makefile("rb") as incoming:
+        load: Load = read_message(incoming)
+        functions = load_or_refuse(channel, lambda: load_rewards(load.rewards, load.context))
+        channel.sendall(framed([function.traits for function in functions]))
+
+        async def answer(call: Call) -> list[Outcome]:
+            return await functions[call.reward].call_async(call.group)
+
+        if load.overlaps:
+            asyncio.run(serve_together(channel, answer))
+            return
+        while True:
+            key, call = read_message(incoming)
+            channel.sendall(framed((key, functions[call.reward].call(call.group))))
 
 
 def _is_async(function: Any) -> bool:

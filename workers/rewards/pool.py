@@ -15,7 +15,7 @@ from paceline.workers.rewards.process import ProcessLost, UserProcess
 from paceline.workers.rewards.scorer import combined, context_of, group_of
 
 _GRACE_SECONDS = 2
-_SERVER = "paceline.workers.rewards.serving"
+_SERVER = "paceline.workers.rewards.function"
 
 
 class RewardPool:

@@ -1,19 +1,26 @@
-"""The handle on one process that runs users' code: rewards, or tools and environments."""
+"""Users' code, such as rewards, tools and environments, runs in a child process that can be killed.
+
+`UserProcess` is the parent's end, and the functions below it are the child's. They exchange pickles, each
+after its length.
+"""
 
 import asyncio
 import itertools
 import json
+import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from paceline.protocol.errors import BadInput
 from paceline.workers.rewards.calls import Outcome
-from paceline.workers.rewards.wire import framed, receive_message
 
+_LENGTH_BYTES = 8
+Loaded = TypeVar("Loaded")
 _KEEPER = str(Path(__file__).with_name("watchdog.py"))
 
 
@@ -120,3 +127,39 @@ class UserProcess:
 def _own_frames(stack: str) -> str:
     """faulthandler lists the latest call first, so ours come after the reward's."""
     return stack.partition(f'  File "{Path(__file__).with_name("function.py")}"')[0].strip()
+
+
+def load_or_refuse(channel: socket.socket, load: Callable[[], Loaded]) -> Loaded:
+    """If the code cannot be loaded, the owner is told why, and the conversation ends."""
+    try:
+        return load()
+    except BadInput as error:
+        channel.sendall(framed(str(error)))
+        raise EOFError from None
+
+
+async def serve_together(channel: socket.socket, answer: Callable[[Any], Awaitable[Any]]) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel)
+    running: set[asyncio.Task[None]] = set()
+
+    async def reply(key: int, request: Any) -> None:
+        writer.write(framed((key, await answer(request))))
+
+    while True:
+        running.add(task := asyncio.create_task(reply(*await receive_message(reader))))
+        task.add_done_callback(running.discard)
+
+
+def framed(message: Any) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def read_message(file: IO[bytes]) -> Any:
+    """Raises `EOFError` when the other side has gone, like `receive_message`."""
+    return pickle.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES))))
+
+
+async def receive_message(reader: asyncio.StreamReader) -> Any:
+    length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+    return pickle.loads(await reader.readexactly(length))

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from paceline.protocol.messages import UpdateGroupSetup
-from paceline.workers.engine.meters import wait_for
+from paceline.workers.runtime.device import synchronize
 from paceline.workers.sync.abort import AbortFlag
 from paceline.workers.sync.buckets import BucketPlan
 
@@ -49,7 +49,7 @@ class SharedOutlet:
             if index >= 2:
                 self._await_release()
             yield self._buffers[index % 2, :size]
-            wait_for(self._device)
+            synchronize(self._device)
             for receiver in self.receivers:
                 self._store.queue_push(f"filled/{receiver}", "1")
         for _ in self._plan.sizes[:2]:
@@ -78,7 +78,7 @@ class SharedInlet:
         for index, size in enumerate(self._plan.sizes):
             self._abort_flag.pop(f"filled/{self._receiver}")
             yield self._buffers[index % 2, :size]
-            wait_for(self._device)
+            synchronize(self._device)
             self._store.queue_push(f"released/{self._receiver}", "1")
 
 

@@ -21,10 +21,14 @@ from paceline.protocol.config.algorithms import (
     ReinforcePlusPlusSpec,
     RlooSpec,
 )
-from paceline.workers.algorithms.online.advantages import sample_advantages, set_advantages
-from paceline.workers.algorithms.online.dapo import has_signal, overlong_penalties
-from paceline.workers.algorithms.online.ppo import explained_variance
-from paceline.workers.algorithms.online.returns import generalised_advantages
+from paceline.workers.algorithms.advantages import (
+    generalised_advantages,
+    has_signal,
+    overlong_penalties,
+    sample_advantages,
+    set_advantages,
+)
+from paceline.workers.algorithms.losses.value import explained_variance
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, given, padded
 
 BASELINE = ReinforcePlusPlusSpec(group_size=4, group_baseline=True)

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from paceline.protocol.batch import Tokens
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.workers.algorithms.online.grpo import group_advantages
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.advantages import group_advantages
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 
 
 @pytest.mark.parametrize("size", [8, 1])

@@ -6,8 +6,8 @@ import torch
 from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.algorithms import DpoSpec, GrpoSpec, GspoSpec, PpoSpec, RlooSpec, SftSpec
 from paceline.protocol.errors import BadInput, JobFailed
+from paceline.workers.algorithms.advantages import sample_advantages
 from paceline.workers.algorithms.contract import check_contract
-from paceline.workers.algorithms.online.advantages import sample_advantages
 from paceline.workers.algorithms.registry import make_objective
 from tests.workers.algorithms import by_verl
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, given, off_value, with_gaps, with_reference

@@ -12,7 +12,7 @@ from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.config.job import OptimizerSpec
 from paceline.protocol.messages import DistillationSetup, EvalResult, TrainerSetup, TrainRequest, TrainResult
 from paceline.workers.engine.engine import Engine
-from paceline.workers.engine.trainer import Trainer
+from paceline.workers.trainer import Trainer
 from tests.workers import reference
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, VERSION
 from tests.workers.batches import engine_setup, gradients, of_all_stages

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import ExportRequest, TrainRequest
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.models import attention_adapter
 from paceline.workers.engine.models.attention import AttentionLayout, tree_masks

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.messages import ModelSource
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.files import model_folder
 from tests.tiny import EOS, VARIANTS, make_model

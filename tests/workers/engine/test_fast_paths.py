@@ -10,8 +10,8 @@ from paceline.protocol.batch import Batch
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.job import OptimizerSpec
 from paceline.protocol.messages import GroupRequest, SampleRequest, TrainRequest
-from paceline.workers.algorithms.online.grpo import group_advantages
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.advantages import group_advantages
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.kernels.gradient_sum import add_
 from paceline.workers.rollout.decoding import Decoding
 from paceline.workers.rollout.stop_strings import StopStrings

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.messages import TrainRequest
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.parallel.shards import local
 from tests.workers import reference

@@ -14,7 +14,7 @@ from paceline.protocol.config.engines import LoraSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import ExportRequest, ModelSource, TrainRequest
 from paceline.services.plan.lora import peft_config, resolve_lora
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.parallel.mesh import make_mesh
 from tests.workers.batches import random_batch
 from tests.workers.engine.test_layouts import SPEC, assert_matches_transformers, passes

@@ -11,7 +11,7 @@ from paceline.protocol.config.job import OptimizerSpec
 from paceline.protocol.messages import TrainerSetup, TrainRequest
 from paceline.workers.engine.state import storage
 from paceline.workers.engine.state.optimizer import learning_rate
-from paceline.workers.engine.trainer import Trainer
+from paceline.workers.trainer import Trainer
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch, whole
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from paceline.protocol.visuals import Visual
 from paceline.workers.hf.shape import skeleton
 from paceline.workers.hf.vision.architectures import normalised
-from paceline.workers.hf.vision.positions import place_sample
+from paceline.workers.hf.vision.positions import sample_positions
 from tests.tiny_vision import SEEING
 from tests.workers.vision.scenes import mixed_scenes, scene, viewer_of
 
@@ -23,7 +23,7 @@ def blank(kind, *grid):
 
 def test_an_image_takes_its_grid_and_the_text_goes_on_past_its_longer_side(tiny):
     architecture = viewer_of(tiny("qwen3_5")).architecture
-    placed = place_sample(
+    placed = sample_positions(
         architecture, [5, 6, *[architecture.placeholders["image"]] * 4, 7, 8], [blank("image", 1, 2, 2)]
     )
     assert placed.positions.tolist() == [
@@ -40,9 +40,9 @@ def test_ids_and_positions_equal_transformers_own(tiny, name, parts):
     ours = scene(tiny(name), *parts)
     expected, _ = skeleton(AutoConfig.from_pretrained(tiny(name))).model.get_rope_index(**ours.theirs)
     assert ours.ids == ours.theirs["input_ids"][0].tolist()
-    assert place_sample(viewer_of(tiny(name)).architecture, ours.ids, ours.visuals).positions.tolist() == (
-        expected[:, 0].tolist()
-    )
+    assert sample_positions(
+        viewer_of(tiny(name)).architecture, ours.ids, ours.visuals
+    ).positions.tolist() == (expected[:, 0].tolist())
 
 
 @pytest.mark.parametrize("name", SEEING)
@@ -72,4 +72,4 @@ def test_images_of_64_by_64_and_64_by_128_take_4_and_8_placeholders(tiny):
 def test_counts_that_differ_are_an_error(tiny, count, visuals, message):
     architecture = viewer_of(tiny("qwen3_5")).architecture
     with pytest.raises(ValueError, match=message):
-        place_sample(architecture, [5, *[architecture.placeholders["image"]] * count, 6], visuals)
+        sample_positions(architecture, [5, *[architecture.placeholders["image"]] * count, 6], visuals)

@@ -11,7 +11,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock
 
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.engines import ParallelSpec
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.vision.architectures import Qwen, auto_model, vlm_architecture_of
 from tests.tiny_vision import SEEING, TOWER

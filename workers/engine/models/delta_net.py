@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from paceline.protocol.messages import EngineSetup
 from paceline.workers.engine.packing.rows import Segment
-from paceline.workers.runtime.sending import send
+from paceline.workers.runtime.device import to_device
 
 Tensors = Sequence[torch.Tensor]
 
@@ -45,7 +45,7 @@ class Recurrence(NamedTuple):
     @classmethod
     def of(cls, segments: list[Segment], width: int, device: torch.device) -> Self:
         def indices(values: Any) -> torch.Tensor:
-            return send(np.asarray(values, np.int64), device)
+            return to_device(np.asarray(values, np.int64), device)
 
         def runs(chosen: list[Segment]) -> Runs:
             lengths = [lead + each.end - each.start for each in chosen]
@@ -64,7 +64,7 @@ class Recurrence(NamedTuple):
         is_own = np.concatenate([np.arange(len(piece)) >= lead for piece in pieces])
         return cls(
             indices(places),
-            send(is_own[:, None], device),
+            to_device(is_own[:, None], device),
             indices(np.flatnonzero(is_own)[places[is_own].argsort()]),
             runs(prompts),
             runs(completions),

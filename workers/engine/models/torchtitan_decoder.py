@@ -18,8 +18,13 @@ from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 
 from paceline.workers.engine.models.attention import AttentionLayout, PackedAttention
 from paceline.workers.engine.models.decoder import Decoder, Readout, Result, empty_scalar_head
-from paceline.workers.engine.models.layers import SplitAttention, SplitFeedForward, StackedExperts
-from paceline.workers.engine.models.rotary import Rotary, Rotations
+from paceline.workers.engine.models.torchtitan_layers import (
+    Rotary,
+    Rotations,
+    SplitAttention,
+    SplitFeedForward,
+    StackedExperts,
+)
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.parallel.row_split import RowSplit
 from paceline.workers.hf.shape import ModelShape

@@ -13,7 +13,7 @@ from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape, blocks_of
 from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
-from paceline.workers.hf.vision.positions import Placed, require_all_placed
+from paceline.workers.hf.vision.positions import TokenPositions, require_all_placed
 
 
 class VisionDecoder(TransformersDecoder):
@@ -31,13 +31,13 @@ class VisionDecoder(TransformersDecoder):
         ids, group_visuals, runs = (
             micro.row.ids.numpy(),
             iter(micro.group_visuals),
-            list[tuple[int, Placed]](),
+            list[tuple[int, TokenPositions]](),
         )
         rest: dict[int, list] = {}  # of each prompt's visuals: those in later turns
         for index, (start, end, parent) in enumerate(micro.row.segments):
             unplaced = iter(next(group_visuals, ()) if parent is None else rest[parent])
-            first = 0 if parent is None else runs[parent][1].following
-            runs.append((start, Placed.of(self._architecture, ids[start:end], unplaced, first)))
+            first = 0 if parent is None else runs[parent][1].next_position
+            runs.append((start, TokenPositions.of(self._architecture, ids[start:end], unplaced, first)))
             if parent is None:
                 rest[index] = list(unplaced)
             else:

@@ -14,7 +14,7 @@ from paceline.workers.engine.loss import Level
 from paceline.workers.engine.models.attention import AttentionLayout, tree_masks
 from paceline.workers.engine.packing.rows import PackedRow, Packer
 from paceline.workers.engine.parallel.mesh import Mesh
-from paceline.workers.runtime import sending
+from paceline.workers.runtime.device import to_device
 
 # Rows of like size reuse each other's memory on a GPU. torch.compile treats length 1 as a case apart.
 _ROW_MULTIPLE = {"cuda": 64, "cpu": 2}
@@ -63,7 +63,7 @@ def own_rows(
 
 def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
     device = torch.device(setup.device)
-    send = partial(sending.send, device=device)
+    send = partial(to_device, device=device)
     if setup.kernels == "torch":
         layout = AttentionLayout(tree_masks(row.segments, device), send(row.positions))
     else:

@@ -11,7 +11,7 @@ from torchtitan.distributed.fsdp import disable_fsdp_gradient_division
 
 from paceline.protocol.messages import EngineSetup
 from paceline.workers.engine.models.decoder import Decoder
-from paceline.workers.engine.models.layers import StackedExperts
+from paceline.workers.engine.models.torchtitan_layers import StackedExperts
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.parallel.shards import local
 from paceline.workers.hf.splitting import fsdp_axis, reshards

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from paceline.workers.engine.meters import wait_for
 from paceline.workers.engine.parallel.shards import local
 from paceline.workers.engine.state.storage import save_state
+from paceline.workers.runtime.device import synchronize
 from paceline.workers.runtime.hardware import free_host_bytes
 
 
@@ -36,7 +36,7 @@ class BackgroundSave:
             save_state(state, folder)
             return
         copies = {name: self._copy(name, tensor) for name, tensor in state.items()}
-        wait_for(self._device)
+        synchronize(self._device)
         self._writing = self._thread.submit(save_state, copies, folder, self._group)
 
     def is_done(self) -> bool:

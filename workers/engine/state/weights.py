@@ -1,7 +1,8 @@
 """One rank's weights, by Hugging Face name: loading them, keeping copies current, and gathering them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -13,13 +14,13 @@ from paceline.workers.engine.models.lora import dithered_, first_factor
 from paceline.workers.engine.parallel import shards
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.state import storage
-from paceline.workers.engine.state.master_weights import MasterWeights
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder, require_unchanged
 from paceline.workers.hf.lora_tensors import FACTORS, peft_names, trained_shapes
 from paceline.workers.hf.shape import SCORE, ModelShape
 from paceline.workers.hf.splitting import stage_layers
 from paceline.workers.hf.stored_tensors import Stored
 
+Add = Callable[[torch.Tensor, torch.Tensor], object]
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
@@ -173,3 +174,37 @@ class Weights:
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+class MasterWeights:
+    """float32 weights and gradients behind a model's `working` ones."""
+
+    def __init__(self, working: Mapping[str, torch.Tensor], *, triton: bool) -> None:
+        add_: Add = torch.Tensor.add_
+        if triton:
+            from paceline.workers.engine.kernels import gradient_sum as sum_kernel
+
+            add_ = sum_kernel.add_
+        self._working = list(working.values())
+        self.parameters = {
+            name: torch.empty_like(weight, dtype=torch.float32, requires_grad=weight.requires_grad)
+            for name, weight in working.items()
+        }
+        for name, weight in working.items():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(partial(_collect, self.parameters[name], add_))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self._working:
+            torch._foreach_copy_(self._working, list(self.parameters.values()))
+
+
+def _collect(master: torch.Tensor, add_: Add, working: torch.Tensor) -> None:
+    """As each gradient appears, so that micro-batches are summed in float32 and it is freed at once."""
+    gradient, working.grad = working.grad, None
+    assert gradient is not None
+    if master.grad is None:
+        master.grad = gradient.float()
+    else:
+        add_(master.grad, gradient)

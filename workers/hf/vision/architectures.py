@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from paceline.protocol.visuals import Kind, Visual
-from paceline.workers.runtime.sending import send
+from paceline.workers.runtime.device import to_device
 
 OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
 
@@ -69,7 +69,8 @@ class Qwen(VlmArchitecture):
             torch.tensor([self.patch_grid(visual) for visual in visuals]),
         )
         tables = {
-            name: send(table, patches.device) for name, table in self._tables(vision_encoder, grids).items()
+            name: to_device(table, patches.device)
+            for name, table in self._tables(vision_encoder, grids).items()
         }
         output = vision_encoder(patches, grid_thw=grids, **tables)
         return [output.pooler_output, *getattr(output, "deepstack_features", ())]
@@ -132,8 +133,8 @@ def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:
     """All their pieces end to end, as the processor would have given them."""
 
     def values(visual: Visual) -> torch.Tensor:
-        pixels = send(visual.pixels, like.device)
-        mean, deviation = 255 * send([visual.mean, visual.deviation], like.device)[:, :, None]
+        pixels = to_device(visual.pixels, like.device)
+        mean, deviation = 255 * to_device([visual.mean, visual.deviation], like.device)[:, :, None]
         return ((pixels.view(len(pixels), len(mean), -1) - mean) / deviation).view_as(pixels).to(like.dtype)
 
     return torch.cat([values(visual) for visual in visuals])

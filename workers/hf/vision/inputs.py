@@ -8,8 +8,8 @@ import torch
 
 from paceline.protocol.visuals import Visual
 from paceline.workers.hf.vision.architectures import VlmArchitecture
-from paceline.workers.hf.vision.positions import Placed
-from paceline.workers.runtime.sending import send
+from paceline.workers.hf.vision.positions import TokenPositions
+from paceline.workers.runtime.device import to_device
 
 
 class MultimodalInputs(NamedTuple):
@@ -21,7 +21,7 @@ class MultimodalInputs(NamedTuple):
     positions: torch.Tensor  # [3, B, L]
 
     @classmethod
-    def of(cls, runs: Sequence[tuple[int, Placed]], like: torch.Tensor) -> Self:
+    def of(cls, runs: Sequence[tuple[int, TokenPositions]], like: torch.Tensor) -> Self:
         """Each run with its start in the flattened ids, in that order."""
         visuals: list[Visual] = []
         firsts: dict[str, int] = {}
@@ -36,7 +36,7 @@ class MultimodalInputs(NamedTuple):
                 places.append(start + own)
                 features.append(firsts[visual.key] + np.arange(len(own)))
         arrays = np.concatenate(places), np.concatenate(features), positions.reshape(3, *like.shape)
-        return cls(visuals, *(send(array, like.device) for array in arrays))
+        return cls(visuals, *(to_device(array, like.device) for array in arrays))
 
 
 def last_states(

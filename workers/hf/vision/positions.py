@@ -18,12 +18,16 @@ class Span(NamedTuple):
     places: np.ndarray  # of its placeholders
 
 
-class Placed(NamedTuple):
+class TokenPositions(NamedTuple):
     """A run of tokens."""
 
     spans: list[Span]
     positions: np.ndarray  # [3, N]
-    following: int  # the position after it
+    next_position: int  # the position after it
+
+    @property
+    def following(self) -> int:
+        return self.next_position
 
     @classmethod
     def of(
@@ -44,10 +48,15 @@ class Placed(NamedTuple):
         return cls(spans, positions, int(first))
 
 
-def place_sample(architecture: VlmArchitecture, ids: Sequence[int], visuals: Sequence[Visual]) -> Placed:
-    placed = Placed.of(architecture, np.array(ids), unplaced := iter(visuals))
+def sample_positions(
+    architecture: VlmArchitecture, ids: Sequence[int], visuals: Sequence[Visual]
+) -> TokenPositions:
+    placed = TokenPositions.of(architecture, np.array(ids), unplaced := iter(visuals))
     require_all_placed(unplaced)
     return placed
+
+
+place_sample = sample_positions
 
 
 def require_all_placed(unplaced: Iterator[Visual]) -> None:

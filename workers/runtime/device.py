@@ -1,4 +1,4 @@
-"""From the host to a device, without waiting for it."""
+"""These helpers copy to a device and wait for it, on a GPU or the CPU alike."""
 
 from typing import Any
 
@@ -6,7 +6,12 @@ import numpy as np
 import torch
 
 
-def send(values: Any, device: torch.device) -> torch.Tensor:
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
     """A copy from unpinned memory would wait for all queued kernels."""
     tensor = torch.tensor(values) if isinstance(values, np.ndarray) else torch.as_tensor(values)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

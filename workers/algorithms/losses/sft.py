@@ -3,7 +3,7 @@
 import torch
 
 from paceline.protocol.batch import Tokens, TokenScores
-from paceline.workers.algorithms.objective import LossMetrics, Objective
+from paceline.workers.algorithms.losses.base import LossMetrics, Objective
 
 
 class SftLoss(Objective):

@@ -7,7 +7,7 @@ import torch
 
 from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import DistillSpec
-from paceline.workers.algorithms.objective import LossMetrics, Objective
+from paceline.workers.algorithms.losses.base import LossMetrics, Objective
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,14 @@ import torch
 
 from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms import KtoSpec
-from paceline.workers.algorithms.objective import LossMetrics, Objective, Score, equal_weights, is_ahead
-from paceline.workers.algorithms.runs import Runs
+from paceline.workers.algorithms.losses.base import (
+    LossMetrics,
+    Objective,
+    Runs,
+    Score,
+    equal_weights,
+    is_ahead,
+)
 from paceline.workers.engine.loss import Level
 
 

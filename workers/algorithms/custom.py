@@ -12,12 +12,10 @@ import torch
 from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms.online import GroupSpec
 from paceline.protocol.errors import BadInput, JobFailed, suggestion
-from paceline.workers.algorithms.objective import Objective
-from paceline.workers.algorithms.offline.dpo import DpoLoss
-from paceline.workers.algorithms.offline.pairs import sums
-from paceline.workers.algorithms.offline.sft import SftLoss
-from paceline.workers.algorithms.online.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
-from paceline.workers.algorithms.runs import Runs
+from paceline.workers.algorithms.losses.base import Objective, Runs
+from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
+from paceline.workers.algorithms.losses.preference import DpoLoss, sums
+from paceline.workers.algorithms.losses.sft import SftLoss
 from paceline.workers.engine.loss import Level
 from paceline.workers.runtime.plugins import describe_failure, load_function
 

@@ -1,0 +1,1 @@
+"""Each loss is an `Objective`. To add one, write it here and name it in `algorithms/registry.py`."""

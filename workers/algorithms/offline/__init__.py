@@ -1,1 +1,0 @@
-"""Losses of the algorithms that train on a dataset's completions."""
