@@ -16,7 +16,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.data.order import sample_rows
 from paceline.services.data.prompt_set import Fingerprints, Lengths, Prompt, PromptSet
 from paceline.services.data.prompts import Encoder
-from paceline.services.data.rows.length_bounds import hollowed
+from paceline.services.data.rows.length_bounds import without_text
 from paceline.services.data.rows.store import RowStore
 
 # Checkpoints hold a digest of the sample, so these two must never change.
@@ -71,7 +71,7 @@ class LargePromptSet(PromptSet):
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
-        """Of all text, and of the sample's tokens, which another tokenizer or template would change."""
+        """They cover all text, and the sample's tokens, which another tokenizer or template would change."""
         tokens = b"".join(prompt.as_bytes() for prompt in self.sample)
         digest = hashlib.sha256(self.mixture_bytes() + self.text_digest + tokens).hexdigest()
         return Fingerprints(f"text:{digest}", self.content_checksum)
@@ -80,7 +80,7 @@ class LargePromptSet(PromptSet):
 def encode_large(
     store: RowStore, is_wanted: np.ndarray, encoder: Encoder, budget: int
 ) -> tuple[PromptSet, np.ndarray]:
-    """The set, and which rows it keeps. Above `budget`, lengths are exact, so no bound gets a job refused."""
+    """Also returns which rows are kept. Above `budget`, lengths are exact, so no bound refuses a job."""
     added = _added_tokens(store, encoder)
     prompt_bounds = np.frombuffer(store.prompt_bytes, np.int32) + added
     bounds = np.frombuffer(store.row_bytes, np.int32) + added
@@ -114,12 +114,12 @@ def encode_large(
 
 
 def _added_tokens(store: RowStore, encoder: Encoder) -> np.ndarray:
-    """For each row. A template that refuses some order of roles does so here, before the job starts."""
+    """Counts what the template adds to each row. One that refuses an order of roles does so here."""
     _, firsts, forms = np.unique(np.frombuffer(store.forms, np.int64), return_index=True, return_inverse=True)
     added = np.zeros(len(firsts), np.int64)
     for form in firsts.argsort():
         where, item = store[int(firsts[form])]
-        ((_, prompt),) = encoder.encode([(where, hollowed(item))])
+        ((_, prompt),) = encoder.encode([(where, without_text(item))])
         parts = [item.prompt, *getattr(item, "completions", ())]
         added[form] = prompt.lengths.packed + _SLACK * sum(1 if isinstance(p, str) else len(p) for p in parts)
     return added[forms]

@@ -21,10 +21,10 @@ def offline_batch(
             for place, own in enumerate(tokenized_examples)
         ]
     groups = [_group(tokenized) for tokenized in tokenized_examples]
-    by_passage = (
+    by_example = (
         own[: p.shown] for row, own in zip(rows, visuals, strict=False) for p in row.tokenized_examples
     )
-    for group, shown in zip(groups, by_passage, strict=False):
+    for group, shown in zip(groups, by_example, strict=False):
         group.show(shown)
     batch = Batch.joined(groups)
     if algorithm.row_kind == "labelled":
@@ -34,7 +34,7 @@ def offline_batch(
 
 
 def _with_swapped(own: TokenizedExample, other: TokenizedExample, longest: int) -> TokenizedExample:
-    """For KTO's baseline. The other row's completion is never trained on, so it may be cut to fit."""
+    """KTO's baseline takes another row's completion. That is never trained on, so it may be cut to fit."""
     return own._replace(completions=(*own.completions, other.completions[0][: longest - len(own.prompt)]))
 
 

@@ -65,7 +65,7 @@ class Mixture:
 
 
 def sample_rows(seed: int, rows: int, count: int) -> np.ndarray:
-    """Up to `count` rows in their own order, the first among them."""
+    """Draws up to `count` rows in their own order, the first row among them."""
     return np.union1d([0], _shuffle(seed, 0, rows)[: count - 1])
 
 

@@ -25,7 +25,7 @@ class TokenizedExample(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """In tokens. For an online algorithm, each is the prompt's."""
+    """Lengths are in tokens. For an online algorithm, each is the prompt's."""
 
     prompt: int = 0
     completion: int = 0
@@ -96,11 +96,11 @@ class PromptSet:
 
     @property
     def measured(self) -> list[int]:
-        """The sequence lengths of all rows, or of a fair sample."""
+        """These are the sequence lengths of all rows, or of a fair sample."""
         return [prompt.lengths.sequence for prompt in self.prompts]
 
     def draws(self, seed: int, start: int, count: int, group_size: int) -> list[Draw]:
-        """The `count` rows that follow the first `start` in the seeded order."""
+        """Returns the `count` rows that follow the first `start` in the seeded order."""
         if self.mixture:
             return self.mixture.draws(seed, start, count, group_size)
         return draws(seed, len(self.prompts), start, count, group_size)

@@ -27,7 +27,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Prompt]]:
-        """Of any length."""
+        """It applies no limit on length."""
 
     @abstractmethod
     def nothing_fits(self, rows: int) -> BadInput: ...
@@ -91,7 +91,7 @@ class PromptEncoder(Encoder):
         return BadInput(f"all {rows:,} prompts are longer than the {self.limit:,} tokens that fit")
 
     def _rendered(self, rows: Iterable[tuple[str, Row]]) -> Iterator[list[tuple[str, Row, str]]]:
-        """Chunks of rows with their text. A row that is longer than a chunk may be comes alone."""
+        """Yields chunks of rows with their text. A row that would overfill a chunk comes alone."""
         chunk: list[tuple[str, Row, str]] = []
         characters = 0
         for where, row in rows:
@@ -116,7 +116,7 @@ class PromptEncoder(Encoder):
 
 
 def overlong_start(chat: ChatFormat, text: str, limit: int) -> Ids | None:
-    """The first tokens of a long text, if they alone pass the limit. All of it could take gigabytes."""
+    """Returns a long text's first tokens if they alone pass the limit. All of it could take gigabytes."""
     if len(text) <= _CHARACTERS_AT_ONCE:
         return None
     ids: Ids = []
@@ -128,6 +128,6 @@ def overlong_start(chat: ChatFormat, text: str, limit: int) -> Ids | None:
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
-    """Without any closing token, such as EOS, which would end the text that the model is to continue."""
+    """A closing token such as EOS is left out, as it would end the text that the model is to continue."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]

@@ -30,7 +30,7 @@ class ExampleEncoder:
         self._opening = opening_ids(chat.tokenizer)
 
     def sequences(self, example: Example, where: str) -> list[Ids]:
-        """The prompt with each completion, as a reward model reads them."""
+        """Encodes the prompt with each completion, as a reward model reads them."""
         if isinstance(example.prompt, str):
             return self._of_text(example)[1]
         _, *wholes = self._chat.render_replies(
@@ -50,12 +50,12 @@ class ExampleEncoder:
             raise BadInput(
                 f"{where}: the row is one token long, or its two sides differ in their first token"
             )
-        return [_passage(wholes, shared)]
+        return [_tokenized_example(wholes, shared)]
 
     def assistant_turns(self, example: Example, where: str) -> list[TokenizedExample]:
         """Each is trained after what the model would see before it.
 
-        A template may rewrite earlier turns, as Qwen3's drops their reasoning. A new passage starts there.
+        A template may rewrite earlier turns, as Qwen3's drops their reasoning. A new sequence starts there.
         """
         if isinstance(example.prompt, str):
             return self.whole_completions(example, where)
@@ -73,16 +73,16 @@ class ExampleEncoder:
                 )
             )
             if after[: len(current)] != current:
-                tokenized_examples.append(_masked_passage(current, trained))
+                tokenized_examples.append(_masked_example(current, trained))
                 trained = trained[:0]
             start = max(1, len(trained), shared_length([before, after]))
             if start >= len(after):
                 raise BadInput(f"{where}: the model's chat template writes nothing for turn {place + 1}")
             current, trained = after, np.append(trained, np.arange(len(trained), len(after)) >= start)
-        return [*tokenized_examples, _masked_passage(current, trained)]
+        return [*tokenized_examples, _masked_example(current, trained)]
 
     def _of_text(self, example: Example) -> tuple[Ids, list[Ids]]:
-        """The prompt alone, and with each completion and EOS."""
+        """Encodes the prompt alone, and with each completion and EOS."""
         prompt, opening, eos = str(example.prompt), self._opening, self._chat.tokenizer.eos_token_id
         asked, *wholes = (
             ids if ids[: len(opening)] == opening else opening + ids
@@ -118,14 +118,14 @@ class OfflineEncoder(Encoder):
     ) -> None:
         super().__init__(spec, spec.max_prompt_tokens or limit, limit)
         encoder = ExampleEncoder(chat, limit, generates=generates)
-        self._passages = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
+        self._tokenize = encoder.assistant_turns if kind == "completion" else encoder.whole_completions
 
     def encode(self, rows: Iterable[tuple[str, Example]]) -> Iterator[tuple[str, Prompt]]:
         for where, example in rows:
             try:
-                tokenized_examples, is_partial = tuple(self._passages(example, where)), False
+                tokenized_examples, is_partial = tuple(self._tokenize(example, where)), False
             except Overlong as overlong:
-                tokenized_examples, is_partial = (_passage([overlong.start], 1),), True
+                tokenized_examples, is_partial = (_tokenized_example([overlong.start], 1),), True
             row = Row(prompt=example.prompt)
             yield (
                 where,
@@ -147,11 +147,11 @@ def shared_length(sequences: Sequence[Ids]) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
-def _passage(wholes: list[Ids], shared: int, trained: np.ndarray | None = None) -> TokenizedExample:
+def _tokenized_example(wholes: list[Ids], shared: int, trained: np.ndarray | None = None) -> TokenizedExample:
     completions = tuple(np.array(ids[shared:], np.int32) for ids in wholes)
     return TokenizedExample(np.array(wholes[0][:shared], np.int32), completions, trained)
 
 
-def _masked_passage(ids: Ids, trained: np.ndarray) -> TokenizedExample:
+def _masked_example(ids: Ids, trained: np.ndarray) -> TokenizedExample:
     first = int(trained.argmax())
-    return _passage([ids], first, None if trained[first:].all() else trained[first:])
+    return _tokenized_example([ids], first, None if trained[first:].all() else trained[first:])

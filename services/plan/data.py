@@ -27,7 +27,7 @@ _CHECKED_ROWS = 2000  # of a larger set
 
 
 class Rows(NamedTuple):
-    """Each with its place. Examples, for an offline algorithm."""
+    """Each row comes with its place. For an offline algorithm, rows are examples."""
 
     train: RowStore
     held_out: RowStore
@@ -67,7 +67,8 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
                 [f"rows that were trained on may count, as {error}"],
             )
     checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
-    scope = f" (in a sample of {len(checked):,} rows)" * (len(checked) < len(train) + len(held_out))
+    is_sample = len(checked) < len(train) + len(held_out)
+    scope = f" (in a sample of {len(checked):,} rows)" if is_sample else ""
     warnings = [warning + scope for warning in check_rewards(job, checked)]
     return Rows(
         train,
@@ -111,7 +112,8 @@ def encode_job_rows(
     too_long = f"with prompts over {encoder.limit:,} tokens"
     if not job.algorithm.is_online:
         too_long = f"of over {encoder.limit:,} tokens"
-        too_long += " or past data.max_prompt_tokens" * bool(job.data.max_prompt_tokens)
+        if job.data.max_prompt_tokens:
+            too_long += " or past data.max_prompt_tokens"
     warnings = [
         f"dropped {prompts.dropped:,} rows of data.{name} {too_long}"
         for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
@@ -130,7 +132,7 @@ def encode_job_rows(
 
 
 def _overlap(rows: Rows) -> tuple[np.ndarray, list[str]]:
-    """Which held-out rows are left out, and the sources that stay because they are training sources."""
+    """Returns which held-out rows are left out, and the sources that stay as they are training sources."""
     store = rows.held_out
     is_trained, whole = rows.is_trained.copy(), []
     for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
@@ -185,7 +187,7 @@ def _encode(
 
 
 def _row_budget(job: JobSpec, limit: int) -> int:
-    """How long a row can be without putting any role's `token_budget` in doubt."""
+    """A row of up to this many tokens fits every role's `token_budget`."""
     budgets = [engine.token_budget for engine in job.engines().values() if engine.token_budget]
     if not budgets:
         return limit

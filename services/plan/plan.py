@@ -52,7 +52,7 @@ class Plan:
     others: dict[EngineRole, RoleModel] = field(default_factory=dict)  # roles that are no copy of the policy
     distillation: DistillationSetup | None = None
     observations: ObservationEncoder | None = None  # for episodes
-    multimodal: MultimodalProcessor | None = None  # for a model that sees
+    multimodal: MultimodalProcessor | None = None  # for a VLM
     eval_is_held_out: bool = True  # False where a source of `data.eval` is trained on as a whole
     code: UserCode = field(default_factory=UserCode)  # as it was when the job started
     datasets: dict[str, str] = field(default_factory=dict)  # Hub commits, by name and asked revision
@@ -76,13 +76,13 @@ class Plan:
 
     @property
     def largest_visual(self) -> int:
-        """In placeholders. A file of a row that was dropped may be larger than any prompt."""
+        """It is counted in placeholders. A file of a dropped row may be larger than any prompt."""
         sizes = (each.features for each in (self.multimodal.met if self.multimodal else ()))
         return max((size for size in sizes if size <= self.longest_prompt), default=0)
 
     @cached_property
     def longest_trained(self) -> int:
-        """The most places that one sample, or one pair, can take in a row."""
+        """No sample or pair takes more tokens of a micro-batch."""
         job = self.job
         if job.algorithm.is_online:
             # A teacher also reads held-out samples.
@@ -97,7 +97,7 @@ class Plan:
 
     @property
     def probe_ids(self) -> list[int]:
-        """Ordinary text, on which bfloat16 noise is least. It is no longer than a sample can be."""
+        """Ordinary text has the least bfloat16 noise. It is no longer than a sample can be."""
         ids = self.model.tokenizer(_PROBE_TEXT)["input_ids"]
         return ids[: max(2, min(self.train.longest + self.job.rollout.max_new_tokens - 1, 32))]
 
@@ -128,19 +128,10 @@ def make_plan(
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
     others = open_others(job, model, pins or {}, with_weights=with_weights)
     check_layouts(job, model.shape, {role: other.pretrained.shape for role, other in others.items()})
-    multimodal, lora = open_processor(job, model), None
+    multimodal = open_processor(job, model)
     if multimodal and (rows.train.has_media or rows.held_out.has_media):
         check_roles_are_vlms(job, model, others)
-    if job.lora:
-        in_full = [
-            *(job.lora.train_in_full or ()),
-            *model.shape.vision_encoder * bool(job.vision.train_tower),
-        ]
-        changes: dict[str, object] = {"train_in_full": in_full}
-        if job.algorithm.is_online and job.lora.dropout is None:
-            changes["dropout"] = 0.0  # A starting adapter's dropout would be noise in the probability ratio.
-        lora = resolve_lora(job.lora.model_copy(update=changes), model.shape, adapter_revision)
-        check_encoder_is_frozen(job, lora, model.shape.vision_encoder)
+    lora = _lora_setup(job, model, adapter_revision)
     distillation = distillation_setup(job, model, others["reference"].pretrained) if job.teacher else None
 
     chat = _open_chat(job, model, multimodal)
@@ -174,22 +165,28 @@ def make_plan(
         is_held_out,
         code,
     )
-    if not _has_only_text(train):
-        if job.is_rewarded:
-            chat.parser.check_reasoning()
-    elif job.data.chat_options:
-        raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
-    elif job.chat_template:
-        warnings.append(
-            "the prompts are plain text, so chat_template only goes into the export; see data.chat"
-        )
     _check_sizes(plan)
     warnings += [
+        *_check_chat(plan),
         *_check_reward_model(plan, rows),
         *multimodal_warnings(job, rows.checked, multimodal),
-        *_doubts_of_ratio(job),
+        *_dropout_warnings(job),
     ]
     return plan
+
+
+def _lora_setup(job: JobSpec, model: Pretrained, adapter_revision: str | None) -> LoraSetup | None:
+    if job.lora is None:
+        return None
+    in_full = list(job.lora.train_in_full or ())
+    if job.vision.train_tower:
+        in_full += model.shape.vision_encoder
+    changes: dict[str, object] = {"train_in_full": in_full}
+    if job.algorithm.is_online and job.lora.dropout is None:
+        changes["dropout"] = 0.0  # A starting adapter's dropout would be noise in the probability ratio.
+    lora = resolve_lora(job.lora.model_copy(update=changes), model.shape, adapter_revision)
+    check_encoder_is_frozen(job, lora, model.shape.vision_encoder)
+    return lora
 
 
 def _with_chat(job: JobSpec, chat: bool) -> JobSpec:
@@ -213,8 +210,19 @@ def _open_chat(job: JobSpec, model: Pretrained, multimodal: MultimodalProcessor 
     )
 
 
+def _check_chat(plan: Plan) -> Iterator[str]:
+    job = plan.job
+    if not _has_only_text(plan.train):
+        if job.is_rewarded:
+            plan.chat.parser.check_reasoning()
+    elif job.data.chat_options:
+        raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
+    elif job.chat_template:
+        yield "the prompts are plain text, so chat_template only goes into the export; see data.chat"
+
+
 def _has_only_text(rows: PromptSet) -> bool:
-    """Going by the first row of each source."""
+    """The first row of each source decides."""
     firsts = accumulate((source.rows for source in rows.sources[:-1]), initial=0)
     return all(rows.prompts[min(row, len(rows.prompts) - 1)].row.is_raw_text for row in firsts)
 
@@ -281,6 +289,6 @@ def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
     return [f"{len(too_long):,} {problem}, first at {where}" for where in too_long[:1]]
 
 
-def _doubts_of_ratio(job: JobSpec) -> Iterator[str]:
+def _dropout_warnings(job: JobSpec) -> Iterator[str]:
     if job.algorithm.is_online and job.lora and job.lora.dropout:
         yield "lora.dropout is noise in the trainer's log-probs: it raises logprob_gap, and may be clipped"

@@ -45,7 +45,7 @@ def _trained_stop_ids(plan: Plan) -> list[int]:
 
 
 def _near_rows(plan: Plan, head: str, tokens: list[int]) -> dict[int, int]:
-    """For each token, how many rows of the head that stop nothing lie too near its own."""
+    """Counts, for each token, the head's rows of other than stop tokens that lie too near its own."""
     from transformers import AutoConfig
 
     if not tokens:

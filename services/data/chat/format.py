@@ -80,7 +80,7 @@ class ChatFormat:
     def render_replies(
         self, prompt: Turns, replies: list[Turns], where: str, tools: Tools | None, options: Options | None
     ) -> list[str]:
-        """The prompt as the model meets it, then that with each reply as the template writes it."""
+        """Returns the prompt as the model meets it, then that with each reply as the template writes it."""
 
         def render(turns: Turns, *, opens: bool = False) -> str:
             return self.template.render(turns, where, tools, options, add_generation_prompt=opens)
@@ -106,7 +106,7 @@ class ChatFormat:
         *,
         generates: bool = True,
     ) -> tuple[str, str]:
-        """The prompt, and that with all of the reply. It is refused if the template drops a part.
+        """Returns the prompt, and that with the reply. It refuses a reply if the template drops a part.
 
         A model that `generates` is taught the reply as it would be sampled, to its stop token. A reward
         model gets just what the template writes, as it will from transformers.
@@ -137,7 +137,7 @@ class ChatFormat:
         return asked, whole + self._missing_stop(reply[-1], written) if generates else whole
 
     def parse(self, ids: Ids, prompt_ids: Ids, row: Row, tools: Tools | None = None) -> Reply:
-        """A sampled reply, which follows `prompt_ids`. Calls are read if there are `tools` to run them."""
+        """Parses the reply that follows `prompt_ids`. Calls are read if there are `tools` to run them."""
         text = self.tokenizer.decode(self.without_stop(ids))
         if stop := self._stop_strings.search(text):
             text = text[: stop.end()]
@@ -154,7 +154,7 @@ class ChatFormat:
         return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
 
     def generation_config(self, saved: bytes | None) -> dict[str, Any]:
-        """The model's `generation_config.json`, with every stop token."""
+        """Adds every stop token to the model's `generation_config.json`."""
         config = {"bos_token_id": self.tokenizer.bos_token_id, "pad_token_id": self.tokenizer.pad_token_id}
         if saved:
             config = json.loads(saved)
@@ -167,7 +167,7 @@ class ChatFormat:
         return config if stop_ids == listed else config | {"eos_token_id": stop_ids}
 
     def _find_turn_ends(self, known: set[int]) -> tuple[Ids, Ids]:
-        """The token that ends a plain turn, and the one that ends a turn of calls. Each list may be empty."""
+        """Finds the token that ends a plain turn, and the one that ends calls. Each list may be empty."""
         final, call = self._controls_after(ANSWER), self._controls_after(CALL, tools=PROBE_TOOLS)
         if not final:  # GLM's turns end only where the next one's header begins.
             answered = self._controls_after(CALL, RESULT, tools=PROBE_TOOLS)
@@ -181,13 +181,13 @@ class ChatFormat:
         return [end], [end] if end in call else call[-1:]
 
     def _controls_after(self, *turns: Turn, tools: Tools | None = None) -> Ids:
-        """The added tokens between a probe's reply and the text of any turn after it."""
+        """Returns the added tokens between a probe's reply and the text of any turn after it."""
         probe = self.template.probe([QUESTION, *turns], tools, opens=len(turns) > 1)
         (ids,) = self.encode(probe.partition(SAID)[2].partition(SEEN)[0])
         return [token for token in ids if token in self._control_ids]
 
     def _with_inline_reasoning(self, turn: Turn, asked: str) -> str | None:
-        """The turn's text as a model writes it whose template has no key for reasoning."""
+        """Writes the turn's text as a model does whose template has no key for reasoning."""
         content, reasoning = turn["content"], reasoning_of(turn)
         if not re.search("</?think>", self.template.source) or not isinstance(content, str):
             return None
@@ -198,7 +198,7 @@ class ChatFormat:
         return opening + space + content if is_opened else content
 
     def _missing_stop(self, turn: Turn, written: str) -> str:
-        """The stop token that a sample would end in, unless the template has written one."""
+        """Returns the stop token that a sample would end in, unless the template has written one."""
         (ending,) = self.encode(written[-256:])
         if any(token in self.stop_ids for token in ending):
             return ""
@@ -213,7 +213,7 @@ def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _lost_text(reply: Turns, written: str) -> str | None:
-    """Which part of the assistant's turns is not in `written`. Templates may respace `<think>`."""
+    """Names the part of the assistant's turns that `written` lacks. Templates may respace `<think>`."""
     for turn in reply:
         if turn["role"] != "assistant":
             continue

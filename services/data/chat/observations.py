@@ -48,7 +48,7 @@ class ObservationEncoder:
             self.observation_ids([{"role": "user", "content": SEEN}])
 
     def prompt_ids(self, row: Row, addition: str) -> Ids:
-        """The row's prompt, with an environment's first observation at the end of its last turn."""
+        """Encodes the row's prompt, with an environment's first observation at the end of its last turn."""
         *earlier, last = as_turns(row.prompt)
         last = last | {"content": f"{last['content']}\n\n{self._as_text(addition)}"}
         return self._chat.encode(self._render([*earlier, last], template_options(row.columns)))[0]
@@ -56,7 +56,7 @@ class ObservationEncoder:
     def observation_ids(
         self, turns: list[Turn], options: Options | None = None, *, is_closed: bool = True
     ) -> Ids:
-        """All from the end of the assistant's turn to where it speaks again.
+        """Encodes all from the end of the assistant's turn to where it speaks again.
 
         A turn that a stop string ended is not closed, and gets its stop token here.
         """

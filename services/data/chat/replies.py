@@ -110,7 +110,7 @@ class ReplyParser:
             )
 
     def _opened(self, prompt_end: str) -> str:
-        """The opening of reasoning, with its white space, if the prompt ends in that."""
+        """Returns the opening of reasoning, with its white space, if the prompt ends in that."""
         _, opening, after = prompt_end.rpartition(self._reasoning.opening)
         return opening + after if opening and after.strip() in ("", self._reasoning.label) else ""
 
@@ -124,7 +124,7 @@ class ReplyParser:
         return self._hidden.sub("", text)
 
     def _reply_of(self, probe: str) -> str:
-        """What a model would write of a probe's last turn, perhaps after a header."""
+        """Returns what a model would write of a probe's last turn, perhaps after a header."""
         before, said, after = probe.partition(ASKED)[2].rpartition(SAID)
         return before + said + any_of(self._stop_tokens).split(after)[0]
 

@@ -39,7 +39,7 @@ _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 def call_turn(*names: str) -> Turn:
-    """An assistant's turn that calls these tools. Only the last call's argument is the marker."""
+    """Makes an assistant's turn that calls these tools. Only the last call's argument is the marker."""
     calls = [
         {
             "id": call_id(place),

@@ -69,7 +69,7 @@ class CallSyntax:
     prepare: Callable[[str], str] = str
 
     def split(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The text outside the calls, and the calls. Each that is malformed has its `problem`."""
+        """Returns the text outside the calls, and the calls. Each that is malformed has its `problem`."""
         from transformers.utils.chat_parsing import parse_response
 
         # Where values are not quoted, only the schema can tell the text 007 from a number.
@@ -86,7 +86,7 @@ class CallSyntax:
         return outside.removesuffix(_END), [call for each in calls for call in each]
 
     def start(self, text: str) -> int:
-        """Where the first call begins, or else the length of the text."""
+        """Returns where the first call begins, or else the length of the text."""
         found = re.search(self.opening, text, re.DOTALL)
         return found.start() if found else len(text)
 

@@ -24,7 +24,7 @@ _PANDAS_INDEX = "__index_level_0__"
 
 
 def standardise(record: Record, kind: RowKind | None, where: str) -> None:
-    """In place. `kind` is None for online algorithms. Columns that others are made from are kept."""
+    """Changes `record` in place, and keeps the columns that it reads. `kind` is None online."""
     names = spellings(tuple(record))
     record.pop(_PANDAS_INDEX, None)
     is_table = isinstance(record, Cells)
@@ -45,7 +45,7 @@ def standardise(record: Record, kind: RowKind | None, where: str) -> None:
 
 
 def implies_chat(record: Record, where: str) -> bool:
-    """Whether a row's text is meant for the chat template. `standardise` must not have run yet."""
+    """Says whether a row's text is meant for the chat template. `standardise` must not have run yet."""
 
     def has(*names: str) -> bool:
         return any(get_column(record, name, where) not in (None, "") for name in names)
@@ -80,7 +80,7 @@ def _turns(record: Record, value: Any, where: str) -> Any:
 
 
 def _from_verl(record: Record, where: str) -> bool:
-    """False where `reward_model` is some other column of that name."""
+    """Returns False where `reward_model` is some other column of that name."""
     grading = get_column(record, "reward_model", where)
     if isinstance(grading, str) and grading.lstrip().startswith("{"):
         grading = decoded(grading, f"{where}, column 'reward_model'")

@@ -27,7 +27,7 @@ _FORMS = {
 
 
 class Example(NamedTuple):
-    """All text, or all turns. An empty prompt is whatever the completions' tokens start with."""
+    """It is all text, or all turns. An empty prompt is whatever the completions' tokens start with."""
 
     prompt: str | Turns
     completions: list[Any]  # one; or chosen, then rejected
@@ -58,7 +58,7 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     columns = tuple(record)
 
     def take(*names: str) -> Any:
-        """The first of these columns that has a value."""
+        """Takes the first of these columns that has a value."""
         for name in names:
             value = take_column(record, name, where)
             if isinstance(value, list | dict):

@@ -17,9 +17,7 @@ _STAND_IN = "x y z"
 LengthBound = tuple[bytes, str, int, int]
 
 
-def outline_of_prompt(
-    prompt: str | Turns, tools: Any = None, options: Any = None, form: str = ""
-) -> LengthBound:
+def prompt_bound(prompt: str | Turns, tools: Any = None, options: Any = None, form: str = "") -> LengthBound:
     """`form` tells text that goes through the chat template from text beside it that does not."""
     text, form = (prompt, form) if isinstance(prompt, str) else _flattened(prompt, tools)
     if options:
@@ -28,7 +26,7 @@ def outline_of_prompt(
     return text.encode(), form, size, size
 
 
-def outline_of_example(example: Example) -> LengthBound:
+def example_bound(example: Example) -> LengthBound:
     prompt, completions, _, tools, _, options = example
     asked, form = _flattened(prompt, tools)
     if options:
@@ -45,19 +43,19 @@ def outline_of_example(example: Example) -> LengthBound:
     return text.encode(), form if prompt else f"-{form}", _size(asked) if prompt else size, size
 
 
-def with_media(outline: LengthBound, columns: dict[str, Any]) -> LengthBound:
+def with_media(bound: LengthBound, columns: dict[str, Any]) -> LengthBound:
     """Only the model's processor can tell its length. Checkpoints hold a digest of this text, so only
     columns in lower case may add to it."""
-    text, form, *_ = outline
+    text, form, *_ = bound
     named = {name: columns[name] for name in COLUMNS if name in columns}
     text += repr(named).encode() if named else b""
     return text, form, UNBOUNDED, UNBOUNDED
 
 
-def hollowed(item: Row | Example) -> Any:
-    """The same form with next to no text. Its tokens are what a chat template adds to rows of this form."""
+def without_text(item: Row | Example) -> Any:
+    """Keeps the row's form. Its tokens are then what a chat template adds to rows of this form."""
 
-    def hollow(part: str | Turns) -> str | Turns:
+    def emptied(part: str | Turns) -> str | Turns:
         if isinstance(part, str):
             return part and _STAND_IN
         return [turn | {"content": _STAND_IN} for turn in part]
@@ -65,9 +63,9 @@ def hollowed(item: Row | Example) -> Any:
     if isinstance(item, Row):
         files = media_keys(item.columns)
         columns = {name: value for name, value in item.columns.items() if name not in files}
-        return item.model_copy(update={"prompt": hollow(item.prompt), "columns": columns})
+        return item.model_copy(update={"prompt": emptied(item.prompt), "columns": columns})
     return item._replace(
-        prompt=hollow(item.prompt), completions=list(map(hollow, item.completions)), columns=None
+        prompt=emptied(item.prompt), completions=list(map(emptied, item.completions)), columns=None
     )
 
 
@@ -99,7 +97,7 @@ def _with_options(text: str, form: str, options: dict[str, Any]) -> tuple[str, s
 
 
 def _at_its_longest(value: Any) -> str:
-    """As the most spacious templates write it."""
+    """No template writes the value in more characters."""
     return json.dumps(value, indent=4, sort_keys=True, default=str)
 
 

@@ -36,7 +36,7 @@ class Mapping:
 
     @property
     def names(self) -> set[str]:
-        """Of the columns that it reads, in lower case."""
+        """These name the columns that it reads, in lower case."""
         paths = [path.strip().lower() for path in (*self._columns.values(), *self._in_template) if path]
         return {*paths, *(path.partition(".")[0] for path in paths)}
 
@@ -67,7 +67,7 @@ class Mapping:
 
 
 def misspelt_names(sources: Iterable[SourceSpec]) -> Iterator[str]:
-    """Only warnings, as a reward or a template may read a column of any name."""
+    """These are only warnings, as a reward or a template may read a column of any name."""
     for name in dict.fromkeys(
         name for each in sources for name, path in (each.columns or {}).items() if path
     ):

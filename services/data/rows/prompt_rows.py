@@ -49,7 +49,7 @@ def to_row(
 
 
 def unprompted_row(record: Record, where: str) -> Row:
-    """For scoring, which may need no prompt."""
+    """Scoring may need no prompt."""
     written: dict[str, Any] = {}
     return to_row("", _answer(record, written, where), record, written)
 

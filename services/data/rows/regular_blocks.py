@@ -1,7 +1,7 @@
 """A shortcut for blocks whose rows all have one common form: they are checked a column at a time.
 
-It accepts only what `conventions`, `rows` and `examples` accept, and finds the same text. Any doubt leaves
-the block to them, row by row, which is several times slower and has the messages.
+It accepts only what `conventions`, `rows` and `examples` accept, and finds the same text. Anything else
+leaves the block to them, row by row, which is several times slower and has the messages.
 """
 
 from decimal import Decimal
@@ -32,7 +32,7 @@ def regular_prompts(columns: Columns) -> list[Any] | None:
         return None
     asking: list[str] = [name for name in ("prompt", "question") if name in keys]
     if not asking and not keys.keys() & {"messages", "conversations", "conversation", "instruction"}:
-        asking = ["problem"] * ("problem" in keys)
+        asking = ["problem"] if "problem" in keys else []
     found = [_regular(columns, keys[name]) for name in asking]
     return found[0] if found and all(found) else None
 
@@ -61,16 +61,17 @@ def regular_examples(columns: Columns, kind: RowKind, *, chat: bool) -> list[Exa
 
 
 def _answering_names(names: set[str], kind: RowKind) -> list[str]:
-    """Of the columns that hold the completions. None, if the prompt would have to be found in another."""
+    """Names the completions' columns, or none if the prompt would have to be found in another."""
     has_prompt = bool(names & {"prompt", "question"})
     if kind == "completion" and "messages" in names:
         return [] if "completion" in names else ["messages"]
     if kind == "pair":
         is_elsewhere = names & {"messages", "conversations", "conversation", "instruction", "problem"}
-        return ["chosen", "rejected"] * ({"chosen", "rejected"} <= names and (has_prompt or not is_elsewhere))
+        is_regular = {"chosen", "rejected"} <= names and (has_prompt or not is_elsewhere)
+        return ["chosen", "rejected"] if is_regular else []
     if has_prompt:
-        return ["completion"] if "completion" in names else ["answer"] * ("answer" in names)
-    return ["text"] * (kind == "completion" and "text" in names)
+        return [name for name in ("completion", "answer") if name in names][:1]
+    return ["text"] if kind == "completion" and "text" in names else []
 
 
 def _keys(columns: Columns) -> dict[str, str] | None:
@@ -81,7 +82,7 @@ def _keys(columns: Columns) -> dict[str, str] | None:
 
 
 def _regular(columns: Columns, key: str) -> list[Any] | None:
-    """The column, if it is all text, or all conversations of nothing but roles and text."""
+    """Returns the column if it is all text, or all conversations of nothing but roles and text."""
     types = set(map(type, values := columns.values(key)))
     if not all(values):
         return None

@@ -57,7 +57,7 @@ def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
 
 
 def _rows(source: DataSource) -> Iterator[tuple[str, Row]]:
-    """As a job reads them, but the prompt may be absent."""
+    """Reads rows as a job does, but the prompt may be absent."""
     for where, record in read_sources([source]):
         standardise(record, None, where)
         has_prompt = any(get_column(record, name, where) is not None for name in ("prompt", "question"))

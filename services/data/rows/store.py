@@ -26,8 +26,8 @@ from paceline.services.data.rows.conventions import implies_chat, standardise
 from paceline.services.data.rows.examples import Example, to_example
 from paceline.services.data.rows.length_bounds import (
     LengthBound,
-    outline_of_example,
-    outline_of_prompt,
+    example_bound,
+    prompt_bound,
     with_media,
 )
 from paceline.services.data.rows.prompt_rows import row_fields, to_row, with_system
@@ -39,7 +39,7 @@ _IN_MEMORY_BYTES = 2**23
 
 
 class RowStore(Sequence[Placed]):
-    """A copy, so the user's files may change or go while the job runs."""
+    """It holds a copy, so the user's files may change or go while the job runs."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class RowStore(Sequence[Placed]):
         return np.frombuffer(self.keys, np.uint64) ^ np.frombuffer(self.file_keys, np.uint64)
 
     def select(self, rows: Iterable[int]) -> Iterator[Placed]:
-        """Quickest in ascending order, where neighbours are fetched together."""
+        """It is quickest in ascending order, where neighbours are fetched together."""
         for end, together in groupby(map(int, rows), partial(bisect_right, self._first_rows)):
             places = [row - self._first_rows[end - 1] for row in together]
             yield from starmap(self._item, self._block(end - 1).records(places))
@@ -119,7 +119,7 @@ class RowStore(Sequence[Placed]):
         return chat
 
     def _add(self, block: Block, count: int) -> None:
-        texts, forms, prompt_bytes, row_bytes = zip(*self._outlines(block, count), strict=True)
+        texts, forms, prompt_bytes, row_bytes = zip(*self._length_bounds(block, count), strict=True)
         self._first_rows.append(len(self))
         self._offsets.append(self._file.tell())
         self.keys += b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts])
@@ -137,7 +137,7 @@ class RowStore(Sequence[Placed]):
                 "set TMPDIR to a folder with room for them"
             ) from None
 
-    def _outlines(self, block: Block, count: int) -> list[LengthBound]:
+    def _length_bounds(self, block: Block, count: int) -> list[LengthBound]:
         """It checks the block's first `count` rows, and marks them."""
         columns = block.columns() if count == len(block) else None
         names = spellings(columns.names).keys() if columns else set()
@@ -146,23 +146,23 @@ class RowStore(Sequence[Placed]):
         # The shortcut takes only blocks whose prompts are all given, so the names of their columns decide.
         chat = columns is not None and self._is_chat(dict.fromkeys(names, True), "a row")
         if self.kind is None and columns and (prompts := regular_prompts(columns)):
-            return [outline_of_prompt(prompt, form=self._form_of_text(chat)) for prompt in prompts]
+            return [prompt_bound(prompt, form=self._form_of_text(chat)) for prompt in prompts]
         parsed = ((where, self._parsed(where, record)) for where, record in block.records(range(count)))
         if self.kind is None:
-            return [self._prompt_outline(where, *fields) for where, fields in parsed]
+            return [self._bound_of_prompt(where, *fields) for where, fields in parsed]
         if columns and (examples := regular_examples(columns, self.kind, chat=chat)):
             self._mark(examples)
-            return list(map(outline_of_example, examples))
+            return list(map(example_bound, examples))
         placed = list(parsed)
         self._mark([each for _, each in placed])
-        return [self._seen(outline_of_example(each), each.columns or {}, where) for where, each in placed]
+        return [self._seen(example_bound(each), each.columns or {}, where) for where, each in placed]
 
-    def _prompt_outline(
+    def _bound_of_prompt(
         self, where: str, prompt: Any, answer: Any, others: dict[str, Any], written: Any, chat: bool
     ) -> LengthBound:
         options = template_options(others, where) if chat or not isinstance(prompt, str) else None
-        outline = outline_of_prompt(prompt, others.get("tools"), options, self._form_of_text(chat))
-        return self._seen(outline, others, where)
+        bound = prompt_bound(prompt, others.get("tools"), options, self._form_of_text(chat))
+        return self._seen(bound, others, where)
 
     def _form_of_text(self, chat: bool) -> str:
         """Only where each row decides for itself can the texts of one set differ in this."""
@@ -174,8 +174,8 @@ class RowStore(Sequence[Placed]):
         else:
             self.marks.extend([bool(each.label) for each in examples])
 
-    def _seen(self, outline: LengthBound, columns: dict[str, Any], where: str) -> LengthBound:
+    def _seen(self, bound: LengthBound, columns: dict[str, Any], where: str) -> LengthBound:
         files = media_columns(columns)
         self.has_media |= bool(files)
         self.file_keys.append(hash((repr([*files.values()]), folder_of_files(files, where))) if files else 0)
-        return with_media(outline, files) if files else outline
+        return with_media(bound, files) if files else bound

@@ -64,7 +64,7 @@ def is_trained(turn: dict[str, Any]) -> bool:
 
 
 def template_options(columns: dict[str, Any], where: str = "a row") -> dict[str, Any] | None:
-    """The variables that a row gives the chat template. Empty ones are a table's padding."""
+    """Returns the variables that a row gives the chat template. Empty ones are a table's padding."""
     options, thinks = (get_column(columns, name, where) for name in OPTION_COLUMNS)
     if isinstance(options, str):
         options = decoded(options, f"{where}, column 'chat_template_kwargs'") if options.strip() else None
@@ -164,7 +164,7 @@ def _standard_call(padded: Any, where: str, tools: Any) -> dict[str, Any]:
 
 
 def _nullable_arguments(name: str, tools: Any) -> set[str]:
-    """Those of the tool whose null is a value, and no padding."""
+    """Names the tool's arguments whose null is a value, and no padding."""
     functions = [tool.get("function", tool) for tool in tools] if are_tools(tools) else []
     schema = next(
         (f.get("parameters") for f in functions if isinstance(f, dict) and f.get("name") == name), None
