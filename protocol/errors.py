@@ -13,7 +13,7 @@ class JobFailed(Exception):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of an error message about an unknown name: the nearest known one, or else all of them."""
+    """Ends an error message about an unknown name with the nearest known one, or else with all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), names, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"known: {', '.join(names) or 'none'}"

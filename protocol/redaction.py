@@ -23,7 +23,7 @@ def remember_secret(value: str | None) -> None:
 
 
 def known_secrets() -> set[str]:
-    """Those that were remembered, and those of the environment."""
+    """Returns the secrets that were remembered, and those in the environment."""
     found = set(_remembered)
     for name, value in os.environ.items():
         found.update([value] if _SECRET_VARIABLE.search(name) else URL_PASSWORD.findall(value))
@@ -31,7 +31,7 @@ def known_secrets() -> set[str]:
 
 
 def redact(value: Value) -> Value:
-    """Text, bytes, or nested lists, dicts and records, with asterisks in place of each known secret.
+    """Puts asterisks in place of each known secret in text, bytes, or nested lists, dicts and records.
 
     Lengths stay the same, so offsets into a log hold. Redact a text before you shorten it.
     """
@@ -56,7 +56,7 @@ def redact(value: Value) -> Value:
 
 
 def longest_secret_bytes() -> int:
-    """How far a secret may reach past the end of a part of a file."""
+    """A secret may reach this far past the end of a part of a file."""
     return max((len(os.fsencode(spelling)) for spelling in _spellings_to_hide()), default=0)
 
 

@@ -21,10 +21,11 @@ _EXAMPLE: dict[str, Any] = {
     "rollout": {"max_new_tokens": 4},
     "steps": 30,
 }
+LOCAL_SERVER = "http://127.0.0.1:8700"  # where clients look unless told otherwise
 
 
 class JobRequest(JobSpec):
-    """A job, with the keys of a job file but for `output`."""
+    """A submitted job has the keys of a job file, except `output`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
@@ -70,7 +71,7 @@ class Reply(BaseModel):
 
 
 class Job(JobStatus):
-    """A job as the control plane knows it."""
+    """Describes a job as the control plane knows it."""
 
     origin: Origin = "api"
     """`cluster` for one that was started without this server, and found."""
@@ -218,6 +219,6 @@ class Health(Reply):
 
 
 class Problem(Reply):
-    """The body of every refusal."""
+    """Every refusal has this body."""
 
     detail: str

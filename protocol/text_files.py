@@ -11,5 +11,5 @@ def open_text(path: Path) -> io.TextIOWrapper:
 
 
 def as_text(file: io.BufferedReader | gzip.GzipFile) -> io.TextIOWrapper:
-    """UTF-8, UTF-16 or UTF-32, with any line ends. Other encodings raise `UnicodeError` when read."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with any line ends. Other encodings raise `UnicodeError` when read."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))

@@ -32,7 +32,7 @@ _PATTERN_RULES = {
     "checkpoint.url": "use a URL such as s3://bucket/run, with no password, query or wildcard",
     "logging.wandb_project": "use up to 128 letters, digits, spaces and . _ + -",
 }
-# What YAML's own messages leave out: signs on the line at fault, and the cure for each.
+# What YAML's own messages leave out: signs on the line at fault, and the fix for each.
 _YAML_HINTS = {
     "\t": "use spaces, not tabs",
     "\N{NO-BREAK SPACE}": "replace the no-break space with a plain one",
@@ -101,7 +101,7 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
 
 
 def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> JobSpec:
-    """The job with each source of data, Python file and model renamed."""
+    """Returns the job with each source of data, Python file and model renamed."""
 
     def sources(given: list[DataSource]) -> list[DataSource]:
         return [source(each) if isinstance(each, str) else changed(each, path=source) for each in given]
@@ -136,7 +136,7 @@ def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> 
 
 
 def describe_problems(problems: Sequence[Any]) -> str:
-    """pydantic's errors as `key.path: what is wrong`."""
+    """Words pydantic's errors as `key.path: what is wrong`."""
     lines = []
     for problem in problems[:10]:
         key = ".".join(str(part) for part in problem["loc"])
@@ -262,7 +262,7 @@ def _describe_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
 def _apply_override(
     settings: dict[str, Any], override: str, parser: YamlParser
 ) -> tuple[dict[str, Any], str]:
-    """Gives the section and the key that it has set."""
+    """Returns the section and the key that it has set."""
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise BadInput(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-5")

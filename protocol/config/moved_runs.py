@@ -10,7 +10,7 @@ APPLIED_JOB = ".applied.yaml"  # Paceline's own copy of the job, as people edit 
 
 
 def follow_move(settings: dict[str, Any], job_file: Path) -> dict[str, Any]:
-    """For a job file in a run folder, the settings with every path into its former place renamed."""
+    """For a job file in a run folder, this renames every path that leads into the folder's former place."""
     folder = job_file.absolute().parent
     if not (folder / RUN_INFO).is_file():
         return settings
@@ -34,7 +34,7 @@ def follow_move(settings: dict[str, Any], job_file: Path) -> dict[str, Any]:
 
 
 def former_place(folder: Path) -> str | None:
-    """Where the run folder was when its job last started."""
+    """Returns where the run folder was when its job last started."""
     if not (applied := folder / APPLIED_JOB).is_file():
         return None
     return yaml.safe_load(applied.read_bytes())["output"]

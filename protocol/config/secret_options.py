@@ -21,12 +21,12 @@ _SECRET_NAME = re.compile(
     r"((API|ACCESS|SECRET|PRIVATE)_?KEYS?|(API|ACCESS|AUTH|BEARER)_?TOKENS?|SECRET|AUTHORIZATION)(_\d+)?$"
 )
 # Names such as `answer_key` and `stop_token` hold no secret, so under these the value decides.
-_DOUBTFUL_NAME = re.compile(r"(KEY|TOKEN|AUTH|CREDENTIAL)S?(_\d+)?$")
+_AMBIGUOUS_NAME = re.compile(r"(KEY|TOKEN|AUTH|CREDENTIAL)S?(_\d+)?$")
 _CREDENTIAL = re.compile(r"(?![a-z_.]+\d?$|\.?/.*\.\w+$)[\w.~+/=:-]{12,}", re.ASCII)
 
 
 def with_secret_values(reward: RewardSpec) -> RewardSpec:
-    """As its function takes it. Nothing may store the result."""
+    """Fills in the secrets, as the reward function takes them. Nothing may store the result."""
 
     def read(reference: re.Match[str]) -> str:
         if not (value := os.environ.get(reference[1])):
@@ -41,17 +41,17 @@ def with_secret_values(reward: RewardSpec) -> RewardSpec:
 
 
 def with_secret_names(job: JobSpec) -> JobSpec:
-    """As it is stored. It runs as `job` does where the variables of `spelt_out_secrets` are set."""
+    """Returns the job as it is stored. It runs where the variables of `spelt_out_secrets` are set."""
     return _changed_job(job, lambda place, text: f"${{env:{place}}}" if _is_secret(place, text) else text)
 
 
 def without_secrets(job: JobSpec) -> JobSpec:
-    """For comparing two jobs: a new key, or a new name for it, changes nothing that is learnt."""
+    """Masks secrets to compare two jobs: a new key, or a new name for it, changes nothing that is learnt."""
     return _changed_job(job, lambda place, text: _MASK if _is_secret(place, text) else _masked(place, text))
 
 
 def spelt_out_secrets(job: JobSpec) -> dict[str, str]:
-    """By the variable that the stored job names for each."""
+    """Returns each secret under the variable that the stored job names for it."""
     return {place: text for reward in job.reward for place, text in _texts(reward) if _is_secret(place, text)}
 
 
@@ -77,7 +77,7 @@ def _is_secret(place: str, text: str) -> bool:
         return True
     if _SECRET_NAME.search(place):
         return len(text) >= SHORTEST_SECRET
-    if _DOUBTFUL_NAME.search(place) and _CREDENTIAL.fullmatch(text):
+    if _AMBIGUOUS_NAME.search(place) and _CREDENTIAL.fullmatch(text):
         return True
     return any(secret in text and _CREDENTIAL.fullmatch(secret) for secret in known_secrets())
 

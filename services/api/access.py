@@ -1,4 +1,4 @@
-"""Who may use the control plane. A job can run its author's code, so this is the door to the cluster."""
+"""Who may use the control plane. A job can run its author's code, so this guards the whole cluster."""
 
 import re
 import secrets
@@ -44,13 +44,13 @@ class AccessGuard:
         if self._token is None and not is_loopback(re.sub(r":\d+$", "", host)):
             detail = "without a token, this server answers only as localhost or a loopback address"
             return JSONResponse({"detail": detail}, 403)
-        scope["is_trusted"] = self._token is None or _bears(headers, self._token)
+        scope["is_trusted"] = self._token is None or _has_bearer_token(headers, self._token)
         if scope["is_trusted"] or _OPEN_PATHS.fullmatch(scope["path"]):
             return None
         detail = "send the server's token as 'Authorization: Bearer TOKEN'"
         return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
 
 
-def _bears(headers: Headers, token: str) -> bool:
+def _has_bearer_token(headers: Headers, token: str) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
     return secrets.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 from paceline.protocol.config.job_file import MAX_CHARACTERS, MAX_KEY_CHARACTERS, MAX_NESTING, MAX_VALUES
 
 MAX_BODY_BYTES = MAX_CHARACTERS
+_TOO_LARGE = f"the body is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
 
 
 class BoundedJsonRoute(APIRoute):
@@ -68,12 +69,10 @@ async def bounded(request: Request, chunks: AsyncIterator[bytes], limit: int) ->
 def _check_json(body: bytes) -> None:
     try:
         value = json.loads(body, object_pairs_hook=_without_repeats)
-        _check_extent(value)
+        _check_size(value)
         json.dumps(value, ensure_ascii=False).encode()  # JSON can spell half a character; UTF-8 cannot.
     except RecursionError:
-        raise HTTPException(
-            422, f"the body is past the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values"
-        ) from None
+        raise HTTPException(422, _TOO_LARGE) from None
     except ValueError as error:
         raise HTTPException(422, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -89,7 +88,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _check_extent(root: Any) -> None:
+def _check_size(root: Any) -> None:
     level, count = [root], 0
     # Its keys are paths, which have limits of their own.
     files = root.get("files") if isinstance(root, dict) else None
@@ -105,4 +104,4 @@ def _check_extent(root: Any) -> None:
             for child in (value.values() if isinstance(value, dict) else value)
         ]
     if level or count > MAX_VALUES:
-        raise RecursionError
+        raise HTTPException(422, _TOO_LARGE)

@@ -31,7 +31,7 @@ COMMIT;
 
 
 class Entry(Job):
-    """A job with what only the scheduler needs. Here, `pending` are the commands not yet in its inbox."""
+    """Adds what only the scheduler needs. Here, `pending` are the commands not yet in the job's inbox."""
 
     idempotency_key: str | None = None
     request_digest: str | None = None
@@ -43,8 +43,8 @@ class Entry(Job):
     is_cancelling: bool = False
     applies_changes: bool = False  # Its next launch gets `--apply-changes`.
     wanted_replicas: int | None = None  # of a pending `scale`
-    revivals: int = 0  # in a row, with no new checkpoint between them
-    revived_from: int = 0
+    revivals: int = 0  # automatic restarts in a row, with no new checkpoint between them
+    revived_from: int = 0  # the step that the latest automatic restart resumed from
 
 
 class Catalog:
@@ -102,7 +102,7 @@ class Catalog:
     def page(
         self, states: Sequence[JobState], name: str, cursor: int | None, limit: int
     ) -> tuple[list[Entry], int, int | None]:
-        """Newest first, with the total and the next cursor. New jobs do not shift later pages."""
+        """Returns a page, newest first, the total and the next cursor. New jobs do not shift later pages."""
         matches = (
             "(?1 = '[]' OR state IN (SELECT value FROM json_each(?1))) AND instr(lower(name), lower(?2))"
         )

@@ -19,13 +19,13 @@ _PLAN_BYTES = 2**16
 class Checker:
     def __init__(self, store: Store, ray_jobs: RayJobs, stopping: threading.Event) -> None:
         self._store, self._ray_jobs, self._stopping = store, ray_jobs, stopping
-        self._turns = threading.Semaphore(_AT_ONCE)
+        self._slots = threading.Semaphore(_AT_ONCE)
         self._scratch = store.path / ".checks"
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def check(self, request: JobRequest) -> tuple[bool, str]:
-        """Whether it passed, and the plan or the error."""
-        if not self._turns.acquire(blocking=False):
+        """Returns whether the check passed, and the plan or the error."""
+        if not self._slots.acquire(blocking=False):
             raise HTTPException(429, f"{_AT_ONCE} full checks are running; try again", {"Retry-After": "10"})
         folder = RunFolder(self._scratch / new_job_id())
         name, log = f"paceline-check-{folder.path.name}", folder.controller_log
@@ -38,7 +38,7 @@ class Checker:
                 return True, file.read(_PLAN_BYTES).replace(f"{folder.shipped}/", "")
         finally:
             self._store.discard(folder)
-            self._turns.release()
+            self._slots.release()
 
     def _end_of(self, name: str) -> RayJob:
         deadline = time.monotonic() + CHECK_SECONDS

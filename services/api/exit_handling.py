@@ -9,14 +9,19 @@ from paceline.services.api.catalog import Entry
 from paceline.services.api.transitions import Changes, ended, waiting
 from paceline.services.cluster.ray_jobs import RayJob
 from paceline.services.run.checkpoints import saved_steps
-from paceline.services.run.files import append_records, drop_unfinished_line, read_record
+from paceline.services.run.files import (
+    append_records,
+    drop_unfinished_line,
+    last_step,
+    read_record,
+    records_after,
+)
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.paging import last_step, records_after
 
-MOST_REVIVALS = 3
+MAX_RESTARTS = 3
 
 
-def last_word(folder: RunFolder) -> JobStatus | None:
+def stored_status(folder: RunFolder) -> JobStatus | None:
     with suppress(BadInput, OSError):
         return read_record(folder.status, JobStatus)
     return None
@@ -28,8 +33,8 @@ def metrics_at(entry: Entry, step: int) -> StepMetrics | None:
     return None
 
 
-def going_on(entry: Entry) -> Changes:
-    """Where the job would go on, and what that would drop. Nothing if this server cannot read its folder."""
+def resume_point(entry: Entry) -> Changes:
+    """Tells where the job would resume and what that would drop, if this server can read its folder."""
     folder = RunFolder(Path(entry.folder))
     with suppress(BadInput, OSError):
         if folder.info.exists():
@@ -40,7 +45,9 @@ def going_on(entry: Entry) -> Changes:
 
 def requeued(entry: Entry) -> Changes:
     """A job that is queued again shows the step from which it will go on."""
-    return progress(entry, entry.model_copy(update={"step": going_on(entry).get("saved_step", entry.step)}))
+    return progress(
+        entry, entry.model_copy(update={"step": resume_point(entry).get("saved_step", entry.step)})
+    )
 
 
 def progress(entry: Entry, status: JobStatus) -> Changes:
@@ -51,37 +58,37 @@ def progress(entry: Entry, status: JobStatus) -> Changes:
     return changes
 
 
-def ending(entry: Entry, ray_job: RayJob | None, said: JobStatus | None) -> Changes:
-    """For a job whose process is gone. `ray_job` is None if it was not ours, or went with its cluster."""
+def handle_exit(entry: Entry, ray_job: RayJob | None, status: JobStatus | None) -> Changes:
+    """The job's process is gone. `ray_job` is None if it was not ours, or went with its cluster."""
     folder = RunFolder(Path(entry.folder))
-    reached = progress(entry, said) if said else {}
+    reached = progress(entry, status) if status else {}
     is_cluster_gone = entry.is_ours and ray_job is None
     is_stopped = entry.is_cancelling or (ray_job and ray_job.was_stopped)
-    if said and said.error == EVICTED and entry.origin == "api" and not is_stopped:
-        return reached | _revival(entry, folder, EVICTED)
-    if said and said.state in FINAL_STATES and (said.state == "succeeded" or not is_cluster_gone):
-        return reached | ended(said.state, said.error)
+    if status and status.error == EVICTED and entry.origin == "api" and not is_stopped:
+        return reached | _automatic_restart(entry, folder, EVICTED)
+    if status and status.state in FINAL_STATES and (status.state == "succeeded" or not is_cluster_gone):
+        return reached | ended(status.state, status.error)
     if is_stopped:
         return reached | ended("cancelled")
     if entry.origin != "api":
-        cause = "was cut off" if said else f"has ended, and this server cannot read {folder.status}"
+        cause = "was cut off" if status else f"has ended, and this server cannot read {folder.status}"
         return reached | ended("failed", f"the job {cause}; the command that started it resumes it")
     cause = ray_job.describe_failure(folder.controller_log) if ray_job else "the job's cluster is gone"
     # A process that said why it could not start would say so again, and one that died in its checks too.
     is_checked = entry.is_placed or entry.state == "queued"
     if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not is_checked):
         return reached | ended("failed", cause)
-    return reached | _revival(entry, folder, cause)
+    return reached | _automatic_restart(entry, folder, cause)
 
 
-def _revival(entry: Entry, folder: RunFolder, cause: str) -> Changes:
+def _automatic_restart(entry: Entry, folder: RunFolder, cause: str) -> Changes:
     saved = max(saved_steps(folder), default=0)
-    revivals = 1 if saved > entry.revived_from else entry.revivals + 1
-    if revivals > MOST_REVIVALS:
-        return ended("failed", f"{cause}; it was started again {MOST_REVIVALS} times, and saved no new step")
+    restarts = 1 if saved > entry.revived_from else entry.revivals + 1
+    if restarts > MAX_RESTARTS:
+        return ended("failed", f"{cause}; it was started again {MAX_RESTARTS} times, and saved no new step")
     with suppress(OSError):
         drop_unfinished_line(folder.events)
         message = f"{cause}; it goes on from step {saved}"
         append_records(folder.events, [Event(step=saved, level="warning", kind="revived", message=message)])
     state = waiting("paused" if entry.state == "paused" else "queued")
-    return state | {"revivals": revivals, "revived_from": saved, "step": saved}
+    return state | {"revivals": restarts, "revived_from": saved, "step": saved}

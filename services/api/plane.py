@@ -13,11 +13,10 @@ from paceline.protocol.rest import Job, Problem
 from paceline.services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
 from paceline.services.api.catalog import Entry
 from paceline.services.api.checking import Checker
-from paceline.services.api.exit_handling import going_on
+from paceline.services.api.exit_handling import resume_point
 from paceline.services.api.scheduler import Scheduler
 from paceline.services.api.store import Store
-from paceline.services.run.folder import RunFolder
-from paceline.services.run.stored_secrets import remember_secrets_in_folder
+from paceline.services.run.folder import RunFolder, remember_secrets_in_folder
 
 LARGEST = 2**53  # of a step, cursor or offset: what JavaScript and SQLite both hold
 _REFUSALS = {
@@ -43,14 +42,12 @@ class ControlPlane:
     def shown(self, entry: Entry) -> Job:
         presence = self.scheduler.presence(entry.id) if entry.has_process else None
         pending = [*(presence.pending if presence else ()), *entry.pending]
-        if entry.is_cancelling and not {"cancel", "force_cancel"} & set(
-            pending
-        ):  # The loop has it, and is saving.
-            pending.append("cancel")
+        if entry.is_cancelling and not {"cancel", "force_cancel"} & set(pending):
+            pending.append("cancel")  # The loop has taken the command, and is saving.
         if entry.error:
             remember_secrets_in_folder(RunFolder(FilePath(entry.folder)))
         return Job.model_validate(
-            dict(entry) | going_on(entry) | {"pending": pending, "error": redact(entry.error)}
+            dict(entry) | resume_point(entry) | {"pending": pending, "error": redact(entry.error)}
         )
 
 

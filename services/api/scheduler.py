@@ -1,4 +1,4 @@
-"""The thread that keeps the job database true, passes commands on, and starts the next job in the queue.
+"""One thread keeps the job database up to date, passes commands on, and starts the next job in the queue.
 
 Only one job at a time asks Ray for resources, so none overtakes another, and an autoscaler sees the demand.
 """
@@ -18,7 +18,7 @@ from paceline.protocol.presence import Presence
 from paceline.protocol.records import FINAL_STATES
 from paceline.protocol.redaction import redact
 from paceline.services.api.catalog import Entry
-from paceline.services.api.exit_handling import ending, last_word, progress, requeued
+from paceline.services.api.exit_handling import handle_exit, progress, requeued, stored_status
 from paceline.services.api.store import Store, write_status
 from paceline.services.api.transitions import Changes, commanded, scaled
 from paceline.services.cluster.inboxes import Inboxes
@@ -27,7 +27,7 @@ from paceline.services.run.folder import RunFolder
 
 TICK_SECONDS = 0.5
 _CHECKING_SECONDS = 90  # A job that still reads its data or downloads its model holds the queue no longer.
-_LAST_WORD_SECONDS = 15  # for a job that is not ours to write how it ended, where locks do not reach
+_FINAL_STATUS_SECONDS = 15  # for a job that is not ours to write how it ended, where locks do not reach
 _OUT_OF_TOUCH_SECONDS = 30
 _log = logging.getLogger("paceline")
 
@@ -38,7 +38,7 @@ class Scheduler:
         self._store = store
         self._inboxes = Inboxes()
         self._presences: dict[str, tuple[Presence, float]] = {}  # the newest of each job, with its time
-        self._in_touch_at, self._trouble = time.monotonic(), ""
+        self._in_touch_at, self._last_error = time.monotonic(), ""
         self.stopping = threading.Event()
 
     @contextmanager
@@ -52,7 +52,9 @@ class Scheduler:
             thread.join(_OUT_OF_TOUCH_SECONDS)
 
     def command(self, job_id: str, kind: CommandKind) -> Entry:
-        return self._catalog.change(job_id, lambda entry: self._noted(entry, commanded(entry, kind)))
+        return self._catalog.change(
+            job_id, lambda entry: self._with_status_written(entry, commanded(entry, kind))
+        )
 
     def resume(self, job_id: str, *, apply_changes: bool) -> Entry:
         def resumed(entry: Entry) -> Changes:
@@ -61,7 +63,7 @@ class Scheduler:
             changes = commanded(entry, "resume")
             if not entry.has_process:
                 changes |= requeued(entry) | {"applies_changes": apply_changes or entry.applies_changes}
-            return self._noted(entry, changes)
+            return self._with_status_written(entry, changes)
 
         return self._catalog.change(job_id, resumed)
 
@@ -78,35 +80,34 @@ class Scheduler:
     def why_unready(self) -> str | None:
         if (seconds := time.monotonic() - self._in_touch_at) < _OUT_OF_TOUCH_SECONDS:
             return None
-        return (
-            f"out of touch with the Ray cluster for {seconds:.0f} s: {self._trouble or 'it does not answer'}"
-        )
+        cause = self._last_error or "it does not answer"
+        return f"out of touch with the Ray cluster for {seconds:.0f} s: {cause}"
 
     def _run(self) -> None:
         while not self.stopping.wait(TICK_SECONDS):
-            with self._surviving():
+            with self._logging_errors():
                 found = self._inboxes.read()
                 self._in_touch_at = time.monotonic()
                 for presence in filter(None, found.values()):
-                    with self._surviving():
+                    with self._logging_errors():
                         self._follow(presence)
                 for entry in self._catalog.with_process():
                     if entry.id not in found:
-                        with self._surviving():
+                        with self._logging_errors():
                             self._look_for_end(entry)
                     elif entry.is_ours and "force_cancel" in entry.pending:  # Its inbox does not take it.
                         self._ray_jobs.kill(str(entry.ray_job))
                 self._start_next()
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        """One job's trouble, or a moment of Ray's, must not end the thread."""
+    def _logging_errors(self) -> Iterator[None]:
+        """An error of one job, or a passing one of Ray, must not end the thread."""
         try:
             yield
         except Exception as error:
-            if (trouble := f"{type(error).__name__}: {error}") != self._trouble:
-                _log.warning("will try again: %s", redact(trouble))
-            self._trouble = trouble
+            if (message := f"{type(error).__name__}: {error}") != self._last_error:
+                _log.warning("will try again: %s", redact(message))
+            self._last_error = message
 
     def _follow(self, presence: Presence) -> None:
         status = presence.status
@@ -131,7 +132,7 @@ class Scheduler:
         if (
             entry.is_ours
             and "force_cancel" in presence.pending
-            and presence.silent_seconds > _LAST_WORD_SECONDS
+            and presence.silent_seconds > _FINAL_STATUS_SECONDS
         ):
             self._ray_jobs.kill(str(entry.ray_job))  # The controller hangs.
         for kind in entry.pending:
@@ -152,13 +153,15 @@ class Scheduler:
         if folder.is_claimed():
             return
         presence = self.presence(entry.id)
-        said = last_word(folder)
-        if said is None and presence and presence.status.state in FINAL_STATES:
-            said = presence.status
-        is_silent = said is None or said.state not in FINAL_STATES
-        if is_silent and not entry.is_ours and presence and presence.silent_seconds < _LAST_WORD_SECONDS:
+        status = stored_status(folder)
+        if status is None and presence and presence.status.state in FINAL_STATES:
+            status = presence.status
+        is_silent = status is None or status.state not in FINAL_STATES
+        if is_silent and not entry.is_ours and presence and presence.silent_seconds < _FINAL_STATUS_SECONDS:
             return
-        self._catalog.change(entry.id, lambda entry: self._noted(entry, ending(entry, ray_job, said)))
+        self._catalog.change(
+            entry.id, lambda entry: self._with_status_written(entry, handle_exit(entry, ray_job, status))
+        )
         self._presences.pop(entry.id, None)
 
     def _start_next(self) -> None:
@@ -186,8 +189,8 @@ class Scheduler:
             self._ray_jobs.start(str(entry.ray_job), arguments, folder, self._store.secrets_file(folder))
 
     @staticmethod
-    def _noted(entry: Entry, changes: Changes) -> Changes:
-        """Speaks in the run folder for a job that has no process to do so."""
+    def _with_status_written(entry: Entry, changes: Changes) -> Changes:
+        """Writes status.json for a job that has no process to do so."""
         if changes.get("error"):
             changes = changes | {"error": redact(changes["error"])}
         after, folder = entry.model_copy(update=changes), RunFolder(Path(entry.folder))

@@ -22,8 +22,7 @@ from paceline.protocol.redaction import remember_secret
 from paceline.protocol.rest import JobRequest
 from paceline.services.api.catalog import Catalog, Entry
 from paceline.services.api.uploads import Uploads
-from paceline.services.client.private_files import write_private
-from paceline.services.run.files import read_record, replace_text
+from paceline.services.run.files import read_record, replace_text, write_private
 from paceline.services.run.folder import RunFolder, new_job_id
 
 _JOB_ID = re.compile(r"[0-9a-f]{1,64}")
@@ -40,7 +39,7 @@ class Store:
         self._adopt_folders()
 
     def submit(self, request: JobRequest, key: str | None) -> tuple[Entry, bool]:
-        """The job, and whether it is new."""
+        """Returns the job, and whether it is new."""
         # Without the defaults, which a later release may add to.
         settings = json.dumps(request.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         digest = hashlib.sha256(f"{request.algorithm.name} {settings}".encode()).hexdigest()
@@ -63,7 +62,7 @@ class Store:
             return entry, True
 
     def lay_out(self, request: JobRequest, folder: RunFolder) -> None:
-        """All that `paceline run` needs."""
+        """Writes all that `paceline run` needs."""
         folder.create(folder.path.name)
         folder.logs.mkdir()
         self.uploads.place(request.files, folder.shipped)
@@ -75,7 +74,7 @@ class Store:
         replace_text(folder.job, dump_job(job))
 
     def secrets_file(self, folder: RunFolder) -> Path:
-        """Sets the variables that stand for what the request spelt out. People share run folders."""
+        """This script exports the request's secrets. It lies outside the run folder, which people share."""
         return self.path / ".secrets" / f"{folder.path.name}.sh"
 
     def discard(self, folder: RunFolder) -> None:
@@ -83,7 +82,7 @@ class Store:
         self.secrets_file(folder).unlink(missing_ok=True)
 
     def _adopt_folders(self) -> None:
-        """Those that the database lacks: it was lost, or they are older than it."""
+        """Adds the run folders that the database lacks: it was lost, or they are older than it."""
         known = self.catalog.ids()
         folders = [
             folder
@@ -99,11 +98,11 @@ class Store:
                     id=folder.path.name, name=folder.path.name, state="failed", error=str(error)
                 )
             is_over = status.state in FINAL_STATES
-            fate = {
+            ending = {
                 "finished_at": _written_at(folder.status) if is_over else None,
                 "has_process": not is_over,
             }
-            self.catalog.add(_entry(status, folder, _written_at(folder.info)).model_copy(update=fate))
+            self.catalog.add(_entry(status, folder, _written_at(folder.info)).model_copy(update=ending))
 
 
 @contextmanager

@@ -56,5 +56,5 @@ def _print_lines(rows: Iterable[dict[str, Any]]) -> None:
             line = to_json(row, inf_nan_mode="null", bytes_mode="hex", fallback=str).decode()
             sys.stdout.buffer.write(_UNSAFE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", line).encode() + b"\n")
         sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`. Python would flush, and fail, once more on its way out.
+    except BrokenPipeError:  # `head` has seen enough. Python would flush, and fail, once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

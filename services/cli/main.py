@@ -18,7 +18,6 @@ from paceline.services.cli.eval import evaluate
 from paceline.services.cli.pre_stop import pre_stop
 from paceline.services.cli.remote_control import CONTROL_COMMANDS
 from paceline.services.cli.remote_records import RECORD_COMMANDS
-from paceline.services.cli.report import report
 from paceline.services.cli.score import score
 from paceline.services.cli.terminal import outlive_terminal, print_traceback
 from paceline.services.cli.text import plain
@@ -78,7 +77,7 @@ def check(
         typer.Option(min=1, max=10**6, help="The cluster's GPUs. Unset, as many as the job needs."),
     ] = None,
     gpu_gib: Annotated[
-        float | None, typer.Option(help="Free GiB on each of them. Unset, those of an 80 GB card.")
+        float | None, typer.Option(help="Free GiB on each of them. Unset, those of an 80 GB GPU.")
     ] = None,
     apply_changes: ApplyChanges = False,
 ) -> None:
@@ -101,7 +100,6 @@ def check(
 app.command("eval")(evaluate)
 app.command()(data)
 app.command()(score)
-app.command()(report)
 app.command()(pre_stop)
 
 
@@ -165,3 +163,16 @@ def main() -> None:
     finally:  # A signal from here on would only print a traceback out of some library's exit handler.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(help="A run folder.", metavar="RUN", show_default=False)],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Unset, report.html in the run folder.")
+    ] = None,
+) -> None:
+    """Write a run's charts to one HTML file, which needs no server and no network."""
+    from paceline.services.dashboard.report import write_report
+
+    typer.echo(write_report(run, out))

@@ -8,18 +8,18 @@ import typer
 
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import FINAL_STATES, JobState
+from paceline.protocol.rest import LOCAL_SERVER
 from paceline.services.cli.arguments import ApplyChanges, AsJson, JobFile, JobId, Overrides, Server
 from paceline.services.cli.remote_output import (
     connect,
-    learning_of,
+    newest_metric,
     print_json,
     print_line,
-    print_news,
     print_table,
+    print_update,
     progress_of,
     state_of,
 )
-from paceline.services.client.address import LOCAL_SERVER
 
 State = StrEnum("State", get_args(JobState))  # type: ignore[misc]
 Ship = Annotated[bool, typer.Option(help="Without it, paths must hold on the cluster as they are here.")]
@@ -81,7 +81,7 @@ def jobs(
             j.name,
             state_of(j),
             progress_of(j),
-            learning_of(j),
+            newest_metric(j),
             f"{j.submitted_at.astimezone():%Y-%m-%d %H:%M}",
         )
         for j in found
@@ -99,7 +99,8 @@ def status(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
         return
     facts = {"id": job.id, "name": job.name, "state": state_of(job), "step": progress_of(job)}
     for label, text in (
-        facts | {"newest": learning_of(job), "folder": job.folder, "ray job": job.ray_job, "error": job.error}
+        facts
+        | {"newest": newest_metric(job), "folder": job.folder, "ray job": job.ray_job, "error": job.error}
     ).items():
         if text:
             print_line(f"{label:<8} {text}")
@@ -110,19 +111,20 @@ def watch(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False)
     from paceline.protocol.rest import Job
 
     shown = None
-    for news in connect(server).watch(job_id):
-        if not isinstance(news, Job):
-            print_news(news, as_json)
+    for update in connect(server).watch(job_id):
+        if not isinstance(update, Job):
+            print_update(update, as_json)
             continue
-        if shown != (shown := state_of(news)):
-            print_news(news, as_json)
-        if news.state in FINAL_STATES and news.state != "succeeded":
-            raise JobFailed(news.error or "the job was cancelled")
+        if state_of(update) != shown:
+            shown = state_of(update)
+            print_update(update, as_json)
+        if update.state in FINAL_STATES and update.state != "succeeded":
+            raise JobFailed(update.error or "the job was cancelled")
 
 
 def pause(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Save after the step under way, and wait. The job keeps its resources."""
-    print_news(connect(server).pause(job_id), as_json)
+    print_update(connect(server).pause(job_id), as_json)
 
 
 def resume(
@@ -133,15 +135,15 @@ def resume(
 ) -> None:
     """Go on after a pause, or queue a cancelled or failed job again."""
     job = connect(server).resume(job_id, apply_changes=apply_changes)
-    print_news(job, as_json)
+    print_update(job, as_json)
     if job.state == "queued" and job.unsaved_steps:
-        news = f"it goes on after step {job.saved_step}; unsaved steps that run again: {job.unsaved_steps}"
-        print_line(news, "yellow", stderr=True)
+        update = f"it goes on after step {job.saved_step}; unsaved steps that run again: {job.unsaved_steps}"
+        print_line(update, "yellow", stderr=True)
 
 
 def checkpoint(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Save after the step under way."""
-    print_news(connect(server).checkpoint(job_id), as_json)
+    print_update(connect(server).checkpoint(job_id), as_json)
 
 
 def cancel(
@@ -151,7 +153,7 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Save after the step under way, and end the job."""
-    print_news(connect(server).cancel(job_id, force=force), as_json)
+    print_update(connect(server).cancel(job_id, force=force), as_json)
 
 
 def scale(
@@ -160,8 +162,8 @@ def scale(
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
-    """Change the number of a running job's samplers."""
-    print_news(connect(server).scale(job_id, replicas), as_json)
+    """Change the number of a running job's rollout replicas."""
+    print_update(connect(server).scale(job_id, replicas), as_json)
 
 
 CONTROL_COMMANDS = (submit, validate, jobs, status, watch, pause, resume, checkpoint, scale, cancel)

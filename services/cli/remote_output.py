@@ -50,23 +50,25 @@ def progress_of(job: "Job") -> str:
     return f"{job.step}/{job.steps or '?'}"
 
 
-def learning_of(job: "Job") -> str:
+def newest_metric(job: "Job") -> str:
     name, value = ("loss", job.loss) if job.reward_mean is None else ("reward", job.reward_mean)
     return "" if value is None else f"{name} {value:.3f}"
 
 
-def print_news(news: "Job | Event | StepMetrics", as_json: bool) -> None:
+def print_update(update: "Job | Event | StepMetrics", as_json: bool) -> None:
     from paceline.services.cli.display import step_line
 
     if as_json:
-        print_json(news)
-    elif isinstance(news, StepMetrics):
-        Console().print(step_line(news), soft_wrap=True)
-        held_out = {"reward": news.eval_reward, "loss": news.eval_loss, "accuracy": news.eval_accuracy}
+        print_json(update)
+    elif isinstance(update, StepMetrics):
+        Console().print(step_line(update), soft_wrap=True)
+        held_out = {"reward": update.eval_reward, "loss": update.eval_loss, "accuracy": update.eval_accuracy}
         if shown := ", ".join(f"{name} {value:.3f}" for name, value in held_out.items() if value is not None):
             print_line(f"held out: {shown}", "bold green")
-    elif isinstance(news, Event):
-        when = news.time.astimezone().strftime("%m-%d %H:%M:%S")
-        print_line(f"{when}  step {news.step}  {news.kind}: {news.message}", _LEVEL_STYLES[news.level])
+    elif isinstance(update, Event):
+        when = update.time.astimezone().strftime("%m-%d %H:%M:%S")
+        print_line(
+            f"{when}  step {update.step}  {update.kind}: {update.message}", _LEVEL_STYLES[update.level]
+        )
     else:
-        print_line(f"{news.id} {state_of(news)} at step {progress_of(news)}", "bold")
+        print_line(f"{update.id} {state_of(update)} at step {progress_of(update)}", "bold")

@@ -9,11 +9,10 @@ from rich.console import Console
 
 from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.records import FINAL_STATES
+from paceline.protocol.rest import LOCAL_SERVER
 from paceline.services.cli.arguments import AsJson, JobId, Server
-from paceline.services.cli.remote_output import connect, print_json, print_line, print_news, print_table
-from paceline.services.cli.sample_table import number, sample_table
+from paceline.services.cli.remote_output import connect, print_json, print_line, print_table, print_update
 from paceline.services.cli.text import plain
-from paceline.services.client.address import LOCAL_SERVER
 
 After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help="Only later steps.")]
 
@@ -21,15 +20,18 @@ After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help=
 def metrics(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's steps."""
     for step in connect(server).metrics(job_id, after):
-        print_news(step, as_json)
+        print_update(step, as_json)
 
 
 def evals(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's held-out results."""
     for record in connect(server).evals(job_id, after):
         figures = {"reward": record.reward_mean, "loss": record.loss} | record.metrics
-        shown = "  ".join(f"{name} {number(value)}" for name, value in figures.items() if value is not None)
-        print_json(record) if as_json else print_line(f"step {record.step}  {shown}")
+        shown = "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+        if as_json:
+            print_json(record)
+        else:
+            print_line(f"step {record.step}  {shown}")
 
 
 def samples(
@@ -39,6 +41,8 @@ def samples(
     as_json: AsJson = False,
 ) -> None:
     """Show the best and worst samples of a step; with --json, all of them."""
+    from paceline.services.cli.display import sample_table
+
     client = connect(server)
     if not (found := list(client.samples(job_id, step))):
         newest = next((sample.step for sample in client.samples(job_id)), "yet to come")
@@ -53,7 +57,7 @@ def samples(
 def events(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's warnings, checkpoints and other events."""
     for event in connect(server).events(job_id):
-        print_news(event, as_json)
+        print_update(event, as_json)
 
 
 def logs(

@@ -86,7 +86,7 @@ def score(
 
 
 def _chunks(given: Iterator["Given"]) -> Iterator[list["Given"]]:
-    """Each ends with a group, whose samples a reward may compare, unless that group is very large."""
+    """Each chunk ends with a group, whose samples a reward may compare, unless that group is very large."""
     chunk: list[Given] = []
     for each in given:
         if len(chunk) >= _LARGEST_GROUP + _ROWS_AT_ONCE or (

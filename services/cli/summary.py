@@ -26,7 +26,7 @@ Lines = list[tuple[str, str]]
 
 
 def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = None) -> Table:
-    """For a cluster of that size if either is given, else for this machine."""
+    """Plans for a cluster if `gpus` or `gpu_gib` is given, and otherwise for this machine."""
     job, folder = plan.job, RunFolder.of(plan.job)
     rows, resume = len(plan.train.prompts), find_resume(folder, plan)
     machine, warnings = _on_cluster(plan, gpus, gpu_gib) if gpus or gpu_gib else _on_this_machine(plan)
@@ -34,7 +34,9 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
     batch = f"{job.prompts_per_step} rows"
     if job.algorithm.is_online:
         batch = f"{job.prompts_per_step} prompts x {job.algorithm.samples_per_prompt} samples"
-    refills = f", or up to {job.algorithm.refills + 1} times that with refills" * bool(job.algorithm.refills)
+    epochs = f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows"
+    if job.algorithm.refills:
+        epochs += f", or up to {job.algorithm.refills + 1} times that with dynamic sampling"
     lines = [
         ("model", _describe(plan.model)),
         *((TITLES[role], _describe(other.pretrained)) for role, other in plan.others.items()),
@@ -45,7 +47,7 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
         *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("learning rate", f"{job.optimizer.lr:g}, {job.optimizer.schedule}"),
-        ("epochs", f"{plan.steps * job.prompts_per_step / rows:.3g} over the training rows{refills}"),
+        ("epochs", epochs),
         ("output", f"{folder.path} ({'finished' if resume.is_finished else start})"),
         *machine,
         *(("changed", change) for change in resume.changes),
@@ -66,7 +68,9 @@ def _source_lines(plan: Plan) -> Lines:
     lines, job = [], plan.job
     for title, prompts in (("training source", plan.train), ("held-out source", plan.held_out)):
         for number, (name, rows, dropped) in enumerate(prompts.sources):
-            text = f"{name}: {rows:,} rows" + f", {dropped:,} more dropped" * bool(dropped)
+            text = f"{name}: {rows:,} rows"
+            if dropped:
+                text += f", {dropped:,} more dropped"
             if prompts.mixture:
                 share = float(prompts.mixture.shares[number])
                 passes = share * plan.steps * job.prompts_per_step / rows
@@ -90,7 +94,8 @@ def _describe_lengths(prompts: PromptSet) -> str:
 
 
 def _at_most(plan: Plan) -> str:
-    return "at most " * any(isinstance(prompts, LargePromptSet) for prompts in (plan.train, plan.held_out))
+    is_estimated = any(isinstance(prompts, LargePromptSet) for prompts in (plan.train, plan.held_out))
+    return "at most " if is_estimated else ""
 
 
 def _prompt_lines(plan: Plan) -> Lines:
@@ -106,7 +111,7 @@ def _prompt_lines(plan: Plan) -> Lines:
 
 
 def _trial_lines(plan: Plan) -> Lines:
-    """With the first row's own answer as its completion, which should score well."""
+    """Scores the first row's own answer as a completion, which should score well."""
     row = plan.train.prompts[0].row
     completion = row.answer or "The answer is 42."
     ids = plan.model.tokenizer.encode(completion, add_special_tokens=False)
@@ -115,7 +120,7 @@ def _trial_lines(plan: Plan) -> Lines:
 
 
 def _example_lines(plan: Plan) -> Lines:
-    """What is trained, as the model will see it."""
+    """Shows what is trained, as the model will see it."""
     decode, tokenized = plan.model.tokenizer.decode, plan.train.prompts[0].tokenized_examples[0]
     completions = (
         tokenized.completions if tokenized.trained is None else [tokenized.completions[0][tokenized.trained]]
@@ -129,11 +134,11 @@ def _example_lines(plan: Plan) -> Lines:
 
 
 def _readable(plan: Plan, ids: Iterable[int]) -> str:
-    """A picture's run of placeholders stands once, with its length."""
+    """An image's run of placeholder tokens is shown once, with its length."""
     decode, placeholders, parts = plan.model.tokenizer.decode, plan.model.shape.placeholders, []
-    for is_picture, run in groupby(map(int, ids), placeholders.__contains__):
+    for is_placeholder, run in groupby(map(int, ids), placeholders.__contains__):
         own = list(run)
-        parts.append(f"[{len(own):,} x {decode(own[:1])}]" if is_picture else decode(own))
+        parts.append(f"[{len(own):,} x {decode(own[:1])}]" if is_placeholder else decode(own))
     return "".join(parts)
 
 
@@ -168,7 +173,7 @@ def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, gpu_capac
         return lines
     job = plan.job
     parts: dict[str, str] = {role: engine.parallel.describe() for role, engine in job.engines().items()}
-    parts["rollout"] = f"tensor {job.rollout.tensor}, with its cache"
+    parts["rollout"] = f"tensor {job.rollout.tensor}, with its KV cache"
     for role, size in memory.gpu_bytes.items():
         lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
     fullest = f"{memory.peak_bytes / GIB:.1f} of {gpu_capacity / GIB:.1f} GiB at its peak, by estimate"

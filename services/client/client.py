@@ -3,7 +3,6 @@
 import os
 import secrets
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,8 @@ from paceline.protocol.config.job_file import load_job, resolve_paths
 from paceline.protocol.config.spec import as_list
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
-from paceline.protocol.rest import Job
-from paceline.services.client.address import LOCAL_SERVER
-from paceline.services.client.connection import Connection, Unreachable, job_path
+from paceline.protocol.rest import LOCAL_SERVER, Job
+from paceline.services.client.connection import Connection, job_path, retrying
 from paceline.services.client.fetching import fetch_export
 from paceline.services.client.shipping import as_request, shipped
 
@@ -31,7 +29,7 @@ def _to_stderr(text: str) -> None:
 
 class Client:
     def __init__(self, server: str | None = None, *, say: Callable[[str], None] = _to_stderr) -> None:
-        """`say` hears what is shipped and what is left out.
+        """`say` is told what is shipped and what is left out.
 
         The token comes from `PACELINE_TOKEN`, or else from a server that this user runs on this machine.
         """
@@ -51,12 +49,8 @@ class Client:
             raise BadInput("--key must be printable ASCII, with no space at either end")
         request = self._request(file, overrides, ship, extras)
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}  # so that trying again is safe
-        for pause in range(1, _SUBMIT_TRIES):
-            try:
-                return self._connection.call(Job, "POST", "/v1/jobs", json=request, headers=headers)
-            except Unreachable:
-                time.sleep(pause)
-        return self._connection.call(Job, "POST", "/v1/jobs", json=request, headers=headers)
+        with_retries = retrying(_SUBMIT_TRIES)
+        return with_retries(self._connection.call, Job, "POST", "/v1/jobs", json=request, headers=headers)
 
     def validate(
         self,
@@ -66,13 +60,13 @@ class Client:
         ship: bool = True,
         extras: Sequence[str | Path] = (),
     ) -> str:
-        """What `paceline check` prints on the cluster."""
+        """Returns what `paceline check` prints on the cluster."""
         request, path = self._request(file, overrides, ship, extras), "/v1/jobs/validate?full=true"
         reply = self._connection.call(schemas.Validation, "POST", path, json=request, timeout=_CHECK_SECONDS)
         return (reply.plan or "").rstrip()
 
     def jobs(self, states: Sequence[JobState] = (), name: str = "", limit: int = 50) -> schemas.JobList:
-        """Newest first."""
+        """Lists jobs, newest first."""
         found, cursor = list[Job](), None
         while True:
             query = {"state": list(as_list(states)), "name": name, "limit": min(limit - len(found), _PAGE)}
@@ -85,12 +79,12 @@ class Client:
         return self._connection.get(Job, job_path(job_id))
 
     def watch(self, job_id: str) -> Iterator[Job | Event | StepMetrics]:
-        """From the job's start until it ends, also across a restart of the server."""
+        """Yields the job's updates from its start until it ends, also across a restart of the server."""
         return self._connection.follow(job_id)
 
     def wait(self, job_id: str) -> Job:
         """Raises `JobFailed` unless the job succeeds."""
-        last = [news for news in self.watch(job_id) if isinstance(news, Job)][-1]
+        last = [update for update in self.watch(job_id) if isinstance(update, Job)][-1]
         if last.state != "succeeded":
             raise JobFailed(last.error or "the job was cancelled")
         return last
@@ -129,7 +123,7 @@ class Client:
             yield from page.events
 
     def samples(self, job_id: str, step: int | None = None) -> Iterator[SampleRecord]:
-        """Of one step; unset, the newest."""
+        """Yields the samples of one step, by default the newest."""
         path = job_path(job_id, "samples")
         page = self._connection.get(schemas.SampleList, path, step=step)
         while True:
@@ -142,14 +136,14 @@ class Client:
         return self._connection.get(schemas.CheckpointList, job_path(job_id, "checkpoints")).checkpoints
 
     def download(self, job_id: str, folder: str | Path, *, adapter: bool = False) -> None:
-        """The exported model, or LoRA's adapter alone, into a new folder."""
+        """Fetches the exported model, or LoRA's adapter alone, into a new folder."""
         fetch_export(self._connection, job_id, "adapter" if adapter else "model", Path(folder), self._say)
 
     def actors(self, job_id: str) -> list[schemas.ActorGroupState]:
         return self._connection.get(schemas.ActorGroupList, job_path(job_id, "actors")).groups
 
     def log_sizes(self, job_id: str) -> dict[str, int]:
-        """In bytes, by name."""
+        """Returns each log's size in bytes, by name."""
         listed = self._connection.get(schemas.LogList, job_path(job_id, "logs"))
         return {log.name: log.bytes for log in listed.logs}
 

@@ -3,13 +3,23 @@
 import json
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
+from httpx_sse import EventSource, ServerSentEvent
 from pydantic import BaseModel, ValidationError
+from tenacity import (
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    stop_after_delay,
+    wait_exponential,
+    wait_fixed,
+)
 
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import FINAL_STATES, Event, StepMetrics
@@ -18,7 +28,7 @@ from paceline.services.client.tokens import TOKEN_VARIABLE, given_token, stored_
 from paceline.services.cluster.connection import is_loopback
 
 Reply = TypeVar("Reply", bound=BaseModel)
-_NEWS: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
+_UPDATES: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
 _RECONNECT_SECONDS = 120  # long enough for a server to restart
 _START_SECONDS = 10  # for one that was just started to take its port
 
@@ -29,6 +39,16 @@ class Unreachable(JobFailed):
 
 class NotFound(BadInput):
     pass
+
+
+def retrying(attempts: int) -> Retrying:
+    """Calls a function again while the server is unreachable, after 1, 2, 4 and more seconds."""
+    return Retrying(
+        retry=retry_if_exception_type(Unreachable),
+        stop=stop_after_attempt(attempts),
+        wait=wait_exponential(),
+        reraise=True,
+    )
 
 
 def job_path(job_id: str, *more: str) -> str:
@@ -79,17 +99,15 @@ class Connection:
         )
 
     def await_start(self) -> None:
-        """For a script that starts a server and goes straight on. The next request reports any failure."""
-        deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                self._http.get("/healthz")
-            except httpx.ConnectError:
-                time.sleep(0.2)
-                continue
-            except httpx.TransportError:
-                pass
-            return
+        """A script may start a server and go straight on. The next request reports any failure."""
+        until_listening = Retrying(
+            retry=retry_if_exception_type(httpx.ConnectError),
+            stop=stop_after_delay(_START_SECONDS),
+            wait=wait_fixed(0.2),
+            reraise=True,
+        )
+        with suppress(httpx.TransportError):
+            until_listening(self._http.get, "/healthz")
 
     def get(self, kind: type[Reply], path: str, **query: Any) -> Reply:
         return self.call(kind, "GET", path, params={k: v for k, v in query.items() if v is not None})
@@ -111,15 +129,15 @@ class Connection:
                 file.writelines(reply.iter_bytes())
 
     def follow(self, job_id: str) -> Iterator[Job | Event | StepMetrics]:
-        """Until the job ends, also across a restart of the server."""
+        """Yields updates until the job ends, also across a restart of the server."""
         headers, heard_at = {"Last-Event-ID": "0:0"}, None
         while True:
             try:
-                for fields in self._stream(job_path(job_id, "stream"), headers):
-                    headers["Last-Event-ID"], heard_at = fields["id"], time.monotonic()
-                    if fields["event"] in _NEWS:
-                        yield (news := _NEWS[fields["event"]].model_validate_json(fields["data"]))
-                        if isinstance(news, Job) and news.state in FINAL_STATES:
+                for event in self._stream(job_path(job_id, "stream"), headers):
+                    headers["Last-Event-ID"], heard_at = event.id, time.monotonic()
+                    if event.event in _UPDATES:
+                        yield (update := _UPDATES[event.event].model_validate_json(event.data))
+                        if isinstance(update, Job) and update.state in FINAL_STATES:
                             return
                 heard_at = time.monotonic()
             except Unreachable:
@@ -127,15 +145,9 @@ class Connection:
                     raise
             time.sleep(1)
 
-    def _stream(self, path: str, headers: dict[str, str]) -> Iterator[dict[str, str]]:
+    def _stream(self, path: str, headers: dict[str, str]) -> Iterator[ServerSentEvent]:
         with self._reaching(), self._http.stream("GET", path, headers=headers) as reply:
-            unfinished = b""
-            for chunk in self._accepted(reply).iter_bytes():  # `iter_lines` would split JSON at U+2028.
-                *messages, unfinished = (unfinished + chunk).split(b"\n\n")
-                for message in messages:
-                    fields = dict(line.partition(": ")[::2] for line in message.decode().split("\n"))
-                    if "event" in fields:
-                        yield fields
+            yield from EventSource(self._accepted(reply)).iter_sse()
 
     def _accepted(self, reply: httpx.Response) -> httpx.Response:
         if reply.is_success:
@@ -151,7 +163,7 @@ class Connection:
                 f"{self.url} needs its token in {TOKEN_VARIABLE}; only the user who started it finds that "
                 "by themselves, on its machine"
             )
-        if detail == "Not Found":
+        if detail == HTTPStatus.NOT_FOUND.phrase:  # Starlette says this where no route matches.
             raise BadInput(
                 f"{reply.url.copy_with(query=None)} is no route; --server takes the URL without /v1"
             )

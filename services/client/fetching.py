@@ -4,11 +4,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
-
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.rest import Export, ExportKind
-from paceline.services.client.connection import Connection, Unreachable, job_path
+from paceline.services.client.connection import Connection, job_path, retrying
 
 _TRIES = 7  # for each file, over about a minute
 
@@ -19,12 +17,7 @@ def fetch_export(
     """`folder` appears only once it is whole."""
     if folder.is_symlink() or folder.exists():
         raise BadInput(f"{folder} exists; name a new folder for the {kind}")
-    patiently = Retrying(
-        retry=retry_if_exception_type(Unreachable),
-        stop=stop_after_attempt(_TRIES),
-        wait=wait_exponential(),
-        reraise=True,
-    )
+    with_retries = retrying(_TRIES)
     files = connection.get(Export, listing := job_path(job_id, "exports", kind)).files
     say(f"fetching {len(files)} files, {sum(file.bytes for file in files) / 2**20:,.1f} MiB")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -33,9 +26,9 @@ def fetch_export(
             parts = file.name.split("/")
             route = job_path(job_id, "exports", kind, *parts)  # It refuses `..` and empty parts.
             (path := Path(scratch, kind, *parts)).parent.mkdir(parents=True, exist_ok=True)
-            patiently(connection.download, route, path)
+            with_retries(connection.download, route, path)
             if (size := path.stat().st_size) != file.bytes:
                 raise JobFailed(f"{file.name} came with {size:,} bytes, not {file.bytes:,}; try again")
-        if patiently(connection.get, Export, listing).files != files:
+        if with_retries(connection.get, Export, listing).files != files:
             raise JobFailed(f"the job exported another {kind} meanwhile; try again")
         Path(scratch, kind).rename(folder)

@@ -56,7 +56,8 @@ def shipped(
 
     digests = {file.relative_to(root).as_posix(): _upload(file, server) for file in files}
     size = sum(file.stat().st_size for file in files)
-    say(f"shipped {len(files):,} file{'s' * (len(files) > 1)}, {size / 2**20:,.1f} MiB, from {root}")
+    count = "1 file" if len(files) == 1 else f"{len(files):,} files"
+    say(f"shipped {count}, {size / 2**20:,.1f} MiB, from {root}")
     return as_request(with_paths(job, source=relative, code=relative, model=str)) | {"files": digests}
 
 
@@ -72,7 +73,7 @@ def _bounded(files: Iterator[Path]) -> list[Path]:
 
 
 def _matches(path: Path) -> Iterator[Path]:
-    """A file, a folder's files or a pattern's. Hidden ones are left out, as the readers skip them."""
+    """Expands a file, a folder or a glob. Hidden files are left out, as the readers skip them."""
     root = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
     if root == path and path.is_file():
         yield path
@@ -84,7 +85,7 @@ def _matches(path: Path) -> Iterator[Path]:
 
 
 def _with_neighbours(file: Path) -> Iterator[Path]:
-    """With the modules and packages beside it that it imports, and those that they import."""
+    """Yields the file, the modules and packages beside it that it imports, and those that they import."""
     waiting, seen = [file] if file.is_file() else [], {file}
     while waiting:
         yield (module := waiting.pop())

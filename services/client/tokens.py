@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paceline.protocol.errors import BadInput
-from paceline.services.client.private_files import write_private
+from paceline.services.run.files import write_private
 
 TOKEN_VARIABLE = "PACELINE_TOKEN"
 
@@ -25,7 +25,7 @@ def given_token() -> str | None:
 
 
 def token_file(host: str, port: int) -> Path:
-    """It has the machine's name too, as several machines may share one home."""
+    """The name includes the machine's, as several machines may share one home."""
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "paceline", f"{socket.gethostname()}-{host}-{port}.token")
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import JobStatus, RunInfo
 from paceline.protocol.redaction import redact
-from paceline.services.run.charts import RunCharts
+from paceline.services.dashboard.charts import RunCharts
 from paceline.services.run.files import read_record
-from paceline.services.run.folder import RunFolder
-from paceline.services.run.stored_secrets import remember_secrets_in_folder
+from paceline.services.run.folder import RunFolder, remember_secrets_in_folder
 
 _STATIC = Path(__file__).with_name("static")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
@@ -22,7 +21,7 @@ _OPENING = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="p
 
 
 def write_report(run: Path, out: Path | None = None) -> Path:
-    """Unset, `out` is report.html in the run folder."""
+    """By default, `out` is report.html in the run folder."""
     page = _page(RunFolder(run))
     out = out or run / "report.html"
     try:
@@ -82,7 +81,7 @@ def _page(folder: RunFolder) -> str:
 
 
 def _joined(name: str, seen: set[str]) -> str:
-    """A module after those that it imports. They share one scope, so their top-level names must differ."""
+    """Joins a module with its imports. They share one scope, so their top-level names must differ."""
     if name in seen:
         return ""
     seen.add(name)

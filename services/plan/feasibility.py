@@ -23,10 +23,10 @@ def check_layouts(
             _check_transformers_engine(role, engine, own)
     if job.rollout.needs_vllm and shape.architecture in BEYOND_VLLM:
         raise BadInput(
-            f"the 'rollout' settings need vLLM, whose '{shape.architecture}' weights cannot be proven; "
+            f"the 'rollout' settings need vLLM, whose '{shape.architecture}' weights cannot be verified; "
             "leave rollout.engine, tensor and cache_gib unset"
         )
-    _check_sampler(job.rollout.tensor, shape)
+    _check_rollout_tensor(job.rollout.tensor, shape)
     check_offload(job, on_cpu=job.device == "cpu", separate=job.placement == "separate")
 
 
@@ -42,7 +42,7 @@ def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
         )
     if separate:
         raise BadInput(
-            f"trainer.idle_offload: {offload} makes room for a sampler on the trainer's GPUs, "
+            f"trainer.idle_offload: {offload} makes room for a rollout engine on the trainer's GPUs, "
             "and this job's roles are placed on separate ones"
         )
 
@@ -95,7 +95,7 @@ def has_dense_layers(shape: ModelShape) -> bool:
     return not all(any(name.startswith(f"{block}.") for name in experts) for block in shape.blocks)
 
 
-def _check_sampler(tensor: int, shape: ModelShape) -> None:
+def _check_rollout_tensor(tensor: int, shape: ModelShape) -> None:
     if tensor > 1 and (shape.vision_encoder or shape.convolution):
         raise BadInput(
             f"rollout.tensor: {tensor} is not supported for a '{shape.architecture}' model; add replicas"

@@ -33,7 +33,8 @@ _PEFT_VARIANTS = (
 def resolve_lora(spec: LoraSpec, shape: ModelShape, revision: str | None = None) -> LoraSetup:
     """`revision` is the Hub commit of the starting adapter."""
     given = spec.model_dump(include=set(_PEFT_KEYS), exclude_none=True)
-    in_full = _in_full([*(spec.train_in_full or []), *[_module(shape.head)] * shape.scalar_head], shape)
+    scalar_head = [_module(shape.head)] if shape.scalar_head else []
+    in_full = _in_full([*(spec.train_in_full or []), *scalar_head], shape)
     if spec.adapter is None:
         usual = {"rank": _USUAL_RANK, "alpha": 2 * (spec.rank or _USUAL_RANK)}
         return LoraSetup(
@@ -125,11 +126,8 @@ def _read_adapter(folder: Path, shape: ModelShape) -> LoraSetup:
         for key, plain in (("peft_type", "LORA"), ("bias", "none"))
         if config.get(key, plain) != plain
     ]
-    if (
-        str(start := config.get("init_lora_weights"))
-        .lower()
-        .startswith(("pissa", "olora", "corda", "lora_ga"))
-    ):
+    start = str(config.get("init_lora_weights"))
+    if start.lower().startswith(("pissa", "olora", "corda", "lora_ga")):
         variants.append(f"init_lora_weights: {start}")
     if variants:
         raise BadInput(f"uses {' and '.join(variants)}, which Paceline does not support")
@@ -187,14 +185,14 @@ def _adaptable(shape: ModelShape) -> list[str]:
 
 
 def _shortest_names(targets: list[str], shape: ModelShape) -> list[str]:
-    """`q_proj` where that means just these layers, as people and other tools expect."""
+    """Writes `q_proj` where that means just these layers, as people and other tools expect."""
     short = sorted({_last(target) for target in targets})
     # PEFT would take the short names to mean routed experts too.
     return short if not shape.experts and _matching(short, shape.linears) == targets else targets
 
 
 def _untied(modules: Iterable[str], shape: ModelShape) -> list[str]:
-    """With a tied head under its embedding's name."""
+    """Lists a tied head under its embedding's name."""
     same = {_module(shape.head): _module(shape.embedding)} if shape.tied else {}
     return sorted({same.get(module, module) for module in modules})
 

@@ -30,7 +30,7 @@ class RoleModel:
 
 
 def _lora_fingerprint(lora: LoraSetup) -> str:
-    """Of all that a checkpoint's tensors depend on."""
+    """Covers all that a checkpoint's tensors depend on."""
     structure = lora.model_dump_json(include={"rank", "alpha", "rslora", "targets", "train_in_full"})
     start = fingerprint_of(lora.adapter) if lora.adapter else ""
     return hashlib.sha256(f"{structure}{start}".encode()).hexdigest()
@@ -64,10 +64,10 @@ def open_others(
         except BadInput as error:
             raise BadInput(f"the critic: {error}") from None
     if job.model_reward:
-        others["reward_model"] = RoleModel(judge := opened("reward_model", job.model_reward.name))
-        if judge.has_new_head:
+        others["reward_model"] = RoleModel(reward_model := opened("reward_model", job.model_reward.name))
+        if reward_model.has_new_head:
             raise BadInput(
-                f"reward: '{judge.source.name}' has no trained score head; "
+                f"reward: '{reward_model.source.name}' has no trained score head; "
                 "name a sequence classifier with one label, such as a reward_model job exports"
             )
     return others

@@ -70,13 +70,13 @@ def open_pretrained(
 
 
 def fingerprint_of(source: ModelSource) -> str:
-    """Of all weights and, for a model, its whole config. Empty if those were not read."""
+    """Covers all weights and, for a model, its whole config. It is empty if those were not read."""
     names = [name for name in source.files if name == "config.json" or name.endswith(".safetensors")]
     return sum_of([source.files[name].digest for name in names]) if names else ""
 
 
 def pinned(adapter: ModelSource, folder: Path) -> ModelSource:
-    """With the Hub commit and the weights that `folder` holds."""
+    """Adds the Hub commit and the weights that `folder` holds."""
     files = file_digests(folder, [ADAPTER_WEIGHTS], {})
     return _at_commit(adapter, folder).model_copy(update={"files": files})
 

@@ -1,6 +1,7 @@
 """What can be known of a job's rewards before anything is sampled."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -61,7 +62,7 @@ def check_rows(functions: Sequence[RewardFunction], rows: Sequence[tuple[str, Ro
 
 
 def trial_call(job: JobSpec, row: Row, completion: str, completion_ids: list[int]) -> list[tuple[str, str]]:
-    """(label, text) of each reward function's value for one sample, scored as the job would."""
+    """Scores one sample as the job would, and returns each reward function's label and value as text."""
     if not job.function_rewards:
         return []
     request = RewardRequest(
@@ -78,7 +79,9 @@ def trial_call(job: JobSpec, row: Row, completion: str, completion_ids: list[int
         raise BadInput(f"{failure}\n{reward.traceback or ''}".rstrip())
     lines = [(name, "none" if value is None else f"{value:g}") for name, value in reward.parts.items()]
     total = "unscored (is a `return` missing?)" if reward.total is None else f"{reward.total:g}"
-    return [*lines, ("total", total + " (no answer found in the completion)" * reward.unparsed)]
+    if reward.unparsed:
+        total += " (no answer found in the completion)"
+    return [*lines, ("total", total)]
 
 
 def _is_set(scoring: ScoringSpec, key: str) -> bool:
@@ -95,7 +98,8 @@ def _check_answers(function: RewardFunction, rows: Sequence[tuple[str, Row]]) ->
         answers.setdefault(match, []).append((where, row.answer or ""))
     for match, all_answers in answers.items():
         is_slow = match.read_answer is builtin.math.read_answer
-        tried = all_answers[:: -(-len(all_answers) // _MATH_ANSWERS) if is_slow else 1]
+        stride = math.ceil(len(all_answers) / _MATH_ANSWERS) if is_slow else 1
+        tried = all_answers[::stride]
         unusable = [where for where, answer in tried if not _can_read(match, answer)]
         if len(unusable) == len(tried) and len(answers) == 1:
             raise BadInput(
@@ -103,7 +107,7 @@ def _check_answers(function: RewardFunction, rows: Sequence[tuple[str, Row]]) ->
                 f"so the '{function.name}' reward would always be 0"
             )
         if unusable:
-            among = f" of {len(tried):,} tried" * (len(tried) < len(all_answers))
+            among = f" of {len(tried):,} tried" if len(tried) < len(all_answers) else ""
             yield (
                 f"{len(unusable):,}{among} answers hold no {match.sought} and always score 0, "
                 f"first at {unusable[0]}"

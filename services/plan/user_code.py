@@ -26,7 +26,7 @@ class UserCode:
 
     @property
     def environment(self) -> dict[str, str]:
-        """For the job's actors."""
+        """The job's actors get these variables."""
         return {CODE_COPY: str(self.folder)} if self.folder and self.folder.is_dir() else {}
 
     @contextmanager
@@ -42,7 +42,7 @@ class UserCode:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def digests(self) -> dict[str, str]:
-        """By path, with the modules that have joined the copy since the start."""
+        """Returns digests by path, including the modules that have joined the copy since the start."""
         sources = self.sources | (CodeCopy(self.folder).sources() if self.folder else {})
         return {str(path): source_digest(source) for path, source in sources.items()}
 
@@ -52,7 +52,7 @@ def source_digest(source: bytes) -> str:
 
 
 def named_functions(job: JobSpec) -> list[str]:
-    """Each as `file.py:name`."""
+    """Lists the user's functions and classes, each as `file.py:name`."""
     names = [part.name for part in job.function_rewards]
     names += [*job.rollout.tools, job.rollout.environment or "", *job.algorithm.files().values()]
     return [name for name in names if ":" in name]
@@ -104,7 +104,7 @@ def _imported_names(source: bytes, package: str) -> Iterator[str]:
 
 
 def _files_of(name: str, home: Path) -> Iterator[tuple[str, Path]]:
-    """Of `a`, `a.b` and `a.b.c`, as far as those are the user's modules."""
+    """Yields the files of `a`, `a.b` and `a.b.c`, as far as those are the user's modules."""
     top, *rest = name.split(".")
     module, spec = top, _top_level_spec(top, home)
     while spec:

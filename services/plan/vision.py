@@ -11,7 +11,7 @@ from paceline.services.plan.models import TITLES, RoleModel
 from paceline.services.plan.pretrained import Pretrained
 from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, VlmArchitecture, vlm_architecture_of
 
-_CUTTING = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
+_PATCH_SETTINGS = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
 
 
 def open_processor(job: JobSpec, model: Pretrained) -> MultimodalProcessor | None:
@@ -23,15 +23,15 @@ def open_processor(job: JobSpec, model: Pretrained) -> MultimodalProcessor | Non
 
 
 def check_roles_are_vlms(job: JobSpec, model: Pretrained, others: Mapping[EngineRole, RoleModel]) -> None:
-    """For a job whose rows show something. All roles get the same pixels and placeholders."""
+    """With images or video in the rows, all roles get the same pixels and placeholders."""
     if job.rollout.has_episodes:
         raise BadInput("rows with images or video cannot have tools or an environment")
     if job.model_reward or job.algorithm.trains_scalar_head:
         raise BadInput("a reward model reads only text, and these rows show images or video")
     for role, other in others.items():
-        if _way_of_seeing(other.pretrained) != _way_of_seeing(model):
+        if _input_format(other.pretrained) != _input_format(model):
             raise BadInput(
-                f"the {TITLES[role]} must see images as 'model' does: take one of the same family, "
+                f"the {TITLES[role]} must see images as 'model' does: take a VLM of the same architecture, "
                 "with the same patches"
             )
 
@@ -40,22 +40,22 @@ def check_encoder_is_frozen(job: JobSpec, lora: LoraSetup, vision_encoder: Itera
     """LoRA trains all that its adapter holds."""
     held = (f"{module}." for module in lora.train_in_full)
     own = [f"{module}." for module in vision_encoder]
-    seeing = next(
+    trained = next(
         (each for each in held for part in own if each.startswith(part) or part.startswith(each)), None
     )
-    if seeing and job.vision.train_tower is False:
+    if trained and job.vision.train_tower is False:
         raise BadInput(
-            f"vision.train_tower is false, but lora.adapter or lora.train_in_full trains {seeing[:-1]}; "
+            f"vision.train_tower is false, but lora.adapter or lora.train_in_full trains {trained[:-1]}; "
             "leave it unset, or start from the merged model with a new adapter"
         )
 
 
 def with_engine_for_media(job: JobSpec, multimodal: MultimodalProcessor) -> tuple[JobSpec, list[str]]:
-    """With its warning. The viewer has read all rows."""
-    is_misplaced = multimodal.architecture.vllm_misplaces_video and any(
+    """Returns the job and a warning if vLLM cannot serve its videos. All rows must have been encoded."""
+    has_wrong_positions = multimodal.architecture.vllm_misplaces_video and any(
         each.kind == "video" for each in multimodal.met
     )
-    if not (is_misplaced and job.algorithm.is_online and job.rollout.engine == "auto"):
+    if not (has_wrong_positions and job.algorithm.is_online and job.rollout.engine == "auto"):
         return job, []
     rollout = job.rollout.model_copy(update={"engine": "transformers"})
     return job.model_copy(update={"rollout": rollout}), [f"sampling with transformers, as {OTHER_POSITIONS}"]
@@ -69,8 +69,8 @@ def _architecture(model: Pretrained) -> VlmArchitecture | None:
     )
 
 
-def _way_of_seeing(model: Pretrained) -> tuple | None:
+def _input_format(model: Pretrained) -> tuple | None:
     if (architecture := _architecture(model)) is None:
         return None
-    sizes = (getattr(architecture.config.vision_config, key, None) for key in _CUTTING)
+    sizes = (getattr(architecture.config.vision_config, key, None) for key in _PATCH_SETTINGS)
     return type(architecture), architecture.placeholders, architecture.pieces_per_token, *sizes

@@ -40,20 +40,18 @@ _JUDGE_ACCESS = ("url", "key_variable", "retries")
 
 
 def is_of_model(saved: CheckpointManifest, plan: Plan) -> bool:
-    """Whether the checkpoint's tensors belong on this plan's model and adapter."""
-    if saved.format_version == 1:
-        saved = format_1.with_models(saved, plan)
-    return not _differs(saved.policy, plan.model_of("trainer").pinned())
+    """Tells whether the checkpoint's tensors belong on this plan's model and adapter."""
+    return not _differs(format_1.with_models(saved, plan).policy, plan.model_of("trainer").pinned())
 
 
 def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> list[str]:
-    """What the run has, that no job can go on from without."""
+    """Lists the differences that rule out a resume, even with --apply-changes."""
     before, algorithm = saved.job["algorithm"], plan.job.algorithm
     old = ALGORITHMS[before["name"]].model_construct(**before)
     if len({(each.row_kind, each.trains_scalar_head, each.name == "ppo") for each in (old, algorithm)}) > 1:
         other = "another algorithm.source" if algorithm.name == old.name else algorithm.name
         return [f"the algorithm {old.name}, which {other} cannot go on from (name its export as 'model')"]
-    trained_tower = saved.job["vision"]["train_tower"] is not False
+    trained_vision_encoder = saved.job["vision"]["train_tower"] is not False
     found = {
         "another model, by its config or weights": now.model_fingerprint not in (saved.model_fingerprint, ""),
         "another critic.model or critic.lora": "critic" in now.others
@@ -62,7 +60,7 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
         != now.adapter_fingerprint,
         "another vision.train_tower": plan.multimodal
         and not plan.lora
-        and trained_tower != plan.trains_vision_encoder,
+        and trained_vision_encoder != plan.trains_vision_encoder,
         f"{saved.rows or 0:,} rows in data.train, not {now.rows:,}": saved.rows not in (now.rows, None),
         f"seed: {saved.seed}": saved.seed != now.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
@@ -102,7 +100,7 @@ def _changed_settings(saved: CheckpointManifest, now: CheckpointManifest, plan: 
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key, with users' files named without their folders."""
+    """Flattens the settings to dotted keys, and names users' files without their folders."""
     flat = {key: value for key, value in _flattened(settings) if not _is_within(key, _KNOWN_BY_CONTENT)}
     flat |= {key: Path(flat[key]).name for key in _FUNCTIONS if flat.get(key)}
     flat["rollout.tools"] = [Path(tool).name for tool in flat["rollout.tools"]]
@@ -137,7 +135,7 @@ def _is_within(key: str, sections: tuple[str, ...]) -> bool:
 def _changed_contents(
     saved: CheckpointManifest, now: CheckpointManifest, plan: Plan
 ) -> Iterator[tuple[Effect, str, str]]:
-    """Each with a fingerprint of what is there now."""
+    """Yields each change's effect and message, with a fingerprint of the new contents."""
     if now.data_fingerprint != saved.data_fingerprint:
         what = "prompts" if plan.job.algorithm.is_online else "rows"
         weights = ", or other weights of its sources" if plan.train.mixture else ""
@@ -164,7 +162,7 @@ def _changed_contents(
 
 
 def _changed_code(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> dict[str, str]:
-    """The digests of the files whose text the checkpoint's job did not run."""
+    """Returns the digests of the files whose text the checkpoint's job did not run."""
 
     def versions(code: dict[str, str]) -> set[tuple[str, str]]:
         return {(Path(path).name, digest) for path, digest in code.items()}
@@ -195,7 +193,7 @@ def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
 
 
 def _changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
-    """Of its tokenizer, chat template and stop tokens."""
+    """Compares the files that hold the tokenizer, the chat template and the stop tokens."""
     if not (saved.source.files and now.source.files):
         return {}
     old, new = (
@@ -206,9 +204,9 @@ def _changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
 
 
 def _rising_rates(saved: CheckpointManifest, plan: Plan) -> Iterator[str]:
-    """More steps stretch a schedule. Who sets another rate or schedule has asked for what follows."""
-    job, rested = plan.job, saved.job["algorithm"].get("critic_warmup", 0)
-    optimizers = [("learning rate", saved.job["optimizer"], job.optimizer, rested, plan.critic_warmup)]
+    """More steps stretch a schedule, which may raise the rate. Another `lr` or `schedule` is deliberate."""
+    job, critic_warmup = plan.job, saved.job["algorithm"].get("critic_warmup", 0)
+    optimizers = [("learning rate", saved.job["optimizer"], job.optimizer, critic_warmup, plan.critic_warmup)]
     if job.has_critic:
         optimizers.append(
             ("critic's learning rate", saved.job["critic"]["optimizer"], job.critic.optimizer, 0, 0)

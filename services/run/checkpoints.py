@@ -41,7 +41,7 @@ def step_of(name: str) -> int:
 
 
 def list_checkpoints(root: Path) -> list[Path]:
-    """Committed ones, oldest first."""
+    """Lists the committed checkpoints, oldest first."""
     named = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
     return sorted(named, key=lambda path: step_of(path.name))
 
@@ -75,7 +75,7 @@ def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path
 
 
 def newest_usable(root: Path) -> Newest | None:
-    """None only if there are none at all: a fresh start must never overwrite a run."""
+    """Returns None only if there is no checkpoint at all: a fresh start must never overwrite a run."""
     damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(root)):
         try:
@@ -114,6 +114,6 @@ def _digests(folder: Path, names: Collection[str]) -> dict[str, str]:
 
 @lru_cache(maxsize=8192)
 def _digest(path: Path, *version: int) -> str:
-    """Cached, as a start asks several times, and a checkpoint may be of many GiB."""
+    """This is cached, as a start asks several times, and a checkpoint may be of many GiB."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

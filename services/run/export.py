@@ -58,9 +58,7 @@ def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tokenizer.save_pretrained(folder)
-    if (
-        plan.multimodal
-    ):  # With the job's `max_pixels`, so that the model goes on seeing what it was trained on.
+    if plan.multimodal:  # It has the job's `max_pixels`, so inference scales images as training did.
         plan.multimodal.processor.save_pretrained(folder)
 
 

@@ -25,7 +25,7 @@ def read_export(folder: RunFolder) -> ExportRecord | None:
 
 
 def exported_files(folder: RunFolder) -> list[Path]:
-    """Without the files that others have put beside them, where the folder has a record to tell by."""
+    """Leaves out the files that others have put beside the export, if the folder has a record of it."""
     paths = [*sorted(folder.model.rglob("*")), *sorted(folder.adapter.rglob("*"))]
     if record := read_export(folder):
         paths = [folder.path / name for name in record.file_sizes]
@@ -68,7 +68,7 @@ def replacing_export(folder: RunFolder, step: int) -> Iterator[tuple[Path, list[
 
 
 def _keep(folder: RunFolder, names: list[str], step: int) -> list[Path]:
-    """Other jobs may build on it. They find it by this name: see `workers.hf.files`."""
+    """Other jobs may build on an earlier export. They find it by this name: see `workers.hf.files`."""
     kinds = sorted({Path(name).parts[0] for name in names}, reverse=True)
     places = {kind: unused_name(folder.path / f"{kind}-step-{step:06}") for kind in kinds}
     for name in sorted(names, key=_is_config, reverse=True):
@@ -78,7 +78,7 @@ def _keep(folder: RunFolder, names: list[str], step: int) -> list[Path]:
 
 
 def _is_config(name: str) -> bool:
-    """It leaves first and comes last, so that a crash between leaves no mix that would load."""
+    """A config leaves first and comes last, so that a crash in between leaves no mix that would load."""
     return Path(name).name in _CONFIGS
 
 

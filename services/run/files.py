@@ -1,12 +1,16 @@
-"""Writing files so that a crash leaves the old content or the new, and reading what a crash left."""
+"""Writes files so that a crash leaves the old content or the new, and reads files of records.
+
+Records can be read from any step while the job appends to them, in a time that does not grow with the file.
+"""
 
 import itertools
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -15,10 +19,11 @@ from paceline.protocol.records import FORMAT_VERSION, Record
 
 Kind = TypeVar("Kind", bound=Record)
 _SCRATCH = ".paceline-partial"  # Only what has this suffix may be deleted unseen.
+_TAIL_BYTES = 2**16
 
 
 class NewerFormat(BadInput):
-    """Not damage: nothing may be set aside or overwritten because of it."""
+    """This is no damage, so nothing may be set aside or overwritten because of it."""
 
 
 class _Versioned(Record):
@@ -50,7 +55,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """An empty folder beside `path`, which is deleted after the block unless that renames it."""
+    """Yields an empty folder beside `path`, which is deleted after the block unless that renames it."""
     shutil.rmtree(partial := _scratch_for(path), ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -60,7 +65,7 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The scratch folders that a crash left."""
+    """Deletes the scratch folders that a crash left."""
     for abandoned in folder.glob(f".*{_SCRATCH}/"):
         shutil.rmtree(abandoned)
 
@@ -94,7 +99,7 @@ def set_aside(path: Path, reason: str) -> Path:
 
 
 def unused_name(path: Path) -> Path:
-    """`path`, or else the first of `path-2`, `path-3` and so on that nothing has."""
+    """Returns `path`, or else the first of `path-2`, `path-3` and so on that nothing has."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
@@ -143,7 +148,7 @@ def drop_unfinished_line(path: Path) -> None:
 
 
 def read_lines(path: Path, kind: type[Kind]) -> Iterator[tuple[Kind, str]]:
-    """Each record with its line. A last line that is unfinished is left out."""
+    """Yields each record with its line. A last line that is unfinished is left out."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -161,3 +166,79 @@ def parse_record(text: bytes, kind: type[Kind], where: str) -> Kind:
         return kind.model_validate_json(text)
     except ValidationError as error:
         raise BadInput(f"{where} is damaged: {error.errors()[0]['msg']}") from None
+
+
+class Line(NamedTuple):
+    text: bytes
+    end: int  # the offset of the next
+
+
+class _OfStep(Record):
+    step: int
+
+
+def lines_from(path: Path, offset: int) -> Iterator[Line]:
+    """Yields the whole lines that start at or after the offset."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from _lines(file, offset)
+
+
+def records_from(path: Path, kind: type[Kind], offset: int) -> Iterator[tuple[Kind, int]]:
+    """Yields each record with the offset of the next."""
+    return ((_parse(path, line, kind), line.end) for line in lines_from(path, offset))
+
+
+def records_after(path: Path, kind: type[Kind], step: int) -> Iterator[Kind]:
+    return (record for record, _ in records_from(path, kind, end_of_step(path, step)))
+
+
+def end_of_step(path: Path, step: int) -> int:
+    """Finds the offset after the last whole line of this step or an earlier one, by bisection."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        low, high = 0, file.seek(0, 2)
+        while low < high:
+            middle = (low + high) // 2
+            line = next(_lines(file, middle), None)
+            if line is None or _parse(path, line, _OfStep).step > step:
+                high = middle
+            else:
+                low = line.end
+        return low
+
+
+def last_step(path: Path) -> int | None:
+    size, span = path.stat().st_size if path.exists() else 0, _TAIL_BYTES
+    while not (lines := list(lines_from(path, max(0, size - span)))) and span < size:
+        span *= 4
+    return _parse(path, lines[-1], _OfStep).step if lines else None
+
+
+def _lines(file: BinaryIO, offset: int) -> Iterator[Line]:
+    if offset >= file.seek(0, 2):
+        return
+    file.seek(max(0, offset - 1))
+    if offset and not file.readline().endswith(b"\n"):
+        return
+    end = file.tell()
+    for text in file:
+        if not text.endswith(b"\n"):
+            return
+        end += len(text)
+        if text.strip():
+            yield Line(text, end)
+
+
+def _parse(path: Path, line: Line, kind: type[Kind]) -> Kind:
+    return parse_record(line.text, kind, f"{path}, at byte {line.end - len(line.text):,},")
+
+
+def write_private(path: Path, text: str) -> None:
+    """The file has mode 600 from its first byte on, whatever the umask, and appears only once it is whole."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+        file.write(text)
+    Path(partial).replace(path)

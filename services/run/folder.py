@@ -3,14 +3,17 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
 from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import load_job
 from paceline.protocol.config.moved_runs import APPLIED_JOB, RUN_INFO, former_place
+from paceline.protocol.config.secret_options import remember_secrets_of
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import RunInfo
 from paceline.services.run.files import read_record, replace_text, separate_from_links
@@ -44,7 +47,7 @@ class RunFolder:
         return cls(Path(job.output), has_adapter=job.lora is not None)
 
     def check(self) -> RunInfo | None:
-        """The run that is here, if any. Refuses a place that holds something else."""
+        """Returns the run that is here, if any, and refuses a place that holds something else."""
         if self.info.exists():
             info = read_record(self.info, RunInfo)
             if "format_version" not in info.model_fields_set:
@@ -79,7 +82,7 @@ class RunFolder:
         return info
 
     def is_claimed(self) -> bool:
-        """False also where that cannot be known."""
+        """This is also False where the lock cannot be tested."""
         try:
             if (lock := self.path / ".lock").exists():
                 with FileLock(lock, blocking=False):
@@ -90,7 +93,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[RunInfo]:
-        """Become the folder's one writer. The lock ends with the process, however that ends."""
+        """Makes this process the folder's one writer. The lock ends with the process, however that ends."""
         self.check()
         with ExitStack() as stack:
             try:
@@ -119,3 +122,14 @@ class RunFolder:
 
 def new_job_id() -> str:
     return secrets.token_hex(6)
+
+
+def remember_secrets_in_folder(folder: RunFolder) -> None:
+    """Has `redact` hide the job's secrets. A folder with a missing or damaged job file can still be shown."""
+    with suppress(BadInput, OSError):
+        _remember_secrets(folder.job, folder.job.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _remember_secrets(job: Path, _version: int) -> None:
+    remember_secrets_of(load_job(job))

@@ -2,12 +2,15 @@
 
 A format 1 manifest holds no settings, code or held-out rows, and knows a model by its tensors' first rows.
 The settings come from the folder's copy of the job. What was never recorded counts as unchanged.
+
+No other module tests for format 1: the functions here pass a newer manifest through as it is.
 """
 
 import hashlib
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +25,14 @@ from paceline.services.plan.models import RoleModel
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained, fetch
 from paceline.services.plan.user_code import named_functions, source_digest
+from paceline.services.run.exported import read_export
 from paceline.services.run.files import read_lines, replace_text
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.manifest import Position, job_settings, manifest_at, with_settings
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder, weight_files
 from paceline.workers.hf.stored_tensors import Stored, first_rows
 
-OTHER_TOKENS = (
+_OTHER_TOKENS = (
     "An earlier release saved this run. This one gives some chat rows other tokens, and reads some tables "
     "differently, so rows may differ though their files do not"
 )
@@ -52,9 +56,11 @@ def saved_job_text(folder: RunFolder) -> bytes | None:
     )
 
 
-def with_saved_job(saved: CheckpointManifest, text: bytes | None, now: JobSpec) -> CheckpointManifest:
-    """With the settings that it was saved with, and those among them whose defaults have changed since."""
-    if text is None:
+def with_saved_job(
+    saved: CheckpointManifest, read_job: Callable[[], bytes | None], now: JobSpec
+) -> CheckpointManifest:
+    """Adds the settings that it was saved with, and those among them whose defaults have changed since."""
+    if saved.format_version != 1 or (text := read_job()) is None:
         return saved
     job = JobSpec.model_validate(yaml.safe_load(text))
     kept: dict[str, Any] = {"data.chat": job.data.chat}
@@ -74,25 +80,29 @@ def with_saved_job(saved: CheckpointManifest, text: bytes | None, now: JobSpec) 
 
 
 def upgraded(saved: CheckpointManifest, folder: RunFolder, plan: Plan) -> CheckpointManifest:
-    """As today's release would have written it, as far as that can be known."""
+    """Returns the manifest that today's release would have written, as far as that can be known."""
+    if saved.format_version != 1:
+        return saved
     now = manifest_at(Position(saved.step, saved.prompts_taken), plan)
-    saved = with_models(with_saved_job(saved, saved_job_text(folder), plan.job), plan)
+    saved = with_models(with_saved_job(saved, lambda: saved_job_text(folder), plan.job), plan)
     job = JobSpec.model_validate(saved.job) if saved.job else plan.job
     passes = math.ceil((job.data.epochs or 1) * len(plan.train.prompts) / job.prompts_per_step)
-    held_out = (
+    old_held_out, new_held_out = (
         [Path(source.path).name for source in each.data.sources(held_out=True)] for each in (job, plan.job)
     )
     known = {
         "job": saved.job or now.job,
         "steps": max(job.steps or passes, saved.step),
         "code": _code(job, plan),
-        "held_out_fingerprint": now.held_out_fingerprint if next(held_out) == next(held_out) else "",
+        "held_out_fingerprint": now.held_out_fingerprint if old_held_out == new_held_out else "",
     }
     return saved.model_copy(update=known)
 
 
 def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
-    """With today's fingerprints for the models whose old ones match."""
+    """Gives today's fingerprints to the models whose old ones match."""
+    if saved.format_version != 1:
+        return saved
 
     def renewed(old: PinnedModel, model: RoleModel) -> PinnedModel:
         new, changes = model.pinned(), dict[str, Any]()
@@ -115,16 +125,30 @@ def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
     )
 
 
-def upgrade_folder(folder: RunFolder) -> None:
-    """Before a job goes on from a format 1 checkpoint."""
+def upgrade_folder(folder: RunFolder, checkpoint_format: int) -> None:
+    """Writes what format 1 lacked, before a job resumes from a checkpoint of the given format."""
+    if checkpoint_format != 1:
+        return
     if text := saved_job_text(folder):
-        # Dumped anew, as format 1 stored secrets in clear.
+        # It is dumped anew, as format 1 stored secrets in clear.
         replace_text(folder.path / _SAVED_JOB, dump_job(JobSpec.model_validate(yaml.safe_load(text))))
-    if not folder.export_record.exists() and (record := export_record(folder)):
+    if not folder.export_record.exists() and (record := _infer_export(folder)):
         replace_text(folder.export_record, record.model_dump_json(indent=2))
 
 
-def export_record(folder: RunFolder) -> ExportRecord | None:
+def export_of(saved: CheckpointManifest, folder: RunFolder) -> ExportRecord | None:
+    """Format 1 kept no record of its export."""
+    record = read_export(folder)
+    return _infer_export(folder) if record is None and saved.format_version == 1 else record
+
+
+def note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:
+    """Explains to a user why unchanged files may count as other rows."""
+    old, new = ((each.data_fingerprint, each.answers_fingerprint) for each in (saved, now))
+    return f"{_OTHER_TOKENS}. " if saved.format_version == 1 and old != new else ""
+
+
+def _infer_export(folder: RunFolder) -> ExportRecord | None:
     """The export's files are known by their names, and its step by the job's last success."""
     steps = [event.step for event, _ in read_lines(folder.events, Event) if event.kind == "succeeded"]
     if not steps:

@@ -19,15 +19,20 @@ from paceline.protocol.records import (
 )
 from paceline.protocol.redaction import redact
 from paceline.services.run.checkpoints import saved_steps
-from paceline.services.run.files import append_records, drop_unfinished_line, flush_to_disk, replace_text
+from paceline.services.run.files import (
+    append_records,
+    drop_unfinished_line,
+    end_of_step,
+    flush_to_disk,
+    replace_text,
+)
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.paging import end_of_step
 
 _RESERVE_BYTES = 2**18
 
 
 class Observer:
-    """Override what you want to hear of."""
+    """Override the callbacks that you need."""
 
     def on_status(self, status: JobStatus) -> None: ...
 
@@ -61,7 +66,7 @@ class Journal:
         self.folder.events.touch()
         drop_unfinished_line(self.folder.events)
         self.set_status()
-        # Room that is given back at a failure, so that a full disk can still record that it is the cause.
+        # This room is given back at a failure, so that a full disk can still record that it is the cause.
         reserve = self.folder.path / ".reserve"
         try:
             reserve.write_bytes(os.urandom(_RESERVE_BYTES))
@@ -83,7 +88,7 @@ class Journal:
             reserve.unlink(missing_ok=True)
 
     def _record_failure(self, message: str) -> None:
-        """Each part by itself, as the disk may be the very cause."""
+        """Each write may fail by itself, as the disk may be the very cause."""
         with suppress(OSError):
             self.event("error", "failed", message)
         with suppress(OSError):
@@ -153,7 +158,7 @@ class Journal:
             flush_to_disk(path)
 
     def rewind(self, step: int) -> None:
-        """Drop the records of steps that will run again, so that each step stands once."""
+        """Drops the records of steps that will run again, so that each step stands once."""
         for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
             path.touch()
             os.truncate(path, end_of_step(path, step) if step else 0)

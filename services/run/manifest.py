@@ -49,7 +49,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
 
 
 def read_history(folder: RunFolder) -> History:
-    """As the job's latest start left it."""
+    """Returns the history as the job's latest start left it."""
     return read_record(folder.history, History) if folder.history.exists() else History()
 
 

@@ -28,7 +28,8 @@ from paceline.services.run.journal import Journal
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
 _SHARD = re.compile(r"\w+/(__\d+_\d+\.distcp|\.metadata)")  # An upload that was cut off has no manifest.
-_TURNS: dict[str, threading.Lock] = defaultdict(threading.Lock)  # by URL: two uploads would prune each other
+# Two uploads to one URL would prune each other.
+_UPLOAD_LOCKS: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 class UploadFailed(JobFailed):
@@ -54,7 +55,7 @@ class Mirror:
         return cls(job.checkpoint.url, folder) if job.checkpoint.url else None
 
     def fetch(self, job_id: str) -> list[str]:
-        """Fetches the newest checkpoint if the folder's is damaged or missing. Returns what to tell."""
+        """Fetches the newest checkpoint if ours is damaged or missing, and returns messages for the user."""
         with self._refusing():
             try:
                 own = newest_usable(self._folder.checkpoints)
@@ -71,11 +72,11 @@ class Mirror:
             if names and owner not in (job_id, None) and not is_copy:
                 raise BadInput(f"checkpoint.url: {self.url} holds the checkpoints of another run, {owner}")
             damaged = {path.name: problem for path, problem in own.damaged.items() if path.name in names}
-            news = self._restore(sorted(damaged, key=step_of))
-            return [*damaged.values(), *news]
+            messages = self._restore(sorted(damaged, key=step_of))
+            return [*damaged.values(), *messages]
 
     def read_newest(self, name: str) -> bytes | None:
-        """A file of the newest committed checkpoint, without fetching the rest."""
+        """Reads a file of the newest committed checkpoint, without fetching the rest."""
         with self._refusing():
             names = self._names()
             return self._read(f"{names[-1]}/{name}") if names else None
@@ -88,11 +89,11 @@ class Mirror:
             self._fetched.unlink(missing_ok=True)
 
     async def in_background(self, upload: Callable[[], object], seconds: float) -> None:
-        """In a thread that nobody has to wait for, as a store that hangs must not hold the job."""
+        """Uploads in a daemon thread, as a store that hangs must not hold the job."""
         result = Future[object]()
 
         def work() -> None:
-            with _TURNS[self.url]:
+            with _UPLOAD_LOCKS[self.url]:
                 if result.set_running_or_notify_cancel():
                     try:
                         result.set_result(upload())
@@ -121,7 +122,7 @@ class Mirror:
             self._delete(f"{self._root}/{name}")
 
     def upload_results(self, checkpoint: Path, keep: int, exported: Sequence[Path]) -> None:
-        """The last checkpoint, unless it is there, and the files of the export that was made from it."""
+        """Uploads the last checkpoint, unless it is there, and the export that was made from it."""
         self._check_owner()
         if self._read(f"{checkpoint.name}/{MANIFEST}") != (checkpoint / MANIFEST).read_bytes():
             self.upload(checkpoint, keep)
@@ -165,21 +166,21 @@ class Mirror:
 
     def _restore(self, names: list[str]) -> list[str]:
         """Fetches the newest of these that is sound."""
-        news = []
+        messages = []
         for name in reversed(names):
             try:
                 self._download(name)
             except NewerFormat:
                 raise
             except (BadInput, FileNotFoundError) as error:
-                news.append(f"passed over {self.url}/{name}: {error}")
+                messages.append(f"passed over {self.url}/{name}: {error}")
             else:
-                return [*news, f"fetched {name} from {self.url}"]
-        if news and not list_checkpoints(self._folder.checkpoints):
+                return [*messages, f"fetched {name} from {self.url}"]
+        if messages and not list_checkpoints(self._folder.checkpoints):
             raise BadInput(
-                f"no checkpoint in {self.url} is usable ({'; '.join(news)}); choose another to start over"
+                f"no checkpoint in {self.url} is usable ({'; '.join(messages)}); choose another to start over"
             )
-        return news
+        return messages
 
     def _download(self, name: str) -> None:
         source = f"{self._root}/{name}"
@@ -199,7 +200,7 @@ class Mirror:
                             shutil.copyfileobj(stored, own)
 
     def _names(self, *, committed: bool = True) -> list[str]:
-        """Oldest first."""
+        """Lists the checkpoints at the URL, oldest first."""
         try:
             found = [PurePosixPath(path).name for path in self._files.ls(self._root, detail=False)]
         except FileNotFoundError:
@@ -213,7 +214,7 @@ class Mirror:
         return None if (owner := self._read(_OWNER)) is None else owner.decode()
 
     def _delete(self, path: str) -> None:
-        """Only what Paceline wrote. The manifest goes first, so that what is half gone never looks whole."""
+        """Deletes only what Paceline wrote. The manifest goes first, so that the rest never looks whole."""
         ours = {record.name for record in self._records}
         with suppress(FileNotFoundError):
             with suppress(BadInput):
@@ -230,11 +231,11 @@ class Mirror:
 
 
 def repair_checkpoints(job: JobSpec, journal: Journal) -> None:
-    """Before a recovery within a job: a damaged checkpoint is fetched again, if the URL has a sound copy."""
+    """Fetches a damaged checkpoint again before a recovery, if the URL has a sound copy."""
     if mirror := Mirror.of(job, journal.folder):
         try:
-            news = mirror.fetch(journal.status.id)
+            messages = mirror.fetch(journal.status.id)
         except BadInput as error:  # The folder may still hold an older checkpoint.
-            news = [str(error)]
-        for each in news:
+            messages = [str(error)]
+        for each in messages:
             journal.event("warning", "fetched", each)

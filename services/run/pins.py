@@ -20,7 +20,7 @@ from paceline.workers.hf.files import KEPT_EXPORT, model_folder
 
 
 def saved_manifest(job: JobSpec, *, asks_url: bool = False) -> CheckpointManifest | None:
-    """Of the checkpoint that the job will go on from."""
+    """Returns the manifest of the checkpoint that the job will resume from."""
     folder, newest = RunFolder.of(job), None
     if folder.check():
         try:
@@ -34,10 +34,8 @@ def saved_manifest(job: JobSpec, *, asks_url: bool = False) -> CheckpointManifes
 
 
 def saved_at(checkpoint: Path, job: JobSpec) -> CheckpointManifest:
-    if (saved := read_manifest(checkpoint)).format_version == 1:
-        folder = RunFolder(checkpoint.parent.parent)
-        return format_1.with_saved_job(saved, format_1.saved_job_text(folder), job)
-    return saved
+    folder = RunFolder(checkpoint.parent.parent)
+    return format_1.with_saved_job(read_manifest(checkpoint), lambda: format_1.saved_job_text(folder), job)
 
 
 def _manifest_at_url(job: JobSpec, folder: RunFolder) -> CheckpointManifest | None:
@@ -47,9 +45,7 @@ def _manifest_at_url(job: JobSpec, folder: RunFolder) -> CheckpointManifest | No
         saved = parse_record(text, CheckpointManifest, MANIFEST)
     except BadInput:  # The fetch says so, and looks for an earlier one.
         return None
-    if saved.format_version == 1:
-        return format_1.with_saved_job(saved, mirror.read_newest(folder.applied_job.name), job)
-    return saved
+    return format_1.with_saved_job(saved, lambda: mirror.read_newest(folder.applied_job.name), job)
 
 
 def revision_of(source: ModelSource | None, name: str | None) -> str | None:
@@ -93,7 +89,7 @@ def with_kept_exports(job: JobSpec, saved: CheckpointManifest, *, apply_changes:
 
 
 def with_dataset_commits(job: JobSpec, pins: dict[str, str]) -> tuple[JobSpec, dict[str, str]]:
-    """The job with a commit for each Hub dataset, and those commits by what was asked for."""
+    """Returns the job with a commit for each Hub dataset, and those commits by `name@revision`."""
     commits = dict(pins)
 
     def pinned(given: DataSource) -> DataSource:

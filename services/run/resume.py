@@ -18,14 +18,11 @@ from paceline.services.plan.plan import Plan
 from paceline.services.run import format_1
 from paceline.services.run.changes import changes_since, conflicts
 from paceline.services.run.checkpoints import newest_usable
-from paceline.services.run.exported import is_exported, read_export
-from paceline.services.run.files import read_lines, read_record, replace_text, set_aside
+from paceline.services.run.exported import is_exported
+from paceline.services.run.files import last_step, read_lines, read_record, replace_text, set_aside
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
-from paceline.services.run.manifest import Position as Position
-from paceline.services.run.manifest import manifest_at as manifest_at
-from paceline.services.run.manifest import read_history
-from paceline.services.run.paging import last_step
+from paceline.services.run.manifest import Position, manifest_at, read_history
 
 _NEW_RUN = "choose another output for a new run"
 
@@ -44,10 +41,9 @@ class Resume:
         return [change.message for change in self.history.changes if change.step > self.position.step]
 
     def apply(self, journal: Journal, plan: Plan) -> None:
-        """Bring the folder to the starting point. Until this, nothing of an earlier run has been touched."""
+        """Brings the folder to the starting point. Until this, nothing of an earlier run has been touched."""
         folder, step = journal.folder, self.position.step
-        if self.format_version == 1:
-            format_1.upgrade_folder(folder)
+        format_1.upgrade_folder(folder, self.format_version)
         if (info := folder.check()) and info.format_version < FORMAT_VERSION:
             folder.create(info.id)
         for path, problem in self.damaged.items():
@@ -80,9 +76,7 @@ def find_resume(folder: RunFolder, plan: Plan) -> Resume:
         if folder.model.exists():
             raise BadInput(f"{folder.path} holds a trained model but no checkpoint to go on from; {_NEW_RUN}")
         return Resume(history=History(datasets=plan.datasets))
-    saved = newest.manifest
-    if saved.format_version == 1:
-        saved = format_1.upgraded(saved, folder, plan)
+    saved = format_1.upgraded(newest.manifest, folder, plan)
     now = manifest_at(position := Position(saved.step, saved.prompts_taken), plan)
     if found := conflicts(saved, now, plan):
         raise BadInput(f"{folder.path} holds a run with {' and '.join(found)}; {_NEW_RUN}")
@@ -115,7 +109,8 @@ def require_an_update(folder: RunFolder) -> None:
 
 def _require_known_length(folder: RunFolder, saved: CheckpointManifest, plan: Plan) -> None:
     is_off_grid = saved.prompts_taken != saved.step * plan.job.prompts_per_step
-    if saved.job["algorithm"].get("refill_tries") or plan.job.algorithm.refills:  # Refills take rows too.
+    # Dynamic sampling takes further rows.
+    if saved.job["algorithm"].get("refill_tries") or plan.job.algorithm.refills:
         is_off_grid = saved.job["prompts_per_step"] != plan.job.prompts_per_step
     if plan.job.steps is None and is_off_grid:
         raise BadInput(
@@ -129,7 +124,7 @@ def _refuse_idle_changes(
 ) -> None:
     """With no step left they would do nothing, except mislabel the exported model."""
     idle = [change for change in changes if change.effect in ("objective", "training")]
-    # The card tells nothing of edits to code and rows, and they must not cost a run its export.
+    # The model card tells nothing of edits to code and rows, and they must not cost a run its export.
     if all(saved.others.get(role, new).fingerprint == new.fingerprint for role, new in now.others.items()):
         harmless = now.history.changes if _has_ended(folder, saved) else changes
         idle = [change for change in idle if not (change.fingerprint and change in harmless)]
@@ -137,34 +132,27 @@ def _refuse_idle_changes(
         flag = " with --apply-changes" if any(change.effect == "objective" for change in idle) else ""
         raise BadInput(
             f"{folder.path} has done all {saved.step} steps, so {idle[0].message} would change nothing. "
-            f"{_note_on_rows(saved, now)}Raise 'steps' to go on{flag}, or {_NEW_RUN}"
+            f"{format_1.note_on_rows(saved, now)}Raise 'steps' to go on{flag}, or {_NEW_RUN}"
         )
 
 
 def _refuse_new_objective(
     folder: RunFolder, saved: CheckpointManifest, now: CheckpointManifest, changes: list[Change]
 ) -> None:
-    """What an earlier start has accepted needs no second word, so a job that crashed can be started again."""
+    """A change that an earlier start accepted needs no flag again, so a job that crashed can restart."""
     unasked = [each for each in changes if each.effect == "objective" and each not in now.history.changes]
     if not unasked:
         return
     lines = [f"{folder.path} holds a run of {saved.step} steps, and this job would change what it learns:"]
     lines += [f"  {change.message}" for change in unasked]
-    cure = f"Pass --apply-changes to go on with this from step {saved.step + 1}, or {_NEW_RUN}"
-    raise BadInput("\n".join([*lines, _note_on_rows(saved, now) + cure]))
-
-
-def _note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:
-    old, new = ((each.data_fingerprint, each.answers_fingerprint) for each in (saved, now))
-    return f"{format_1.OTHER_TOKENS}. " if saved.format_version == 1 and old != new else ""
+    advice = f"Pass --apply-changes to go on with this from step {saved.step + 1}, or {_NEW_RUN}"
+    raise BadInput("\n".join([*lines, format_1.note_on_rows(saved, now) + advice]))
 
 
 def _has_ended(folder: RunFolder, saved: CheckpointManifest) -> bool:
     if not folder.status.exists() or read_record(folder.status, JobStatus).state != "succeeded":
         return False
-    export = read_export(folder)
-    if export is None and saved.format_version == 1:
-        export = format_1.export_record(folder)
+    export = format_1.export_of(saved, folder)
     return export is not None and export.step == saved.step and is_exported(folder, export)
 
 

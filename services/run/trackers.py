@@ -24,7 +24,7 @@ def tracking(job: JobSpec, journal: Journal) -> Iterator[None]:
 
 
 def scalars(record: Record) -> dict[str, float]:
-    """Its numbers by name, such as `phase_seconds/train`."""
+    """Returns the record's numbers by name, such as `phase_seconds/train`."""
     flat: dict[str, Any] = {}
     for key, value in record.model_dump(exclude={"step"}).items():
         flat |= {f"{key}/{name}": v for name, v in value.items()} if isinstance(value, dict) else {key: value}
@@ -38,17 +38,17 @@ class _Tracker(Observer):
         self._journal, self._has_warned = journal, False
 
     def on_metrics(self, metrics: StepMetrics) -> None:
-        with self._harmless():
+        with self._warning_on_failure():
             own = {name: value for name, value in scalars(metrics).items() if not name.startswith("eval_")}
             self._write(metrics.step, own)  # `on_eval` has the others.
 
     def on_eval(self, record: EvalRecord) -> None:
-        with self._harmless():
+        with self._warning_on_failure():
             named = {f"eval/{name.removeprefix('metrics/')}": v for name, v in scalars(record).items()}
             self._write(record.step, named)
 
     def close(self) -> None:
-        with self._harmless():
+        with self._warning_on_failure():
             self._close()
 
     def _write(self, step: int, values: dict[str, float]) -> None: ...
@@ -56,8 +56,8 @@ class _Tracker(Observer):
     def _close(self) -> None: ...
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        """A copy is not worth a run."""
+    def _warning_on_failure(self) -> Iterator[None]:
+        """A tracker's failure must not end the run."""
         try:
             yield
         except Exception as error:
@@ -73,7 +73,7 @@ class _TensorBoard(_Tracker):
     def on_rewind(self, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        with self._harmless():
+        with self._warning_on_failure():
             self._close()
             # TensorBoard hides what earlier files hold from `purge_step` on.
             self._writer = SummaryWriter(str(self._journal.folder.tensorboard), purge_step=step and step + 1)

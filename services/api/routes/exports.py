@@ -18,7 +18,7 @@ _BYTES = {"description": "The file.", "content": {_TYPE: {"schema": {"type": "st
 
 @router.get("/jobs/{id}/exports/{kind}")
 def list_export(entry: Known, folder: Folder, kind: ExportKind) -> Export:
-    """Only of a job that has succeeded: any other's export is of an earlier step."""
+    """List the export of a job that has succeeded. Any other job's export is of an earlier step."""
     stats = {name: path.stat() for name, path in _files(folder, kind).items()}
     if entry.state != "succeeded":
         raise HTTPException(409, f"the job is {entry.state}, and its {kind} is from before its latest start")

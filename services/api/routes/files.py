@@ -16,7 +16,7 @@ _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", 
 
 @router.get("/files/{sha256}", responses=refusals(404))
 def find_file(sha256: Digest, plane: Plane) -> StoredFile:
-    """Whether the server has this file already."""
+    """Check whether the server has this file already."""
     if (size := plane.store.uploads.size(sha256)) is None:
         raise HTTPException(404, "no file has this SHA-256")
     return StoredFile(sha256=sha256, bytes=size)

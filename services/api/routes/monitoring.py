@@ -32,7 +32,7 @@ async def health() -> Health:
 
 @router.get("/readyz", responses=refusals(503))
 async def readiness(plane: Plane) -> Health:
-    """It is in touch with its Ray cluster."""
+    """The server is in touch with its Ray cluster."""
     if reason := plane.scheduler.why_unready():
         raise HTTPException(503, redact(reason))
     return Health()
@@ -40,7 +40,7 @@ async def readiness(plane: Plane) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def prometheus_metrics(plane: Plane, request: Request) -> Response:
-    """Those of single jobs need the token, if the server has one."""
+    """The metrics of single jobs need the token, if the server has one."""
     of_jobs = CollectorRegistry()
     of_jobs.register(_Collector(lambda: _gauges(plane, request.scope["is_trusted"])))
     return Response(generate_latest(of_jobs) + generate_latest(_OF_REQUESTS), media_type=CONTENT_TYPE_LATEST)

@@ -26,10 +26,10 @@ from paceline.protocol.rest import (
     SampleList,
 )
 from paceline.services.api.plane import LARGEST, Folder, v1_router
-from paceline.services.run.charts import Charts, RunCharts
+from paceline.services.dashboard.charts import Charts, RunCharts
 from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
+from paceline.services.run.files import last_step, records_after, records_from
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.paging import last_step, records_after, records_from
 
 router = v1_router(404)
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="Only later steps.")]
@@ -53,7 +53,7 @@ def get_evals(folder: Folder, after: After = -1, limit: Limit = 1000) -> EvalLis
 
 @router.get("/jobs/{id}/charts")
 def get_charts(folder: Folder) -> Charts:
-    """The whole run's curves, with at most 400 points each."""
+    """Get the whole run's curves, with at most 400 points each."""
     return _charts_of(folder.path).read()
 
 
@@ -69,15 +69,18 @@ def get_samples(
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> SampleList:
-    """One step's samples, by group."""
+    """Get one step's samples, by group."""
     newest = last_step(folder.samples)
     if (step := step or newest) is None:
         return SampleList(step=None, last_step=None, groups=[], total=0, next=None)
     groups, total = [], 0
     for sample in takewhile(lambda s: s.step == step, records_after(folder.samples, SampleRecord, step - 1)):
-        total += (is_first := sample.index == 0)
+        starts_group = sample.index == 0
+        if starts_group:
+            total += 1
         if offset < total <= offset + limit:
-            groups += [SampleGroup(samples=[])] * is_first
+            if starts_group:
+                groups.append(SampleGroup(samples=[]))
             groups[-1].samples.append(sample)
     after = offset + limit if offset + limit < total else None
     return SampleList(step=step, last_step=newest, groups=redact(groups), total=total, next=after)
@@ -123,7 +126,7 @@ def get_log(
         int, Query(ge=-LARGEST, le=LARGEST, description="In bytes; below 0, from the end.")
     ] = 0,
 ) -> LogText:
-    """Up to 256 KiB of a log."""
+    """Get up to 256 KiB of a log."""
     if (path := _logs(folder).get(name)) is None:
         raise HTTPException(404, "the job has no log of this name")
     size, margin = path.stat().st_size, longest_secret_bytes()

@@ -1,4 +1,4 @@
-"""A job's news as server-sent events."""
+"""A job's updates as server-sent events."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ from paceline.protocol.rest import Job
 from paceline.services.api.plane import ControlPlane, Folder, Known, Plane, v1_router
 from paceline.services.api.routes.records import events_from
 from paceline.services.api.scheduler import TICK_SECONDS
+from paceline.services.run.files import records_after
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.paging import records_after
 
 router = v1_router(404)
 _AT_ONCE = 500
@@ -33,32 +33,32 @@ def stream_job(
     plane: Plane,
     last_event_id: Annotated[str, Header(pattern=r"^[0-9]{1,15}:[0-9]{1,15}$")] = "0:0",
 ) -> StreamingResponse:
-    """Events named `event`, `metrics` and `status`, whose data is an Event, a StepMetrics or a Job. It starts
+    """Stream `event`, `metrics` and `status`, whose data is an Event, a StepMetrics or a Job. It starts
     at the job's beginning, or after `Last-Event-ID`, and ends with a final status."""
-    news = _News(plane, entry.id, folder, *map(int, last_event_id.split(":")))
+    updates = _Updates(plane, entry.id, folder, *map(int, last_event_id.split(":")))
     return StreamingResponse(
-        news.stream(), headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream"
+        updates.stream(), headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream"
     )
 
 
-class _News:
+class _Updates:
     def __init__(self, plane: ControlPlane, job_id: str, folder: RunFolder, cursor: int, step: int) -> None:
         self._plane, self._id, self._folder, self._cursor, self._step = plane, job_id, folder, cursor, step
-        self._told: Job | None = None
+        self._sent_status: Job | None = None
 
     async def stream(self) -> AsyncIterator[bytes]:
-        spoke_at = time.monotonic()
+        sent_at = time.monotonic()
         while not self._plane.scheduler.stopping.is_set():
-            news = await asyncio.to_thread(lambda: list(islice(self._news(), _AT_ONCE)))
-            if news or time.monotonic() - spoke_at > _PING_SECONDS:
-                yield b"".join(news) or format_sse_event(comment="ping")
-                spoke_at = time.monotonic()
-            if self._told and self._told.state in FINAL_STATES:
+            updates = await asyncio.to_thread(lambda: list(islice(self._updates(), _AT_ONCE)))
+            if updates or time.monotonic() - sent_at > _PING_SECONDS:
+                yield b"".join(updates) or format_sse_event(comment="ping")
+                sent_at = time.monotonic()
+            if self._sent_status and self._sent_status.state in FINAL_STATES:
                 return
-            await asyncio.sleep(0 if len(news) == _AT_ONCE else TICK_SECONDS)
+            await asyncio.sleep(0 if len(updates) == _AT_ONCE else TICK_SECONDS)
 
-    def _news(self) -> Iterator[bytes]:
-        """In the order of steps. The status is read first, so that a final one has all records before it."""
+    def _updates(self) -> Iterator[bytes]:
+        """Updates come in step order. The status is read first, so a final one follows all records."""
         entry = self._plane.store.catalog.find(self._id)
         assert entry, "no job is ever removed"
         job = self._plane.shown(entry)
@@ -69,8 +69,8 @@ class _News:
             self._cursor = end
             yield self._message("event", event)
         yield from self._steps(None)
-        if job != self._told:
-            self._told = job
+        if job != self._sent_status:
+            self._sent_status = job
             yield self._message("status", job)
 
     def _steps(self, last: int | None) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  #
 # Playlists are left out: they name further files and addresses.
 _VIDEO_FORMATS = "mov,mp4,matroska,webm,avi,gif,apng,ogg,flv,mpeg,mpegts,asf"
 _WHOLE_FORMATS = ("mov,mp4,m4a,3gp,3g2,mj2", "matroska,webm", "avi")  # Others are streams, and end anywhere.
-_TURNS = {  # by EXIF orientation
+_ORIENTATIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -40,7 +40,7 @@ def decode_image(content: bytes) -> Image.Image:
         _check_size(*image.size)
         if image.mode == "I" and image.format == "TIFF":
             raise BadInput("its grey levels are signed or of 32 bits, so nothing says which is white")
-        return _as_seen(_upright(image))
+        return _rgb_on_white(_upright(image))
     except Image.DecompressionBombError:
         raise BadInput(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -65,12 +65,12 @@ def decode_video(content: bytes, fps: float, max_frames: int) -> Clip:
             _check_size(width, height)
             width = round(width * (stream.sample_aspect_ratio or 1))  # Pixels need not be square.
             _check_size(width, height)
-            stored, indices, total, rate = _chosen(file, stream, fps, max_frames)
+            stored, indices, total, rate = _select_frames(file, stream, fps, max_frames)
         with av.open(io.BytesIO(content), "r") as file:
             wanted, found = set(stored), dict[int, np.ndarray]()
             for index, frame in enumerate(file.decode(video=0)):
                 if index in wanted or not found:
-                    found[index] = _frame_as_seen(frame, width, height)
+                    found[index] = _frame_pixels(frame, width, height)
         # Not every packet gives a frame, so the last ones may not exist.
         return Clip(np.stack([found.get(i, found[max(found)]) for i in stored]), indices, total, rate)
     except (av.FFmpegError, ValueError) as error:
@@ -78,13 +78,15 @@ def decode_video(content: bytes, fps: float, max_frames: int) -> Clip:
 
 
 def frame_indices(total: int, rate: float, fps: float, max_frames: int) -> list[int]:
-    """An even number, since models take frames in pairs."""
+    """The count is even, since models take frames in pairs."""
     count = max(2, min(round(total / rate * fps), total, max_frames) // 2 * 2)
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
 
 
-def _chosen(file: Any, stream: Any, fps: float, max_frames: int) -> tuple[list[int], list[int], int, float]:
-    """Which stored frames to take, and a clip's `indices`, `total` and `fps`, which give their times."""
+def _select_frames(
+    file: Any, stream: Any, fps: float, max_frames: int
+) -> tuple[list[int], list[int], int, float]:
+    """Returns the stored frames to take, and the clip's `indices`, `total` and `fps`."""
     spans = _spans(file, stream)
     total, rate = len(spans), float(stream.average_rate or fps)
     if spans and all(start is not None for start, _ in spans):
@@ -102,7 +104,7 @@ def _chosen(file: Any, stream: Any, fps: float, max_frames: int) -> tuple[list[i
 
 
 def _spans(file: Any, stream: Any) -> list[tuple[Any, Any]]:
-    """Each stored frame's start and duration. FFmpeg reads a file that is cut short without a word."""
+    """Returns each frame's start and duration, and refuses a truncated file, which FFmpeg would not."""
     spans, end, is_cut = [], 0.0, False
     for packet in file.demux():  # The sound may outlast the picture.
         if not packet.size:
@@ -119,11 +121,11 @@ def _spans(file: Any, stream: Any) -> list[tuple[Any, Any]]:
     return spans
 
 
-def _frame_as_seen(frame: Any, width: int, height: int) -> np.ndarray:
-    """At the stream's first size, which a recorded call may leave."""
+def _frame_pixels(frame: Any, width: int, height: int) -> np.ndarray:
+    """Frames are scaled to the stream's first size, as the resolution of a recorded call may change."""
     if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
         pixels = frame.to_ndarray(width=width, height=height, format="rgba")
-        pixels = np.asarray(_as_seen(Image.fromarray(pixels)))
+        pixels = np.asarray(_rgb_on_white(Image.fromarray(pixels)))
     else:
         pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
     pixels = np.rot90(pixels, frame.rotation // 90)
@@ -146,7 +148,7 @@ def _upright(image: Image.Image) -> Image.Image:
     image.load()  # This already turns a TIFF.
     try:
         with warnings.catch_warnings(action="ignore"):
-            turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            turn = _ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, struct.error):  # Viewers show such a picture as it is stored.
         return image
     return image if turn is None else image.transpose(turn)
@@ -163,7 +165,7 @@ def _in_bytes(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _rgb_on_white(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         image = _in_bytes(image)
     if image.has_transparency_data:

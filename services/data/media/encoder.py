@@ -28,7 +28,7 @@ _DECODERS = 8
 
 
 class MediaEncoder(Encoder):
-    """Around an encoder of text. Limits apply once placeholders are expanded, so none cuts an image."""
+    """Wraps a text encoder. Limits apply once placeholders are expanded, so none cuts an image."""
 
     def __init__(self, text: Encoder, multimodal: MultimodalProcessor | None) -> None:
         super().__init__(text.spec, text.prompt_limit, text.limit)
@@ -44,7 +44,9 @@ class MediaEncoder(Encoder):
         rows, multimodal = iter(rows), self._multimodal
         placeholders = list(multimodal.architecture.placeholders.values())
         with ThreadPoolExecutor(_DECODERS) as threads:
-            while chunk := [(where, *_shown(item, where)) for where, item in islice(rows, _ROWS_AT_ONCE)]:
+            while chunk := [
+                (where, *_extract_media(item, where)) for where, item in islice(rows, _ROWS_AT_ONCE)
+            ]:
                 prompts = self._text.encode(
                     (where, _for_template(item, media)) for where, item, media in chunk
                 )
@@ -71,19 +73,21 @@ def _conversation(item: Row | Example) -> Any:
     return item._replace(prompt=prompt, completions=completions)
 
 
-def _shown(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
+def _extract_media(item: Row | Example, where: str) -> tuple[Any, list[Media]]:
     columns = media_columns(item.columns or {})
     _refuse_lost_files(item, set(media_keys(columns).values()), where)
     if not columns:
         return item, []
-    shown = _conversation(item)
+    conversation = _conversation(item)
     if not isinstance(item, Row):
-        prompt, media = with_markers(shown.prompt, shown.completions[0], columns, where)
-        return shown._replace(prompt=prompt), media
-    prompt, media = with_markers(shown.prompt, [], columns, where)
+        prompt, media = with_markers(conversation.prompt, conversation.completions[0], columns, where)
+        return conversation._replace(prompt=prompt), media
+    prompt, media = with_markers(conversation.prompt, [], columns, where)
     # Rewards get a row with each group, so they get only the names of files.
-    kept = {name: value for name, value in shown.columns.items() if name not in columns or _is_name(value)}
-    return shown.model_copy(update={"prompt": prompt, "columns": kept}), media
+    kept = {
+        name: value for name, value in conversation.columns.items() if name not in columns or _is_name(value)
+    }
+    return conversation.model_copy(update={"prompt": prompt, "columns": kept}), media
 
 
 def _refuse_lost_files(item: Row | Example, given: Container[str], where: str) -> None:

@@ -46,7 +46,7 @@ def _inline(uri: str) -> bytes:
 
 
 def _local(folder: str, name: str) -> bytes:
-    """As it is written or, failing that, as a spreadsheet, Windows or macOS may have meant it."""
+    """Tries the name as it is written, and then as a spreadsheet, Windows or macOS may have meant it."""
     tidy = name.strip().replace("\\", "/")
     names = name, tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)
     try:

@@ -25,7 +25,7 @@ _WRITTEN_LIST = re.compile(r"""\s*\[\s*["'{\]]""")  # in a table's cell
 
 
 def media_keys(record: dict[str, Any]) -> dict[str, Kind]:
-    """Its columns for files, in any letter case."""
+    """Finds the record's columns for files, in any letter case."""
     names = spellings(tuple(record))
     return {key: kind for name, kind in COLUMNS.items() for key in names.get(name, ())}
 
@@ -35,7 +35,7 @@ def media_columns(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def folder_of_files(columns: dict[str, Any], where: str) -> str:
-    """Empty, unless one of them is named by a relative path."""
+    """This is empty unless one of the files is named by a relative path."""
 
     def is_relative(value: Any) -> bool:
         if isinstance(value := source_of(value), list):
@@ -46,7 +46,7 @@ def folder_of_files(columns: dict[str, Any], where: str) -> str:
 
 
 def as_marker(part: dict[str, Any], found: dict[str, list]) -> str | None:
-    """For a turn's content part, as TRL and OpenAI write them. A file that it names is added to `found`."""
+    """Converts a content part, as TRL and OpenAI write them. A file that it names is added to `found`."""
     untyped = next((key for key in ("image", "video", "image_url", "video_url") if part.get(key)), "")
     if (kind := str(part.get("type") or untyped).removesuffix("_url")) not in ("image", "video"):
         return None
@@ -57,7 +57,7 @@ def as_marker(part: dict[str, Any], found: dict[str, list]) -> str | None:
 
 
 def without_files(turn: dict[str, Any], found: dict[str, list]) -> dict[str, Any]:
-    """For a turn that lists its own images, as Ollama's do. They are added to `found`."""
+    """Converts a turn that lists its own images, as Ollama's do. They are added to `found`."""
     if not (images := turn.get("images")) or not isinstance(text := turn.get("content"), str):
         return turn
     images = images if isinstance(images, list) else [images]
@@ -73,7 +73,7 @@ def marked_kinds(conversations: Iterable[Turns]) -> list[str]:
 def with_markers(
     turns: Turns, others: Turns, columns: dict[str, Any], where: str
 ) -> tuple[Turns, list[Media]]:
-    """The prompt, and the media in their markers' order. Without markers, they open the first question."""
+    """Returns the prompt and the media in their markers' order. Unmarked media open the first user turn."""
     folder, files = _folder(where), dict[str, list[Media]]()
     for key, kind in media_keys(columns).items():
         if kind in files:
@@ -102,7 +102,7 @@ def with_markers(
 
 
 def as_parts(turns: Turns, kinds: Iterable[str] = ("image", "video")) -> Turns:
-    """As a processor's chat template reads them. Markers of other kinds stay text."""
+    """Splits turns into the parts that a VLM's chat template reads. Markers of other kinds stay text."""
     marker = re.compile(f"<({'|'.join(kinds)})>")
 
     def parts(text: str) -> list[dict[str, str]]:
@@ -113,7 +113,7 @@ def as_parts(turns: Turns, kinds: Iterable[str] = ("image", "video")) -> Turns:
 
 
 def expanded(ids: np.ndarray, placeholders: Iterable[int], expansions: Iterator[np.ndarray]) -> np.ndarray:
-    """A chat template writes one placeholder for each. It gives way to the next of `expansions`."""
+    """A chat template writes one placeholder per file. Each is replaced by the next of `expansions`."""
     first, *pieces = np.split(ids, np.flatnonzero(np.isin(ids, list(placeholders))))
     return np.concatenate([first, *(part for piece in pieces for part in (next(expansions), piece[1:]))])
 
@@ -140,6 +140,6 @@ def source_of(value: Any) -> Any:
 
 
 def _folder(where: str) -> str:
-    """Of the file that a place such as "train.jsonl, line 3" names. A saved dataset is a folder itself."""
+    """Finds the folder of a place such as "train.jsonl, line 3". A saved dataset is a folder itself."""
     path = where.rpartition(", ")[0]
     return path if os.path.isdir(path) else os.path.dirname(path)  # noqa: PTH112, PTH120 - It may be no path.

@@ -1,6 +1,6 @@
-"""The model's own processor, which cuts a picture up and says what stands for it among the tokens.
+"""Wraps the VLM's own processor, which makes an image's patches and its placeholder tokens.
 
-This is the only place where placeholders are expanded. Samplers and trainer get the same ids and pixels.
+This is the only place where placeholders are expanded. Rollout and training get the same ids and pixels.
 """
 
 import hashlib
@@ -27,12 +27,12 @@ _USUAL_TILES = 4  # to a side. An export's processor may have been saved with fe
 
 
 class Expansion(NamedTuple):
-    """What takes the place of a file's one placeholder."""
+    """Holds the tokens that replace a file's one placeholder."""
 
     kind: Kind
     ids: np.ndarray
     features: int  # the placeholders among those
-    is_timeless: bool  # a video whose frames all take one position in time
+    has_one_time_position: bool  # a video whose frames all take one position in time
 
 
 class MultimodalProcessor:
@@ -49,7 +49,7 @@ class MultimodalProcessor:
         self.architecture, self._spec, self._feeds_vllm = architecture, spec, feeds_vllm
         self._by_size: dict[tuple, Expansion] = {}
         self._by_file: dict[int, Expansion] = {}  # by hash, so that no row's bytes are kept
-        self._turn = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
+        self._lock = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
         if spec.max_pixels and not architecture.is_tiled:
             images.size = _bounds(images.size, spec.max_pixels)
         elif spec.max_pixels:
@@ -60,7 +60,7 @@ class MultimodalProcessor:
 
     @property
     def met(self) -> list[Expansion]:
-        """One for each size among the files that were read so far."""
+        """There is one for each size among the files that were read so far."""
         return list(self._by_size.values())
 
     def expansions(self, media: Sequence[Media], where: str) -> list[Expansion]:
@@ -82,18 +82,22 @@ class MultimodalProcessor:
         return found
 
     def _expansion(self, item: Media) -> Expansion:
-        seen = self._decode(item)
-        size = (seen.frames.shape, *seen[2:], self._rate(item)) if isinstance(seen, Clip) else seen.size
+        decoded = self._decode(item)
+        size = (
+            (decoded.frames.shape, *decoded[2:], self._rate(item))
+            if isinstance(decoded, Clip)
+            else decoded.size
+        )
         if size not in self._by_size:
-            visual, ids = self._process(seen, item)
-            is_timeless = (
+            visual, ids = self._process(decoded, item)
+            has_one_time_position = (
                 visual.kind == "video" and visual.grid[0] > 1 and not self.architecture.time_step(visual)
             )
-            self._by_size[size] = Expansion(item.kind, ids, visual.tokens, is_timeless)
+            self._by_size[size] = Expansion(item.kind, ids, visual.tokens, has_one_time_position)
         return self._by_size[size]
 
     def _rate(self, item: Media) -> float:
-        """Frames to take from each second of a video."""
+        """Returns how many frames to take from each second of a video."""
         return item.fps if item.is_frames and item.fps else self._spec.fps
 
     def _decode(self, item: Media) -> Image.Image | Clip:
@@ -122,22 +126,22 @@ class MultimodalProcessor:
             raise BadInput("its frames differ in size")
         return Clip(np.stack([np.asarray(frame) for frame in frames]), indices, len(item.sources), rate)
 
-    def _process(self, seen: Image.Image | Clip, item: Media) -> tuple[Visual, np.ndarray]:
-        processor, is_video = self.processor, isinstance(seen, Clip)
+    def _process(self, decoded: Image.Image | Clip, item: Media) -> tuple[Visual, np.ndarray]:
+        processor, is_video = self.processor, isinstance(decoded, Clip)
         part = processor.video_processor if is_video else processor.image_processor
         inputs: dict[str, Any] = {
             "text": [processor.image_token],
-            "images": [seen],
+            "images": [decoded],
             "images_kwargs": dict(_RAW),
         }
-        if isinstance(seen, Clip):
+        if isinstance(decoded, Clip):
             inputs = {
                 "text": [processor.video_token],
-                "videos": [seen.frames],
-                "videos_kwargs": self._of(seen),
+                "videos": [decoded.frames],
+                "videos_kwargs": self._video_options(decoded),
             }
         try:
-            with self._turn:
+            with self._lock:
                 output = processor(**inputs, text_kwargs={"add_special_tokens": False})
         except ValueError as error:
             raise BadInput(f"the model's processor refuses it: {error}") from None
@@ -165,7 +169,7 @@ class MultimodalProcessor:
         )
         return visual, ids
 
-    def _of(self, clip: Clip) -> dict[str, Any]:
+    def _video_options(self, clip: Clip) -> dict[str, Any]:
         metadata = {"total_num_frames": clip.total, "fps": clip.fps, "frames_indices": list(clip.indices)}
         options = _RAW | {"do_sample_frames": False, "video_metadata": [metadata]}
         # Unset, the first is guessed from the shape, and the second warns that its default will change.
@@ -178,7 +182,7 @@ class MultimodalProcessor:
 
 
 def _bounds(size: Any, most: int) -> dict[str, int]:
-    """Qwen's processors call their least and most pixels so."""
+    """Qwen's processors keep their least and most pixels under these names."""
     return {"shortest_edge": min(size["shortest_edge"], most), "longest_edge": most}
 
 

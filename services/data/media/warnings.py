@@ -19,9 +19,9 @@ def multimodal_warnings(
     job: JobSpec, rows: Sequence[Placed], multimodal: MultimodalProcessor | None
 ) -> Iterator[str]:
     """`rows` may be a sample, so each warning names the first row that it is about."""
-    shown = [(where, row) for where, row in rows if media_columns(row.columns or {})]
+    with_media = [(where, row) for where, row in rows if media_columns(row.columns or {})]
     if multimodal is None:
-        for where in _first(at for at, row in shown if _is_file([*media_columns(row.columns).values()])):
+        for where in _first(at for at, row in with_media if _is_file([*media_columns(row.columns).values()])):
             yield f"the model reads only text, and will not see the files of rows such as {where}"
         return
     plain = [(where, row) for where, row in rows if not media_columns(row.columns or {})]
@@ -30,24 +30,27 @@ def multimodal_warnings(
             f"rows such as {where} have <image> in their text and no file, so the model reads it as text; "
             "name the files' column with columns: {images: NAME} in the job's data"
         )
-    if shown and not job.data.chat:
-        yield from _doubts_of_template(shown, plain)
-    if any(each.is_timeless for each in multimodal.met):
-        yield "at over 2 frames a second, this family gives all of a video's frames one position in time"
+    if with_media and not job.data.chat:
+        yield from _template_warnings(with_media, plain)
+    if any(each.has_one_time_position for each in multimodal.met):
+        yield "at over 2 frames a second, this model gives all of a video's frames one position in time"
     trains_vision_encoder = job.vision.train_tower or (job.vision.train_tower is None and not job.lora)
     if trains_vision_encoder and job.optimizer.weight_decay and not multimodal.met:
-        yield "no row shows anything, so weight decay only shrinks the tower; set vision.train_tower: false"
+        yield (
+            "no row has an image or a video, so weight decay only shrinks the vision encoder; "
+            "set vision.train_tower: false"
+        )
 
 
-def _doubts_of_template(shown: Sequence[Placed], plain: Sequence[Placed]) -> Iterator[str]:
+def _template_warnings(with_media: Sequence[Placed], plain: Sequence[Placed]) -> Iterator[str]:
     for where in _first(
         at for at, row in plain if isinstance(row.prompt, str) and not getattr(row, "chat", False)
     ):
         yield (
-            f"rows with pictures go through the chat template, and plain text such as {where} does not; "
+            f"rows with images go through the chat template, and plain text such as {where} does not; "
             "set data.chat: true to treat both alike"
         )
-    texts = ((where, row) for where, row in shown if isinstance(row.prompt, str))
+    texts = ((where, row) for where, row in with_media if isinstance(row.prompt, str))
     for where in _first(at for at, row in texts if get_column(row.columns, "system", at)):
         yield f"the column 'system' is left out of rows such as {where}; set data.chat: true"
 

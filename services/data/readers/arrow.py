@@ -76,7 +76,8 @@ class _BatchColumns(Columns):
     def types(self, name: str) -> set[type]:
         """One value tells the type of all."""
         column = self._batch[name]
-        return {*map(type, _values(column.drop_null()[:1])), *[type(None)] * bool(column.null_count)}
+        types = set(map(type, _values(column.drop_null()[:1])))
+        return types | {type(None)} if column.null_count else types
 
 
 def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int, first: int = 1) -> Blocks:
@@ -94,7 +95,7 @@ def read_batches(batches: Iterable[pyarrow.RecordBatch], name: str, longest: int
 
 
 def _halved(batch: pyarrow.RecordBatch, size: int) -> Iterator[pyarrow.RecordBatch]:
-    """Until each part is within `size` bytes, or is one row."""
+    """Halves a batch until each part is within `size` bytes, or is one row."""
     if len(batch) > 1 and batch.nbytes > size:
         yield from _halved(batch[: len(batch) // 2], size)
         yield from _halved(batch[len(batch) // 2 :], size)

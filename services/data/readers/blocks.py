@@ -13,7 +13,7 @@ _CHUNK_CHARACTERS = 2**24
 
 
 class Columns:
-    """A block's values by column. A row that lacks a column has None there."""
+    """Gives a block's values by column. A row that lacks a column has None there."""
 
     def __init__(self, records: list[Record]) -> None:
         self._records = records
@@ -32,15 +32,15 @@ class Block(ABC):
 
     @abstractmethod
     def record(self, place: int) -> tuple[str, Record]:
-        """With its place in the file. The caller may change it."""
+        """Returns the record with its place in the file. The caller may change it."""
 
     @abstractmethod
     def columns(self) -> Columns | None:
-        """None if `record` might refuse a row."""
+        """Returns None if `record` might refuse a row."""
 
     @abstractmethod
     def content(self) -> bytes:
-        """It changes with the rows, and not with their file's name."""
+        """These bytes change with the rows, and not with their file's name."""
 
     def records(self, places: Sequence[int] | None = None) -> Records:
         return map(self.record, range(len(self)) if places is None else places)

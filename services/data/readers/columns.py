@@ -24,7 +24,7 @@ LEADING_NAMES = (
 
 @functools.lru_cache(maxsize=64)  # Nearly all rows of a file have the same keys.
 def spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
-    """By each name in lower case and without padding, the keys that spell it."""
+    """Maps each name, in lower case and without padding, to the keys that spell it."""
     found: dict[str, list[str]] = {}
     for key in keys:
         found.setdefault(key.strip().lower(), []).append(key)
@@ -32,7 +32,7 @@ def spellings(keys: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def find_column(record: Record, name: str, where: str) -> str | None:
-    """The key that spells `name`, which is in lower case."""
+    """Returns the key that spells `name`, which is in lower case."""
     if (keys := spellings(tuple(record)).get(name)) is None:
         return None
     if len(keys) > 1:
@@ -45,12 +45,12 @@ def get_column(record: Record, name: str, where: str) -> Any:
 
 
 def take_column(record: Record, name: str, where: str) -> Any:
-    """Removes it from `record`."""
+    """Removes the column from `record`."""
     return None if (key := find_column(record, name, where)) is None else record.pop(key)
 
 
 def set_column(record: Record, name: str, value: Any) -> None:
-    """In place of every spelling of `name`."""
+    """The value replaces every spelling of `name`."""
     remove_column(record, name)
     record[name] = value
 

@@ -33,7 +33,7 @@ def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool
 
 
 def hub_commit(source: SourceSpec) -> str | None:
-    """None if the Hub does not say. Reading then takes the cached rows, or names the cause."""
+    """Returns None if the Hub does not say. Reading then takes the cached rows, or names the cause."""
     if _COMMIT.fullmatch(source.revision or ""):
         return source.revision
     try:

@@ -38,7 +38,7 @@ _DECODER = json.JSONDecoder(parse_float=WrittenNumber, object_pairs_hook=_withou
 
 
 def _decode(text: str, start: int, where: str) -> tuple[Any, int]:
-    """One value and its end. A `JSONDecodeError` is left to the caller, who knows what the text is."""
+    """Returns one value and its end. A `JSONDecodeError` is left to the caller, who knows the text."""
     try:
         value, end = _DECODER.raw_decode(text, start)
         own = text[start:end]
@@ -120,7 +120,8 @@ def read_json_lines(file: TextIO, name: str, longest: int) -> Blocks:
         if max(map(len, lines)) > longest:
             number = next(number for number, line in enumerate(lines, first) if len(line) > longest)
             raise too_long(f"{name}, line {number}", longest)
-        numbers: Sequence[int] = range(first, first := first + len(lines))
+        numbers: Sequence[int] = range(first, first + len(lines))
+        first += len(lines)
         if not all(lines := [line.strip().strip(_MARKS).strip() for line in lines]):
             blanks.add(lines.count(""), first - 1, f"{name}, line {first - 1}")
             numbers, lines = list(compress(numbers, lines)), list(filter(None, lines))
@@ -142,7 +143,7 @@ def _parse_line(line: str, where: str) -> Record:
 
 
 def read_json(file: TextIO, name: str, longest: int) -> Blocks:
-    """Arrays of objects, or objects one after the other, laid out in any way."""
+    """Reads arrays of objects, or objects one after the other, laid out in any way."""
     window = _Window(file, name, longest)
     return in_blocks(_spread_records(window, name), lambda: window.characters)
 
@@ -160,7 +161,7 @@ def _spread_records(window: "_Window", name: str) -> Records:
 
 
 def _wrapper(record: Record) -> str | None:
-    """The key under which a file's only object holds the rows, as in `{"version": 1, "data": [...]}`."""
+    """Finds the key of the rows in a file's only object, as in `{"version": 1, "data": [...]}`."""
     if any(key.strip().lower() in ("prompt", "question") for key in record):
         return None
     lists = [key for key in _WRAPPERS if isinstance(record.get(key), list)]
@@ -179,7 +180,7 @@ def _array(window: "_Window") -> Iterator[tuple[str, Record]]:
 
 
 class _Window:
-    """The part of a file that is being parsed. Python's parser takes whole texts only."""
+    """Holds the part of a file that is being parsed. Python's parser takes whole texts only."""
 
     def __init__(self, file: TextIO, name: str, longest: int) -> None:
         self._file, self._name, self._longest = file, name, longest
@@ -188,7 +189,7 @@ class _Window:
         self.rows = self.characters = 0  # that have been taken
 
     def peek(self) -> str:
-        """The next character that is no white space, or none at the end."""
+        """Returns the next character that is no white space, or none at the end."""
         skipped = 0
         while True:
             end = _FILLER.match(self._text, self._at).end()  # type: ignore[union-attr]

@@ -50,7 +50,7 @@ class _Reader:
             first += group.num_rows
 
     def batch_rows(self, longest: int) -> int:
-        """Fewer where rows are large, so that one past the limit is met before memory runs out."""
+        """Batches shrink where rows are large, so that one past the limit is met before memory runs out."""
         stored = max((group.total_byte_size // max(1, group.num_rows) for group in self._groups), default=0)
         usual = max(1, min(BATCH_ROWS, longest // max(1, stored)))
         repeated = max(map(self._repeated_bytes, range(len(self._groups))), default=0)
@@ -73,7 +73,7 @@ class _Reader:
             yield batch
 
     def _repeated_bytes(self, index: int) -> int:
-        """Of a row group's average row, if each of its values were the longest in its column's dictionary."""
+        """Bounds a row group's average row, as if each value were the longest in its column's dictionary."""
         group, total = self._groups[index], 0
         for chunk in _chunks(group):
             if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and group.num_rows:

@@ -14,11 +14,11 @@ Records = Iterator[tuple[str, Record]]  # each with its place, as in "train.json
 
 
 class Cells(dict[str, Any]):
-    """A record of a table in text, where a conversation can only be written out as text."""
+    """Marks a record from CSV or TSV, where a conversation can only be written out as text."""
 
 
 class WrittenNumber(float):
-    """A JSON number that remembers its digits, so that the answer 1.10 does not become 1.1."""
+    """This JSON number remembers its digits, so that the answer 1.10 does not become 1.1."""
 
     text: str
 
@@ -58,7 +58,7 @@ def repeated(names: Iterable[str]) -> str | None:
 
 
 def plain_values(value: Any) -> Any:
-    """Without `WrittenNumber`, which the processes that get a row do not import."""
+    """Replaces each `WrittenNumber`, which the processes that get a row do not import."""
     if isinstance(value, dict):
         return {key: plain_values(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -21,7 +21,7 @@ _OTHER_PACKINGS = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 
 def read_sources(sources: Sequence[DataSource], *, held_out: bool = False) -> Records:
-    """Each record with its place, after the source's mapping. `held_out` chooses among splits."""
+    """Yields each record with its place, after the source's mapping. `held_out` chooses among splits."""
     for source in map(SourceSpec.of, sources):
         for block in read_blocks(source, held_out=held_out):
             yield from block.records()

@@ -14,7 +14,7 @@ _TEST_ROWS, _TRAIN_ROWS = 200, 2000
 
 
 def _ages() -> list[Row]:
-    """Distinct prompts such as "Ann is 31, Bob is 54, Tom is 17. Bob's age:"."""
+    """Generates distinct prompts such as "Ann is 31, Bob is 54, Tom is 17. Bob's age:"."""
     generator = random.Random(0)
     rows: dict[str, Row] = {}
     while len(rows) < _TEST_ROWS + _TRAIN_ROWS:
@@ -27,7 +27,7 @@ def _ages() -> list[Row]:
 
 
 def _with_answers(row: Row, number: int, form: str) -> Row:
-    """For offline algorithms. A wrong answer is another person's age."""
+    """Makes a row for offline algorithms. A wrong answer is another person's age."""
     others = [age for age in re.findall(r"\d+", str(row.prompt)) if age != row.answer]
     right, wrong = f" {row.answer}", f" {others[number // 2 % 2]}"
     columns = {

@@ -17,7 +17,7 @@ _READ_AHEAD_BYTES = 2**23
 
 
 class Allowance:
-    """A token bucket: every stretch of a source's files may unpack to a multiple of its size, and 64 MiB."""
+    """This token bucket lets any stretch of a source unpack to a multiple of its size, plus 64 MiB."""
 
     def __init__(self) -> None:
         self._left: float = _SPARE_BYTES

@@ -10,9 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from paceline.protocol.errors import BadInput
+from paceline.services.dashboard.charts import MAX_POINTS, RunCharts
 from paceline.services.dashboard.report import write_report
-from paceline.services.run.charts import RunCharts
-from paceline.services.run.curves import MAX_POINTS
 from paceline.services.run.folder import RunFolder
 from tests.programs import program
 from tests.services.api.servers import PATIENCE, TOKEN, UNCHECKED_JOB, tiny_job

@@ -7,7 +7,7 @@ import pytest
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import EVICTED, JobStatus
 from paceline.protocol.rest import JobRequest
-from paceline.services.api.exit_handling import MOST_REVIVALS, ending
+from paceline.services.api.exit_handling import MAX_RESTARTS, handle_exit
 from paceline.services.api.store import open_store
 from paceline.services.cluster.ray_jobs import RayJob
 from paceline.services.run.folder import RunFolder
@@ -88,7 +88,7 @@ def running(tmp_path):
 )
 def test_only_a_job_that_was_cut_off_starts_again(running, changes, ray_job, said, state):
     status = JobStatus(id=running.id, name="job", state=said)
-    assert ending(running.model_copy(update=changes), ray_job, status)["state"] == state
+    assert handle_exit(running.model_copy(update=changes), ray_job, status)["state"] == state
 
 
 @pytest.mark.parametrize(
@@ -103,15 +103,15 @@ def test_only_a_job_that_was_cut_off_starts_again(running, changes, ray_job, sai
 )
 def test_after_a_sigterm_that_nobody_asked_for_a_job_starts_again(running, changes, ray_job, error, state):
     status = JobStatus(id=running.id, name="job", state="cancelled", error=error)
-    assert ending(running.model_copy(update=changes), ray_job, status)["state"] == state
+    assert handle_exit(running.model_copy(update=changes), ray_job, status)["state"] == state
 
 
 def test_a_job_that_keeps_dying_without_progress_fails(running, tmp_path):
     def die():
-        changes = ending(running, KILLED, None)
+        changes = handle_exit(running, KILLED, None)
         running.revivals, running.revived_from = changes.get("revivals"), changes.get("revived_from")
         return changes["state"]
 
-    assert [die() for _ in range(MOST_REVIVALS)] == ["queued"] * MOST_REVIVALS
+    assert [die() for _ in range(MAX_RESTARTS)] == ["queued"] * MAX_RESTARTS
     (tmp_path / running.id / "checkpoints" / "step-000005").mkdir(parents=True)
-    assert [die() for _ in range(MOST_REVIVALS + 1)] == ["queued"] * MOST_REVIVALS + ["failed"]
+    assert [die() for _ in range(MAX_RESTARTS + 1)] == ["queued"] * MAX_RESTARTS + ["failed"]

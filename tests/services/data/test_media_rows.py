@@ -15,7 +15,7 @@ from paceline.services.data.offline_batches import offline_batch
 from paceline.services.plan import data as data_plan
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.plan import make_plan
-from paceline.workers.hf.vision.positions import place_sample
+from paceline.workers.hf.vision.positions import sample_positions
 from tests.services.jobs import offline_job, tiny_job
 from tests.services.pictures import data_uri, movie, saved, shade
 
@@ -228,7 +228,9 @@ def test_a_clip_of_any_length_keeps_its_frames_apart_in_time(plan, tmp_path):
     for fps, times in ((2, 4), (4, 1)):
         made = plan({"prompt": "?", "video": "c.mp4"}, model="qwen2_5_vl", vision={"fps": fps})
         (row,) = made.train.prompts
-        placed = place_sample(made.multimodal.architecture, row.ids, made.multimodal.visuals(row.media, ""))
+        placed = sample_positions(
+            made.multimodal.architecture, row.ids, made.multimodal.visuals(row.media, "")
+        )
         assert len(set(placed.positions[0, placed.spans[0].places])) == times
         assert any("one position in time" in warning for warning in made.warnings) == (times == 1)
 
@@ -270,7 +272,7 @@ PICTURED = {"prompt": "?", "image": "a.png"}
         ([PICTURED | {"system": "Look."}], {"data": {"chat": True}}, None),
         ([PICTURED], {"model": "llama"}, "reads only text, and will not see the files"),
         ([{"prompt": "?", "video": "A talk on rivers"}], {"model": "llama"}, None),
-        ([{"prompt": "?"}], {"optimizer": {"weight_decay": 0.1}}, "only shrinks the tower"),
+        ([{"prompt": "?"}], {"optimizer": {"weight_decay": 0.1}}, "only shrinks the vision encoder"),
         ([PICTURED], {"optimizer": {"weight_decay": 0.1}}, None),
         ([{"prompt": "?", "png": "a.png"}], {"data": {"columns": {"image": "png"}}}, None),
     ],

@@ -70,5 +70,5 @@ def test_a_useless_offload_needs_no_cluster_to_be_refused(setting):
 
 
 def test_vllm_is_refused_for_a_family_that_it_cannot_prove():
-    with pytest.raises(BadInput, match="need vLLM, whose 'gpt2' weights cannot be proven"):
+    with pytest.raises(BadInput, match="need vLLM, whose 'gpt2' weights cannot be verified"):
         check(AutoConfig.for_model("gpt2", n_layer=1), "rollout", {"engine": "vllm"})

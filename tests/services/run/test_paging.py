@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.protocol.records import Record
-from paceline.services.run.charts import RunCharts
-from paceline.services.run.curves import MAX_POINTS
+from paceline.services.dashboard.charts import MAX_POINTS, RunCharts
+from paceline.services.run.files import last_step, lines_from, records_after
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.paging import last_step, lines_from, records_after
 
 
 class Note(Record):

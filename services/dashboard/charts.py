@@ -1,31 +1,108 @@
-"""The numbers of a growing file of steps, thinned to a bounded number of points.
+"""A run's curves, thinned to what a screen can show. The dashboard and `paceline report` draw them.
 
 Arrow and numpy do the work, as they let go of the GIL: a long run must not stall the server's other replies.
 """
 
 import io
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
+from pydantic import BaseModel, Field
 
 from paceline.protocol.errors import BadInput
+from paceline.services.run.folder import RunFolder
 
 MAX_POINTS = 400
 PHASES = "phase_seconds/"
 _BLOCK_BYTES = 2**23
-_WITNESS_BYTES = 2**12
+_TAIL_BYTES = 2**12
 Point = tuple[float, float, float, float]  # step, mean, least, greatest
+
+
+class Series(BaseModel):
+    name: str
+    points: list[tuple[float, float, float, float]] = Field(
+        description="Step, mean, least and greatest value. In a long run a point stands for several steps."
+    )
+
+
+class Chart(BaseModel):
+    key: str
+    title: str
+    unit: str
+    kind: Literal["lines", "stacked"]
+    series: list[Series]
+
+
+class Charts(BaseModel):
+    charts: list[Chart] = Field(description="Those for which the job has values.")
+
+
+class _Recipe(NamedTuple):
+    title: str
+    unit: str
+    series: dict[str, str]  # names by key; a key that ends in "/" stands for all below it
+    kind: Literal["lines", "stacked"] = "lines"
+
+
+_RECIPES = {
+    "reward": _Recipe("Reward", "", {"reward_mean": "total", "rewards/": ""}),
+    "evaluation": _Recipe(
+        "Evaluation",
+        "",
+        {"eval/reward_mean": "reward", "eval/loss": "loss", "eval/metrics/accuracy": "accuracy"},
+    ),
+    "kl": _Recipe("KL", "nats", {"kl": "from the reference", "divergence": "from the teacher"}),
+    "entropy": _Recipe("Entropy", "nats", {"entropy": "entropy"}),
+    "logprob_gap": _Recipe("Log-prob gap", "nats", {"logprob_gap": "samples", "probe_gap": "probe"}),
+    "length": _Recipe("Completion length", "tokens", {"completion_length": "mean"}),
+    "time": _Recipe("Time by phase", "s", {PHASES: ""}, "stacked"),
+    "loss": _Recipe("Loss", "", {"loss": "policy", "value_loss": "critic"}),
+    "grad_norm": _Recipe("Gradient norm", "", {"grad_norm": "policy", "value_grad_norm": "critic"}),
+    "preference": _Recipe("Preference", "", {"accuracy": "accuracy", "reward_margin": "margin"}),
+}
+_WANTED = {key.removeprefix("eval/").partition("/")[0] for each in _RECIPES.values() for key in each.series}
+
+
+class RunCharts:
+    def __init__(self, folder: RunFolder) -> None:
+        self._files = {"": FileCurves(folder.metrics, _WANTED), "eval/": FileCurves(folder.evals, _WANTED)}
+        self._lock = threading.Lock()
+
+    def read(self) -> Charts:
+        with self._lock:
+            points = {
+                own + key: each for own, file in self._files.items() for key, each in file.read().items()
+            }
+        if len(parts := [key for key in points if key.startswith("rewards/")]) == 1:
+            del points[parts[0]]  # It would repeat the total.
+        charts = [
+            Chart(key=key, title=each.title, unit=each.unit, kind=each.kind, series=_series(each, points))
+            for key, each in _RECIPES.items()
+        ]
+        return Charts(charts=[chart for chart in charts if chart.series])
+
+
+def _series(recipe: _Recipe, points: dict[str, Any]) -> list[Series]:
+    return [
+        Series(name=name or key.removeprefix(wanted), points=points[key])
+        for wanted, name in recipe.series.items()
+        for key in points
+        if key == wanted or (wanted.endswith("/") and key.startswith(wanted))
+    ]
 
 
 class FileCurves:
     """Reads only what was appended since the last time. A key is a column, or `column/name` within one."""
 
     _end: int
-    _witness: bytes  # the last that were read
+    _tail: bytes  # the last bytes that were read, which show whether a resume has rewritten the file
 
     def __init__(self, path: Path, columns: Collection[str]) -> None:
         self._path, self._columns = path, columns
@@ -37,11 +114,11 @@ class FileCurves:
                 self._add(arrow_json.read_json(io.BytesIO(block), arrow_json.ReadOptions(False, len(block))))
             except (pa.ArrowException, KeyError) as error:
                 raise BadInput(f"{self._path} is damaged after byte {self._end:,}: {error}") from None
-            self._end, self._witness = self._end + len(block), block[-_WITNESS_BYTES:]
+            self._end, self._tail = self._end + len(block), block[-_TAIL_BYTES:]
         return {key: self._points(key) for key in self._buckets if key != "step" and len(self._buckets[key])}
 
     def _forget(self) -> None:
-        self._end, self._witness, self._width = 0, b"", 1
+        self._end, self._tail, self._width = 0, b"", 1
         # Rows of: bucket, count, sum of steps, sum of values, least, greatest. A bucket spans `_width` steps.
         self._buckets: dict[str, np.ndarray] = defaultdict(lambda: np.empty((0, 6)))
 
@@ -49,8 +126,8 @@ class FileCurves:
         if not self._path.exists():
             return
         with self._path.open("rb") as file:
-            file.seek(self._end - len(self._witness))
-            if file.read(len(self._witness)) != self._witness:  # A resume has rewound it.
+            file.seek(self._end - len(self._tail))
+            if file.read(len(self._tail)) != self._tail:  # A resume has rewound it.
                 self._forget()
                 file.seek(0)
             while True:
@@ -90,7 +167,7 @@ class FileCurves:
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """NaN for null."""
+    """Null becomes NaN."""
     return column.cast(pa.float64(), safe=False).to_numpy()
 
 
