@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.protocol.config.job import DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.data.chat.format import ChatFormat, Ids

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from paceline.protocol.config.algorithms.base import RowKind
-from paceline.protocol.config.job import DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.data.chat.format import ChatFormat, Ids

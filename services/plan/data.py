@@ -1,6 +1,7 @@
 """Reading and encoding a job's rows, with what its user should know of them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -33,14 +34,14 @@ class Rows(NamedTuple):
     held_out: RowStore
     checked: list[Placed]  # all of a small set, and a sample of a large one
     warnings: list[str]
-    is_trained: np.ndarray  # for each held-out row
+    is_evaluated: np.ndarray  # for each held-out row
+    is_held_out: bool  # It is False if `data.eval` names a training source.
 
 
 class Data(NamedTuple):
     train: PromptSet
     held_out: PromptSet
     warnings: list[str]
-    is_held_out: bool
 
 
 class _Encoded(NamedTuple):
@@ -52,31 +53,51 @@ class _Encoded(NamedTuple):
 def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     """It needs no model, so it comes first. Unless the job `trains`, held-out rows stand for all."""
     kind, data = job.algorithm.row_kind, job.data
-    held_out = RowStore(
-        data.sources(held_out=True), kind, chat=data.chat, held_out=True, limit=job.eval.prompts
-    )
-    train, notes = held_out, []
-    if trains or not data.eval:
-        trained = train = RowStore(data.sources(), kind, chat=data.chat)
-    else:
-        try:
-            trained = RowStore(data.sources(), kind, chat=data.chat)
-        except BadInput as error:  # An evaluation needs no training rows.
-            trained, notes = (
-                RowStore([], kind, chat=False),
-                [f"rows that were trained on may count, as {error}"],
-            )
+    read_held_out = partial(RowStore, data.sources(held_out=True), kind, chat=data.chat, held_out=True)
+    held_out, is_read_for_training = read_held_out(limit=job.eval.prompts), trains or not data.eval
+    warnings = list(misspelt_names(data.sources()))
+    try:
+        trained = RowStore(data.sources(), kind, chat=data.chat)
+    except BadInput as error:
+        if is_read_for_training:
+            raise
+        trained = RowStore([], kind, chat=False)
+        warnings.append(f"rows that were trained on may count, as {error}")
+
+    is_leaked, training_sources = _leaks(trained, held_out, job)
+    if job.eval.prompts and is_leaked.any():  # Later rows take their places.
+        held_out = read_held_out()
+        is_leaked, training_sources = _leaks(trained, held_out, job)
+    is_reached = np.cumsum(~is_leaked) - ~is_leaked < (job.eval.prompts or len(held_out))
+    if leaks := int((is_leaked & is_reached).sum()):
+        warnings.append(
+            f"left out {leaks:,} of the {is_reached.sum():,} rows of data.eval, as data.train has them too"
+        )
+    warnings += [
+        f"data.eval names {name}, which is trained on, so it is not held out" for name in training_sources
+    ]
+
+    train = trained if is_read_for_training else held_out
     checked = [*_rows_to_check(train, job.seed), *_rows_to_check(held_out, job.seed)]
     is_sample = len(checked) < len(train) + len(held_out)
     scope = f" (in a sample of {len(checked):,} rows)" if is_sample else ""
-    warnings = [warning + scope for warning in check_rewards(job, checked)]
-    return Rows(
-        train,
-        held_out,
-        checked,
-        [*misspelt_names(data.sources()), *warnings, *notes],
-        _also_in(trained, held_out, job),
-    )
+    warnings += [warning + scope for warning in check_rewards(job, checked)]
+    return Rows(train, held_out, checked, warnings, is_reached & ~is_leaked, not training_sources)
+
+
+def _leaks(train: RowStore, held_out: RowStore, job: JobSpec) -> tuple[np.ndarray, list[str]]:
+    """Returns which held-out rows are trained on too, and the training sources that `data.eval` names.
+
+    The rows of such a source are no leaks: the job asks for them.
+    """
+    is_leaked, named = _also_in(train, held_out, job), []
+    paths = {source.path for source in train.sources}
+    for source, (first, end) in zip(held_out.sources, pairwise([0, *held_out.source_ends]), strict=True):
+        # One path may also hold a training split and another.
+        if source.path in paths and end > first and is_leaked[first:end].all():
+            is_leaked[first:end] = False
+            named.append(source.path)
+    return is_leaked, named
 
 
 def _also_in(train: RowStore, held_out: RowStore, job: JobSpec) -> np.ndarray:
@@ -106,9 +127,13 @@ def encode_job_rows(
 ) -> Data:
     """`context` is the shortest among the models that read these tokens. `tools` are JSON schemas."""
     encoder = MediaEncoder(_encoder(job, chat, context, tools), multimodal)
-    is_left_out, trained_sources = _overlap(rows)
-    held_out = _encode(job, rows.held_out, encoder, is_left_out)
-    train = held_out if rows.train is rows.held_out else _encode(job, rows.train, encoder)
+    held_out = _encode(job, rows.held_out, encoder, rows.is_evaluated)
+    if rows.train is not rows.held_out:
+        train = _encode(job, rows.train, encoder, np.ones(len(rows.train), bool))
+    elif not (train := held_out).prompts.prompts:
+        raise BadInput(
+            "data.train has every row of data.eval too; to evaluate on those, name the same source"
+        )
     too_long = f"with prompts over {encoder.limit:,} tokens"
     if not job.algorithm.is_online:
         too_long = f"of over {encoder.limit:,} tokens"
@@ -119,27 +144,7 @@ def encode_job_rows(
         for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
         if prompts.dropped
     ]
-    if left_out := int(is_left_out.sum()):
-        warnings.append(
-            f"left out {left_out:,} of the {len(is_left_out):,} rows of data.eval, as data.train has them too"
-        )
-    warnings += [
-        f"all of {name} in data.eval is trained on, so its figures are not held-out"
-        for name in trained_sources
-    ]
-    warnings = [*rows.warnings, *warnings, *_warnings(job, train)]
-    return Data(train.prompts, held_out.prompts, warnings, is_held_out=not trained_sources)
-
-
-def _overlap(rows: Rows) -> tuple[np.ndarray, list[str]]:
-    """Returns which held-out rows are left out, and the sources that stay as they are training sources."""
-    store = rows.held_out
-    is_trained, whole = rows.is_trained.copy(), []
-    for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
-        if end > first and is_trained[first:end].all():
-            is_trained[first:end] = False
-            whole.append(source.path)
-    return is_trained, whole
+    return Data(train.prompts, held_out.prompts, [*rows.warnings, *warnings, *_warnings(job, train)])
 
 
 def _encoder(job: JobSpec, chat: ChatFormat, context: int, tools: Any) -> Encoder:
@@ -162,11 +167,8 @@ def _prompt_limit(job: JobSpec, context: int) -> int:
     return wanted or context - new_tokens
 
 
-def _encode(
-    job: JobSpec, store: RowStore, encoder: Encoder, is_left_out: np.ndarray | None = None
-) -> _Encoded:
-    is_wanted = np.ones(len(store), bool) if is_left_out is None else ~is_left_out
-    if len(store) > SMALL_ROWS:
+def _encode(job: JobSpec, store: RowStore, encoder: Encoder, is_wanted: np.ndarray) -> _Encoded:
+    if len(store) > SMALL_ROWS and is_wanted.any():
         prompts, is_kept = encode_large(store, is_wanted, encoder, _row_budget(job, encoder.limit))
     else:
         fitted, is_kept = list(encoder.fitting(store.select(np.flatnonzero(is_wanted)))), is_wanted.copy()
@@ -174,7 +176,7 @@ def _encode(
     for source, (first, end) in zip(store.sources, pairwise([0, *store.source_ends]), strict=True):
         kept = int(is_kept[first:end].sum())
         name = source.path + "".join(f", {part}" for part in (source.config, source.split) if part)
-        prompts.sources.append(SourceRows(name, kept, end - first - kept))
+        prompts.sources.append(SourceRows(name, kept, int(is_wanted[first:end].sum()) - kept))
     if len(store.sources) > 1 and any(source.weight for source in store.sources):
         if empty := next((source for source in prompts.sources if not source.rows), None):
             raise BadInput(f"{empty.name} cannot have its weight: {encoder.nothing_fits(empty.dropped)}")

@@ -53,7 +53,7 @@ class Plan:
     distillation: DistillationSetup | None = None
     observations: ObservationEncoder | None = None  # for episodes
     multimodal: MultimodalProcessor | None = None  # for a VLM
-    eval_is_held_out: bool = True  # False where a source of `data.eval` is trained on as a whole
+    eval_is_held_out: bool = True  # It is False if `data.eval` names a training source.
     code: UserCode = field(default_factory=UserCode)  # as it was when the job started
     datasets: dict[str, str] = field(default_factory=dict)  # Hub commits, by name and asked revision
     apply_changes: bool = False  # whether a resume may change what is learnt
@@ -142,7 +142,7 @@ def make_plan(
     if job.rollout.has_episodes:
         observations = ObservationEncoder(chat, tools, has_environment=bool(job.rollout.environment))
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
-    train, held_out, warnings, is_held_out = encode_job_rows(
+    train, held_out, warnings = encode_job_rows(
         job, rows, chat, min(reader.shape.context for reader in readers), tools or None, multimodal
     )
     if multimodal:
@@ -162,7 +162,7 @@ def make_plan(
         distillation,
         observations,
         multimodal,
-        is_held_out,
+        rows.is_held_out,
         code,
     )
     _check_sizes(plan)

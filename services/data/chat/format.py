@@ -8,7 +8,8 @@ from typing import Any
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
-from paceline.services.data.chat.replies import END_THINK, THINK, Reply, ReplyParser, any_of
+from paceline.protocol.reasoning import END_THINK, THINK
+from paceline.services.data.chat.replies import Reply, ReplyParser, any_of
 from paceline.services.data.chat.template import (
     ANSWER,
     ASKED,
@@ -26,6 +27,8 @@ from paceline.services.data.readers.records import Turns
 from paceline.services.data.rows.turns import Tools, as_turns, reasoning_of, text_parts
 
 Ids = list[int]
+# In raw text, `<think>` opens reasoning at the end, or where a reply begins. Elsewhere it is an instruction.
+_BEGUN_REASONING = re.compile(r"<think>\s*\Z|(?:^|:) *<think>(?:(?!</?think>).)*\Z", re.DOTALL | re.MULTILINE)
 _PROMPT_END_TOKENS = 32  # They hold any opening of reasoning, also under a tokenizer of characters.
 
 
@@ -46,6 +49,7 @@ class ChatFormat:
         self._control_ids = {index for index, token in added.items() if token.content.strip()}
         self._stop_strings = any_of(list(stop_strings))
         known = {*stop_ids, tokenizer.eos_token_id} - {None}
+        self._last_turn_end = self._controls_after(ANSWER)
         self._between_turns = self._controls_after(ANSWER, QUESTION | {"content": SEEN})
         self._turn_end, self._call_end = self._find_turn_ends(known)
         self.stop_ids: Ids = sorted(known.union(self._turn_end, self._call_end))
@@ -121,7 +125,7 @@ class ChatFormat:
         if lost and generates and (text := self._with_inline_reasoning(reply[-1], asked)):
             # DeepSeek-R1's template strips reasoning even from the last turn, so it gets a marker instead.
             before, marker, after = render([*reply[:-1], reply[-1] | {"content": SAID}])[1].rpartition(SAID)
-            if marker and END_THINK not in before[_common_length(asked, before) - len(END_THINK) :]:
+            if marker and not before.rstrip().endswith(END_THINK):
                 whole = before + text + after
                 written = whole[_common_length(asked, whole) :]
                 lost = _lost_text(reply, written)
@@ -134,7 +138,17 @@ class ChatFormat:
                 f"{where}: the model's chat template drops the {lost} of a turn that is to be trained; "
                 "name a template that keeps it as chat_template, or set its variables in data.chat_options"
             )
-        return asked, whole + self._missing_stop(reply[-1], written) if generates else whole
+        if not generates:
+            return asked, whole
+        sampled = (
+            whole if whole.startswith(asked.rstrip(" ")) else self.parser.reasoning.continued(asked, whole)
+        )
+        if sampled is None:
+            raise BadInput(
+                f"{where}: the model's chat template ends its prompt in {asked[-40:]!r}, which this turn "
+                "cannot follow; if the turn reasons, set data.chat_options: {enable_thinking: true}"
+            )
+        return asked, sampled + self._missing_stop(reply[-1], sampled)
 
     def parse(self, ids: Ids, prompt_ids: Ids, row: Row, tools: Tools | None = None) -> Reply:
         """Parses the reply that follows `prompt_ids`. Calls are read if there are `tools` to run them."""
@@ -142,7 +156,7 @@ class ChatFormat:
         if stop := self._stop_strings.search(text):
             text = text[: stop.end()]
         if row.is_raw_text:
-            return self.parser.parse(text, is_begun=str(row.prompt).rstrip().endswith(THINK))
+            return self.parser.parse(text, is_begun=bool(_BEGUN_REASONING.search(str(row.prompt))))
         last = as_turns(row.prompt)[-1]
         if last["role"] == "assistant":
             return self.parser.parse(
@@ -168,7 +182,7 @@ class ChatFormat:
 
     def _find_turn_ends(self, known: set[int]) -> tuple[Ids, Ids]:
         """Finds the token that ends a plain turn, and the one that ends calls. Each list may be empty."""
-        final, call = self._controls_after(ANSWER), self._controls_after(CALL, tools=PROBE_TOOLS)
+        final, call = self._last_turn_end, self._controls_after(CALL, tools=PROBE_TOOLS)
         if not final:  # GLM's turns end only where the next one's header begins.
             answered = self._controls_after(CALL, RESULT, tools=PROBE_TOOLS)
             return self._between_turns[:1], answered[len(call) :][:1] if self._between_turns else []
@@ -197,13 +211,13 @@ class ChatFormat:
         is_opened = opening and not space.strip() and THINK not in content
         return opening + space + content if is_opened else content
 
-    def _missing_stop(self, turn: Turn, written: str) -> str:
-        """Returns the stop token that a sample would end in, unless the template has written one."""
-        (ending,) = self.encode(written[-256:])
-        if any(token in self.stop_ids for token in ending):
+    def _missing_stop(self, turn: Turn, text: str) -> str:
+        """Returns the stop token that a sample would end in, unless the template writes one."""
+        if self._last_turn_end or turn["role"] != "assistant":
             return ""
         ends = [*self._call_end, *self._turn_end] if "tool_calls" in turn else self._turn_end
-        return self.tokenizer.decode(ends[:1]) or self.tokenizer.eos_token or ""
+        stop = self.tokenizer.decode(ends[:1]) or self.tokenizer.eos_token or ""
+        return "" if text.rstrip().endswith(stop) else stop
 
 
 def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -217,8 +231,11 @@ def _lost_text(reply: Turns, written: str) -> str | None:
     for turn in reply:
         if turn["role"] != "assistant":
             continue
-        if reasoning_of(turn).strip() not in written:
+        reasoning = reasoning_of(turn).strip()
+        if reasoning and written.count(reasoning) <= "".join(text_parts(turn)).count(reasoning):
             return "reasoning"
+        if str(turn.get("function_calls", "")).strip() not in written:  # OLMo 3's rows hold them as text.
+            return "tool calls"
         for text in text_parts(turn):
             *thoughts, answer = re.split("</?think>", text)
             if any(thought.strip() not in written for thought in thoughts):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from paceline.protocol.episodes import ToolCall
 from paceline.protocol.errors import BadInput
+from paceline.protocol.reasoning import END_THINK, THINK, answer_start
+from paceline.services.data.chat.reasoning import syntax_in
 from paceline.services.data.chat.template import (
     ANSWER,
     ASKED,
@@ -18,35 +20,6 @@ from paceline.services.data.chat.template import (
 )
 from paceline.services.data.chat.tool_calls import SYNTAXES, CallSyntax
 from paceline.services.data.rows.turns import Tools
-
-THINK, END_THINK = "<think>", "</think>"
-
-
-class ReasoningSyntax(NamedTuple):
-    opening: str
-    closing: str
-    headers: tuple[str, ...] = ()  # Messages within a turn begin with these, which are no part of the answer.
-    label: str = ""  # It follows the opening.
-
-
-_THINK_TAGS = ReasoningSyntax(THINK, END_THINK)
-_REASONING_SYNTAXES = (
-    ReasoningSyntax(  # gpt-oss
-        "<|channel|>analysis<|message|>",
-        "<|end|>",
-        ("<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
-    ),
-    ReasoningSyntax(  # Muse
-        " to=self<|message|>",
-        "<|eom|>",
-        ("<|start|>assistant", " to=user<|message|>", " to=commentary<|message|>"),
-    ),
-    ReasoningSyntax("<|channel>", "<channel|>", ("<|turn>model\n",), label="thought"),  # Gemma 4
-    ReasoningSyntax("<|content_thinking|>", "<|end_message|>"),  # Inkling
-    ReasoningSyntax("[THINK]", "[/THINK]"),  # Mistral
-    ReasoningSyntax("<|START_THINKING|>", "<|END_THINKING|>"),  # Command A
-    ReasoningSyntax("<seed:think>", "</seed:think>"),  # Seed-OSS
-)
 
 
 class Reply(NamedTuple):
@@ -65,10 +38,9 @@ class ReplyParser:
     def __init__(self, template: ChatTemplate, special_tokens: list[str], stop_tokens: list[str]) -> None:
         self._template, self._stop_tokens = template, stop_tokens
         self._reasoned = template.probe([QUESTION, ANSWER | {"reasoning_content": THOUGHT}])
-        written = template.source + self._reasoned
-        self._reasoning = next((each for each in _REASONING_SYNTAXES if each.opening in written), _THINK_TAGS)
-        hidden = {*self._reasoning.headers, *special_tokens} - {THINK, END_THINK}
-        self._hidden = any_of(list(hidden))
+        self.reasoning = syntax_in(template.source + self._reasoned)
+        special = any_of([token for token in special_tokens if token not in (THINK, END_THINK)])
+        self._hidden = re.compile(f"{self.reasoning.headers}|{special.pattern}")
         self._calls = self._find_call_syntax()
 
     def parse(
@@ -79,19 +51,22 @@ class ReplyParser:
         Calls are taken out of it only if there are `tools`. Reasoning that the template opened at
         `prompt_end` becomes part of the text. If the row opened it, the reply `is_begun`.
         """
-        opened = self._opened(prompt_end)
-        text = self._in_think_tags(opened + text)
-        reasoning, closer, rest = text.rpartition(END_THINK)
-        if THINK in rest or (is_begun and not closer):
-            return Reply(self._visible(text), None, [])
+        syntax, first_call = self.reasoning, self._calls.start if self._calls else len
+        opened = syntax.opened_by(prompt_end)
+        text = opened + text
+        in_tags = is_begun or text.lstrip().startswith(THINK)  # Any model can be taught these.
+        tags = (THINK, END_THINK) if in_tags else (syntax.opening, syntax.closing)
+        start = answer_start(text, *tags, is_open=is_begun or bool(opened), first_call=first_call)
+        reasoning, rest = self._visible(syntax.in_think_tags(text[:start])), text[start:]
+        if start is None:
+            return Reply(reasoning, None, [])
         calls: list[ToolCall] = []
         if self._calls and tools:
             rest, calls = self._calls.split(rest, tools)
             rest = self._visible(rest).rstrip() if calls else self._visible(rest)
         else:  # Calls that nothing runs stay as they were written, for rewards to read.
-            start = self._calls.start(rest) if self._calls else len(rest)
-            rest = self._visible(rest[:start]) + rest[start:]
-        return Reply(self._visible(reasoning) + closer + rest, rest.lstrip("\n") if closer else rest, calls)
+            rest = self._visible(rest[: first_call(rest)]) + rest[first_call(rest) :]
+        return Reply(reasoning + rest, rest.lstrip("\n") if reasoning else rest, calls)
 
     def check_reasoning(self) -> None:
         """Refuses a template whose reasoning would be judged as part of the answer."""
@@ -108,17 +83,6 @@ class ReplyParser:
                 "rollout.tools: this model writes calls in a form that Paceline cannot read: "
                 f"{written!r:.200}"
             )
-
-    def _opened(self, prompt_end: str) -> str:
-        """Returns the opening of reasoning, with its white space, if the prompt ends in that."""
-        _, opening, after = prompt_end.rpartition(self._reasoning.opening)
-        return opening + after if opening and after.strip() in ("", self._reasoning.label) else ""
-
-    def _in_think_tags(self, text: str) -> str:
-        opening, closing, _, label = self._reasoning
-        before, *opened = text.split(opening)
-        closed = (each.removeprefix(label).replace(closing, END_THINK, 1) for each in opened)
-        return THINK.join([before, *closed])
 
     def _visible(self, text: str) -> str:
         return self._hidden.sub("", text)

@@ -3,11 +3,15 @@
 import ast
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from paceline.protocol.episodes import ToolCall
+from paceline.protocol.errors import BadInput
+from paceline.services.data.readers.records import plain_values
+from paceline.services.data.readers.written_values import decoded
 from paceline.services.data.rows.turns import Tools
 
 # The parser closes an open region where the text ends. With this after the text, such a region shows.
@@ -80,6 +84,8 @@ class CallSyntax:
         except (RecursionError, ValueError):
             return "", [ToolCall(problem="its arguments cannot be read as an object")]
         outside = parsed.get("content", "")
+        for call in parsed.get("tool_calls", ()) if typed else ():
+            _read_python_containers(call["function"], tools)
         calls = [self.to_calls(each) for each in parsed.get("tool_calls", ())]
         if not outside.endswith(_END):
             calls[-1] = [ToolCall(problem="it is not closed")]
@@ -110,6 +116,20 @@ class CallSyntax:
 
 def _tagged(opening: str, closing: str, argument: str) -> CallSyntax:
     return CallSyntax(opening, closing, "xml-inline", {"tag_pattern": argument})
+
+
+def _read_python_containers(call: dict[str, Any], tools: Tools) -> None:
+    """Some templates write lists and objects as Python prints them, which the parser leaves as text."""
+    schema: Any = next(
+        (tool["function"]["parameters"] for tool in tools if tool["function"]["name"] == call["name"]), {}
+    )
+    for key, value in call["arguments"].items():
+        if isinstance(value, str) and schema.get("properties", {}).get(key, {}).get("type") in (
+            "object",
+            "array",
+        ):
+            with suppress(BadInput):  # The tool then refuses the text.
+                call["arguments"][key] = plain_values(decoded(value, key))
 
 
 def _with_types(tool: dict[str, Any]) -> dict[str, Any]:

@@ -44,13 +44,15 @@ def standardise(record: Record, kind: RowKind | None, where: str) -> None:
         _find_prompt(record, kind, where)
 
 
-def implies_chat(record: Record, where: str) -> bool:
+def implies_chat(record: Record, kind: RowKind | None, where: str) -> bool:
     """Says whether a row's text is meant for the chat template. `standardise` must not have run yet."""
 
     def has(*names: str) -> bool:
         return any(get_column(record, name, where) not in (None, "") for name in names)
 
-    return has("system") if has("prompt") else has("question", "problem")
+    if has("prompt"):
+        return find_column(record, "system", where) is not None
+    return has("question") or (has("problem") and not (kind == "completion" and has("text")))
 
 
 @functools.lru_cache(maxsize=64)

@@ -115,7 +115,7 @@ class RowStore(Sequence[Placed]):
     def _is_chat(self, record: Record, where: str) -> bool:
         if self._chat is not None:
             return self._chat
-        self.implies_chat |= (chat := implies_chat(record, where))
+        self.implies_chat |= (chat := implies_chat(record, self.kind, where))
         return chat
 
     def _add(self, block: Block, count: int) -> None:

@@ -12,8 +12,9 @@ from paceline.services.data.readers.written_values import decoded
 Tools = list[dict[str, Any]]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 OPTION_COLUMNS = ("chat_template_kwargs", "enable_thinking")  # as TRL and verl name them
-# OpenAI's, Axolotl's and ms-swift's ways to say whether a turn is trained.
-_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+# OpenAI, Axolotl, ms-swift, LLaMA-Factory and slime say by these whether a turn is trained.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss", "loss_weight", "step_loss_mask")
+_SWITCH = {"true": True, "1": True, "false": False, "0": False}
 _SHAREGPT_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_call"), "assistant"),
@@ -70,9 +71,9 @@ def template_options(columns: dict[str, Any], where: str = "a row") -> dict[str,
         options = decoded(options, f"{where}, column 'chat_template_kwargs'") if options.strip() else None
     if not isinstance(options, dict | None):
         raise BadInput(f"{where}: 'chat_template_kwargs' holds keys and values, not {options!r:.60}")
-    if isinstance(thinks, str):
-        thinks = {"true": True, "false": False}.get(thinks.strip().lower())
     given = {"enable_thinking": thinks} | plain_values(options or {})
+    if (switch := given["enable_thinking"]) not in (None, ""):  # Templates test it with `is false`.
+        given["enable_thinking"] = _SWITCH.get(str(switch).strip().lower(), switch)
     return {key: value for key, value in given.items() if value not in (None, "", [])} or None
 
 
@@ -97,7 +98,8 @@ def standard_turns(value: Any, where: str, files: dict[str, list], tools: Any = 
 
 
 def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list], tools: Any) -> dict[str, Any]:
-    turn = _without_nulls(turn) | {"tool_calls": turn.get("tool_calls")}
+    turn = _without_nulls(turn) | {"tool_calls": turn.get("tool_calls") or turn.get("function_call")}
+    turn.pop("function_call", None)  # It is OpenAI's older form of one call.
     if "role" not in turn and isinstance(turn.get("from"), str):
         turn = _from_sharegpt(turn, where)
     if isinstance(role := turn.get("role"), str):
@@ -116,25 +118,35 @@ def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list], too
     if isinstance(parts := turn.get("content"), list):
         thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
         if thoughts:
-            turn["reasoning_content"] = "".join(str(_text_of(part, part["type"]) or "") for part in thoughts)
+            turn["reasoning_content"] = "".join(_thought_of(part, where) for part in thoughts)
         texts: list = [
-            isinstance(part, dict) and (as_marker(part, files) or _text_of(part, "text"))
+            isinstance(part, dict) and (as_marker(part, files) or _text_of(part))
             for part in parts
             if part not in thoughts
         ]
         if not all(isinstance(text, str) for text in texts):
             raise BadInput(f"{where}: a part of this turn's content is neither text, an image nor a video")
         turn["content"] = "".join(texts)
-    if reasoning_of(turn):
+    if reasoning_of(turn) or turn.get("function_calls"):
         turn.setdefault("content", "")
     return without_files(turn, files)
 
 
-def _text_of(part: dict[str, Any], key: str) -> Any:
+def _text_of(part: dict[str, Any]) -> Any:
     """LLaMA-Factory's parts hold it under `value`."""
-    if key != "text" or part.get("type") == "text":
-        return part.get(key, part.get("text", part.get("value")))
-    return part.get("text")
+    return part.get("text", part.get("value") if part.get("type") == "text" else None)
+
+
+def _thought_of(part: dict[str, Any], where: str) -> str:
+    """Mistral's part for reasoning holds parts of its own."""
+    thought = part.get(part["type"], part.get("text", part.get("value", "")))
+    texts = [
+        _text_of(each) if isinstance(each, dict) else each
+        for each in (thought if isinstance(thought, list) else [thought])
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadInput(f"{where}: this turn's reasoning is not text")
+    return "".join(texts)
 
 
 def _from_sharegpt(turn: dict[str, Any], where: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from paceline.protocol.config.algorithms import KtoSpec, RewardModelSpec, SftSpec
-from paceline.protocol.config.job import DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.offline_batches import offline_batch

@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import processors
 
-from paceline.protocol.config.job import DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.data.chat.format import ChatFormat

@@ -18,7 +18,8 @@ from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import saving
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
-from paceline.services.run.resume import Position, find_resume, manifest_at
+from paceline.services.run.manifest import Position, manifest_at
+from paceline.services.run.resume import find_resume
 from tests.services.data_files import CALL, TOOL_TEMPLATE, TOOLS, assistant, user, verl_row, write
 from tests.tiny import make_tokenizer, save_model
 

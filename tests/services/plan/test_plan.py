@@ -75,9 +75,9 @@ def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):
 
 
 def test_held_out_rows_are_taken_from_the_top_and_leaks_are_counted(plan):
-    made = plan("eval.prompts=3", train=ROWS[2:], held_out=ROWS)
-    assert [prompt.row.answer for prompt in made.held_out.prompts] == ["0", "2"]
-    assert made.warnings == ["left out 1 of the 3 rows of data.eval, as data.train has them too"]
+    made = plan("eval.prompts=3", train=ROWS[2:9], held_out=ROWS)
+    assert [prompt.row.answer for prompt in made.held_out.prompts] == ["0", "2", "18"]
+    assert made.warnings == ["left out 7 of the 10 rows of data.eval, as data.train has them too"]
 
 
 def test_dropped_rows_are_counted(plan):

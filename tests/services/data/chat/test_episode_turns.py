@@ -115,6 +115,13 @@ def test_nothing_is_called_from_within_reasoning():
     assert (reply.text, len(reply.calls)) == ("<think>So.</think>Yes.", 2)
 
 
+@pytest.mark.parametrize("code", ["grep\n<think> f", "t.split('</think>')"])
+def test_the_tags_of_reasoning_are_text_within_a_call(code):
+    call = f"<tool_call>\n<function=order>\n<parameter=code>\n{code}\n</parameter>\n<parameter=parts>\n['a']"
+    reply = read(f"{call}\n</parameter>\n</function>\n</tool_call>", template="qwen3_coder_v2")
+    assert reply.calls == [ToolCall(name="order", arguments={"code": code, "parts": ["a"]})]
+
+
 def test_calls_that_nothing_runs_reach_rewards_with_their_special_tokens():
     call = '[TOOL_CALLS]order[ARGS]{"count": 3}'
     assert read(f"Yes.{call}", None, "mistral_large_4").text.startswith(f"Yes.{call}")

@@ -40,7 +40,7 @@ ROWS = {
     "inline reasoning": [said("<think>\nThe sea has it.\n</think>\n\nTeal.")],
     "tools": [said("", tool_calls=[CALL.as_message() | {"id": "abcdefghi"}]), RESULT, said("At 14:05.")],
 }
-REFUSAL = r"line 1.*chat template (drops the (reasoning|tool calls|content)|refuses this prompt|leaves out)"
+REFUSAL = r"line 1.*chat template (drops the|refuses this prompt|leaves out|ends its prompt in)"
 
 
 def trained_replies(chat, turns, tools):
@@ -65,7 +65,12 @@ def check_row(chat, kind):
     if tools:  # A job with these tools must be accepted too.
         chat.render_prompt([ASK], "line 1", tools, None)
         chat.parser.check_calls()
-    for turn, (before, ids) in zip((t for t in turns if t["role"] == "assistant"), sampled, strict=True):
+    places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
+    for place, (before, ids) in zip(places, sampled, strict=True):
+        turn, asked = turns[place], chat.render_prompt([ASK, *turns[:place]], "line 1", tools, None)
+        assert chat.tokenizer.decode(before) == asked, (
+            "it is trained after another prompt than it is sampled from"
+        )
         reply = chat.parse(ids, before, Row(prompt=[ASK]), tools)
         assert reply.answer.strip() == turn["content"].rpartition("</think>")[2].strip()
         assert reply.calls == ([CALL] if "tool_calls" in turn else [])
@@ -75,10 +80,11 @@ def check_row(chat, kind):
 
 @functools.cache
 def supported(template):
-    chat, kinds = chat_of(template), set()
+    kinds, plain = set(), chat_of(template)
+    switches = {"enable_thinking": "true"} if plain.template.reads("enable_thinking") else {}
     for kind in ROWS:
         try:
-            check_row(chat, kind)
+            check_row(chat_of(template, options=switches) if "reasoning" in kind else plain, kind)
         except BadInput as error:
             assert re.search(rf"{REFUSAL}|does not show tools|cannot read", str(error))
         else:

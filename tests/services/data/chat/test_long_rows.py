@@ -6,7 +6,7 @@ import resource
 
 import pytest
 
-from paceline.protocol.config.job import DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.messages import Row
 from paceline.services.data.prompts import PromptEncoder
 from tests.services.cli.test_input_limits import CAPS, refusal  # noqa: F401

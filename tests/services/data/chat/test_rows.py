@@ -91,6 +91,31 @@ def test_where_the_next_header_ends_a_turn_it_is_trained(plan):
     assert text == "\n<think></think>\nTeal.<|user|>\n<think></think>\nOchre.<|user|>"
     (text,) = trained(plan("glm4moe", {"messages": CALLED, "tools": TOOLS}))
     assert text.endswith("</tool_call><|observation|>\n<think></think>\n2.<|user|>")
+    pair = {
+        "prompt": [user("q")],
+        "chosen": [assistant("a"), user("r"), assistant("b")],
+        "rejected": [assistant("c")],
+    }
+    assert [side[-9:] for side in trained(plan("glm4moe", pair, algorithm="dpo"))] == [
+        "b<|user|>",
+        "c<|user|>",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [("deepseek_r1_distill", "\n</think>\n\nTeal."), ("glm4_7", "</think>Teal."), ("gemma4_v10", "Teal.")],
+)
+def test_a_plain_reply_closes_the_reasoning_that_its_prompt_opens(plan, template, text):
+    assert trained(plan(template, {"messages": COLOUR}))[0].startswith(text)
+
+
+def test_openais_older_form_of_a_call_is_trained(plan):
+    reply = {"role": "assistant", "content": None, "function_call": {"name": "add", "arguments": '{"a": 1}'}}
+    assert (
+        '{"name": "add", "arguments": {"a": 1}}'
+        in trained(plan("qwen2_5", {"messages": [user("q"), reply]}))[0]
+    )
 
 
 def test_reasoning_is_trained_though_the_template_strips_it_or_reads_another_key(plan):
@@ -109,6 +134,12 @@ def test_reasoning_is_trained_though_the_template_strips_it_or_reads_another_key
         assistant("42") | {"reasoning_content": "Six sevens make 42."},
         assistant(REASONED),
         assistant([{"type": "reasoning", "value": "Six sevens make 42."}, {"type": "text", "value": "42"}]),
+        assistant(
+            [
+                {"type": "thinking", "thinking": [{"type": "text", "text": "Six sevens make 42."}]},
+                {"type": "text", "text": "42"},
+            ]
+        ),
     ):
         (text,) = trained(plan("gptoss", {"messages": [user("6 x 7?"), reply]}))
         assert text == f"{harmony}<|start|>assistant<|channel|>final<|message|>42<|return|>"
@@ -122,6 +153,9 @@ def test_reasoning_is_trained_though_the_template_strips_it_or_reads_another_key
         ("gptoss", {"messages": [user("q"), assistant("") | {"tool_calls": [CALL] * 2}]}, "the tool calls"),
         ("llama3_1", {"messages": [user("q"), assistant("So.") | {"tool_calls": [CALL]}]}, "the content"),
         ("phi3", {"messages": [*COLOUR, {"role": "tool", "content": "x"}, assistant("y")]}, "role 'tool'"),
+        ("smollm2", {"messages": [user("q"), assistant("It is 42") | {"reasoning": "42"}]}, "the reasoning"),
+        ("qwen3", {"messages": [user("q"), assistant("") | {"function_calls": "f(x=1)"}]}, "the tool calls"),
+        ("qwen3_5_nothink", {"messages": [user("q"), assistant(REASONED)]}, "enable_thinking: true"),
         ("smollm2", {"messages": COLOUR, "chat_template_kwargs": {"effort": 1}}, "does not read 'effort'"),
         ("smollm2", {"messages": COLOUR, "chat_template_kwargs": {"messages": 1}}, "sets 'messages' itself"),
         ("smollm2", {"messages": [user("q"), assistant("a") | {"weight": 0}]}, "each has weight 0"),
@@ -142,11 +176,12 @@ def test_a_rows_variables_reach_the_template_and_win_over_the_jobs(plan):
         )
         assert "Reasoning: low" in first and "You are Otto." in first
         assert "Reasoning: high" in second and "Otto" not in second
-    (prompt,) = prompts(plan("qwen3", {"messages": COLOUR, "enable_thinking": False}, **ONLINE))
-    assert prompt.endswith("<think>\n\n</think>\n\n")
+    switches = ({"enable_thinking": 0}, {"chat_template_kwargs": {"enable_thinking": "false"}})
+    for prompt in prompts(plan("qwen3", *({"messages": COLOUR} | each for each in switches), **ONLINE)):
+        assert prompt.endswith("<think>\n\n</think>\n\n")
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": False}])
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": False}, {"loss_weight": 0.0}])
 def test_a_turn_of_weight_0_is_only_context(plan, mark):
     turns = [user("Capital of Peru?"), assistant("Cusco.") | mark, user("Check again."), assistant("Lima.")]
     speakers = [{"from": turn["role"], "value": turn["content"]} for turn in turns]
@@ -188,6 +223,8 @@ def test_unless_the_job_says_so_a_rows_columns_decide_whether_it_is_a_chat(plan)
         assert [as_chats("smollm2", row, **settings) for row in rows] == [[True], [True], [True], [False]]
         assert as_chats("smollm2", *rows, data={"chat": False}, **settings) == [False] * 4
         assert as_chats(None, *rows, **settings) == [False] * 4
+    assert as_chats("smollm2", rows[2], rows[2] | {"system": ""}) == [True, True]
+    assert trained(plan("smollm2", {"text": "ab", "problem": "q"})) == ["b</s>"]
     assert "system\nS<|im_end|>" in prompts(plan("smollm2", rows[2], **ONLINE))[0]
     assert plan("smollm2", rows[0], **ONLINE).train.prompts[0].row == Row(
         prompt="q", answer="a", as_written={"question": "q"}, chat=True
@@ -238,6 +275,9 @@ def test_only_values_of_top_k_and_top_p_that_change_nothing_are_accepted():
         ("gemma4_v2", "<|channel>thought\nSo.<channel|>42<turn|>", "<think>\nSo.</think>42", "42"),
         ("qwen3_5_think", "So.\n</think>\n\n42<|im_end|>", "<think>\nSo.\n</think>\n\n42", "42"),
         ("qwen3_5_think", "It might be 42", "<think>\nIt might be 42", None),
+        ("qwen2_5", "No <think> tags. 4", "No <think> tags. 4", "No <think> tags. 4"),
+        ("gptoss", "<|channel|>analysis<|message|>See </think>. 41", "<think>See </think>. 41", None),
+        ("gptoss", "<|channel|>final <|constrain|>json<|message|>{}<|return|>", "{}", "{}"),
         ("qwen3_5_nothink", "42<|im_end|>", "42", "42"),
         ("smollm2", "<answer>42</answer> and so", "<answer>42</answer>", "<answer>42</answer>"),
     ],
@@ -248,14 +288,16 @@ def test_rewards_get_a_reply_whole_and_its_answer_apart(template, sampled, text,
     assert chat.parse(ids_of(chat.tokenizer, sampled), prompt, row)[:2] == (text, answer)
 
 
-@pytest.mark.parametrize("prompt", ["Assistant: <think>", [user("q"), assistant("<think>So")]])
+@pytest.mark.parametrize(
+    "prompt", ["Assistant: <think>", "Assistant: <think>\nLet me see,", [user("q"), assistant("<think>So")]]
+)
 def test_reasoning_that_the_row_opens_must_close_too(prompt):
     chat, row = chat_of("smollm2"), Row(prompt=prompt)
     cut, whole = (chat.parse(ids_of(chat.tokenizer, text), [], row) for text in (" 41", " 41</think>42"))
     assert (cut[:2], whole[:2]) == ((" 41", None), (" 41</think>42", "42"))
 
 
-def test_held_out_rows_that_are_trained_on_are_left_out_unless_all_of_their_source_is(plan, tmp_path):
+def test_held_out_rows_that_are_trained_on_are_left_out_unless_eval_names_their_source(plan, tmp_path):
     rows = [{"prompt": f"q{number}", "answer": "a"} for number in range(6)]
     mixed = plan(None, *rows[:4], data={"eval": write(tmp_path / "test.jsonl", rows[2:])}, **ONLINE)
     assert ([prompt.row.prompt for prompt in mixed.held_out.prompts], mixed.eval_is_held_out) == (
@@ -263,5 +305,8 @@ def test_held_out_rows_that_are_trained_on_are_left_out_unless_all_of_their_sour
         True,
     )
     assert "left out 2 of the 4 rows of data.eval" in mixed.warnings[0]
+    first = plan(None, *rows[:4], data={"eval": "test.jsonl"}, eval={"prompts": 1}, **ONLINE)
+    assert [prompt.row.prompt for prompt in first.held_out.prompts] == ["q4"]
+    assert plan(None, *rows, data={"eval": "test.jsonl"}, **ONLINE).held_out.prompts == []
     same = plan(None, *rows, data={"eval": "rows.jsonl"}, **ONLINE)
     assert (len(same.held_out.prompts), same.eval_is_held_out) == (6, False)
