@@ -49,11 +49,11 @@ def device():
 def tiny(tmp_path_factory):
     """tiny("qwen3-tied") is the folder of that model, with its tokenizer. Do not change it."""
     from tests.tiny import save_model
-    from tests.tiny_vision import SEEING, save_seeing_model
+    from tests.tiny_vision import VLMS, save_vlm
 
     @functools.cache
     def folder(variant="llama-tied", seed=0):
-        save = save_seeing_model if variant in SEEING else save_model
+        save = save_vlm if variant in VLMS else save_model
         return save(tmp_path_factory.mktemp(variant), variant, seed)
 
     return folder

@@ -28,7 +28,9 @@ def interpret_kernels_without_a_gpu():
 
 
 def spare_the_interpreter_idle_work():
-    """Over half of its time: overflow checks whose results it drops, and patching `tl` again at each call."""
+    """Over half of its time goes to overflow checks whose results it drops, and to patching `tl` at each
+    call.
+    """
     from triton.runtime import interpreter
 
     builder, launch, patched = interpreter.interpreter_builder, interpreter.GridExecutor.__call__, set()

@@ -1,4 +1,4 @@
-"""Real process groups that many tests share."""
+"""Many tests share these real process groups."""
 
 import multiprocessing
 import os
@@ -57,7 +57,6 @@ class Ranks:
         return [replies[pipe] for pipe in self._pipes]
 
     def run(self, function, *args):
-        """The result of each rank."""
         self.start(function, *args)
         return self.results()
 
@@ -68,7 +67,7 @@ class Ranks:
 
 
 def _serve(pipe, address, device, rank, ranks):
-    os.environ["NCCL_HOSTID"] = uuid.uuid4().hex  # lets ranks share one card
+    os.environ["NCCL_HOSTID"] = uuid.uuid4().hex  # lets ranks share one GPU
     torch.set_num_threads(1)
     join(address, device, rank, ranks)
     while True:

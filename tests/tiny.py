@@ -1,4 +1,4 @@
-"""Tiny random models with a character tokenizer. Their weights are large enough that a mistake shows."""
+"""These tiny random models have a character tokenizer, and weights large enough that a mistake shows."""
 
 import string
 
@@ -95,7 +95,7 @@ HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 HYBRID_EXPERTS = {"num_experts": 4, "shared_expert_intermediate_size": 64} | EXPERTS
 FAMILIES |= {"qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | HYBRID_EXPERTS}
-# Families that Paceline knows nothing of.
+# Paceline has no code or list for these architectures.
 STRANGERS = {
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     | {"lm_head_multiplier": 0.7},

@@ -1,4 +1,4 @@
-"""Tiny random vision-language models with their real processors, on the character tokenizer."""
+"""These tiny random VLMs have their real processors, on the character tokenizer."""
 
 import numpy as np
 import torch
@@ -13,16 +13,16 @@ SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<g
 TEXT = SIZES | {"vocab_size": 104, "max_position_embeddings": 1024}  # room for the tokens of pictures
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 GATED = HYBRID | {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}}
-TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 64}
-TOWER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+ENCODER = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2, "out_hidden_size": 64}
+ENCODER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
 LEARNED_GRID = {"num_position_embeddings": 16, "deepstack_visual_indexes": []}
-SEEING = {
-    "qwen3_5": (GATED, TOWER | LEARNED_GRID),
-    "qwen3_5_moe": (GATED | HYBRID_EXPERTS, TOWER | LEARNED_GRID),
-    "qwen3_vl": ({"rope_parameters": ROPE}, TOWER | LEARNED_GRID | {"deepstack_visual_indexes": [0]}),
+VLMS = {
+    "qwen3_5": (GATED, ENCODER | LEARNED_GRID),
+    "qwen3_5_moe": (GATED | HYBRID_EXPERTS, ENCODER | LEARNED_GRID),
+    "qwen3_vl": ({"rope_parameters": ROPE}, ENCODER | LEARNED_GRID | {"deepstack_visual_indexes": [0]}),
     "qwen2_5_vl": (
         {"num_attention_heads": 2, "rope_parameters": ROPE | {"mrope_interleaved": False}},
-        TOWER | {"window_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2},
+        ENCODER | {"window_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2},
     ),
     "idefics3": (
         {"model_type": "llama"},
@@ -65,8 +65,8 @@ def qwen_marks(processor):
     return dict(zip(names, processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
 
 
-def save_seeing_model(folder, architecture, seed=0):
-    processor, (text, vision_encoder) = make_processor(architecture), SEEING[architecture]
+def save_vlm(folder, architecture, seed=0):
+    processor, (text, vision_encoder) = make_processor(architecture), VLMS[architecture]
     own = {"image_token_id": processor.image_token_id, "scale_factor": 2, "pad_token_id": EOS}
     if architecture != "idefics3":
         own = qwen_marks(processor)
@@ -79,7 +79,7 @@ def save_seeing_model(folder, architecture, seed=0):
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if "norm" in name or "ln_q" in name:
-                parameter += 0.2 * noise  # Some families count from 0, and some from 1.
+                parameter += 0.2 * noise  # Some architectures count from 0, and some from 1.
             else:
                 parameter.copy_((0.5 if "conv1d" in name else 0.03 if "patch_emb" in name else 0.12) * noise)
                 parameter -= 2 * name.endswith("A_log")  # a long memory

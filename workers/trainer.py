@@ -1,4 +1,4 @@
-"""One training step on the engine: a batch in, updated weights and a report out."""
+"""The trainer joins the engine, a loss and the optimizer: it takes a batch and updates the weights."""
 
 import math
 import time
@@ -23,7 +23,7 @@ from paceline.protocol.messages import (
 from paceline.workers.algorithms.losses.base import LossMetrics, Objective
 from paceline.workers.algorithms.registry import make_objective
 from paceline.workers.engine import meters
-from paceline.workers.engine.engine import Engine, Pass
+from paceline.workers.engine.engine import BackwardResult, Engine
 from paceline.workers.engine.state import storage
 from paceline.workers.engine.state.background_save import BackgroundSave
 from paceline.workers.engine.state.offload import Offload
@@ -33,9 +33,9 @@ from paceline.workers.runtime.device import synchronize
 
 
 class _Update(NamedTuple):
-    backward: Pass
+    backward: BackwardResult
     grad_norm: float
-    report: LossMetrics
+    metrics: LossMetrics
 
 
 class Trainer:
@@ -43,12 +43,12 @@ class Trainer:
         self.engine = Engine(setup.engine, trainable=True)
         self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
         self.background = BackgroundSave(self.engine.device)
-        self._setup, self._told_budget = setup, setup.engine.token_budget
-        self._moments_away, self._weights_away = Offload(), Offload()
+        self._setup, self._reported_budget = setup, setup.engine.token_budget
+        self._offloaded_moments, self._offloaded_weights = Offload(), Offload()
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         self._move_back()
-        # For LoRA's dropout. Seeded by the step, so that a resumed run draws the same.
+        # LoRA's dropout is seeded by the step, so that a resumed run draws the same masks.
         torch.manual_seed(hash((self.engine.setup.seed, request.step, dist.get_rank())))
         meters.reset_peak_memory(self.engine.device)
         objective = self._objective(version=request.step - 1)
@@ -60,34 +60,37 @@ class Trainer:
         return self._result(updates, seconds)
 
     def evaluate(self, batch: Batch) -> EvalResult:
-        """The loss and its metrics, as if `batch` were one update."""
+        """Computes the loss and its metrics as if `batch` were one update."""
         objective, mask = self._objective(version=0), batch.tokens.loss_mask
         if not mask.any():
             return EvalResult(loss=WeightedMean(0.0, 0.0), loss_metrics={})
         loss = objective.for_update(batch, mask, self.engine.score)
-        scores, weight = self.engine.score_for(batch, loss), loss.divisor(batch, loss.shares(batch, mask))
-        report = _report(loss, scores, batch)
+        scores, weight = (
+            self.engine.score_for(batch, loss),
+            loss.divisor(batch, loss.token_weights(batch, mask)),
+        )
+        metrics = _loss_metrics(loss, scores, batch)
         return EvalResult(
-            loss=WeightedMean(weight * loss.total(*_trained(scores, batch)).item(), weight),
+            loss=WeightedMean(weight * loss.total(*_trained_tokens(scores, batch)).item(), weight),
             loss_metrics={
-                name: WeightedMean(values.sum().item(), len(values)) for name, values in report.items()
+                name: WeightedMean(values.sum().item(), len(values)) for name, values in metrics.items()
             },
         )
 
     def score_as_reference(self, batch: Batch) -> TokenScores:
-        with self.engine.store.as_at_step_0():
+        with self.engine.store.initial_weights():
             return self.engine.score(batch)
 
     def offload_optimizer(self) -> None:
-        """Until the next step."""
-        self._moments_away.move_out(self.optimizer.moments())
+        """The moments stay on the host until the next step."""
+        self._offloaded_moments.move_out(self.optimizer.moments())
 
     def offload_weights(self) -> None:
-        """Until the next step, or `restore_weights`."""
-        self._weights_away.move_out(self.engine.store.tensors())
+        """The weights stay on the host until the next step, or `restore_weights`."""
+        self._offloaded_weights.move_out(self.engine.store.tensors())
 
     def restore_weights(self) -> None:
-        self._weights_away.move_back()
+        self._offloaded_weights.move_back()
 
     def save(self, folder: Path) -> None:
         storage.save_state(self._state(), folder)
@@ -110,42 +113,42 @@ class Trainer:
             storage.write_file(adapter, request.adapter_folder / ADAPTER_WEIGHTS)
 
     def _run_updates(self, batch: Batch, objective: Objective, lr: float) -> list[_Update]:
-        """One for each minibatch of each epoch."""
+        """Takes one optimizer step for each minibatch of each epoch."""
         epochs, _ = self._setup.algorithm.passes
         tokens, masks = batch.tokens, self._minibatch_masks(batch)
         needed = _with_gradient(batch, masks) if objective.needs_advantage else tokens.loss_mask
         # Only tokens that are trained after the weights have moved need a pass for their old log-probs.
-        later: torch.Tensor | int = 0
+        later_logprob: torch.Tensor | int = 0
         if masks[1:] and not self.engine.shape.scalar_head:
-            later = self.engine.score(batch, needed & ~masks[0]).logprob
+            later_logprob = self.engine.score(batch, needed & ~masks[0]).logprob
         updates = []
         for mask in masks * epochs:
             loss = objective.for_update(batch, mask, self.engine.score)
             tokens.loss_weight = filled(tokens.loss_weight) * needed  # The divisor still counts them all.
             done = self.engine.backward(batch, loss)
             grad_norm = self.optimizer.step(lr)
-            updates.append(_Update(done, grad_norm, _report(loss, done.scores, batch)))
+            updates.append(_Update(done, grad_norm, _loss_metrics(loss, done.scores, batch)))
             if tokens.old_logprob is None:
-                tokens.old_logprob = done.scores.logprob + later
+                tokens.old_logprob = done.scores.logprob + later_logprob
         return updates
 
     def _result(self, updates: list[_Update], seconds: float) -> TrainResult:
         passes = [update.backward for update in updates]
         norms = [update.grad_norm for update in updates]
         non_finite = None if all(map(math.isfinite, norms)) else "non_finite_gradient"
-        flops_per_card = sum(done.flops for done in passes) / self.engine.setup.parallel.ranks
-        told, self._told_budget = self._told_budget, self.engine.setup.token_budget
+        flops_per_gpu = sum(done.flops for done in passes) / self.engine.setup.parallel.ranks
+        reported, self._reported_budget = self._reported_budget, self.engine.setup.token_budget
         return TrainResult(
             loss=_finite_mean([done.loss for done in passes]),
             grad_norm=_finite_mean(norms),
             updates=sum(map(math.isfinite, norms)),
             skipped=non_finite if updates else "no_tokens",
-            loss_metrics=_metric_means([update.report for update in updates]),
+            loss_metrics=_metric_means([update.metrics for update in updates]),
             tokens_computed=sum(done.tokens for done in passes),
             seconds=seconds,
-            mfu=meters.utilization(flops_per_card / seconds, self.engine.device),
+            mfu=meters.utilization(flops_per_gpu / seconds, self.engine.device),
             peak_memory_gib=meters.peak_memory(self.engine.device) / 2**30,
-            shrunk_budget=self._told_budget if self._told_budget < told else None,
+            shrunk_budget=self._reported_budget if self._reported_budget < reported else None,
         )
 
     def _objective(self, version: int) -> Objective:
@@ -155,18 +158,20 @@ class Trainer:
         )
 
     def _move_back(self) -> None:
-        self._weights_away.move_back()
-        self._moments_away.move_back()
+        self._offloaded_weights.move_back()
+        self._offloaded_moments.move_back()
 
     def _state(self) -> dict[str, torch.Tensor]:
-        """Where they are now: the sampler may have the memory that offloaded ones came from."""
-        weights = {f"weight/{name}": self._weights_away.view(p) for name, p in self.engine.parameters.items()}
+        """Offloaded tensors stay on the host, as the rollout engine may be using their memory."""
+        weights = {
+            f"weight/{name}": self._offloaded_weights.view(p) for name, p in self.engine.parameters.items()
+        }
         return weights | {
-            name: self._moments_away.view(tensor) for name, tensor in self.optimizer.state().items()
+            name: self._offloaded_moments.view(tensor) for name, tensor in self.optimizer.state().items()
         }
 
     def _minibatch_masks(self, batch: Batch) -> list[torch.Tensor]:
-        """[T] each, without empty ones. Groups are dealt out in turn; their order is already random."""
+        """Returns a mask [T] per minibatch that has tokens. Groups are dealt out in their random order."""
         _, count = self._setup.algorithm.passes
         minibatch = batch.per_token(batch.group_of_samples() % count)
         masks = (batch.tokens.loss_mask & (minibatch == index) for index in range(count))
@@ -174,7 +179,7 @@ class Trainer:
 
 
 def _with_gradient(batch: Batch, masks: list[torch.Tensor]) -> torch.Tensor:
-    """[T] The loss mask without samples whose advantages are all zero, as those of a tied group are.
+    """Returns the loss mask [T] without samples whose advantages are all zero, as those of a tied group are.
 
     An update with no other samples keeps its first group, so that Adam still steps and there are metrics.
     """
@@ -187,24 +192,24 @@ def _with_gradient(batch: Batch, masks: list[torch.Tensor]) -> torch.Tensor:
     return needed
 
 
-def _trained(scores: TokenScores, batch: Batch) -> tuple[TokenScores, Tokens, torch.Tensor]:
+def _trained_tokens(scores: TokenScores, batch: Batch) -> tuple[TokenScores, Tokens, torch.Tensor]:
     places = filled(batch.tokens.loss_weight).nonzero()[:, 0]
     if len(places) == len(scores):
         return scores, batch.tokens, batch.sample_of_tokens()
     return scores[places], batch.tokens[places], batch.sample_of_tokens()[places]
 
 
-def _report(loss: Objective, scores: TokenScores, batch: Batch) -> LossMetrics:
-    return loss.report(*_trained(scores, batch))
+def _loss_metrics(loss: Objective, scores: TokenScores, batch: Batch) -> LossMetrics:
+    return loss.metrics(*_trained_tokens(scores, batch))
 
 
-def _metric_means(reports: list[LossMetrics]) -> dict[str, float]:
-    """Those that are finite."""
-    metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
-    for report in reports:
-        for name, values in report.items():
-            metrics[name].append(values)
-    means = {name: torch.cat(values).mean().item() for name, values in metrics.items()}
+def _metric_means(per_update: list[LossMetrics]) -> dict[str, float]:
+    """Leaves out the means that are not finite."""
+    by_name: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for metrics in per_update:
+        for name, values in metrics.items():
+            by_name[name].append(values)
+    means = {name: torch.cat(values).mean().item() for name, values in by_name.items()}
     return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 

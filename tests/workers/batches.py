@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from paceline.protocol.batch import Batch, Completion
-from paceline.protocol.config.job import ParallelSpec
+from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.messages import EngineSetup, ModelSource
 from paceline.workers.runtime.hardware import visible_gpus
 from tests.tiny import VOCABULARY

@@ -1,1 +1,1 @@
-"""Advantages and losses in plain PyTorch, one file per algorithm. `registry` ties them to the job's names."""
+"""Advantages and losses are plain PyTorch. `registry` maps an algorithm's name to its loss."""

@@ -1,4 +1,4 @@
-"""The contract of a user's own loss or advantage, which every job checks before it starts."""
+"""A user's custom loss or advantage is tried on a small batch before the job starts."""
 
 import torch
 
@@ -6,7 +6,7 @@ from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.algorithms.base import Algorithm
 from paceline.protocol.config.algorithms.online import GroupSpec, PolicyGradientSpec
 from paceline.protocol.errors import BadInput, JobFailed
-from paceline.workers.algorithms.custom import own_advantages, own_function
+from paceline.workers.algorithms.custom import custom_advantages, load_custom
 from paceline.workers.algorithms.losses.base import Objective
 from paceline.workers.algorithms.registry import make_objective
 
@@ -19,16 +19,16 @@ def check_contract(spec: Algorithm) -> None:
     for key, reference in spec.files().items():
         try:
             if key == "loss":
-                _check_loss(_alone(spec), own_function(reference).name)
+                _check_loss(_without_kl(spec), load_custom(reference).name)
             elif isinstance(spec, GroupSpec):
                 for rewards in _GROUPS:
-                    own_advantages(spec, rewards, [3, 1, 4, 2][: len(rewards)])
+                    custom_advantages(spec, rewards, [3, 1, 4, 2][: len(rewards)])
         except (BadInput, JobFailed) as error:
             raise BadInput(f"algorithm.{key}: {error}") from None
 
 
-def _alone(spec: Algorithm) -> Objective:
-    """Without a KL term, whose gradient would hide that the function has none."""
+def _without_kl(spec: Algorithm) -> Objective:
+    """A KL term's gradient would hide that the function has none."""
     is_online = isinstance(spec, PolicyGradientSpec)
     return make_objective(spec.model_copy(update={"kl_in": "reward"}) if is_online else spec)
 
@@ -45,14 +45,13 @@ def _check_loss(loss: Objective, name: str) -> None:
     scores = TokenScores(logprob=logprob, entropy=entropy.requires_grad_(), batch_size=logprob.shape)
 
     def in_parts(keys: torch.Tensor) -> torch.Tensor:
-        """Each token's term, then the slopes of their sum."""
         parts = [keys == key for key in keys.unique()]
         terms = torch.cat([loss.terms(scores[part], tokens[part], samples[part]) for part in parts])
         try:
-            slopes = torch.autograd.grad(terms.sum() + 0 * logprob.sum(), logprob)[0]
+            gradients = torch.autograd.grad(terms.sum() + 0 * logprob.sum(), logprob)[0]
         except RuntimeError as error:
             raise BadInput(f"{name} cannot be differentiated: {str(error).partition(':')[0]}") from None
-        return torch.stack([terms.detach(), slopes])
+        return torch.stack([terms.detach(), gradients])
 
     whole = in_parts(torch.zeros_like(samples))
     if not whole[1].any():
@@ -65,9 +64,10 @@ def _check_loss(loss: Objective, name: str) -> None:
         "pair": ("pair", samples // 2),
     }[loss.level]
     if not torch.allclose(whole, in_parts(keys), rtol=1e-4, atol=1e-5):
+        hint = ", or ask for 'sample_sum'" if loss.level == "token" else ""
         raise BadInput(
             f"in {name}, one {unit}'s loss depends on the others or on chance, so micro-batches would change "
-            "the result; leave means to Paceline" + ", or ask for 'sample_sum'" * (unit == "token")
+            f"the result; leave means to Paceline{hint}"
         )
     tokens.old_logprob = tokens.sampler_logprob = tokens.reference_logprob = logprob.detach()
     if not in_parts(torch.zeros_like(samples)).isfinite().all():

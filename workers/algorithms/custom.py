@@ -1,4 +1,4 @@
-"""A user's own loss or advantage. It takes, by name, whichever of the offered values it asks for."""
+"""A user's custom loss or advantage takes, by name, whichever of the offered values it asks for."""
 
 import functools
 import inspect
@@ -12,15 +12,15 @@ import torch
 from paceline.protocol.batch import Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms.online import GroupSpec
 from paceline.protocol.errors import BadInput, JobFailed, suggestion
-from paceline.workers.algorithms.losses.base import Objective, Runs
+from paceline.workers.algorithms.losses.base import Objective, SegmentReducer
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss, Surrogate, old_logprob
-from paceline.workers.algorithms.losses.preference import DpoLoss, sums
+from paceline.workers.algorithms.losses.preference import DpoLoss, pair_sums
 from paceline.workers.algorithms.losses.sft import SftLoss
 from paceline.workers.engine.loss import Level
 from paceline.workers.runtime.plugins import describe_failure, load_function
 
 
-class OwnFunction(NamedTuple):
+class CustomFunction(NamedTuple):
     reference: str
     function: Callable[..., Any]
     parameters: dict[str, bool]  # whether each is required
@@ -57,7 +57,7 @@ class OwnFunction(NamedTuple):
 
 
 @functools.cache
-def own_function(reference: str) -> OwnFunction:
+def load_custom(reference: str) -> CustomFunction:
     function = load_function(reference)
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -67,13 +67,12 @@ def own_function(reference: str) -> OwnFunction:
         raise BadInput(
             f"{reference} is given only what it asks for by name, so it cannot take '{unnamed[0]}'"
         )
-    return OwnFunction(reference, function, {p.name: p.default is p.empty for p in parameters})
+    return CustomFunction(reference, function, {p.name: p.default is p.empty for p in parameters})
 
 
-def own_advantages(spec: GroupSpec, rewards: list[float], lengths: list[int]) -> list[float]:
-    """Of a group's scored samples."""
+def custom_advantages(spec: GroupSpec, rewards: list[float], lengths: list[int]) -> list[float]:
     assert spec.advantage is not None
-    function = own_function(spec.advantage)
+    function = load_custom(spec.advantage)
     result = function(rewards=torch.tensor(rewards, dtype=torch.float64), lengths=torch.tensor(lengths))
     try:
         advantages = torch.as_tensor(result, dtype=torch.float64)
@@ -87,10 +86,10 @@ def own_advantages(spec: GroupSpec, rewards: list[float], lengths: list[int]) ->
     return advantages.tolist()
 
 
-class _ByToken(Objective):
+class _CustomTokenLoss(Objective):
     @property
-    def function(self) -> OwnFunction:
-        return own_function(self.spec.loss)
+    def function(self) -> CustomFunction:
+        return load_custom(self.spec.loss)
 
     @property
     def level(self) -> Level:
@@ -101,22 +100,22 @@ class _ByToken(Objective):
         return "entropy" in self.function.parameters or super().trains_entropy
 
     def _losses(self, scores: TokenScores, samples: torch.Tensor, **more: torch.Tensor) -> torch.Tensor:
-        # Copies, so that a function which works in place changes nothing that others read.
+        # It gets copies, so that a function which works in place changes nothing that others read.
         offered = {"logprob": scores.logprob, "entropy": scores.entropy} | more
         copies = {name: values.clone() for name, values in offered.items()}
-        runs = Runs(samples)
+        by_sample = SegmentReducer(samples)
 
         def sample_sum(values: torch.Tensor) -> torch.Tensor:
             # A sum of booleans would stay a boolean.
-            return runs.sum(values.long() if values.dtype == torch.bool else values)
+            return by_sample.sum(values.long() if values.dtype == torch.bool else values)
 
         losses = self.function.tensor_like(samples, "token", **copies, sample_sum=sample_sum)
-        # A function may return constants for tokens without signal, and the head still needs a slope.
+        # A function may return constants for tokens without signal, and the head still needs a gradient.
         return losses if losses.requires_grad else losses + 0 * scores.logprob
 
 
-class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
-    """In place of the clipped objective. Importance weights, KL, entropy and aggregation still apply."""
+class CustomPolicyLoss(_CustomTokenLoss, PolicyGradientLoss):
+    """It replaces the clipped objective. Importance weights, KL, entropy and aggregation still apply."""
 
     @property
     def needs_advantage(self) -> bool:
@@ -133,13 +132,13 @@ class OwnPolicyLoss(_ByToken, PolicyGradientLoss):
         return Surrogate(self._losses(scores, samples, **more), None)
 
 
-class OwnSftLoss(_ByToken, SftLoss):
+class CustomSftLoss(_CustomTokenLoss, SftLoss):
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return self._losses(scores, samples)
 
 
 @dataclass(frozen=True)
-class OwnPairLoss(DpoLoss):
+class CustomPairLoss(DpoLoss):
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         per_token = {
             "logprob": scores.logprob,
@@ -149,6 +148,6 @@ class OwnPairLoss(DpoLoss):
         offered = {
             f"{side}_{name}": total
             for name, values in per_token.items()
-            for side, total in sums(values, samples)._asdict().items()
+            for side, total in pair_sums(values, samples)._asdict().items()
         }
-        return own_function(self.spec.loss).tensor_like(samples, "pair", **offered, beta=self.spec.beta)
+        return load_custom(self.spec.loss).tensor_like(samples, "pair", **offered, beta=self.spec.beta)

@@ -1,7 +1,7 @@
-"""Each algorithm's loss, by name."""
+"""This maps each algorithm's name to its loss."""
 
 from paceline.protocol.config.algorithms.base import Algorithm
-from paceline.workers.algorithms.custom import OwnPairLoss, OwnPolicyLoss, OwnSftLoss
+from paceline.workers.algorithms.custom import CustomPairLoss, CustomPolicyLoss, CustomSftLoss
 from paceline.workers.algorithms.losses.base import Objective
 from paceline.workers.algorithms.losses.distill import DistillLoss
 from paceline.workers.algorithms.losses.kto import KtoLoss
@@ -29,7 +29,7 @@ LOSSES: dict[str, type[Objective]] = {
     "reward_model": RewardModelLoss,
     "distill": DistillLoss,
 }
-_OWN_LOSSES: dict[str, type[Objective]] = {"sft": OwnSftLoss, "dpo": OwnPairLoss}
+_CUSTOM_LOSSES: dict[str, type[Objective]] = {"sft": CustomSftLoss, "dpo": CustomPairLoss}
 
 
 def make_objective(
@@ -39,5 +39,5 @@ def make_objective(
     if scalar_head and not spec.trains_scalar_head:
         kind = ValueLoss
     elif "loss" in spec.files():
-        kind = _OWN_LOSSES.get(spec.name, OwnPolicyLoss)
+        kind = _CUSTOM_LOSSES.get(spec.name, CustomPolicyLoss)
     return kind(spec, version, max_new_tokens)

@@ -1,4 +1,4 @@
-"""The engine: scores batches and takes gradients, whatever the layout and the micro-batch budget.
+"""The engine scores batches and takes gradients, whatever the parallel layout and the micro-batch size.
 
 Every rank gets the whole batch, computes its own part of it, and returns the whole result.
 """
@@ -15,23 +15,23 @@ from transformers import AutoConfig
 from paceline.protocol.batch import Batch, TeacherHead, TeacherOutputs, TokenScores, filled
 from paceline.protocol.messages import BAN, EngineSetup
 from paceline.workers.engine.head.chunked import Head
-from paceline.workers.engine.head.distillation import StudentReader, TeacherReader
-from paceline.workers.engine.head.readouts import Reader, Reading, TokenReader, ValueReader
+from paceline.workers.engine.head.distillation import StudentReadout, TeacherReadout
+from paceline.workers.engine.head.readouts import HeadOutput, LogprobReadout, Readout, ValueReadout
 from paceline.workers.engine.head.softmax import Softmax, SplitSoftmax
 from paceline.workers.engine.head.vocabulary import Vocabulary
-from paceline.workers.engine.loss import Linear, Loss
+from paceline.workers.engine.loss import LinearLoss, Loss
 from paceline.workers.engine.meters import row_work
 from paceline.workers.engine.models.assembly import assemble
 from paceline.workers.engine.models.lora import AdaptedLinear
 from paceline.workers.engine.models.probing import probe
 from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
 from paceline.workers.engine.packing.gathering import (
-    Output,
+    RowOutput,
     gather_scores,
     gather_teacher_outputs,
     sum_over_ranks,
 )
-from paceline.workers.engine.packing.micro_batches import MicroBatch, groups_fit, micro_batch, own_rows
+from paceline.workers.engine.packing.micro_batches import MicroBatch, groups_fit, local_rows, micro_batch
 from paceline.workers.engine.parallel.mesh import Mesh, make_mesh
 from paceline.workers.engine.parallel.pipeline import Pipeline
 from paceline.workers.engine.state.weights import Weights
@@ -42,7 +42,7 @@ from paceline.workers.hf.splitting import uses_fsdp
 from paceline.workers.hf.stored_tensors import stored_tensors
 
 
-class Pass(NamedTuple):
+class BackwardResult(NamedTuple):
     loss: float
     scores: TokenScores
     tokens: int  # computed by all ranks, without padding
@@ -52,7 +52,7 @@ class Pass(NamedTuple):
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _shrinking_to_fit(method: Method) -> Method:
+def _retry_on_oom(method: Method) -> Method:
     """Runs a pass again on smaller micro-batches, which give the same result."""
 
     @wraps(method)
@@ -82,22 +82,24 @@ class Engine:
         self._mesh = mesh = Mesh()
         if uses_fsdp(setup.parallel, cpu_offload=setup.cpu_offload):
             self._mesh = mesh = make_mesh(setup.parallel, setup.device, has_experts=bool(shape.experts))
-        trained, precise = set[str](), set[str]()
+        trained, float32_names = set[str](), set[str]()
         if trainable:
             trained = set(learned_shapes(shape, setup.lora, setup.trains_vision_encoder))
-            precise = trained | {part.tensor for part in stored if part.keeps_float32}
-        self._model = assemble(config, shape, mesh, setup, trained, precise)
+            float32_names = trained | {part.tensor for part in stored if part.keeps_float32}
+        self._model = assemble(config, shape, mesh, setup, trained, float32_names)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
         self._adapters = [module for module in self._model.modules() if isinstance(module, AdaptedLinear)]
         self._pipeline = Pipeline(mesh, shape.hidden, self.dtype, self.device)
-        self.store = Weights(self._model, shape, stored, mesh, setup, precise)
+        self.store = Weights(self._model, shape, stored, mesh, setup, float32_names)
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
 
         self._teacher: TeacherHead | None = None
-        self._ban: torch.Tensor | None = None  # a bias for the head, which has none in these families
+        self._ban_bias: torch.Tensor | None = (
+            None  # a bias for the head, which has none in these architectures
+        )
         if setup.banned_ids and not shape.scalar_head:
-            self._ban = torch.zeros(shape.vocabulary, dtype=self.dtype, device=self.device)
-            self._ban[setup.banned_ids] = BAN
+            self._ban_bias = torch.zeros(shape.vocabulary, dtype=self.dtype, device=self.device)
+            self._ban_bias[setup.banned_ids] = BAN
         self.why_unpacked: str | None = None  # set where each row must hold one sequence
         self._logit_transform: tuple[float, float | None] = (1.0, None)
         if isinstance(self._model, TransformersDecoder):
@@ -106,58 +108,62 @@ class Engine:
             self._logit_transform = self._model.logit_transform()
             self._reshard()
 
-    @_shrinking_to_fit
+    @_retry_on_oom
     @torch.no_grad()
     def score(
         self, batch: Batch, mask: torch.Tensor | None = None, temperature: float | None = None
     ) -> TokenScores:
-        """Of the tokens in `mask`, which defaults to the loss mask.
+        """Scores the tokens in `mask`, which defaults to the loss mask.
 
-        As they were sampled; at a given `temperature`, as the bare model has them.
+        It uses the rollout's temperature and banned ids. With a given `temperature`, no id is banned.
         """
-        mask, reader = batch.tokens.loss_mask if mask is None else mask, self._reader(None, temperature)
-        outputs = self._run(batch, mask, reader, bans=temperature is None)
-        return gather_scores(batch, outputs, reader.fields, self._ranks)
+        mask, readout = batch.tokens.loss_mask if mask is None else mask, self._readout(None, temperature)
+        outputs = self._run(batch, mask, readout, bans=temperature is None)
+        return gather_scores(batch, outputs, readout.fields, self._ranks)
 
-    @_shrinking_to_fit
+    @_retry_on_oom
     @torch.no_grad()
     def score_for(self, batch: Batch, loss: Loss) -> TokenScores:
-        """All that `loss` reads, of the tokens that have a `loss_weight`."""
+        """Computes all that `loss` reads, for the tokens that have a `loss_weight`."""
         mask = filled(batch.tokens.loss_weight) != 0
-        reader = self._reader(loss if self.setup.distillation else None)
-        return gather_scores(batch, self._run(batch, mask, reader), reader.fields, self._ranks)
+        readout = self._readout(loss if self.setup.distillation else None)
+        return gather_scores(batch, self._run(batch, mask, readout), readout.fields, self._ranks)
 
-    @_shrinking_to_fit
-    def backward(self, batch: Batch, loss: Loss) -> Pass:
-        """Add the gradient of `loss`, over the tokens that have a `loss_weight`, to the parameters'."""
+    @_retry_on_oom
+    def backward(self, batch: Batch, loss: Loss) -> BackwardResult:
+        """Accumulates the gradient of `loss` over the tokens that have a `loss_weight`."""
         if loss.level == "pair" and (self.why_unpacked or not groups_fit(batch, self.setup)):
-            return self._backward_apart(batch, loss)
-        reader = self._reader(loss)
-        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, reader, loss)
+            return self._backward_in_two_passes(batch, loss)
+        readout = self._readout(loss)
+        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, readout, loss)
         self.store.sum_tied_gradient()
         sums = torch.zeros(3, dtype=torch.float64)
         if outputs:
-            sums[0] = torch.stack([filled(output.reading.loss) for output in outputs]).sum().item()
+            sums[0] = torch.stack([filled(output.head_output.loss) for output in outputs]).sum().item()
             work = [row_work(output.row, self.shape, self._mesh, self.setup) for output in outputs]
             sums[1:] = torch.tensor(work).sum(0)
         total, tokens, flops = sum_over_ranks(sums, self._ranks).tolist()
-        return Pass(total, gather_scores(batch, outputs, reader.fields, self._ranks), int(tokens), int(flops))
+        return BackwardResult(
+            total, gather_scores(batch, outputs, readout.fields, self._ranks), int(tokens), int(flops)
+        )
 
-    @_shrinking_to_fit
+    @_retry_on_oom
     @torch.no_grad()
     def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
-        """For the tokens in the loss mask, on the first rank only."""
+        """Returns the teacher outputs for the tokens in the loss mask, on the first rank only."""
         assert self.setup.distillation is not None
-        reader = TeacherReader(self._head(1.0), self.setup.distillation, self._vocabulary())
-        return gather_teacher_outputs(self._run(batch, batch.tokens.loss_mask, reader), self._ranks)
+        readout = TeacherReadout(self._head(1.0), self.setup.distillation, self._vocabulary())
+        return gather_teacher_outputs(self._run(batch, batch.tokens.loss_mask, readout), self._ranks)
 
     def teacher_head(self) -> TeacherHead:
         """All ranks must call it together."""
         weight, bias = self.store.head(self.dtype)
-        return TeacherHead(weight, bias if self._ban is None else self._ban.cpu(), *self._logit_transform)
+        return TeacherHead(
+            weight, bias if self._ban_bias is None else self._ban_bias.cpu(), *self._logit_transform
+        )
 
     def learn_from(self, head: TeacherHead) -> None:
-        """Keeps this rank's rows of it."""
+        """Keeps this rank's rows of the teacher's head."""
         if self._mesh.is_last_stage:
             ids = self._vocabulary().ids
             weight, bias = (
@@ -167,11 +173,14 @@ class Engine:
             self._teacher = head._replace(weight=filled(weight), bias=bias)
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each tensor of `stored` in turn, whole. All ranks must iterate together."""
+        """Yields each tensor of `stored`, unsharded. All ranks must iterate together."""
         return self.store.merged(dtype)
 
     def _shrink_budget(self, batch: Batch) -> bool:
-        """Not with peers, which wait in a collective, nor under FSDP, which cannot leave a pass half done."""
+        """Halves the token budget and returns whether it could.
+
+        It cannot with peers, which wait in a collective, or under FSDP, which cannot abandon a pass.
+        """
         budget = max(self.setup.token_budget // 2, batch.longest)
         if self._ranks > 1 or self._fsdp_units or budget >= self.setup.token_budget:
             return False
@@ -196,33 +205,41 @@ class Engine:
         assert self.setup.distillation is not None
         return Vocabulary.of(self.shape.vocabulary, self.setup.distillation.vocabulary, self._mesh.tensor)
 
-    def _reader(self, loss: Loss | None, temperature: float | None = None) -> Reader:
+    def _readout(self, loss: Loss | None, temperature: float | None = None) -> Readout:
         if self.shape.scalar_head:
-            return ValueReader(self._mesh.tensor.size, loss)
+            return ValueReadout(self._mesh.tensor.size, loss)
         head = self._head(temperature or self.setup.temperature)
         if loss is not None and self.setup.distillation:
-            return StudentReader(head, self.setup.distillation, self._vocabulary(), self._teacher, loss)
-        return TokenReader(head, loss)
+            return StudentReadout(head, self.setup.distillation, self._vocabulary(), self._teacher, loss)
+        return LogprobReadout(head, loss)
 
-    def _backward_apart(self, batch: Batch, loss: Loss) -> Pass:
-        """Where a pair cannot share a row, a first pass finds the loss's slope in each token's score."""
+    def _backward_in_two_passes(self, batch: Batch, loss: Loss) -> BackwardResult:
+        """Where a pair cannot share a row, a first pass finds the loss's gradient in each token's score."""
         scores, mask = self.score_for(batch, loss), filled(batch.tokens.loss_weight) != 0
         kind = "value" if self.shape.scalar_head else "logprob"
         fields = {name: field[mask] for name, field in scores.items()}
         fields[kind].requires_grad_()
         total = loss(**fields, tokens=batch.tokens[mask], samples=batch.sample_of_tokens()[mask])
-        slopes = torch.zeros(len(mask)).masked_scatter(mask, torch.autograd.grad(total, fields[kind])[0])
-        done = self.backward(batch.replace(tokens=batch.tokens.replace(loss_weight=slopes)), Linear())
+        gradients = torch.zeros(len(mask)).masked_scatter(mask, torch.autograd.grad(total, fields[kind])[0])
+        done = self.backward(batch.replace(tokens=batch.tokens.replace(loss_weight=gradients)), LinearLoss())
         return done._replace(loss=total.item(), scores=scores)
 
     def _run(
-        self, batch: Batch, mask: torch.Tensor, reader: Reader, loss: Loss | None = None, *, bans: bool = True
-    ) -> list[Output]:
-        """The micro-batch loop, which does not wait for the device. Each output comes from one rank only."""
+        self,
+        batch: Batch,
+        mask: torch.Tensor,
+        readout: Readout,
+        loss: Loss | None = None,
+        *,
+        bans: bool = True,
+    ) -> list[RowOutput]:
+        """Runs the micro-batches without waiting for the device. Each output comes from one rank only."""
         mesh, outputs = self._mesh, []
 
-        def read(micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> Reading:
-            return reader(micro, hidden, weight, self._ban if bans and self._ban is not None else bias)
+        def read(micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> HeadOutput:
+            return readout(
+                micro, hidden, weight, self._ban_bias if bans and self._ban_bias is not None else bias
+            )
 
         def stage(micro: MicroBatch, inputs: torch.Tensor) -> torch.Tensor:
             result = self._model(inputs, self._model.layout_of(micro), micro.sources, partial(read, micro))
@@ -230,7 +247,9 @@ class Engine:
                 return result
             total, fields = result
             if mesh.tensor.rank == 0:
-                outputs.append(Output(micro.row, Reading(None if total is None else total.detach(), fields)))
+                outputs.append(
+                    RowOutput(micro.row, HeadOutput(None if total is None else total.detach(), fields))
+                )
             return inputs if total is None else total  # Only a backward pass reads it.
 
         self.store.refresh()
@@ -239,7 +258,7 @@ class Engine:
         if self.setup.distillation or self.shape.scalar_head:
             batch = batch.within(self.shape.vocabulary)
         level = "token" if loss is None else loss.level
-        rows = own_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
+        rows = local_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
         self._pipeline.run(
             (micro_batch(batch, row, self.setup) for row in rows), stage, backward=loss is not None
         )

@@ -1,4 +1,4 @@
-"""What the engine needs to know of a loss."""
+"""The engine takes any loss that has this interface. The losses themselves are in `algorithms/losses/`."""
 
 from typing import Literal, Protocol, runtime_checkable
 
@@ -12,13 +12,16 @@ Level = Literal["token", "sequence", "pair"]
 class Loss(Protocol):
     @property
     def level(self) -> Level:
-        """`token`: a sum of one term per token, which the head may evaluate on any run of tokens.
-        `sequence`: it is given whole samples, at the price of computing the logits twice.
-        `pair`: likewise whole groups, which must be of two samples."""
+        """Says which tokens the loss must be given together.
+
+        At `token` it is a sum of one term per token, which the head may evaluate on any run of tokens. At
+        `sequence` it gets whole samples, at the price of computing the logits twice. At `pair` it gets whole
+        groups, which must be of two samples.
+        """
 
     @property
     def trains_entropy(self) -> bool:
-        """Whether its value depends on `entropy`."""
+        """Says whether its value depends on `entropy`."""
 
     def __call__(
         self,
@@ -28,22 +31,22 @@ class Loss(Protocol):
         samples: torch.Tensor,
         **others: torch.Tensor,
     ) -> torch.Tensor:
-        """These tokens' share of the update's loss; `samples` says whose each one is. All are [N].
+        """Returns these tokens' part of the update's loss. All are [N]; `samples` holds each token's sample.
 
-        `others` are a scalar head's `value`, or a student's `divergence`.
-        Shares are summed over micro-batches and ranks, so any divisor belongs in `tokens.loss_weight`.
+        `others` are a scalar head's `value`, or a student's `divergence`. The parts are summed over
+        micro-batches and ranks, so any divisor belongs in `tokens.loss_weight`.
         """
 
 
 @runtime_checkable
 class Divergence(Protocol):
-    """What a student's loss has besides. Its level is `token`."""
+    """A student's loss has this method too, and its level is `token`."""
 
     def divergence_terms(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor: ...
 
 
-class Linear:
-    """A loss whose slope in each token's value, or else in its log-prob, is that token's `loss_weight`."""
+class LinearLoss:
+    """Its gradient in each token's value, or else in its log-prob, is that token's `loss_weight`."""
 
     level: Level = "token"
     trains_entropy = False

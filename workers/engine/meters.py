@@ -1,4 +1,4 @@
-"""What a step cost: memory, share of the card's peak, and profiler traces."""
+"""These functions measure a step's peak memory, FLOPs and MFU, and write profiler traces."""
 
 import functools
 from collections import Counter
@@ -27,7 +27,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def row_work(row: PackedRow, shape: ModelShape, mesh: Mesh, setup: EngineSetup) -> tuple[int, int]:
-    """Tokens and arithmetic of a row's forward and backward pass."""
+    """Returns the tokens and the FLOPs of a row's forward and backward pass."""
     tokens, pairs = 0, 0.0
     if mesh.context.rank == 0:  # The others differ only in their targets.
         tokens = len(row.ids) - row.padding
@@ -44,12 +44,12 @@ def utilization(flops_per_second: float, device: torch.device) -> float | None:
 
 
 @functools.cache
-def _peak_flops(card: str) -> float | None:
+def _peak_flops(gpu: str) -> float | None:
     from torchtitan.tools.utils import get_peak_flops
 
-    peak = get_peak_flops(card)
-    # torchtitan answers with the A100's figure for any card that it does not know.
-    return None if peak == 312e12 and "A100" not in card else peak
+    peak = get_peak_flops(gpu)
+    # torchtitan answers with the A100's figure for any GPU that it does not know.
+    return None if peak == 312e12 and "A100" not in gpu else peak
 
 
 @contextmanager

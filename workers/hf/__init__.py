@@ -1,1 +1,1 @@
-"""What Hugging Face checkpoints hold: their files, shapes and vision encoders."""
+"""These modules read Hugging Face checkpoints: their files, shapes and vision encoders."""

@@ -1,4 +1,4 @@
-"""Digests of a model's files. A large file is read once on each machine, and again only when it changes."""
+"""A model's files are known by their digests. A large one is read once per machine, until it changes."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from paceline.protocol.messages import FileDigest
 CACHED_FROM_BYTES = 2**26
 _SETTLED_SECONDS = 2  # A second write within a file system's tick would leave the same times.
 _READ_BYTES = 2**23
-_NOTES_OF_THE_SAVER = ("transformers_version", "_name_or_path")
+_IGNORED_CONFIG_KEYS = ("transformers_version", "_name_or_path")
 
 
 def file_digests(
@@ -45,7 +45,7 @@ def _file_digest(path: Path, known: FileDigest | None) -> FileDigest:
 
 
 def _cached_digest(path: Path, stamp: str) -> str:
-    """Under a lock, so that of a node's ranks only one reads the file. A read-only home only costs time."""
+    """A lock lets only one of a node's ranks read the file. A read-only home only costs time."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline", "digests")
     entry = cache / xxhash.xxh3_128_hexdigest(bytes(path.resolve()))
     with ExitStack() as stack:
@@ -67,14 +67,14 @@ def _read_digest(path: Path) -> str:
             return _tensors_digest(path)
         if path.name == "config.json":
             settings = json.loads(path.read_bytes())
-            settings = {key: value for key, value in settings.items() if key not in _NOTES_OF_THE_SAVER}
+            settings = {key: value for key, value in settings.items() if key not in _IGNORED_CONFIG_KEYS}
             return xxhash.xxh3_128_hexdigest(json.dumps(settings, sort_keys=True).encode())
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _tensors_digest(path: Path) -> str:
-    """Of every tensor's name, type, shape and bytes. The library would hold a whole tensor in memory."""
+    """Covers every tensor's name, type, shape and bytes. The library would hold a whole tensor in memory."""
     digests = []
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")

@@ -1,4 +1,4 @@
-"""Finding a model's files on this node, and making sure that they are those that the job started with."""
+"""A model's files are found on this node, and must be those that the job started with."""
 
 import json
 import re
@@ -15,12 +15,12 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
 KEPT_EXPORT = r"-step-\d+(-\d+)?"  # A run that goes on adds this to the name of its earlier export.
 _INDEX = "model.safetensors.index.json"
-# Not templates: a tokenizer keeps all but its default one in a subfolder, such as the one for tools.
+# Chat templates are not listed: a tokenizer keeps all but its default one in a subfolder.
 _IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]
 
 
 def model_folder(source: ModelSource, *, with_weights: bool = True) -> Path:
-    """The folder itself, or the Hub snapshot, downloaded where this node lacks it."""
+    """Returns the folder itself, or the Hub snapshot, which is downloaded if this node lacks it."""
     if Path(source.name).is_absolute():
         return _unchanged_folder(source, with_weights)
     if not with_weights:
@@ -32,7 +32,7 @@ def model_folder(source: ModelSource, *, with_weights: bool = True) -> Path:
 
 
 def is_loaded(name: str) -> bool:
-    """Whether actors read this file of a model. Its tokenizer stays with the controller."""
+    """Says whether actors read this file of a model. Its tokenizer stays with the controller."""
     return name.endswith(("safetensors", _INDEX)) or name == "config.json"
 
 
@@ -51,7 +51,7 @@ def require_unchanged(source: ModelSource, folder: Path, *, with_weights: bool =
 
 
 def _unchanged_folder(source: ModelSource, with_weights: bool) -> Path:
-    """The named folder, or the place where a run that has gone on keeps it."""
+    """Returns the named folder, or the place to which a continued run has moved it."""
     folder = Path(source.name)
     if _changed_file(source, folder, with_weights):
         for kept in sorted(folder.parent.glob("*-step-*"), reverse=True):
@@ -64,10 +64,8 @@ def _unchanged_folder(source: ModelSource, with_weights: bool) -> Path:
 
 def _changed_file(source: ModelSource, folder: Path, with_weights: bool) -> str | None:
     names = [name for name in source.files if is_loaded(name) and (with_weights or name == "config.json")]
-    if (
-        _INDEX in names and (folder / "model.safetensors").exists()
-    ):  # It would be read in place of the shards.
-        return "model.safetensors"
+    if _INDEX in names and (folder / "model.safetensors").exists():
+        return "model.safetensors"  # It would be read in place of the shards.
     if missing := next((name for name in names if not (folder / name).is_file()), None):
         return missing
     found = file_digests(folder, names, source.files)
@@ -100,7 +98,7 @@ def _snapshot(source: ModelSource, patterns: list[str]) -> Path:
 
 
 def _served_commit(source: ModelSource) -> str | None:
-    """The commit that the settings come from when asked for by name, as transformers and PEFT do."""
+    """Returns the commit that the config comes from when asked for by name, as transformers and PEFT do."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
@@ -115,7 +113,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would read."""
+    """Lists the files that transformers would read."""
     single, index = folder / "model.safetensors", folder / _INDEX
     if single.exists() or not index.exists():
         return [single]

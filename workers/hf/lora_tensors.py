@@ -1,4 +1,4 @@
-"""What LoRA trains, and what PEFT's files call it."""
+"""These functions list the tensors that a job trains, and their names in PEFT's files."""
 
 from paceline.protocol.messages import LoraSetup
 from paceline.workers.hf.shape import ModelShape, Shape
@@ -8,7 +8,7 @@ FACTORS = ("lora_A", "lora_B")
 
 
 def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
-    """By name: each target's two factors, then the tensors of modules that are trained in full."""
+    """Lists each target's two factors, then the tensors of modules that are trained in full."""
     shapes, trained = shape.shapes, {}
     for target in lora.targets:
         outputs, inputs = shapes[f"{target}.weight"]
@@ -21,24 +21,24 @@ def trained_shapes(shape: ModelShape, lora: LoraSetup) -> dict[str, Shape]:
 def learned_shapes(
     shape: ModelShape, lora: LoraSetup | None, trains_vision_encoder: bool
 ) -> dict[str, Shape]:
-    """With or without LoRA, which names a tower that it trains among its own modules."""
+    """Works with or without LoRA, which lists a trained vision encoder in `train_in_full`."""
     if lora:
         return trained_shapes(shape, lora)
     return {
         name: size
         for name, size in shape.shapes.items()
-        if trains_vision_encoder or not shape.is_in_tower(name)
+        if trains_vision_encoder or not shape.is_in_vision_encoder(name)
     }
 
 
 def peft_names(shape: ModelShape, lora: LoraSetup) -> dict[str, str]:
-    """From each key of the adapter's file to the tensor that it holds.
+    """Maps each key of the adapter's file to the tensor that it holds.
 
     PEFT keeps a tied head apart, and saves a module with its buffers.
     """
     modules = tuple(f"{module}." for module in lora.train_in_full)
     held = [*trained_shapes(shape, lora), *sorted(name for name in shape.buffers if name.startswith(modules))]
-    names = {PEFT_PREFIX + name + ".weight" * name.endswith(FACTORS): name for name in held}
+    names = {PEFT_PREFIX + (f"{name}.weight" if name.endswith(FACTORS) else name): name for name in held}
     if shape.tied and shape.embedding in names.values():
         names[PEFT_PREFIX + shape.head] = shape.embedding
     return names

@@ -1,4 +1,4 @@
-"""A model's dimensions and tensors, read from an empty copy of its transformers implementation."""
+"""A model's dimensions and tensors are read from an empty copy of its transformers implementation."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from paceline.protocol.errors import BadInput
-from paceline.workers.hf.vision.architectures import FAMILIES, auto_model, vlm_architecture_of
+from paceline.workers.hf.vision.architectures import VLM_ARCHITECTURES, auto_model, vlm_architecture_of
 
 SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
 TORCHTITAN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
@@ -25,7 +25,7 @@ class ModelShape:
     architecture: str
     on_torchtitan: bool  # else on its transformers implementation
     hidden: int
-    feed_forward: int  # 0, like the next three, where the family has no such thing
+    feed_forward: int  # 0, like the next three, where the architecture has no such thing
     heads: int
     kv_heads: int
     head_dim: int
@@ -44,14 +44,14 @@ class ModelShape:
     convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
     convolved_values: int = 0  # one token's queries, keys and values in such a layer
     state_values: int = 0  # numbers that one such layer keeps of a sequence
-    vision_encoder: tuple[str, ...] = ()  # the modules that see, in a vision-language model
-    placeholders: tuple[int, ...] = ()  # the ids that stand for what they see
+    vision_encoder: tuple[str, ...] = ()  # its modules, in a VLM
+    placeholders: tuple[int, ...] = ()  # the ids of image and video tokens
     encoder_values: int = 0  # that its blocks keep for the backward pass, per placeholder
     unrecomputed_encoder_values: int = 0  # the same, if none is computed again
 
     @classmethod
     def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
-        """From a transformers config. Refuses whatever the engine would compute differently."""
+        """Reads a transformers config, and refuses whatever the engine would compute differently."""
         _refuse_unsupported(config)
         model, vision, architecture = skeleton(config), vlm_architecture_of(config), config.model_type
         config = config.get_text_config()
@@ -62,10 +62,8 @@ class ModelShape:
         )
         if not blocks or not isinstance(head, torch.nn.Linear):
             raise BadInput(f"a '{config.model_type}' model has no list of blocks or no linear head")
-        tied, parameters = (
-            head.weight is embedding.weight,
-            dict(model.named_parameters(remove_duplicate=False)),
-        )
+        tied = head.weight is embedding.weight
+        parameters = dict(model.named_parameters(remove_duplicate=False))
         shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         if tied:
             del shapes[f"{paths[head]}.weight"]
@@ -122,11 +120,8 @@ class ModelShape:
 
     @property
     def outputs(self) -> int:
-        """Of the head, per token."""
+        """Counts the head's outputs per token."""
         return 1 if self.scalar_head else self.vocabulary
-
-    def tensors(self) -> dict[str, Shape]:
-        return self.shapes
 
     @property
     def layers(self) -> int:
@@ -138,7 +133,7 @@ class ModelShape:
 
     @cached_property
     def active_block_parameters(self) -> int:
-        """Those that one token meets, in all blocks together."""
+        """Counts the parameters that one token uses, in all blocks together."""
         prefixes = tuple(f"{block}." for block in self.blocks)
         return sum(
             math.prod(shape) * self.active_experts // self.experts
@@ -150,19 +145,19 @@ class ModelShape:
 
     @property
     def kv_cache_values(self) -> int:
-        """Numbers that a sampler caches per token."""
+        """Counts the numbers that the KV cache holds per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
     cache_values = kv_cache_values
 
-    def is_in_tower(self, tensor: str) -> bool:
+    def is_in_vision_encoder(self, tensor: str) -> bool:
         return tensor.startswith(tuple(f"{module}." for module in self.vision_encoder))
 
     def is_expert(self, tensor: str) -> bool:
         return bool(self.experts) and ".experts." in tensor
 
     def forward_flops(self, tokens: int, attended_pairs: float, targets: int) -> int:
-        """Matrix arithmetic of a forward pass; `attended_pairs` are the mean over layers."""
+        """Counts the matmul FLOPs of a forward pass; `attended_pairs` are the mean over layers."""
         attention = 4 * self.heads * self.head_dim * round(self.layers * attended_pairs)
         blocks = 2 * self.active_block_parameters * tokens + attention
         return blocks + 2 * self.outputs * self.hidden * targets
@@ -182,7 +177,7 @@ def skeleton(config: Any) -> Any:
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
-    """The list that holds most of a transformers model."""
+    """Finds the list that holds most of a transformers model's parameters."""
     lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     return max(
         lists, key=lambda blocks: sum(map(torch.numel, blocks.parameters())), default=torch.nn.ModuleList()
@@ -192,12 +187,12 @@ def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
 def _refuse_unsupported(config: Any) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-    sees = config.model_type in FAMILIES
-    if not sees and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
+    is_vlm = config.model_type in VLM_ARCHITECTURES
+    if not is_vlm and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
         raise BadInput(f"a '{config.model_type}' model is no causal language model")
     unsupported = {
         "quantized weights": getattr(config, "quantization_config", None),
-        "parts for images or sound": not sees and config.get_text_config() is not config,
+        "parts for images or sound": not is_vlm and config.get_text_config() is not config,
         "attention in both directions": getattr(config, "use_bidirectional_attention", False)
         or getattr(config.get_text_config(), "is_causal", None) is False
         or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
@@ -221,7 +216,7 @@ def _rope(config: Any) -> dict[str, Any]:
 
 
 def _size(config: Any, *keys: str) -> int:
-    """The first that the family has; the largest, where it differs by layer."""
+    """Returns the first of `keys` that the config has, and its largest value where it differs by layer."""
     size = next((getattr(config, key) for key in keys if getattr(config, key, None)), 0)
     return max(size) if isinstance(size, list | tuple) else size
 
@@ -235,4 +230,6 @@ def _context(config: Any) -> int:
 def _windows(config: Any, layers: int) -> tuple[int, ...]:
     window = 0 if config.model_type == "llama" else _size(config, "sliding_window")
     kinds = None if config.model_type == "mistral" else getattr(config, "layer_types", None)
-    return tuple(window * (kind == "sliding_attention") for kind in kinds) if kinds else (window,) * layers
+    if not kinds:
+        return (window,) * layers
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, and where each lies among the model's.
+"""This maps a checkpoint's tensors to the model's.
 
 Files hold one tensor per expert and keep older names. Syncs and exports use the files' names too, since
 those are what every loader knows.
@@ -17,7 +17,7 @@ from paceline.workers.hf.files import weight_files
 from paceline.workers.hf.shape import SCORE, Shape, skeleton
 
 # Older releases of transformers saved these caches.
-_HARMLESS = [r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$"]
+_IGNORED_TENSORS = [r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$"]
 
 
 class Stored(NamedTuple):
@@ -30,14 +30,14 @@ class Stored(NamedTuple):
     first_row: int = 0  # and on its second
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
-        """Its view of the model's tensor."""
+        """Returns its view of the model's tensor."""
         if self.expert is None:
             return whole
         return whole[self.expert, self.first_row : self.first_row + self.shape[0]]
 
 
 def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> list[Stored]:
-    """In the order of the model's tensors, which they cover exactly. A tied head is left out.
+    """Lists them in the order of the model's tensors, which they cover exactly. A tied head is left out.
 
     A scalar head takes the language model's place, and is listed even if the files lack it.
     """
@@ -50,7 +50,7 @@ def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> l
     rules = get_model_conversion_mapping(model)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-    ignored = re.compile("|".join([*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    ignored = re.compile("|".join([*_IGNORED_TENSORS, *(model._keys_to_ignore_on_load_unexpected or ())]))
     is_mixed = any(kind in ("BF16", "F16") for _, kind, _ in headers.values())
 
     parts: dict[str, list[Stored]] = {name: [] for name in expected if first_names[expected[name]] == name}
@@ -69,8 +69,8 @@ def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> l
                 name, renamings, converters, model.base_model_prefix, expected
             )
         if tensor in parts:
-            is_delicate = any(part in tensor for part in model._keep_in_fp32_modules_strict or ())
-            stored = Stored(name, shape, file, is_delicate or (is_mixed and kind == "F32"), tensor)
+            needs_float32 = any(part in tensor for part in model._keep_in_fp32_modules_strict or ())
+            stored = Stored(name, shape, file, needs_float32 or (is_mixed and kind == "F32"), tensor)
             parts[tensor].append(_as_expert(stored, pattern, converters) if pattern else stored)
         elif tensor not in expected and not ignored.search(name):
             raise _mismatch(name, shape, "absent")
@@ -81,7 +81,7 @@ def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> l
 
 
 def first_rows(files: list[Path], names: set[str], count: int) -> dict[str, bytes]:
-    """Of those of `names` that the files hold, as float32."""
+    """Returns, as float32 bytes, the first `count` rows of each of `names` that the files hold."""
     rows = {}
     for path in files:
         with _opened(path) as file:

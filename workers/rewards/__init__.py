@@ -1,1 +1,1 @@
-"""Reward functions: built in, or loaded from a user's file."""
+"""Reward functions are built in (see `builtin/`) or loaded from a user's file, and run in a process pool."""

@@ -1,4 +1,4 @@
-"""What a reward is called with, and what comes of it. Plain tuples: a reward process imports little."""
+"""These are a reward's inputs and outcomes. As plain tuples, they keep a reward process's imports few."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,7 +9,7 @@ Turns = list[dict[str, Any]]
 
 
 class Context(NamedTuple):
-    """What rewards know of their job."""
+    """Rewards know this much of their job."""
 
     steps: int = 1
     max_new_tokens: int | None = None
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
 
 class RewardGroup(NamedTuple):
-    """A row, with some of its samples."""
+    """It holds a dataset row with some of its samples."""
 
     prompt: str | Turns
     answer: str | None
@@ -43,7 +43,7 @@ class RewardGroup(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of one reward for one sample."""
+    """It is the result of one reward for one sample."""
 
     value: float | None = None  # None without an error: the reward does not apply
     extras: Mapping[str, float] = {}
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     applies: bool = True  # If not, the other rewards are summed in spite of the error.
 
     @classmethod
-    def past_limit(cls, seconds: float, traceback: str | None) -> Self:
+    def of_timeout(cls, seconds: float, traceback: str | None) -> Self:
         error = f"timed out after {seconds:g} s (scoring.seconds)"
         return cls(error=error, traceback=traceback, timed_out=True)
 
@@ -65,14 +65,14 @@ class Outage(Exception):
 
 
 class Unparsed(float):
-    """The 0 that a built-in reward gives where it finds no answer."""
+    """A built-in reward gives this 0 where it finds no answer."""
 
 
 UNPARSED = Unparsed(0)
 
 
-class Traits(NamedTuple):
-    """How a loaded reward is to be called."""
+class CallTraits(NamedTuple):
+    """They say how a loaded reward is to be called."""
 
     takes_group: bool
     is_async: bool
@@ -83,7 +83,7 @@ class Traits(NamedTuple):
 
 
 class Load(NamedTuple):
-    """A reward process's first message. It answers with each reward's traits, or with why it cannot."""
+    """A reward process gets this first. It answers with each reward's traits, or with why it cannot."""
 
     rewards: list[RewardSpec]
     context: Context

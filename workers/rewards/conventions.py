@@ -1,4 +1,4 @@
-"""The ways to call a reward: ours, verl's and TRL's. A function's parameters say which it expects."""
+"""A reward is called in our way, verl's or TRL's. A function's parameters say which it expects."""
 
 import math
 import pickle
@@ -27,14 +27,14 @@ class Convention:
         self._signature, self._context = signature, context
 
     def fields(self, group: RewardGroup, sample: Sample) -> Fields:
-        """All that is on offer for one sample."""
+        """Returns all that is on offer for one sample."""
         raise NotImplementedError
 
     async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         return [_outcome(await invoke(self._wanted(group, sample))) for sample in group.samples]
 
     def _wanted(self, group: RewardGroup, sample: Sample) -> Fields:
-        """As a copy: what one call changes, the next must not see."""
+        """Returns a copy, as the next call must not see what one call changes."""
         fields = self.fields(group, sample).items()
         return pickle.loads(pickle.dumps({k: v for k, v in fields if self._signature.accepts(k)}))
 
@@ -92,7 +92,7 @@ class VerlBatch(Verl):
 
 @dataclass(frozen=True)
 class TrainerState:
-    """What rewards read of transformers' class of this name, whose import would load torch."""
+    """This stands in for transformers' class of the same name, whose import would load torch."""
 
     global_step: int
     max_steps: int
@@ -170,7 +170,7 @@ class OneSampleOrTrl(Trl):
 
 
 def convention_of(signature: Signature, name: str) -> type[Convention]:
-    telling: dict[str, type[Convention]] = {
+    by_parameter: dict[str, type[Convention]] = {
         "completion": OneSample,
         "truncated": OneSample,
         "solution_str": Verl,
@@ -179,8 +179,8 @@ def convention_of(signature: Signature, name: str) -> type[Convention]:
         "prompts": Trl,
         "turns": OneSample,
     }
-    if parameter := next((each for each in telling if each in signature.named), None):
-        return telling[parameter]
+    if parameter := next((each for each in by_parameter if each in signature.named), None):
+        return by_parameter[parameter]
     if "completion_ids" in signature.named:  # TRL passes more than any function names.
         return OneSampleOrTrl if signature.takes_anything and "prompt" not in signature.named else OneSample
     if signature.takes_anything and not signature.required:
@@ -196,7 +196,7 @@ def _columns(group: RewardGroup) -> Fields:
 
 
 def _ground_truth(group: RewardGroup) -> Fields:
-    """Empty where the row has none."""
+    """Returns no field where the row has no answer."""
     for holder in (group.columns.get("reward_model"), group.columns):
         if isinstance(holder, dict) and "ground_truth" in holder:
             return {"ground_truth": holder["ground_truth"]}

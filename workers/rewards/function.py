@@ -1,4 +1,4 @@
-"""One of a job's reward functions, loaded and called in this process."""
+"""A reward process loads the job's reward functions, and calls them on its main thread."""
 
 import asyncio
 import copy
@@ -16,7 +16,16 @@ from paceline.protocol.config.secret_options import remember_secrets_in
 from paceline.protocol.errors import BadInput, mapping_hint, suggestion
 from paceline.protocol.redaction import redact
 from paceline.workers.rewards.builtin.registry import builtin_reward
-from paceline.workers.rewards.calls import Call, Context, Load, Outage, Outcome, RewardGroup, Sample, Traits
+from paceline.workers.rewards.calls import (
+    Call,
+    CallTraits,
+    Context,
+    Load,
+    Outage,
+    Outcome,
+    RewardGroup,
+    Sample,
+)
 from paceline.workers.rewards.conventions import Fields, convention_of
 from paceline.workers.rewards.process import framed, load_or_refuse, read_message, serve_together
 from paceline.workers.rewards.signature import Signature
@@ -42,7 +51,7 @@ class RewardFunction:
         if taken := set(self._options) & set(self.convention.reserved):
             raise BadInput(f"reward '{self.name}' gets '{min(taken)}' from each sample, so it is no option")
         seconds = context.seconds if colon else getattr(self.function, "longest_call", context.seconds)
-        self.traits = Traits(self.convention.takes_group, _is_async(self.function), seconds)
+        self.traits = CallTraits(self.convention.takes_group, _is_async(self.function), seconds)
 
     def check_rows(self, rows: Sequence[tuple[str, RewardGroup]]) -> None:
         """Refuses rows that lack a field which the function needs."""
@@ -89,7 +98,7 @@ class RewardFunction:
             raise
         except BaseException as failure:
             if limit.expired():
-                outcome = Outcome.past_limit(seconds, _trace(failure.__cause__ or failure))
+                outcome = Outcome.of_timeout(seconds, _trace(failure.__cause__ or failure))
             else:
                 outcome = self._failed(failure)
             return [outcome] * len(group.samples)
@@ -126,7 +135,7 @@ def load_rewards(specs: Sequence[RewardSpec], context: Context) -> list[RewardFu
 
 
 def serve(channel: socket.socket) -> None:
-    """Scores until the pool hangs up."""
+    """Scores until the pool hangs up. It stays on the main thread, where alarm-based timeouts work."""
     with channel.makefile("rb") as incoming:
         load: Load = read_message(incoming)
         functions = load_or_refuse(channel, lambda: load_rewards(load.rewards, load.context))
@@ -151,12 +160,12 @@ def _is_async(function: Any) -> bool:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls: a client that a reward keeps between them is bound to the loop that it first met."""
+    """All calls share one, as a client that a reward keeps is bound to the loop that it first met."""
     return asyncio.new_event_loop()
 
 
 def _trace(failure: BaseException) -> str:
-    """From the reward's own frame on."""
+    """Formats the traceback from the reward's own frame on."""
     frames = failure.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in _CALLERS:
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""Scoring in processes that can be killed.
+"""Rewards run in a pool of processes that can be killed.
 
 A call of a plain function has a process to itself. Calls of async functions share one more. Where several
 samples share a failure, each is tried alone, so that only those at fault fail.
@@ -10,7 +10,7 @@ from typing import Self
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
-from paceline.workers.rewards.calls import Call, Load, Outcome, RewardGroup, Traits
+from paceline.workers.rewards.calls import Call, CallTraits, Load, Outcome, RewardGroup
 from paceline.workers.rewards.process import ProcessLost, UserProcess
 from paceline.workers.rewards.scorer import combined, context_of, group_of
 
@@ -21,14 +21,14 @@ _SERVER = "paceline.workers.rewards.function"
 class RewardPool:
     def __init__(self, setup: RewardSetup) -> None:
         self._setup = setup
-        self._traits: list[Traits] = []
+        self._traits: list[CallTraits] = []
         self._processes: list[UserProcess] = []
         self._idle: list[UserProcess] = []
         self._shared: UserProcess | None = None
         self._is_closed = False
         self._starting_shared = asyncio.Lock()
-        self._turns_alone = asyncio.Semaphore(setup.scoring.processes)
-        self._turns_together = [asyncio.Semaphore(setup.scoring.concurrency) for _ in setup.rewards]
+        self._exclusive_slots = asyncio.Semaphore(setup.scoring.processes)
+        self._shared_slots = [asyncio.Semaphore(setup.scoring.concurrency) for _ in setup.rewards]
 
     async def __aenter__(self) -> Self:
         try:
@@ -67,8 +67,8 @@ class RewardPool:
             error = f"{together[0].error}, on a whole group"
             return [together[0]._replace(error=error, is_at_fault=False)] * len(outcomes)
         # The others go together again: such a reward may compare samples with each other.
-        if len(sound := [place for place, outcome in enumerate(outcomes) if not _has_failed(outcome)]) > 1:
-            for place, outcome in zip(sound, await self._call(reward, group.only(sound)), strict=True):
+        if len(passed := [place for place, outcome in enumerate(outcomes) if not _has_failed(outcome)]) > 1:
+            for place, outcome in zip(passed, await self._call(reward, group.only(passed)), strict=True):
                 outcomes[place] = outcome
         return outcomes
 
@@ -79,24 +79,24 @@ class RewardPool:
     async def _call(self, reward: int, group: RewardGroup) -> list[Outcome]:
         try:
             if not self._traits[reward].is_async:
-                return await self._call_alone(reward, group)
-            async with self._turns_together[reward]:
+                return await self._call_exclusive(reward, group)
+            async with self._shared_slots[reward]:
                 with suppress(ProcessLost):
-                    outcomes = await self._call_together(reward, group)
+                    outcomes = await self._call_shared(reward, group)
                     if not outcomes[0].timed_out:
                         return outcomes
                 # Any of the calls in that process may have ended it, or kept this one waiting.
-                return await self._call_alone(reward, group)
+                return await self._call_exclusive(reward, group)
         except ProcessLost as lost:
             outcome = lost.outcome
         except (BadInput, OSError) as error:
             outcome = Outcome(error=f"got no new process: {error}", is_at_fault=False)
         return [outcome] * len(group.samples)
 
-    async def _call_alone(self, reward: int, group: RewardGroup) -> list[Outcome]:
+    async def _call_exclusive(self, reward: int, group: RewardGroup) -> list[Outcome]:
         traits = self._traits[reward]
         seconds, grace = traits.limit_for(group), _GRACE_SECONDS if traits.is_async else 0
-        async with self._turns_alone:
+        async with self._exclusive_slots:
             self._idle = [process for process in self._idle if process.is_usable]
             process = self._idle.pop() if self._idle else await self._new_process(overlaps=False)
             try:
@@ -110,7 +110,7 @@ class RewardPool:
                 self._idle.append(process)
             return outcomes
 
-    async def _call_together(self, reward: int, group: RewardGroup) -> list[Outcome]:
+    async def _call_shared(self, reward: int, group: RewardGroup) -> list[Outcome]:
         async with self._starting_shared:
             if self._shared is None or not self._shared.is_usable:
                 self._shared = await self._new_process(overlaps=True)

@@ -21,7 +21,7 @@ from paceline.workers.rewards.calls import Outcome
 
 _LENGTH_BYTES = 8
 Loaded = TypeVar("Loaded")
-_KEEPER = str(Path(__file__).with_name("watchdog.py"))
+_WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
 
 
 class ProcessLost(Exception):
@@ -37,8 +37,8 @@ class UserProcess:
         self._socket, theirs = socket.socketpair()
         with theirs:
             arguments = json.dumps([theirs.fileno(), server, memory_gib, sys.path])
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-u", _KEEPER, arguments],
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-P", "-u", _WATCHDOG, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
@@ -48,15 +48,15 @@ class UserProcess:
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
-        self._ending: asyncio.Task[Outcome] | None = None
+        self._shutdown: asyncio.Task[Outcome] | None = None
 
     @property
     def is_usable(self) -> bool:
-        return self._ending is None
+        return self._shutdown is None
 
     @property
     def is_gone(self) -> bool:
-        return self._ending is not None and self._ending.done()
+        return self._shutdown is not None and self._shutdown.done()
 
     @property
     def is_idle(self) -> bool:
@@ -71,8 +71,8 @@ class UserProcess:
         except TimeoutError:
             reply = f"{what} did not load within {seconds:g} s\n{(await self.end()).traceback or ''}"
         except (EOFError, OSError):
-            ending = await self.end()
-            reply = f"loading {what} {ending.error}\n{ending.traceback or ''}"
+            outcome = await self.end()
+            reply = f"loading {what} {outcome.error}\n{outcome.traceback or ''}"
         if isinstance(reply, str):
             await self.end()
             raise BadInput(reply.rstrip())
@@ -90,7 +90,7 @@ class UserProcess:
             async with asyncio.timeout(seconds + grace):
                 answer = await reply
         except TimeoutError:
-            raise ProcessLost(Outcome.past_limit(seconds, (await self.end()).traceback)) from None
+            raise ProcessLost(Outcome.of_timeout(seconds, (await self.end()).traceback)) from None
         finally:
             del self._waiting[key]
         if answer is None:
@@ -98,13 +98,15 @@ class UserProcess:
         return answer
 
     def end(self) -> "asyncio.Future[Outcome]":
-        """Done when the process and all that it started are gone."""
-        if self._ending is None:
-            self._ending = asyncio.create_task(self._end())
-        return asyncio.shield(self._ending)
+        """The future is done when the process and all that it started are gone."""
+        if self._shutdown is None:
+            self._shutdown = asyncio.create_task(self._end())
+        return asyncio.shield(self._shutdown)
 
     async def _end(self) -> Outcome:
-        report, _ = await asyncio.to_thread(self._keeper.communicate)  # Closing its input tells the keeper.
+        report, _ = await asyncio.to_thread(
+            self._watchdog.communicate
+        )  # Closing its input tells the watchdog.
         if self._writer:
             self._writer.transport.abort()
         else:
@@ -112,8 +114,8 @@ class UserProcess:
         for reply in self._waiting.values():
             if not reply.done():
                 reply.set_result(None)
-        stack, _, ending = report.decode(errors="replace").rpartition("\n")
-        return Outcome(error=ending or "lost its process", traceback=_own_frames(stack) or None)
+        stack, _, exit_reason = report.decode(errors="replace").rpartition("\n")
+        return Outcome(error=exit_reason or "lost its process", traceback=_user_frames(stack) or None)
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with suppress(EOFError, OSError):
@@ -124,7 +126,7 @@ class UserProcess:
         self.end()
 
 
-def _own_frames(stack: str) -> str:
+def _user_frames(stack: str) -> str:
     """faulthandler lists the latest call first, so ours come after the reward's."""
     return stack.partition(f'  File "{Path(__file__).with_name("function.py")}"')[0].strip()
 

@@ -1,4 +1,4 @@
-"""From a request to its samples, and from their outcomes to rewards."""
+"""A request is split into samples here, and their outcomes are summed into rewards."""
 
 import math
 from collections.abc import Sequence
@@ -42,8 +42,8 @@ def summed(*rewards: Reward) -> Reward:
     applying = [each for each in rewards if not each.abstains]
     partial_total = sum(each.partial_total if each.total is None else each.total for each in applying)
     failures = [each for each in rewards if each.error]
-    gravest = max(failures, key=lambda each: (each.is_at_fault, not each.abstains), default=None)
-    error = gravest.error if gravest else None
+    worst = max(failures, key=lambda each: (each.is_at_fault, not each.abstains), default=None)
+    error = worst.error if worst else None
     is_whole = bool(applying) and all(each.total is not None for each in applying)
     if not math.isfinite(partial_total):
         partial_total, is_whole, error = 0.0, False, error or "the weighted sum of the rewards is not finite"
@@ -52,7 +52,7 @@ def summed(*rewards: Reward) -> Reward:
         partial_total=partial_total,
         parts={name: value for each in rewards for name, value in each.parts.items()},
         error=error,
-        traceback=gravest.traceback if gravest else None,
+        traceback=worst.traceback if worst else None,
         is_at_fault=any(each.is_at_fault for each in rewards),
         abstains=not applying,
         unparsed=any(each.unparsed for each in rewards),

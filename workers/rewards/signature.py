@@ -1,4 +1,4 @@
-"""What a reward function asks for."""
+"""A reward function's signature says which fields and options it takes."""
 
 import inspect
 import re

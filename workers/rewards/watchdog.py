@@ -1,10 +1,9 @@
-"""The script that starts a process for users' code, watches its memory, and leaves nothing of it behind.
+"""This script starts a process for users' code, watches its memory, and leaves nothing of it behind.
 
-    pool ── go-between ── keeper ── worker ── whatever that starts
-
-The keeper runs no user's code, so it can act when that code holds the interpreter. It ends the family when
-its standard input closes, which the pool's death does too. Ray kills an actor's direct children outright,
-hence the go-between. Standard output gets the worker's last stack, then one line on how it ended.
+The chain of processes is pool, launcher, watchdog, worker, and whatever that starts. The watchdog runs no
+user's code, so it can act when that code holds the interpreter. It kills its descendants when its standard
+input closes, as it does when the pool dies. Ray kills an actor's direct children outright, hence the
+launcher. Standard output gets the worker's last stack, then one line on how it ended.
 """
 
 import ctypes
@@ -24,7 +23,7 @@ from contextlib import suppress
 import psutil
 
 _POLL_SECONDS = 0.1
-_POLLS_PER_CENSUS = 10  # Listing descendants reads every process of the machine.
+_POLLS_PER_LISTING = 10  # Listing descendants reads every process of the machine.
 _SHOW_STACK_AND_END = signal.SIGUSR2
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -32,18 +31,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 def main(channel: int, server: str, memory_gib: float, import_path: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A thread of Ray's may have passed on its own.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if keeper := os.fork():
+    if watchdog := os.fork():
         os.close(channel)
-        os.waitpid(keeper, 0)
+        os.waitpid(watchdog, 0)
         return
     if sys.platform == "linux":  # Orphans come to this process, even those that left its session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if not (worker := os.fork()):
         _become_worker(channel, server, import_path)
     os.close(channel)
-    ending = Keeper(worker).keep(memory_gib)
+    exit_reason = Watchdog(worker).watch(memory_gib)
     with suppress(BrokenPipeError):
-        os.write(1, f"\n{ending}".encode())
+        os.write(1, f"\n{exit_reason}".encode())
 
 
 def _become_worker(channel: int, server: str, import_path: list[str]) -> None:
@@ -51,11 +50,11 @@ def _become_worker(channel: int, server: str, import_path: list[str]) -> None:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(channel, False)
-        last_words = os.dup(1)
+        stack_output = os.dup(1)
         os.dup2(2, 1)  # What a reward prints belongs in the log.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        faulthandler.enable(last_words, all_threads=False)
-        faulthandler.register(_SHOW_STACK_AND_END, last_words, all_threads=False, chain=True)
+        faulthandler.enable(stack_output, all_threads=False)
+        faulthandler.register(_SHOW_STACK_AND_END, stack_output, all_threads=False, chain=True)
         sys.path[:], sys.argv[1:] = import_path, []
         serve = importlib.import_module(server).serve
         with suppress(EOFError, ConnectionError):
@@ -66,20 +65,20 @@ def _become_worker(channel: int, server: str, import_path: list[str]) -> None:
     os._exit(0)  # A reward's threads must not delay this.
 
 
-class Keeper:
+class Watchdog:
     def __init__(self, worker: int) -> None:
         self._worker, self._process = worker, psutil.Process()
-        self._family: list[psutil.Process] = []
+        self._descendants: list[psutil.Process] = []
         self._exit_code: int | None = None
 
-    def keep(self, memory_gib: float) -> str:
-        """Returns once the family is gone."""
+    def watch(self, memory_gib: float) -> str:
+        """Returns how the worker ended, once all descendants are gone."""
         polls, is_too_large = 0, False
         while not (is_too_large or self._has_ended() or select.select([0], [], [], _POLL_SECONDS)[0]):
-            if polls % _POLLS_PER_CENSUS == 0:
-                self._family = self._process.children(recursive=True)
+            if polls % _POLLS_PER_LISTING == 0:
+                self._descendants = self._process.children(recursive=True)
             polls, is_too_large = polls + 1, self._uses_more_than(memory_gib * 2**30)
-        self._end_family(patience=0.2 if is_too_large else 2)
+        self._kill_descendants(grace_seconds=0.2 if is_too_large else 2)
         if is_too_large:
             return f"used more than {memory_gib:g} GiB of memory (scoring.memory_gib)"
         if (code := self._exit_code or 0) < 0:
@@ -95,7 +94,7 @@ class Keeper:
 
     def _total(self, size: Callable[[psutil.Process], int]) -> int:
         total = 0
-        for process in self._family:
+        for process in self._descendants:
             with suppress(psutil.Error):
                 total += size(process)
         return total
@@ -108,22 +107,22 @@ class Keeper:
                     self._exit_code = os.waitstatus_to_exitcode(ended[1])
         return self._exit_code is not None
 
-    def _end_family(self, patience: float) -> None:
-        family = self._process.children(recursive=True)
+    def _kill_descendants(self, grace_seconds: float) -> None:
+        descendants = self._process.children(recursive=True)
         if not self._has_ended():
             os.kill(self._worker, _SHOW_STACK_AND_END)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + grace_seconds
         while not self._has_ended() and time.monotonic() < deadline:
             time.sleep(0.002)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._worker, signal.SIGKILL)
         deadline = time.monotonic() + 10  # One that is stuck in the kernel cannot be killed.
         while time.monotonic() < deadline:
-            for process in family:
+            for process in descendants:
                 with suppress(psutil.Error):
                     process.kill()
             self._has_ended()
-            if not (family := self._process.children(recursive=True)):
+            if not (descendants := self._process.children(recursive=True)):
                 return
             time.sleep(0.002)
 

@@ -1,1 +1,1 @@
-"""What every worker process needs: users' code, rendezvous and its hardware."""
+"""Every worker process uses these helpers, for users' code, rendezvous and its hardware."""

@@ -1,4 +1,4 @@
-"""Importing users' modules from the copy that their job took when it started.
+"""Users' modules are imported from the copy that their job took when it started.
 
 A module keeps its own path as `__file__`, so it still finds the files beside it.
 """
@@ -45,7 +45,7 @@ class CodeCopy(MetaPathFinder):
     def read(self, path: Path) -> bytes | None:
         """A module whose name is computed shows only when it is imported, and joins the copy then.
 
-        None for one that was written since the start: a reward may write programs and import them.
+        One that was written since the start gives None: a reward may write programs and import them.
         """
         copy = self._copy_of(path)
         if not copy.is_file():

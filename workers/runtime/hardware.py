@@ -1,4 +1,4 @@
-"""This node's GPUs, asked through NVML: unlike CUDA, it takes no memory on them and starts at once."""
+"""This node's GPUs are read through NVML. Unlike CUDA, it takes no memory on them and starts at once."""
 
 import os
 from contextlib import suppress
@@ -41,7 +41,7 @@ def visible_gpus() -> list[str]:
 
 
 def free_host_bytes() -> int:
-    """Within a container's limit, which the kernel's own figure ignores."""
+    """Respects a container's limit, which the kernel's own figure ignores."""
     free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
     with suppress(OSError, ValueError, KeyError):  # The limit may be "max".
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

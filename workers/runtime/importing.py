@@ -1,5 +1,8 @@
-"""Importing torch and its kin makes a million objects that live on. Searching them for cycles again and
-again takes a fifth of a process's start."""
+"""Garbage collection is paused during large imports.
+
+torch and its kin make a million objects that live on, and searching them for cycles again and again takes a
+fifth of a process's start.
+"""
 
 import gc
 from collections.abc import Iterator

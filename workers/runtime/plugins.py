@@ -1,4 +1,4 @@
-"""Loading a user's function, named as `file.py:function`."""
+"""A user's function is named as `file.py:function`, and loaded here."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def read_source(path: Path) -> bytes:
-    """In a job's actors and their processes, the file as it was when the job started."""
+    """In a job's actors and their processes, it returns the file as it was when the job started."""
     if copy := CodeCopy.of_this_job():
         copy.install()
         if (source := copy.read(path)) is not None:
@@ -41,7 +41,7 @@ def read_source(path: Path) -> bytes:
 
 @functools.cache
 def _load_module(path: Path, source: bytes) -> ModuleType:
-    """Under a private name, so that a file called `math.py` replaces nothing."""
+    """The module gets a private name, so that a file called `math.py` replaces nothing."""
     name = f"_paceline_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     spec = spec_of_source(name, path, source)
     assert spec
@@ -56,6 +56,6 @@ def _load_module(path: Path, source: bytes) -> ModuleType:
 
 
 def describe_failure(error: BaseException, file: str) -> str:
-    """One line: the error, and the last place in the user's `file` that it passed."""
+    """Returns one line with the error and the last place in the user's `file` that it passed."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return f"{type(error).__name__}: {error}" + (f" ({Path(file).name}, line {lines[-1]})" if lines else "")

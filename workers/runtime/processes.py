@@ -1,4 +1,4 @@
-"""Looking into and ending an actor's processes from beside them, which works when the actor itself does not.
+"""An actor's processes are examined and killed from outside, which works even when the actor hangs.
 
 An actor marks itself with a number from its id, which all that it starts inherits, and which finds them even
 after it has died. The mark is the soft limit on file locks, which Linux has ignored since 2.4.25. Unlike a
@@ -42,27 +42,27 @@ def examine(actors: list[tuple[int, str, Path]]) -> list[Finding]:
 
 def end(actor_ids: list[str]) -> None:
     """Returns once their memory is free."""
-    family = [process for actor_id in actor_ids for process in _family(actor_id)]
-    for process in family:
+    marked = [process for actor_id in actor_ids for process in _marked_processes(actor_id)]
+    for process in marked:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + _EXIT_SECONDS
-    while any(_status(process) for process in family) and time.monotonic() < deadline:
+    while any(_status(process) for process in marked) and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
 def _examine(pid: int, actor_id: str, log: Path) -> Finding:
-    family = {process.pid: process for process in _family(actor_id)}
-    if pid not in family:  # It may still be importing, with no mark and no handler for the signal.
+    marked = {process.pid: process for process in _marked_processes(actor_id)}
+    if pid not in marked:  # It may still be importing, with no mark and no handler for the signal.
         with suppress(psutil.NoSuchProcess):
             if status := _status(psutil.Process(pid)):
                 return Finding("stopped" if status == psutil.STATUS_STOPPED else "running")
         return Finding("gone")
-    if psutil.STATUS_STOPPED in map(_status, family.values()):
+    if psutil.STATUS_STOPPED in map(_status, marked.values()):
         return Finding("stopped")
     size, deadline = log.stat().st_size, time.monotonic() + _DUMP_SECONDS
     with suppress(psutil.NoSuchProcess):
-        family[pid].send_signal(STACK_SIGNAL)
+        marked[pid].send_signal(STACK_SIGNAL)
     while log.stat().st_size == size and time.monotonic() < deadline:
         time.sleep(0.02)
     time.sleep(0.05)
@@ -82,7 +82,7 @@ def _mark(actor_id: str) -> int:
     return int.from_bytes(hashlib.sha256(actor_id.encode()).digest()[:7])
 
 
-def _family(actor_id: str) -> list[psutil.Process]:
+def _marked_processes(actor_id: str) -> list[psutil.Process]:
     found, mark = [], _mark(actor_id)
     for process in psutil.process_iter() if sys.platform == "linux" else ():
         with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""How processes find each other."""
+"""Ranks find each other through a TCP store."""
 
 import socket
 from datetime import timedelta
@@ -10,7 +10,7 @@ from paceline.protocol.messages import Address, Rendezvous
 
 
 def open_store(host: str) -> tuple[dist.TCPStore, Address]:
-    """A store that lives as long as the returned object.
+    """Opens a store that lives as long as the returned object.
 
     We bind its socket ourselves: torch would listen on every interface, and a port that is chosen
     first and bound later can be taken by another job in between.
@@ -29,7 +29,7 @@ def connect_store(address: Address, timeout: float) -> dist.TCPStore:
 
 def join_process_group(rendezvous: Rendezvous) -> None:
     if rendezvous.device == "cuda":
-        torch.cuda.set_device(0)  # Each rank sees only its own card.
+        torch.cuda.set_device(0)  # Each rank sees only its own GPU.
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if rendezvous.device == "cuda" else "gloo",
         store=connect_store(rendezvous.address, rendezvous.timeout),

@@ -1,1 +1,1 @@
-"""Moving weights from the trainer to the samplers, and proving that they arrived."""
+"""Weights move from the trainer to the rollout engines here, and are verified on arrival."""

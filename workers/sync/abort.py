@@ -1,7 +1,7 @@
-"""Waiting on a link in a way that can be called off.
+"""Every wait on a weight-update group can be aborted.
 
 A peer that dies or hangs in a transfer would hold the others for the process group's whole timeout. The
-controller notices it first, and cuts the link by a key in its store.
+controller notices it first, and sets the abort flag in the group's store.
 """
 
 import time
@@ -12,21 +12,21 @@ import torch.distributed as dist
 from paceline.protocol.messages import Address, UpdateGroupSetup
 from paceline.workers.runtime.rendezvous import connect_store
 
-_CUT = "cut"
+_ABORT_KEY = "abort"
 _CHECK_SECONDS = 0.2
 
 
 class SyncAborted(Exception):
-    """The link is of no more use, but this end of it is sound."""
+    """The weight-update group is of no more use, but this member of it is sound."""
 
 
 def abort(address: Address, timeout: float) -> None:
-    connect_store(address, timeout).set(_CUT, "1")
+    connect_store(address, timeout).set(_ABORT_KEY, "1")
 
 
 class AbortFlag:
-    def __init__(self, link: UpdateGroupSetup) -> None:
-        self.store, self._timeout = connect_store(link.address, link.timeout), link.timeout
+    def __init__(self, setup: UpdateGroupSetup) -> None:
+        self.store, self._timeout = connect_store(setup.address, setup.timeout), setup.timeout
 
     def until(self, is_done: Callable[[], object]) -> None:
         began = checked = time.monotonic()
@@ -36,10 +36,10 @@ class AbortFlag:
                 time.sleep(min(0.01, max(1e-4, (now - began) / 50)))  # which adds 2% to a wait at most
                 if now - checked > _CHECK_SECONDS:
                     checked = now
-                    if self.store.check([_CUT]) or now - began > self._timeout:
-                        raise SyncAborted("another end of the link was lost")
+                    if self.store.check([_ABORT_KEY]) or now - began > self._timeout:
+                        raise SyncAborted("another member of the weight-update group was lost")
         except dist.DistError as error:
-            raise SyncAborted(f"the link's store is gone: {error}") from error
+            raise SyncAborted(f"the weight-update group's store is gone: {error}") from error
 
     def get(self, key: str) -> bytes:
         self.until(lambda: self.store.check([key]))

@@ -1,4 +1,4 @@
-"""Buckets by NCCL or gloo broadcast, from the trainer's first rank to every receiver.
+"""The trainer's first rank broadcasts buckets to every receiver, by NCCL or gloo.
 
 The group stands alone on its own store, so it touches neither the trainer's process groups nor vLLM's.
 """
@@ -21,25 +21,25 @@ from paceline.workers.sync.buckets import BucketPlan
 class Broadcast:
     """Rank 0 sends and all others receive."""
 
-    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
-        self._plan, self._abort_flag, self._transport = plan, AbortFlag(link), link.transport
-        store, timeout = self._abort_flag.store, timedelta(seconds=link.timeout)
-        store.add("present", 1)  # The group's own wait for its members cannot be called off.
-        self._abort_flag.until(lambda: store.add("present", 0) > link.receivers)
+    def __init__(self, setup: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
+        self._plan, self._abort_flag, self._transport = plan, AbortFlag(setup), setup.transport
+        store, timeout = self._abort_flag.store, timedelta(seconds=setup.timeout)
+        store.add("present", 1)  # The group's own wait for its members cannot be aborted.
+        self._abort_flag.until(lambda: store.add("present", 0) > setup.receivers)
         self._group: Any
-        if link.transport == "gloo":
-            self._group = dist.ProcessGroupGloo(store, rank, link.receivers + 1, timeout)
+        if setup.transport == "gloo":
+            self._group = dist.ProcessGroupGloo(store, rank, setup.receivers + 1, timeout)
         else:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout
-            with _surviving_errors():
-                self._group = dist.ProcessGroupNCCL(store, rank, link.receivers + 1, options)
-            # NCCL connects at its first call, which cannot be called off either. All are here now.
+            with _nccl_errors_as_exceptions():
+                self._group = dist.ProcessGroupNCCL(store, rank, setup.receivers + 1, options)
+            # NCCL connects at its first call, which cannot be aborted either. All are here now.
             self._finish(self._start(torch.zeros(1, dtype=torch.uint8, device=device)))
         self._buffers = plan.new_buffers(device)
 
     def outgoing(self) -> Iterator[torch.Tensor]:
-        """Buckets to fill. Each leaves when the next is asked for, and travels while that one is filled."""
+        """Yields buckets to fill. Each is sent when the next is asked for."""
         in_transit: list[Any] = []
         for index in range(len(self._plan.sizes)):
             if len(in_transit) == 2:
@@ -50,7 +50,7 @@ class Broadcast:
             self._finish(transfer)
 
     def incoming(self) -> Iterator[torch.Tensor]:
-        """Filled buckets. Each is valid until the next is asked for."""
+        """Yields filled buckets. Each is valid until the next is asked for."""
         transfer = self._start(self._bucket(0))
         for index in range(len(self._plan.sizes)):
             self._finish(transfer)
@@ -59,7 +59,7 @@ class Broadcast:
             yield self._bucket(index)
 
     def close(self) -> None:
-        """Without waiting for a transfer that a lost peer will never finish."""
+        """It does not wait for a transfer that a lost peer will never finish."""
         held, self._group = [self._group], None
         if held[0] is not None and self._transport == "nccl":
             held[0].abort()
@@ -88,12 +88,14 @@ class Broadcast:
 
 
 @contextmanager
-def _surviving_errors() -> Iterator[None]:
+def _nccl_errors_as_exceptions() -> Iterator[None]:
     """A group reads this as it is made. By default, torch ends the whole process when a peer dies."""
     name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
     before, os.environ[name] = os.environ.get(name), clean_up_only
     try:
         yield
     finally:
-        os.environ.pop(name)
-        os.environ.update({name: before} if before else {})
+        if before:
+            os.environ[name] = before
+        else:
+            del os.environ[name]

@@ -1,11 +1,11 @@
-"""Where each tensor lies in the flat buckets of bytes that carry it. Both ends derive this from the link."""
+"""Tensors travel in flat buckets of bytes. Both ends derive the same plan from the list of tensors."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from paceline.protocol.messages import UpdateGroupSetup
+from paceline.protocol.messages import WeightManifest
 
 _ALIGNMENT = 128  # bytes; aligned tensors copy at full speed
 
@@ -22,15 +22,15 @@ class Slot(NamedTuple):
 
 
 class BucketPlan:
-    def __init__(self, link: UpdateGroupSetup) -> None:
-        self.dtype: torch.dtype = getattr(torch, link.precision)  # of all that do not keep float32
+    def __init__(self, manifest: WeightManifest) -> None:
+        self.dtype: torch.dtype = getattr(torch, manifest.precision)  # of all that do not keep float32
         self.slots: list[list[Slot]] = []
         self.sizes: list[int] = []
         self._views: dict[tuple[int, int], list[torch.Tensor]] = {}
-        dtypes = [torch.float32 if tensor.keeps_float32 else self.dtype for tensor in link.tensors]
-        sizes = [_padded(tensor.shape, dtype) for tensor, dtype in zip(link.tensors, dtypes, strict=True)]
-        capacity = max(link.bucket_bytes, *sizes)
-        for tensor, dtype, size in zip(link.tensors, dtypes, sizes, strict=True):
+        dtypes = [torch.float32 if tensor.keeps_float32 else self.dtype for tensor in manifest.tensors]
+        sizes = [_padded(tensor.shape, dtype) for tensor, dtype in zip(manifest.tensors, dtypes, strict=True)]
+        capacity = max(manifest.bucket_bytes, *sizes)
+        for tensor, dtype, size in zip(manifest.tensors, dtypes, sizes, strict=True):
             if not self.sizes or self.sizes[-1] + size > capacity:
                 self.slots.append([])
                 self.sizes.append(0)
@@ -38,11 +38,11 @@ class BucketPlan:
             self.sizes[-1] += size
 
     def new_buffers(self, device: torch.device) -> torch.Tensor:
-        """[2, capacity]: one is filled or read while the other is in transit."""
+        """Returns two buffers, so that one is filled or read while the other is in transit."""
         return torch.empty(2, max(self.sizes), dtype=torch.uint8, device=device)
 
     def views(self, index: int, bucket: torch.Tensor) -> list[torch.Tensor]:
-        """One per slot of that bucket. They are kept, since making a view takes longer than filling it."""
+        """Returns one view per slot. They are cached, since making a view takes longer than filling it."""
         key = index, bucket.data_ptr()
         if key not in self._views:
             self._views[key] = [slot.view(bucket) for slot in self.slots[index]]

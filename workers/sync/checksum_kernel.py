@@ -1,4 +1,4 @@
-"""The checksums of many tensors in one Triton launch. A launch each would outlast the sync itself."""
+"""One Triton launch takes the checksums of many tensors. A launch each would outlast the sync itself."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,8 @@ def _checksums_kernel(
     Table: Array, RowKeys: Array, ColumnKeys: Array, Totals: Array, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     entry = Table + tl.program_id(1) * 6
-    address, itemsize, height, width = (
-        tl.load(entry),
-        tl.load(entry + 1),
-        tl.load(entry + 2),
-        tl.load(entry + 3),
-    )
+    address, itemsize = tl.load(entry), tl.load(entry + 1)
+    height, width = tl.load(entry + 2), tl.load(entry + 3)
     row_keys, column_keys = RowKeys + tl.load(entry + 4), ColumnKeys + tl.load(entry + 5)
     total = tl.zeros([ROWS], tl.int64)
     for first_row in range(tl.program_id(0) * ROWS, height, tl.num_programs(0) * ROWS):

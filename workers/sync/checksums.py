@@ -1,4 +1,4 @@
-"""Exact checksums that add up over shards.
+"""These checksums are exact, and add up over shards.
 
 A matrix's checksum is the sum of bits[i, j] * row_key[i] * column_key[j], modulo 2**64. Keys are odd, so
 a change to any one element always shows; they differ by position, so a shard in the wrong place shows too.
@@ -61,7 +61,7 @@ def shard_checksums(shards: Sequence[Shard]) -> list[ShardChecksum]:
 
 
 def mismatches(expected: Mapping[str, Checksum], shards: Iterable[ShardChecksum]) -> list[str]:
-    """Names whose shards do not add up, or whose copies of one shard disagree, or that one side lacks."""
+    """Lists names whose shards do not add up, whose copies of a shard disagree, or that one side lacks."""
     copies: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
     rounded = set()
     for shard in shards:
@@ -98,6 +98,6 @@ def _keyed_sum(matrix: torch.Tensor, offset: tuple[int, int], keys: np.ndarray) 
 
 @functools.cache
 def _keys(count: int, device: torch.device) -> torch.Tensor:
-    """[2, count]: of rows and of columns. A longer table begins with a shorter one."""
+    """Returns row keys and column keys, as [2, count]. A longer table begins with a shorter one."""
     keys = np.stack([np.random.PCG64(axis).random_raw(count) for axis in (0, 1)]) | np.uint64(1)
     return torch.from_numpy(keys.view(np.int64)).to(device)

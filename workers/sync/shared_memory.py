@@ -1,6 +1,6 @@
-"""Buckets in memory that both ends see: CUDA IPC on a shared GPU, a mapped file on a shared CPU.
+"""Colocated roles pass buckets through CUDA IPC on a GPU, or through a mapped file on the CPU.
 
-Each trainer rank serves the receivers on its own device. Only signals cross the link's store.
+Each trainer rank serves the receivers on its own device. Only signals cross the group's store.
 """
 
 import json
@@ -20,15 +20,15 @@ from paceline.workers.sync.buckets import BucketPlan
 _SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
-class SharedOutlet:
-    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
+class IpcSender:
+    def __init__(self, setup: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
         self._plan, self._device = plan, device
-        self._abort_flag = abort_flag = AbortFlag(link)
+        self._abort_flag = abort_flag = AbortFlag(setup)
         self._store = store = abort_flag.store
         here = _identity(device)
         # Of several ranks on one device, the first to claim it serves it.
         is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
-        neighbours = [r for r in range(link.receivers) if abort_flag.get(f"device/{r}").decode() == here]
+        neighbours = [r for r in range(setup.receivers) if abort_flag.get(f"device/{r}").decode() == here]
         self.receivers = neighbours if is_first else []
         if not self.receivers:
             return
@@ -44,7 +44,7 @@ class SharedOutlet:
             abort_flag.until(lambda: store.check([f"mapped/{receiver}" for receiver in self.receivers]))
 
     def outgoing(self) -> Iterator[torch.Tensor]:
-        """Buckets to fill. Each is handed over when the next is asked for."""
+        """Yields buckets to fill. Each is sent when the next is asked for."""
         for index, size in enumerate(self._plan.sizes):
             if index >= 2:
                 self._await_release()
@@ -60,10 +60,12 @@ class SharedOutlet:
             self._abort_flag.pop(f"released/{receiver}")
 
 
-class SharedInlet:
-    def __init__(self, link: UpdateGroupSetup, plan: BucketPlan, device: torch.device, receiver: int) -> None:
+class IpcReceiver:
+    def __init__(
+        self, setup: UpdateGroupSetup, plan: BucketPlan, device: torch.device, receiver: int
+    ) -> None:
         self._plan, self._device, self._receiver = plan, device, receiver
-        self._abort_flag = AbortFlag(link)
+        self._abort_flag = AbortFlag(setup)
         self._store = self._abort_flag.store
         self._store.set(f"device/{receiver}", _identity(device))
         handle = self._abort_flag.get(f"buffers/{receiver}")
@@ -74,7 +76,7 @@ class SharedInlet:
             self._store.set(f"mapped/{receiver}", "1")
 
     def incoming(self) -> Iterator[torch.Tensor]:
-        """Filled buckets. Each is valid until the next is asked for."""
+        """Yields filled buckets. Each is valid until the next is asked for."""
         for index, size in enumerate(self._plan.sizes):
             self._abort_flag.pop(f"filled/{self._receiver}")
             yield self._buffers[index % 2, :size]
@@ -89,8 +91,7 @@ def _identity(device: torch.device) -> str:
 
 
 def _shareable_cuda_buffers(plan: BucketPlan, device: torch.device) -> torch.Tensor:
-    """Outside the expandable segments that the engine uses: sharing those takes a system call that many
-    containers forbid."""
+    """Avoids expandable segments, as sharing those takes a system call that many containers forbid."""
     torch.cuda.empty_cache()
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     try:
@@ -100,7 +101,7 @@ def _shareable_cuda_buffers(plan: BucketPlan, device: torch.device) -> torch.Ten
 
 
 def _export_cuda(buffers: torch.Tensor) -> str:
-    """As JSON, not torch's pickle: the store takes no password, so nothing read from it may run code."""
+    """Uses JSON, not torch's pickle: the store takes no password, so nothing read from it may run code."""
     _, *handle = buffers.untyped_storage()._share_cuda_()
     return json.dumps([part.hex() if isinstance(part, bytes) else part for part in handle])
 

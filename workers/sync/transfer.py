@@ -1,4 +1,4 @@
-"""The two ends of a weight sync. Neither holds more than three buckets' worth beside its model."""
+"""A weight sync has a sender and a receiver. Neither holds more than three buckets beside its model."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -6,12 +6,13 @@ from itertools import compress
 
 import torch
 
-from paceline.protocol.messages import Checksum, UpdateGroupSetup
+from paceline.protocol.messages import Checksum, FolderWeights, UpdateGroupSetup
 from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.broadcast import Broadcast
 from paceline.workers.sync.buckets import BucketPlan, Slot
 from paceline.workers.sync.checksums import whole_checksums
-from paceline.workers.sync.shared_memory import SharedInlet, SharedOutlet
+from paceline.workers.sync.model_folder import FolderInlet
+from paceline.workers.sync.shared_memory import IpcReceiver, IpcSender
 
 NamedTensor = tuple[str, torch.Tensor]
 
@@ -21,16 +22,16 @@ class SyncError(Exception):
 
 
 class WeightSender:
-    """One per trainer rank. Ranks with nobody to send to still take part in gathering."""
+    """Each trainer rank has one. Ranks with nobody to send to still take part in gathering."""
 
-    def __init__(self, link: UpdateGroupSetup, device: torch.device, rank: int) -> None:
-        self.plan = BucketPlan(link)
-        self._outlet: Broadcast | SharedOutlet | None = None
-        if link.transport == "ipc":
-            outlet = SharedOutlet(link, self.plan, device, rank)
-            self._outlet = outlet if outlet.receivers else None
+    def __init__(self, setup: UpdateGroupSetup, device: torch.device, rank: int) -> None:
+        self.plan = BucketPlan(setup)
+        self._transport: Broadcast | IpcSender | None = None
+        if setup.transport == "ipc":
+            sender = IpcSender(setup, self.plan, device, rank)
+            self._transport = sender if sender.receivers else None
         elif rank == 0:
-            self._outlet = Broadcast(link, self.plan, device, rank=0)
+            self._transport = Broadcast(setup, self.plan, device, rank=0)
 
     def send(self, weights: Iterable[NamedTensor]) -> dict[str, Checksum]:
         """Returns checksums taken from `weights` themselves, before any bucket could corrupt them."""
@@ -42,11 +43,11 @@ class WeightSender:
             raise
 
     def close(self) -> None:
-        if isinstance(self._outlet, Broadcast):
-            self._outlet.close()
+        if isinstance(self._transport, Broadcast):
+            self._transport.close()
 
     def _send(self, weights: Iterator[NamedTensor]) -> dict[str, Checksum]:
-        buckets = self._outlet.outgoing() if self._outlet else [None] * len(self.plan.slots)
+        buckets = self._transport.outgoing() if self._transport else [None] * len(self.plan.slots)
         sums: dict[str, Checksum] = {}
         for index, (bucket, slots) in enumerate(zip(buckets, self.plan.slots, strict=True)):
             tensors = {slot.name: _take(weights, slot) for slot in slots}
@@ -55,7 +56,7 @@ class WeightSender:
             sums |= whole_checksums(tensors, self.plan.dtype)
             del tensors  # before the next are gathered
         if surplus := next(weights, None):
-            raise SyncError(f"{surplus[0]} is not among the link's tensors")
+            raise SyncError(f"{surplus[0]} is not among the weight-update group's tensors")
         return sums
 
 
@@ -68,7 +69,7 @@ def _take(weights: Iterator[NamedTensor], slot: Slot) -> torch.Tensor:
 
 @torch.no_grad()
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One launch per pair of dtypes. Mixed lists would take one per tensor."""
+    """Launches once per pair of dtypes. Mixed lists would launch once per tensor."""
     kinds = [(target.dtype, source.dtype) for target, source in zip(targets, sources, strict=True)]
     for kind in set(kinds):
         is_alike = [each == kind for each in kinds]
@@ -76,30 +77,38 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 class WeightReceiver:
-    """One per tensor-parallel rank of each replica. `wanted` names what its model is made of."""
+    """Each tensor-parallel rank of each replica has one. `wanted` names its model's tensors."""
 
     def __init__(
-        self, link: UpdateGroupSetup, device: torch.device, receiver: int, wanted: Iterable[str]
+        self,
+        setup: UpdateGroupSetup | FolderWeights,
+        device: torch.device,
+        receiver: int,
+        wanted: Iterable[str],
     ) -> None:
-        offered = {tensor.name for tensor in link.tensors}
+        offered = {tensor.name for tensor in setup.tensors}
         if unknown := offered.difference(wanted := set(wanted)):
-            raise SyncError(f"the sampler has no place for {list_names(unknown)}")
+            raise SyncError(f"the rollout engine has no place for {list_names(unknown)}")
         if missing := wanted - offered:
             raise SyncError(f"the trainer does not send {list_names(missing)}")
-        self._plan = BucketPlan(link)
-        self._inlet: Broadcast | SharedInlet
-        if link.transport == "ipc":
-            self._inlet = SharedInlet(link, self._plan, device, receiver)
+        self._plan = BucketPlan(setup)
+        self._transport: Broadcast | IpcReceiver | FolderInlet
+        if isinstance(setup, FolderWeights):
+            self._transport = FolderInlet(setup, self._plan, device)
+        elif setup.transport == "ipc":
+            self._transport = IpcReceiver(setup, self._plan, device, receiver)
         else:
-            self._inlet = Broadcast(link, self._plan, device, rank=receiver + 1)
+            self._transport = Broadcast(setup, self._plan, device, rank=receiver + 1)
 
     def close(self) -> None:
-        if isinstance(self._inlet, Broadcast):
-            self._inlet.close()
+        if isinstance(self._transport, Broadcast):
+            self._transport.close()
 
     def receive(self) -> Iterator[list[NamedTensor]]:
-        """A bucket's tensors at a time. Copy them out before asking for more: the memory is reused."""
-        for index, (bucket, slots) in enumerate(zip(self._inlet.incoming(), self._plan.slots, strict=True)):
+        """Yields a bucket's tensors at a time. Copy them out before asking for more: the memory is reused."""
+        for index, (bucket, slots) in enumerate(
+            zip(self._transport.incoming(), self._plan.slots, strict=True)
+        ):
             yield [
                 (slot.name, view) for slot, view in zip(slots, self._plan.views(index, bucket), strict=True)
             ]

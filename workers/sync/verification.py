@@ -1,7 +1,8 @@
-"""The proof that a replica's live model is the trainer's.
+"""Weight verification shows that a replica's live model is the trainer's.
 
-Checksums catch any wrong bit in the weights; one real update is smaller than bfloat16's noise, so no
-comparison of log-probs could. The probe catches what a sampler derives from its weights and forgot to renew.
+Checksums catch any wrong bit in the weights. One real update is smaller than bfloat16's noise, so no
+comparison of log-probs could. The probe catches what a rollout engine derives from its weights and has not
+renewed.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from paceline.protocol.messages import ExpectedWeights, ShardChecksum, Verificat
 from paceline.workers.sync.checksums import mismatches
 from paceline.workers.sync.transfer import SyncError, list_names
 
-# The largest mean difference of the probe's log-probs. Equal weights give about 1e-5 and 0.03.
+# This bounds the mean difference of the probe's log-probs. Equal weights give about 1e-5 and 0.03.
 PROBE_TOLERANCE: dict[Precision, float] = {"float32": 2e-3, "bfloat16": 0.25}
 
 
@@ -20,6 +21,8 @@ def verify_weights(
 ) -> Verification:
     if wrong := mismatches(expected.checksums, shards):
         raise SyncError(f"version {expected.version} differs from the trainer's in {list_names(wrong)}")
+    if not expected.probe_logprobs:  # A model folder has no trainer to score the probe.
+        return Verification(tensors=len(expected.checksums), probe_gap=0.0)
     gap = sum(abs(a - b) for a, b in zip(probe, expected.probe_logprobs, strict=True)) / len(probe)
     if not gap <= PROBE_TOLERANCE[precision]:
         raise SyncError(

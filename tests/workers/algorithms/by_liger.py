@@ -1,4 +1,4 @@
-"""Liger's chunked losses, on transformers' last hidden states."""
+"""Liger's chunked losses run on transformers' last hidden states here."""
 
 import torch
 from liger_kernel import chunked_loss
@@ -10,7 +10,6 @@ from tests.workers.algorithms.updates import Expected
 
 
 def without_reference(folder, spec, batch):
-    """SimPO, CPO or ORPO."""
     model, settings = reference.load(folder), {"beta": spec.beta, "compiled": False}
     if spec.name != "orpo":
         settings |= {"alpha": spec.sft_weight, "label_smoothing": spec.label_smoothing}

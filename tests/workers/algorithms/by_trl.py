@@ -1,4 +1,4 @@
-"""What `compute_loss` of TRL's real trainers makes of our batches, as one micro-batch."""
+"""TRL's real trainers compute their loss on our batches, as one micro-batch."""
 
 import tempfile
 from unittest.mock import patch
@@ -51,7 +51,7 @@ def dpo(folder, anchor, spec, batch):
 
 
 def kto(folder, anchor, spec, batch):
-    """Without the accuracy, which TRL does not report."""
+    """Leaves out the accuracy, which TRL does not report."""
     trainer = _trainer(
         "KTO",
         reference.load(folder),

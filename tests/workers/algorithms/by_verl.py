@@ -1,4 +1,4 @@
-"""verl's losses on our batches. Each gives the loss and its metrics under our names."""
+"""verl's losses run on our batches. Each gives the loss and its metrics under our names."""
 
 import torch
 from verl.trainer.ppo import core_algos
@@ -75,6 +75,5 @@ def policy_update(folder, spec, batch):
 
 
 def critic_update(classifier, spec, batch):
-    """Likewise."""
     value = plain.values(classifier, batch)
     return Expected.of(classifier, *value_loss(spec, off_value(batch, value), value))

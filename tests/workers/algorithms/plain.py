@@ -1,4 +1,4 @@
-"""Logits, states and values at each completion token, from transformers, one sample at a time."""
+"""transformers gives logits [T, V], states [T, D] and values [T] here, one sample at a time."""
 
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -8,17 +8,14 @@ from tests.workers.algorithms.samples import sequences
 
 
 def logits(model, batch):
-    """[T, V]"""
     return _before_each_token(batch, lambda ids: model(ids).logits)
 
 
 def states(model, batch):
-    """[T, D]"""
     return _before_each_token(batch, lambda ids: model.base_model(ids).last_hidden_state)
 
 
 def values(classifier, batch):
-    """[T]"""
     return classifier.score(states(classifier, batch))[:, 0]
 
 

@@ -1,4 +1,4 @@
-"""Batches for each kind of algorithm. No id is special, since peers take the stop token for padding."""
+"""No id in these batches is special, since peers take the stop token for padding."""
 
 import random
 
@@ -40,7 +40,7 @@ def labelled(batch):
 
 
 def off_policy(batch, logprob):
-    """The old policy, the sampler and the reference all lie far enough from `logprob` that bounds bind."""
+    """The old policy, the rollout and the reference all lie far enough from `logprob` that bounds bind."""
     generator, tokens, logprob = torch.Generator().manual_seed(1), batch.tokens, logprob.detach()
     old, sampler, anchor, stale = torch.randn(4, len(tokens), generator=generator)
     shift, advantage = torch.randn(2, len(batch.completion_lengths), generator=generator)
@@ -53,19 +53,18 @@ def off_policy(batch, logprob):
 
 
 def off_value(batch, value):
-    """Likewise a critic's old values and its targets."""
+    """A critic's old values and its targets lie far enough away that bounds bind."""
     old, target = torch.randn(2, len(value), generator=torch.Generator().manual_seed(2))
     batch.tokens.old_value, batch.tokens.value_target = value.detach() + 0.4 * old, value.detach() + target
     return batch
 
 
 def sequences(batch):
-    """(prompt ids, completion ids) of each sample."""
+    """Returns each sample's prompt ids and completion ids."""
     prompts = batch.prompt_ids.split(batch.prompt_lengths.tolist())
     groups = batch.group_of_samples()
     return [(prompts[group].tolist(), ids) for group, ids in zip(groups, batch.completion_ids(), strict=True)]
 
 
 def padded(batch, values):
-    """[T] -> [S, longest completion]"""
     return torch.nn.utils.rnn.pad_sequence(values.split(batch.completion_lengths.tolist()), batch_first=True)

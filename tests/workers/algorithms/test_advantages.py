@@ -1,4 +1,4 @@
-"""Advantages against verl's estimators, and the overlong penalty against TRL's."""
+"""Advantages are held against verl's estimators, and the overlong penalty against TRL's."""
 
 import math
 
@@ -22,7 +22,7 @@ from paceline.protocol.config.algorithms import (
     RlooSpec,
 )
 from paceline.workers.algorithms.advantages import (
-    generalised_advantages,
+    gae,
     has_signal,
     overlong_penalties,
     sample_advantages,
@@ -36,7 +36,7 @@ IN_REWARD = {"kl_coef": 0.2, "kl_in": "reward"}
 
 
 def judged(groups, rewards, spec):
-    """As the loop does it: each group alone, then the step's batch."""
+    """Works as the loop does: on each group alone, then on the step's batch."""
     of_samples = [
         advantage
         for group, own in zip(groups, rewards, strict=True)
@@ -49,7 +49,7 @@ def judged(groups, rewards, spec):
 
 
 def rollout():
-    """Groups with gaps inside their samples, and their rewards."""
+    """Returns groups with gaps inside their samples, and their rewards."""
     generator, groups = torch.Generator().manual_seed(0), [given(1, 4, seed) for seed in range(3)]
     for group in groups:
         tokens = group.tokens
@@ -140,7 +140,7 @@ def test_gae_and_the_value_targets_match_verl(spec):
 def test_gae_reaches_across_a_long_sample():
     rewards, values = torch.randn(2, 1, 700, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     _, targets = core_algos.compute_gae_advantage_return(rewards, values, torch.ones(1, 700), 1.0, 0.999)
-    actual = generalised_advantages(rewards[0], values[0], torch.arange(700) == 699, 1.0, 0.999)
+    actual = gae(rewards[0], values[0], torch.arange(700) == 699, 1.0, 0.999)
     assert_close(actual, (targets - values)[0])
 
 

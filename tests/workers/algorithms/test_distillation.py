@@ -1,4 +1,4 @@
-"""A real teacher and student against Liger's loss, and against TRL's divergence on float64 logits."""
+"""A real teacher and student are held against Liger's loss, and TRL's divergence on float64 logits."""
 
 import functools
 import inspect
@@ -20,9 +20,9 @@ from tests.workers.algorithms.updates import (
     SPLITS,
     Expected,
     assert_matches,
+    distillation_setup,
     learn,
     score_as_teacher,
-    teaching_of,
 )
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -57,8 +57,8 @@ def derived(student, teacher, spec, batch):
     """Under top-k, both sides are first reduced to the teacher's k likeliest tokens and one for the rest."""
     model, mask = reference.load(student), batch.tokens.loss_mask
     logits = plain.logits(model, batch)[mask].double()
-    taught = plain.logits(reference.load(teacher), batch.within(VOCABULARY))[mask].double().detach()
-    sides = [(side[:, :VOCABULARY] / spec.temperature).softmax(1) for side in (logits, taught)]
+    from_teacher = plain.logits(reference.load(teacher), batch.within(VOCABULARY))[mask].double().detach()
+    sides = [(side[:, :VOCABULARY] / spec.temperature).softmax(1) for side in (logits, from_teacher)]
     if spec.top_k and spec.top_k < VOCABULARY:
         ids = sides[1].topk(spec.top_k).indices
         sides = [
@@ -80,10 +80,10 @@ def derived(student, teacher, spec, batch):
 
 def distilled(on, student, teacher, spec, batch, layout="", **settings):
     """Both are laid out in the same way."""
-    settings["distillation"] = teaching_of(spec, VOCABULARY)
-    taught, *others = on(layout, score_as_teacher, teacher, batch, settings)
+    settings["distillation"] = distillation_setup(spec, VOCABULARY)
+    from_teacher, *others = on(layout, score_as_teacher, teacher, batch, settings)
     assert all(teacher_outputs is None for teacher_outputs, _ in others)
-    return on(layout, learn, student, spec, batch, taught, settings)
+    return on(layout, learn, student, spec, batch, from_teacher, settings)
 
 
 @pytest.mark.parametrize(
@@ -214,9 +214,11 @@ def test_a_student_that_equals_its_teacher_has_nothing_to_learn(on, tiny, spec):
 
 
 @BOTH
-def test_a_lesson_holds_no_logits_and_only_trained_tokens(wide, spec):
+def test_teacher_outputs_hold_no_logits_and_only_trained_tokens(wide, spec):
     batch = with_gaps(given())
-    teacher_outputs, _ = score_as_teacher(wide(), batch, {"distillation": teaching_of(spec, VOCABULARY)})
+    teacher_outputs, _ = score_as_teacher(
+        wide(), batch, {"distillation": distillation_setup(spec, VOCABULARY)}
+    )
     widths = {"top_ids": 5, "top_logprobs": 6} if spec.top_k else {"hidden": 96}
     trained = int(batch.tokens.loss_mask.sum())
     assert {name: x.shape for name, x in teacher_outputs.items()} == {

@@ -34,13 +34,13 @@ def test_advantages_are_standard_scores(rewards):
     assert group_advantages(rewards, GrpoSpec()) == pytest.approx(expected, abs=1e-4)
 
 
-def slopes(spec, ratios, advantages, *, sampler_odds=1.0, versions=5, **fields):
-    """The loss's slope in each token's log-prob, at version 5."""
+def gradients(spec, ratios, advantages, *, importance=1.0, versions=5, **fields):
+    """Returns the loss's gradient in each token's log-prob, at version 5."""
     old = torch.full([len(ratios)], -2.0)
     tokens = Tokens(
         ids=torch.zeros(len(old), dtype=torch.long),
         loss_mask=torch.ones(len(old), dtype=torch.bool),
-        sampler_logprob=old - torch.tensor(sampler_odds).log(),
+        sampler_logprob=old - torch.tensor(importance).log(),
         policy_version=torch.tensor(versions).expand(len(old)),
         advantage=torch.tensor(advantages),
         old_logprob=old,
@@ -55,17 +55,17 @@ def slopes(spec, ratios, advantages, *, sampler_odds=1.0, versions=5, **fields):
 
 
 def test_clipping_stops_only_the_moves_that_went_too_far():
-    actual = slopes(GrpoSpec(clip=0.2), [1.5, 0.5, 1.5, 0.5, 1.1], [1.0, 1, -1, -1, 2])
+    actual = gradients(GrpoSpec(clip=0.2), [1.5, 0.5, 1.5, 0.5, 1.1], [1.0, 1, -1, -1, 2])
     assert_close(actual, torch.tensor([0, -0.5, 1.5, 0, -2.2]))
 
 
 def test_only_stale_tokens_get_importance_weights_and_those_are_capped():
     spec = GrpoSpec(importance_cap=2)
-    actual = slopes(spec, [1.0] * 4, [1.0] * 4, sampler_odds=[0.5, 1.5, 9, 9], versions=[4, 3, 4, 5])
+    actual = gradients(spec, [1.0] * 4, [1.0] * 4, importance=[0.5, 1.5, 9, 9], versions=[4, 3, 4, 5])
     assert_close(actual, -torch.tensor([0.5, 1.5, 2, 1]))
 
 
 def test_the_kl_term_pulls_towards_the_reference():
     reference = -2 + torch.tensor([2.0, 1, 0.5]).log()
-    actual = slopes(GrpoSpec(kl_coef=0.1), [1.0] * 3, [0.0] * 3, reference_logprob=reference)
+    actual = gradients(GrpoSpec(kl_coef=0.1), [1.0] * 3, [0.0] * 3, reference_logprob=reference)
     assert_close(actual, torch.tensor([-0.1, 0, 0.05]))

@@ -1,4 +1,4 @@
-"""SFT and the preference losses, through the trainer, against TRL's trainers and Liger's losses."""
+"""SFT and the preference losses run through the trainer, and are held against TRL's and Liger's."""
 
 import pytest
 import torch
@@ -137,4 +137,4 @@ def test_orpo_is_finite_on_answers_that_are_learnt_by_heart():
     total = loss.total(scores, batch.tokens, batch.sample_of_tokens())
     assert total.isfinite()
     assert torch.autograd.grad(total, logprob)[0].isfinite().all()
-    assert loss.report(scores, batch.tokens, batch.sample_of_tokens())["accuracy"].tolist() == [0.5]
+    assert loss.metrics(scores, batch.tokens, batch.sample_of_tokens())["accuracy"].tolist() == [0.5]

@@ -1,4 +1,4 @@
-"""The online losses against verl's."""
+"""The online losses are held against verl's."""
 
 import pytest
 import torch
@@ -56,17 +56,17 @@ def assert_same_loss(objective, batch, scores, theirs, leaves):
     (expected, metrics), actual = theirs, loss.total(*trained)
     assert abs(expected) > 1e-3
     assert_close(actual, expected, rtol=1e-5, atol=1e-7)
-    slopes = [torch.autograd.grad(each, leaves)[0] for each in (actual, expected)]
-    assert slopes[1].any()
-    assert_close(*slopes, rtol=1e-5, atol=1e-7)
-    assert {name: x.mean().item() for name, x in loss.report(*trained).items()} == pytest.approx(
+    gradients = [torch.autograd.grad(each, leaves)[0] for each in (actual, expected)]
+    assert gradients[1].any()
+    assert_close(*gradients, rtol=1e-5, atol=1e-7)
+    assert {name: x.mean().item() for name, x in loss.metrics(*trained).items()} == pytest.approx(
         metrics, 1e-5
     )
 
 
 @pytest.mark.parametrize("aggregation", by_verl.AGGREGATIONS)
 @pytest.mark.parametrize("option", OPTIONS)
-def test_each_option_matches_verl_in_value_slope_and_metrics(option, aggregation):
+def test_each_option_matches_verl_in_value_gradient_and_metrics(option, aggregation):
     spec, batch = OPTIONS[option].model_copy(update={"aggregation": aggregation}), with_gaps(given(8, 4))
     leaves = torch.rand(2, len(batch.tokens), generator=torch.Generator().manual_seed(0)).requires_grad_()
     scores = TokenScores(logprob=leaves[0] - 4, entropy=leaves[1], batch_size=leaves[0].shape)

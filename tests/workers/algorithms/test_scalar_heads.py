@@ -1,4 +1,4 @@
-"""Critics and reward models against transformers' sequence classifiers, under verl's and TRL's losses."""
+"""Critics and reward models are held against transformers' classifiers, under verl's and TRL's losses."""
 
 import pytest
 import torch
@@ -78,7 +78,7 @@ def test_the_critics_update_is_verls_however_it_is_split(on, classifier):
         ),
     ],
 )
-def test_the_critics_update_is_verls_under_each_layout_and_family(on, classifier, layout, variant):
+def test_the_critics_update_is_verls_under_each_layout_and_architecture(on, classifier, layout, variant):
     batch, expected = critic_case(classifier(variant))
     assert_matches(on(layout, update, classifier(variant), PPO, batch, SCALAR), expected)
 
@@ -160,7 +160,7 @@ def test_a_critic_with_lora_matches_peft(on, tiny, tmp_path, layout, variant):
 
 @pytest.mark.parametrize(("first", "then"), [("tensor=2", "pipeline=2"), ("fsdp=2", "")])
 def test_a_critics_checkpoint_resumes_under_another_layout(on, tiny, tmp_path, first, then):
-    """From a language model, so the new head must not depend on the layout either."""
+    """It starts from a language model, so the new head must not depend on the layout either."""
     arguments = (tiny("qwen3-tied"), PpoSpec(epochs=2, minibatches=2), critic_batch())
     results, expected = train_critic(*arguments, [1, 2], None, None, ONE_RANK)
     assert [result.updates for result in results] == [4, 4]

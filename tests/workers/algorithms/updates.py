@@ -1,4 +1,4 @@
-"""One update through the real trainer, and its comparison with what a peer made of the same batch.
+"""One update runs through the real trainer, and is compared with what a peer made of the same batch.
 
 Every rank imports this module, so it must import no peer.
 """
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from paceline.protocol.config.engines import ParallelSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import DistillationSetup, EvalResult, TrainerSetup, TrainRequest, TrainResult
 from paceline.workers.engine.engine import Engine
 from paceline.workers.trainer import Trainer
@@ -56,7 +56,7 @@ def update(folder, spec, batch, settings, layout=ONE_RANK):
 
 
 def update_with(trainer, batch):
-    """At a rate of 0, so that the evaluation and any further epoch meet the same weights."""
+    """The rate is 0, so that the evaluation and any further epoch meet the same weights."""
     seen, step = [], trainer.optimizer.step
 
     def watched_step(lr):
@@ -69,7 +69,7 @@ def update_with(trainer, batch):
 
 
 def train_critic(folder, spec, batch, steps, load, save, layout):
-    """Each step's result, then the weights and the optimizer's state."""
+    """Returns each step's result, then the weights and the optimizer's state."""
     critic = trainer_of(folder, spec, SCALAR, layout)
     if load:
         critic.load(load)
@@ -79,27 +79,27 @@ def train_critic(folder, spec, batch, steps, load, save, layout):
     return results, of_all_stages(critic.engine.parameters) | of_all_stages(critic.optimizer.state())
 
 
-def teaching_of(spec, vocabulary):
+def distillation_setup(spec, vocabulary):
     return DistillationSetup(vocabulary=vocabulary, temperature=spec.temperature, top_k=spec.top_k)
 
 
 def score_as_teacher(folder, batch, settings, layout=ONE_RANK):
-    """The lesson, which only the first rank has, and under the whole vocabulary the head."""
+    """Returns the teacher outputs, which only the first rank has, and under the whole vocabulary the head."""
     teacher = Engine(
         engine_setup(folder, parallel=layout, **{"token_budget": 20} | settings), trainable=False
     )
     return teacher.score_as_teacher(batch), None if settings["distillation"].top_k else teacher.teacher_head()
 
 
-def learn(folder, spec, batch, taught, settings, layout=ONE_RANK):
-    (teacher_outputs, head), student = taught, trainer_of(folder, spec, settings, layout)
+def learn(folder, spec, batch, from_teacher, settings, layout=ONE_RANK):
+    (teacher_outputs, head), student = from_teacher, trainer_of(folder, spec, settings, layout)
     if head is not None:
         student.engine.learn_from(head)
     return update_with(student, batch.replace(teacher_outputs=teacher_outputs))
 
 
 def assert_matches(updates, expected, tolerance=1e-4, *, evaluation=True):
-    """Each rank's loss, gradients and metrics, in training and in evaluation."""
+    """Compares each rank's loss, gradients and metrics, in training and in evaluation."""
 
     def near(values):
         return pytest.approx(values, rel=tolerance, abs=tolerance / 10)

@@ -1,4 +1,4 @@
-"""Each family against its own transformers implementation, run one sample at a time."""
+"""Each architecture is held against its transformers implementation, run one sample at a time."""
 
 import inspect
 import re
@@ -19,12 +19,12 @@ from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLos
 from paceline.workers.engine.engine import Engine
 from paceline.workers.engine.models import attention_adapter
 from paceline.workers.engine.models.attention import AttentionLayout, tree_masks
-from paceline.workers.engine.models.probing import PACKED_FAMILIES
-from paceline.workers.engine.models.transformers_decoder import Surroundings, _apply_liger
+from paceline.workers.engine.models.probing import PACKED_ARCHITECTURES
+from paceline.workers.engine.models.transformers_decoder import RowMetadata, _apply_liger
 from paceline.workers.engine.packing.rows import Segment
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
-from tests.tiny_vision import SEEING
+from tests.tiny_vision import VLMS
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
 from tests.workers.engine.test_layouts import SPEC, assert_matches_transformers, passes
@@ -69,7 +69,6 @@ def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tin
 @pytest.mark.parametrize("checkpointing", ["selective", pytest.param("none", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("architecture", [*LISTED, "falcon_h1"])
 def test_the_triton_kernels_give_the_same(tiny, device, architecture, checkpointing):
-    """On a GPU, with Liger's layers."""
     if device == "cpu" and architecture not in (
         "mistral",
         "gemma2",
@@ -112,15 +111,15 @@ def test_completions_of_a_shared_prompt_equal_themselves_alone_under_a_window_of
         ("gpt2", None),
     ],
 )
-def test_an_unlisted_family_is_packed_only_if_the_probe_allows(tiny, architecture, reason, precision):
+def test_an_unlisted_architecture_is_packed_only_if_the_probe_allows(tiny, architecture, reason, precision):
     engine = Engine(engine_setup(tiny(architecture), precision=precision), trainable=True)
     done = engine.backward(random_batch(groups=1, size=4, prompt=(10, 10), completion=(3, 3)), LOSS)
     assert (engine.why_unpacked, done.tokens) == (reason, 4 * 12 if reason else 10 + 4 * 2)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("architecture", [*FAMILIES, *SEEING])
-def test_a_listed_family_passes_the_probe(tiny, architecture, precision):
+@pytest.mark.parametrize("architecture", [*FAMILIES, *VLMS])
+def test_a_listed_architecture_passes_the_probe(tiny, architecture, precision):
     assert Engine(engine_setup(tiny(architecture), precision=precision), trainable=False).why_unpacked is None
 
 
@@ -133,7 +132,7 @@ def test_values_that_are_wider_than_keys_are_packed_and_right(tmp_path, device, 
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_listed_family_whose_packed_attention_is_wrong_runs_on_its_own(tiny, monkeypatch, precision):
+def test_a_listed_architecture_whose_packed_attention_is_wrong_runs_on_its_own(tiny, monkeypatch, precision):
     monkeypatch.setattr(attention_adapter, "packed_attention", lambda q, *_: torch.zeros_like(q))
     engine = Engine(engine_setup(tiny("deepseek_v3"), precision=precision), trainable=False)
     assert engine.why_unpacked == "packed sequences differ from each alone"
@@ -168,13 +167,13 @@ def test_the_adapter_raises_on_what_it_does_not_compute(changes, reason):
     layout = AttentionLayout(tree_masks([Segment(0, 5, None)], "cpu"), torch.arange(5))
     keys = torch.ones(1, 2, 5, 8)
     call = {"module": None, "query": torch.ones(1, 4, 5, 8), "key": keys, "value": keys}
-    call |= {"attention_mask": None, "row": Surroundings(layout), "position_bias": None}
+    call |= {"attention_mask": None, "row": RowMetadata(layout), "position_bias": None}
     assert_close(attention_adapter.attention_forward(**call)[0], torch.ones(1, 5, 4, 8))
     with pytest.raises(attention_adapter.UnsupportedAttention, match=reason):
         attention_adapter.attention_forward(**call | changes)
 
 
-def test_a_family_that_loses_its_causal_mask_under_fused_attention_runs_eagerly(tmp_path, monkeypatch):
+def test_an_architecture_that_loses_its_causal_mask_under_fused_attention_runs_eagerly(tmp_path, monkeypatch):
     monkeypatch.setitem(STRANGERS, "doge", {"head_dim": 16})
     folder, batch = save_model(tmp_path, "doge"), random_batch(groups=1)
     expected, _ = reference.scores(reference.load(folder), batch)
@@ -182,7 +181,7 @@ def test_a_family_that_loses_its_causal_mask_under_fused_attention_runs_eagerly(
     assert_close(scores.logprob, expected * batch.tokens.loss_mask, atol=1e-4, rtol=0)
 
 
-def test_a_family_that_attends_to_later_tokens_is_refused(tmp_path, monkeypatch):
+def test_an_architecture_that_attends_to_later_tokens_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(STRANGERS, "cpmant", {"dim_head": 16, "dim_ff": 96})
     with pytest.raises(BadInput, match="'cpmant' model attends to later tokens"):
         Engine(engine_setup(save_model(tmp_path, "cpmant")), trainable=False)
@@ -278,7 +277,7 @@ def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
     }
     assert listed == {
         "torchtitan": set(TORCHTITAN_ARCHITECTURES),
-        "transformers": {*FAMILIES, *SEEING, *STRANGERS},
+        "transformers": {*FAMILIES, *VLMS, *STRANGERS},
     }
-    assert set(PACKED_FAMILIES) == {*FAMILIES, *SEEING}
+    assert set(PACKED_ARCHITECTURES) == {*FAMILIES, *VLMS}
     assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_ARCHITECTURES)

@@ -1,4 +1,4 @@
-"""Linear attention's Triton convolution and gated norm, against PyTorch's and transformers'."""
+"""Linear attention's Triton convolution and gated norm must match PyTorch's and transformers'."""
 
 import pytest
 import torch

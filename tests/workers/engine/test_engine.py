@@ -124,7 +124,7 @@ def test_two_ranks_score_in_the_callers_order(tiny, two_ranks, variant):
 
 @dataclass
 class GivenLoss:
-    """Each token's loss is its `advantage`, with the slope of its log-prob."""
+    """Each token's loss is its `advantage`, with the gradient of its log-prob."""
 
     level: str
     trains_entropy = False

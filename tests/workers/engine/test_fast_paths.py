@@ -1,4 +1,4 @@
-"""Shared prompts, the Triton kernels and torch.compile together, against none of them."""
+"""Shared prompts, the Triton kernels and torch.compile together must change no result."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import torch
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import GroupRequest, SampleRequest, TrainRequest
 from paceline.workers.algorithms.advantages import group_advantages
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
@@ -34,7 +34,7 @@ PLAIN = {"share_prompts": False, "kernels": "torch", "compile": False}
 
 @torch.no_grad()
 def record(model, step):
-    """Real samples, rewarded for their share of even ids."""
+    """Draws real samples, and rewards them for their share of even ids."""
     generator = torch.Generator().manual_seed(step)
     prompts = [torch.randint(VOCABULARY, (3 + step + key,), generator=generator).tolist() for key in range(2)]
     batches, advantages = [], []
@@ -106,7 +106,7 @@ def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
 
 
 @pytest.mark.parametrize("tilings", [1, pytest.param(5, marks=pytest.mark.full)])
-def test_every_kernel_compiles_for_real_cards(pytestconfig, tilings):
+def test_every_kernel_compiles_for_real_gpus(pytestconfig, tilings):
     command = [sys.executable, "-m", "tests.workers.build_kernels", str(tilings)]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

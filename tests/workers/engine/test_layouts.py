@@ -1,4 +1,4 @@
-"""Every layout against transformers in one process, on uneven rows with shared prompts."""
+"""Every layout is held against transformers in one process, on uneven rows with shared prompts."""
 
 import pytest
 import torch
@@ -152,7 +152,7 @@ def test_bfloat16_stays_near_float32(on, tiny, layout, variant):
 
 
 class WholeSamples(GivenLoss):
-    """The square of each sample's summed log-probs, which no sum over parts of a sample gives."""
+    """It squares each sample's summed log-probs, which no sum over parts of a sample can give."""
 
     def __call__(self, logprob, entropy, tokens, samples):
         return logprob.new_zeros(int(samples.max()) + 1).index_add(0, samples, logprob).square().sum() / 1000
@@ -187,7 +187,7 @@ def test_work_is_counted_once_and_each_rank_holds_its_share_of_the_model(on, tin
 
 
 def train(folder, steps, load, save, settings, layout):
-    """Gradient norms, the weights as a sampler would get them, and the optimizer's state."""
+    """Returns the gradient norms, the weights as a sync would send them, and the optimizer's state."""
     trainer, norms = make_trainer(folder, parallel=layout, token_budget=32, **settings), []
     if load:
         trainer.load(load)

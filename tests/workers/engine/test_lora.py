@@ -1,4 +1,4 @@
-"""LoRA against PEFT."""
+"""LoRA is held against PEFT."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def lora_of(folder, **settings):
 
 
 def peft_adapter(folder, target, **settings):
-    """PEFT's model with every trained tensor moved from its start, saved to `target`."""
+    """Saves to `target` a PEFT model with every trained tensor moved from its start."""
     torch.manual_seed(0)
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": LINEARS} | settings)
     model = get_peft_model(reference.load(folder), config)
@@ -81,7 +81,7 @@ def test_scores_and_gradients_from_a_peft_adapter_match_peft(on, tiny, tmp_path,
 
 
 def train_and_export(folder, target, lora, layout):
-    """Policy and reference log-probs after three steps, with a resume before the last."""
+    """Returns policy and reference log-probs after three steps, with a resume before the last."""
     for steps in ([1, 2], [3]):
         trainer = make_trainer(folder, lora=lora, parallel=layout)
         if steps == [3]:

@@ -8,7 +8,7 @@ from tests.workers.batches import random_batch
 
 
 def context(row, place):
-    """The ids that `place` attends to, in order."""
+    """Returns the ids that `place` attends to, in order."""
     start, _, parent = next(segment for segment in row.segments if segment.start <= place < segment.end)
     prefix = [] if parent is None else row.ids[slice(*row.segments[parent][:2])].tolist()
     return prefix + row.ids[start : place + 1].tolist()

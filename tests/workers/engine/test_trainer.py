@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import TrainerSetup, TrainRequest
 from paceline.workers.engine.state import storage
 from paceline.workers.engine.state.optimizer import learning_rate
@@ -34,7 +34,7 @@ def batch_at(step):
 
 
 def train(folder, steps, algorithm=SPEC, load=None, save=None):
-    """Each step's result, then the weights and the optimizer's state."""
+    """Returns each step's result, then the weights and the optimizer's state."""
     trainer = make_trainer(folder, algorithm)
     if load:
         trainer.load(load)
@@ -45,7 +45,7 @@ def train(folder, steps, algorithm=SPEC, load=None, save=None):
 
 
 def plain_training(folder, steps, spec):
-    """The mean gradient norm of each step, and how far each weight moved."""
+    """Returns the mean gradient norm of each step, and how far each weight moved."""
     model, norms = reference.load(folder), []
     start = whole(dict(model.named_parameters()))
     groups = [

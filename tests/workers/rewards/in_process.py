@@ -1,4 +1,4 @@
-"""Rewards called in this process, which starts faster than the pool that jobs use."""
+"""Rewards are called in this process, which starts faster than the pool that jobs use."""
 
 from paceline.workers.rewards.calls import Context
 from paceline.workers.rewards.function import load_rewards

@@ -1,5 +1,3 @@
-"""Reward files and requests for tests."""
-
 import asyncio
 import textwrap
 import time
@@ -33,7 +31,7 @@ def setup(*specs, **scoring):
 
 
 def in_pool(setup, *requests):
-    """The rewards of each request, scored one after another by one pool."""
+    """Returns the rewards of each request, scored one after another by one pool."""
 
     async def score():
         async with RewardPool(setup) as pool:

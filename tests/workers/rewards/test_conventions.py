@@ -1,4 +1,4 @@
-"""Reward files that were written for verl and TRL."""
+"""Reward files that were written for verl and TRL must work unchanged."""
 
 import importlib.util
 
@@ -28,7 +28,7 @@ EPISODE = [
 
 @pytest.fixture
 def received(tmp_path):
-    """The arguments that a function with these parameters gets."""
+    """Returns the arguments that a function with these parameters gets."""
 
     def received(parameters, returned, request, context=None, **keys):
         source = f"seen = []\ndef f({parameters}):\n  seen.append(locals())\n  return {returned}"

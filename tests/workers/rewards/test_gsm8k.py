@@ -1,4 +1,4 @@
-"""GSM8K's worked answers, by OpenAI, from the folder `shared/data` above the repository."""
+"""These tests read OpenAI's worked answers to GSM8K from the folder `shared/data` above the repository."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The judge, against a mock server on loopback."""
+"""The judge runs against a mock server on loopback."""
 
 import json
 import socket

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paceline.protocol.config.job import RewardSpec
+from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.errors import BadInput
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import request

@@ -172,9 +172,9 @@ def test_a_process_that_died_while_idle_costs_no_sample(tmp_path):
         ) as pool:
             (first,) = await pool.score(request("a"))
             process = psutil.Process(int(first.total))
-            keeper = process.parent()
+            watchdog = process.parent()
             process.kill()
-            await asyncio.to_thread(wait_until, lambda: not alive([keeper.pid]))
+            await asyncio.to_thread(wait_until, lambda: not alive([watchdog.pid]))
             return first, *await pool.score(request("a"))
 
     first, second = asyncio.run(score())

@@ -56,17 +56,17 @@ def test_stacked_matrices_add_up_from_transposed_copies(device):
     assert mismatches({"w": checksum(stacked)}, shard_checksums(shards)) == []
 
 
-def test_a_wider_or_narrower_copy_is_proven_exactly():
-    def is_proven(sent, held, precision=torch.bfloat16):
+def test_a_wider_or_narrower_copy_is_verified_exactly():
+    def is_verified(sent, held, precision=torch.bfloat16):
         return not mismatches(whole_checksums({"w": sent}, precision), shard_checksums([("w", held, (0, 0))]))
 
     narrow, wide = matrix(), matrix(dtype=torch.float32)
-    assert is_proven(narrow, narrow.float())
-    assert not is_proven(narrow, narrow.float() * (1 + 2**-20))
-    assert is_proven(wide, wide) and is_proven(wide, wide.bfloat16())
-    assert not is_proven(wide, wide.bfloat16().float())  # It had room for all the bits.
-    assert not is_proven(wide, wide.bfloat16() * (1 + 2**-7))
-    assert not is_proven(wide, wide.bfloat16(), precision=torch.float32)
+    assert is_verified(narrow, narrow.float())
+    assert not is_verified(narrow, narrow.float() * (1 + 2**-20))
+    assert is_verified(wide, wide) and is_verified(wide, wide.bfloat16())
+    assert not is_verified(wide, wide.bfloat16().float())  # It had room for all the bits.
+    assert not is_verified(wide, wide.bfloat16() * (1 + 2**-7))
+    assert not is_verified(wide, wide.bfloat16(), precision=torch.float32)
 
 
 def test_the_kernel_wraps_around_like_exact_arithmetic(device):
@@ -96,9 +96,9 @@ def test_a_tensor_that_either_side_lacks_is_named():
 
 
 @pytest.mark.parametrize("probe", [[-1.0, -2.1], [-1.0, float("nan")]])
-def test_right_weights_with_a_wrong_forward_pass_fail_the_proof(probe):
-    proof = ExpectedWeights(version=3, checksums={"w": checksum(matrix())}, probe_logprobs=[-1.0, -2.0])
+def test_right_weights_with_a_wrong_forward_pass_fail_verification(probe):
+    expected = ExpectedWeights(version=3, checksums={"w": checksum(matrix())}, probe_logprobs=[-1.0, -2.0])
     shards = shard_checksums([("w", matrix(), (0, 0))])
-    assert verify_weights(proof, shards, [-1.0, -2.0], "float32").probe_gap == 0
+    assert verify_weights(expected, shards, [-1.0, -2.0], "float32").probe_gap == 0
     with pytest.raises(SyncError, match="version 3 has the trainer's weights, but"):
-        verify_weights(proof, shards, probe, "float32")
+        verify_weights(expected, shards, probe, "float32")

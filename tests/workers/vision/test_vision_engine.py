@@ -1,4 +1,4 @@
-"""Packed rows with images and video, against each sample run alone through transformers."""
+"""Packed rows with images and video are held against each sample run alone through transformers."""
 
 import pickle
 from unittest.mock import patch
@@ -14,10 +14,10 @@ from paceline.protocol.config.engines import ParallelSpec
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.vision.architectures import Qwen, auto_model, vlm_architecture_of
-from tests.tiny_vision import SEEING, TOWER
+from tests.tiny_vision import ENCODER, VLMS
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
-from tests.workers.vision.scenes import batch_of_scenes, logprobs_alone, mixed_scenes, scene
+from tests.workers.vision.prompts import batch_of_prompts, logprobs_alone, mixed_prompts, visual_prompt
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
@@ -34,7 +34,7 @@ def assert_as_alone(results, folder, group_visuals, batch, tolerance=1e-4):
     for logprobs, found in results:
         assert_close(logprobs, expected.detach(), atol=tolerance, rtol=0)
         wanted = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-        # No softmax feels the bias of its keys, and a tower that saw nothing gets zeros.
+        # No softmax feels the bias of its keys, and an unused vision encoder gets zeros.
         wanted = {
             name: grad for name, grad in wanted.items() if not name.endswith("k_proj.bias") or "lang" in name
         }
@@ -45,17 +45,17 @@ def assert_as_alone(results, folder, group_visuals, batch, tolerance=1e-4):
 @pytest.mark.gpu
 def test_flash_linear_attention_and_the_triton_kernels_give_the_same(tiny):
     """Its products round float32 to TF32."""
-    folder, group_visuals = tiny("qwen3_5"), mixed_scenes(tiny("qwen3_5"))
-    batch, settings = batch_of_scenes(group_visuals), {"token_budget": 1024, "kernels": "triton"}
+    folder, group_visuals = tiny("qwen3_5"), mixed_prompts(tiny("qwen3_5"))
+    batch, settings = batch_of_prompts(group_visuals), {"token_budget": 1024, "kernels": "triton"}
     with patch("paceline.workers.engine.models.delta_net._plain_rule", side_effect=AssertionError):
         result = backward(folder, batch, settings, ParallelSpec())
     assert_as_alone([result], folder, group_visuals, batch, tolerance=1e-2)
 
 
-@pytest.mark.parametrize("architecture", SEEING)
+@pytest.mark.parametrize("architecture", VLMS)
 def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, architecture):
-    folder, group_visuals = tiny(architecture), mixed_scenes(tiny(architecture))
-    batch = batch_of_scenes(group_visuals)
+    folder, group_visuals = tiny(architecture), mixed_prompts(tiny(architecture))
+    batch = batch_of_prompts(group_visuals)
     tight = {"token_budget": batch.longest, "checkpointing": "full"}
     results = [
         backward(folder, batch, {"token_budget": 1024}, ParallelSpec()),
@@ -70,10 +70,10 @@ def test_logprobs_and_gradients_equal_each_sample_alone(tiny, two_ranks, archite
     [([(64, 64)], ["text"]), (["longer text"], [(32, 32)]), (["a"], ["b"]), ([(64, 64)], [(2, 32, 32)])],
     ids=["first", "second", "neither", "image and video"],
 )
-def test_sharded_ranks_stay_in_step_whatever_each_of_them_sees(tiny, two_ranks, sides):
+def test_sharded_ranks_stay_in_step_whatever_images_each_has(tiny, two_ranks, sides):
     folder = tiny("qwen3_5")
-    group_visuals = [scene(folder, *parts) for parts in sides]
-    batch = batch_of_scenes(group_visuals)
+    group_visuals = [visual_prompt(folder, *parts) for parts in sides]
+    batch = batch_of_prompts(group_visuals)
     assert_as_alone(
         two_ranks.run(backward, folder, batch, {}, ParallelSpec(fsdp=2)), folder, group_visuals, batch
     )
@@ -94,31 +94,31 @@ def test_attention_state_and_convolution_restart_in_packed_lengths_5_2_and_7(tin
     )
 
 
-@pytest.mark.parametrize("shares", [True, False])
-def test_a_groups_image_is_encoded_once(tiny, shares):
-    batch = batch_of_scenes([scene(tiny("qwen3_5"), (64, 64))], size=4)
+@pytest.mark.parametrize("share_prompts", [True, False])
+def test_a_groups_image_is_encoded_once(tiny, share_prompts):
+    batch = batch_of_prompts([visual_prompt(tiny("qwen3_5"), (64, 64))], size=4)
     with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
-        backward(tiny("qwen3_5"), batch, {"share_prompts": shares}, ParallelSpec())
+        backward(tiny("qwen3_5"), batch, {"share_prompts": share_prompts}, ParallelSpec())
     assert [len(call.args[2]) for call in features.call_args_list] == [1]
 
 
-@pytest.mark.parametrize(("picture_side", "passes"), [(32, 1), (512, 2)])
-def test_the_tower_is_computed_again_only_where_pictures_fill_the_row(tiny, picture_side, passes):
+@pytest.mark.parametrize(("image_side", "passes"), [(32, 1), (512, 2)])
+def test_the_vision_encoder_is_computed_again_only_where_images_fill_the_row(tiny, image_side, passes):
     folder, block = tiny("qwen3_5"), Qwen3_5VisionBlock
-    group_visuals = [scene(folder, (picture_side, picture_side))]
-    batch = batch_of_scenes(group_visuals)
+    group_visuals = [visual_prompt(folder, (image_side, image_side))]
+    batch = batch_of_prompts(group_visuals)
     with patch.object(block, "forward", autospec=True, side_effect=block.forward) as forward:
         result = backward(folder, batch, {"token_budget": 1024}, ParallelSpec())
-    assert forward.call_count == passes * TOWER["depth"]
+    assert forward.call_count == passes * ENCODER["depth"]
     assert_as_alone([result], folder, group_visuals, batch)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_vl", "qwen2_5_vl"])
-def test_the_tower_reads_nothing_back_from_its_device(tiny, architecture):
-    """On the meta device, where any such read raises."""
+def test_the_vision_encoder_reads_nothing_back_from_its_device(tiny, architecture):
+    """It runs on the meta device, where any such read raises."""
     config, shown = (
         AutoConfig.from_pretrained(tiny(architecture)),
-        scene(tiny(architecture), (64, 96), (4, 32, 32)),
+        visual_prompt(tiny(architecture), (64, 96), (4, 32, 32)),
     )
     model = auto_model(config).from_config(config).to("meta")
     first, *_ = vlm_architecture_of(config).features(model, shown.visuals)
@@ -126,7 +126,7 @@ def test_the_tower_reads_nothing_back_from_its_device(tiny, architecture):
 
 
 def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
-    batch = batch_of_scenes(mixed_scenes(tiny("qwen3_5")))
+    batch = batch_of_prompts(mixed_prompts(tiny("qwen3_5")))
     keys = [[visual.key for visual in visuals] for visuals in batch.visuals_by_group()]
     for other in (
         batch.as_sampled(),
@@ -138,11 +138,11 @@ def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
     assert list(map(len, keys)) == [0, 1, 2, 1, 2]
 
 
-def test_a_frozen_tower_has_no_gradients_and_banned_ids_no_probability(tiny):
+def test_a_frozen_vision_encoder_has_no_gradients_and_banned_ids_no_probability(tiny):
     folder, banned = tiny("qwen3_5"), [101, 102]
-    group_visuals = mixed_scenes(folder)
+    group_visuals = mixed_prompts(folder)
     batch, settings = (
-        batch_of_scenes(group_visuals),
+        batch_of_prompts(group_visuals),
         {"trains_vision_encoder": False, "banned_ids": banned, "temperature": 0.7},
     )
     logprobs, found = backward(folder, batch, settings, ParallelSpec())

@@ -1,4 +1,4 @@
-"""Both samplers on images and video. A transformers model stands in for the trainer."""
+"""Both rollout engines run on images and video. A transformers model stands in for the trainer."""
 
 import asyncio
 
@@ -7,14 +7,14 @@ import torch
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, SampleRequest
-from tests.tiny_vision import SEEING
+from tests.tiny_vision import VLMS
 from tests.workers.test_sampler_families import PlainRig
-from tests.workers.vision.scenes import logprobs_alone, mixed_scenes
+from tests.workers.vision.prompts import logprobs_alone, mixed_prompts
 
 ON_VLLM = [pytest.mark.vllm, pytest.mark.full]
 
 
-class SeeingRig(PlainRig):
+class VlmRig(PlainRig):
     def __init__(self, folder):
         super().__init__(folder)
         self.banned_ids = list(self._shape.placeholders)
@@ -27,12 +27,12 @@ class SeeingRig(PlainRig):
             head[token] = sign * 10 * head[50]
 
     @torch.no_grad()
-    def change_the_tower(self):
+    def change_the_vision_encoder(self):
         self.version += 1
         for name, tensor in self.policy.named_parameters():
-            tensor *= 1.3 if self._shape.is_in_tower(name) else 1
+            tensor *= 1.3 if self._shape.is_in_vision_encoder(name) else 1
 
-    async def sample_scenes(self, group_visuals):
+    async def sample_prompts(self, group_visuals):
         groups = [
             GroupRequest(key=key, prompt_ids=each.ids, visuals=each.visuals, seeds=[1, 2, 3])
             for key, each in enumerate(group_visuals)
@@ -45,17 +45,17 @@ class SeeingRig(PlainRig):
 @pytest.mark.parametrize(
     ("engine", "architecture"),
     [
-        *(("transformers", architecture) for architecture in SEEING),
+        *(("transformers", architecture) for architecture in VLMS),
         pytest.param("vllm", "idefics3", marks=pytest.mark.vllm),
         *(
             pytest.param("vllm", architecture, marks=ON_VLLM)
-            for architecture in SEEING
+            for architecture in VLMS
             if architecture != "idefics3"
         ),
     ],
 )
-def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engine, architecture):
-    rig, group_visuals = SeeingRig(tiny(architecture)), mixed_scenes(tiny(architecture))
+def test_logprobs_follow_the_trainers_after_its_vision_encoder_changes(tiny, device, engine, architecture):
+    rig, group_visuals = VlmRig(tiny(architecture)), mixed_prompts(tiny(architecture))
     if (engine, architecture) == ("vllm", "qwen2_5_vl"):
         group_visuals = group_visuals[:3]  # without video
     is_exact = engine == "transformers" or not architecture.startswith(
@@ -72,10 +72,10 @@ def test_logprobs_follow_the_trainers_after_its_tower_changes(tiny, device, engi
 
     precision, limit = ("float32", 1e-4) if is_exact else ("bfloat16", 0.06)
     with asyncio.Runner() as runner, rig.serving(runner.run, engine, device, precision=precision):
-        before = runner.run(rig.sample_scenes(group_visuals))
+        before = runner.run(rig.sample_prompts(group_visuals))
         assert gap(before) < limit
-        rig.change_the_tower()
+        rig.change_the_vision_encoder()
         runner.run(rig.sync())
-        after = runner.run(rig.sample_scenes(group_visuals))
+        after = runner.run(rig.sample_prompts(group_visuals))
     assert gap(after) < limit < gap(before) / 3
     assert not set(rig.banned_ids) & {*before.tokens.ids.tolist(), *after.tokens.ids.tolist()}

@@ -1,6 +1,6 @@
-"""What every loss shares: one term per token, times that token's share of the update.
+"""Every loss is a sum of one term per token, times that token's loss weight.
 
-The shares are fixed for the whole update before it is split, so no micro-batch or rank needs a divisor.
+The weights are fixed for the whole update before it is split, so no micro-batch or rank needs a divisor.
 """
 
 from abc import ABC, abstractmethod
@@ -13,13 +13,13 @@ import torch
 from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.workers.engine.loss import Level
 
-Score = Callable[[Batch, torch.Tensor], TokenScores]  # the model's own pass over a mask, without gradients
+ScoreFn = Callable[[Batch, torch.Tensor], TokenScores]  # the model's own pass over a mask, without gradients
 LossMetrics = dict[str, torch.Tensor]  # by name in `StepMetrics`, values to be averaged
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """`scores`, `tokens` and `samples` are [N]; `samples` says whose each token is."""
+    """`scores`, `tokens` and `samples` are [N]; `samples` holds each token's sample."""
 
     spec: Any
     version: int = 0  # of the weights that the step starts from
@@ -35,30 +35,30 @@ class Objective(ABC):
 
     @property
     def needs_advantage(self) -> bool:
-        """Whether a sample whose advantages are all zero adds nothing to the loss and its gradient."""
+        """Says whether a sample whose advantages are all zero adds nothing to the loss and its gradient."""
         return False
 
     @abstractmethod
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
-        """[N] A sample's or a pair's loss is repeated on each of its tokens."""
+        """Returns each token's loss [N]. A sample's or a pair's loss is repeated on each of its tokens."""
 
     @abstractmethod
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
-        """On all tokens of an update."""
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+        """It is called once, on all tokens of an update."""
 
-    def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
-        """[T] In any scale: the update's loss is the mean of its terms under these weights."""
+    def token_weights(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
+        """Returns [T], in any scale: the update's loss is the mean of its terms under these weights."""
         if self.spec.aggregation == "sequence":
             return equal_weights(mask, batch.sample_of_tokens())
         return mask.float()
 
-    def divisor(self, batch: Batch, shares: torch.Tensor) -> float:
-        return shares.sum(dtype=torch.float64).item()
+    def divisor(self, batch: Batch, weights: torch.Tensor) -> float:
+        return weights.sum(dtype=torch.float64).item()
 
-    def for_update(self, batch: Batch, mask: torch.Tensor, score: Score) -> Self:
+    def for_update(self, batch: Batch, mask: torch.Tensor, score: ScoreFn) -> Self:
         """Sets `loss_weight`. A loss that needs other constants of the update returns a copy with them."""
-        shares = self.shares(batch, mask)
-        batch.tokens.loss_weight = shares / self.divisor(batch, shares)
+        weights = self.token_weights(batch, mask)
+        batch.tokens.loss_weight = weights / self.divisor(batch, weights)
         return self
 
     def total(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
@@ -77,18 +77,21 @@ class Objective(ABC):
 
 
 def equal_weights(mask: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-    """[T] Each owner's tokens in `mask` add up to 1."""
+    """Returns weights [T] under which each owner's tokens in `mask` add up to 1."""
     counts = torch.bincount(owners, mask.float()).float()
     return mask / counts.clamp(min=1)[owners]
 
 
-def is_ahead(lead: torch.Tensor) -> torch.Tensor:
-    """For accuracies. A tie, as between an untrained policy and its reference, counts half."""
-    return (lead.sign() + 1) / 2
+def win_rate(margin: torch.Tensor) -> torch.Tensor:
+    """A tie, as between an untrained policy and its reference, counts half."""
+    return (margin.sign() + 1) / 2
 
 
-class Runs:
-    """Neighbours with the same key form a run. Every result is [N]: each token gets its run's value."""
+class SegmentReducer:
+    """Reduces over neighbours with the same key, such as a sample's tokens, without waiting for the device.
+
+    Every result is [N]: each token gets its segment's value.
+    """
 
     def __init__(self, keys: torch.Tensor) -> None:
         self.is_first = keys.diff(prepend=keys[:1] - 1) != 0

@@ -1,4 +1,4 @@
-"""Distillation: a divergence from the teacher's distribution at each token, and the token's likelihood."""
+"""Distillation weighs a divergence from the teacher's distribution against the token's likelihood."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class DistillLoss(Objective):
     spec: DistillSpec
 
     def divergence_terms(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
-        """Of log-probs, entry by entry. The head sums them over the vocabulary, wherever that lies."""
+        """Takes log-probs and works entry by entry. The head sums the terms over the sharded vocabulary."""
         if self.spec.divergence == "forward_kl":
             return _kl_terms(teacher, student)
         if self.spec.divergence == "reverse_kl":
@@ -27,11 +27,11 @@ class DistillLoss(Objective):
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return self.spec.soft_weight * filled(scores.divergence) - self.spec.hard_weight * scores.logprob
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
-        report = {"divergence": filled(scores.divergence), "nll": -scores.logprob, "entropy": scores.entropy}
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+        metrics = {"divergence": filled(scores.divergence), "nll": -scores.logprob, "entropy": scores.entropy}
         if self.spec.is_online:
-            report["logprob_gap"] = (scores.logprob - tokens.sampler_logprob).abs()
-        return report
+            metrics["logprob_gap"] = (scores.logprob - tokens.sampler_logprob).abs()
+        return metrics
 
 
 def _kl_terms(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""KTO: each labelled answer is moved above or below a baseline, the policy's drift from the reference.
+"""KTO moves each labelled answer above or below a baseline, the policy's KL from the reference.
 
 Sample 2i of a batch is row i's answer. Sample 2i + 1 is another row's answer to the same prompt, and only
 serves the baseline.
@@ -14,10 +14,10 @@ from paceline.protocol.config.algorithms import KtoSpec
 from paceline.workers.algorithms.losses.base import (
     LossMetrics,
     Objective,
-    Runs,
-    Score,
+    ScoreFn,
+    SegmentReducer,
     equal_weights,
-    is_ahead,
+    win_rate,
 )
 from paceline.workers.engine.loss import Level
 
@@ -31,40 +31,36 @@ class KtoLoss(Objective):
     def level(self) -> Level:
         return "sequence"
 
-    def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
+    def token_weights(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
         samples = batch.sample_of_tokens()
         return equal_weights(mask & (samples % 2 == 0), samples)
 
-    def for_update(self, batch: Batch, mask: torch.Tensor, score: Score) -> Self:
+    def for_update(self, batch: Batch, mask: torch.Tensor, score: ScoreFn) -> Self:
         """The baseline is taken over the whole update, so that its split cannot change it."""
         super().for_update(batch, mask, score)
         swapped = mask & (batch.sample_of_tokens() % 2 == 1)
-        drift = (score(batch, swapped).logprob - filled(batch.tokens.reference_logprob))[swapped].sum()
+        log_ratio = (score(batch, swapped).logprob - filled(batch.tokens.reference_logprob))[swapped].sum()
         rows = batch.per_sample(swapped.long()).count_nonzero().clamp(min=1)
-        return replace(self, baseline=(drift / rows).clamp(min=0).item())
+        return replace(self, baseline=(log_ratio / rows).clamp(min=0).item())
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         spec = self.spec
-        lead = self._rewards(scores, tokens, samples) - spec.beta * self.baseline
-        good, bad = (
-            spec.desirable_weight * torch.sigmoid(-lead),
-            spec.undesirable_weight * torch.sigmoid(lead),
-        )
+        margin = self._rewards(scores, tokens, samples) - spec.beta * self.baseline
+        good = spec.desirable_weight * torch.sigmoid(-margin)
+        bad = spec.undesirable_weight * torch.sigmoid(margin)
         return torch.where(filled(tokens.is_desirable), good, bad)
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
-        once = Runs(samples).is_first
-        rewards, is_desirable = (
-            self._rewards(scores, tokens, samples)[once],
-            filled(tokens.is_desirable)[once],
-        )
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+        once = SegmentReducer(samples).is_first
+        rewards = self._rewards(scores, tokens, samples)[once]
+        is_desirable = filled(tokens.is_desirable)[once]
         return {
             "chosen_reward": rewards[is_desirable],
             "rejected_reward": rewards[~is_desirable],
-            "accuracy": is_ahead(torch.where(is_desirable, rewards, -rewards)),
+            "accuracy": win_rate(torch.where(is_desirable, rewards, -rewards)),
             "kl": torch.full_like(rewards, self.baseline),
             "entropy": scores.entropy,
         }
 
     def _rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
-        return self.spec.beta * Runs(samples).sum(scores.logprob - filled(tokens.reference_logprob))
+        return self.spec.beta * SegmentReducer(samples).sum(scores.logprob - filled(tokens.reference_logprob))

@@ -1,4 +1,4 @@
-"""The clipped policy gradient, with the options that all online algorithms share."""
+"""The online algorithms share the clipped policy gradient. GSPO and CISPO change its surrogate."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +7,10 @@ import torch
 
 from paceline.protocol.batch import Batch, Tokens, TokenScores, filled
 from paceline.protocol.config.algorithms.online import Estimator, PolicyGradientSpec
-from paceline.workers.algorithms.losses.base import LossMetrics, Objective, Runs
+from paceline.workers.algorithms.losses.base import LossMetrics, Objective, SegmentReducer
 from paceline.workers.engine.loss import Level
 
-MAX_LOG_RATIO = 20  # One freak token must not overflow the step.
+MAX_LOG_RATIO = 20  # One outlier must not overflow the step.
 _LARGEST_BOUND = torch.finfo(torch.float32).max  # `clamp` raises on a larger one.
 
 
@@ -47,38 +47,37 @@ class PolicyGradientLoss(Objective):
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         spec = self.spec
-        losses = self._importance(scores, tokens, samples) * self.surrogate(scores, tokens, samples).losses
+        weights = self._importance_weights(scores, tokens, samples)
+        losses = weights * self.surrogate(scores, tokens, samples).losses
         if spec.kl_coef and spec.kl_in == "loss":
             losses = losses + spec.kl_coef * self._kl(scores, tokens)
         return losses - spec.entropy_coef * scores.entropy if spec.entropy_coef else losses
 
-    def divisor(self, batch: Batch, shares: torch.Tensor) -> float:
+    def divisor(self, batch: Batch, weights: torch.Tensor) -> float:
         if self.spec.aggregation == "constant":
-            return int(batch.per_sample(shares).count_nonzero()) * self.max_new_tokens
-        return super().divisor(batch, shares)
+            return int(batch.per_sample(weights).count_nonzero()) * self.max_new_tokens
+        return super().divisor(batch, weights)
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         gap = (old_logprob(scores, tokens) - tokens.sampler_logprob).abs()
-        report = {"entropy": scores.entropy, "logprob_gap": gap}
+        metrics = {"entropy": scores.entropy, "logprob_gap": gap}
         if (is_clipped := self.surrogate(scores, tokens, samples).is_clipped) is not None:
-            report["clip_fraction"] = is_clipped.float()
-        return report | ({"kl": self._kl(scores, tokens)} if self.spec.kl_coef else {})
+            metrics["clip_fraction"] = is_clipped.float()
+        return metrics | ({"kl": self._kl(scores, tokens)} if self.spec.kl_coef else {})
 
     def _kl(self, scores: TokenScores, tokens: Tokens) -> torch.Tensor:
         return kl_estimate(scores.logprob, filled(tokens.reference_logprob), self.spec.kl_estimator)
 
-    def _importance(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
-        """How much likelier the trainer finds what the sampler drew, up to a cap that bounds the variance."""
+    def _importance_weights(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
+        """Returns truncated importance weights: the trainer's probability over the rollout's, up to a cap."""
         correction = self.spec.sampler_correction
-        log_odds = old_logprob(scores, tokens) - tokens.sampler_logprob
+        log_ratio = old_logprob(scores, tokens) - tokens.sampler_logprob
         if correction == "sequence":
-            log_odds = Runs(samples).sum(log_odds)
-        weight = log_odds.exp().clamp(max=min(self.spec.importance_cap, _LARGEST_BOUND))
-        return (
-            torch.where(tokens.policy_version < self.version, weight, 1.0)
-            if correction == "stale"
-            else weight
-        )
+            log_ratio = SegmentReducer(samples).sum(log_ratio)
+        weight = log_ratio.exp().clamp(max=min(self.spec.importance_cap, _LARGEST_BOUND))
+        if correction == "stale":
+            return torch.where(tokens.policy_version < self.version, weight, 1.0)
+        return weight
 
 
 def old_logprob(scores: TokenScores, tokens: Tokens) -> torch.Tensor:
@@ -91,6 +90,8 @@ def bounded_exp(log_ratio: torch.Tensor) -> torch.Tensor:
 
 
 class GspoLoss(PolicyGradientLoss):
+    """It clips one ratio per sample, the geometric mean of its tokens', in place of each token's."""
+
     @property
     def level(self) -> Level:
         # With one update to a step, every ratio is 1 wherever a sample is cut.
@@ -98,12 +99,14 @@ class GspoLoss(PolicyGradientLoss):
 
     def surrogate(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         logprob = scores.logprob
-        of_sample = Runs(samples).mean(logprob.detach() - old_logprob(scores, tokens))
-        # The sample's ratio in value, and each token's own in gradient.
-        return self.clipped(of_sample + (logprob - logprob.detach()), filled(tokens.advantage))
+        sequence_log_ratio = SegmentReducer(samples).mean(logprob.detach() - old_logprob(scores, tokens))
+        # The value is the sample's ratio, and the gradient is each token's own.
+        return self.clipped(sequence_log_ratio + (logprob - logprob.detach()), filled(tokens.advantage))
 
 
 class CispoLoss(PolicyGradientLoss):
+    """The clipped ratio only weighs a token's gradient, so no token stops learning."""
+
     def surrogate(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Surrogate:
         ratio = bounded_exp(scores.logprob.detach() - old_logprob(scores, tokens))
         weight = ratio.clamp(*self.spec.ratio_bounds)
@@ -111,6 +114,7 @@ class CispoLoss(PolicyGradientLoss):
 
 
 def kl_estimate(logprob: torch.Tensor, reference_logprob: torch.Tensor, estimator: Estimator) -> torch.Tensor:
+    """Estimates KL(policy, reference) from one sampled token."""
     log_ratio = reference_logprob - logprob
     if estimator == "k1":
         return -log_ratio

@@ -1,4 +1,4 @@
-"""What losses on pairs share. Sample 2i of a batch is pair i's chosen answer, and 2i + 1 its rejected one."""
+"""These losses train on pairs. Sample 2i of a batch is pair i's chosen answer, and 2i + 1 the rejected."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -12,16 +12,16 @@ from paceline.protocol.config.algorithms import CpoSpec, DpoSpec, OrpoSpec, Rewa
 from paceline.workers.algorithms.losses.base import (
     LossMetrics,
     Objective,
-    Runs,
-    Score,
+    ScoreFn,
+    SegmentReducer,
     equal_weights,
-    is_ahead,
+    win_rate,
 )
 from paceline.workers.engine.loss import Level
 
 
-class Sides(NamedTuple):
-    """[N] Each token holds its pair's two values."""
+class PairValues(NamedTuple):
+    """Both are [N]: each token holds its pair's two values."""
 
     chosen: torch.Tensor
     rejected: torch.Tensor
@@ -31,13 +31,13 @@ class Sides(NamedTuple):
         return self.chosen - self.rejected
 
 
-def sums(values: torch.Tensor, samples: torch.Tensor) -> Sides:
-    pairs, is_chosen = Runs(samples // 2), samples % 2 == 0
-    return Sides(pairs.sum(values * is_chosen), pairs.sum(values * ~is_chosen))
+def pair_sums(values: torch.Tensor, samples: torch.Tensor) -> PairValues:
+    pairs, is_chosen = SegmentReducer(samples // 2), samples % 2 == 0
+    return PairValues(pairs.sum(values * is_chosen), pairs.sum(values * ~is_chosen))
 
 
-def means(values: torch.Tensor, samples: torch.Tensor) -> Sides:
-    return sums(values / Runs(samples).sum(torch.ones_like(values)), samples)
+def pair_means(values: torch.Tensor, samples: torch.Tensor) -> PairValues:
+    return pair_sums(values / SegmentReducer(samples).sum(torch.ones_like(values)), samples)
 
 
 def sigmoid_loss(margin: torch.Tensor, label_smoothing: float = 0.0) -> torch.Tensor:
@@ -50,24 +50,24 @@ class PairLoss(Objective):
         return "pair"
 
     @abstractmethod
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides: ...
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues: ...
 
-    def shares(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
+    def token_weights(self, batch: Batch, mask: torch.Tensor) -> torch.Tensor:
         return equal_weights(mask, batch.sample_of_tokens() // 2)
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
-        once = Runs(samples // 2).is_first
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+        once = SegmentReducer(samples // 2).is_first
         chosen, rejected = (side[once] for side in self.rewards(scores, tokens, samples))
-        return {"chosen_reward": chosen, "rejected_reward": rejected, "accuracy": is_ahead(chosen - rejected)}
+        return {"chosen_reward": chosen, "rejected_reward": rejected, "accuracy": win_rate(chosen - rejected)}
 
 
 @dataclass(frozen=True)
 class PreferenceLoss(PairLoss):
-    """For a language model. The mean over pairs, plus `sft_weight` times the mean over chosen tokens."""
+    """It is the mean over pairs, plus `sft_weight` times the mean NLL of the chosen tokens."""
 
     chosen_tokens: int = 1  # in the update
 
-    def for_update(self, batch: Batch, mask: torch.Tensor, score: Score) -> Self:
+    def for_update(self, batch: Batch, mask: torch.Tensor, score: ScoreFn) -> Self:
         super().for_update(batch, mask, score)
         return replace(self, chosen_tokens=int(batch.per_sample(mask.long())[::2].sum()))
 
@@ -75,21 +75,23 @@ class PreferenceLoss(PairLoss):
         nll = -(scores.logprob * (samples % 2 == 0)).sum() / self.chosen_tokens
         return super().total(scores, tokens, samples) + self.spec.sft_weight * nll
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         likelihood = {"nll": -scores.logprob[samples % 2 == 0], "entropy": scores.entropy}
-        return super().report(scores, tokens, samples) | likelihood
+        return super().metrics(scores, tokens, samples) | likelihood
 
 
 @dataclass(frozen=True)
 class DpoLoss(PreferenceLoss):
+    """An answer's reward is its log-prob ratio between the policy and the reference."""
+
     spec: DpoSpec
 
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
-        return sums(self.spec.beta * (scores.logprob - filled(tokens.reference_logprob)), samples)
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues:
+        return pair_sums(self.spec.beta * (scores.logprob - filled(tokens.reference_logprob)), samples)
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         if self.spec.loss == "ipo":
-            per_token = means(scores.logprob - filled(tokens.reference_logprob), samples)
+            per_token = pair_means(scores.logprob - filled(tokens.reference_logprob), samples)
             return (per_token.margin - 1 / (2 * self.spec.beta)).square()
         margin = self.rewards(scores, tokens, samples).margin
         if self.spec.loss == "hinge":
@@ -99,10 +101,12 @@ class DpoLoss(PreferenceLoss):
 
 @dataclass(frozen=True)
 class SimpoLoss(PreferenceLoss):
+    """An answer's reward is its mean log-prob, and the chosen one must lead by a margin."""
+
     spec: SimpoSpec
 
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
-        return means(self.spec.beta * scores.logprob, samples)
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues:
+        return pair_means(self.spec.beta * scores.logprob, samples)
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         margin = self.rewards(scores, tokens, samples).margin
@@ -111,10 +115,12 @@ class SimpoLoss(PreferenceLoss):
 
 @dataclass(frozen=True)
 class CpoLoss(PreferenceLoss):
+    """It is DPO without a reference, held in place by the chosen answers' likelihood."""
+
     spec: CpoSpec
 
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
-        return sums(self.spec.beta * scores.logprob, samples)
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues:
+        return pair_sums(self.spec.beta * scores.logprob, samples)
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return sigmoid_loss(self.rewards(scores, tokens, samples).margin, self.spec.label_smoothing)
@@ -122,13 +128,15 @@ class CpoLoss(PreferenceLoss):
 
 @dataclass(frozen=True)
 class OrpoLoss(PreferenceLoss):
+    """It adds a term on the two answers' odds ratio to the chosen answers' likelihood."""
+
     spec: OrpoSpec
 
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
-        return means(self.spec.beta * scores.logprob, samples)
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues:
+        return pair_means(self.spec.beta * scores.logprob, samples)
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
-        chosen, rejected = means(scores.logprob, samples)
+        chosen, rejected = pair_means(scores.logprob, samples)
         return self.spec.beta * sigmoid_loss(_log_odds(chosen) - _log_odds(rejected))
 
 
@@ -139,10 +147,12 @@ def _log_odds(logprob: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class RewardModelLoss(PairLoss):
+    """It is the Bradley-Terry loss. Each sample has one trained token, whose value is its score."""
+
     spec: RewardModelSpec
 
-    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> Sides:
-        return sums(filled(scores.value), samples)
+    def rewards(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> PairValues:
+        return pair_sums(filled(scores.value), samples)
 
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         chosen, rejected = self.rewards(scores, tokens, samples)

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the likelihood of the given completions."""
+"""Supervised fine-tuning raises the likelihood of a dataset's completions."""
 
 import torch
 
@@ -10,5 +10,5 @@ class SftLoss(Objective):
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return -scores.logprob
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         return {"nll": -scores.logprob, "entropy": scores.entropy}

@@ -1,4 +1,4 @@
-"""PPO's critic. Its policy takes the plain clipped loss, on advantages from `returns`."""
+"""PPO's critic trains on the clipped value loss, which is aggregated as the policy's loss is."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,6 @@ from paceline.workers.engine.loss import Level
 
 @dataclass(frozen=True)
 class ValueLoss(PolicyGradientLoss):
-    """It is aggregated as the policy's loss is."""
-
     spec: PpoSpec
 
     @property
@@ -28,15 +26,15 @@ class ValueLoss(PolicyGradientLoss):
     def terms(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> torch.Tensor:
         return torch.maximum(*self._squared_errors(scores, tokens)) / 2
 
-    def report(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
+    def metrics(self, scores: TokenScores, tokens: Tokens, samples: torch.Tensor) -> LossMetrics:
         plain, clipped = self._squared_errors(scores, tokens)
         return {"value_clip_fraction": (clipped > plain).float()}
 
     def _squared_errors(self, scores: TokenScores, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor]:
         value, old, target = filled(scores.value), filled(tokens.old_value), filled(tokens.value_target)
         limit = self.spec.value_clip
-        held = value if limit is None else value.clamp(old - limit, old + limit)
-        return (value - target).square(), (held - target).square()
+        clipped = value if limit is None else value.clamp(old - limit, old + limit)
+        return (value - target).square(), (clipped - target).square()
 
 
 def explained_variance(values: torch.Tensor, targets: torch.Tensor) -> float | None:

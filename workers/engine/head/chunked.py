@@ -1,4 +1,4 @@
-"""From hidden states to log-probs, entropy and loss, one chunk of logits at a time.
+"""The head computes log-probs, entropy and loss from hidden states, one chunk of logits at a time.
 
 Shapes: hidden [N, D]; weight [V, D]; bias [V]; targets [N]. N may be 0: gradients are then zeros.
 """
@@ -38,7 +38,7 @@ class Head:
     def scores(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor
     ) -> HeadScores:
-        """Differentiable scores, for any loss. The backward pass makes the logits again: four products."""
+        """Returns scores that any loss can differentiate. The backward pass recomputes the logits."""
         return HeadScores(*_Scores.apply(hidden, weight, bias, targets, self))
 
     def loss(
@@ -51,13 +51,13 @@ class Head:
         *,
         trains_entropy: bool,
     ) -> HeadLoss:
-        """A loss that is a sum over tokens. Gradients are taken while the logits exist: three products."""
+        """Evaluates a loss that sums over tokens. Taking gradients while the logits exist saves a matmul."""
         return HeadLoss(*_Loss.apply(hidden, weight, bias, targets, chunk_loss, trains_entropy, self))
 
     def logits(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Chunks of even size, all in one buffer."""
+        """Yields chunks of even size, which all reuse one buffer."""
         tokens, row_bytes = len(hidden), self.softmax.widest(len(weight)) * weight.itemsize
         most = max(1, (self.chunk_bytes or CHUNK_BYTES[hidden.device.type]) // row_bytes)
         size = math.ceil(tokens / math.ceil(tokens / most)) if tokens else 1
@@ -95,8 +95,8 @@ class Gradients:
         if self.d_weight is not None:
             _accumulate(self.d_weight, d_logits.T, hidden, keep=part.start > 0)
         if self.d_bias is not None:
-            shares = hidden.new_ones(len(hidden)) if factor is None else factor.to(hidden.dtype)
-            _accumulate(self.d_bias[None], shares[None], d_logits, keep=True)
+            row_weights = hidden.new_ones(len(hidden)) if factor is None else factor.to(hidden.dtype)
+            _accumulate(self.d_bias[None], row_weights[None], d_logits, keep=True)
 
     def result(self, scale: torch.Tensor | float = 1.0) -> tuple[torch.Tensor | None, ...]:
         def finish(total: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A teacher's and a student's readouts. Neither's logits exist whole, or leave their rank.
+"""These readouts serve distillation. Neither model's logits ever exist whole or leave their rank.
 
 The matrix products take large chunks. The divergence has many float32 temporaries, so it takes small slices.
 """
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from paceline.protocol.batch import TeacherHead, TeacherOutputs, filled
 from paceline.protocol.messages import DistillationSetup
 from paceline.workers.engine.head.chunked import CHUNK_BYTES, Gradients, Head
-from paceline.workers.engine.head.readouts import Reading
+from paceline.workers.engine.head.readouts import HeadOutput
 from paceline.workers.engine.head.softmax import Softmax
 from paceline.workers.engine.head.vocabulary import Vocabulary
 from paceline.workers.engine.loss import Divergence, Loss
@@ -23,9 +23,7 @@ SLICE_LOGITS = {"cuda": 2**24, "cpu": 2**20}
 
 
 @dataclass(frozen=True)
-class _Side:
-    """One side of a distillation, on one rank."""
-
+class _DistillationReadout:
     head: Head
     distillation: DistillationSetup
     vocabulary: Vocabulary
@@ -37,7 +35,7 @@ class _Side:
     def chunks(
         self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Half the usual size, which leaves room for the teacher's."""
+        """Yields chunks of half the usual size, which leaves room for the teacher's logits."""
         size = (self.head.chunk_bytes or CHUNK_BYTES[hidden.device.type]) // 2
         return replace(self.head, chunk_bytes=size).logits(hidden, weight, bias)
 
@@ -46,16 +44,16 @@ class _Side:
         return (slice(start, min(start + size, len(logits))) for start in range(0, len(logits), size))
 
 
-class TeacherReader(_Side):
+class TeacherReadout(_DistillationReadout):
     @property
     def fields(self) -> tuple[str, ...]:
         return ("top_ids", "top_logprobs") if self.distillation.top_k else ("hidden",)
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Reading:
+    ) -> HeadOutput:
         if self.distillation.top_k is None:
-            return Reading(None, {"hidden": hidden})
+            return HeadOutput(None, {"hidden": hidden})
         top_k = min(self.distillation.top_k, self.distillation.vocabulary)
         ids = micro.targets.new_empty(len(hidden), top_k)
         top = hidden.new_empty(len(hidden), top_k + 1, dtype=torch.float32)
@@ -63,21 +61,21 @@ class TeacherReader(_Side):
             for rows in self.slices(logits):
                 logprobs = self.logprobs(logits[rows], self.head.softmax)
                 ids[part][rows] = self.vocabulary.top_ids(logprobs, top_k)
-                top[part][rows] = self.vocabulary.coarsened(logprobs, ids[part][rows])
-        return Reading(None, {"top_ids": ids, "top_logprobs": top})
+                top[part][rows] = self.vocabulary.top_k_and_rest(logprobs, ids[part][rows])
+        return HeadOutput(None, {"top_ids": ids, "top_logprobs": top})
 
 
 @dataclass(frozen=True)
-class StudentReader(_Side):
+class StudentReadout(_DistillationReadout):
     teacher: TeacherHead | None  # this rank's rows of it; None under top-k
     loss: Loss
     fields = ("logprob", "entropy", "divergence")
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Reading:
-        total, scores = _Distilled.apply(hidden, weight, bias, micro, self, torch.is_grad_enabled())
-        return Reading(total, dict(zip(self.fields, scores, strict=True)))
+    ) -> HeadOutput:
+        total, scores = _DistillationLoss.apply(hidden, weight, bias, micro, self, torch.is_grad_enabled())
+        return HeadOutput(total, dict(zip(self.fields, scores, strict=True)))
 
     def teacher_logits(self, teacher_outputs: TeacherOutputs, dtype: torch.dtype) -> torch.Tensor | None:
         if teacher_outputs.hidden is None:
@@ -87,17 +85,19 @@ class StudentReader(_Side):
         return F.linear(teacher_outputs.hidden.to(dtype), self.teacher.weight, self.teacher.bias)
 
     def divergence(
-        self, logits: torch.Tensor, teacher_outputs: TeacherOutputs, taught: torch.Tensor | None
+        self, logits: torch.Tensor, teacher_outputs: TeacherOutputs, teacher_logits: torch.Tensor | None
     ) -> torch.Tensor:
         assert isinstance(self.loss, Divergence)
         student = self.logprobs(logits, self.head.softmax)
-        if taught is None or self.teacher is None:
-            coarse = self.vocabulary.coarsened(student, filled(teacher_outputs.top_ids))
+        if teacher_logits is None or self.teacher is None:
+            coarse = self.vocabulary.top_k_and_rest(student, filled(teacher_outputs.top_ids))
             return self.loss.divergence_terms(coarse, filled(teacher_outputs.top_logprobs)).sum(1)
-        return self.vocabulary.sum(self.loss.divergence_terms(student, self.logprobs(taught, self.teacher)))
+        return self.vocabulary.sum(
+            self.loss.divergence_terms(student, self.logprobs(teacher_logits, self.teacher))
+        )
 
 
-class _Distilled(torch.autograd.Function):
+class _DistillationLoss(torch.autograd.Function):
     """Like the head's own loss, it takes gradients while the logits exist."""
 
     @staticmethod
@@ -107,17 +107,17 @@ class _Distilled(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         micro: MicroBatch,
-        reader: StudentReader,
+        readout: StudentReadout,
         trains: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.gradients = Gradients(hidden, weight, bias, trains and ctx.needs_input_grad[1])
         total = hidden.new_zeros((), dtype=torch.float32)
         scores = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        softmax, all_outputs = reader.head.softmax, micro.teacher_outputs
+        softmax, all_outputs = readout.head.softmax, micro.teacher_outputs
         assert all_outputs is not None
-        for part, chunk in reader.chunks(hidden, weight, bias):
-            taught = reader.teacher_logits(all_outputs[part], weight.dtype)
-            for rows in reader.slices(chunk):
+        for part, chunk in readout.chunks(hidden, weight, bias):
+            teacher_logits = readout.teacher_logits(all_outputs[part], weight.dtype)
+            for rows in readout.slices(chunk):
                 own = slice(part.start + rows.start, part.start + rows.stop)
                 logits, targets = chunk[rows], micro.targets[own]
                 statistics = softmax.statistics(logits, targets)
@@ -125,10 +125,10 @@ class _Distilled(torch.autograd.Function):
                     logprob, leaf = (
                         x.detach().float().requires_grad_(trains) for x in (statistics[0], logits)
                     )
-                    divergence = reader.divergence(
-                        leaf, all_outputs[own], None if taught is None else taught[rows]
+                    divergence = readout.divergence(
+                        leaf, all_outputs[own], None if teacher_logits is None else teacher_logits[rows]
                     )
-                    loss = reader.loss(
+                    loss = readout.loss(
                         logprob,
                         statistics.entropy,
                         micro.tokens[own],
@@ -138,7 +138,7 @@ class _Distilled(torch.autograd.Function):
                 if trains:
                     d_logprob, d_logits = torch.autograd.grad(loss, (logprob, leaf))
                     softmax.gradient_(logits, targets, statistics, d_logprob, d_logprob, None)
-                    logits.add_(d_logits, alpha=1 / reader.vocabulary.ranks.size)
+                    logits.add_(d_logits, alpha=1 / readout.vocabulary.ranks.size)
                 total += loss.detach()
                 scores[:, own] = torch.stack([*statistics[:2], divergence.detach()])
             if trains:

@@ -1,6 +1,6 @@
-"""What the engine makes of a row's last hidden states [N, D]: log-probs, or a scalar head's values.
+"""A readout turns a row's last hidden states [N, D] into log-probs, or into a scalar head's values.
 
-`distillation` has a teacher's and a student's.
+The teacher's and the student's readouts are in `distillation`.
 """
 
 from dataclasses import dataclass
@@ -13,31 +13,29 @@ from paceline.workers.engine.loss import Loss
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 
 
-class Reading(NamedTuple):
+class HeadOutput(NamedTuple):
     loss: torch.Tensor | None
-    fields: dict[
-        str, torch.Tensor
-    ]  # [N, ...] each, without gradients, named as in `TokenScores` or `TeacherOutputs`
+    fields: dict[str, torch.Tensor]  # [N, ...] each, detached; named as in `TokenScores` or `TeacherOutputs`
 
 
-class Reader(Protocol):
+class Readout(Protocol):
     @property
     def fields(self) -> tuple[str, ...]: ...
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Reading: ...
+    ) -> HeadOutput: ...
 
 
 @dataclass(frozen=True)
-class TokenReader:
+class LogprobReadout:
     head: Head
     loss: Loss | None = None
     fields = ("logprob", "entropy")
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Reading:
+    ) -> HeadOutput:
         head, loss, total = self.head, self.loss, None
 
         def chunk_loss(part: slice, logprob: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
@@ -53,21 +51,21 @@ class TokenReader:
             logprob, entropy = head.scores(hidden, weight, bias, micro.targets)
             if loss is not None:
                 total = chunk_loss(slice(None), logprob, entropy)
-        return Reading(total, {"logprob": logprob.detach(), "entropy": entropy.detach()})
+        return HeadOutput(total, {"logprob": logprob.detach(), "entropy": entropy.detach()})
 
 
 @dataclass(frozen=True)
-class ValueReader:
+class ValueReadout:
     copies: int  # Tensor-parallel ranks all compute the same values, and their gradients are summed.
     loss: Loss | None = None
     fields = ("value",)
 
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Reading:
+    ) -> HeadOutput:
         value, total = (hidden.float() * weight.float()).sum(1), None
         if self.loss is not None:
             value.register_hook(lambda gradient: gradient / self.copies)
             zeros = torch.zeros_like(value)
             total = self.loss(zeros, zeros, micro.tokens, micro.samples, value=value)
-        return Reading(total, {"value": value.detach()})
+        return HeadOutput(total, {"value": value.detach()})

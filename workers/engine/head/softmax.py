@@ -1,4 +1,4 @@
-"""What the head asks of one chunk of logits, in plain PyTorch. `softmax_kernels` does the same in Triton.
+"""The head applies this softmax to one chunk of logits. `kernels/softmax.py` does the same in Triton.
 
 Shapes: logits [N, V], straight from the matrix product; all else [N], in float32.
 """
@@ -19,23 +19,23 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True)
 class Softmax:
-    """The softmax of `cap * tanh(logits * logit_scale / cap) / temperature`; no tanh without a cap."""
+    """Computes the softmax of `cap * tanh(logits * logit_scale / cap) / temperature`. The cap is optional."""
 
     temperature: float = 1.0
     logit_scale: float = 1.0
     soft_cap: float | None = None
 
     def widest(self, columns: int) -> int:
-        """The most logits per token on any rank, where this one has `columns`."""
+        """Returns the most logits per token on any rank, where this rank has `columns`."""
         return columns
 
     def transform(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """The softmax's input, and its slope in `logits`."""
-        slope = self.logit_scale / self.temperature
+        """Returns the softmax's input, and its derivative in `logits`."""
+        derivative = self.logit_scale / self.temperature
         if self.soft_cap is None:
-            return logits.float() * slope, slope
+            return logits.float() * derivative, derivative
         squashed = torch.tanh(logits.float() * (self.logit_scale / self.soft_cap))
-        return squashed * (self.soft_cap / self.temperature), slope * (1 - squashed**2)
+        return squashed * (self.soft_cap / self.temperature), derivative * (1 - squashed**2)
 
     def statistics(self, logits: torch.Tensor, targets: torch.Tensor) -> Statistics:
         inputs, _ = self.transform(logits)
@@ -45,7 +45,7 @@ class Softmax:
         return Statistics(logprob, entropy, inputs.gather(1, targets[:, None])[:, 0] - logprob)
 
     def direction_(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[Statistics, torch.Tensor]:
-        """The statistics, and a factor per row: times the overwritten row, it is the log-prob's gradient."""
+        """Also returns a factor per row. Times the overwritten row, it gives the log-prob's gradient."""
         statistics = self.statistics(logits, targets)
         ones = torch.ones_like(statistics.logprob)
         self.gradient_(logits, targets, statistics, ones, ones, None)
@@ -64,18 +64,18 @@ class Softmax:
 
         `d_all_logprobs` is `d_logprob`, but is not zeroed where the target's column lies on another rank.
         """
-        inputs, slope = self.transform(logits)
+        inputs, derivative = self.transform(logits)
         logprobs = inputs.sub_(statistics.log_normalizer[:, None])
         pull = d_all_logprobs[:, None]
         if d_entropy is not None:
             pull = pull + d_entropy[:, None] * (logprobs + statistics.entropy[:, None])
         gradient = logprobs.exp_().mul_(-pull).scatter_add_(1, targets[:, None], d_logprob[:, None])
-        logits.copy_(gradient.mul_(slope))
+        logits.copy_(gradient.mul_(derivative))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSoftmax(Softmax):
-    """Over a vocabulary that ranks share. Each sees its own logits, and three numbers a token cross."""
+    """The vocabulary is sharded over ranks, which exchange only three numbers per token."""
 
     own: Softmax
     group: dist.ProcessGroup
@@ -90,15 +90,15 @@ class SplitSoftmax(Softmax):
         return self.width  # Ranks must cut their tokens into the same chunks.
 
     def statistics(self, logits: torch.Tensor, targets: torch.Tensor) -> Statistics:
-        columns, is_mine = self._columns(logits, targets)
+        columns, is_local = self._columns(logits, targets)
         logprob, entropy, normalizer = self.own.statistics(logits, columns)
-        mine = torch.stack([torch.where(is_mine, logprob, -torch.inf), entropy, normalizer])
+        mine = torch.stack([torch.where(is_local, logprob, -torch.inf), entropy, normalizer])
         gathered = mine.new_empty(self.group.size() * 3, len(targets))
         dist.all_gather_into_tensor(gathered, mine, self.group)
         logprobs, entropies, normalizers = gathered.unflatten(0, (-1, 3)).unbind(1)
-        log_shares = normalizers.log_softmax(0)  # of the probability, by rank
-        entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
-        return Statistics((logprobs + log_shares).amax(0), entropy, normalizers.logsumexp(0))
+        log_masses = normalizers.log_softmax(0)  # of the probability, by rank
+        entropy = (log_masses.exp() * (entropies - log_masses)).sum(0)
+        return Statistics((logprobs + log_masses).amax(0), entropy, normalizers.logsumexp(0))
 
     def gradient_(
         self,
@@ -109,8 +109,8 @@ class SplitSoftmax(Softmax):
         d_all_logprobs: torch.Tensor,
         d_entropy: torch.Tensor | None,
     ) -> None:
-        columns, is_mine = self._columns(logits, targets)
-        self.own.gradient_(logits, columns, statistics, d_logprob * is_mine, d_all_logprobs, d_entropy)
+        columns, is_local = self._columns(logits, targets)
+        self.own.gradient_(logits, columns, statistics, d_logprob * is_local, d_all_logprobs, d_entropy)
 
     def _columns(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         shifted = targets - self.group.rank() * self.width

@@ -1,4 +1,4 @@
-"""Whole distributions over a vocabulary that tensor-parallel ranks may share. Each holds [N, its columns]."""
+"""Distillation needs whole distributions. Each tensor-parallel rank holds [N, its columns] of them."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, size: int, used: int, ranks: Axis) -> Self:
-        """The first `used` ids of a head with `size` rows."""
+        """Covers the first `used` ids of a head with `size` rows."""
         width = math.ceil(size / ranks.size)
         return cls(range(used)[ranks.rank * width : (ranks.rank + 1) * width], ranks)
 
@@ -37,42 +37,41 @@ class Vocabulary:
             return own
         largest = own.detach().clone()
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.ranks.group)
-        return largest + self._over_ranks((own - largest).exp()).log()
+        return largest + self._all_reduce((own - largest).exp()).log()
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        return self._over_ranks(values.sum(1))
+        return self._all_reduce(values.sum(1))
 
     def top_ids(self, logprobs: torch.Tensor, count: int) -> torch.Tensor:
-        """[N, count]"""
         values, columns = logprobs.topk(min(count, len(self.ids)))
         if self.ranks.size == 1:
             return columns
         values = torch.nn.functional.pad(values, (0, count - values.shape[1]), value=-math.inf)
         ids = torch.nn.functional.pad(columns + self.ids.start, (0, count - columns.shape[1]))
-        return self._side_by_side(ids).gather(1, self._side_by_side(values).topk(count).indices)
+        return self._all_gather(ids).gather(1, self._all_gather(values).topk(count).indices)
 
-    def coarsened(self, logprobs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """[N, k + 1] The log-probs of `ids` [N, k], and last that of all other tokens together."""
+    def top_k_and_rest(self, logprobs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Returns [N, k + 1]: the log-probs of `ids` [N, k], then that of all other tokens together."""
         columns = ids - self.ids.start
-        is_mine = (columns >= 0) & (columns < len(self.ids))
+        is_local = (columns >= 0) & (columns < len(self.ids))
         if not self.ids:  # This rank holds nothing but padding.
             logprobs = torch.nn.functional.pad(logprobs, (0, 1), value=_ABSENT)
         columns = columns.clamp(0, logprobs.shape[1] - 1)
-        picked = self._over_ranks(logprobs.gather(1, columns) * is_mine)
-        # Summed from the others: 1 minus the picked ones would be mere rounding where they hold nearly all.
-        others = logprobs.scatter_add(1, columns, is_mine * _ABSENT)
+        picked = self._all_reduce(logprobs.gather(1, columns) * is_local)
+        # The rest is summed directly: 1 minus the picked ones is mere rounding where they hold nearly all.
+        others = logprobs.scatter_add(1, columns, is_local * _ABSENT)
         return torch.cat([picked, self.logsumexp(others)[:, None]], 1)
 
-    def _over_ranks(self, values: torch.Tensor) -> torch.Tensor:
-        return values if self.ranks.size == 1 else _Sum.apply(values, self.ranks.group)
+    def _all_reduce(self, values: torch.Tensor) -> torch.Tensor:
+        return values if self.ranks.size == 1 else _AllReduce.apply(values, self.ranks.group)
 
-    def _side_by_side(self, own: torch.Tensor) -> torch.Tensor:
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         parts = [torch.empty_like(own) for _ in range(self.ranks.size)]
         dist.all_gather(parts, own.contiguous(), self.ranks.group)
         return torch.cat(parts, 1)
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
@@ -81,4 +80,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Sum.apply(gradient, ctx.group), None
+        return _AllReduce.apply(gradient, ctx.group), None

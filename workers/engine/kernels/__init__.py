@@ -1,1 +1,1 @@
-"""The trainer's Triton kernels."""
+"""These Triton kernels replace plain PyTorch under `kernels: triton`."""

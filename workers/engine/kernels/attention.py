@@ -1,4 +1,4 @@
-"""Flash attention over a packed row's trees, in Triton; `attention_ops` launches it.
+"""These kernels run flash attention over a packed row's trees; `attention_ops` launches them.
 
 Tiles begin at segment starts, so no tile mixes sequences, and only a diagonal or a last tile needs a
 mask. The backward pass is two kernels that each make the scores again. One kernel with atomic sums
@@ -19,7 +19,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 @dataclass(frozen=True)
 class Constants:
-    """What a kernel is compiled for; `C` below."""
+    """A kernel is compiled for one set of these, which it takes as `C`."""
 
     heads: int
     group: int  # query heads per key-value head
@@ -45,7 +45,7 @@ def _my_tile(Tiles: Array, C: tl.constexpr) -> Array:
 def _cells(
     start: Array, head: Array, TOKENS: tl.constexpr, PACK: tl.constexpr, STRIDE: tl.constexpr, C: tl.constexpr
 ) -> Array:
-    """PACK heads of TOKENS tokens, one under the other: (origin, offsets, each row's token, real columns)."""
+    """Stacks PACK heads of TOKENS tokens, and returns (origin, offsets, each row's token, real columns)."""
     rows = tl.arange(0, TOKENS * PACK)
     columns = tl.arange(0, triton.next_power_of_2(max(C.dim, 16)))[None, :]
     tokens, heads = (rows % TOKENS, rows // TOKENS) if PACK > 1 else (rows, 0)
@@ -74,17 +74,17 @@ def _dot(left: Array, right: Array, total: Array = None) -> Array:
 
 @triton.jit
 def _capped(products: Array, C: tl.constexpr) -> Array:
-    """Unscaled scores, and their slope in `products`."""
-    slope = 1.0
+    """Returns the unscaled scores, and their derivative in `products`."""
+    derivative = 1.0
     if C.soft_cap > 0:
         tanh = 2 * tl.sigmoid(products * (2 * C.scale / C.soft_cap)) - 1
-        products, slope = tanh * (C.soft_cap / C.scale), 1 - tanh * tanh
-    return products, slope
+        products, derivative = tanh * (C.soft_cap / C.scale), 1 - tanh * tanh
+    return products, derivative
 
 
 @triton.jit
 def _key_walk(tile: Array, C: tl.constexpr, MASKED: tl.constexpr) -> Array:
-    """The keys of a query tile as two runs of steps, one in the parent and one in its own segment.
+    """Splits a query tile's keys into two runs of steps, one in the parent and one in its own segment.
 
     The unmasked walk takes their whole steps; the masked one, the parent's remainder and the diagonal.
     Under a window there is only the masked walk, which begins where the window does.
@@ -115,21 +115,21 @@ def _scores_at(
     C: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Array:
-    """Unscaled scores [queries, step] with their slope, and the keys and values, of one step of a walk."""
+    """Returns one step's unscaled scores [queries, step], their derivative, and its keys and values."""
     _, parent_steps, parent_from, own_from = walk
     in_parent = index < parent_steps
     first = tl.where(in_parent, parent_from, own_from - parent_steps * C.step) + index * C.step
     end = tl.where(in_parent, tile[4], tile[2])
     cells = _cells(first, tl.program_id(0) * C.pack // C.group, C.step, 1, C.kv_stride, C)
     k, v = _load(K, cells, end, MASKED), _load(V, cells, end, MASKED)
-    scores, slope = _capped(_dot(q, tl.trans(k)), C)
+    scores, derivative = _capped(_dot(q, tl.trans(k)), C)
     if MASKED:
         queries, keys = (tile[0] + tl.arange(0, q.shape[0]) % C.block)[:, None], cells[2][None, :]
         seen = keys <= tl.minimum(queries, end - 1)
         if C.window > 0:  # Siblings lie between a segment and its parent, and take no positions.
             seen &= queries - keys - tl.where(in_parent, tile[1] - tile[4], 0) < C.window
         scores = tl.where(seen, scores, -math.inf)
-    return scores, slope, k, v
+    return scores, derivative, k, v
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -191,10 +191,10 @@ def query_gradient_kernel(
     for masked in tl.static_range(1 if C.window > 0 else 0, 2):
         walk = _key_walk(tile, C, masked)
         for index in range(walk[0]):
-            scores, slope, k, v = _scores_at(index, walk, tile, q, K, V, C, masked)
+            scores, derivative, k, v = _scores_at(index, walk, tile, q, K, V, C, masked)
             d_weights = _dot(d_out, tl.trans(v))
             weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[:, None])
-            d_q = _dot(weights * (d_weights - delta[:, None]) * slope, k, d_q)
+            d_q = _dot(weights * (d_weights - delta[:, None]) * derivative, k, d_q)
     _store(dQ, _cells(start, head, C.block, C.pack, C.q_stride, C), end, d_q * C.scale)
 
 
@@ -237,7 +237,7 @@ def key_gradient_kernel(
             d_out = _load(dOut, _cells(first, head, C.step, 1, C.heads, C), reach)
             lse = tl.load(Lse + head * length + queries, mask=queries < reach, other=0.0)
             delta = tl.load(Delta + head * length + queries, mask=queries < reach, other=0.0)
-            scores, slope = _capped(_dot(k, tl.trans(q)), C)  # keys by queries
+            scores, derivative = _capped(_dot(k, tl.trans(q)), C)  # keys by queries
             d_weights = _dot(v, tl.trans(d_out))
             weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[None, :])
             if not below:
@@ -246,7 +246,7 @@ def key_gradient_kernel(
                 positions = tl.load(Positions + queries, mask=queries < reach, other=0).to(tl.int32)
                 weights = tl.where(positions[None, :] < window_ends[:, None], weights, 0.0)
             d_v = _dot(weights, d_out, d_v)
-            d_k = _dot(weights * (d_weights - delta[None, :]) * slope, q, d_k)
+            d_k = _dot(weights * (d_weights - delta[None, :]) * derivative, q, d_k)
     cells = _cells(start, kv_head, C.block, 1, C.kv_stride, C)
     _store(dK, cells, end, d_k * C.scale)
     _store(dV, cells, end, d_v)

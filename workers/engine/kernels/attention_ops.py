@@ -1,4 +1,4 @@
-"""Launching the attention kernels. Importing this registers `paceline::tree_attention`."""
+"""These operators launch the attention kernels. Importing them registers `paceline::tree_attention`."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from paceline.workers.engine.kernels.custom_ops import launch, operator
 from paceline.workers.engine.packing.rows import Segment
 
 
-class Setting(NamedTuple):
+class LaunchConfig(NamedTuple):
     block: int
     step: int
     pack: int
@@ -21,26 +21,30 @@ class Setting(NamedTuple):
     stages: int
 
 
-class Settings(NamedTuple):
-    forward: Setting
-    queries: Setting
-    keys: Setting
+class LaunchConfigs(NamedTuple):
+    forward: LaunchConfig
+    queries: LaunchConfig
+    keys: LaunchConfig
 
 
-# The fastest of about 80 on an H200. Small programs share a multiprocessor and fill each other's gaps.
-HOPPER = Settings(Setting(64, 64, 1, 4, 3), Setting(64, 32, 1, 4, 3), Setting(64, 32, 1, 4, 3))
-HOPPER_PAIRS = HOPPER._replace(forward=Setting(64, 64, 2, 8, 3), queries=Setting(64, 64, 2, 8, 4))
-# For heads of 256: the fastest of 11 on an H100.
-HOPPER_WIDE = Settings(Setting(64, 32, 1, 4, 2), Setting(64, 64, 1, 4, 2), Setting(32, 64, 1, 4, 2))
-HOPPER_WIDE_PAIRS = HOPPER_WIDE._replace(forward=Setting(64, 64, 2, 8, 2), queries=Setting(64, 32, 2, 8, 3))
-# These fit the 99 KiB of shared memory that the smallest cards with bfloat16 have.
-PORTABLE = Settings(*[Setting(64, 32, 1, 4, 2)] * 3)
-WIDE = Settings(*[Setting(32, 16, 1, 4, 1)] * 3)
+# These were the fastest of about 80 on an H200. Small programs fill each other's gaps on a multiprocessor.
+HOPPER = LaunchConfigs(
+    LaunchConfig(64, 64, 1, 4, 3), LaunchConfig(64, 32, 1, 4, 3), LaunchConfig(64, 32, 1, 4, 3)
+)
+HOPPER_PAIRS = HOPPER._replace(forward=LaunchConfig(64, 64, 2, 8, 3), queries=LaunchConfig(64, 64, 2, 8, 4))
+# For heads of 256, these were the fastest of 11 on an H100.
+HOPPER_WIDE = LaunchConfigs(
+    LaunchConfig(64, 32, 1, 4, 2), LaunchConfig(64, 64, 1, 4, 2), LaunchConfig(32, 64, 1, 4, 2)
+)
+HOPPER_WIDE_PAIRS = HOPPER_WIDE._replace(
+    forward=LaunchConfig(64, 64, 2, 8, 2), queries=LaunchConfig(64, 32, 2, 8, 3)
+)
+# These fit the 99 KiB of shared memory that the smallest GPUs with bfloat16 have.
+PORTABLE = LaunchConfigs(*[LaunchConfig(64, 32, 1, 4, 2)] * 3)
+WIDE = LaunchConfigs(*[LaunchConfig(32, 16, 1, 4, 1)] * 3)
 
 
 class Pattern(NamedTuple):
-    """Who sees whom, and how strongly."""
-
     tiles: Tensor
     positions: Tensor
     scale: float
@@ -49,7 +53,7 @@ class Pattern(NamedTuple):
 
 
 def tiles(segments: list[Segment]) -> Tensor:
-    """[2, tiles, 6]: the row's tiles as queries and as keys, each with the longest work first.
+    """Returns [2, tiles, 6]: the row's tiles as queries and as keys, each with the longest work first.
 
     A tile is (start, segment start, segment end, parent start, parent end, end of the queries that see it).
     """
@@ -68,7 +72,7 @@ def tiles(segments: list[Segment]) -> Tensor:
 
 
 @functools.cache
-def _settings(device: torch.device, dim: int, itemsize: int, group: int) -> Settings:
+def _launch_configs(device: torch.device, dim: int, itemsize: int, group: int) -> LaunchConfigs:
     # Triton's interpreter takes Hopper's too, and so checks the tiling that matters most.
     is_tuned = device.type != "cuda" or (itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9)
     if is_tuned and dim <= 128:
@@ -81,8 +85,9 @@ def _settings(device: torch.device, dim: int, itemsize: int, group: int) -> Sett
 def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -> None:
     _, length, heads, dim = q.shape
     group, for_keys = heads // k.shape[2], kernel is kernels.key_gradient_kernel
-    settings = _settings(q.device, dim, q.itemsize, group)
-    block, step, pack, warps, stages = settings[2 if for_keys else kernel is kernels.query_gradient_kernel]
+    configs = _launch_configs(q.device, dim, q.itemsize, group)
+    for_queries = configs.forward if kernel is kernels.forward_kernel else configs.queries
+    block, step, pack, warps, stages = configs.keys if for_keys else for_queries
     sizes = (heads, group, dim, q.stride(1) // dim, k.stride(1) // dim)
     constants = kernels.Constants(*sizes, pattern.scale, pattern.window, pattern.soft_cap, block, step, pack)
     table = pattern.tiles[int(for_keys)]
@@ -154,7 +159,7 @@ def tree_attention_backward(
     return gradients
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.settings = inputs[6:]
     ctx.save_for_backward(*inputs[:6], *output)
     ctx.mark_non_differentiable(output[1])
@@ -165,9 +170,9 @@ def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple:
     gradients = tree_attention_backward(q, k, v, out, lse, d_out, table, positions, *ctx.settings)
     d_sinks = None
     if sinks is not None:
-        shares = (sinks.float()[:, None] * kernels.LOG2_E.value - lse).exp2()
-        d_sinks = -(shares.T * (out.float() * d_out).sum((0, 3))).sum(0).to(sinks.dtype)
+        sink_weights = (sinks.float()[:, None] * kernels.LOG2_E.value - lse).exp2()
+        d_sinks = -(sink_weights.T * (out.float() * d_out).sum((0, 3))).sum(0).to(sinks.dtype)
     return *gradients, d_sinks, *[None] * 5
 
 
-torch.library.register_autograd(tree_attention, _backward, setup_context=_remember)
+torch.library.register_autograd(tree_attention, _backward, setup_context=_setup_context)

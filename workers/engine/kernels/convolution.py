@@ -1,4 +1,4 @@
-"""Linear attention's short causal convolution, its SiLU and the norms of its queries and keys, in Triton.
+"""These kernels fuse linear attention's causal convolution, its SiLU and its query and key norms.
 
 PyTorch's convolution needs the channels first, which costs four transposed copies. flash-linear-attention's
 convolution and norm tune themselves anew as rows change in length.
@@ -25,7 +25,7 @@ def _tile(total: Array, C: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr) -
 
 @triton.jit
 def _shifted(X: Array, shift: Array, tile: Array, length: Array, C: tl.constexpr) -> Array:
-    """Zero past either end of a sequence."""
+    """Loads zeros past either end of a sequence."""
     tokens, channels, is_token, is_channel = tile
     place = tokens.to(tl.int32) % length + shift
     exists = is_token & is_channel & (place >= 0) & (place < length)
@@ -36,7 +36,7 @@ def _shifted(X: Array, shift: Array, tile: Array, length: Array, C: tl.constexpr
 def _windowed(
     X: Array, Weight: Array, tile: Array, length: Array, C: tl.constexpr, W: tl.constexpr, WAY: tl.constexpr
 ) -> Array:
-    """Over earlier tokens if WAY is -1, and later ones if it is 1."""
+    """Convolves over earlier tokens if WAY is -1, and over later ones if it is 1."""
     tokens, channels, _, is_channel = tile
     out = tl.zeros((tokens + channels).shape, tl.float32)
     for lag in tl.static_range(W):
@@ -49,7 +49,7 @@ def _windowed(
 def _in_its_part(
     Q: Array, K: Array, V: Array, tile: Array, C: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr
 ) -> Array:
-    """The tile's addresses among queries, keys or values, and whether that part has a norm."""
+    """Returns the tile's addresses among queries, keys or values, and whether that part has a norm."""
     tokens, channels, _, _ = tile
     part = tl.minimum(tl.program_id(1) // (KEYS // D), 2)
     start, width = tl.where(part == 0, Q, tl.where(part == 1, K, V)), tl.where(part < 2, KEYS, C - 2 * KEYS)
@@ -180,8 +180,9 @@ class _Convolution(torch.autograd.Function):
 
 
 def convolved(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> tuple[torch.Tensor, ...]:
-    """[sequences, L, C] by [C, width], whose last column weighs the token itself.
+    """Convolves `x` [sequences, L, C] with `weight` [C, width], whose last column weighs the token itself.
 
-    Gives queries and keys of `key_dim` channels, with each head scaled to unit norm, and the rest as values.
+    Returns queries and keys of `key_dim` channels, with each head scaled to unit norm, and the rest as
+    values.
     """
     return _Convolution.apply(x.contiguous(), weight.contiguous(), key_dim, head_dim)

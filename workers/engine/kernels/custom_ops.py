@@ -1,4 +1,4 @@
-"""Calling Triton kernels cheaply. A small model's GPU waits for the host unless each call is short."""
+"""These helpers cut the host's cost of a Triton launch, for which a small model's GPU would wait."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ _BUILT: dict[tuple, Any] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, int], tensors: tuple, length: int, **constants: Any) -> None:
-    """`kernel[grid](*tensors, length, **constants)`, without Triton's slow look at every argument.
+    """Calls `kernel[grid](*tensors, length, **constants)` without Triton's slow look at every argument.
 
     The kernel takes its arguments in this order, and must not specialise on `length`.
     """

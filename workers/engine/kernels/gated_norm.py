@@ -1,6 +1,6 @@
-"""The norm that ends a layer of linear attention, times the SiLU of its gate, in Triton.
+"""These kernels fuse the norm that ends a layer of linear attention with the SiLU of its gate.
 
-transformers' keeps four float32 copies for the backward pass. This one keeps only its inputs.
+transformers' norm keeps four float32 copies for the backward pass. This one keeps only its inputs.
 """
 
 from typing import Any
@@ -101,5 +101,5 @@ class _GatedNorm(torch.autograd.Function):
 
 
 def gated_norm(norm: Any, x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    """In place of the `forward` of transformers' norm. `x` and `gate` are [heads of all tokens, D]."""
+    """Replaces the `forward` of transformers' norm. `x` and `gate` are [heads of all tokens, D]."""
     return _GatedNorm.apply(x.contiguous(), gate.contiguous(), norm.weight, norm.variance_epsilon)

@@ -1,4 +1,4 @@
-"""Adding a bfloat16 gradient to its float32 sum, in Triton: torch does not vectorise mixed types."""
+"""This kernel adds a bfloat16 gradient to its float32 sum, as torch does not vectorise mixed types."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""From joined projections to attention's output, in Triton: norm and rotate queries and keys, then attend.
+"""One operator norms and rotates the queries and keys of a fused QKV projection, and then attends.
 
 Importing this registers `paceline::rotary_attention`. As one operator, it writes all three gradients into
 one tensor, which the projections' backward pass then reads without a copy.
@@ -72,9 +72,9 @@ def _norm_and_rotate_kernel(
         tl.store(Result + cells, x1, mask=exists)
         tl.store(Result + cells + HALF, x2, mask=exists)
     if dWeights is not None:
-        share = dWeights + (tl.program_id(0) * 2 + is_key) * (2 * HALF) + columns
-        tl.store(share, tl.sum(d_w1, 0)[None, :], mask=columns < HALF)
-        tl.store(share + HALF, tl.sum(d_w2, 0)[None, :], mask=columns < HALF)
+        partial = dWeights + (tl.program_id(0) * 2 + is_key) * (2 * HALF) + columns
+        tl.store(partial, tl.sum(d_w1, 0)[None, :], mask=columns < HALF)
+        tl.store(partial + HALF, tl.sum(d_w2, 0)[None, :], mask=columns < HALF)
 
 
 def _programs(length: int) -> int:
@@ -117,9 +117,9 @@ def rotary_attention(
 
 
 def _empty_gradients(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """Of qkv, and each program's share of those of the two weights."""
-    shares = qkv.new_empty((_programs(qkv.shape[1]), 2, qkv.shape[3]), dtype=torch.float32)
-    return qkv.new_empty(qkv.shape), shares
+    """Allocates the gradient of qkv, and each program's partial sums for the two norms' weights."""
+    partial_sums = qkv.new_empty((_programs(qkv.shape[1]), 2, qkv.shape[3]), dtype=torch.float32)
+    return qkv.new_empty(qkv.shape), partial_sums
 
 
 @operator(_empty_gradients)
@@ -139,14 +139,14 @@ def rotary_attention_backward(
     window: int,
 ) -> tuple[Tensor, Tensor]:
     operands = (qkv.contiguous(), q_weight, k_weight, rotations.contiguous())
-    d_qkv, shares = _empty_gradients(qkv)
+    d_qkv, partial_sums = _empty_gradients(qkv)
     rotated = _rotated(*operands, heads=heads, eps=eps)
     attend_backward(rotated, _split(d_qkv, heads), Pattern(table, positions, scale, window), out, lse, d_out)
-    _norm_and_rotate((*operands, d_qkv, shares), heads, eps, backward=True)
-    return d_qkv, shares
+    _norm_and_rotate((*operands, d_qkv, partial_sums), heads, eps, backward=True)
+    return d_qkv, partial_sums
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.settings = inputs[6:]
     ctx.save_for_backward(*inputs[:6], *output)
     ctx.mark_non_differentiable(output[1])
@@ -154,9 +154,11 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple:
     saved = ctx.saved_tensors
-    d_qkv, shares = rotary_attention_backward(*saved, d_out, *ctx.settings)
-    d_weights = [None if saved[1] is None else share.sum(0).to(saved[1].dtype) for share in shares.unbind(1)]
+    d_qkv, partial_sums = rotary_attention_backward(*saved, d_out, *ctx.settings)
+    d_weights = [
+        None if saved[1] is None else partial.sum(0).to(saved[1].dtype) for partial in partial_sums.unbind(1)
+    ]
     return d_qkv, *d_weights, *[None] * 7
 
 
-torch.library.register_autograd(rotary_attention, _backward, setup_context=_remember)
+torch.library.register_autograd(rotary_attention, _backward, setup_context=_setup_context)

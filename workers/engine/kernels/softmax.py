@@ -1,4 +1,4 @@
-"""`Softmax` in Triton: one program per row of logits, with float32 arithmetic and no temporaries."""
+"""These kernels implement `Softmax` with one program per row of logits, in float32 and in place."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from triton.language import tensor as Array  # a pointer, a block or a scalar
 from paceline.workers.engine.head.softmax import Softmax, Statistics
 
 BLOCK, WARPS = 2048, 8
-# How far a logit may exceed the shift before the row is rescaled. e**30 and its inverse leave ample range.
+# A logit may exceed the shift by this much before the row is rescaled. e**30 leaves ample range.
 HEADROOM = tl.constexpr(30.0)
 
 
@@ -40,22 +40,22 @@ def _statistics_kernel(
     """With `Factor`, also overwrites the row with exp(input - shift) in the same pass.
 
     A softmax needs no exact maximum, only a shift that avoids overflow, and a floating-point format is
-    as precise at any scale. So the target's logit serves as the shift, known before the pass begins.
+    as float32_names at any scale. So the target's logit serves as the shift, known before the pass begins.
     """
     index = tl.program_id(0)
     row = Logits + index.to(tl.int64) * WIDTH
     target = tl.load(Targets + index)
-    target_input, target_slope = _transform(tl.load(row + target), SCALE, CAP, TEMPERATURE)
+    target_input, target_derivative = _transform(tl.load(row + target), SCALE, CAP, TEMPERATURE)
     tl.debug_barrier()  # Every thread has read the target before any overwrites it.
     shift = target_input
     lanes = tl.arange(0, BLOCK)
-    others = tl.zeros([BLOCK], tl.float32)  # Without the target, so that 1 - p keeps its digits.
+    others = tl.zeros([BLOCK], tl.float32)  # It omits the target, so that 1 - p keeps its digits.
     moment = tl.zeros([BLOCK], tl.float32)
     upcoming = tl.load(row + lanes, mask=lanes < WIDTH, other=0.0)
     for first in range(0, WIDTH, BLOCK):
         exists = first + lanes < WIDTH
-        inputs, slope = _transform(upcoming, SCALE, CAP, TEMPERATURE)
-        # Asked for a step early: the reduction below would otherwise leave memory idle.
+        inputs, derivative = _transform(upcoming, SCALE, CAP, TEMPERATURE)
+        # This is loaded a step early: the reduction below would otherwise leave memory idle.
         upcoming = tl.load(row + first + BLOCK + lanes, mask=first + BLOCK + lanes < WIDTH, other=0.0)
         shifted = tl.where(exists, inputs - shift, -1e30)
         excess = tl.max(shifted)
@@ -73,7 +73,7 @@ def _statistics_kernel(
         others += weights
         moment += weights * shifted
         if Factor is not None:
-            tl.store(row + first + lanes, weights * slope, mask=exists)
+            tl.store(row + first + lanes, weights * derivative, mask=exists)
     other_mass = tl.sum(others)
     target_shifted = target_input - shift
     mass = other_mass + tl.exp(target_shifted)
@@ -84,7 +84,7 @@ def _statistics_kernel(
     tl.store(LogNormalizer + index, shift + tl.log(mass))
     if Factor is not None:
         tl.debug_barrier()
-        tl.store(row + target, -other_mass * target_slope)
+        tl.store(row + target, -other_mass * target_derivative)
         tl.store(Factor + index, -1.0 / mass)
 
 
@@ -106,13 +106,13 @@ def _gradient_kernel(
     index = tl.program_id(0)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     cells = Logits + index.to(tl.int64) * WIDTH + columns
-    inputs, slope = _transform(tl.load(cells, mask=columns < WIDTH, other=0.0), SCALE, CAP, TEMPERATURE)
+    inputs, derivative = _transform(tl.load(cells, mask=columns < WIDTH, other=0.0), SCALE, CAP, TEMPERATURE)
     logprobs = inputs - tl.load(LogNormalizer + index)
     pull = tl.load(dAllLogprobs + index)
     if dEntropy is not None:
         pull += tl.load(dEntropy + index) * (logprobs + tl.load(Entropy + index))
     push = tl.where(columns == tl.load(Targets + index), tl.load(dLogprob + index), 0.0)
-    tl.store(cells, (push - tl.exp(logprobs) * pull) * slope, mask=columns < WIDTH)
+    tl.store(cells, (push - tl.exp(logprobs) * pull) * derivative, mask=columns < WIDTH)
 
 
 class TritonSoftmax(Softmax):

@@ -1,1 +1,1 @@
-"""The decoders, on torchtitan or transformers, and their layers."""
+"""A decoder is built on torchtitan or on transformers. Start at `assembly.py`."""

@@ -1,4 +1,4 @@
-"""From a config to one rank's decoder: adapted, split, compiled and sharded before it takes any memory."""
+"""One rank's decoder gets its LoRA and is split, compiled and sharded before it takes any memory."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,14 +7,19 @@ import torch
 
 from paceline.protocol.config.engines import Checkpointing
 from paceline.protocol.messages import EngineSetup
-from paceline.workers.engine.models.compiling import compiled, recomputing
+from paceline.workers.engine.models.compiling import checkpointed, compiled
 from paceline.workers.engine.models.decoder import Decoder
 from paceline.workers.engine.models.lora import AdaptedLinear
 from paceline.workers.engine.models.torchtitan_decoder import TorchtitanDecoder
 from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
 from paceline.workers.engine.models.vision_decoder import VisionDecoder
 from paceline.workers.engine.parallel.mesh import Mesh
-from paceline.workers.engine.parallel.sharding import apply_fsdp, fsdp_units, on_own_shards, split_parameters
+from paceline.workers.engine.parallel.sharding import (
+    apply_fsdp,
+    fsdp_units,
+    split_parameters,
+    with_local_shards,
+)
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 
@@ -25,9 +30,9 @@ def assemble(
     mesh: Mesh,
     setup: EngineSetup,
     trained: Collection[str],
-    precise: Collection[str],
+    float32_names: Collection[str],
 ) -> Decoder:
-    """Its weights are left empty. FSDP stores those in `precise` in float32, and casts as it gathers."""
+    """The weights are left empty. FSDP stores `float32_names` in float32, and casts as it gathers."""
     if setup.kernels == "triton":
         from paceline.workers.engine.kernels import rotary  # noqa: F401 - It registers the operators.
     device, dtype = torch.device(setup.device), getattr(torch, setup.precision)
@@ -45,7 +50,7 @@ def assemble(
                 decoder.set_submodule(path, AdaptedLinear(module, setup.lora))
     for path, parameter in decoder.named_parameters():
         name = decoder.hugging_face_name(path)
-        parameter.data = parameter.data.to(torch.float32 if mesh.fsdp and name in precise else dtype)
+        parameter.data = parameter.data.to(torch.float32 if mesh.fsdp and name in float32_names else dtype)
         parameter.requires_grad_(name in trained)
     split_parameters(decoder, mesh)
     units = fsdp_units(decoder, mesh)
@@ -56,7 +61,7 @@ def assemble(
     decoder._apply(
         lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor.to(device)
     )
-    return decoder.eval()  # A model's own dropout would make the trainer differ from the sampler.
+    return decoder.eval()  # A model's own dropout would make the trainer differ from the rollout.
 
 
 def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> None:
@@ -65,19 +70,19 @@ def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, s
     outer: dict[torch.nn.Module, Checkpointing] = {}
     for block in decoder.blocks():
         # Routing has sizes that depend on the data, so a block with experts compiles its attention alone.
-        routes = isinstance(decoder, TorchtitanDecoder) and block.moe_enabled
-        part = block.get_submodule("attention") if routes else block
-        if in_graph and not (routes and mode == "full"):
-            part.forward = recomputing(part.forward, mode, setup, in_graph=True)
+        is_moe = isinstance(decoder, TorchtitanDecoder) and block.moe_enabled
+        part = block.get_submodule("attention") if is_moe else block
+        if in_graph and not (is_moe and mode == "full"):
+            part.forward = checkpointed(part.forward, mode, setup, in_graph=True)
         if setup.compile:
             part.forward = compiled(part.forward, setup)
-        if routes and mode == "selective":  # The experts' own FSDP hooks would upset a selective policy.
+        if is_moe and mode == "selective":  # The experts' own FSDP hooks would upset a selective policy.
             experts = block.get_submodule("moe.routed_experts")
-            experts.forward = recomputing(experts.forward, "full", setup)
-        elif routes or not in_graph:
+            experts.forward = checkpointed(experts.forward, "full", setup)
+        elif is_moe or not in_graph:
             outer[block] = mode
     for unit in units:
         if mesh.tensor.size > 1 or mesh.expert.size > 1:
-            unit.forward = on_own_shards(unit, units, unit.forward)
-        # Outermost, so that the second forward pass finds the shards in place too.
-        unit.forward = recomputing(unit.forward, outer.get(unit, "none"), setup)
+            unit.forward = with_local_shards(unit, units, unit.forward)
+        # This goes outermost, so that the second forward pass finds the shards in place too.
+        unit.forward = checkpointed(unit.forward, outer.get(unit, "none"), setup)

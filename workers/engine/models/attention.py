@@ -1,4 +1,4 @@
-"""Attention over a packed row: a token sees its segment up to itself, and all of the segment's parent."""
+"""In a packed row, a token attends to its segment up to itself, and to all of the segment's parent."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class TreeMask(NamedTuple):
 
 
 class AttentionLayout(NamedTuple):
-    """What a row's attention needs, made once for all layers."""
+    """It is made once per row, and serves all layers."""
 
     trees: torch.Tensor | list[TreeMask]  # the Triton kernels' tiles, or dense masks
     positions: torch.Tensor  # [L]
@@ -51,7 +51,7 @@ def packed_attention(
 
 
 class PackedAttention(Module):
-    """torchtitan's `inner_attention`."""
+    """This serves as torchtitan's `inner_attention`."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Module.Config):

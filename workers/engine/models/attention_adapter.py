@@ -1,4 +1,4 @@
-"""Packed attention behind transformers' attention interface. It computes what a layer asks for, or raises."""
+"""This puts packed attention behind transformers' interface. It computes what a layer asks for, or raises."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def attention_forward(
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[1, heads, L, dim] in, and [1, L, heads, value dim] out. `row.attention` is an `AttentionLayout`."""
+    """Maps [1, heads, L, dim] to [1, L, heads, value dim]. `row.attention` is an `AttentionLayout`."""
     if row is None:
         raise UnsupportedAttention("its layers do not pass the row's layout on to their attention")
     layout: AttentionLayout = row.attention

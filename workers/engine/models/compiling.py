@@ -1,4 +1,4 @@
-"""Activation checkpointing, and torch.compile per block: one graph serves every layer and row length."""
+"""Blocks are checkpointed and compiled one by one, and one graph serves every layer and row length."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,8 +26,8 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
         # Marked here, below FSDP, whose hooks hand on new tensors. The hint has kernels tuned for full
         # rows, whichever row comes first.
         if setup.kernels == "triton":
-            share = setup.token_budget // (setup.parallel.tensor * setup.parallel.context)
-            torch._dynamo.mark_dynamic(hidden, 1, hint_override=share)
+            local_tokens = setup.token_budget // (setup.parallel.tensor * setup.parallel.context)
+            torch._dynamo.mark_dynamic(hidden, 1, hint_override=local_tokens)
             for tensor, axis in ((rotations, 1), (layout.trees, 1), (layout.positions, 0)):
                 torch._dynamo.mark_dynamic(tensor, axis, hint_override=setup.token_budget)
         return graph(hidden, layout, rotations)
@@ -35,10 +35,12 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
     return run
 
 
-def recomputing(
+def checkpointed(
     forward: Callable[..., Any], mode: Checkpointing, setup: EngineSetup, *, in_graph: bool = False
 ) -> Callable[..., Any]:
-    """`selective` keeps what is costly to make again: in a graph, a third less memory for 2% more time."""
+    """`selective` keeps what is costly to recompute. In a graph, it saves a third of the memory for 2% more
+    time.
+    """
     if mode == "none":
         return forward
     policy: dict[str, Any] = {}

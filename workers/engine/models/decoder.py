@@ -1,4 +1,4 @@
-"""What the engine needs of a model, whoever implements it."""
+"""The engine runs every model through this interface."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from paceline.workers.hf.shape import ModelShape
 
 Result = TypeVar("Result")
 # (hidden states [N, D], the head's weight, its bias) -> whatever the caller wants of them
-Readout = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result]
+ReadoutFn = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result]
 
 
 def empty_scalar_head(shape: ModelShape) -> torch.nn.Linear:
@@ -18,23 +18,22 @@ def empty_scalar_head(shape: ModelShape) -> torch.nn.Linear:
 
 
 class Decoder(torch.nn.Module):
-    """One pipeline stage, built on the meta device. It holds a tied head only as the embedding."""
+    """It is one pipeline stage, built on the meta device. It holds a tied head only as the embedding."""
 
     def blocks(self) -> list[torch.nn.Module]:
         raise NotImplementedError
 
     def hugging_face_name(self, name: str) -> str:
-        """Of one of its modules or tensors."""
         raise NotImplementedError
 
     def layout_of(self, micro: MicroBatch) -> Any:
-        """What its layers need to know of a row."""
+        """Returns what the layers need to know of a row."""
         return micro.layout
 
     def forward(
-        self, inputs: torch.Tensor, layout: Any, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: Any, sources: torch.Tensor, readout: ReadoutFn[Result]
     ) -> Result | torch.Tensor:
-        """From ids [L] to the readout of the states at `sources`; between stages, states [1, L, D].
+        """Maps ids [L] to the readout of the states at `sources`. Between stages, it passes states [1, L, D].
 
         The readout runs in here because this is where FSDP has the head's weight gathered.
         """

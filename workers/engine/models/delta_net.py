@@ -1,4 +1,4 @@
-"""Qwen3.5's linear attention over a packed row.
+"""Qwen3.5's linear attention (Gated DeltaNet) runs over a packed row here.
 
 The state and the short convolution start afresh at each prompt, and each completion goes on from its prompt's
 last state and last tokens. So a prompt is shared here just as it is in full attention.
@@ -21,15 +21,15 @@ from paceline.workers.runtime.device import to_device
 Tensors = Sequence[torch.Tensor]
 
 
-class Runs(NamedTuple):
-    """Segments that one call of the delta rule takes."""
+class SegmentBounds(NamedTuple):
+    """One call of the delta rule takes these segments."""
 
     bounds: torch.Tensor  # [segments + 1]
     lengths: list[int]
 
 
 class Recurrence(NamedTuple):
-    """The row in another order, made once for all layers: prompts first, and then completions.
+    """This reorders a row once for all layers, with the prompts first and then the completions.
 
     Before each segment stands a lead: the tokens that its first convolution window reaches back to. So one
     plain convolution serves all segments. A lead neither decays a state nor writes to it.
@@ -38,8 +38,8 @@ class Recurrence(NamedTuple):
     places: torch.Tensor  # [M] in the row; L, a token of zeros, is before a sample's start
     is_own: torch.Tensor  # [M, 1] false in a lead
     row_order: torch.Tensor  # [L] among those M
-    prompts: Runs
-    completions: Runs
+    prompts: SegmentBounds
+    completions: SegmentBounds
     parents: torch.Tensor  # [completions] among the prompts
 
     @classmethod
@@ -47,9 +47,9 @@ class Recurrence(NamedTuple):
         def indices(values: Any) -> torch.Tensor:
             return to_device(np.asarray(values, np.int64), device)
 
-        def runs(chosen: list[Segment]) -> Runs:
+        def runs(chosen: list[Segment]) -> SegmentBounds:
             lengths = [lead + each.end - each.start for each in chosen]
-            return Runs(indices(np.cumsum([0, *lengths])), lengths)
+            return SegmentBounds(indices(np.cumsum([0, *lengths])), lengths)
 
         def with_lead(segment: Segment) -> np.ndarray:
             parent = None if segment.parent is None else segments[segment.parent]
@@ -74,7 +74,7 @@ class Recurrence(NamedTuple):
 
 class Kernels(NamedTuple):
     convolve: Callable[[torch.Tensor, torch.Tensor, int, int], Tensors]
-    rule: Callable[[Tensors, Runs, torch.Tensor | None], Tensors]
+    rule: Callable[[Tensors, SegmentBounds, torch.Tensor | None], Tensors]
     norm: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
 
     @classmethod
@@ -94,7 +94,7 @@ class Kernels(NamedTuple):
 def packed_delta_net(
     layer: Any, hidden: torch.Tensor, recurrence: Recurrence, kernels: Kernels
 ) -> torch.Tensor:
-    """In place of the `forward` of transformers' layer. `hidden` is [1, L, D]."""
+    """Replaces the `forward` of transformers' layer. `hidden` is [1, L, D]."""
     # The token of zeros before each sample reaches the convolution as zeros: the projection has no bias.
     ordered = F.pad(hidden, (0, 0, 0, 1)).index_select(1, recurrence.places)
     q, k, v, decay, beta = rule_inputs(layer, ordered, kernels)
@@ -110,7 +110,7 @@ def packed_delta_net(
 
 
 def rule_inputs(layer: Any, hidden: torch.Tensor, kernels: Kernels) -> Tensors:
-    """Queries, keys and values [B, L, heads, dim], and log decays and write strengths [B, L, heads]."""
+    """Returns queries, keys and values [B, L, heads, dim], then log decays and betas [B, L, heads]."""
     weight = layer.conv1d.weight.squeeze(1)
     q, k, v = kernels.convolve(layer.in_proj_qkv(hidden), weight, layer.key_dim, layer.head_k_dim)
     q, k = (x.unflatten(2, (-1, layer.head_k_dim)) for x in (q, k))
@@ -121,14 +121,14 @@ def rule_inputs(layer: Any, hidden: torch.Tensor, kernels: Kernels) -> Tensors:
 
 
 def layer_output(layer: Any, hidden: torch.Tensor, out: torch.Tensor, kernels: Kernels) -> torch.Tensor:
-    """[B, L, D], from the delta rule's `out`."""
+    """Returns the layer's output [B, L, D] from the delta rule's `out`."""
     gate = layer.in_proj_z(hidden)
     heads = (x.reshape(-1, layer.head_v_dim) for x in (out, gate))
     return layer.out_proj(kernels.norm(layer.norm, *heads).view_as(gate))
 
 
 def _plain_convolution(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head_dim: int) -> Tensors:
-    """As `convolution_kernels.convolved`."""
+    """Computes `kernels.convolution.convolved` in plain PyTorch."""
 
     def of_unit_norm(part: torch.Tensor) -> torch.Tensor:
         heads = part.unflatten(2, (-1, head_dim)).float()
@@ -139,7 +139,7 @@ def _plain_convolution(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head
     return of_unit_norm(q), of_unit_norm(k), v
 
 
-def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
+def _fla_rule(inputs: Tensors, runs: SegmentBounds, states: torch.Tensor | None) -> Tensors:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule(
@@ -147,8 +147,8 @@ def _fla_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tenso
     )
 
 
-def _plain_rule(inputs: Tensors, runs: Runs, states: torch.Tensor | None) -> Tensors:
-    """Side by side. Padding neither decays a state nor writes to it."""
+def _plain_rule(inputs: Tensors, runs: SegmentBounds, states: torch.Tensor | None) -> Tensors:
+    """Runs the segments as one padded batch. Padding neither decays a state nor writes to it."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
     padded = (pad_sequence(list(x[0].split(runs.lengths)), batch_first=True) for x in inputs)

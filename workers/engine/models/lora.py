@@ -1,4 +1,4 @@
-"""Low-rank adapters on linear layers."""
+"""LoRA adds a low-rank update to a linear layer."""
 
 import math
 import zlib
@@ -27,16 +27,18 @@ class AdaptedLinear(torch.nn.Linear):
         return self.add_update(super().forward(hidden), hidden)
 
 
-def first_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """The whole tensor, the same under every layout. A is uniform, as in PEFT, and B is zero."""
+def initial_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """Returns the whole tensor, which is the same under every layout. A is uniform, as in PEFT, and B is
+    zero.
+    """
     if name.endswith("lora_B"):
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(seed ^ zlib.crc32(name.encode()))
     return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
 
 
-def dithered_(merged: torch.Tensor, name: str) -> torch.Tensor:
-    """A float32 matrix in bfloat16, rounded without bias and the same way on every rank and in every sync.
+def round_stochastically_(merged: torch.Tensor, name: str) -> torch.Tensor:
+    """Rounds a float32 matrix to bfloat16 without bias, and the same way on every rank and in every sync.
 
     A base lies on bfloat16's grid, so rounding to the nearest would drop most of a young adapter's update.
     """

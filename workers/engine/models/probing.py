@@ -1,4 +1,4 @@
-"""Finding out at start-up whether a transformers model may be packed."""
+"""A short run at start-up shows whether a transformers model gives the same results on packed rows."""
 
 import torch
 import torch.distributed as dist
@@ -12,15 +12,15 @@ from paceline.workers.engine.models.transformers_decoder import TransformersDeco
 from paceline.workers.engine.packing.micro_batches import micro_batch
 from paceline.workers.engine.packing.rows import Packer
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.vision.architectures import FAMILIES as VISION_FAMILIES
+from paceline.workers.hf.vision.architectures import VLM_ARCHITECTURES
 
 # Tests hold these against transformers, windows included, which the probe is too short to reach.
-PACKED_FAMILIES = (
+PACKED_ARCHITECTURES = (
     *("gemma", "gemma2", "gemma3_text", "phi3", "cohere", "cohere2", "granite", "olmo2", "smollm3"),
     *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"),
-    *VISION_FAMILIES,
+    *VLM_ARCHITECTURES,
 )
-# Settings of attention that only shows on sequences longer than a probe.
+# These settings of attention only show on sequences longer than the probe's.
 _LONG_RANGE = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size", "index_topk")
 _ROUNDING = {"float32": 1e-3, "bfloat16": 0.05}
 # Rounding grows with depth and sends near-ties to other experts, which must not count against a sound model.
@@ -29,35 +29,34 @@ _LOOSE_ROUNDING = 0.25
 
 @torch.no_grad()
 def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -> str | None:
-    """Runs the model, and leaves it packing if it can. Otherwise, returns why not. All ranks take part."""
+    """Turns packing on if the model allows it, and otherwise returns why not. All ranks take part."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(shape.vocabulary, (4, 6), generator=generator)
     prompt, first, second, other = ids.where(~torch.isin(ids, torch.tensor(shape.placeholders)), 0).tolist()
 
     def last_states(*completions: list[int]) -> torch.Tensor:
-        """Those that predict the last completion, where all share one row."""
+        """Returns the states that predict the last completion, where all share one row."""
         batch = Batch.of_group(prompt, [Completion(ids, [0.0] * 6, [0] * 6, False) for ids in completions])
         packer = Packer(batch, batch.tokens.loss_mask)
         micro = micro_batch(batch, packer.row(packer.plan(64, ranks=1)[0][0]), setup)
-        return decoder(micro.ids, decoder.layout_of(micro), micro.sources, lambda hidden, *_: hidden.float())[
-            -6:
-        ]
+        states = decoder(micro.ids, decoder.layout_of(micro), micro.sources, lambda hidden, *_: hidden)
+        return states[-6:].float()
 
     def differ(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
         error = ((a - b).norm() / a.norm()).nan_to_num(1.0).cpu()
         dist.all_reduce(error, dist.ReduceOp.MAX)
         return bool(error > tolerance)
 
-    is_listed = shape.architecture in PACKED_FAMILIES
+    is_tested = shape.architecture in PACKED_ARCHITECTURES
     loose = _LOOSE_ROUNDING if setup.precision == "bfloat16" else _ROUNDING["float32"]
 
-    def sees_ahead() -> bool:
+    def is_bidirectional() -> bool:
         return differ(last_states(second)[:2], last_states([second[0], *other[1:]])[:2], loose)
 
-    # Some families lose their causal mask under fused attention, and some have none.
-    if sees_ahead():
+    # Some architectures lose their causal mask under fused attention, and some have none.
+    if is_bidirectional():
         decoder.use_eager_attention()
-        if sees_ahead():
+        if is_bidirectional():
             raise BadInput(
                 f"a '{shape.architecture}' model attends to later tokens, which Paceline does not support"
             )
@@ -65,7 +64,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
     if not decoder.model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     long_range = [key for key in _LONG_RANGE if getattr(decoder.model.config, key, None)]
-    if long_range and not is_listed:
+    if long_range and not is_tested:
         return f"its '{long_range[0]}' cannot be checked on short sequences"
     decoder.pack(True)
     try:
@@ -77,7 +76,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         return str(error)
     # The second comparison is free of rounding, so it shows a leak that bfloat16 would hide from the first.
     rounding, leak = _ROUNDING[setup.precision], 1e-4
-    if is_listed and setup.precision == "bfloat16":
+    if is_tested and setup.precision == "bfloat16":
         # Experts' products change size with the other tokens, so with experts the second one rounds too.
         rounding, leak = loose, loose if shape.experts else leak
     if differ(alone, packed, rounding) | differ(packed, last_states(other, second), leak):

@@ -1,6 +1,6 @@
-"""torchtitan's decoder, configured from a Hugging Face config and run on packed rows.
+"""torchtitan's decoder is configured from a Hugging Face config here, and runs on packed rows.
 
-Every family is built as Qwen3, with or without its query and key norms. torchtitan's own Llama rotates
+Every architecture is built as Qwen3, with or without its query and key norms. torchtitan's own Llama rotates
 complex pairs, which would need permuted weights on every load and sync, and which torch.compile cannot fuse.
 """
 
@@ -17,7 +17,7 @@ from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 
 from paceline.workers.engine.models.attention import AttentionLayout, PackedAttention
-from paceline.workers.engine.models.decoder import Decoder, Readout, Result, empty_scalar_head
+from paceline.workers.engine.models.decoder import Decoder, ReadoutFn, Result, empty_scalar_head
 from paceline.workers.engine.models.torchtitan_layers import (
     Rotary,
     Rotations,
@@ -84,11 +84,11 @@ class TorchtitanDecoder(Decoder):
         return ".".join(parts if parts[:1] in (["lm_head"], ["score"]) else ["model", *parts])
 
     def forward(
-        self, inputs: torch.Tensor, layout: AttentionLayout, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: AttentionLayout, sources: torch.Tensor, readout: ReadoutFn[Result]
     ) -> Result | torch.Tensor:
         model, split, hidden = self.model, self._split, inputs
         if self._mesh.is_first_stage:
-            hidden = split.sum_and_split(model.tok_embeddings(split.own_ids(inputs)))
+            hidden = split.reduce_scatter(model.tok_embeddings(split.local_ids(inputs)))
             if torch.is_grad_enabled():  # Under a frozen embedding, the first block would compile apart.
                 hidden.requires_grad_()
         rotations = self._rotations(layout.positions)
@@ -112,7 +112,7 @@ def _model_config(config: Any, shape: ModelShape) -> Qwen3Model.Config:
 
 
 def _block_config(config: Any, shape: ModelShape, layer: int) -> Qwen3TransformerBlock.Config:
-    """With the sizes, biases and norms that transformers gives this layer."""
+    """Takes the sizes, biases and norms that transformers gives this layer."""
 
     def size(name: str) -> tuple[int, ...]:
         return shape.shapes.get(f"{shape.blocks[layer]}.{name}", ())
@@ -164,5 +164,5 @@ def _experts_config(config: Any, shape: ModelShape, gate: Linear.Config) -> MoE.
         routed_experts=RoutedExperts.Config(
             inner_experts=experts, token_dispatcher=AllToAllTokenDispatcher.Config(**choice)
         ),
-        load_balance_coeff=None,  # Its bias is in no export, so a sampler would route differently.
+        load_balance_coeff=None,  # Its bias is in no export, so the rollout would route differently.
     )

@@ -1,4 +1,4 @@
-"""torchtitan's layers, for packed rows that several ranks may share. They see only their own shards."""
+"""These subclasses run torchtitan's layers on packed rows. Each sees only its rank's shards."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +23,10 @@ class SplitAttention(GQAttention):
 
     def forward(self, hidden: torch.Tensor, layout: AttentionLayout, rotations: torch.Tensor) -> torch.Tensor:
         split, linears, heads = self.split, self.qkv_linear, self.n_heads // self.split.tensor
-        qkv = _joined(split.gather(hidden), linears.wq, linears.wk, linears.wv)
-        qkv = split.tokens_for_heads(qkv.unflatten(2, (-1, self.head_dim)), heads)
+        qkv = _fused_linear(split.gather(hidden), linears.wq, linears.wk, linears.wv)
+        qkv = split.scatter_heads(qkv.unflatten(2, (-1, self.head_dim)), heads)
         out = self._attend(qkv, heads // split.context, layout, rotations)
-        return _summed(split.heads_for_tokens(out).flatten(2), self.wo, split)
+        return _rowwise_linear(split.gather_heads(out).flatten(2), self.wo, split)
 
     def _attend(
         self, qkv: torch.Tensor, heads: int, layout: AttentionLayout, rotations: torch.Tensor
@@ -53,11 +53,11 @@ class SplitFeedForward(FeedForward):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         hidden = self.split.gather(hidden)
-        return _summed(F.silu(self.w1(hidden)) * self.w3(hidden), self.w2, self.split)
+        return _rowwise_linear(F.silu(self.w1(hidden)) * self.w3(hidden), self.w2, self.split)
 
 
 class StackedExperts(Module):
-    """torchtitan's `inner_experts`, in transformers' layout. Its own would round float32 to bfloat16."""
+    """This is `inner_experts` in transformers' layout. torchtitan's own would round float32 to bfloat16."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Module.Config):
@@ -78,28 +78,28 @@ class StackedExperts(Module):
         return F.grouped_mm(F.silu(gate) * up, self.down_proj.mT, offs=ends)
 
 
-def _joined(hidden: torch.Tensor, *linears: torch.nn.Linear) -> torch.Tensor:
-    """Their outputs side by side, from one matrix product."""
+def _fused_linear(hidden: torch.Tensor, *linears: torch.nn.Linear) -> torch.Tensor:
+    """Returns the layers' outputs side by side, from one matrix product."""
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
     out = F.linear(hidden, torch.cat([linear.weight for linear in linears]), bias)
     if not any(isinstance(linear, AdaptedLinear) for linear in linears):
         return out
     parts = zip(linears, out.split([len(linear.weight) for linear in linears], 2), strict=True)
-    return torch.cat([_with_update(part, hidden, linear) for linear, part in parts], 2)
+    return torch.cat([_with_lora(part, hidden, linear) for linear, part in parts], 2)
 
 
-def _summed(hidden: torch.Tensor, linear: torch.nn.Linear, split: RowSplit) -> torch.Tensor:
-    """A layer whose inputs are split over ranks. Its bias is added once, after their sum."""
-    out = split.sum_and_split(_with_update(F.linear(hidden, linear.weight), hidden, linear))
+def _rowwise_linear(hidden: torch.Tensor, linear: torch.nn.Linear, split: RowSplit) -> torch.Tensor:
+    """Applies a layer whose inputs are split over ranks. Its bias is added once, after their sum."""
+    out = split.reduce_scatter(_with_lora(F.linear(hidden, linear.weight), hidden, linear))
     return out if linear.bias is None else out + linear.bias
 
 
-def _with_update(out: torch.Tensor, hidden: torch.Tensor, linear: torch.nn.Linear) -> torch.Tensor:
+def _with_lora(out: torch.Tensor, hidden: torch.Tensor, linear: torch.nn.Linear) -> torch.Tensor:
     return linear.add_update(out, hidden) if isinstance(linear, AdaptedLinear) else out
 
 
 class Rotations:
-    """Rotary angles from transformers' own frequencies, so that every kind of scaling agrees with it."""
+    """The RoPE angles come from transformers' own frequencies, so that every kind of scaling agrees."""
 
     def __init__(self, config: Any, dim: int, device: torch.device) -> None:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -112,13 +112,13 @@ class Rotations:
         self._frequencies = frequencies.to(device)
 
     def __call__(self, positions: torch.Tensor) -> torch.Tensor:
-        """[L] -> cosines and sines [1, L, 2, head_dim / 2], made once for all layers."""
+        """Maps positions [L] to cosines and sines [1, L, 2, head_dim / 2], once for all layers."""
         angles = positions[:, None].float() * self._frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=1)[None] * self._gain
 
 
 class Rotary(Module):
-    """torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions."""
+    """This is torchtitan's `rope`. It takes the row's `Rotations` where torchtitan passes positions."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(Module.Config):

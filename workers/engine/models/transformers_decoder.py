@@ -1,4 +1,4 @@
-"""Any causal language model, on its transformers implementation, with Paceline's attention and head."""
+"""Any causal language model runs on its transformers implementation, with Paceline's attention and head."""
 
 import sys
 from functools import partial
@@ -13,7 +13,7 @@ from paceline.protocol.messages import EngineSetup
 from paceline.workers.engine.head.softmax import Softmax
 from paceline.workers.engine.models.attention import AttentionLayout
 from paceline.workers.engine.models.attention_adapter import attention_forward
-from paceline.workers.engine.models.decoder import Decoder, Readout, Result, empty_scalar_head
+from paceline.workers.engine.models.decoder import Decoder, ReadoutFn, Result, empty_scalar_head
 from paceline.workers.engine.models.delta_net import Kernels, Recurrence, packed_delta_net
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape
@@ -22,10 +22,10 @@ from paceline.workers.hf.vision.inputs import MultimodalInputs
 
 _PACKED = "paceline_packed"
 # The head is replaced by these logits. What the model then returns shows its logit scale and its cap.
-_MARKS = (2.0**-12, 2.0**30, -7.0, 3.0, 19.0)
+_PROBE_LOGITS = (2.0**-12, 2.0**30, -7.0, 3.0, 19.0)
 
 
-class Surroundings(NamedTuple):
+class RowMetadata(NamedTuple):
     attention: AttentionLayout
     recurrence: Recurrence | None = None
     multimodal_inputs: MultimodalInputs | None = None
@@ -37,15 +37,15 @@ class TransformersDecoder(Decoder):
         self.model = _without_weights(config)
         self._text_config = self.model.config.get_text_config()
         self._shape, self._captured = shape, list[torch.Tensor]()
-        self._marks = self._marked_logits = torch.tensor([[_MARKS]], device=setup.device)
-        # PyTorch's fused attention drops a cap on scores without a word.
+        self._probe_logits = self._returned_logits = torch.tensor([[_PROBE_LOGITS]], device=setup.device)
+        # PyTorch's fused attention drops a cap on scores silently.
         has_cap = getattr(config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if has_cap else self._text_config._attn_implementation
         self.pack(False)
         if setup.kernels == "triton" and setup.device == "cuda":
             _apply_liger(self.model, shape, setup)
-        for block in self.blocks() if shape.convolution else ():
-            if layer := getattr(block, "linear_attn", None):
+        for block in self.blocks():
+            if shape.convolution and (layer := getattr(block, "linear_attn", None)):
                 layer.forward = partial(_delta_net, layer, Kernels.of(setup))
         head = self.model.get_output_embeddings()
         head.forward = self._capture
@@ -53,16 +53,16 @@ class TransformersDecoder(Decoder):
             self.model.score, head.bias = empty_scalar_head(shape), None
         if shape.tied or shape.scalar_head:
             del head.weight
-            # Some families read its dtype.
+            # Some architectures read its dtype.
             head.weight = torch.empty(0, dtype=getattr(torch, setup.precision))
 
     def pack(self, packs: bool) -> None:
-        """Otherwise the model uses its own attention, and a row must hold one sequence."""
+        """Without packing, the model uses its own attention, and a row must hold one sequence."""
         self.packs = packs
         self._text_config._attn_implementation = _PACKED if packs else self._own_attention
 
     def use_eager_attention(self) -> None:
-        """Without packing. It is transformers' reference, and slower than the fused kind."""
+        """Turns packing off too. Eager attention is transformers' reference, and slower than fused."""
         self._own_attention = "eager"
         self.pack(False)
 
@@ -72,29 +72,29 @@ class TransformersDecoder(Decoder):
     def hugging_face_name(self, name: str) -> str:
         return name.removeprefix("model.")
 
-    def layout_of(self, micro: MicroBatch) -> Surroundings:
+    def layout_of(self, micro: MicroBatch) -> RowMetadata:
         if not (width := self._shape.convolution):
-            return Surroundings(micro.layout)
-        return Surroundings(micro.layout, Recurrence.of(micro.row.segments, width, micro.ids.device))
+            return RowMetadata(micro.layout)
+        return RowMetadata(micro.layout, Recurrence.of(micro.row.segments, width, micro.ids.device))
 
     def forward(
-        self, inputs: torch.Tensor, layout: Surroundings, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: RowMetadata, sources: torch.Tensor, readout: ReadoutFn[Result]
     ) -> Result:
         packing = {"position_ids": layout.attention.positions[None], "row": layout} if self.packs else {}
-        self._marked_logits = self.model(input_ids=inputs[None], use_cache=False, **packing).logits
+        self._returned_logits = self.model(input_ids=inputs[None], use_cache=False, **packing).logits
         return self._read(self._captured.pop(), sources, readout)
 
-    def _read(self, hidden: torch.Tensor, sources: torch.Tensor, readout: Readout[Result]) -> Result:
+    def _read(self, hidden: torch.Tensor, sources: torch.Tensor, readout: ReadoutFn[Result]) -> Result:
         head = self.model.score if self._shape.scalar_head else self.model.get_output_embeddings()
         weight = (self.model.get_input_embeddings() if self._shape.tied else head).weight
         return readout(hidden[0].index_select(0, sources).to(weight.dtype), weight, head.bias)
 
     def logit_transform(self) -> tuple[float, float | None]:
-        """The scale and the cap that the last forward pass put on the head's output."""
-        small, huge, *_ = seen = self._marked_logits.flatten().tolist()
-        scale = small / _MARKS[0]
-        cap = None if huge > scale * _MARKS[1] / 2 else huge
-        expected, _ = Softmax(1.0, scale, cap).transform(torch.tensor(_MARKS))
+        """Returns the scale and the cap that the last forward pass put on the head's output."""
+        small, huge, *_ = seen = self._returned_logits.flatten().tolist()
+        scale = small / _PROBE_LOGITS[0]
+        cap = None if huge > scale * _PROBE_LOGITS[1] / 2 else huge
+        expected, _ = Softmax(1.0, scale, cap).transform(torch.tensor(_PROBE_LOGITS))
         if not torch.allclose(torch.tensor(seen), expected, rtol=1e-4):
             raise BadInput(
                 f"a '{self._shape.architecture}' model changes its logits by more than a scale and a cap"
@@ -103,7 +103,7 @@ class TransformersDecoder(Decoder):
 
     def _capture(self, hidden: torch.Tensor) -> torch.Tensor:
         self._captured.append(hidden)
-        return self._marks.clone()
+        return self._probe_logits.clone()
 
 
 def _without_weights(config: Any) -> Any:
@@ -126,19 +126,19 @@ def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:
     # Its rotation turns whole heads, in place: selective checkpointing would rotate them again.
     if is_partial or shape.vision_encoder or setup.checkpointing == "selective":
         unwanted.append("rope")
-    # It takes a family's usual activation for granted. Its experts tune for minutes, and sum in any order.
+    # It assumes an architecture's usual activation. Its experts tune for minutes, and sum in any order.
     if activation not in ("silu", "swish") or shape.experts:
         unwanted.append("swiglu")
     if activation != "gelu_pytorch_tanh":
         unwanted.append("geglu")
-    architecture = vars(sys.modules[type(model).__module__])
-    classes = {name: value for name, value in architecture.items() if isinstance(value, type)}
+    namespace = vars(sys.modules[type(model).__module__])
+    classes = {name: value for name, value in namespace.items() if isinstance(value, type)}
     _apply_liger_kernel_to_instance(model, **dict.fromkeys(unwanted, False))
-    architecture.update(classes)  # It swaps them too, for every later model of this process.
+    namespace.update(classes)  # It swaps them too, for every later model of this process.
 
 
 def _delta_net(
-    layer: Any, kernels: Kernels, hidden_states: torch.Tensor, row: Surroundings | None = None, **inputs: Any
+    layer: Any, kernels: Kernels, hidden_states: torch.Tensor, row: RowMetadata | None = None, **inputs: Any
 ) -> torch.Tensor:
     if row is None or row.recurrence is None:
         return type(layer).forward(layer, hidden_states, **inputs)

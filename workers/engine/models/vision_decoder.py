@@ -1,4 +1,4 @@
-"""A vision-language model on its transformers implementation."""
+"""A VLM runs on its transformers implementation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,71 +6,70 @@ from typing import Any
 import torch
 
 from paceline.protocol.messages import EngineSetup
-from paceline.workers.engine.models.compiling import recomputing
-from paceline.workers.engine.models.decoder import Readout, Result
-from paceline.workers.engine.models.transformers_decoder import Surroundings, TransformersDecoder
+from paceline.workers.engine.models.compiling import checkpointed
+from paceline.workers.engine.models.decoder import ReadoutFn, Result
+from paceline.workers.engine.models.transformers_decoder import RowMetadata, TransformersDecoder
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape, blocks_of
 from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
-from paceline.workers.hf.vision.positions import TokenPositions, require_all_placed
+from paceline.workers.hf.vision.positions import TokenPositions, require_all_used
 
 
 class VisionDecoder(TransformersDecoder):
-    """The tower lies in the outermost FSDP unit, so ranks make the same calls whatever their rows show."""
+    """The vision encoder is in the outermost FSDP unit, so ranks make the same calls on any row."""
 
     def __init__(
         self, config: Any, shape: ModelShape, setup: EngineSetup, architecture: VlmArchitecture
     ) -> None:
         super().__init__(config, shape, setup)
-        self._architecture, self._keeps_tower = architecture, False
+        self._architecture, self._keeps_activations = architecture, False
         for block in blocks_of(self.model.get_submodule(architecture.vision_encoder[0])):
-            block.forward = self._recomputing_unless_kept(block.forward, setup)
+            block.forward = self._checkpointed_unless_kept(block.forward, setup)
 
-    def layout_of(self, micro: MicroBatch) -> Surroundings:
-        ids, group_visuals, runs = (
-            micro.row.ids.numpy(),
-            iter(micro.group_visuals),
-            list[tuple[int, TokenPositions]](),
-        )
+    def layout_of(self, micro: MicroBatch) -> RowMetadata:
+        ids, group_visuals = micro.row.ids.numpy(), iter(micro.group_visuals)
+        runs: list[tuple[int, TokenPositions]] = []
         rest: dict[int, list] = {}  # of each prompt's visuals: those in later turns
         for index, (start, end, parent) in enumerate(micro.row.segments):
-            unplaced = iter(next(group_visuals, ()) if parent is None else rest[parent])
+            remaining = iter(next(group_visuals, ()) if parent is None else rest[parent])
             first = 0 if parent is None else runs[parent][1].next_position
-            runs.append((start, TokenPositions.of(self._architecture, ids[start:end], unplaced, first)))
+            runs.append((start, TokenPositions.of(self._architecture, ids[start:end], remaining, first)))
             if parent is None:
-                rest[index] = list(unplaced)
+                rest[index] = list(remaining)
             else:
-                require_all_placed(unplaced)
+                require_all_used(remaining)
         return super().layout_of(micro)._replace(multimodal_inputs=MultimodalInputs.of(runs, micro.ids[None]))
 
     def forward(
-        self, inputs: torch.Tensor, layout: Surroundings, sources: torch.Tensor, readout: Readout[Result]
+        self, inputs: torch.Tensor, layout: RowMetadata, sources: torch.Tensor, readout: ReadoutFn[Result]
     ) -> Result:
         assert layout.multimodal_inputs is not None
-        self._keeps_tower = self._tower_fits(layout.multimodal_inputs, len(inputs))
+        self._keeps_activations = self._activations_fit(layout.multimodal_inputs, len(inputs))
         packing = {"row": layout} if self.packs else {}
         output = last_states(
             self.model, self._architecture, inputs[None], layout.multimodal_inputs, use_cache=False, **packing
         )
         hidden = output.last_hidden_state
         if not layout.multimodal_inputs.visuals and torch.is_grad_enabled():
-            hidden = hidden + self._nothing_of_the_tower()
+            hidden = hidden + self._zero_from_encoder()
         return self._read(hidden, sources, readout)
 
-    def _tower_fits(self, multimodal_inputs: MultimodalInputs, tokens: int) -> bool:
-        """Whether all its activations fit in what the memory plan allows it.
+    def _activations_fit(self, multimodal_inputs: MultimodalInputs, tokens: int) -> bool:
+        """Says whether all the vision encoder's activations fit in what the memory plan allows it.
 
         The plan takes every token of a row for a placeholder, and every block to be computed again.
         """
         placeholders = sum(visual.tokens for visual in multimodal_inputs.visuals)
         return placeholders * self._shape.unrecomputed_encoder_values <= tokens * self._shape.encoder_values
 
-    def _recomputing_unless_kept(self, forward: Callable[..., Any], setup: EngineSetup) -> Callable[..., Any]:
-        twice = recomputing(forward, "full", setup)
-        return lambda *args, **kwargs: (forward if self._keeps_tower else twice)(*args, **kwargs)
+    def _checkpointed_unless_kept(
+        self, forward: Callable[..., Any], setup: EngineSetup
+    ) -> Callable[..., Any]:
+        recomputed = checkpointed(forward, "full", setup)
+        return lambda *args, **kwargs: (forward if self._keeps_activations else recomputed)(*args, **kwargs)
 
-    def _nothing_of_the_tower(self) -> torch.Tensor | float:
+    def _zero_from_encoder(self) -> torch.Tensor | float:
         """FSDP sums only the gradients that exist, so every rank must have the same ones."""
         weights = (
             each

@@ -1,4 +1,4 @@
-"""From each rank's rows back to the batch's order. All ranks must call these together."""
+"""These functions gather each rank's rows back into the batch's order. All ranks must call them together."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 
 from paceline.protocol.batch import Batch, TeacherOutputs, TokenScores
-from paceline.workers.engine.head.readouts import Reading, TokenReader
+from paceline.workers.engine.head.readouts import HeadOutput, LogprobReadout
 from paceline.workers.engine.packing.rows import PackedRow
 
 
-class Output(NamedTuple):
+class RowOutput(NamedTuple):
     row: PackedRow
-    reading: Reading
+    head_output: HeadOutput
 
 
 def sum_over_ranks(values: torch.Tensor, ranks: int) -> torch.Tensor:
@@ -21,22 +21,22 @@ def sum_over_ranks(values: torch.Tensor, ranks: int) -> torch.Tensor:
     return values
 
 
-def gather_scores(batch: Batch, outputs: list[Output], names: tuple[str, ...], ranks: int) -> TokenScores:
-    """On every rank. Tokens that no row read have zeros."""
+def gather_scores(batch: Batch, outputs: list[RowOutput], names: tuple[str, ...], ranks: int) -> TokenScores:
+    """Every rank gets the result. Tokens that no row read have zeros."""
     scores = torch.zeros(len(names), len(batch.tokens))
     if outputs:
         places = torch.cat([output.row.token_indices for output in outputs])
-        joined = [torch.cat([output.reading.fields[name] for output in outputs]) for name in names]
+        joined = [torch.cat([output.head_output.fields[name] for output in outputs]) for name in names]
         scores[:, places] = torch.stack(joined).cpu()
     fields = {name: row.clone() for name, row in zip(names, sum_over_ranks(scores, ranks), strict=True)}
-    unread = {name: torch.zeros(len(batch.tokens)) for name in TokenReader.fields if name not in names}
+    unread = {name: torch.zeros(len(batch.tokens)) for name in LogprobReadout.fields if name not in names}
     return TokenScores(**fields, **unread, batch_size=batch.tokens.batch_size)
 
 
-def gather_teacher_outputs(outputs: list[Output], ranks: int) -> TeacherOutputs | None:
-    """On the first rank only, as it is large."""
+def gather_teacher_outputs(outputs: list[RowOutput], ranks: int) -> TeacherOutputs | None:
+    """Only the first rank gets the result, as it is large."""
     own = [
-        (output.row.token_indices, {name: field.cpu() for name, field in output.reading.fields.items()})
+        (output.row.token_indices, {name: field.cpu() for name, field in output.head_output.fields.items()})
         for output in outputs
     ]
     by_rank: list[Any] = [own] * ranks

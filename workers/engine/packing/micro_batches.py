@@ -1,4 +1,4 @@
-"""From a batch to one rank's rows on its device."""
+"""A batch becomes one rank's micro-batches here, each a packed row on the device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,15 +35,15 @@ class MicroBatch:
 
 
 def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
-    """Whether each group can lie in one row, with its prompt once."""
+    """Says whether each group fits in one row, with its prompt once."""
     sizes = batch.prompt_lengths.index_add(0, batch.group_of_samples(), batch.completion_lengths - 1)
     return setup.share_prompts and int(sizes.max()) <= _budget(batch, setup)
 
 
-def own_rows(
+def local_rows(
     batch: Batch, mask: torch.Tensor, setup: EngineSetup, mesh: Mesh, *, packs: bool, level: Level
 ) -> Iterator[PackedRow]:
-    """Lazily, so that each is laid out while the device still works on the one before.
+    """Yields rows lazily, so that each is laid out while the device still works on the one before.
 
     Context-parallel ranks get the same rows, each with its share of the targets.
     """
@@ -53,10 +53,10 @@ def own_rows(
         wanted = 1 if stages == 1 else _ROWS_PER_STAGE * stages
         plan = packer.plan(budget, mesh.data.size, share_prompts=setup.share_prompts, wanted_rows=wanted)
     else:
-        plan = packer.plan_alone(budget, mesh.data.size)
+        plan = packer.plan_unpacked(budget, mesh.data.size)
     multiple = math.lcm(_ROW_MULTIPLE[setup.device], 2 * mesh.tensor.size * mesh.context.size)
     for trees in plan[mesh.data.rank]:
-        yield packer.row(trees, multiple).share(
+        yield packer.row(trees, multiple).for_context_rank(
             mesh.context.rank, mesh.context.size, whole_samples=level != "token", in_pairs=level == "pair"
         )
 
@@ -72,9 +72,8 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
         layout = AttentionLayout(send(tiles(row.segments)), send(row.positions))
     teacher_outputs, group_visuals = None, batch.visuals_by_group()
     if batch.teacher_outputs is not None:
-        teacher_outputs = batch.teacher_outputs[
-            batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1
-        ].apply(send)
+        among_trained = batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1
+        teacher_outputs = batch.teacher_outputs[among_trained].apply(send)
     return MicroBatch(
         row=row,
         ids=send(row.ids),

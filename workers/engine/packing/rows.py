@@ -1,4 +1,4 @@
-"""Packing samples into rows: one row is one micro-batch.
+"""Samples are packed into rows, and one row is one micro-batch.
 
 A row is a run of trees. A tree is a prompt's segment, followed by one child segment per completion.
 A completion's last token is only ever a target, so it takes no place in the row.
@@ -34,19 +34,19 @@ class PackedRow:
     segments: list[Segment]  # they cover the row; padding is a segment of its own
     padding: int
     groups: list[int]  # of each tree
-    # One entry per trained token. A prompt's last position is the source of several.
+    # These have one entry per trained token. A prompt's last position is the source of several.
     sources: torch.Tensor  # [N] the place in the row that predicts it
     targets: torch.Tensor  # [N] its id
     samples: torch.Tensor  # [N] its sample in the batch
     token_indices: torch.Tensor  # [N] its place in `batch.tokens`
 
     def pairs_within(self, window: int) -> int:
-        """Pairs of a query and a key that it sees. A window of 0 is none."""
+        """Counts the pairs of a query and a key that it attends to. A window of 0 is none."""
         seen = self.positions[: len(self.ids) - self.padding] + 1
         return int((seen.clamp(max=window) if window else seen).sum())
 
-    def share(self, rank: int, ranks: int, *, whole_samples: bool, in_pairs: bool = False) -> Self:
-        """The same row with one rank's run of the trained tokens."""
+    def for_context_rank(self, rank: int, ranks: int, *, whole_samples: bool, in_pairs: bool = False) -> Self:
+        """Returns the same row with one rank's run of the trained tokens."""
         if ranks == 1:
             return self
         count = len(self.targets)
@@ -75,7 +75,7 @@ class Packer:
     def plan(
         self, budget: int, ranks: int, *, share_prompts: bool = True, wanted_rows: int = 1
     ) -> list[list[list[Tree]]]:
-        """The trees of each row of each rank. Ranks get equally many rows, so a row may be empty.
+        """Returns the trees of each row of each rank. Ranks get equally many rows, so a row may be empty.
 
         Each rank gets at least `wanted_rows`, as far as there are trees to fill them.
         """
@@ -91,8 +91,8 @@ class Packer:
         rows.sort(key=lambda row: -sum(tree.size for tree in row))
         return [rows[rank::ranks] for rank in range(ranks)]
 
-    def plan_alone(self, budget: int, ranks: int) -> list[list[list[Tree]]]:
-        """The same, with one sample to a row."""
+    def plan_unpacked(self, budget: int, ranks: int) -> list[list[list[Tree]]]:
+        """Does what `plan` does, with one sample to a row."""
         rows = [[tree] for tree in sorted(self._trees(budget, 0), key=lambda tree: -tree.size)]
         rows += [[] for _ in range(-len(rows) % ranks if rows else ranks)]
         return [rows[rank::ranks] for rank in range(ranks)]
@@ -140,7 +140,7 @@ class Packer:
         )
 
     def _trees(self, budget: int, limit: int) -> list[Tree]:
-        """One tree per group, or several where it would pass `limit`. A sample is never split."""
+        """Makes one tree per group, or several where it would pass `limit`. A sample is never split."""
         trees = []
         for group in range(len(self._sample_bounds) - 1):
             prompt = self._prompt_bounds[group + 1] - self._prompt_bounds[group]
@@ -168,7 +168,7 @@ def _bounds(lengths: torch.Tensor) -> list[int]:
 
 
 def _fill_evenly(largest_first: list[Tree], count: int, budget: int) -> list[list[Tree]] | None:
-    """Each tree goes to the emptiest of `count` rows. None if one does not fit."""
+    """Puts each tree in the emptiest of `count` rows. Returns None if one does not fit."""
     rows: list[list[Tree]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for tree in largest_first:

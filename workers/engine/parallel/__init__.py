@@ -1,1 +1,1 @@
-"""FSDP and tensor, context, pipeline and expert parallelism."""
+"""The engine combines FSDP with tensor, context, pipeline and expert parallelism."""

@@ -1,4 +1,4 @@
-"""A rank's place in a layout, on torchtitan's device meshes."""
+"""A `Mesh` holds one rank's place on each axis of torchtitan's device meshes."""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Passing micro-batches through pipeline stages, one forward and one backward in turn (1F1B).
+"""Micro-batches pass through the pipeline stages with one forward and one backward in turn (1F1B).
 
 torch's schedules fix the number of micro-batches and their length. Here every stage knows each row, so
 none is padded to the longest, and a step may have fewer rows than stages.

@@ -1,4 +1,4 @@
-"""Spreading a model's parameters over ranks: by tensor, by expert, then by FSDP2."""
+"""A model's parameters are sharded by tensor and expert parallelism first, and then by FSDP2."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,16 +16,16 @@ from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.parallel.shards import local
 from paceline.workers.hf.splitting import fsdp_axis, reshards
 
-# The axis that tensor parallelism splits, by module and parameter. All else is whole on each rank.
-_BY_OUTPUT, _BY_INPUT = {"weight": 0, "bias": 0, "lora_B": 0}, {"weight": 1, "lora_A": 1}
-_TENSOR_AXES = dict.fromkeys(("tok_embeddings", "lm_head", "wq", "wk", "wv", "w1", "w3"), _BY_OUTPUT) | {
-    "wo": _BY_INPUT,
-    "w2": _BY_INPUT,
+# Tensor parallelism splits these axes, by module and parameter. All else is whole on each rank.
+_COLWISE, _ROWWISE = {"weight": 0, "bias": 0, "lora_B": 0}, {"weight": 1, "lora_A": 1}
+_TENSOR_AXES = dict.fromkeys(("tok_embeddings", "lm_head", "wq", "wk", "wv", "w1", "w3"), _COLWISE) | {
+    "wo": _ROWWISE,
+    "w2": _ROWWISE,
 }
 
 
 def split_parameters(decoder: Decoder, mesh: Mesh) -> None:
-    """They become DTensors, which FSDP, checkpoints and syncs understand."""
+    """The parameters become DTensors, which FSDP, checkpoints and weight syncs understand."""
     for path, module in decoder.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             axis, dim = mesh.tensor, _TENSOR_AXES.get(path.rpartition(".")[2], {}).get(name)
@@ -39,13 +39,13 @@ def split_parameters(decoder: Decoder, mesh: Mesh) -> None:
 
 
 def fsdp_units(decoder: Decoder, mesh: Mesh) -> list[torch.nn.Module]:
-    """Inner ones first. The last holds the embedding, the final norm and the head."""
+    """Lists the inner units first. The last holds the embedding, the final norm and the head."""
     experts = [module for module in decoder.modules() if isinstance(module, StackedExperts)]
     return [*(experts if mesh.expert.size > 1 else []), *decoder.blocks(), decoder]
 
 
-def on_own_shards(unit: torch.nn.Module, units: list[torch.nn.Module], forward: Callable) -> Callable:
-    """`forward`, with plain tensors in place of the unit's DTensors, so that no layer has to know them."""
+def with_local_shards(unit: torch.nn.Module, units: list[torch.nn.Module], forward: Callable) -> Callable:
+    """Runs `forward` with plain tensors in place of the unit's DTensors, so that no layer sees one."""
     places = [
         (module._parameters, name) for module in _own_modules(unit, units) for name in module._parameters
     ]
@@ -54,7 +54,9 @@ def on_own_shards(unit: torch.nn.Module, units: list[torch.nn.Module], forward: 
         split = [(table, name, table[name]) for table, name in places if isinstance(table[name], DTensor)]
         try:
             for table, name, parameter in split:
-                table[name] = parameter.to_local(grad_placements=[*map(_of_gradient, parameter.placements)])
+                table[name] = parameter.to_local(
+                    grad_placements=[*map(_gradient_placement, parameter.placements)]
+                )
             return forward(*args, **kwargs)
         finally:
             for table, name, parameter in split:
@@ -89,7 +91,7 @@ def _fsdp_placement(ranks: int, parameter: torch.nn.Parameter) -> Shard:
     return Shard(fsdp_axis(local(parameter).shape, ranks))
 
 
-def _of_gradient(placement: Placement) -> Placement:
+def _gradient_placement(placement: Placement) -> Placement:
     # Ranks that hold the same weight apply it to different tokens or heads.
     return Partial() if placement.is_replicate() else placement
 

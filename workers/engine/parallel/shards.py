@@ -1,4 +1,4 @@
-"""This rank's part of a tensor that may be spread over ranks."""
+"""These helpers treat plain tensors and DTensors alike."""
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -6,12 +6,12 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """Writing to it writes to `tensor`."""
+    """Returns this rank's shard, which shares its memory with `tensor`."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def region(tensor: torch.Tensor) -> tuple[slice, ...]:
-    """Where `local` lies in the whole."""
+    """Returns where this rank's shard lies in the whole tensor."""
     shape, offset = tuple(tensor.shape), (0,) * tensor.ndim
     if isinstance(tensor, DTensor):
         shape, offset = compute_local_shape_and_global_offset(

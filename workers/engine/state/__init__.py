@@ -1,1 +1,1 @@
-"""Weights and optimizer state: loading, offloading and saving them."""
+"""Weights and optimizer state are loaded, updated, offloaded and saved here."""

@@ -1,4 +1,4 @@
-"""Saving while training goes on. A step waits only for the copy to the host."""
+"""A checkpoint is written while training goes on. A step waits only for the copy to the host."""
 
 import socket
 from collections import Counter
@@ -28,7 +28,7 @@ class BackgroundSave:
         """All ranks must call it together."""
         if self._writing:
             self._writing.result()
-        if self._group is None:  # One of its own, so that the writers' collectives cannot cross a step's.
+        if self._group is None:  # A separate group keeps the writers' collectives apart from a step's.
             self._group = dist.new_group(backend="gloo")
             self._has_room = self._hosts_have_room(sum(local(tensor).nbytes for tensor in state.values()))
         if not self._has_room:
@@ -47,7 +47,7 @@ class BackgroundSave:
         return self._writing is None
 
     def _hosts_have_room(self, own_bytes: int) -> bool:
-        """For twice what their ranks need, as pinned blocks are rounded up to powers of two."""
+        """A host needs twice what its ranks copy, as pinned blocks are rounded up to powers of two."""
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, (socket.gethostname(), own_bytes, free_host_bytes()), self._group)
         needs = Counter[str]()

@@ -1,4 +1,4 @@
-"""Lending memory to another role: tensors' bytes wait on the host, and no reference to them changes."""
+"""Offloading frees GPU memory for another role. The bytes wait on the host, and no reference changes."""
 
 from collections.abc import Iterable
 
@@ -31,7 +31,7 @@ class Offload:
             storage.copy_(copy.untyped_storage())
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor`, or its bytes on the host, to read or write."""
+        """Returns `tensor`, or its bytes on the host, to read or write."""
         shard = local(tensor)
         if (copy := self._copies.get(shard.untyped_storage())) is None:
             return tensor.detach()

@@ -1,4 +1,4 @@
-"""AdamW on the engine's sharded master weights."""
+"""AdamW updates the engine's sharded master weights."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.adamw import adamw
 
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.workers.engine.parallel.shards import distinct_shards, local
 
 
@@ -16,7 +16,7 @@ def warmup_of(spec: OptimizerSpec, steps: int) -> int:
 
 
 def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
-    """The rate of `step`, counted from 1. No step trains at 0: the floor lies just past the last one."""
+    """Returns the rate of `step`, counted from 1. No step trains at 0: the floor lies just past the last."""
     warmup = warmup_of(spec, steps)
     if step <= warmup:
         return spec.lr * step / warmup
@@ -32,9 +32,11 @@ class Optimizer:
         self._parameters, self._spec, self._ranks = parameters, spec, dist.get_world_size()
         # A shard that several ranks of a stage hold must count once in the norm.
         stage_ranks = self._ranks // stages
-        self._shares = {name: distinct_shards(tensor) / stage_ranks for name, tensor in parameters.items()}
-        # Made now, not at the first step: a checkpoint needs somewhere to load into, and memory that is
-        # short should fail at once.
+        self._norm_weights = {
+            name: distinct_shards(tensor) / stage_ranks for name, tensor in parameters.items()
+        }
+        # The state is made before the first step, so that a checkpoint has somewhere to load into and
+        # a lack of memory shows at once.
         self._state = {
             name: {
                 "step": torch.zeros((), device=local(parameter).device),
@@ -46,7 +48,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Clip, update and clear the gradients; returns their norm before clipping.
+        """Clips, applies and clears the gradients, and returns their norm before clipping.
 
         If that norm is not finite, weights and moments stay as they were.
         """
@@ -57,13 +59,13 @@ class Optimizer:
                 torch._foreach_mul_(list(gradients.values()), limit / (norm + 1e-6))
             for decays in (True, False):
                 group = {name: g for name, g in gradients.items() if _is_matrix(name, g) == decays}
-                self._update(group, lr, self._spec.weight_decay * decays)
+                self._update(group, lr, self._spec.weight_decay if decays else 0.0)
         for parameter in self._parameters.values():
             parameter.grad = None
         return norm
 
     def state(self) -> dict[str, torch.Tensor]:
-        """The live tensors, under names that no layout changes."""
+        """Returns the live tensors, under names that no layout changes."""
         return {
             f"{kind}/{name}": tensor for name, state in self._state.items() for kind, tensor in state.items()
         }
@@ -74,7 +76,7 @@ class Optimizer:
     def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
         norms = torch.stack(torch._foreach_norm(list(gradients.values()))).tolist() if gradients else []
         square = math.fsum(
-            self._shares[name] * norm * norm for name, norm in zip(gradients, norms, strict=True)
+            self._norm_weights[name] * norm * norm for name, norm in zip(gradients, norms, strict=True)
         )
         total = torch.tensor(square, dtype=torch.float64)
         if self._ranks > 1:

@@ -1,4 +1,4 @@
-"""Tensors to and from disk. Each rank reads and writes only its own shards."""
+"""Each rank reads and writes only its own shards of models and checkpoints."""
 
 import errno
 import json
@@ -25,7 +25,7 @@ def load_stored(
 ) -> None:
     """Fill this rank's shards of `tensors` from safetensors files, and read nothing else.
 
-    torch's own reader takes every such file in the folder, also stale ones that the index does not name.
+    torch's own readout takes every such file in the folder, also stale ones that the index does not name.
     """
     regions = {name: region(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
     wanted = sorted((part for part in stored if part.tensor in regions), key=lambda part: part.file)
@@ -54,13 +54,13 @@ def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = Non
 
 
 def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
-    """In place, from a checkpoint of any layout."""
+    """Loads in place, from a checkpoint of any layout."""
     with _plain_errors(f"cannot read {folder}"):
         dcp.load(dict(state), checkpoint_id=folder)
 
 
 def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
-    """As transformers and vLLM load them, holding one file's worth at a time."""
+    """Writes the files that transformers and vLLM load, holding one file's worth at a time."""
     files: dict[str, str] = {}
     total = 0
     for number, tensors in enumerate(_in_shards(weights), 1):

@@ -1,4 +1,4 @@
-"""One rank's weights, by Hugging Face name: loading them, keeping copies current, and gathering them."""
+"""One rank's weights are loaded, kept current and gathered here, by their Hugging Face names."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from paceline.protocol.messages import EngineSetup, LoraSetup
 from paceline.workers.engine.models.decoder import Decoder
-from paceline.workers.engine.models.lora import dithered_, first_factor
+from paceline.workers.engine.models.lora import initial_factor, round_stochastically_
 from paceline.workers.engine.parallel import shards
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.state import storage
@@ -32,7 +32,7 @@ class Weights:
         stored: list[Stored],
         mesh: Mesh,
         setup: EngineSetup,
-        precise: set[str],
+        float32_names: set[str],
     ) -> None:
         self._shape, self._stored, self._mesh, self._lora = shape, stored, mesh, setup.lora
         self._device = torch.device(setup.device)
@@ -41,54 +41,56 @@ class Weights:
         working = {decoder.hugging_face_name(path): tensor for path, tensor in named}
         self._working = {name: working[name] for name in self._shapes if name in working}
         rounded = {
-            name: t for name, t in self._working.items() if name in precise and t.dtype != torch.float32
+            name: t for name, t in self._working.items() if name in float32_names and t.dtype != torch.float32
         }
         self._masters = MasterWeights(rounded, triton=setup.kernels == "triton")
-        self._best = self._working | self._masters.parameters
+        self._full_precision = self._working | self._masters.parameters
         self._load(setup)
 
-        trained = {name: tensor for name, tensor in self._best.items() if tensor.requires_grad}
+        trained = {name: tensor for name, tensor in self._full_precision.items() if tensor.requires_grad}
         # A pipeline's last stage computes a tied head with a copy, which the first stage trains and saves.
         self._tied = trained.get(shape.embedding) if shape.tied and mesh.pipeline.size > 1 else None
         self.trained = {name: t for name, t in trained.items() if t is not self._tied or mesh.is_first_stage}
-        self._start = [shards.local(t).detach().clone() for t in self.trained.values()] if setup.lora else []
+        self._initial = (
+            [shards.local(t).detach().clone() for t in self.trained.values()] if setup.lora else []
+        )
 
     def tensors(self) -> list[torch.Tensor]:
-        """All that take memory."""
-        return [*self._working.values(), *self._masters.parameters.values(), *self._start]
+        """Lists every tensor that takes memory."""
+        return [*self._working.values(), *self._masters.parameters.values(), *self._initial]
 
     def refresh(self) -> None:
-        """Before each pass, so that no writer of `trained` has to remember the copies."""
+        """This runs before each pass, so that no writer of `trained` has to remember the copies."""
         self._masters.refresh()
         if self._tied is not None:
-            self._to_other_end(shards.local(self._tied).detach(), from_first=True)
+            self._send_between_ends(shards.local(self._tied).detach(), from_first=True)
 
     def sum_tied_gradient(self) -> None:
-        """After each backward pass."""
+        """This runs after each backward pass."""
         if self._tied is None:
             return
         assert self._tied.grad is not None
         own = shards.local(self._tied.grad)
         if self._mesh.is_first_stage:
-            own += self._to_other_end(torch.empty_like(own), from_first=False)
+            own += self._send_between_ends(torch.empty_like(own), from_first=False)
         else:
-            self._to_other_end(own, from_first=False)
+            self._send_between_ends(own, from_first=False)
             self._tied.grad = None
 
     @contextmanager
-    def as_at_step_0(self) -> Iterator[None]:
-        """Under LoRA, what is trained is small enough to swap with its first values."""
+    def initial_weights(self) -> Iterator[None]:
+        """Swaps in the weights of step 0. Under LoRA, what is trained is small enough to keep twice."""
         assert self._lora is not None
         live = [shards.local(tensor).detach() for tensor in self.trained.values()]
         current = [tensor.clone() for tensor in live]
         try:
-            _copy(live, self._start)
+            _copy(live, self._initial)
             yield
         finally:
             _copy(live, current)
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
-        """Each stored tensor in turn, with any adapter added in. All ranks must iterate together."""
+        """Yields each stored tensor, with any adapter merged in. All ranks must iterate together."""
         self._masters.refresh()
         for name, group in groupby(self._stored, lambda part: part.tensor):
             parts = list(group)
@@ -97,13 +99,13 @@ class Weights:
                 yield part.name, part.of(tensor)
 
     def adapter(self) -> NamedTensors:
-        """Likewise the tensors of a PEFT adapter."""
+        """Yields the tensors of a PEFT adapter. All ranks must iterate together."""
         assert self._lora is not None
         for key, name in peft_names(self._shape, self._lora).items():
             yield key, self._whole(name, torch.float32, merge=False)
 
     def head(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Likewise the head's weight and bias, on the host."""
+        """Gathers the head's weight and bias to the host. All ranks must call it together."""
         shape = self._shape
         weight = self._whole(shape.embedding if shape.tied else shape.head, dtype, merge=False).cpu()
         bias = shape.head.removesuffix("weight") + "bias"
@@ -115,20 +117,22 @@ class Weights:
         module, _, kind = name.rpartition(".")
         if owner != pipeline.rank:
             tensor = torch.empty(self._shapes[name], dtype=dtype, device=self._device)
-        elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._best:
-            tensor = self._with_update(module, self._lora)
-            is_on_grid = self._best[name].dtype == dtype == torch.bfloat16
-            tensor = dithered_(tensor, name) if is_on_grid else tensor.to(dtype)
+        elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._full_precision:
+            tensor = self._with_lora(module, self._lora)
+            is_on_grid = self._full_precision[name].dtype == dtype == torch.bfloat16
+            tensor = round_stochastically_(tensor, name) if is_on_grid else tensor.to(dtype)
         else:
             is_cast = self._working[name].dtype == dtype
-            tensor = shards.whole((self._working if is_cast else self._best)[name], self._device, dtype)
+            tensor = shards.whole(
+                (self._working if is_cast else self._full_precision)[name], self._device, dtype
+            )
         if pipeline.size > 1:
             dist.broadcast(tensor := tensor.contiguous(), group=pipeline.group, group_src=owner)
         return tensor
 
-    def _with_update(self, module: str, lora: LoraSetup) -> torch.Tensor:
+    def _with_lora(self, module: str, lora: LoraSetup) -> torch.Tensor:
         base, a, b = (
-            shards.whole(self._best[f"{module}.{kind}"], self._device, torch.float32)
+            shards.whole(self._full_precision[f"{module}.{kind}"], self._device, torch.float32)
             for kind in ("weight", *FACTORS)
         )
         return torch.addmm(base, b, a, alpha=lora.scale)
@@ -140,8 +144,8 @@ class Weights:
                 return stage
         return 0 if name == self._shape.embedding else len(stages) - 1
 
-    def _to_other_end(self, tensor: torch.Tensor, *, from_first: bool) -> torch.Tensor:
-        """Between the first and the last stage, whose shards have the same shape."""
+    def _send_between_ends(self, tensor: torch.Tensor, *, from_first: bool) -> torch.Tensor:
+        """Sends between the first and the last stage, whose shards have the same shape."""
         pipeline = self._mesh.pipeline
         peer = pipeline.size - 1 - pipeline.rank
         if self._mesh.is_first_stage == from_first:
@@ -152,22 +156,26 @@ class Weights:
 
     @torch.no_grad()
     def _load(self, setup: EngineSetup) -> None:
-        if (score := self._best.get(SCORE)) is not None:  # Small, so that values start near 0.
-            shards.local(score).copy_(first_factor(SCORE, score.shape, setup.seed)[shards.region(score)] / 4)
-        storage.load_stored(self._best, self._stored, may_lack=self._shape.scalar_head)
+        if (
+            score := self._full_precision.get(SCORE)
+        ) is not None:  # It is small, so that values start near 0.
+            shards.local(score).copy_(
+                initial_factor(SCORE, score.shape, setup.seed)[shards.region(score)] / 4
+            )
+        storage.load_stored(self._full_precision, self._stored, may_lack=self._shape.scalar_head)
         require_unchanged(setup.model, self._stored[0].file.parent)  # A load may take minutes.
         if setup.lora is None:
             return
-        for name, tensor in self._best.items():
+        for name, tensor in self._full_precision.items():
             if name.endswith(FACTORS):
                 shards.local(tensor).copy_(
-                    first_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
+                    initial_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
                 )
         if setup.lora.adapter:
             file = model_folder(setup.lora.adapter) / ADAPTER_WEIGHTS
             keys = peft_names(self._shape, setup.lora)
             parts = [Stored(key, self._shapes[name], file, False, name) for key, name in keys.items()]
-            storage.load_stored(self._best, parts, may_lack=True)
+            storage.load_stored(self._full_precision, parts, may_lack=True)
             require_unchanged(setup.lora.adapter, file.parent)
 
 
@@ -177,14 +185,17 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 class MasterWeights:
-    """float32 weights and gradients behind a model's `working` ones."""
+    """Keeps float32 weights and gradients behind a model's `working` ones, on a rank without FSDP.
+
+    FSDP could do it, but its hooks take the host longer than a small model's kernels take the GPU.
+    """
 
     def __init__(self, working: Mapping[str, torch.Tensor], *, triton: bool) -> None:
         add_: Add = torch.Tensor.add_
         if triton:
-            from paceline.workers.engine.kernels import gradient_sum as sum_kernel
+            from paceline.workers.engine.kernels import gradient_sum
 
-            add_ = sum_kernel.add_
+            add_ = gradient_sum.add_
         self._working = list(working.values())
         self.parameters = {
             name: torch.empty_like(weight, dtype=torch.float32, requires_grad=weight.requires_grad)
@@ -201,7 +212,7 @@ class MasterWeights:
 
 
 def _collect(master: torch.Tensor, add_: Add, working: torch.Tensor) -> None:
-    """As each gradient appears, so that micro-batches are summed in float32 and it is freed at once."""
+    """Takes each gradient as it appears, so that it is summed in float32 and freed at once."""
     gradient, working.grad = working.grad, None
     assert gradient is not None
     if master.grad is None:

@@ -1,1 +1,1 @@
-"""Images and video on their way into a language model, for the engine and the transformers sampler alike."""
+"""The trainer and the rollout engines share this code for feeding images and video to a VLM."""

@@ -1,4 +1,4 @@
-"""What differs between families of vision-language models."""
+"""Each class holds what is special to one VLM architecture."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -8,13 +8,13 @@ import torch
 from paceline.protocol.visuals import Kind, Visual
 from paceline.workers.runtime.device import to_device
 
-OTHER_POSITIONS = "vLLM gives this family's videos other positions than transformers does"
+OTHER_POSITIONS = "vLLM gives this architecture's videos other positions than transformers does"
 
 
 class VlmArchitecture:
     vision_encoder: ClassVar[tuple[str, ...]]  # the modules between pixels and the language model
     language_model: ClassVar[str]
-    has_axes: ClassVar[bool] = False  # rotary positions in time, height and width
+    has_mrope: ClassVar[bool] = False  # M-RoPE: rotary positions in time, height and width
     splits_video: ClassVar[bool] = False  # into frames, with text between them
     is_tiled: ClassVar[bool] = False  # Its processor cuts squares of one size, and not a grid of patches.
     vllm_misplaces_video: ClassVar[bool] = False
@@ -24,16 +24,18 @@ class VlmArchitecture:
         self.placeholders: dict[Kind, int] = {"image": config.image_token_id}
 
     def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
-        """[placeholders, D] each: the first replaces embeddings, and others are added after early layers."""
+        """Returns tensors [placeholders, D]. The first replaces embeddings; others are added after early
+        layers.
+        """
         raise NotImplementedError
 
     def time_step(self, visual: Visual) -> int:
-        """In positions."""
+        """Returns how many positions lie between a video's frames."""
         return 1
 
     @property
     def pieces_per_token(self) -> int:
-        """The tower's own tokens behind one placeholder."""
+        """Counts the vision encoder's patches behind one placeholder."""
         raise NotImplementedError
 
 
@@ -54,7 +56,7 @@ class SmolVlm(VlmArchitecture):
 class Qwen(VlmArchitecture):
     vision_encoder = ("model.visual",)
     language_model = "model.language_model"
-    has_axes = True
+    has_mrope = True
     splits_video = True
 
     def __init__(self, config: Any) -> None:
@@ -64,10 +66,8 @@ class Qwen(VlmArchitecture):
     def features(self, model: Any, visuals: Sequence[Visual]) -> list[torch.Tensor]:
         patches = normalised(visuals, model.get_input_embeddings().weight)
         # The grids stay on the host. Each block reads its images' lengths, and would wait for the device.
-        vision_encoder, grids = (
-            model.model.visual,
-            torch.tensor([self.patch_grid(visual) for visual in visuals]),
-        )
+        vision_encoder = model.model.visual
+        grids = torch.tensor([self.patch_grid(visual) for visual in visuals])
         tables = {
             name: to_device(table, patches.device)
             for name, table in self._tables(vision_encoder, grids).items()
@@ -76,7 +76,7 @@ class Qwen(VlmArchitecture):
         return [output.pooler_output, *getattr(output, "deepstack_features", ())]
 
     def _tables(self, vision_encoder: Any, grids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the tower makes of its grids and needs on the device, by the names that it takes them by."""
+        """Precomputes the position tables that the vision encoder needs on the device, by argument name."""
         from transformers import vision_utils
 
         merge = vision_encoder.spatial_merge_size
@@ -109,7 +109,7 @@ class Qwen25(Qwen):
         return self.config.vision_config.tokens_per_second * int(visual.seconds)
 
 
-FAMILIES: dict[str, type[VlmArchitecture]] = {
+VLM_ARCHITECTURES: dict[str, type[VlmArchitecture]] = {
     "idefics3": SmolVlm,
     "qwen2_5_vl": Qwen25,
     "qwen3_vl": Qwen,
@@ -119,18 +119,17 @@ FAMILIES: dict[str, type[VlmArchitecture]] = {
 
 
 def vlm_architecture_of(config: Any) -> VlmArchitecture | None:
-    """None for a model that reads only text."""
-    return FAMILIES[config.model_type](config) if config.model_type in FAMILIES else None
+    return VLM_ARCHITECTURES[config.model_type](config) if config.model_type in VLM_ARCHITECTURES else None
 
 
 def auto_model(config: Any) -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in VLM_ARCHITECTURES else AutoModelForCausalLM
 
 
 def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:
-    """All their pieces end to end, as the processor would have given them."""
+    """Returns all their patches end to end, as the processor would have given them."""
 
     def values(visual: Visual) -> torch.Tensor:
         pixels = to_device(visual.pixels, like.device)

@@ -1,4 +1,4 @@
-"""Running a language model on tokens of which some stand for visuals."""
+"""A VLM's language model takes the vision encoder's features in place of its placeholder tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from paceline.workers.runtime.device import to_device
 
 
 class MultimodalInputs(NamedTuple):
-    """For ids [B, L] that hold N placeholders. A visual that they show several times is encoded once."""
+    """They belong to ids [B, L] that hold N placeholders. A repeated visual is encoded once."""
 
     visuals: list[Visual]
     places: torch.Tensor  # [N] in the flattened ids, rising
@@ -22,7 +22,7 @@ class MultimodalInputs(NamedTuple):
 
     @classmethod
     def of(cls, runs: Sequence[tuple[int, TokenPositions]], like: torch.Tensor) -> Self:
-        """Each run with its start in the flattened ids, in that order."""
+        """`runs` holds each run of tokens with its start in the flattened ids, in that order."""
         visuals: list[Visual] = []
         firsts: dict[str, int] = {}
         places, features = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
@@ -46,24 +46,15 @@ def last_states(
     multimodal_inputs: MultimodalInputs,
     **inputs: Any,
 ) -> Any:
-    """The output of the language model within `model`, before the head."""
+    """Returns the output of the language model within `model`, before the head."""
+    visuals, places, features, positions = multimodal_inputs
     embeddings = model.get_input_embeddings()(ids)
-    if multimodal_inputs.visuals:
-        first, *deeper = (
-            each[multimodal_inputs.features]
-            for each in architecture.features(model, multimodal_inputs.visuals)
-        )
-        embeddings = (
-            embeddings.flatten(0, 1).index_copy(0, multimodal_inputs.places, first).view_as(embeddings)
-        )
+    if visuals:
+        first, *deeper = (each[features] for each in architecture.features(model, visuals))
+        embeddings = embeddings.flatten(0, 1).index_copy(0, places, first).view_as(embeddings)
         if deeper:
-            is_visual = (
-                torch.zeros_like(ids, dtype=torch.bool)
-                .flatten()
-                .index_fill(0, multimodal_inputs.places, True)
-            )
+            is_visual = torch.zeros_like(ids, dtype=torch.bool).flatten().index_fill(0, places, True)
             inputs |= {"visual_pos_masks": is_visual.view_as(ids), "deepstack_visual_embeds": deeper}
-    positions = multimodal_inputs.positions if architecture.has_axes else multimodal_inputs.positions[0]
-    return model.get_submodule(architecture.language_model)(
-        inputs_embeds=embeddings, position_ids=positions, **inputs
-    )
+    language_model = model.get_submodule(architecture.language_model)
+    position_ids = positions if architecture.has_mrope else positions[0]
+    return language_model(inputs_embeds=embeddings, position_ids=position_ids, **inputs)

@@ -1,4 +1,4 @@
-"""Where a sample's visuals lie among its tokens, and the rotary positions that follow from that.
+"""A sample's M-RoPE positions follow from where its images and videos lie among its tokens.
 
 Text advances time, height and width together. An image's tokens take their places in its grid, and the next
 position lies its longer side further on.
@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 class TokenPositions(NamedTuple):
-    """A run of tokens."""
+    """They describe one run of tokens."""
 
     spans: list[Span]
     positions: np.ndarray  # [3, N]
@@ -35,32 +35,34 @@ class TokenPositions(NamedTuple):
     ) -> Self:
         """Takes as many of `visuals` as `ids` have placeholders for."""
         spans, positions, done = _spans(architecture, ids, visuals), np.empty((3, len(ids)), np.int64), 0
-        for visual, places in spans if architecture.has_axes else ():
+        for visual, places in spans if architecture.has_mrope else ():
             time, height, width = visual.grid
             runs = time if architecture.splits_video else 1
             grid = np.indices((time // runs, height, width)).reshape(3, -1)
             grid[0] *= architecture.time_step(visual)
             for run in np.split(places, runs):
-                positions[:, done : run[0]] = np.arange(first, first := first + run[0] - done)
+                positions[:, done : run[0]] = first + np.arange(run[0] - done)
+                first += run[0] - done
                 positions[:, run] = first + grid
                 first, done = first + max(height, width), run[-1] + 1
-        positions[:, done:] = np.arange(first, first := first + len(ids) - done)
-        return cls(spans, positions, int(first))
+        positions[:, done:] = first + np.arange(len(ids) - done)
+        return cls(spans, positions, int(first + len(ids) - done))
 
 
 def sample_positions(
     architecture: VlmArchitecture, ids: Sequence[int], visuals: Sequence[Visual]
 ) -> TokenPositions:
-    placed = TokenPositions.of(architecture, np.array(ids), unplaced := iter(visuals))
-    require_all_placed(unplaced)
-    return placed
+    remaining = iter(visuals)
+    positions = TokenPositions.of(architecture, np.array(ids), remaining)
+    require_all_used(remaining)
+    return positions
 
 
 place_sample = sample_positions
 
 
-def require_all_placed(unplaced: Iterator[Visual]) -> None:
-    if visual := next(unplaced, None):
+def require_all_used(remaining: Iterator[Visual]) -> None:
+    if visual := next(remaining, None):
         raise ValueError(
             f"a sample has no placeholders for the {visual.tokens} features of one {visual.kind}"
         )

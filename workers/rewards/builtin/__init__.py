@@ -1,1 +1,1 @@
-"""The rewards that a job can name without a file."""
+"""A job can name these rewards without a file. To add one, write it here and list it in `registry.py`."""

@@ -1,4 +1,4 @@
-"""Reading the letter that a text chooses."""
+"""The `choice` reward reads the letter that a text chooses."""
 
 import re
 
@@ -15,7 +15,9 @@ _LIST_ITEM = re.compile(r"^\s*\(?([A-Z])[).:]", re.MULTILINE)
 
 
 def chosen_letter(text: str, letters: str) -> str | None:
-    """The marked or last announced letter; else one that opens the text, or the only one in brackets."""
+    """Prefers the marked or last announced letter, then one that opens the text, then the only one in
+    brackets.
+    """
     if (tagged := tagged_answer(text := without_headings(text))) is not None:
         text = f"answer: {tagged}"
     if (marked := marked_answer(text)) is not None and (letter := _leading(_plain(marked), letters)):

@@ -1,4 +1,4 @@
-"""A language model as the judge, behind an OpenAI-compatible API."""
+"""The `judge` reward asks a language model behind an OpenAI-compatible API."""
 
 import asyncio
 import functools
@@ -71,7 +71,7 @@ class Judge:
             "reference_answer": answer,
             "response": _without_reasoning(_turns, _answer_part) if _turns[1:] else _answer_part,
         }
-        train_batch = (
+        tagged = (
             f"<{tag}>\n{_SECTION_TAG.sub('&lt;', _as_text(part))}\n</{tag}>"  # No text may end its section.
             for tag, part in sections.items()
             if part is not None
@@ -79,7 +79,7 @@ class Judge:
         options = self._options
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=options.rubric, top=options.max_score)},
-            {"role": "user", "content": "\n\n".join(train_batch)},
+            {"role": "user", "content": "\n\n".join(tagged)},
         ]
         body: dict[str, Any] = {"model": options.model, "messages": messages}
         if options.temperature is not None:

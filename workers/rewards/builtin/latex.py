@@ -1,4 +1,4 @@
-"""Rewriting as LaTeX the notation that math-verify would misread."""
+"""Notation that math-verify would misread is rewritten as LaTeX."""
 
 import re
 import unicodedata

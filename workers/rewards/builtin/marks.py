@@ -1,4 +1,4 @@
-"""The marks that set a final answer apart from the reasoning and the working."""
+"""Marks such as `####`, a box or answer tags set a final answer apart from the reasoning."""
 
 import re
 
@@ -12,7 +12,7 @@ _PROSE = re.compile(rf"{_WORD}|\A\W*\Z")
 
 
 def answer_part(reply: str) -> str:
-    """What follows the reasoning. It is empty where the reasoning never closed."""
+    """Returns what follows the reasoning, and nothing where the reasoning never closed."""
     rest = reply.rpartition("</think>")[2]
     return "" if "<think>" in rest else rest
 
@@ -31,7 +31,7 @@ def without_headings(text: str) -> str:
 
 
 def tagged_answer(text: str) -> str | None:
-    """What lies in the last `<answer>` tags. None without any, or where another mark follows them."""
+    """Returns what the last `<answer>` tags hold, or None if there are none or another mark follows them."""
     _, tag, rest = text.rpartition(_OPENING_TAG)
     inside, closing, after = rest.partition(_CLOSING_TAG)
     if not tag or last_mark(after if closing else inside):
@@ -40,7 +40,7 @@ def tagged_answer(text: str) -> str | None:
 
 
 def conclusion(text: str) -> str:
-    """The part of an answer to search: what its tags hold, or else all of it."""
+    """Returns the part of an answer to search: what its tags hold, or else all of it."""
     tagged = tagged_answer(text := without_headings(text))
     return text if tagged is None else tagged
 
@@ -52,7 +52,7 @@ def last_mark(text: str) -> str | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """What follows the last `####` or lies in the last `\\boxed{}`. None without either."""
+    """Returns what follows the last `####` or lies in the last `\\boxed{}`, or None without either."""
     if (mark := last_mark(text)) is None:
         return None
     rest = text.rpartition(mark)[2]

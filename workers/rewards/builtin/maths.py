@@ -1,4 +1,4 @@
-"""Reading and comparing mathematical answers, through math-verify."""
+"""The `math` reward reads and compares answers through math-verify."""
 
 import functools
 import re
@@ -26,7 +26,7 @@ class Expression(NamedTuple):
 
 
 def final_expression(text: str) -> Expression | None:
-    """The marked answer, else the last expression in the text."""
+    """Returns the marked answer, or else the last expression in the text."""
     is_tagged = tagged_answer(text) is not None
     text = as_latex(conclusion(text))
     if (marked := marked_answer(text)) is not None and not marked.strip():

@@ -1,4 +1,4 @@
-"""Reading the final number of a text."""
+"""The `numeric` reward reads the final number of a text."""
 
 import re
 from fractions import Fraction
@@ -28,7 +28,7 @@ _ARITHMETIC_AFTER = re.compile(r" ?(?:[-+*]|\\times|\\cdot|\\div|\\pm) ?[\d\\(]"
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number after the last `####` or in the last `\\boxed{}`; without either, the last number."""
+    """Returns the number after the last `####` or in the last `\\boxed{}`, or else the last number."""
     text = _POWER_OF_TEN.sub(r"e\1\2", _POWER_OF_UNIT.sub("", as_latex(conclusion(text))))
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)

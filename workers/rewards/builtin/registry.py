@@ -1,4 +1,4 @@
-"""The rewards that a job can name without a file. Each takes one sample's fields by name."""
+"""This maps each built-in reward's name to its function, which takes one sample's fields by name."""
 
 import operator
 import re
@@ -36,7 +36,7 @@ _AIME = re.compile(r"aime|[^/]+/(?i:aime)(?![a-zA-Z])")
 
 @dataclass(frozen=True)
 class Match:
-    """1 where the completion and the row give the same answer."""
+    """Gives 1 where the completion and the row have the same answer."""
 
     sought: str  # for messages
     read: Callable[[str], Any]  # None where there is none

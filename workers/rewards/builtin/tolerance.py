@@ -1,4 +1,4 @@
-"""A relative tolerance for math-verify. Its own is absolute, so that all small values are equal to it."""
+"""math-verify gets a relative tolerance here. Its own is absolute, so all small values would be equal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -9,8 +9,8 @@ from paceline.protocol.visuals import Visual
 from paceline.workers.hf.shape import skeleton
 from paceline.workers.hf.vision.architectures import normalised
 from paceline.workers.hf.vision.positions import sample_positions
-from tests.tiny_vision import SEEING
-from tests.workers.vision.scenes import mixed_scenes, scene, viewer_of
+from tests.tiny_vision import VLMS
+from tests.workers.vision.prompts import mixed_prompts, processor_of, visual_prompt
 
 SIDES = st.sampled_from([32, 64, 96, 160])
 PARTS = st.text("ab ", min_size=1, max_size=5) | st.tuples(SIDES, SIDES)
@@ -22,11 +22,11 @@ def blank(kind, *grid):
 
 
 def test_an_image_takes_its_grid_and_the_text_goes_on_past_its_longer_side(tiny):
-    architecture = viewer_of(tiny("qwen3_5")).architecture
-    placed = sample_positions(
+    architecture = processor_of(tiny("qwen3_5")).architecture
+    found = sample_positions(
         architecture, [5, 6, *[architecture.placeholders["image"]] * 4, 7, 8], [blank("image", 1, 2, 2)]
     )
-    assert placed.positions.tolist() == [
+    assert found.positions.tolist() == [
         [0, 1, 2, 2, 2, 2, 4, 5],
         [0, 1, 2, 2, 3, 3, 4, 5],
         [0, 1, 2, 3, 2, 3, 4, 5],
@@ -37,17 +37,17 @@ def test_an_image_takes_its_grid_and_the_text_goes_on_past_its_longer_side(tiny)
 @settings(max_examples=20)
 @given(parts=st.lists(PARTS, min_size=1, max_size=5))
 def test_ids_and_positions_equal_transformers_own(tiny, name, parts):
-    ours = scene(tiny(name), *parts)
+    ours = visual_prompt(tiny(name), *parts)
     expected, _ = skeleton(AutoConfig.from_pretrained(tiny(name))).model.get_rope_index(**ours.theirs)
     assert ours.ids == ours.theirs["input_ids"][0].tolist()
     assert sample_positions(
-        viewer_of(tiny(name)).architecture, ours.ids, ours.visuals
+        processor_of(tiny(name)).architecture, ours.ids, ours.visuals
     ).positions.tolist() == (expected[:, 0].tolist())
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", VLMS)
 def test_pixels_travel_as_bytes_and_arrive_as_the_processor_has_them(tiny, name):
-    for ours in mixed_scenes(tiny(name)):
+    for ours in mixed_prompts(tiny(name)):
         assert ours.ids == ours.theirs["input_ids"][0].tolist()
         for kind, key in (("image", "pixel_values"), ("video", "pixel_values_videos")):
             if visuals := [visual for visual in ours.visuals if visual.kind == kind]:
@@ -56,8 +56,8 @@ def test_pixels_travel_as_bytes_and_arrive_as_the_processor_has_them(tiny, name)
 
 
 def test_images_of_64_by_64_and_64_by_128_take_4_and_8_placeholders(tiny):
-    image = viewer_of(tiny("qwen3_5")).architecture.placeholders["image"]
-    assert [scene(tiny("qwen3_5"), size).ids.count(image) for size in ((64, 64), (64, 128))] == [4, 8]
+    image = processor_of(tiny("qwen3_5")).architecture.placeholders["image"]
+    assert [visual_prompt(tiny("qwen3_5"), size).ids.count(image) for size in ((64, 64), (64, 128))] == [4, 8]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,6 @@ def test_images_of_64_by_64_and_64_by_128_take_4_and_8_placeholders(tiny):
     ],
 )
 def test_counts_that_differ_are_an_error(tiny, count, visuals, message):
-    architecture = viewer_of(tiny("qwen3_5")).architecture
+    architecture = processor_of(tiny("qwen3_5")).architecture
     with pytest.raises(ValueError, match=message):
         sample_positions(architecture, [5, *[architecture.placeholders["image"]] * count, 6], visuals)

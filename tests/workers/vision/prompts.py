@@ -1,4 +1,4 @@
-"""Groups with images and video: once as Paceline makes them, and once by transformers' processor alone."""
+"""Prompts with images and video are made twice: by Paceline, and by transformers' processor alone."""
 
 import functools
 import io
@@ -18,14 +18,14 @@ from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from tests.tiny_vision import picture
 
 
-class Scene(NamedTuple):
+class VisualPrompt(NamedTuple):
     ids: list[int]
     visuals: list
     theirs: dict  # the processor's output
 
 
 @functools.cache
-def viewer_of(folder):
+def processor_of(folder):
     return MultimodalProcessor(folder, vlm_architecture_of(AutoConfig.from_pretrained(folder)), VisionSpec())
 
 
@@ -34,9 +34,9 @@ def png(image):
     return file.getvalue()
 
 
-def scene(folder, *parts, seed=0):
+def visual_prompt(folder, *parts, seed=0):
     """Each part is text, an image's (height, width), or a video's (frames, height, width) at 2 a second."""
-    multimodal, content, media, images, videos = viewer_of(folder), [], [], [], []
+    multimodal, content, media, images, videos = processor_of(folder), [], [], [], []
     for number, part in enumerate(parts, 100 * seed):
         if isinstance(part, str):
             content.append({"type": "text", "text": part})
@@ -58,19 +58,19 @@ def scene(folder, *parts, seed=0):
     marked = np.array(processor.tokenizer.encode(text, add_special_tokens=False))
     expansions = (each.ids for each in multimodal.expansions(media, "a row"))
     ids = expanded(marked, multimodal.architecture.placeholders.values(), expansions)
-    return Scene(ids.tolist(), multimodal.visuals(media, "a row"), theirs)
+    return VisualPrompt(ids.tolist(), multimodal.visuals(media, "a row"), theirs)
 
 
-def mixed_scenes(folder):
-    """Text alone, one image, two, and where the family takes it, video."""
+def mixed_prompts(folder):
+    """Returns prompts with text alone, one image, two, and, where the architecture takes it, video."""
     parts = [["Hi"], [(64, 64), "What?"], ["a", (64, 128), "b", (96, 32), "c"]]
-    if "video" in viewer_of(folder).architecture.placeholders:
+    if "video" in processor_of(folder).architecture.placeholders:
         parts += [[(4, 64, 32), "Then?"], [(32, 32), "and", (2, 32, 96)]]
-    return [scene(folder, *each, seed=seed) for seed, each in enumerate(parts)]
+    return [visual_prompt(folder, *each, seed=seed) for seed, each in enumerate(parts)]
 
 
-def batch_of_scenes(group_visuals, size=2):
-    """With all that GRPO's loss reads."""
+def batch_of_prompts(group_visuals, size=2):
+    """The batch has all that GRPO's loss reads."""
     draw, groups = random.Random(0), []
     for each in group_visuals:
         completions = [draw.choices(range(3, 99), k=draw.randint(1, 7)) for _ in range(size)]
@@ -84,7 +84,7 @@ def batch_of_scenes(group_visuals, size=2):
 
 
 def logprobs_alone(model, group_visuals, batch, banned=(), temperature=1.0):
-    """[T] by transformers, one sample at a time."""
+    """Returns log-probs [T] from transformers, one sample at a time."""
     logprobs = []
     for group, ids in zip(batch.group_of_samples(), batch.completion_ids(), strict=True):
         inputs, new = dict(group_visuals[group].theirs), torch.tensor([ids])

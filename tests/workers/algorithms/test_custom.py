@@ -1,4 +1,4 @@
-"""A user's own loss or advantage, and the contract that it must meet."""
+"""A user's custom loss or advantage must meet the contract, and then matches the built-in one."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Which tokens count, and for how much, in every loss."""
+"""These tests show which tokens count, and for how much, in every loss."""
 
 import math
 
@@ -12,7 +12,7 @@ from tests.tiny import VOCABULARY
 from tests.workers import reference
 from tests.workers.algorithms import plain
 from tests.workers.algorithms.samples import VERSION, given, labelled, off_policy, off_value
-from tests.workers.algorithms.updates import SCALAR, learn, score_as_teacher, teaching_of, update
+from tests.workers.algorithms.updates import SCALAR, distillation_setup, learn, score_as_teacher, update
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 ONLINE = [name for name, kind in ALGORITHMS.items() if issubclass(kind, PolicyGradientSpec)]
@@ -31,7 +31,7 @@ def run(on, tiny, classifier):
             return on(layout, update, classifier(), ALGORITHMS[name](), batch, SCALAR | settings)
         if name == "distill":
             spec = DistillSpec(teacher="teacher", hard_weight=0.5)
-            settings["distillation"] = teaching_of(spec, VOCABULARY)
+            settings["distillation"] = distillation_setup(spec, VOCABULARY)
             return on(
                 layout, learn, tiny(), spec, batch, score_as_teacher(tiny(seed=1), batch, settings), settings
             )
