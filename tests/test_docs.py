@@ -28,7 +28,7 @@ def named(cases):
     ("page", "model"),
     [
         ("job-file.md", JobSpec),
-        ("runs.md", StepMetrics),
+        ("metrics.md", StepMetrics),
         *(("algorithms.md", s) for s in ALGORITHMS.values()),
     ],
 )
@@ -38,7 +38,7 @@ def test_every_key_is_in_the_manual(page, model):
 
 
 def test_every_kind_of_event_is_in_the_manual():
-    manual = (ROOT / "docs/runs.md").read_text().partition("## Warnings")[2]
+    manual = (ROOT / "docs/metrics.md").read_text().partition("## Events")[2]
     assert [kind for kind in get_args(EventKind) if f"`{kind}`" not in manual] == []
 
 
@@ -84,3 +84,12 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / Path(path or page.name)
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_path_and_benchmark_that_is_named_exists(page):
+    text = page.read_text()
+    paths = re.findall(r"`((?:protocol|workers|services|tests|deploy|docs|examples)/[\w./-]*)`", text)
+    modules = re.findall(r"python -m ((?:benchmarks|tests|docs)\.[\w.]*\w)", text)
+    paths += [f"{module.replace('.', '/')}.py" for module in modules]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
