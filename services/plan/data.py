@@ -142,9 +142,11 @@ def encode_job_rows(
     warnings = [
         f"dropped {prompts.dropped:,} rows of data.{name} {too_long}"
         for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
-        if prompts.dropped
+        if prompts.dropped and (name == "eval" or train is not held_out)
     ]
-    return Data(train.prompts, held_out.prompts, [*rows.warnings, *warnings, *_warnings(job, train)])
+    if train is not held_out:
+        warnings += _warnings(job, train)
+    return Data(train.prompts, held_out.prompts, [*rows.warnings, *warnings])
 
 
 def _encoder(job: JobSpec, chat: ChatFormat, context: int, tools: Any) -> Encoder:
