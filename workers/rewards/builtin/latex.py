@@ -32,10 +32,19 @@ _SYMBOLS = {
 _COMMANDS = {unicodedata.lookup(name): command for name, command in _SYMBOLS.items()}
 _SYMBOL = re.compile(rf"([{''.join(_COMMANDS)}])(?=(\w)?)")
 _SUPERSCRIPT = re.compile("[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ]+")
+_SUBSCRIPT = re.compile("[₀-₉ₐ-ₜᵢⱼ]+")
+_NUMBER_SET = re.compile(r"[\u2102\u2115\u211a\u211d\u2124]")  # double-struck C, N, Q, R and Z
+_TEMPERATURE_SCALE = re.compile(r"(?<=°) ?[CF](?![a-zA-Z])")
+_ORDINAL = re.compile(r"(?<=\d)\^\{(?:st|nd|rd|th|\\[a-z]+\{ ?(?:st|nd|rd|th)\})\}")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
-_ROOT = re.compile(r"([√∛∜]) ?(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[^\W\d_]))")
-_E_NOTATION = re.compile(r"(?<![\w.^])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_ROOT = re.compile(r"([√∛∜]) ?(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\\pi|[^\W\d_]))")
+# Scripts such as Chinese put no space between a word and a number, so their letters do not count.
+ALPHANUMERIC = r"[^\W\u2e80-\U0010ffff]"
+_E_NOTATION = re.compile(
+    rf"(?<!{ALPHANUMERIC}|[.^])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{{1,3}}(?!{ALPHANUMERIC}|\.\d)"
+)
+_UNSPACED_WORDS = re.compile(r"[\u3040-\u9fff]+")  # Chinese and Japanese
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
 _WORD_BESIDE_ANOTHER = re.compile(r"[a-zA-Z]{2}[,.]?\s+-?\w|\d\s+[a-zA-Z]{3}|[a-zA-Z]{3}:|\bis\b")
@@ -45,14 +54,18 @@ _WORD = re.compile(r"[^\W\d_]/?[^\W\d_]|\n")  # or a unit, such as m/s
 def as_latex(text: str) -> str:
     """Unicode mathematics becomes commands, and `7e3` becomes `7000.0`, as LaTeX's `e` is Euler's number."""
     text = _SUPERSCRIPT.sub(lambda power: f"^{{{power[0]}}}", text)
+    text = _SUBSCRIPT.sub(lambda index: f"_{{{index[0]}}}", text)
+    text = _NUMBER_SET.sub(lambda letter: rf"\mathbb{{{letter[0]}}}", text)
     text = _VULGAR_FRACTION.sub(_fraction, text)
     text = unicodedata.normalize("NFKC", text)  # It makes superscript and full-width characters plain.
     text = _ROOT.sub(lambda root: f"{_ROOTS[root[1]]}{{{root[2] or root[3] or root[4]}}}", text)
-    text = _SYMBOL.sub(_command, text)
+    text = _SYMBOL.sub(_command, _TEMPERATURE_SCALE.sub("", _ORDINAL.sub("", text)))
     return _E_NOTATION.sub(_decimal, text)
 
 
 def is_bare_expression(text: str) -> bool:
+    if _UNSPACED_WORDS.search(text) and re.search(r"\d", text):
+        return False
     return not _DELIMITER.search(text) and not _WORD_BESIDE_ANOTHER.search(_COMMAND.sub("", text))
 
 
@@ -60,6 +73,7 @@ def with_delimiters(prose: str) -> str:
     """Puts dollar signs around bare LaTeX, of which math-verify would read only the first number."""
     if _DELIMITER.search(prose):
         return prose
+    prose = _UNSPACED_WORDS.sub(r" \g<0> ", prose)
     parts = []
     for is_word, pieces in groupby(prose.replace("\n", " \n ").split(" "), _is_word):
         run = " ".join(pieces)

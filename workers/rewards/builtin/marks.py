@@ -2,29 +2,37 @@
 
 import re
 
+from paceline.protocol.reasoning import answer_start
+
 HASHES, BOX = "####", "\\boxed{"
 _OPENING_TAG, _CLOSING_TAG = "<answer>", "</answer>"
+_OTHER_BOX = re.compile(r"\\boxed +\{|\\fbox *\{")
 _HASHED_LINE = re.compile(r"#{4,}(?P<title>[^\n]*)(?=(?P<below>\n\s*\S)?)")
 # One letter of a script without case, such as Chinese, may be a word. Latin and Greek ones may be variables.
 _WORD = r"(?:(?<![\\a-zA-Z])[^\W\d_]{3}|(?![\x00-\u2e7f])[^\W\d_])"
-_TITLE = re.compile(rf"[^\w\\$]*(?:\d[\d.]*[.)\N{{IDEOGRAPHIC COMMA}}][^\w\\$]*)?{_WORD}")
+_NUMBERING = r"\d[\d.]*(?:[.):\N{IDEOGRAPHIC COMMA}]| (?=[A-Z][a-z]))|[a-zA-Z]\)|\$[a-zA-Z]\$"
+_TITLE = re.compile(rf"[^\w\\$]*(?:(?:(?:{_NUMBERING})[^\w\\$]*)?{_WORD}|[A-Z]\d+\W*\Z)")  # or a label: Q1
+_OPENING_TITLE = re.compile(r"\W*\d+(?: [^\W\d_]+){2}")  # Further down, "5 apples each" is an answer.
+_STATED_ANSWER = re.compile(r"\banswer(?: is|[* ]*:)[*\s]*\S*\d", re.IGNORECASE)
 _PROSE = re.compile(rf"{_WORD}|\A\W*\Z")
 
 
 def answer_part(reply: str) -> str:
     """Returns what follows the reasoning, and nothing where the reasoning never closed."""
-    rest = reply.rpartition("</think>")[2]
-    return "" if "<think>" in rest else rest
+    start = answer_start(reply)
+    return "" if start is None else reply[start:]
 
 
 def without_headings(text: str) -> str:
     """Markdown headings lose their hashes, which would pass for GSM8K's mark."""
-    first_box = text.find(BOX)
+    first_box, start = text.find(BOX), len(text) - len(text.lstrip())
 
     def unless_heading(line: re.Match[str]) -> str:
         title = line["title"][:200]
         follows_box = 0 <= first_box < line.start()
-        is_heading = (follows_box and _PROSE.search(title)) or (line["below"] and _TITLE.match(title))
+        is_title = _TITLE.match(title) or (line.start() == start and _OPENING_TITLE.match(title))
+        heads_text = line["below"] and is_title and not _STATED_ANSWER.search(title)
+        is_heading = heads_text or (follows_box and _PROSE.search(title))
         return line["title"] if is_heading else line[0]
 
     return _HASHED_LINE.sub(unless_heading, text)
@@ -32,16 +40,20 @@ def without_headings(text: str) -> str:
 
 def tagged_answer(text: str) -> str | None:
     """Returns what the last `<answer>` tags hold, or None if there are none or another mark follows them."""
-    _, tag, rest = text.rpartition(_OPENING_TAG)
+    before, tag, rest = text.rpartition(_OPENING_TAG)
     inside, closing, after = rest.partition(_CLOSING_TAG)
     if not tag or last_mark(after if closing else inside):
         return None
-    return inside.strip() if closing else ""  # The tags were cut off, and their answer may have been too.
+    answer = inside.strip() if closing else ""  # If the tags were cut off, their answer may have been too.
+    if not answer and last_mark(before):  # A marked answer outweighs a later mention of the tags.
+        return None
+    return answer
 
 
 def conclusion(text: str) -> str:
     """Returns the part of an answer to search: what its tags hold, or else all of it."""
-    tagged = tagged_answer(text := without_headings(text))
+    text = without_headings(_OTHER_BOX.sub(lambda _: BOX, text))
+    tagged = tagged_answer(text)
     return text if tagged is None else tagged
 
 

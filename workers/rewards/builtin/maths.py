@@ -12,30 +12,46 @@ from paceline.workers.rewards.builtin.marks import BOX, conclusion, last_mark, m
 _ANSWER_LINE = re.compile(r"\banswer[* ]*:[*\s]*([^\n]+)", re.IGNORECASE)  # as DAPO's prompts ask
 _TEXT_STYLE = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|mathbf)\{([^{}]*)\}")
 _LETTERS = re.compile(r"[^\W\d_]+(?:[ ,']+[^\W\d_]+)*")
-_SEPARATOR = re.compile(r",|\b(?:and|or)\b")
+_CONJUNCTION = re.compile(r"\b(?:and|or)\b")
 _PRODUCT = re.compile(
     r"[a-zA-Z]|(?!(?i:no|on)$)(?:[a-z]{2}|[A-Z]{2})"  # x, ma, IR
-    r"|[b-df-hj-np-tv-z]+|[abcxyz]+|[a-z]+[A-Z][a-zA-Z]*"  # mgh, abc, nRT
+    r"|[b-df-hj-np-tv-z]+|[abcxyz]+|[uvw]+|[ijk]+|[a-z]+[A-Z][a-zA-Z]*"  # mgh, abc, nRT
 )
+_SEQUENCE = re.compile(r"[IVXLC]{2,}|[HT]{2,}|[TF]{2,}")  # Roman numerals, coin tosses and truth values
+# Each of these has a second reading: 2e+1 as a sum with Euler's number, and 18 m² as a number with its unit.
+_MAYBE_EULER = re.compile(r"(?<![\w.^])(\d+)e(?=[-+][1-9](?!\w|\.\d))")
+_MAYBE_UNIT = re.compile(r"(?<=\d) (?:[kcdm]?m|ft|in|s)⁻?[¹²³]")
+_SMALL_DECIMAL = re.compile(r"-?\d+e-\d")  # As a whole answer, it has no second reading.
 _STEP_SECONDS = 5
 
 
 class Expression(NamedTuple):
     readings: list[Any]  # math-verify's
-    phrases: frozenset[str] = frozenset()  # of an answer that is all letters
+    phrases: tuple[str, ...] = ()  # of an answer that is all letters
+    is_set: bool = False  # Phrases with only commas between them may be a ranking.
 
 
 def final_expression(text: str) -> Expression | None:
     """Returns the marked answer, or else the last expression in the text."""
-    is_tagged = tagged_answer(text) is not None
-    text = as_latex(conclusion(text))
+    is_tagged, text = tagged_answer(text) is not None, conclusion(text)
+    found = _read(text, is_tagged)
+    variant = _MAYBE_UNIT.sub("", text)
+    if not _SMALL_DECIMAL.fullmatch((marked_answer(text) or text).strip(" $.\n")):
+        variant = _MAYBE_EULER.sub(r"\1\\cdot e", variant)
+    if found and variant != text and (other := _read(variant, is_tagged)):
+        return found._replace(readings=found.readings + other.readings)
+    return found
+
+
+def _read(text: str, is_tagged: bool) -> Expression | None:
+    text = as_latex(text)
     if (marked := marked_answer(text)) is not None and not marked.strip():
         return None
     if last_mark(text) == BOX:
         from latex2sympy2_extended.math_normalization import extract_boxed_content
 
         return _expression(text, extract_boxed_content(text, "last"))  # Neighbouring boxes are one set.
-    if lines := _ANSWER_LINE.findall(text):
+    if lines := _ANSWER_LINE.findall(marked or text):  # One before the last #### does not count.
         text = lines[-1]
     elif marked is not None:
         text = marked.strip().partition("\n")[0]
@@ -60,9 +76,10 @@ def are_equal(given: Expression, expected: Expression) -> bool:
 
     from paceline.workers.rewards.builtin.tolerance import relative_tolerance
 
-    words = (word for phrase in given.phrases | expected.phrases for word in phrase.split())
-    if given.phrases and expected.phrases and not all(map(_PRODUCT.fullmatch, words)):
-        return _folded(given.phrases) == _folded(expected.phrases)  # As a product, `Amy` would equal `May`.
+    words = (word for phrase in given.phrases + expected.phrases for word in phrase.split())
+    if given.phrases and expected.phrases and not all(map(_is_product, words)):
+        collect = set if given.is_set or expected.is_set else list  # As products, `Amy` would equal `May`.
+        return collect(_folded(given.phrases)) == collect(_folded(expected.phrases))
     with relative_tolerance():
         return any(
             _attempt(verify, right, reading, timeout_seconds=_alarm_seconds(_STEP_SECONDS))
@@ -82,13 +99,18 @@ def warm_up() -> None:
 
 def _expression(latex: str, content: str) -> Expression | None:
     content = _TEXT_STYLE.sub(r"\1", content).replace("\\ ", " ").strip(" .\n")
-    parts = _SEPARATOR.split(content) if _LETTERS.fullmatch(content) else []
-    readings, phrases = _parsed(latex), frozenset(filter(None, map(str.strip, parts)))
-    return Expression(readings, phrases) if readings or phrases else None
+    parts = _CONJUNCTION.sub(",", content).split(",") if _LETTERS.fullmatch(content) else []
+    readings, phrases = _parsed(latex), tuple(filter(None, map(str.strip, parts)))
+    is_set = bool(_CONJUNCTION.search(content)) or latex.count(BOX) > 1
+    return Expression(readings, phrases, is_set) if readings or phrases else None
 
 
-def _folded(phrases: frozenset[str]) -> set[str]:
-    return {phrase.casefold().replace(" ", "") for phrase in phrases}
+def _is_product(word: str) -> bool:
+    return bool(_PRODUCT.fullmatch(word)) and not _SEQUENCE.fullmatch(word)
+
+
+def _folded(phrases: tuple[str, ...]) -> list[str]:
+    return [phrase.casefold().replace(" ", "") for phrase in phrases]
 
 
 def _parsed(text: str) -> list[Any]:

@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
-from paceline.workers.rewards.builtin.latex import as_latex
-from paceline.workers.rewards.builtin.marks import conclusion, marked_answer
+from paceline.workers.rewards.builtin.latex import ALPHANUMERIC, as_latex
+from paceline.workers.rewards.builtin.marks import BOX, conclusion, last_mark, marked_answer
 
 _MAX_DIGITS = 200
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -12,24 +12,31 @@ _JOINER = "\N{INVISIBLE PLUS}"  # between the parts of a mixed number
 _MIXED_NUMBER = re.compile(r"(?<=\d) ?(?=\\[dt]?frac\{\d+\}\{\d+\})")
 # A minus counts only where it cannot be a subtraction or a hyphen.
 _NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-\$?)?(?:(?P<whole>\d+){_JOINER})?(?P<top>{_DECIMAL})"
+    rf"(?P<minus>(?<!{ALPHANUMERIC}|\))-\$?)?(?:(?P<whole>\d+){_JOINER})?(?P<top>{_DECIMAL})"
     rf"(?:[eE](?P<power>[-+]?\d+))?(?:/(?P<bottom>{_DECIMAL}))?"
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_FRACTION = re.compile(rf"\\[dt]?frac\{{(-?(?:{_DECIMAL}))\}}\{{({_DECIMAL})\}}")
 _SPELLINGS = {"{,}": ",", ",\\!": ",", "\\$": "$", "{- ": "{-"}
 _THIN_SPACE = re.compile(r"(?<=\d)\\,(?=\d{3})")
 _BARE_FRACTION = re.compile(r"(\\[dt]?frac) ?(\d)(\d)")
 _POWER_OF_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{([-+]?\d+)\}|([-+]?\d+))")
-_POWER_OF_UNIT = re.compile(r"(?<=[a-zA-Z}])\^(?:\{-?\d\}|\d)")
+# Some scripts belong to no number, such as the 2 of m^2 and of CO_2.
+_POWER_OF_UNIT = re.compile(r"(?:(?<=[a-zA-Z])|(?<=\D\}))[_^](?:\{-?\d\}|\d)")
 # With these before or after it, a number is only a part of an expression.
-_OPERATOR_BEFORE = re.compile(r"(?:\\sqrt(?:\[\d\])?|\^)\{?\Z")
-_OPERATOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|\^(?!\{?\\circ))")
+_OPEN_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*"
+_OPERATOR_BEFORE = re.compile(
+    rf"(?:\\sqrt(?:\[\d\])?|\^|\d_)\{{?\Z|\\[dt]?frac(?:{_OPEN_GROUP}\}})?{_OPEN_GROUP}\Z"
+)
+_OPERATOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|\\[dt]?frac|(?:(?:\\right)?\))?\^(?!\{?\\circ)|_[{\d])")
+_ALTERNATIVE_AFTER = re.compile(r"(?:\\[a-z]+\{|\\?\s)+or(?:\}|\\?\s)+[-$]*\d")
+_FACTORIAL_OR_LIST_AFTER = re.compile(r"!|,[\\ ]*-?\d")  # Outside a box, these are punctuation.
 _ARITHMETIC_AFTER = re.compile(r" ?(?:[-+*]|\\times|\\cdot|\\div|\\pm) ?[\d\\(]")
 
 
 def final_number(text: str) -> Fraction | None:
     """Returns the number after the last `####` or in the last `\\boxed{}`, or else the last number."""
-    text = _POWER_OF_TEN.sub(r"e\1\2", _POWER_OF_UNIT.sub("", as_latex(conclusion(text))))
+    text = _POWER_OF_UNIT.sub("", as_latex(conclusion(text)))
+    text = _POWER_OF_TEN.sub(r"e\1\2", text)
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
     text = _BARE_FRACTION.sub(r"\1{\2}{\3}", _THIN_SPACE.sub(",", text))
@@ -37,7 +44,10 @@ def final_number(text: str) -> Fraction | None:
     if (marked := marked_answer(text)) is not None:
         first_line = marked.strip().partition("\n")[0]
         match = _NUMBER.search(first_line.rpartition("=")[2]) or _NUMBER.search(marked)
-        if match and _ARITHMETIC_AFTER.match(match.string, match.end()):
+        rest = match.string[match.end() :] if match else ""
+        if _ARITHMETIC_AFTER.match(rest) or _ALTERNATIVE_AFTER.match(rest):
+            return None
+        if last_mark(text) == BOX and _FACTORIAL_OR_LIST_AFTER.match(rest):
             return None
     else:
         match = next(reversed(list(_NUMBER.finditer(text))), None)
@@ -54,4 +64,4 @@ def final_number(text: str) -> Fraction | None:
 
 def _is_operand(number: re.Match[str]) -> bool:
     text, (start, end) = number.string, number.span()
-    return bool(_OPERATOR_BEFORE.search(text[:start][-20:]) or _OPERATOR_AFTER.match(text, end))
+    return bool(_OPERATOR_BEFORE.search(text[:start][-80:]) or _OPERATOR_AFTER.match(text, end))

@@ -11,7 +11,8 @@ from sympy import Expr, Float, Integer, MatrixExpr, Rational
 
 _SIX_DIGITS = Rational(5, 10**6)
 _SIX_PLACES = Rational(5, 10**7)
-_LARGE = 10**12  # From here on, a decimal is taken for a rounded measurement.
+_SMALL = Rational(1, 10**4)  # Below this, six places hold too few digits to tell values apart.
+_LARGE = 10**12  # From here on, a decimal of five digits or more is taken for a rounded measurement.
 _WORKING_DIGITS = 70
 _EXACT = Rational(1, 10**60)
 
@@ -39,6 +40,7 @@ def _are_equal(original: Callable[..., bool], a: Any, b: Any, *precisions: int) 
 
 def _are_close(a: Expr, b: Expr) -> bool:
     decimals = {decimal: Rational(str(decimal)) for decimal in a.atoms(Float) | b.atoms(Float)}
+    is_decimal = a.has(Float), b.has(Float)
     a, b = (grader.safe_sympy_doit(each.xreplace(decimals)) for each in (a, b))
     if a == b or (a.is_Rational and b.is_Rational and not decimals):
         return a == b
@@ -48,4 +50,15 @@ def _are_close(a: Expr, b: Expr) -> bool:
     size = max(sizes)
     if not decimals:
         return bool(gap <= _EXACT * size)
-    return bool(gap <= _SIX_DIGITS * size and (gap <= _SIX_PLACES or size >= _LARGE))
+    written = [each for each, chosen in zip((a, b), is_decimal, strict=True) if chosen and each.is_Rational]
+    if size >= _LARGE and gap > _SIX_PLACES:
+        return bool(gap <= _SIX_DIGITS * size) and any(_is_measurement(each, gap) for each in written)
+    rounds_exact_value = not all(is_decimal) and any((each * 10**6).is_Integer for each in written)
+    return bool(gap <= _SIX_PLACES and (gap <= _SIX_DIGITS * size or (rounds_exact_value and size >= _SMALL)))
+
+
+def _is_measurement(value: Rational, gap: Expr) -> bool:
+    """Says whether `value` has five significant digits or more, and `gap` is within its rounding."""
+    digits = str(abs(int(value)))
+    significant = digits.rstrip("0")
+    return value.is_Integer and len(significant) >= 5 and 2 * gap <= 10 ** (len(digits) - len(significant))
