@@ -43,14 +43,14 @@ def bearing(port, token):
 
 
 def is_healthy(port, path):
-    """As a kubelet asks: without a token."""
+    """It asks without a token, as a kubelet does."""
     with suppress(httpx.TransportError):
         return httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code == 200
     return False
 
 
 def family_of(leader):
-    """With the daemons that a `ray start` without --block leaves in the leader's session."""
+    """This includes the daemons that a `ray start` without --block leaves in the leader's session."""
     family = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, ProcessLookupError):
@@ -108,7 +108,7 @@ class Pods:
         return re.sub("|".join(map(re.escape, swaps)), lambda found: swaps[found[0]], text)
 
     def start(self):
-        """One at a time: a node gives up if its start takes 30 seconds, as it may on a busy machine."""
+        """Nodes start in turn: one gives up if its start takes 30 seconds, as it may on a busy machine."""
         for name in sorted(ray_groups(), key=lambda name: name != "head"):
             self._start_node(name)
             self._await(lambda: is_healthy(self.dashboard_port, "/api/gcs_healthz"))
@@ -123,7 +123,7 @@ class Pods:
         return self._spawn(name, ["bash", "-c", line], self._auth, folder)
 
     def run_hook(self, name):
-        """As a kubelet does before it stops that pod."""
+        """A kubelet does this before it stops that pod."""
         command = container_of(name)["lifecycle"]["preStop"]["exec"]["command"]
         return self._spawn("hook", command, self._auth | {"RAY_ADDRESS": self.address})
 
@@ -146,7 +146,7 @@ class Pods:
             leader.wait()
 
     def _start_node(self, name):
-        """With the line that KubeRay writes: each parameter goes to the shell as it is."""
+        """It runs the line that KubeRay writes: each parameter goes to the shell as it is."""
         if name == "head":
             flags = "--head --block"
             own = {
@@ -174,7 +174,7 @@ class Pods:
         return container
 
     def _apart(self, name):
-        """What a pod has to itself."""
+        """Returns the settings that keep this node apart, as a pod would be."""
         return {
             "temp-dir": self.home / name[:4],
             "dashboard-agent-listen-port": self._agent_ports.get(name, 0),

@@ -51,13 +51,13 @@ def container_of(pod):
 
 
 def documented(start):
-    """The manual's one command that starts so."""
+    """Returns the manual's one command that starts so."""
     [line] = re.findall(rf"^{start} .*", MANUAL.read_text().replace("\\\n", ""), re.MULTILINE)
     return line
 
 
 def dockerfile():
-    """Pairs such as ("WORKDIR", "/opt/paceline")."""
+    """Returns pairs such as ("WORKDIR", "/opt/paceline")."""
     lines = (ROOT / "deploy" / "Dockerfile").read_text().replace("\\\n", "").splitlines()
     return [tuple(line.split(" ", 1)) for line in lines if line and not line.startswith("#")]
 
@@ -65,3 +65,18 @@ def dockerfile():
 def image_variables():
     pairs = (pair for word, rest in dockerfile() if word == "ENV" for pair in shlex.split(rest))
     return dict(pair.split("=", 1) for pair in pairs)
+
+
+def write_project(folder):
+    """Its packages have the names of Paceline's folders. `own.py:from_the_project` gives 7 by all three."""
+    modules = {
+        "protocol/__init__.py": "ONE = 1",
+        "workers/__init__.py": "",
+        "workers/rewards.py": "from protocol import ONE\nTHREE = ONE + 2",
+        "services/__init__.py": "",
+        "services/run.py": "from workers.rewards import THREE\nSEVEN = THREE + 4",
+        "own.py": "from services.run import SEVEN\ndef from_the_project(completion): return SEVEN",
+    }
+    for name, text in modules.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)

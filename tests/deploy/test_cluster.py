@@ -10,12 +10,13 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+import yaml
 
 from paceline.protocol.config.job_file import load_job
 from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.folder import RunFolder
 from tests.deploy.pods import SECRET, Pods
-from tests.deploy.sources import ROOT, documented, spec_of
+from tests.deploy.sources import ROOT, documented, spec_of, write_project
 from tests.services.api.servers import PATIENCE, survivors
 
 
@@ -59,7 +60,7 @@ def test_only_the_worker_groups_offer_anything_to_jobs(pods):
     assert sorted(offers) == [[], [], ["CPU", "rollout"], ["CPU", "trainer"]]
 
 
-def test_both_doors_need_their_token(pods):
+def test_both_servers_need_their_token(pods):
     for port, path in ((pods.dashboard_port, "/api/jobs/"), (pods.api_port, "/v1/jobs")):
         assert httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False).status_code == 401
 
@@ -74,6 +75,9 @@ def test_the_control_planes_ray_node_lacks_the_servers_token(pods):
 def test_the_documented_submission_runs_on_two_nodes_and_can_be_steered(pods, tiny, tmp_path):
     recipe = shutil.copytree(ROOT / "deploy" / "ray-job", tmp_path / "deploy" / "ray-job")
     (recipe / "runtime-env.yaml").write_text(pods.here((recipe / "runtime-env.yaml").read_text()))
+    write_project(recipe)
+    job = yaml.safe_load((recipe / "job.yaml").read_text())
+    (recipe / "job.yaml").write_text(json.dumps(job | {"reward": [job["reward"], "own.py:from_the_project"]}))
     submission = pods.submit("ages", f"{pods.here(documented('ray job submit'))} {shrunk(tiny)}", tmp_path)
     server, job_id = pods.server, job_named(pods, "ages")
 
@@ -90,7 +94,8 @@ def test_the_documented_submission_runs_on_two_nodes_and_can_be_steered(pods, ti
     server.command(job_id, "resume")
     assert submission.wait(PATIENCE) == 0, pods.log("ages")
     server.reach(job_id, "succeeded", step=2)
-    assert len(server.get(f"{job_id}/metrics")["metrics"]) == 2
+    steps = server.get(f"{job_id}/metrics")["metrics"]
+    assert [step["rewards"]["from_the_project"] for step in steps] == [7, 7]
     # Here a node could read another's folders, as no pod can. So the paths themselves are checked.
     folder = pods.shared / "jobs" / "ages"
     saved = load_job(folder / "runs" / "ages" / "job.yaml")

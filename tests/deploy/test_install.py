@@ -13,8 +13,9 @@ import pytest
 
 from paceline.services.cluster.own_cluster import OwnCluster
 from tests.deploy.pods import end, family_of, free_ports, is_healthy
-from tests.deploy.sources import ROOT
+from tests.deploy.sources import ROOT, write_project
 from tests.services.api.servers import PATIENCE, QUIET, wait_until
+from tests.services.jobs import records
 
 UV = Path(sys.executable).with_name("uv")
 PACKAGES = ("paceline", "protocol", "workers", "services")
@@ -27,7 +28,7 @@ def run(*command, **options):
 
 
 def copy_of_checkout(folder):
-    """With changes that are not committed yet, and without the leavings of earlier builds."""
+    """The copy has the changes that are not committed yet, and nothing from earlier builds."""
     for name in PACKAGES:
         shutil.copytree(
             ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
@@ -74,7 +75,9 @@ def test_an_install_runs_the_demo_and_serves_the_dashboard(tmp_path, tiny, packa
     paceline, options = python / "bin/paceline", {"cwd": tmp_path, "env": inherited | QUIET}
     assert run(paceline, "--version", **options).startswith("paceline 0.")
     shrunk = f"model={tiny()}", "steps=1", "eval.prompts=2", "algorithm.kl_coef=0"
-    shown = run(paceline, "demo", *shrunk, **options)
+    write_project(tmp_path)
+    shown = run(paceline, "demo", *shrunk, "reward=[numeric, 'own.py:from_the_project']", **options)
+    assert records(tmp_path / "runs/ages", "metrics")[0]["rewards"]["from_the_project"] == 7
     assert all(heading in shown for heading in ("completion", "expected", "advantage"))
     assert (tmp_path / "runs/ages/model/model.safetensors").is_file()
 

@@ -77,7 +77,7 @@ def selects(selector, labels):
 
 
 def may_connect(to, port, *, pod=None, namespace=None):
-    """From a pod of ours with the labels `pod`, or from another namespace with the labels `namespace`."""
+    """The caller is a pod of ours with the labels `pod`, or in a namespace with the labels `namespace`."""
     policies = [each["spec"] for each in manifests() if each["kind"] == "NetworkPolicy"]
     applying = [policy for policy in policies if selects(policy["podSelector"], labels_of(to))]
     kind, labels = ("podSelector", pod) if namespace is None else ("namespaceSelector", namespace)

@@ -1,4 +1,4 @@
-"""The public surface, one fact to a line. `python -m tests.released.surface` adds new ones to the record."""
+"""Lists what docs/public.md promises, a fact a line. `python -m tests.released.surface` records new ones."""
 
 import inspect
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import typer
+from pydantic import BaseModel
 
 import paceline
 from paceline.protocol.config.job import JobSpec
@@ -18,6 +19,10 @@ from paceline.services.cli.main import app
 RECORD = Path(__file__).with_name("surface.txt")
 LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
+
+
+def mark(is_required):
+    return "!" if is_required else ""
 
 
 def shown_default(value):
@@ -46,7 +51,7 @@ def schema_facts(place, schema, root):
     for name, inner in properties.items():
         default = inner.get("default")
         shown = "" if default is None or isinstance(default, dict) else f" = {json.dumps(default)}"
-        yield f"{place}.{name}{'!' * (name in schema.get('required', ()))}{shown}"
+        yield f"{place}.{name}{mark(name in schema.get('required', ()))}{shown}"
         yield from schema_facts(f"{place}.{name}", inner, root)
 
 
@@ -55,7 +60,7 @@ def without_bounds(fact):
 
 
 def covers(new, old):
-    """Whether it accepts all that an older fact of the same place and type did."""
+    """Tells whether it accepts all that an older fact of the same place and type did."""
     now, before = ({k: float(v) for k, v in re.findall(r" (\w+)=(\S+)", fact)} for fact in (new, old))
     return all(
         key in before and (bound <= before[key] if key in LOWER else bound >= before[key])
@@ -86,7 +91,7 @@ def route_facts():
             yield (route := f"{method.upper()} {path}")
             for each in operation.get("parameters", ()):
                 default = shown_default(each["schema"].get("default"))
-                yield f"{route} takes {each['name']}{'!' * each.get('required', False)}{default}"
+                yield f"{route} takes {each['name']}{mark(each.get('required'))}{default}"
             body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
             for fact in schema_facts("job", body.get("schema", {}), document):
                 if fact not in JOB_FACTS:
@@ -107,15 +112,17 @@ def command_facts():
     for name, command in {"paceline": root, **{f"paceline {k}": v for k, v in root.commands.items()}}.items():
         yield name
         for place, each in enumerate(p for p in command.params if p.param_type_name == "argument"):
-            yield f"{name} argument {place}{'!' * each.required}{shown_default(each.default)}"
+            yield f"{name} argument {place}{mark(each.required)}{shown_default(each.default)}"
         for each in (p for p in command.params if p.param_type_name == "option"):
             for flag in each.opts + each.secondary_opts:
-                yield f"{name} {flag}{'!' * each.required}{shown_default(each.default)}"
+                yield f"{name} {flag}{mark(each.required)}{shown_default(each.default)}"
 
 
 def python_facts():
     def callable_facts(name, value):
         yield name
+        if inspect.isclass(value) and issubclass(value, BaseModel):  # The manual shows only its fields.
+            return
         if inspect.isclass(value):
             for key, member in vars(value).items():
                 if inspect.isfunction(member) and (key == "__init__" or not key.startswith("_")):
@@ -125,7 +132,7 @@ def python_facts():
             position = "" if each.kind == each.KEYWORD_ONLY else f" at {place}"
             if each.name != "self":
                 is_required = each.default is each.empty
-                yield f"{name} takes {each.name}{'!' * is_required}{position}{shown_default(each.default)}"
+                yield f"{name} takes {each.name}{mark(is_required)}{position}{shown_default(each.default)}"
 
     for name in paceline.__all__:
         yield from callable_facts(f"paceline.{name}", getattr(paceline, name))
@@ -135,7 +142,6 @@ JOB_FACTS = set(job_facts())
 
 
 def present():
-    """`!` marks what is required."""
     events = (f"event {kind}" for kind in get_args(EventKind))
     return JOB_FACTS | {*route_facts(), *command_facts(), *python_facts(), *events}
 

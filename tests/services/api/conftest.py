@@ -20,7 +20,7 @@ def length(completion):
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, warm_executable):
-    """With a token, and a Ray cluster of its own."""
+    """It has a token, and a Ray cluster of its own."""
     home = make_home(tmp_path_factory.mktemp("service"))
     with serving(home, TOKEN, variables=hook_variables(warm_executable)) as server:
         yield server
@@ -37,7 +37,7 @@ def _no_job_outlives_its_test(request):
 
 @pytest.fixture(scope="package")
 def held(server, tmp_path_factory):
-    """Without a token, on the other's cluster, and starting no job."""
+    """It has no token, shares the other's cluster, and starts no job."""
     options = ["--no-token", "--max-jobs", "0", "--max-upload-mib", "1"]
     variables = server.joining | {"RAY_AUTH_TOKEN": ""}
     with serving(make_home(tmp_path_factory.mktemp("held")), "", options, variables) as held:
@@ -46,7 +46,7 @@ def held(server, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def private(server, tmp_path_factory):
-    """As `held`, with the token that a server makes by default."""
+    """It is like `held`, with the token that a server makes by default."""
     variables = server.joining | {"RAY_AUTH_TOKEN": ""}
     with serving(
         make_home(tmp_path_factory.mktemp("private")), "", ["--max-jobs", "0"], variables
@@ -56,7 +56,7 @@ def private(server, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def finished(server, tiny, tmp_path_factory):
-    """The id of a run of 12 steps, submitted by the command from a folder that is gone since."""
+    """Returns the id of a run of 12 steps, submitted by the command from a folder that is gone since."""
     laptop = make_home(tmp_path_factory.mktemp("laptop"))
     (laptop / "curious.py").write_text(CURIOUS)
     (laptop / "scales.py").write_text("SCALE = 0.25\n")
@@ -69,7 +69,7 @@ def finished(server, tiny, tmp_path_factory):
         optimizer={"lr": 3e-3},
         eval={"every": 4},
         checkpoint={"every": 5},
-        logging={"tensorboard": True, "wandb": True},
+        logging={"tensorboard": True, "wandb": True, "wandb_project": "sums", "wandb_entity": "team"},
     )
     (laptop / "sums.json").write_text(json.dumps(job))
     job_id = server.cli("submit", "sums.json", cwd=laptop).strip()
@@ -80,7 +80,7 @@ def finished(server, tiny, tmp_path_factory):
 
 @pytest.fixture
 def stocked(held, server, finished):
-    """The id of a job of `held` with a real run's records."""
+    """Returns the id of a job of `held` with a real run's records."""
     job_id = held.submit(UNCHECKED_JOB)
     for name in ("metrics.jsonl", "evals.jsonl", "samples.jsonl", "events.jsonl", "logs/controller.log"):
         shutil.copy(server.state / finished / name, held.state / job_id / name)

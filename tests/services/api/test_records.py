@@ -197,7 +197,11 @@ def wandb_records(path):
 def test_wandb_has_the_metrics(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    records = map(Record.FromString, wandb_records(next(folder.path.glob("wandb/offline-run-*/*.wandb"))))
+    [path] = folder.path.glob("wandb/offline-run-*/*.wandb")
+    records = list(map(Record.FromString, wandb_records(path)))
+    assert {(each.run.entity, each.run.project) for each in records if each.HasField("run")} == {
+        ("team", "sums")
+    }
     rows = [
         {i.key or i.nested_key[0]: json.loads(i.value_json) for i in each.history.item} for each in records
     ]
