@@ -243,6 +243,7 @@ class CheckpointManifest(Record):
     job: dict[str, Any] = {}  # its settings, with secrets masked
     steps: int = 0  # that the learning rate's schedule spans
     rows: int | None = None  # of data.train
+    media_fingerprint: str = ""  # of the contents of data.train's images and videos
     held_out_fingerprint: str = ""
     template_fingerprint: str | None = None  # of the job's own `chat_template`
     code: dict[str, str] = {}  # the digests of the user's modules, by path

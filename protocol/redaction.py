@@ -9,10 +9,9 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
+from paceline.protocol.credentials import SHORTEST_SECRET, embedded_secrets, secrets_in_variable
+
 Value = TypeVar("Value")
-SHORTEST_SECRET = 8  # Hiding every "1" would ruin a log, and protect nothing.
-URL_PASSWORD = re.compile(r"://[^\s/:@]*:([^\s/@]+)@")
-_SECRET_VARIABLE = re.compile(r"(TOKEN|(^|_|API)KEY|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 _remembered: set[str] = set()
 
 
@@ -26,7 +25,7 @@ def known_secrets() -> set[str]:
     """Returns the secrets that were remembered, and those in the environment."""
     found = set(_remembered)
     for name, value in os.environ.items():
-        found.update([value] if _SECRET_VARIABLE.search(name) else URL_PASSWORD.findall(value))
+        found.update(secrets_in_variable(name, value))
     return {value.strip() for value in found if len(value.strip()) >= SHORTEST_SECRET}
 
 
@@ -68,7 +67,7 @@ def _spellings_to_hide() -> list[str]:
 @cache
 def _spellings(secret: str) -> set[str]:
     """An error may quote it as Python, JSON or a URL would, or give only the part after `Bearer`."""
-    parts = {secret, re.sub(r"(?i)^(bearer|basic) +", "", secret), *URL_PASSWORD.findall(secret)}
+    parts = {secret, re.sub(r"(?i)^(bearer|basic) +", "", secret), *embedded_secrets(secret)}
     return {
         spelling
         for part in parts

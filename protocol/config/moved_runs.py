@@ -1,5 +1,6 @@
 """A run folder's job file holds absolute paths, which must follow the folder when it is copied or moved."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,7 @@ def follow_move(settings: dict[str, Any], job_file: Path) -> dict[str, Any]:
     folder = job_file.absolute().parent
     if not (folder / RUN_INFO).is_file():
         return settings
-    # A job that has never started has no copy, and nobody has given it another output.
-    former = former_place(folder) or (settings.get("output") if job_file.name == "job.yaml" else None)
-    if not isinstance(former, str) or not Path(former).is_absolute():
+    if (former := former_place(folder)) is None:
         return settings
     if Path(former).exists() and folder.samefile(former):
         return settings
@@ -35,6 +34,9 @@ def follow_move(settings: dict[str, Any], job_file: Path) -> dict[str, Any]:
 
 def former_place(folder: Path) -> str | None:
     """Returns where the run folder was when its job last started."""
-    if not (applied := folder / APPLIED_JOB).is_file():
-        return None
-    return yaml.safe_load(applied.read_bytes())["output"]
+    # A job that has never started has only job.yaml, and so has a copy that was made without hidden files.
+    for path in (folder / APPLIED_JOB, folder / "job.yaml"):
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            if Path(output := yaml.safe_load(path.read_bytes())["output"]).is_absolute():
+                return output
+    return None

@@ -3,26 +3,36 @@
 A secret that a job spells out still works. It is stored under a name that is made from its place.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.rewards import BUILTIN_OPTIONS, RewardSpec
+from paceline.protocol.credentials import (
+    SHORTEST_SECRET,
+    embedded_secrets,
+    is_secret_option,
+    looks_random,
+    may_be_secret_option,
+    secrets_in_variable,
+)
 from paceline.protocol.errors import BadInput
-from paceline.protocol.redaction import SHORTEST_SECRET, URL_PASSWORD, known_secrets, remember_secret
+from paceline.protocol.redaction import known_secrets, remember_secret
 
-Change = Callable[[str, str], str]  # from an option's place, such as GRADE_API_KEY, and its text
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 _MASK = "*" * SHORTEST_SECRET
-_PASSWORD_NAME = re.compile(r"PASS(WORD|WD)(_\d+)?$")
-_SECRET_NAME = re.compile(
-    r"((API|ACCESS|SECRET|PRIVATE)_?KEYS?|(API|ACCESS|AUTH|BEARER)_?TOKENS?|SECRET|AUTHORIZATION)(_\d+)?$"
-)
-# Names such as `answer_key` and `stop_token` hold no secret, so under these the value decides.
-_AMBIGUOUS_NAME = re.compile(r"(KEY|TOKEN|AUTH|CREDENTIAL)S?(_\d+)?$")
+# A variable such as SORT_KEY may hold a column's name or a path, which an option may hold too.
 _CREDENTIAL = re.compile(r"(?![a-z_.]+\d?$|\.?/.*\.\w+$)[\w.~+/=:-]{12,}", re.ASCII)
+
+
+class _Option(NamedTuple):
+    variable: str  # stands for it in a stored job, such as REWARD_GRADE_API_KEY
+    keys: tuple[str, ...]  # lead to it from `options`
+    text: str
 
 
 def with_secret_values(reward: RewardSpec) -> RewardSpec:
@@ -37,22 +47,23 @@ def with_secret_values(reward: RewardSpec) -> RewardSpec:
         return value
 
     remember_secrets_in(reward)
-    return _changed(reward, lambda _, text: _REFERENCE.sub(read, text))
+    return _changed(reward, lambda option: _REFERENCE.sub(read, option.text))
 
 
 def with_secret_names(job: JobSpec) -> JobSpec:
     """Returns the job as it is stored. It runs where the variables of `spelt_out_secrets` are set."""
-    return _changed_job(job, lambda place, text: f"${{env:{place}}}" if _is_secret(place, text) else text)
+    return _changed_job(job, lambda each: f"${{env:{each.variable}}}" if _is_spelt_out(each) else each.text)
 
 
 def without_secrets(job: JobSpec) -> JobSpec:
-    """Masks secrets to compare two jobs: a new key, or a new name for it, changes nothing that is learnt."""
-    return _changed_job(job, lambda place, text: _MASK if _is_secret(place, text) else _masked(place, text))
+    """Returns the job as a resume compares it. A new key changes nothing that is learnt."""
+    return _changed_job(job, _comparable)
 
 
 def spelt_out_secrets(job: JobSpec) -> dict[str, str]:
     """Returns each secret under the variable that the stored job names for it."""
-    return {place: text for reward in job.reward for place, text in _texts(reward) if _is_secret(place, text)}
+    options = (option for reward in job.reward for option in _options(reward))
+    return {option.variable: option.text for option in options if _is_spelt_out(option)}
 
 
 def remember_secrets_of(job: JobSpec) -> None:
@@ -63,54 +74,72 @@ def remember_secrets_of(job: JobSpec) -> None:
 def remember_secrets_in(reward: RewardSpec) -> None:
     if reward.name == "judge":
         remember_secret(os.environ.get(reward.options.get("key_variable") or ""))
-    for place, text in _texts(reward):
-        if _is_secret(place, text):
-            remember_secret(text)
-        for name in _REFERENCE.findall(text):
+    for option in _options(reward):
+        if _is_spelt_out(option):
+            remember_secret(option.text)
+        for name in _REFERENCE.findall(option.text):
             remember_secret(os.environ.get(name))
 
 
-def _is_secret(place: str, text: str) -> bool:
+def _is_spelt_out(option: _Option) -> bool:
+    _, keys, text = option
     if not text or _REFERENCE.search(text):
         return False
-    if _PASSWORD_NAME.search(place) or URL_PASSWORD.search(text):
-        return True
-    if _SECRET_NAME.search(place):
-        return len(text) >= SHORTEST_SECRET
-    if _AMBIGUOUS_NAME.search(place) and _CREDENTIAL.fullmatch(text):
+    if is_secret_option(keys, text) or may_be_secret_option(keys, text) or embedded_secrets(text):
         return True
     return any(secret in text and _CREDENTIAL.fullmatch(secret) for secret in known_secrets())
 
 
-def _masked(place: str, text: str) -> str:
-    """`Bearer ${env:KEY}` must equal the `Bearer sk-...` that it has replaced."""
-    masked = _REFERENCE.sub(_MASK, text)
-    return _MASK if masked != text and _is_secret(place, masked) else masked
+def _comparable(option: _Option) -> str:
+    """A certain secret is masked. Other text that is not stored may be a setting, so it leaves a digest."""
+    if not _REFERENCE.search(option.text) and not _is_spelt_out(option):
+        return option.text
+
+    def read(reference: re.Match[str]) -> str:
+        name, value = reference[1], os.environ.get(reference[1]) or _MASK
+        if name == option.variable:  # The stored job must compare as the one that spelt it out.
+            return value
+        return _MASK if value in secrets_in_variable(name, value) or looks_random(value) else value
+
+    text = _REFERENCE.sub(read, option.text)
+    if is_secret_option(option.keys, text):
+        return _MASK
+    for secret in embedded_secrets(text):
+        text = text.replace(secret, _MASK)
+    return _MASK if text.removeprefix("Bearer ") == _MASK else _digest(text, option.keys)
 
 
-def _texts(reward: RewardSpec) -> list[tuple[str, str]]:
+@cache
+def _digest(text: str, keys: tuple[str, ...]) -> str:
+    """It is slow and salted, as the text may be a weak password after all."""
+    digest = hashlib.scrypt(os.fsencode(text), salt=repr(keys).encode(), n=2**14, r=8, p=1, dklen=6)
+    return f"<digest {digest.hex()}>"
+
+
+def _options(reward: RewardSpec) -> list[_Option]:
     found = []
 
-    def note(place: str, text: str) -> str:
-        found.append((place, text))
-        return text
+    def note(option: _Option) -> str:
+        found.append(option)
+        return option.text
 
     _changed(reward, note)
     return found
 
 
-def _changed_job(job: JobSpec, change: Change) -> JobSpec:
+def _changed_job(job: JobSpec, change: Callable[[_Option], str]) -> JobSpec:
     return job.model_copy(update={"reward": [_changed(reward, change) for reward in job.reward]})
 
 
-def _changed(reward: RewardSpec, change: Change) -> RewardSpec:
-    def walk(value: Any, place: str) -> Any:
+def _changed(reward: RewardSpec, change: Callable[[_Option], str]) -> RewardSpec:
+    def walk(value: Any, *keys: str) -> Any:
         if isinstance(value, dict):
-            return {key: walk(item, f"{place}_{key}") for key, item in value.items()}
+            return {key: walk(item, *keys, key) for key, item in value.items()}
         if isinstance(value, list):
-            return [walk(item, f"{place}_{index}") for index, item in enumerate(value)]
-        return value if value is None else change(re.sub(r"[^A-Z0-9]", "_", place.upper()), value)
+            return [walk(item, *keys, str(index)) for index, item in enumerate(value)]
+        variable = re.sub(r"[^A-Z0-9]", "_", "_".join(["reward", reward.logged_as, *keys]).upper())
+        return value if value is None else change(_Option(variable, keys, value))
 
     if reward.name in BUILTIN_OPTIONS:  # The judge has `key_variable`, and no other takes a secret.
         return reward
-    return reward.model_copy(update={"options": walk(reward.options, f"reward_{reward.logged_as}")})
+    return reward.model_copy(update={"options": walk(reward.options)})

@@ -103,14 +103,12 @@ class Catalog:
         self, states: Sequence[JobState], name: str, cursor: int | None, limit: int
     ) -> tuple[list[Entry], int, int | None]:
         """Returns a page, newest first, the total and the next cursor. New jobs do not shift later pages."""
-        matches = (
-            "(?1 = '[]' OR state IN (SELECT value FROM json_each(?1))) AND instr(lower(name), lower(?2))"
-        )
-        values = json.dumps(states), name
+        matches = "(? = '[]' OR state IN (SELECT value FROM json_each(?))) AND instr(lower(name), lower(?))"
+        values = json.dumps(states), json.dumps(states), name
         [(total,)] = self._run(f"SELECT count(*) FROM jobs WHERE {matches}", *values)
         rows = self._run(
-            f"SELECT number, entry FROM jobs WHERE {matches} AND (?3 IS NULL OR number <= ?3) "
-            "ORDER BY number DESC LIMIT ?4",
+            f"SELECT number, entry FROM jobs WHERE {matches} AND number <= coalesce(?, number) "
+            "ORDER BY number DESC LIMIT ?",
             *values,
             cursor,
             limit + 1,

@@ -186,7 +186,8 @@ class Scheduler:
             folder = RunFolder(Path(entry.folder))
             flags = ["--patient", "--apply-changes"] if entry.applies_changes else ["--patient"]
             arguments = ["run", *flags, str(folder.job)]
-            self._ray_jobs.start(str(entry.ray_job), arguments, folder, self._store.secrets_file(folder))
+            secrets = self._store.secrets_for_launch(folder)
+            self._ray_jobs.start(str(entry.ray_job), arguments, folder, secrets)
 
     @staticmethod
     def _with_status_written(entry: Entry, changes: Changes) -> Changes:

@@ -147,7 +147,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _local_address(listener: socket.socket) -> tuple[str, int]:
-    """Where clients on this machine reach it."""
+    """Returns the address at which clients on this machine reach it."""
     host, port, *_ = listener.getsockname()
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
 

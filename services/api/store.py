@@ -22,7 +22,7 @@ from paceline.protocol.redaction import remember_secret
 from paceline.protocol.rest import JobRequest
 from paceline.services.api.catalog import Catalog, Entry
 from paceline.services.api.uploads import Uploads
-from paceline.services.run.files import read_record, replace_text, write_private
+from paceline.services.run.files import add_secrets, read_record, replace_text
 from paceline.services.run.folder import RunFolder, new_job_id
 
 _JOB_ID = re.compile(r"[0-9a-f]{1,64}")
@@ -68,14 +68,17 @@ class Store:
         self.uploads.place(request.files, folder.shipped)
         base = folder.shipped if request.files else Path.cwd()
         remember_secrets_of(job := resolve_paths(request.spec(str(folder.path)), base))
-        if secrets := spelt_out_secrets(job):
-            assignments = (f"{name}={value}" for name, value in secrets.items())
-            write_private(self.secrets_file(folder), f"{shlex.join(['export', *assignments])}\n")
+        add_secrets(self.secrets_file(folder), spelt_out_secrets(job))
         replace_text(folder.job, dump_job(job))
 
     def secrets_file(self, folder: RunFolder) -> Path:
         """This script exports the request's secrets. It lies outside the run folder, which people share."""
         return self.path / ".secrets" / f"{folder.path.name}.sh"
+
+    def secrets_for_launch(self, folder: RunFolder) -> Path:
+        """A start replaces the secrets in job.yaml with their names, and that file may be their only copy."""
+        add_secrets(self.secrets_file(folder), folder.spelt_out_secrets())
+        return self.secrets_file(folder)
 
     def discard(self, folder: RunFolder) -> None:
         shutil.rmtree(folder.path, ignore_errors=True)

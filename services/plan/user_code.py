@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -18,11 +19,14 @@ from paceline.protocol.errors import BadInput
 from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
 from paceline.workers.runtime.plugins import load_function, read_source
 
+_MAX_DATA_BYTES = 2**26
+
 
 @dataclass(frozen=True)
 class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict, repr=False)  # The files that the job names lead.
     folder: Path | None = None  # where every node finds the copy while the job runs
+    data_digests: dict[str, str] = field(default_factory=dict)  # of the files that the code read as it loaded
 
     @property
     def environment(self) -> dict[str, str]:
@@ -44,7 +48,7 @@ class UserCode:
     def digests(self) -> dict[str, str]:
         """Returns digests by path, including the modules that have joined the copy since the start."""
         sources = self.sources | (CodeCopy(self.folder).sources() if self.folder else {})
-        return {str(path): source_digest(source) for path, source in sources.items()}
+        return {str(path): source_digest(source) for path, source in sources.items()} | self.data_digests
 
 
 def source_digest(source: bytes) -> str:
@@ -63,8 +67,12 @@ def read_code(job: JobSpec) -> UserCode:
         return UserCode()
     files = [Path(name.rpartition(":")[0]) for name in functions]
     sources = {_normal(file): read_source(file) for file in files}
-    for name in functions:  # A file may add to `sys.path` as it loads.
-        load_function(name)
+    data_files: set[Path] = set()
+    for name, file in zip(functions, files, strict=True):  # A file may add to `sys.path` as it loads.
+        with _opened_files().recorded_for(file) as opened:
+            load_function(name)
+        data_files |= {path for path in opened if _is_data_file(path, _normal(file).parent, job)}
+    data_digests = {str(path): source_digest(path.read_bytes()) for path in sorted(data_files)}
     origins: dict[str, Path] = {}
     for file in dict.fromkeys(files):
         for module, path in _imported_by(file, sources):
@@ -73,7 +81,43 @@ def read_code(job: JobSpec) -> UserCode:
                     f"{other} and {path} are both imported as '{module}', so one would hide the other; "
                     "rename one"
                 )
-    return UserCode(sources, Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}")
+    return UserCode(sources, Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}", data_digests)
+
+
+class _OpenedFiles:
+    """Records the files that are opened for reading only. Python cannot remove an audit hook again."""
+
+    def __init__(self) -> None:
+        self._by_module: dict[Path, set[Path]] = {}  # It is kept, as a process loads each module once.
+        self._current: set[Path] | None = None
+        sys.addaudithook(self._on_event)
+
+    @contextmanager
+    def recorded_for(self, module: Path) -> Iterator[set[Path]]:
+        self._current = self._by_module.setdefault(module, set())
+        try:
+            yield self._current
+        finally:
+            self._current = None
+
+    def _on_event(self, event: str, arguments: tuple) -> None:
+        if event == "open" and self._current is not None:
+            path, _, flags = arguments
+            if not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+                self._current.add(_normal(Path(os.fsdecode(path))))
+
+
+_opened_files = cache(_OpenedFiles)
+
+
+def _is_data_file(path: Path, home: Path, job: JobSpec) -> bool:
+    """A rubric or a table of answers counts. Code, hidden files such as `.env`, and large files do not."""
+    if not path.is_relative_to(home) or path.suffix in (".py", ".pyc") or not path.is_file():
+        return False
+    if any(part.startswith(".") or part == "site-packages" for part in path.relative_to(home).parts):
+        return False
+    is_output = job.output and path.is_relative_to(job.output) and not home.is_relative_to(job.output)
+    return not is_output and path.stat().st_size <= _MAX_DATA_BYTES
 
 
 def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str, Path]]:

@@ -3,6 +3,7 @@
 Files are compared by their contents, never by their paths, so a run and its inputs may move.
 """
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from paceline.workers.hf.files import is_loaded
 # A section stands for all of its keys. Any other key only decides how the job is run.
 _EFFECTS: dict[Effect, tuple[str, ...]] = {
     "objective": (
-        *("algorithm", "reward", "scoring.on_failure", "data.chat", "data.chat_options"),
+        *("algorithm", "reward", "scoring.on_failure", "data.chat_options"),
         *("rollout.tools", "rollout.environment", "rollout.stop"),
     ),
     "training": (
@@ -36,7 +37,7 @@ _KNOWN_BY_CONTENT = (
     *("critic.lora.adapter", "data.train", "data.eval", "data.columns", "data.template"),
 )
 _FUNCTIONS = ("algorithm.loss", "algorithm.advantage", "rollout.environment")
-_JUDGE_ACCESS = ("url", "key_variable", "retries")
+_JUDGE_ACCESS = ("url", "key_variable", "retries", "wait_seconds")
 
 
 def is_of_model(saved: CheckpointManifest, plan: Plan) -> bool:
@@ -105,8 +106,7 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     flat |= {key: Path(flat[key]).name for key in _FUNCTIONS if flat.get(key)}
     flat["rollout.tools"] = [Path(tool).name for tool in flat["rollout.tools"]]
     names, options, access = [], [], []
-    for part in settings["reward"]:
-        reward = RewardSpec.model_construct(**part)
+    for reward in _rewards(settings):
         names.append(f"{'a reward model' if reward.is_model else Path(reward.name).name} x {reward.weight:g}")
         apart = _JUDGE_ACCESS if reward.name == "judge" else ()
         if own := {key: value for key, value in reward.options.items() if key not in apart}:
@@ -115,9 +115,32 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     return flat | {
         "reward": ", ".join(names) or "none",
         "reward.options": options,
-        "the rewards' labels": [part["label"] for part in settings["reward"] if part["label"]],
+        "the rewards' labels": [reward.label for reward in _rewards(settings) if reward.label],
         "the judge's access": sorted(access),
     }
+
+
+def _rewards(settings: dict[str, Any]) -> list[RewardSpec]:
+    """They are sorted, as their order does not change their sum."""
+    rewards = [RewardSpec.model_construct(**part) for part in settings["reward"]]
+    return sorted(rewards, key=_identity)
+
+
+def _identity(reward: RewardSpec) -> tuple[str, float, str]:
+    name = "" if reward.is_model else Path(reward.name).name
+    return name, reward.weight, json.dumps(reward.options, sort_keys=True)
+
+
+def _files_by_use(manifest: CheckpointManifest) -> dict[object, dict[str, str]]:
+    """Maps each use of a user's function to the digests of the files behind it, by path."""
+    flat = dict(_flattened(manifest.job))
+    uses: list[tuple[object, str]] = [(_identity(reward), reward.name) for reward in _rewards(manifest.job)]
+    uses += [((key, Path(flat[key]).name), flat[key]) for key in _FUNCTIONS if flat.get(key)]
+    files: dict[object, dict[str, str]] = {}
+    for use, name in uses:
+        if (path := name.rpartition(":")[0]) in manifest.code:
+            files.setdefault(use, {})[path] = manifest.code[path]
+    return files
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -142,6 +165,8 @@ def _changed_contents(
         yield "objective", f"other {what} in data.train{weights}", now.data_fingerprint
     if now.answers_fingerprint != saved.answers_fingerprint:
         yield "objective", "other answers or columns in data.train", now.answers_fingerprint
+    if saved.media_fingerprint not in ("", now.media_fingerprint):
+        yield "objective", "other images or videos in data.train", now.media_fingerprint
     if now.template_fingerprint != saved.template_fingerprint:
         yield "objective", "another chat_template", now.template_fingerprint or ""
     if now.held_out_fingerprint != saved.held_out_fingerprint:
@@ -173,9 +198,13 @@ def _changed_code(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan
         for path in plan.code.sources
         if (path.name, now.code[str(path)]) not in old
     }
+    before = _files_by_use(saved)
+    for use, files in _files_by_use(now).items():  # Two files of one name may have changed places.
+        if use in before and set(before[use].values()) != set(files.values()):
+            changed |= files
     if not (saved.code and now.code):
         return changed
-    # A module whose name is computed is not in the plan. It moves with the first file that the job names.
+    # Data files and modules with computed names are not in `sources`. They move with the job's first file.
     old_home, new_home = (Path(next(iter(each.code))).parent for each in (saved, now))
     for name, digest in saved.code.items():
         if ((path := Path(name)).name, digest) not in new:
@@ -204,7 +233,7 @@ def _changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
 
 
 def _rising_rates(saved: CheckpointManifest, plan: Plan) -> Iterator[str]:
-    """More steps stretch a schedule, which may raise the rate. Another `lr` or `schedule` is deliberate."""
+    """More steps stretch a schedule and may raise the rate. A higher `lr` or new `schedule` asks for that."""
     job, critic_warmup = plan.job, saved.job["algorithm"].get("critic_warmup", 0)
     optimizers = [("learning rate", saved.job["optimizer"], job.optimizer, critic_warmup, plan.critic_warmup)]
     if job.has_critic:
@@ -214,7 +243,7 @@ def _rising_rates(saved: CheckpointManifest, plan: Plan) -> Iterator[str]:
     for title, settings, new, old_start, new_start in optimizers:
         old, done, steps = OptimizerSpec(**settings), saved.step - old_start, saved.steps - old_start
         is_decaying = old.schedule != "constant" and done > warmup_of(old, max(steps, 0))
-        if not is_decaying or (old.lr, old.schedule) != (new.lr, new.schedule) or saved.step == plan.steps:
+        if not is_decaying or new.lr > old.lr or new.schedule != old.schedule or saved.step == plan.steps:
             continue
         reached, new_steps = learning_rate(old, done, steps), plan.steps - new_start
         highest = learning_rate(new, max(saved.step + 1 - new_start, warmup_of(new, new_steps), 1), new_steps)

@@ -27,9 +27,8 @@ def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
     """Refuses a job that would fill the disk, even if its logs and samples took no room."""
     spec, size = plan.job.checkpoint, checkpoint_bytes(plan)
     present = len(list_checkpoints(folder.checkpoints))
-    total = (
-        present + math.ceil(plan.steps / spec.every) - done // spec.every if done < plan.steps else present
-    )
+    every = 1 if spec.minutes else spec.every  # Any step may outlast `minutes`.
+    total = present + math.ceil(plan.steps / every) - done // every if done < plan.steps else present
     # An old checkpoint goes only once the new one is whole, and the export comes after that.
     while_saving = (min(total, spec.keep + 1) - present) * size
     at_the_end, export = (min(total, spec.keep) - present) * size, export_bytes(plan)

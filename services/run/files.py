@@ -5,6 +5,7 @@ Records can be read from any step while the job appends to them, in a time that 
 
 import itertools
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -233,6 +234,14 @@ def _lines(file: BinaryIO, offset: int) -> Iterator[Line]:
 
 def _parse(path: Path, line: Line, kind: type[Kind]) -> Kind:
     return parse_record(line.text, kind, f"{path}, at byte {line.end - len(line.text):,},")
+
+
+def add_secrets(script: Path, secrets: dict[str, str]) -> None:
+    """Adds variables to a shell script that only its owner can read."""
+    earlier = script.read_text(encoding="utf-8") if script.exists() else ""
+    line = shlex.join(["export", *(f"{name}={value}" for name, value in secrets.items())]) + "\n"
+    if secrets and not earlier.endswith(line):
+        write_private(script, earlier + line)
 
 
 def write_private(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.config.moved_runs import APPLIED_JOB, RUN_INFO, former_place
-from paceline.protocol.config.secret_options import remember_secrets_of
+from paceline.protocol.config.secret_options import remember_secrets_of, spelt_out_secrets
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import RunInfo
 from paceline.services.run.files import read_record, replace_text, separate_from_links
@@ -40,6 +40,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.shipped = path / "files"  # what came with a submission
         self.traces = path / "traces"
+        self.secrets = path / ".secrets.sh"  # only where job.yaml was the one copy of a secret
 
     @classmethod
     def of(cls, job: JobSpec) -> Self:
@@ -100,8 +101,10 @@ class RunFolder:
                 self.logs.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(self.path / ".lock", timeout=1))  # `is_claimed` may hold it.
                 info = self.check()
-                if info is None or self._is_copy(info):
-                    info = self.create()
+                if info and (original := self._original(info)):
+                    self._refuse_shared_files(original)
+                    info = None
+                info = info or self.create()
                 for path in (self.metrics, self.samples, self.evals, self.events, *self.logs.glob("*.log")):
                     separate_from_links(path)
             except Timeout:
@@ -110,14 +113,30 @@ class RunFolder:
                 raise BadInput(f"output: cannot write to {self.path}: {error.strerror}") from None
             yield info
 
-    def _is_copy(self, info: RunInfo) -> bool:
+    def spelt_out_secrets(self) -> dict[str, str]:
+        """Returns the secrets that job.yaml holds in clear, as an earlier release or an edit leaves them."""
+        try:
+            return spelt_out_secrets(load_job(self.job))
+        except BadInput:
+            return {}
+
+    def _refuse_shared_files(self, original: Path) -> None:
+        """A link that was copied leads to the original's files, which this run would prune or overwrite."""
+        for path in (self.checkpoints, self.model, self.adapter, self.metrics, self.samples, self.evals):
+            if path.resolve() == (original / path.name).resolve():
+                raise BadInput(
+                    f"{self.path} is a copy of {original}, and both keep their {path.name} in "
+                    f"{path.resolve()}; replace the link with a copy, as `cp -rL` makes"
+                )
+
+    def _original(self, info: RunInfo) -> Path | None:
         """Under its original's id, a copy would share its inbox, its tracker's run and its checkpoint.url."""
         if info.id == self.path.name:  # A control plane knows it by that.
-            return False
+            return None
         original = Path(former_place(self.path) or self.path) / RUN_INFO
         if not os.path.isfile(original) or original.parent.samefile(self.path):  # noqa: PTH113 - it may be locked
-            return False
-        return info.id in original.read_text()
+            return None
+        return original.parent if info.id in original.read_text() else None
 
 
 def new_job_id() -> str:

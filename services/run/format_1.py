@@ -16,10 +16,11 @@ from typing import Any
 
 import yaml
 
+from paceline.protocol.config.data import BUILTIN_DATA
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import dump_job
 from paceline.protocol.messages import LoraSetup, ModelSource
-from paceline.protocol.records import CheckpointManifest, Event, ExportRecord, History, PinnedModel
+from paceline.protocol.records import Change, CheckpointManifest, Event, ExportRecord, History, PinnedModel
 from paceline.services.plan.lora import ADAPTER_CONFIG
 from paceline.services.plan.models import RoleModel
 from paceline.services.plan.plan import Plan
@@ -36,6 +37,7 @@ _OTHER_TOKENS = (
     "An earlier release saved this run. This one gives some chat rows other tokens, and reads some tables "
     "differently, so rows may differ though their files do not"
 )
+_NEW_READING = "this release's way of reading and tokenizing data.train, whose files are unchanged"
 _SAVED_JOB = ".format-1.yaml"  # A resume replaces .applied.yaml before it has saved a newer checkpoint.
 _FINGERPRINT_ROWS = 4
 _FINGERPRINT_ORDER = (
@@ -96,7 +98,33 @@ def upgraded(saved: CheckpointManifest, folder: RunFolder, plan: Plan) -> Checkp
         "code": _code(job, plan),
         "held_out_fingerprint": now.held_out_fingerprint if old_held_out == new_held_out else "",
     }
+    old_rows, new_rows = ((each.data_fingerprint, each.answers_fingerprint) for each in (saved, now))
+    if old_rows != new_rows and saved.job and _has_same_inputs(job, folder, plan):
+        known |= {"data_fingerprint": now.data_fingerprint, "answers_fingerprint": now.answers_fingerprint}
+        if saved.step < plan.steps:
+            change = Change(step=saved.step + 1, effect="training", message=_NEW_READING)
+            known["history"] = saved.history.model_copy(update={"changes": [change]})
     return saved.model_copy(update=known)
+
+
+def _has_same_inputs(saved: JobSpec, folder: RunFolder, plan: Plan) -> bool:
+    """Tells whether the job reads the same files in the same way, and none is newer than the run."""
+    job, first = plan.job, next(read_lines(folder.events, Event), None)
+    old, new = (
+        (each.model, each.chat_template, each.data.model_dump(exclude={"eval", "epochs"}))
+        for each in (saved, job)
+    )
+    if old != new or first is None:
+        return False
+    paths = [Path(source.path) for source in job.data.sources() if not source.path.startswith(BUILTIN_DATA)]
+    if not all(path.exists() for path in paths):  # Nothing shows what a glob or a Hub dataset held.
+        return False
+    paths += [inner for path in paths for inner in path.rglob("*")]
+    if job.chat_template:
+        paths.append(Path(job.chat_template))
+    if Path(job.model).is_absolute():
+        paths += [plan.model.folder / name for name in plan.model.source.files]
+    return all(path.stat().st_mtime <= first[0].time.timestamp() for path in paths)
 
 
 def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
@@ -127,19 +155,16 @@ def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
 
 def upgrade_folder(folder: RunFolder, checkpoint_format: int) -> None:
     """Writes what format 1 lacked, before a job resumes from a checkpoint of the given format."""
-    if checkpoint_format != 1:
-        return
-    if text := saved_job_text(folder):
+    if checkpoint_format == 1 and (text := saved_job_text(folder)):
         # It is dumped anew, as format 1 stored secrets in clear.
         replace_text(folder.path / _SAVED_JOB, dump_job(JobSpec.model_validate(yaml.safe_load(text))))
     if not folder.export_record.exists() and (record := _infer_export(folder)):
         replace_text(folder.export_record, record.model_dump_json(indent=2))
 
 
-def export_of(saved: CheckpointManifest, folder: RunFolder) -> ExportRecord | None:
-    """Format 1 kept no record of its export."""
-    record = read_export(folder)
-    return _infer_export(folder) if record is None and saved.format_version == 1 else record
+def export_of(folder: RunFolder) -> ExportRecord | None:
+    """Format 1 kept no record of its export, and a copy that was made without hidden files has none."""
+    return read_export(folder) or _infer_export(folder)
 
 
 def note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:
@@ -151,7 +176,7 @@ def note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:
 def _infer_export(folder: RunFolder) -> ExportRecord | None:
     """The export's files are known by their names, and its step by the job's last success."""
     steps = [event.step for event, _ in read_lines(folder.events, Event) if event.kind == "succeeded"]
-    if not steps:
+    if not steps or not folder.model.exists():
         return None
     needed = [folder.model / "config.json", *weight_files(folder.model)]
     if (folder.adapter / ADAPTER_CONFIG).exists():

@@ -8,6 +8,8 @@ import xxhash
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.secret_options import without_secrets
 from paceline.protocol.records import CheckpointManifest, History
+from paceline.services.data.large_sets import LargePromptSet
+from paceline.services.data.prompt_set import PromptSet
 from paceline.services.plan.plan import Plan
 from paceline.services.run.files import read_record
 from paceline.services.run.folder import RunFolder
@@ -37,7 +39,8 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         job=job_settings(plan.job),
         steps=plan.steps,
         rows=len(plan.train.prompts),
-        held_out_fingerprint=digest_of(plan.held_out.fingerprints),
+        media_fingerprint=_media_fingerprint(plan, plan.train),
+        held_out_fingerprint=digest_of(plan.held_out.fingerprints) + _media_fingerprint(plan, plan.held_out),
         template_fingerprint=digest_of(plan.model.tokenizer.chat_template)
         if plan.job.chat_template
         else None,
@@ -46,6 +49,15 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         file_sizes={},
         file_digests={},
     )
+
+
+def _media_fingerprint(plan: Plan, rows: PromptSet) -> str:
+    """A large set is decoded on demand, so only the files of its seeded sample count."""
+    if not plan.multimodal:
+        return ""
+    prompts = rows.sample if isinstance(rows, LargePromptSet) else rows.prompts
+    digests = [plan.multimodal.digest(item) for prompt in prompts for item in prompt.media]
+    return digest_of(digests) if digests else ""
 
 
 def read_history(folder: RunFolder) -> History:

@@ -16,12 +16,20 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import CheckpointManifest
-from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, newest_usable, step_of, verified
-from paceline.services.run.files import NewerFormat, parse_record, replace_text, replacing_folder
+from paceline.services.run.checkpoints import (
+    MANIFEST,
+    list_checkpoints,
+    newest_usable,
+    saved_steps,
+    step_of,
+    verified,
+)
+from paceline.services.run.files import NewerFormat, parse_record, replace_text, replacing_folder, set_aside
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
 
@@ -45,6 +53,8 @@ class Mirror:
             )
         except (ImportError, ValueError) as error:
             raise BadInput(f"checkpoint.url: {error}") from None
+        if isinstance(self._files, LocalFileSystem) and _is_in_checkpoints(Path(self._root), folder):
+            raise BadInput(f"checkpoint.url: {url} is where a run keeps its own checkpoints; choose another")
         # Samples are left out: sending them all again with each checkpoint would soon outweigh it.
         self._records = folder.metrics, folder.evals, folder.events, folder.applied_job
         # What the URL held at a fetch that `own` has not followed. While that stands, a later start may.
@@ -55,7 +65,7 @@ class Mirror:
         return cls(job.checkpoint.url, folder) if job.checkpoint.url else None
 
     def fetch(self, job_id: str) -> list[str]:
-        """Fetches the newest checkpoint if ours is damaged or missing, and returns messages for the user."""
+        """Fetches the newest checkpoint if ours is older, damaged or missing. Returns messages to show."""
         with self._refusing():
             try:
                 own = newest_usable(self._folder.checkpoints)
@@ -72,8 +82,9 @@ class Mirror:
             if names and owner not in (job_id, None) and not is_copy:
                 raise BadInput(f"checkpoint.url: {self.url} holds the checkpoints of another run, {owner}")
             damaged = {path.name: problem for path, problem in own.damaged.items() if path.name in names}
-            messages = self._restore(sorted(damaged, key=step_of))
-            return [*damaged.values(), *messages]
+            # A folder from a backup is behind its URL, and its first upload would delete the later steps.
+            newer = [name for name in names if step_of(name) > own.manifest.step]
+            return [*damaged.values(), *self._restore(newer)]
 
     def read_newest(self, name: str) -> bytes | None:
         """Reads a file of the newest committed checkpoint, without fetching the rest."""
@@ -185,6 +196,7 @@ class Mirror:
     def _download(self, name: str) -> None:
         source = f"{self._root}/{name}"
         text = self._files.cat_file(f"{source}/{MANIFEST}")
+        is_behind = 0 < max(saved_steps(self._folder), default=0) < step_of(name)
         with replacing_folder(self._folder.checkpoints / name) as folder:
             (folder / MANIFEST).write_bytes(text)
             for file in parse_record(text, CheckpointManifest, MANIFEST).file_sizes:
@@ -194,9 +206,12 @@ class Mirror:
                 self._files.get_file(f"{source}/{file}", str(folder / file))
             verified(folder)
             for path in self._records:
-                with suppress(FileNotFoundError):
-                    if not path.exists() or not path.stat().st_size:
-                        with self._files.open(f"{source}/{path.name}") as stored, path.open("wb") as own:
+                is_empty = not path.exists() or not path.stat().st_size
+                if is_empty or (is_behind and path != self._folder.applied_job):
+                    with suppress(FileNotFoundError), self._files.open(f"{source}/{path.name}") as stored:
+                        if not is_empty:
+                            set_aside(path, "older")
+                        with path.open("wb") as own:
                             shutil.copyfileobj(stored, own)
 
     def _names(self, *, committed: bool = True) -> list[str]:
@@ -228,6 +243,14 @@ class Mirror:
                 self._files.rm(path, recursive=True)
             elif doomed:
                 self._files.rm(doomed)
+
+
+def _is_in_checkpoints(root: Path, folder: RunFolder) -> bool:
+    """An upload first deletes its target, which there is the only copy of a checkpoint."""
+    if root.resolve().is_relative_to(folder.checkpoints.resolve()):
+        return True
+    runs = [RunFolder(parent) for path in (root, root.resolve()) for parent in path.parents]
+    return any(root.resolve().is_relative_to(run.checkpoints.resolve()) for run in runs if run.info.exists())
 
 
 def repair_checkpoints(job: JobSpec, journal: Journal) -> None:

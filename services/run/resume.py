@@ -1,5 +1,6 @@
 """Where a job starts: at step 0, or at its folder's newest checkpoint if the job is still the same run."""
 
+import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,14 @@ from paceline.services.run import format_1
 from paceline.services.run.changes import changes_since, conflicts
 from paceline.services.run.checkpoints import newest_usable
 from paceline.services.run.exported import is_exported
-from paceline.services.run.files import last_step, read_lines, read_record, replace_text, set_aside
+from paceline.services.run.files import (
+    add_secrets,
+    last_step,
+    read_lines,
+    read_record,
+    replace_text,
+    set_aside,
+)
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import Position, manifest_at, read_history
@@ -43,6 +51,7 @@ class Resume:
     def apply(self, journal: Journal, plan: Plan) -> None:
         """Brings the folder to the starting point. Until this, nothing of an earlier run has been touched."""
         folder, step = journal.folder, self.position.step
+        _keep_secrets(journal)
         format_1.upgrade_folder(folder, self.format_version)
         if (info := folder.check()) and info.format_version < FORMAT_VERSION:
             folder.create(info.id)
@@ -152,8 +161,23 @@ def _refuse_new_objective(
 def _has_ended(folder: RunFolder, saved: CheckpointManifest) -> bool:
     if not folder.status.exists() or read_record(folder.status, JobStatus).state != "succeeded":
         return False
-    export = format_1.export_of(saved, folder)
+    export = format_1.export_of(folder)
     return export is not None and export.step == saved.step and is_exported(folder, export)
+
+
+def _keep_secrets(journal: Journal) -> None:
+    """job.yaml is about to name the secrets that it spells out, and may be their only copy."""
+    folder = journal.folder
+    secrets = {
+        name: text for name, text in folder.spelt_out_secrets().items() if os.environ.get(name) != text
+    }
+    if secrets:
+        add_secrets(folder.secrets, secrets)
+        message = (
+            f"{folder.job} now names {', '.join(secrets)} in place of the values; these are in "
+            f"{folder.secrets}, which only you can read. Source that file before you resume"
+        )
+        journal.event("warning", "plan", message)
 
 
 def _write_job(folder: RunFolder, text: str) -> None:

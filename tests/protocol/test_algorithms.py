@@ -15,7 +15,7 @@ def job(algorithm, **settings):
 def test_every_algorithm_survives_its_own_dump(name):
     algorithm = {"name": name, "teacher": "t"} if name == "distill" else name
     is_rewarded = "kl_coef" in ALGORITHMS[name].model_fields
-    made = job(algorithm, reward=["exact"] * is_rewarded)
+    made = job(algorithm, reward=["exact"] if is_rewarded else [])
     assert JobSpec.model_validate(made.model_dump(mode="json")) == made
     assert (made.algorithm.name, made.algorithm.is_online) == (name, is_rewarded)
 

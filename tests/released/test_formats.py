@@ -45,7 +45,7 @@ def project(tmp_path):
 
 @pytest.fixture
 def jobs(tmp_path):
-    """By name. Only the paths are changed, to where the files now lie."""
+    """Returns the jobs by name. Only the paths are changed, to where the files now lie."""
     unpack("format-1.tar.gz", STORED_AT, tmp_path)
     with closing(sqlite3.connect(tmp_path / "state/jobs.sqlite", isolation_level=None)) as database:
         database.execute("UPDATE jobs SET entry = replace(entry, ?, ?)", (STORED_AT, str(tmp_path)))
@@ -117,6 +117,7 @@ def test_a_run_that_only_its_url_has_keeps_them_too(paceline, project):
 @pytest.mark.usefixtures("warm_cluster")
 def test_rows_that_now_get_other_tokens_go_on_when_that_is_asked_for(paceline, project):
     job, run = project / "sft.yaml", project / "runs/sft"
+    (project / "chats.jsonl").touch()
     status, said = paceline("run", job, "steps=5")
     assert status == 2
     for reason in ("other rows in data.train", "though their files do not", "rises again", "--apply-changes"):
@@ -124,6 +125,16 @@ def test_rows_that_now_get_other_tokens_go_on_when_that_is_asked_for(paceline, p
     assert paceline("run", job, "steps=5", "--apply-changes")[0] == 0
     assert "From step 3: other rows in data.train" in (run / "model/README.md").read_text()
     assert (run / "adapter-step-000002/adapter_model.safetensors").exists()
+
+
+def test_rows_whose_files_are_older_than_the_run_resume_plainly(paceline, project):
+    job = project / "sft.yaml"
+    assert "(finished)" in paceline("check", job)[1]
+    status, said = paceline("check", job, "steps=3", "optimizer.schedule=constant")
+    assert (status, "whose files are unchanged" in said) == (0, True)
+    (project / "chats.jsonl").touch()
+    status, said = paceline("check", job, "steps=3", "optimizer.schedule=constant")
+    assert (status, "other rows in data.train" in said) == (2, True)
 
 
 def test_old_fingerprints_still_tell_models_and_adapters_apart(paceline, project):

@@ -47,7 +47,7 @@ export function sampleGroup({ samples }) {
       "div.row",
       el("h2", `Row ${first.row}`),
       el("span.muted", `epoch ${first.epoch}`),
-      first.filtered && mark("filtered", "warning", "A refill left this group out of the step."),
+      first.filtered && mark("filtered", "warning", "Dynamic sampling left this group out of the step."),
       isFlat && mark("no signal", "info", "All its advantages are zero."),
     ),
     el(

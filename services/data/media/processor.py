@@ -6,12 +6,13 @@ This is the only place where placeholders are expanded. Rollout and training get
 import hashlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from PIL import Image
 
 from paceline.protocol.config.vision import VisionSpec
@@ -49,6 +50,7 @@ class MultimodalProcessor:
         self.architecture, self._spec, self._feeds_vllm = architecture, spec, feeds_vllm
         self._by_size: dict[tuple, Expansion] = {}
         self._by_file: dict[int, Expansion] = {}  # by hash, so that no row's bytes are kept
+        self._digests: dict[int, str] = {}  # likewise
         self._lock = threading.Lock()  # Threads decode side by side, but a tokenizer serves one at a time.
         if spec.max_pixels and not architecture.is_tiled:
             images.size = _bounds(images.size, spec.max_pixels)
@@ -71,18 +73,24 @@ class MultimodalProcessor:
                     self._by_file[hash(item)] = self._expansion(item)
         return [self._by_file[hash(item)] for item in media]
 
+    def digest(self, item: Media) -> str:
+        """It is of the file's contents when `expansions` first read them."""
+        return self._digests[hash(item)]
+
     def visuals(self, media: Sequence[Media], where: str) -> list[Visual]:
         found = []
         for item in media:
             with _naming(item, where):
-                visual, ids = self._process(self._decode(item), item)
+                visual, ids = self._process(self._decode(item, lambda _: None), item)
                 if (planned := self._by_file.get(hash(item))) and not np.array_equal(ids, planned.ids):
                     raise BadInput("it has changed in size since the job began")
                 found.append(visual)
         return found
 
     def _expansion(self, item: Media) -> Expansion:
-        decoded = self._decode(item)
+        digest = xxhash.xxh3_128()
+        decoded = self._decode(item, digest.update)
+        self._digests[hash(item)] = digest.hexdigest()
         size = (
             (decoded.frames.shape, *decoded[2:], self._rate(item))
             if isinstance(decoded, Clip)
@@ -100,11 +108,13 @@ class MultimodalProcessor:
         """Returns how many frames to take from each second of a video."""
         return item.fps if item.is_frames and item.fps else self._spec.fps
 
-    def _decode(self, item: Media) -> Image.Image | Clip:
+    def _decode(self, item: Media, on_read: Callable[[bytes], None]) -> Image.Image | Clip:
         spec = self._spec
 
         def content(source: str | bytes) -> bytes:
-            return file_bytes(source, item.folder, allow_remote=spec.allow_remote)
+            read = file_bytes(source, item.folder, allow_remote=spec.allow_remote)
+            on_read(read)
+            return read
 
         if item.kind not in self.architecture.placeholders:
             raise BadInput(f"a '{self.architecture.config.model_type}' model takes no {item.kind}")

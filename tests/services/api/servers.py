@@ -43,7 +43,7 @@ class Server:
         )
 
     def start(self):
-        """On the port that it had before, if any."""
+        """It takes the port that it had before, if any."""
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
                 [*PACELINE, "serve", "--port", str(self.port), "--state", "state", *self.options],
@@ -64,7 +64,7 @@ class Server:
 
     @property
     def joining(self):
-        """The variables with which, as the server prints, other commands join its own cluster."""
+        """Returns the variables with which, as the server prints, other commands join its own cluster."""
         line = re.search(r"join its Ray cluster with (.*)", self.log.read_text())[1]
         return dict(pair.split("=", 1) for pair in shlex.split(line))
 

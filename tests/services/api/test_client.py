@@ -12,15 +12,15 @@ from tests.services.api.servers import TOKEN, UNCHECKED_JOB, make_home, tiny_job
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("example", "last_word"), [(0, "succeeded"), (1, "[0.0, 0.0]")])
-def test_the_manuals_examples_run(server, tiny, tmp_path, monkeypatch, capsys, example, last_word):
+@pytest.mark.parametrize(("example", "last_line"), [(0, "succeeded"), (1, "[0.0, 0.0]")])
+def test_the_manuals_examples_run(server, tiny, tmp_path, monkeypatch, capsys, example, last_line):
     monkeypatch.chdir(make_home(tmp_path))
     monkeypatch.setenv("PACELINE_TOKEN", TOKEN)
     (tmp_path / "job.yaml").write_text(json.dumps(tiny_job(tiny, steps=9)))
     code = blocks(ROOT / "docs/public.md", "python")[example].replace("http://127.0.0.1:8700", server.url)
     (tmp_path / "example.py").write_text(code)
     runpy.run_path("example.py")
-    assert capsys.readouterr().out.splitlines()[-1] == last_word
+    assert capsys.readouterr().out.splitlines()[-1] == last_line
 
 
 def test_waiting_gives_a_finished_job_and_its_records(server, finished, monkeypatch):

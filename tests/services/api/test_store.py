@@ -1,9 +1,12 @@
 """The job database across restarts, and what becomes of a job whose process is gone."""
 
+import json
 import sqlite3
+import subprocess
 
 import pytest
 
+from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import EVICTED, JobStatus
 from paceline.protocol.rest import JobRequest
@@ -49,6 +52,19 @@ def test_the_queue_and_its_keys_outlast_the_server(tmp_path):
     with open_store(tmp_path) as store:
         assert store.catalog.first_in_queue() == first
         assert store.submit(request, "key") == (first, False)
+
+
+def test_a_secret_that_only_an_old_job_file_holds_outlasts_the_next_launch(tmp_path):
+    with open_store(tmp_path) as store:
+        folder = leave_folder(tmp_path, "600d", "failed")
+        reward = {"name": "/r.py:grade", "options": {"password": "it's mine"}}
+        folder.job.write_text(json.dumps(UNCHECKED_JOB | {"reward": reward}))
+        store.secrets_for_launch(folder)
+        folder.job.write_text(dump_job(load_job(folder.job)))
+        script = store.secrets_for_launch(folder)
+    echo = f". {script} && echo $REWARD_GRADE_PASSWORD"
+    assert subprocess.check_output(["sh", "-c", echo], text=True) == "it's mine\n"
+    assert script.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_newer_or_damaged_database_is_refused_and_left_alone(tmp_path):

@@ -85,7 +85,7 @@ def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path, tiny):
 
 
 def held_out_accuracy(name):
-    """By transformers alone, and stricter than the reward: the completion must begin with the age."""
+    """It uses transformers alone, and is stricter than the reward: the completion must begin with the age."""
     rows, tokenizer = (
         builtin_rows("builtin:ages/test"),
         AutoTokenizer.from_pretrained(name, padding_side="left"),

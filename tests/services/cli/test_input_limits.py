@@ -26,7 +26,7 @@ def cap_resources():
 
 @pytest.fixture
 def refusal(tmp_path):
-    """The command's message. Thread pools and Arrow's allocator would reserve memory that is never used."""
+    """Returns the error. Thread pools and Arrow's allocator would reserve memory that is never used."""
     variables = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
     def refusal(*arguments):

@@ -69,12 +69,12 @@ def test_the_command_keeps_the_rows_around_what_looks_like_a_header(tmp_path, te
         ("```csv\nprompt\nq\n```\n", "line 1: remove the Markdown fence"),
     ],
 )
-def test_real_doubt_gets_a_message(tmp_path, text, message):
+def test_an_ambiguous_header_gets_a_message(tmp_path, text, message):
     with pytest.raises(BadInput, match=re.escape(message)):
         records(tmp_path, text)
 
 
-def test_mapped_columns_settle_the_doubt(tmp_path):
+def test_mapped_columns_settle_the_header(tmp_path):
     rows = records(tmp_path, "fr,en\nchien,dog\nQuestion,answer\n", columns={"prompt": "fr"})
     assert [row["prompt"] for row in rows] == ["chien", "Question"]
 
@@ -93,7 +93,7 @@ def random_table(draw):
 
 
 def test_any_table_of_csv_writer_reads_back_whole_or_is_refused(tmp_path):
-    """But for what the manual says is skipped, and line ends, which become \\n."""
+    """The exceptions are what the manual says is skipped, and line ends, which become \\n."""
     draw, whole = random.Random(0), 0
     for _ in range(1500):
         header, rows = random_table(draw)

@@ -49,7 +49,7 @@ def plan(tiny, tmp_path):
 
 
 def seen(plan):
-    """Each row's text, and the grey level of each of its visuals."""
+    """Returns each row's text, and the grey level of each of its visuals."""
     return [
         (
             plan.model.tokenizer.decode(prompt.ids),
@@ -204,17 +204,17 @@ def test_a_video_that_vllm_would_misplace_is_refused_before_the_job_starts(plan)
 
 
 @pytest.mark.parametrize(
-    ("model", "files", "sampler"),
+    ("model", "files", "engine"),
     [
         ("qwen2_5_vl", {"video": "c.mp4"}, "transformers"),
         ("qwen2_5_vl", {"image": "a.png"}, "vllm"),
         ("qwen3_5", {"video": "c.mp4"}, "vllm"),
     ],
 )
-def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model, files, sampler):
+def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model, files, engine):
     made = plan({"prompt": "?"} | files, model=model, device="auto")
-    assert make_layout(made.job, 1, assume_vllm=True).sampler == sampler
-    assert any("other positions" in warning for warning in made.warnings) == (sampler == "transformers")
+    assert make_layout(made.job, 1, assume_vllm=True).sampler == engine
+    assert any("other positions" in warning for warning in made.warnings) == (engine == "transformers")
 
 
 def test_a_tables_cell_may_list_files(plan, tmp_path):

@@ -52,12 +52,12 @@ def test_a_possible_layout_passes(config, parallel):
     check(config, "trainer", {"parallel": parallel})
 
 
-def test_a_family_on_transformers_is_not_compiled():
+def test_an_architecture_on_transformers_is_not_compiled():
     with pytest.raises(BadInput, match=r"trainer\.compile: true is not supported: this 'gemma2' model"):
         check(GEMMA, "trainer", {"compile": True})
 
 
-def test_the_sampler_has_its_own_rule():
+def test_the_rollout_engine_has_its_own_rule():
     check(DENSE, "rollout", {"tensor": 8})
     with pytest.raises(BadInput, match=r"rollout\.tensor: 5 does not divide the model's 24 heads"):
         check(DENSE, "rollout", {"tensor": 5})
@@ -69,6 +69,6 @@ def test_a_useless_offload_needs_no_cluster_to_be_refused(setting):
         demand_of(DENSE, 8, trainer={"idle_offload": "all"}, **setting)
 
 
-def test_vllm_is_refused_for_a_family_that_it_cannot_prove():
+def test_vllm_is_refused_where_its_weights_cannot_be_verified():
     with pytest.raises(BadInput, match="need vLLM, whose 'gpt2' weights cannot be verified"):
         check(AutoConfig.for_model("gpt2", n_layer=1), "rollout", {"engine": "vllm"})

@@ -109,7 +109,7 @@ def test_kl_in_the_loss_is_never_k1_unless_asked_for(tiny, tmp_path):
     assert [job.algorithm.kl_estimator for job in jobs] == ["k3", "k1"]
 
 
-def test_five_roles_share_one_gpu_and_an_offline_job_seats_no_sampler(tiny, tmp_path):
+def test_five_roles_share_one_gpu_and_an_offline_job_gets_no_rollout_engine(tiny, tmp_path):
     ppo = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "reward": "org/judge", "device": "auto"}
     layout = make_layout(tiny_job(tmp_path, tiny(), **ppo), 1)
     claims = [
@@ -126,7 +126,7 @@ def with_role(memory_inputs, role, name, **head):
     return replace(memory_inputs, others={role: (shape, ParameterCounts.of(shape, None))})
 
 
-def test_memory_is_planned_for_a_critic_and_a_teacher_and_not_for_a_missing_sampler():
+def test_memory_is_planned_for_a_critic_and_a_teacher_and_not_for_a_missing_rollout_engine():
     def ppo(name):
         return with_role(demand_of(qwen3(name), 128, algorithm="ppo"), "critic", name, scalar_head=True)
 

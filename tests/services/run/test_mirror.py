@@ -24,7 +24,7 @@ def joined(path, url):
 
 @pytest.fixture
 def stored(tmp_path, bucket):
-    """A run that has uploaded three steps and keeps two."""
+    """This run has uploaded three steps and keeps two."""
     folder, mirror, news = joined(tmp_path / "first", bucket)
     assert news == []
     for step in (1, 2, 3):

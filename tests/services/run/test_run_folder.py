@@ -12,19 +12,22 @@ import pytest
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import ModelSource
-from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord
+from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 from paceline.services.controller.job import run_plan
 from paceline.services.jobs import plan_job
 from paceline.services.plan.plan import make_plan
 from paceline.services.plan.pretrained import open_pretrained
+from paceline.services.run import disk
 from paceline.services.run.checkpoints import saving
 from paceline.services.run.export import exporting
 from paceline.services.run.files import append_records, read_record, read_records, replace_text
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.manifest import Position, manifest_at
 from paceline.services.run.mirror import Mirror
 from paceline.services.run.pins import revision_of, saved_manifest
-from paceline.services.run.resume import Position, find_resume, manifest_at
+from paceline.services.run.resume import find_resume
+from tests.services.pictures import saved, shade
 from tests.services.records import metrics, sample
 
 
@@ -48,7 +51,7 @@ def journal_in(folder):
 
 
 def run(plan, stop_after=None):
-    """What the controller does to a folder, with a checkpoint at every second step."""
+    """Does to a folder what the controller does, with a checkpoint at every second step."""
     folder = RunFolder.of(plan.job)
     with folder.claim():
         resume, journal = find_resume(folder, plan), journal_in(folder)
@@ -65,6 +68,7 @@ def run(plan, stop_after=None):
             if not stop_after:
                 with exporting(plan, "bfloat16", journal) as request:
                     shutil.copy(plan.model.folder / "model.safetensors", request.folder)
+                journal.set_status(step=position.step)
                 journal.finish("succeeded", "finished")
     return resume
 
@@ -285,7 +289,9 @@ def test_more_steps_do_not_raise_a_decayed_rate_unasked(plan, folder, optimizer,
     longer = (f"optimizer={optimizer}", "steps=400")
     with pytest.raises(BadInput, match="learning rate that rises again") if rises else nullcontext():
         find_resume(folder, plan(*longer))
-    assert find_resume(folder, plan(*longer, "optimizer.lr=1e-7")).position.step == done
+    with pytest.raises(BadInput, match="learning rate that rises again") if rises else nullcontext():
+        find_resume(folder, plan(*longer, "optimizer.lr=9e-7"))
+    assert find_resume(folder, plan(*longer, "optimizer.lr=2e-6")).position.step == done
     assert find_resume(folder, plan(*longer, apply_changes=True)).position.step == done
 
 
@@ -355,6 +361,97 @@ def test_a_job_that_cannot_go_on_from_a_url_leaves_it_to_its_run(plan, folder, t
     Mirror(url, corrected).own(corrected.check().id)
     with pytest.raises(BadInput, match="has taken over"):
         mirror.upload(folder.checkpoints / "step-000002", keep=2)
+
+
+def test_a_folder_from_a_backup_catches_up_with_its_url(plan, folder, tmp_path):
+    run(plan("steps=6"), stop_after=2)
+    backup = shutil.copytree(folder.path, tmp_path / "backup")
+    run(plan("steps=6"), stop_after=4)
+    mirror = Mirror(f"file://{tmp_path}/store", folder)
+    mirror.own(job_id := folder.check().id)
+    mirror.upload(folder.checkpoints / "step-000004", keep=2)
+    shutil.rmtree(folder.path)
+    backup.rename(folder.path)
+    assert mirror.fetch(job_id) == [f"fetched step-000004 from {mirror.url}"]
+    assert run(plan("steps=6")).position.step == 4
+    assert [step.step for step in read_records(folder.metrics, StepMetrics)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_copy_without_hidden_files_is_a_run_of_its_own(plan, folder, tmp_path):
+    run(plan())
+    copy = RunFolder(shutil.copytree(folder.path, tmp_path / "copy", ignore=shutil.ignore_patterns(".*")))
+    run(plan("output=copy", "steps=6"))
+    assert copy.check().id != folder.check().id
+    assert [path.name for path in copy.path.glob("model-step-*")] == ["model-step-000004"]
+
+
+def test_no_two_writers_share_a_folder_of_checkpoints(plan, folder, tmp_path):
+    run(plan(), stop_after=2)
+    folder.checkpoints.symlink_to(folder.checkpoints.rename(tmp_path / "big-disk"))
+    copy = RunFolder(shutil.copytree(folder.path, tmp_path / "copy", symlinks=True))
+    with pytest.raises(BadInput, match="both keep their checkpoints in"), copy.claim():
+        pass
+    for writer, path in ((folder, tmp_path / "big-disk"), (RunFolder(tmp_path / "new"), folder.checkpoints)):
+        with pytest.raises(BadInput, match="where a run keeps its own checkpoints"):
+            Mirror(f"file://{path}", writer)
+
+
+def test_a_secret_that_only_the_folders_job_file_holds_is_not_lost(plan, folder, tmp_path):
+    (tmp_path / "paid.py").write_text("def score(completion, password): return 1")
+    run(plan("reward={name: 'paid.py:score', options: {password: hunter2}}"), stop_after=2)
+    assert not folder.secrets.exists()
+    for path in (folder.job, folder.applied_job):
+        path.write_text(path.read_text().replace("${env:REWARD_SCORE_PASSWORD}", "hunter2"))
+    run(plan_job(load_job(folder.job)))
+    assert "hunter2" not in folder.job.read_text()
+    assert folder.secrets.read_text() == "export REWARD_SCORE_PASSWORD=hunter2\n"
+    assert str(folder.secrets) in messages(folder, "plan")[0]
+
+
+def test_saves_by_the_clock_need_room_too(plan, folder, monkeypatch):
+    timed, untimed = plan("steps=40"), plan("steps=40", "checkpoint.minutes=null")
+    monkeypatch.setattr(disk, "_free_bytes", lambda _: 2 * disk.checkpoint_bytes(timed))
+    disk.check_disk_space(untimed, folder, 0)
+    with pytest.raises(BadInput, match="up to 3 checkpoints"):
+        disk.check_disk_space(timed, folder, 0)
+
+
+def test_rewards_may_be_reordered_but_their_files_not_swapped(plan, folder, tmp_path):
+    for name, value in (("a", 1), ("b", -1)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "r.py").write_text(f"def score(completion): return {value}")
+    part = "{{name: '{0}/r.py:score', label: {0}, weight: {1}}}".format
+    run(plan(f"reward=[{part('a', 1)}, {part('b', 0)}]"), stop_after=2)
+    reordered = plan(f"reward=[{part('b', 0)}, {part('a', 1)}]", "data.chat=false")
+    assert find_resume(folder, reordered).changes == ["data.chat: False (it was None)"]
+    with pytest.raises(BadInput, match=r"other code in r\.py"):
+        find_resume(folder, plan(f"reward=[{part('b', 1)}, {part('a', 0)}]"))
+
+
+def test_a_file_that_the_reward_reads_as_it_loads_counts_as_its_code(plan, folder, tmp_path):
+    (tmp_path / "graded.py").write_text(
+        "from pathlib import Path\n"
+        "TEXTS = [Path(__file__).with_name(name).read_text() for name in ('rubric.txt', '.env')]\n"
+        "def score(completion): return 1"
+    )
+    for name in ("rubric.txt", ".env"):
+        (tmp_path / name).write_text("old")
+    run(plan("reward=graded.py:score"), stop_after=2)
+    (tmp_path / ".env").write_text("new")
+    assert find_resume(folder, plan("reward=graded.py:score")).changes == []
+    (tmp_path / "rubric.txt").write_text("new")
+    with pytest.raises(BadInput, match=r"other code in rubric\.txt"):
+        find_resume(folder, plan("reward=graded.py:score"))
+
+
+def test_other_pixels_under_the_same_name_need_the_flag(plan, folder, tiny, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "<image>1+1=", "answer": 2, "image": "a.png"}')
+    (tmp_path / "a.png").write_bytes(saved(shade(40)))
+    run(plan(model := f"model={tiny('qwen3_5')}"), stop_after=2)
+    assert find_resume(folder, plan(model)).changes == []
+    (tmp_path / "a.png").write_bytes(saved(shade(90)))
+    with pytest.raises(BadInput, match="other images or videos"):
+        find_resume(folder, plan(model))
 
 
 def test_a_resume_reads_the_hub_commit_that_the_run_began_from_also_at_its_url(plan, folder, tmp_path):

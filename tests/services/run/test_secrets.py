@@ -99,6 +99,22 @@ def test_the_report_of_an_older_run_hides_what_its_folder_holds_in_clear(tmp_pat
         ({"headers": {"Authorization": f"Bearer {SPELT}"}}, "HEADERS_AUTHORIZATION"),
         ({"api_keys": [SPELT]}, "API_KEYS_0"),
         ({"database": "postgres://me:hunter2@db/scores"}, "DATABASE"),
+        ({"api_keys": {"openai": "made-up-by-hand"}}, "API_KEYS_OPENAI"),
+        ({"credentials": {"openai": "made-up-by-hand"}}, "CREDENTIALS_OPENAI"),
+        ({"api_key_judge": "made-up-by-hand"}, "API_KEY_JUDGE"),
+        ({"openai": SPELT}, "OPENAI"),
+        ({"auth": "Bearer made-up-by-hand"}, "AUTH"),
+        ({"headers": ["Authorization: Bearer made-up-1"]}, "HEADERS_0"),
+        ({"url": "https://judge/v1?key=Ab3dE9fGh1JkLmN0"}, "URL"),
+        ({"config": '{"api_key": "made-up-1"}'}, "CONFIG"),
+        ({"dsn": "host=db password=Hunter2Hunter2"}, "DSN"),
+        ({"judge_token": "Ab3$dE9!fGh1#JkL"}, "JUDGE_TOKEN"),
+        ({"grader_key": "550e8400-e29b-41d4-a716-446655440000"}, "GRADER_KEY"),
+        ({"db_pass": "hunter2"}, "DB_PASS"),
+        ({"passphrase": "two words"}, "PASSPHRASE"),
+        ({"metric_key": "rouge-l-fmeasure", "score_key": "eval/exact_match", "key": "top5_accuracy"}, None),
+        ({"answer_key": "ABCDABCDBCAD", "keys": ["GroundTruthAnswer"], "stop_token": "END_OF_ANSWER"}, None),
+        ({"api_key_env": "OPENAI_API_KEY", "first_pass": "lenient", "rubric": "Basic arithmetic only"}, None),
         ({"answer_key": "ground_truth_answer", "stop_token": "<|endoftext|>", "api_key": "EMPTY"}, None),
         ({"max_tokens": 100, "key": "/data/answers.json", "template": "${answer}", "nothing": None}, None),
     ],
@@ -122,6 +138,37 @@ def test_moving_a_key_to_a_variable_is_no_change_and_an_unset_one_is_named():
     assert without_secrets(spelt) == without_secrets(named)
     with pytest.raises(BadInput, match="variable NOT_SET, which is not set"):
         with_secret_values(named.reward[0])
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new", "is_change"),
+    [
+        ("openai", SPELT, "sk-another-0123456789", False),
+        ("db", "postgres://me:old@db/easy", "postgres://me:new@db/easy", False),
+        ("db", "postgres://me:old@db/easy", "postgres://me:old@db/hard", True),
+        ("answer_key", "1A2B3C4D5A6B", "1A2B3C4D5A6C", True),
+        ("mode", "easy", "hard", True),
+    ],
+)
+def test_a_resume_sees_a_new_setting_but_no_new_key(key, old, new, is_change, monkeypatch):
+    def compared(text):
+        monkeypatch.setenv("CHOSEN", text)
+        return [without_secrets(job_with({key: given})).reward for given in (text, "${env:CHOSEN}")]
+
+    (spelt, named), (new_spelt, new_named) = compared(old), compared(new)
+    assert (spelt != new_spelt) == is_change
+    if key != "answer_key":  # A variable that holds random text is taken for a key.
+        assert (named != new_named) == is_change
+    assert old not in str(named)
+
+
+@pytest.mark.parametrize(
+    "name", ["OPENAI_API_KEY_2", "JUDGE_KEYS", "API_KEY_JUDGE", "HF_TOKEN_READ", "DB_PASS"]
+)
+def test_variables_are_known_by_any_word_of_their_name(name, monkeypatch):
+    monkeypatch.setenv(name, "Ab3dE9fGh1JkLmN0,Zy8xW7vUt6SrQp5O")
+    monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", "/state/token")
+    assert redact("Zy8xW7vUt6SrQp5O in /state/token") == "*" * 16 + " in /state/token"
 
 
 def test_a_secret_is_hidden_however_it_is_quoted(monkeypatch):

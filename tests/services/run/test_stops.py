@@ -131,7 +131,7 @@ def test_a_failed_start_of_ray_is_tried_again_and_a_signal_to_the_group_saves(st
 
 
 def test_a_sigterm_to_every_process_still_saves(start, tmp_path, tiny):
-    """As systemd and Slurm send it. Warm workers would not inherit Ray's signal mask."""
+    """systemd and Slurm send it so. Warm workers would not inherit Ray's signal mask."""
     job = tiny_job(tmp_path, tiny(), reward="careful.py:letters", **ENDLESS)
     (tmp_path / "careful.py").write_text(
         "import signal\n"
