@@ -8,12 +8,10 @@ from pydantic_core import PydanticKnownError
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from paceline.protocol.config.algorithms.base import OwnFunction
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
-from paceline.protocol.config.data import DataSpec as DataSpec
+from paceline.protocol.config.data import DataSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
-from paceline.protocol.config.engines import ParallelSpec as ParallelSpec
-from paceline.protocol.config.optimizer import OptimizerSpec as OptimizerSpec
-from paceline.protocol.config.rewards import RewardSpec as RewardSpec
-from paceline.protocol.config.rewards import ScoringSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
+from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.spec import Spec, Text, as_list
 from paceline.protocol.config.vision import VisionSpec
 
