@@ -65,10 +65,8 @@ class Trainer:
         if not mask.any():
             return EvalResult(loss=WeightedMean(0.0, 0.0), loss_metrics={})
         loss = objective.for_update(batch, mask, self.engine.score)
-        scores, weight = (
-            self.engine.score_for(batch, loss),
-            loss.divisor(batch, loss.token_weights(batch, mask)),
-        )
+        scores = self.engine.score_for(batch, loss)
+        weight = loss.divisor(batch, loss.token_weights(batch, mask))
         metrics = _loss_metrics(loss, scores, batch)
         return EvalResult(
             loss=WeightedMean(weight * loss.total(*_trained_tokens(scores, batch)).item(), weight),

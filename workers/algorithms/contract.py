@@ -10,7 +10,7 @@ from paceline.workers.algorithms.custom import custom_advantages, load_custom
 from paceline.workers.algorithms.losses.base import Objective
 from paceline.workers.algorithms.registry import make_objective
 
-# A mixed group, one without signal, and one of which a single sample was scored.
+# The first group is mixed, the second has no signal, and the third has a single scored sample.
 _GROUPS = ([1.0, 0.0, 0.0, 0.5], [0.35] * 4, [1.0])
 
 

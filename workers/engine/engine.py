@@ -94,9 +94,7 @@ class Engine:
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
 
         self._teacher: TeacherHead | None = None
-        self._ban_bias: torch.Tensor | None = (
-            None  # a bias for the head, which has none in these architectures
-        )
+        self._ban_bias: torch.Tensor | None = None  # The heads of these architectures have no other bias.
         if setup.banned_ids and not shape.scalar_head:
             self._ban_bias = torch.zeros(shape.vocabulary, dtype=self.dtype, device=self.device)
             self._ban_bias[setup.banned_ids] = BAN
@@ -117,7 +115,8 @@ class Engine:
 
         It uses the rollout's temperature and banned ids. With a given `temperature`, no id is banned.
         """
-        mask, readout = batch.tokens.loss_mask if mask is None else mask, self._readout(None, temperature)
+        mask = batch.tokens.loss_mask if mask is None else mask
+        readout = self._readout(None, temperature)
         outputs = self._run(batch, mask, readout, bans=temperature is None)
         return gather_scores(batch, outputs, readout.fields, self._ranks)
 
@@ -143,9 +142,8 @@ class Engine:
             work = [row_work(output.row, self.shape, self._mesh, self.setup) for output in outputs]
             sums[1:] = torch.tensor(work).sum(0)
         total, tokens, flops = sum_over_ranks(sums, self._ranks).tolist()
-        return BackwardResult(
-            total, gather_scores(batch, outputs, readout.fields, self._ranks), int(tokens), int(flops)
-        )
+        scores = gather_scores(batch, outputs, readout.fields, self._ranks)
+        return BackwardResult(total, scores, int(tokens), int(flops))
 
     @_retry_on_oom
     @torch.no_grad()
@@ -158,9 +156,9 @@ class Engine:
     def teacher_head(self) -> TeacherHead:
         """All ranks must call it together."""
         weight, bias = self.store.head(self.dtype)
-        return TeacherHead(
-            weight, bias if self._ban_bias is None else self._ban_bias.cpu(), *self._logit_transform
-        )
+        if self._ban_bias is not None:
+            bias = self._ban_bias.cpu()
+        return TeacherHead(weight, bias, *self._logit_transform)
 
     def learn_from(self, head: TeacherHead) -> None:
         """Keeps this rank's rows of the teacher's head."""
@@ -237,9 +235,9 @@ class Engine:
         mesh, outputs = self._mesh, []
 
         def read(micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> HeadOutput:
-            return readout(
-                micro, hidden, weight, self._ban_bias if bans and self._ban_bias is not None else bias
-            )
+            if bans and self._ban_bias is not None:
+                bias = self._ban_bias
+            return readout(micro, hidden, weight, bias)
 
         def stage(micro: MicroBatch, inputs: torch.Tensor) -> torch.Tensor:
             result = self._model(inputs, self._model.layout_of(micro), micro.sources, partial(read, micro))
@@ -247,9 +245,8 @@ class Engine:
                 return result
             total, fields = result
             if mesh.tensor.rank == 0:
-                outputs.append(
-                    RowOutput(micro.row, HeadOutput(None if total is None else total.detach(), fields))
-                )
+                detached = HeadOutput(None if total is None else total.detach(), fields)
+                outputs.append(RowOutput(micro.row, detached))
             return inputs if total is None else total  # Only a backward pass reads it.
 
         self.store.refresh()

@@ -99,7 +99,7 @@ def test_the_micro_batch_loop_never_waits_for_the_gpu(tiny):
     engine.backward(batch, loss)  # Compiling does wait.
     torch.cuda.set_sync_debug_mode("error")
     try:
-        rows = engine._run(batch, batch.tokens.loss_weight != 0, engine._reader(loss), loss)
+        rows = engine._run(batch, batch.tokens.loss_weight != 0, engine._readout(loss), loss)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(rows) > 2

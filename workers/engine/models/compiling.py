@@ -23,7 +23,7 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
     graph = torch.compile(forward, options=dict(_INDUCTOR_OPTIONS))
 
     def run(hidden: torch.Tensor, layout: AttentionLayout, rotations: torch.Tensor) -> torch.Tensor:
-        # Marked here, below FSDP, whose hooks hand on new tensors. The hint has kernels tuned for full
+        # FSDP hands on new tensors, so they are marked below it. The hint has kernels tuned for full
         # rows, whichever row comes first.
         if setup.kernels == "triton":
             local_tokens = setup.token_budget // (setup.parallel.tensor * setup.parallel.context)
