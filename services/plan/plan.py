@@ -213,6 +213,8 @@ def _open_chat(job: JobSpec, model: Pretrained, multimodal: MultimodalProcessor 
 def _check_chat(plan: Plan) -> Iterator[str]:
     job = plan.job
     if not _has_only_text(plan.train):
+        if not job.algorithm.trains_scalar_head:
+            plan.chat.check_turn_end()
         if job.is_rewarded:
             plan.chat.parser.check_reasoning()
     elif job.data.chat_options:

@@ -211,6 +211,15 @@ class ChatFormat:
         is_opened = opening and not space.strip() and THINK not in content
         return opening + space + content if is_opened else content
 
+    def check_turn_end(self) -> None:
+        """A marker that is no token could stop nothing, and would end up in every reply as text."""
+        ending = self.template.probe([QUESTION, ANSWER]).partition(SAID)[2]
+        if not self._last_turn_end and (marker := re.search(r"<[^<>\s]+>", ending)):
+            raise BadInput(
+                f"the chat template ends a turn with {marker[0]!r:.60}, which is no token of this model; "
+                "name a chat_template that ends it with one, such as {{ eos_token }}"
+            )
+
     def _missing_stop(self, turn: Turn, text: str) -> str:
         """Returns the stop token that a sample would end in, unless the template writes one."""
         if self._last_turn_end or turn["role"] != "assistant":

@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 from paceline.protocol.errors import BadInput
 from paceline.protocol.text_files import open_text
 from paceline.services.data.readers.records import Turns
-from paceline.services.data.rows.turns import REASONING_KEYS, Tools, reasoning_of
+from paceline.services.data.rows.turns import REASONING_KEYS, Tools, reasoning_of, text_parts
 
 Turn = dict[str, Any]
 Options = Mapping[str, Any]
@@ -93,11 +93,17 @@ class ChatTemplate:
             )
         # Datasets set `enable_thinking` for whichever model has such a switch.
         own = {k: v for k, v in (options or {}).items() if k != "enable_thinking" or self.reads(k)}
-        self._check_options(own, f"{where}, chat_template_kwargs")
+        cure = "; data.columns: {chat_template_kwargs: null} removes that column"
+        self._check_options(own, f"{where}, chat_template_kwargs", cure)
         try:
             text = self._apply(self._adapted(turns), tools, own | flags)
-        except (TemplateError, ValueError, TypeError) as error:
-            raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}") from None
+        except Exception as error:  # A template is a program, and may raise anything.
+            has_system = turns[0]["role"] == "system"
+            cure = "; data.columns: {system: null} removes a system column" if has_system else ""
+            raise BadInput(f"{where}: the model's chat template refuses this prompt: {error}{cure}") from None
+        instructions = [turn for turn in turns if turn["role"] in ("system", "developer")]
+        if flags.get("add_generation_prompt") and instructions not in ([], turns[:1]):
+            _check_instructions(instructions, text, where)
         for role in {turn["role"] for turn in turns} - self._shown_roles:
             self._check_role(role, where)
         return text
@@ -106,7 +112,7 @@ class ChatTemplate:
         """The text is empty if the template refuses these turns."""
         try:
             return self._apply(self._adapted(turns), tools, {"add_generation_prompt": opens})
-        except (TemplateError, ValueError, TypeError):
+        except Exception:
             return ""
 
     def _apply(self, turns: Turns, tools: Tools | None, options: Options) -> str:
@@ -154,12 +160,12 @@ class ChatTemplate:
             )
         self._shown_roles.add(role)
 
-    def _check_options(self, options: Options, subject: str) -> None:
+    def _check_options(self, options: Options, subject: str, cure: str = "") -> None:
         for key in options:
             if key in _RESERVED:
                 raise BadInput(f"{subject}: Paceline sets '{key}' itself")
             if not self.reads(key):
-                raise BadInput(f"{subject}: the model's chat template does not read '{key:.80}'")
+                raise BadInput(f"{subject}: the model's chat template does not read '{key:.80}'{cure}")
 
 
 def read_template(path: Path) -> str:
@@ -179,6 +185,15 @@ def read_template(path: Path) -> str:
     except (TemplateError, UnicodeError, RecursionError) as error:
         raise BadInput(f"chat_template: {path} is no Jinja template: {error}") from None
     return source
+
+
+def _check_instructions(turns: Turns, text: str, where: str) -> None:
+    """Many templates show one system turn, and only at the start."""
+    if lost := next((turn for turn in turns if any(p.strip() not in text for p in text_parts(turn))), None):
+        raise BadInput(
+            f"{where}: the model's chat template leaves out a '{lost['role']}' turn of this row; "
+            "give one such turn, at the start, or name another chat_template"
+        )
 
 
 def _in_parts(turn: Turn) -> Turn:

@@ -6,6 +6,7 @@ import unicodedata
 from typing import Any
 
 from paceline.protocol.messages import Row
+from paceline.protocol.reasoning import END_THINK, THINK
 from paceline.services.data.media.markers import COLUMNS, media_keys
 from paceline.services.data.readers.records import Turns
 from paceline.services.data.rows.examples import Example
@@ -13,6 +14,9 @@ from paceline.services.data.rows.turns import are_tools
 
 UNBOUNDED = 2**31 - 1
 _STAND_IN = "x y z"
+# Templates treat empty and reasoning turns apart, so forms mark them. Stored digests hold no such marks.
+_EMPTY, _REASONS = "\2", "\3"
+FORM_MARKS = str.maketrans("", "", _EMPTY + _REASONS)
 # The text of a row; its form without the text, as in "system,user,"; bytes of its prompt; and of all of it.
 LengthBound = tuple[bytes, str, int, int]
 
@@ -36,6 +40,8 @@ def example_bound(example: Example) -> LengthBound:
         own, own_form = _flattened(completion)
         text, form = f"{text}\1{own}", f"{form}|{own_form}"
     size = _size(text)
+    if text.count(END_THINK) > form.count(_REASONS) and not isinstance(prompt, str):
+        size = UNBOUNDED  # A template may drop what lies between two such tags, which only rendering shows.
     if len(completions) == 2 and isinstance(prompt, str) and len(prompt) < 32:
         # Two texts that share no whole word may share no token, which only the tokenizer can tell.
         shared = os.path.commonprefix([prompt + side[:64] for side in completions])  # noqa: RUF071
@@ -58,7 +64,8 @@ def without_text(item: Row | Example) -> Any:
     def emptied(part: str | Turns) -> str | Turns:
         if isinstance(part, str):
             return part and _STAND_IN
-        return [turn | {"content": _STAND_IN} for turn in part]
+        texts = {"": _STAND_IN, _EMPTY: "", _REASONS: f"{THINK}{_STAND_IN}{END_THINK}{_STAND_IN}"}
+        return [turn | {"content": texts[_mark(turn["content"])]} for turn in part]
 
     if isinstance(item, Row):
         files = media_keys(item.columns)
@@ -75,7 +82,7 @@ def _flattened(part: str | Turns, tools: Any = None) -> tuple[str, str]:
     texts, form = [], ""
     for turn in part:
         texts.append(turn["content"])
-        form += turn["role"] + ","
+        form += turn["role"] + _mark(turn["content"]) + ","
         if len(turn) > 2:
             others = {key: value for key, value in turn.items() if key not in ("role", "content")}
             texts.append(_at_its_longest(others))
@@ -86,6 +93,12 @@ def _flattened(part: str | Turns, tools: Any = None) -> tuple[str, str]:
         texts.append(_at_its_longest(tools))
         form += f"{len(tools)} tools,"
     return "\0".join(texts), form
+
+
+def _mark(content: str) -> str:
+    if not content:
+        return _EMPTY
+    return _REASONS if END_THINK in content else ""
 
 
 def _with_options(text: str, form: str, options: dict[str, Any]) -> tuple[str, str]:

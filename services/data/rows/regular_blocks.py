@@ -70,7 +70,7 @@ def _answering_names(names: set[str], kind: RowKind) -> list[str]:
         is_regular = {"chosen", "rejected"} <= names and (has_prompt or not is_elsewhere)
         return ["chosen", "rejected"] if is_regular else []
     if has_prompt:
-        return [name for name in ("completion", "answer") if name in names][:1]
+        return sorted(names & {"completion", "answer"})[-1:]  # `completion` wins.
     return ["text"] if kind == "completion" and "text" in names else []
 
 

@@ -25,6 +25,7 @@ from paceline.services.data.readers.sources import read_blocks
 from paceline.services.data.rows.conventions import implies_chat, standardise
 from paceline.services.data.rows.examples import Example, to_example
 from paceline.services.data.rows.length_bounds import (
+    FORM_MARKS,
     LengthBound,
     example_bound,
     prompt_bound,
@@ -127,7 +128,7 @@ class RowStore(Sequence[Placed]):
         self.file_keys.extend([0] * (len(self) - len(self.file_keys)))
         self.prompt_bytes.extend(prompt_bytes)
         self.row_bytes.extend(row_bytes)
-        self.form_digest.update(("\n".join(forms) + "\n").encode())
+        self.form_digest.update(("\n".join(forms) + "\n").translate(FORM_MARKS).encode())
         self.content_checksum = zlib.crc32(block.content(), self.content_checksum)
         try:
             pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)

@@ -104,6 +104,8 @@ def _standard_turn(turn: dict[str, Any], where: str, files: dict[str, list], too
         turn = _from_sharegpt(turn, where)
     if isinstance(role := turn.get("role"), str):
         turn["role"] = role.strip().lower()
+    if not all(isinstance(turn.get(key, ""), str) for key in REASONING_KEYS):
+        raise BadInput(f"{where}: this turn's reasoning is not text")
     for key in _WEIGHT_KEYS:
         if turn.get(key, 1) not in (0, 1):
             raise BadInput(

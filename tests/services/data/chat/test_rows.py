@@ -155,6 +155,16 @@ def test_reasoning_is_trained_though_the_template_strips_it_or_reads_another_key
         ("phi3", {"messages": [*COLOUR, {"role": "tool", "content": "x"}, assistant("y")]}, "role 'tool'"),
         ("smollm2", {"messages": [user("q"), assistant("It is 42") | {"reasoning": "42"}]}, "the reasoning"),
         ("qwen3", {"messages": [user("q"), assistant("") | {"function_calls": "f(x=1)"}]}, "the tool calls"),
+        (
+            "gptoss",
+            {"messages": [*(user(f"As {r}.") | {"role": r} for r in ("system", "developer")), *COLOUR]},
+            "leaves out",
+        ),
+        (
+            "qwen3",
+            {"messages": [user("q"), assistant("a") | {"reasoning": ["Hm."]}]},
+            "reasoning is not text",
+        ),
         ("qwen3_5_nothink", {"messages": [user("q"), assistant(REASONED)]}, "enable_thinking: true"),
         ("smollm2", {"messages": COLOUR, "chat_template_kwargs": {"effort": 1}}, "does not read 'effort'"),
         ("smollm2", {"messages": COLOUR, "chat_template_kwargs": {"messages": 1}}, "sets 'messages' itself"),
@@ -231,10 +241,24 @@ def test_unless_the_job_says_so_a_rows_columns_decide_whether_it_is_a_chat(plan)
     )
 
 
+def test_a_large_set_is_accepted_or_refused_at_the_start_as_a_small_one_is(plan, monkeypatch):
+    monkeypatch.setattr("paceline.services.plan.data.SMALL_ROWS", 0)
+    monkeypatch.setattr("paceline.services.data.large_sets._SAMPLED_ROWS", 1)
+    monkeypatch.setattr("paceline.services.data.large_sets._LONGEST_ROWS", 1)
+    assert trained(plan("llama3_1", {"messages": CALLED, "tools": TOOLS}))[0].startswith('{"name": "add"')
+    long = {"messages": [user("q" * 200), assistant("a")]}
+    for template, text in (("qwen3", "1</think>lost</think>3"), ("qwen3_5_nothink", REASONED)):
+        with pytest.raises(BadInput, match="line 2"):
+            plan(template, long, {"messages": [user("q"), assistant(text)]})
+
+
 def test_a_job_may_bring_its_own_template(plan, tmp_path):
     (file := tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbf" + source_of("qwen2_5").encode())
     own = plan("smollm2", {"messages": COLOUR}, chat_template="own.jinja")
     assert ("You are Qwen" in prompts(own)[0], trained(own)) == (True, ["Teal.<|im_end|>\n"])
+    file.write_text(source_of("gemma3"))
+    with pytest.raises(BadInput, match="'<end_of_turn>', which is no token"):
+        plan("smollm2", {"messages": COLOUR}, chat_template="own.jinja")
     for text, message in (("{% for turn in messages %}", "is no Jinja"), ("chatml", "reads 'messages'")):
         file.write_text(text)
         with pytest.raises(BadInput, match=f"chat_template: .*own.jinja.*{message}"):
