@@ -1,6 +1,7 @@
 import functools
 import os
 import platform
+import signal
 
 import pytest
 from hypothesis import settings
@@ -19,6 +20,9 @@ def pytest_configure():
     # Ray's workers would starve beside another test, and idle OpenMP threads would spin on its core.
     os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # A shell's background job ignores Ctrl-C, and `nohup` a hang-up. The tests' commands would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     interpret_kernels_without_a_gpu()
 
 
