@@ -96,7 +96,9 @@ def _candidates(filled: list[_TopLine]) -> Iterator[_TopLine]:
     for row, following in zip(filled, [*filled[1:], None], strict=True):
         width = max(place for place, name in enumerate(column_names(row.cells(row.delimiter)), 1) if name)
         is_title = (
-            following and following.familiar and "".join(following.cells(row.delimiter)[width:]).strip()
+            following
+            and following.familiar >= row.familiar
+            and "".join(following.cells(row.delimiter)[width:]).strip()
         )
         if row.familiar and not is_title:
             yield row
@@ -132,7 +134,9 @@ def _is_alike(row: _TopLine, header: _TopLine, delimiter: str) -> bool:
     """A spreadsheet pads a title with empty cells, and a typed one has a space after each comma."""
     cells = row.cells(delimiter)
     is_prose = row.is_spaced(delimiter) and not header.is_spaced(delimiter)
-    return len(cells) == len(header.cells(delimiter)) and bool(column_names(cells)[-1]) and not is_prose
+    names = column_names(header.cells(delimiter))
+    last = max((place for place, name in enumerate(names) if name), default=-1)  # A line may end in a comma.
+    return len(cells) == len(names) and bool(column_names(cells)[last]) and not is_prose
 
 
 def _check_below(header: _TopLine, below: list[_TopLine], name: str) -> None:
