@@ -27,7 +27,7 @@ def setup_for(model):
         precision="bfloat16",
         max_length=max(each.prompt_tokens + each.cap for each in BY_NAME.values()),
         max_sequences=256,
-        cache_bytes=CACHE_TOKENS * shape.cache_values * 2,
+        cache_bytes=CACHE_TOKENS * shape.kv_cache_values * 2,
         stop_ids=[],
     )
 
@@ -35,8 +35,8 @@ def setup_for(model):
 class Paceline:
     def __init__(self, setup):
         async def start():
-            self.sampler = VllmEngine(setup, load_format="auto")
-            await self.sampler.engine.update_weight_version("0")
+            self.rollout = VllmEngine(setup, load_format="auto")
+            await self.rollout.engine.update_weight_version("0")
 
         self.run = asyncio.Runner().run
         self.run(start())
@@ -51,16 +51,16 @@ class Paceline:
 
         async def count_tokens():
             return sum(
-                [len(batch.tokens) async for part in self.sampler.sample(request) for batch in part.values()]
+                [len(batch.tokens) async for part in self.rollout.sample(request) for batch in part.values()]
             )
 
         return self.run(count_tokens())
 
     def forget(self):
-        self.run(self.sampler.engine.reset_prefix_cache())
+        self.run(self.rollout.engine.reset_prefix_cache())
 
     def close(self):
-        self.run(self.sampler.close())
+        self.run(self.rollout.close())
 
 
 class Stock:

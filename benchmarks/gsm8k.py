@@ -60,7 +60,8 @@ def on_trl(path, seconds):
     from paceline.services.plan.data import read_job_rows
 
     job, curve = load_job(Path(path), ["steps=10000"]), []
-    held_out, scorer = trl_steps.as_dataset(job, read_job_rows(job).held_out), trl_steps.Scorer(job.reward)
+    held_out = trl_steps.as_dataset(job, read_job_rows(job).held_out)
+    (function,) = trl_steps.load_rewards(job.reward, trl_steps.Context())
     prompts, answers = list(held_out["prompt"]), list(held_out["answer"])
 
     def accuracy():
@@ -70,7 +71,7 @@ def on_trl(path, seconds):
             each.outputs[0] for each in trainer.vllm_generation.llm.generate(prompts, greedy, use_tqdm=False)
         ]
         texts, ids = [each.text for each in samples], [list(each.token_ids) for each in samples]
-        return sum(trl_steps.scores_of(scorer, prompts, texts, ids, answers)) / len(prompts)
+        return sum(trl_steps.scores_of(function, prompts, texts, ids, answers)) / len(prompts)
 
     class Evaluating(trl_steps.Clock):
         def on_step_end(self, _arguments, _state, control, **_):

@@ -1,4 +1,4 @@
-"""The layouts and memory that `paceline check` gives for large models on 80 GB cards. All is calculated."""
+"""The layouts and memory that `paceline check` gives for large models on 80 GB GPUs. All is calculated."""
 
 import math
 from dataclasses import replace
@@ -8,11 +8,20 @@ from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
 from paceline.services.plan.memory.suggestion import suggest
 
-CARD = int(H100_GIB * GIB)
+GPU_BYTES = int(H100_GIB * GIB)
 PROMPT_TOKENS, NEW_TOKENS = 1024, 4096
 HEADER = [
-    *("Model", "Trains", "GPUs", "`trainer.parallel`", "`rollout.tensor`", "Row", "Checkpointing", "Offload"),
-    *("Trainer GiB", "Sampler GiB", "Fullest GPU"),
+    *(
+        "Model",
+        "Trains",
+        "GPUs",
+        "`trainer.parallel`",
+        "`rollout.tensor`",
+        "Micro-batch",
+        "Checkpointing",
+        "Offload",
+    ),
+    *("Trainer GiB", "Rollout GiB", "Fullest GPU"),
 ]
 # The arguments of `row`. Without a layout, `check` suggests one.
 CASES = [
@@ -38,9 +47,9 @@ def row(name, lora, parallel=None, tensor=1, placement="auto"):
         placement=placement,
     )
     if parallel is None:
-        found = suggest(memory_inputs, make_layout(memory_inputs.job, math.inf, assume_vllm=True), CARD)
+        found = suggest(memory_inputs, make_layout(memory_inputs.job, math.inf, assume_vllm=True), GPU_BYTES)
         memory_inputs = replace(memory_inputs, job=found.job)
-    job, (layout, memory) = memory_inputs.job, plan_cluster(memory_inputs, math.inf, CARD)
+    job, (layout, memory) = memory_inputs.job, plan_cluster(memory_inputs, math.inf, GPU_BYTES)
     sizes = (memory.gpu_bytes["trainer"], memory.gpu_bytes["rollout"], memory.peak_bytes)
     gpus = f"{layout.gpus}{'*' * (parallel is None)}{', separate' * (not layout.colocated)}"
     return [

@@ -1,6 +1,6 @@
 """The trainer's estimated memory beside its measured peak, on one GPU: `python -m benchmarks.memory [names]`.
 
-Each size has its own process. They build their models and compile side by side, then take the card in turn.
+Each size has its own process. They build their models and compile side by side, then take the GPU in turn.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from contextlib import ExitStack
 
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
-# The one that needs the most runs last, when the other processes have left the card.
+# The one that needs the most runs last, when the other processes have left the GPU.
 LORA = {"0.6B": None, "8B": {}, "4B": None}
 PROMPT_TOKENS = 128
 READY, RESULT = "READY", "RESULT "
@@ -86,7 +86,7 @@ def two_steps(folder, memory_inputs, memory):
     from benchmarks.workloads import DEVICE
     from paceline.protocol.messages import EngineSetup, ModelSource, TrainerSetup, TrainRequest
     from paceline.services.plan.lora import resolve_lora
-    from paceline.workers.engine.trainer import Trainer
+    from paceline.workers.trainer import Trainer
 
     job, shape = memory_inputs.job, memory_inputs.shape
     engine = EngineSetup(
@@ -190,5 +190,5 @@ def main(names, gpu_gib):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--gpu-gib", type=float, default=0, help="plan as for a smaller card")
+    parser.add_argument("--gpu-gib", type=float, default=0, help="plan as for a smaller GPU")
     main(**vars(parser.parse_args()))

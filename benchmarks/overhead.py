@@ -28,7 +28,7 @@ def stages(workload):
     rewards, advantages = [Reward(total=1, parts={})] * GROUP_SIZE, [1.0] * GROUP_SIZE
 
     def collect():
-        """From the samplers' lists, through the object store, to the controller."""
+        """From the rollout engines' lists, through the object store, to the controller."""
         batches = (ray.get(ray.put(Batch.of_group(*group))) for group in zip(prompts, samples, strict=True))
         drawn = draws(0, len(prompts), 0, len(prompts), GROUP_SIZE)
         return [

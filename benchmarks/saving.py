@@ -10,10 +10,10 @@ from benchmarks.measuring import print_setting, print_table
 from benchmarks.memory import random_model
 from benchmarks.workloads import SCRATCH
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import EngineSetup, ModelSource, Rendezvous, TrainerSetup
-from paceline.workers.engine.trainer import Trainer
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
+from paceline.workers.trainer import Trainer
 
 
 def stall(trainer, save):

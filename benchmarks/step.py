@@ -13,7 +13,7 @@ from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE, WORKLOADS, prepare
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 STEPS = 4  # The first is a warm-up.
-# Samples per micro-batch and 64 GiB of the card: what fits beside vLLM's cache at 0.6B.
+# Samples per micro-batch and 64 GiB of the GPU: what fits beside vLLM's KV cache at 0.6B.
 TRL_MICRO_BATCH = {"math": 16, "long-prompt": 8, "miniature": 8}
 
 
@@ -75,7 +75,7 @@ def print_parts(ours, bare):
     rows = [
         ["Tokens a second through the actors", f"{our_rate:,.0f}"],
         ["Tokens a second of bare vLLM", f"{bare_rate:,.0f} (ratio {our_rate / bare_rate:.2f})"],
-        ["Weight sync with its proof", f"{ours['sync']:.3f} s"],
+        ["Weight sync with verification", f"{ours['sync']:.3f} s"],
         ["Controller, rewards and transfer", f"{overhead:.3f} s ({overhead / ours['step']:.1%})"],
         [
             "Trainer with packing and optimizer",

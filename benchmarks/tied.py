@@ -4,10 +4,10 @@ from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.trainer import engine_setup
 from benchmarks.workloads import MATH, prepared
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import Rendezvous, TrainerSetup, TrainRequest
-from paceline.workers.engine.trainer import Trainer
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
+from paceline.workers.trainer import Trainer
 
 
 def step_seconds(trainer, ties):

@@ -15,7 +15,9 @@ from benchmarks.measuring import SCRATCH, report
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.messages import RewardRequest, Row
 from paceline.services.plan.data import read_job_rows
-from tests.workers.rewards.in_process import Scorer
+from paceline.workers.rewards.calls import Context
+from paceline.workers.rewards.function import load_rewards
+from paceline.workers.rewards.scorer import group_of
 
 
 class Clock(TrainerCallback):
@@ -40,14 +42,15 @@ class Clock(TrainerCallback):
         return timed
 
 
-def scores_of(scorer, prompts, completions, completion_ids, answers):
+def scores_of(function, prompts, completions, completion_ids, answers):
+    """The job's reward function is called in this process, as TRL calls its own."""
     requests = (
         RewardRequest(
             row=Row(prompt=prompt, answer=answer), completions=[text], completion_ids=[ids], truncated=[False]
         )
         for prompt, text, ids, answer in zip(prompts, completions, completion_ids, answers, strict=True)
     )
-    return [scorer.score(request)[0].total for request in requests]
+    return [function.call(group_of(request))[0].value for request in requests]
 
 
 def as_dataset(job, rows):
@@ -62,11 +65,11 @@ def as_dataset(job, rows):
 
 
 def make_trainer(job, settings, clock):
-    scorer = Scorer(job.reward)
+    (function,) = load_rewards(job.reward, Context())
 
     def reward(prompts, completions, completion_ids, answer, **_):
         clock.steps[-1]["tokens"] = sum(map(len, completion_ids))
-        return scores_of(scorer, prompts, completions, completion_ids, answer)
+        return scores_of(function, prompts, completions, completion_ids, answer)
 
     if settings.get("use_vllm"):
         from trl.generation import vllm_generation

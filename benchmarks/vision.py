@@ -1,6 +1,6 @@
 """Training steps with images: packed rows beside padded transformers.
 
-Both sides train the tower, and use flash-linear-attention's delta rule, Paceline's kernels before and after
+Both sides train the encoder, and use flash-linear-attention's delta rule, Paceline's kernels before and after
 it, Liger's layers and fused AdamW. Its rate is 0, so that every step of either side has the same gradient.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.trainer import LOSS, engine_on, kernel_milliseconds
 from benchmarks.vision_workloads import CONFIG, WORKLOADS, prepared
 from benchmarks.workloads import DEVICE, EOS
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import Rendezvous
 from paceline.protocol.visuals import Visual
 from paceline.services.plan.memory.budget import LINEAR_ATTENTION_BUDGET
@@ -40,7 +40,7 @@ if not ON_GPU:
     OUR_SETTINGS |= {"device": "cpu", "precision": "float32", "kernels": "torch"}
 BUDGETS = (16_384, 20_480, 24_576, 32_768, 40_960) if ON_GPU else (256,)  # of a micro-batch, padded
 KERNELS = {
-    "the tower's attention": "flash|fmha|sdpa",
+    "the encoder's attention": "flash|fmha|sdpa",
     "convolutions": "conv(?!ert)|fprop|wgrad|dgrad",
     "matrix products": "nvjet|gemm|cublas",
     "the delta rule": "^chunk_|wy_repr|recompute_w_u",

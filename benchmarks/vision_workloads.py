@@ -30,7 +30,7 @@ _TEXT = {
         "mrope_interleaved": True,
     },
 }
-_TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
+_ENCODER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
 _PATCH_BYTES, _PATCHES_PER_TOKEN = 3 * 2 * 16 * 16, 4
 
 
@@ -57,13 +57,13 @@ WORKLOADS = [
 if DEVICE == "cpu":  # A miniature, which shows only that both sides compute the same.
     _TEXT |= {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 516}
     _TEXT |= {"num_attention_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
-    _TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
+    _ENCODER = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2}
     WORKLOADS = [PictureWorkload("miniature", 2, 8, 20, 32, side=2)]
 # The last four ids, which a workload's random text never reaches.
 _MARKS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
 CONFIG = Qwen3_5Config(
     text_config=_TEXT,
-    vision_config=_TOWER | {"out_hidden_size": _TEXT["hidden_size"]},
+    vision_config=_ENCODER | {"out_hidden_size": _TEXT["hidden_size"]},
     tie_word_embeddings=True,
     **{name: _TEXT["vocab_size"] - place for place, name in enumerate(_MARKS, 1)},
 )

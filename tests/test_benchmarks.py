@@ -10,13 +10,20 @@ pytestmark = pytest.mark.full
 
 
 def test_every_benchmark_imports(pytestconfig):
-    names = [f"benchmarks.{path.stem}" for path in (pytestconfig.rootpath / "benchmarks").glob("[a-z]*.py")]
+    names = [
+        f"{package}.{path.stem}"
+        for package in ("benchmarks", "tests.stress")
+        for path in (pytestconfig.rootpath / package.replace(".", "/")).glob("[a-z]*.py")
+    ]
     command = [sys.executable, "-c", f"import {', '.join(names)}"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(("name", "last_row"), [("overhead", "| All |"), ("step", "| Ratio per token |")])
+@pytest.mark.parametrize(
+    ("name", "last_row"),
+    [("overhead", "| All |"), ("generation", "| miniature |"), ("step", "| Ratio per token |")],
+)
 def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", f"benchmarks.{name}"]

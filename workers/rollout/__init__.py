@@ -1,1 +1,1 @@
-"""Samplers: token ids in; token ids and log-probs out."""
+"""Rollout engines: token ids in; token ids and log-probs out."""

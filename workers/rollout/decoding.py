@@ -1,4 +1,4 @@
-"""Batched decoding on a transformers model, one token at a time, with its key-value or recurrent cache."""
+"""Batched decoding on a transformers model, one token at a time, with its KV cache or recurrent state."""
 
 import inspect
 from collections.abc import Collection, Hashable, Sequence
@@ -65,7 +65,7 @@ class Decoding:
         self.unfinished = [self.unfinished[place] for place in continuing]
 
     def _prefill(self) -> torch.Tensor:
-        """Each distinct sequence once, padded on the left; its cache is then copied to its samples."""
+        """Computes each distinct sequence once, padded on the left, and copies its cache to its samples."""
         distinct: dict[Hashable, tuple[int, int]] = {}  # its row, and a sample that has it
         rows = [
             distinct.setdefault(self._identity(each), (len(distinct), each))[0] for each in self.unfinished
@@ -87,7 +87,7 @@ class Decoding:
         return tuple(self._tokens(sample))
 
     def _begin(self, ids: torch.Tensor, samples: list[int]) -> torch.Tensor:
-        """With one sample for each row."""
+        """`samples` names one sample for each row of `ids`."""
         return self._forward(ids)
 
     def _decode(self) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The interface that vLLM and the transformers fallback both stand behind."""
+"""The interface of a rollout engine, which vLLM and the transformers fallback both implement."""
 
 from collections.abc import AsyncIterator
 from typing import Protocol
@@ -11,18 +11,18 @@ PREFILL_TOKENS = 8192  # that vLLM computes at once
 
 
 class RolloutEngine(Protocol):
-    advice: str  # ends the message when its first weights cannot be proven
+    advice: str  # ends the message when its first weights fail verification
 
     @property
     def is_dead(self) -> bool:
-        """Whether a process of its own has ended."""
+        """It is true once a process that the engine started has ended."""
 
     @property
     def decoding(self) -> str | None:
-        """Where the engine has two ways to decode: which it takes, and why. Final after the first probe."""
+        """An engine with two ways to decode says which it takes, and why. The first probe settles it."""
 
     def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
-        """Groups as they finish. Ids stay as sampled: the token that stops one is kept, none is added."""
+        """Yields groups as they finish. The token that stops a sample is kept, and none is added."""
 
     async def join_sync(self, join: JoinSync) -> None: ...
 
@@ -33,10 +33,10 @@ class RolloutEngine(Protocol):
         """
 
     async def wake_cache(self) -> None:
-        """Finish a `receive_weights` that left the cache asleep. Until then nothing can run."""
+        """Finish a `receive_weights` that left the KV cache asleep. Until then nothing can run."""
 
     async def probe(self, ids: list[int]) -> list[float]:
-        """Log-probs of `ids[1:]`, by the same path that samples."""
+        """Return the log-probs of `ids[1:]`, computed by the same path that samples."""
 
     async def sleep(self) -> None:
         """Give up GPU memory, weights included, until the next `receive_weights`."""

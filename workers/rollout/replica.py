@@ -1,4 +1,4 @@
-"""A sampler behind a gate: no sample leaves unless the weights that made it have been proven."""
+"""A rollout engine that lets no sample leave until the weights that made it have been verified."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -32,23 +32,27 @@ def start_engine(setup: RolloutSetup) -> RolloutEngine:
 class Replica:
     def __init__(self, sampler: RolloutEngine) -> None:
         self.sampler = sampler
-        self._proven = asyncio.Event()
+        self._verified = asyncio.Event()
         self._shards: list[ShardChecksum] = []
         self._probe: list[float] = []
         self._has_served = False
 
+    @property
+    def is_dead(self) -> bool:
+        return self.sampler.is_dead
+
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
-        await self._until_proven()
+        await self._until_verified()
         async for groups in self.sampler.sample(request):
-            await self._until_proven()
+            await self._until_verified()
             yield groups
 
     async def join_sync(self, join: JoinSync) -> None:
-        self._link = join.link
+        self._sync_setup = join.link
         await self.sampler.join_sync(join)
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> None:
-        self._proven.clear()
+        self._verified.clear()
         self._probe = []
         with self._advising():
             self._shards = await self.sampler.receive_weights(version, wake_cache)
@@ -56,26 +60,29 @@ class Replica:
             await self.wake_cache()
 
     async def wake_cache(self) -> None:
-        """And run the probe. It must precede the proof, where `receive_weights` has not done it."""
+        """It also runs the probe, so it must precede `verify` unless `receive_weights` has called it."""
         if not self._probe:
             with self._advising():
                 await self.sampler.wake_cache()
-                self._probe = await self.sampler.probe(self._link.probe_ids)
+                self._probe = await self.sampler.probe(self._sync_setup.probe_ids)
 
     def verify(self, expected: ExpectedWeights) -> Verification:
         with self._advising():
-            result = verify_weights(expected, self._shards, self._probe, self._link.precision)
+            result = verify_weights(expected, self._shards, self._probe, self._sync_setup.precision)
         self._has_served = True
-        self._proven.set()
+        self._verified.set()
         return result.model_copy(update={"decoding": self.sampler.decoding})
 
     async def sleep(self) -> None:
-        self._proven.clear()
+        self._verified.clear()
         await self.sampler.sleep()
+
+    async def close(self) -> None:
+        await self.sampler.close()
 
     @contextmanager
     def _advising(self) -> Iterator[None]:
-        """When the first sync fails, the likely cause is a family that this sampler holds differently."""
+        """When the first sync fails, the likely cause is a model that this engine holds differently."""
         try:
             yield
         except Exception as error:
@@ -84,6 +91,6 @@ class Replica:
                 raise
             raise SyncError(str(error).rstrip(". ") + self.sampler.advice) from error
 
-    async def _until_proven(self) -> None:
-        while not self._proven.is_set():  # The next sync may begin before a woken waiter runs.
-            await self._proven.wait()
+    async def _until_verified(self) -> None:
+        while not self._verified.is_set():  # The next sync may begin before a woken waiter runs.
+            await self._verified.wait()

@@ -22,7 +22,7 @@ class StopStrings:
             self._longest = max(map(len, strings))
 
     def end(self, ids: Sequence[int], new_ids: Sequence[int]) -> int | None:
-        """How many of `new_ids` it takes to complete a stop string. `ids` precede them and hold none."""
+        """Counts the `new_ids` up to the one that completes a stop string. The `ids` before hold none."""
         if self._strings:
             for count, token in enumerate(new_ids, 1):
                 if self._may_complete(token):
@@ -32,12 +32,12 @@ class StopStrings:
         return None
 
     def _holds_a_last_character(self, token: int) -> bool:
-        """Few tokens do, which spares decoding at every step."""
+        """Few tokens hold a stop string's last character, so most need no decoding of the text."""
         text = self._decode([token, token])  # Some tokenizers drop the space before a text's first token.
         return _PART_OF_A_CHARACTER in text or any(string[-1] in text for string in self._strings)
 
     def _tail(self, ids: list[int]) -> str:
-        """The text of the last token, and enough whole characters before it for any stop string."""
+        """Decodes the last token, and enough whole characters before it for any stop string."""
         needed = self._longest + len(self._decode(ids[-1:])) + 1
         for count in range(min(needed, len(ids)), len(ids) + 1):
             text = self._decode(ids[-count:])

@@ -1,4 +1,4 @@
-"""The sampler for machines without vLLM, and for models that it cannot serve."""
+"""The rollout engine for machines without vLLM, and for models that it cannot serve."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -63,7 +63,7 @@ class TransformersEngine:
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
         self._cache_in_use = asyncio.Lock()
-        self._is_whole = asyncio.Event()  # A sync that was cut leaves parts of two versions.
+        self._is_whole = asyncio.Event()  # An aborted sync leaves parts of two versions.
         self._receiver: WeightReceiver | None = None
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -99,7 +99,7 @@ class TransformersEngine:
         return shards
 
     async def wake_cache(self) -> None:
-        """Each request brings its own."""
+        """There is nothing to wake, as each request makes its own KV cache."""
 
     async def probe(self, ids: list[int]) -> list[float]:
         def score() -> list[float]:
@@ -130,7 +130,7 @@ class TransformersEngine:
         }
 
     def _fitting_the_cache(self, request: SampleRequest) -> Iterator[list[GroupRequest]]:
-        tokens = self._setup.cache_bytes // max(1, self._shape.cache_values * self._dtype.itemsize)
+        tokens = self._setup.cache_bytes // max(1, self._shape.kv_cache_values * self._dtype.itemsize)
         length = max(len(group.prompt_ids) for group in request.groups) + request.max_new_tokens
         samples = min(self._setup.max_sequences, tokens // length)
         count = max(1, samples // max(len(group.seeds) for group in request.groups))

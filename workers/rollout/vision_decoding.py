@@ -8,7 +8,7 @@ import torch
 from paceline.protocol.messages import SampleRequest
 from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
-from paceline.workers.hf.vision.positions import place_sample
+from paceline.workers.hf.vision.positions import sample_positions
 from paceline.workers.rollout.decoding import Decoding
 from paceline.workers.rollout.stop_strings import StopStrings
 
@@ -34,9 +34,9 @@ class VisionDecoding(Decoding):
         runs = []
         for row, sample in enumerate(samples, 1):
             tokens = self._tokens(sample)
-            placed = place_sample(self._architecture, tokens, self._visuals[sample])
+            placed = sample_positions(self._architecture, tokens, self._visuals[sample])
             runs.append((row * ids.shape[1] - len(tokens), placed))
-        self._positions = self._tensor([placed.following for _, placed in runs])
+        self._positions = self._tensor([placed.next_position for _, placed in runs])
         return self._logits(ids, MultimodalInputs.of(runs, ids))
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, SampleRequest
 from tests.tiny_vision import VLMS
-from tests.workers.test_sampler_families import PlainRig
+from tests.workers.rollout.test_architectures import PlainRig
 from tests.workers.vision.prompts import logprobs_alone, mixed_prompts
 
 ON_VLLM = [pytest.mark.vllm, pytest.mark.full]

@@ -11,13 +11,12 @@ import torch
 import triton
 import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Tiling
 
 _HEADER = tl.constexpr(PIECE_HEADER)
 _FAR_BELOW = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
-_PROGRAMS_PER_MULTIPROCESSOR = 8
+_PROGRAMS_PER_MULTIPROCESSOR = 4
 _TILE_BYTES = 2**14  # of the keys that a program reads at once
 
 
@@ -68,17 +67,16 @@ def append_to_cache(
         *(rotation or (None, None, None, 0.0)),
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *cache.stride()[:3],
         batch.block_tables.stride(0),
-        QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2],
-        EARLY=_starts_early(cache.device), num_warps=1,
+        QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2], num_warps=1,
     )  # fmt: skip
 
 
 def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedRows, scale: float) -> torch.Tensor:
-    """[rows, heads, head size], like the query. The KV cache already holds each row's new token."""
+    """The result is [rows, heads, head size], like the query. The KV cache must hold the new tokens."""
     rows, heads, size = query.shape
     _, kv_heads, block, _ = cache.shape
     tiling, queries = batch.tiling, heads // kv_heads
-    parts, early = tiling.most_pieces_of_a_row(rows), _starts_early(cache.device)
+    parts = tiling.most_pieces_of_a_row(rows)
     partials = query.new_empty(rows, heads, parts, size, dtype=torch.float32)
     log_sums = query.new_empty(rows, heads, parts, dtype=torch.float32)
     _attend_to_pieces[(kv_heads, len(batch.pieces))](
@@ -87,28 +85,22 @@ def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedRows, scale: fl
         parts, HEADS=heads, QUERIES=queries, READERS=tiling.rows_per_piece,
         LANES=max(16, triton.next_power_of_2(queries * tiling.rows_per_piece)),
         TILE=tiling.tokens_per_tile, SIZE=size, BLOCK=block, WINDOW=batch.window or 0,
-        EARLY=early, launch_pdl=early, num_warps=4, num_stages=5,
+        num_warps=4, num_stages=5,
     )  # fmt: skip
     output = query.new_empty(rows, heads, size)
     together = math.gcd(heads, 4)
     _merge_pieces[(rows, heads // together)](
         partials, log_sums, batch.piece_counts, batch.remaining, output,
-        HEADS=heads, TOGETHER=together, PARTS=parts, SIZE=size, EARLY=early, launch_pdl=early,
-        num_warps=together,
+        HEADS=heads, TOGETHER=together, PARTS=parts, SIZE=size, num_warps=together,
     )  # fmt: skip
     return output
-
-
-def _starts_early(device: torch.device) -> bool:
-    """From Hopper on, a kernel can start before the one that it follows has ended, and wait in `gdc_wait`."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit
 def _rotated(
     heads: Array, mask: Array, cos_sin: Array, norm: Array, epsilon: Array, SIZE: tl.constexpr,
 ) -> tuple[Array, Array]:  # fmt: skip
-    """Both halves of the heads that begin at `heads`, which is [lanes, 1]."""
+    """Returns both halves of the heads that begin at the pointers `heads`, which are [lanes, 1]."""
     half = tl.arange(0, SIZE // 2)[None, :]
     first = tl.load(heads + half, mask, 0.0).to(tl.float32)
     second = tl.load(heads + SIZE // 2 + half, mask, 0.0).to(tl.float32)
@@ -126,10 +118,8 @@ def _append(
     remaining: Array, cos_sin: Array, query_norm: Array, key_norm: Array, epsilon: Array, query_row: Array,
     query_head: Array, key_row: Array, key_head: Array, value_row: Array, value_head: Array,
     cache_block: Array, cache_head: Array, cache_token: Array, table_row: Array, QUERIES: tl.constexpr,
-    LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if EARLY:
-        gdc_launch_dependents()
     row, head = tl.program_id(0), tl.program_id(1)
     position, is_live = tl.load(positions + row), tl.load(remaining + row) > 0
     block = tl.load(block_tables + row * table_row + position // BLOCK, is_live, 0).to(tl.int64)
@@ -158,18 +148,15 @@ def _attend_to_pieces(
     partials: Array, log_sums: Array, scale: Array, query_row: Array, query_head: Array, cache_block: Array,
     cache_head: Array, cache_token: Array, table_row: Array, parts: Array, HEADS: tl.constexpr,
     QUERIES: tl.constexpr, READERS: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One piece for one KV head. A lane is one query head of one of the piece's rows. Logs are to base 2."""
+    """A program has one piece and KV head. A lane is one query head of one row. Logs are to base 2."""
     kv_head, piece = tl.program_id(0), pieces + tl.program_id(1) * (_HEADER + READERS)
     start, end, part = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
     lane, channel, first_row = tl.arange(0, LANES), tl.arange(0, SIZE)[None, :], tl.load(piece + _HEADER)
     row = tl.load(piece + _HEADER + lane // QUERIES, lane < READERS * QUERIES, -1)
     is_live = tl.load(remaining + row, row >= 0, 0) > 0
     position = tl.load(positions + row, row >= 0, 0).to(tl.int32)
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
     if first_row >= 0:
         head = kv_head * QUERIES + lane % QUERIES
         places = (row * query_row + head * query_head)[:, None] + channel
@@ -205,13 +192,12 @@ def _attend_to_pieces(
 @triton.jit
 def _merge_pieces(
     partials: Array, log_sums: Array, piece_counts: Array, remaining: Array, output: Array,
-    HEADS: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
+    HEADS: tl.constexpr, TOGETHER: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The loops are unrolled so that each warp merges one head, with no reduction across threads."""
     row, channel = tl.program_id(0), tl.arange(0, SIZE)[None, :]
     head = row * HEADS + tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     count = tl.where(tl.load(remaining + row) > 0, tl.load(piece_counts + row), 0)
-    if EARLY:
-        gdc_wait()
     top = tl.full([TOGETHER, 1], _FAR_BELOW, tl.float32)
     for part in tl.static_range(PARTS):
         top = tl.maximum(top, tl.load(log_sums + head * PARTS + part, part < count, _FAR_BELOW))

@@ -1,4 +1,4 @@
-"""Holding bursts against vLLM's ordinary step."""
+"""Comparing bursts with vLLM's ordinary step. Each function says how they disagree, or returns None."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,8 +8,8 @@ from paceline.protocol.config.job import Precision
 
 # The largest mean difference of log-probs at which bursts are used.
 BURST_TOLERANCE: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1}
-# Both draw with the same noise, so samples part only where rounding decides between two tokens.
-_MOST_PARTINGS = 0.25  # of the tokens compared
+# Both draw with the same noise, so samples diverge only where rounding decides between two tokens.
+_MOST_DIVERGENCES = 0.25  # of the tokens compared
 
 
 def logprob_disagreement(
@@ -24,17 +24,19 @@ def logprob_disagreement(
 def sample_disagreement(
     in_bursts: Sequence[Completion], ordinary: Sequence[Completion], tolerance: float
 ) -> str | None:
-    """Samples of the same seeds, each up to the token where they part. The first token is the prefill's."""
-    pairs, partings = [], 0
+    """Compares samples of equal seeds until their tokens differ. The first token is the prefill's."""
+    pairs, divergences = [], 0
     for ours, theirs in zip(in_bursts, ordinary, strict=True):
         for index, (our_token, their_token) in enumerate(zip(ours.ids, theirs.ids, strict=False)):
             if our_token != their_token:
-                partings += 1
+                divergences += 1
                 break
             if index:
                 pairs.append((ours.logprobs[index], theirs.logprobs[index]))
-    if partings > _MOST_PARTINGS * (len(pairs) + partings):
-        return f"bursts drew other tokens than vLLM's ordinary step, {partings} of {len(pairs) + partings}"
+    if divergences > _MOST_DIVERGENCES * (len(pairs) + divergences):
+        return (
+            f"bursts drew other tokens than vLLM's ordinary step, {divergences} of {len(pairs) + divergences}"
+        )
     if not pairs:  # Every sample ended with its first token.
         return None
     return logprob_disagreement([pair[0] for pair in pairs], [pair[1] for pair in pairs], tolerance)

@@ -17,7 +17,7 @@ from vllm.v1.worker.workspace import lock_workspace
 
 from paceline.workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
-from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention
+from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention, layers_of
 from paceline.workers.rollout.vllm_engine.draw_kernels import Rows, draw_and_advance
 from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, Burst
 
@@ -29,7 +29,7 @@ class _LayerGroup:
     """Attention layers that have the same block tables and window, and so share one plan."""
 
     def __init__(self, runner: Any, cache_group: int, layers: list[Any], rows: Rows) -> None:
-        self.layer_names = [layer.layer_name for layer in layers]
+        self.layers = layers
         self.cache_group, self.block_size = cache_group, layers[0].kv_cache.shape[2]
         self.request_tables = runner.block_tables.block_tables[cache_group].gpu  # [request slots, blocks]
         self.block_tables = torch.zeros_like(self.request_tables)  # [rows, blocks]
@@ -65,18 +65,14 @@ class BurstDecoder:
         self._runner, most = runner, runner.max_num_reqs
         zeros = partial(torch.zeros, device=runner.device)
         self._integers = zeros(6, most, dtype=torch.int64)  # One upload fills them all.
-        self._rows = Rows(
-            *self._integers,
-            temperatures=zeros(most),
-            ids=zeros(most, BURST_TOKENS, dtype=torch.int64),
-            logprobs=zeros(most, BURST_TOKENS),
-        )
+        temperatures, ids = zeros(most), zeros(most, BURST_TOKENS, dtype=torch.int64)
+        self._rows = Rows._make([*self._integers, temperatures, ids, zeros(most, BURST_TOKENS)])
         self._is_stop = zeros(runner.vocab_size, dtype=torch.bool)
         self._is_stop[list(stop_ids)] = True
 
         alike = defaultdict(list)
         for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
-            for layer in map(runner.compilation_config.static_forward_context.get, group.layer_names):
+            for layer in layers_of(runner, group):
                 alike[number, layer.sliding_window, layer.num_heads].append(layer)
         self._groups = [_LayerGroup(runner, key[0], layers, self._rows) for key, layers in alike.items()]
         self._sizes = [*(size for size in _BATCH_SIZES if size < most), most]
@@ -100,7 +96,7 @@ class BurstDecoder:
         return rows
 
     def score(self, ids: list[int]) -> list[float]:
-        """Log-probs of `ids[1:]` by the graphs that sample. It overwrites blocks, so none may be in use.
+        """Scores `ids[1:]` with the graphs that sample. It overwrites blocks, so none may be in use.
 
         Each position is a row. They can share a step, as a layer stores all keys before it reads any.
         """
@@ -125,7 +121,8 @@ class BurstDecoder:
 
     def _load(self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1) -> Rows:
         count, integers = len(burst.positions), np.zeros(self._integers.shape, np.int64)
-        for index, values in enumerate((0, burst.positions, burst.lengths, 0, seeds, forced)):  # as in `Rows`
+        fields: list[Any] = [0, burst.positions, burst.lengths, 0, seeds, forced]  # in the order of `Rows`
+        for index, values in enumerate(fields):
             integers[index, :count] = values
         _upload(integers, self._integers)
         _upload(np.full(count, temperatures, np.float32), self._rows.temperatures[:count])
@@ -140,7 +137,7 @@ class BurstDecoder:
 
     def _step(self, size: int) -> None:
         model, rows = self._runner.model, self._rows.first(size)
-        batches = {name: group.batch(size) for group in self._groups for name in group.layer_names}
+        batches = {layer: group.batch(size) for group in self._groups for layer in group.layers}
         with set_forward_context(None, self._runner.vllm_config, size), burst_attention(model, batches):
             hidden = model(input_ids=rows.tokens, positions=rows.positions, intermediate_tensors=None)
         draw_and_advance(model.compute_logits(hidden), rows, self._is_stop)
@@ -162,5 +159,5 @@ class BurstDecoder:
 
 
 def _upload(values: np.ndarray, buffer: torch.Tensor) -> None:
-    """Through fresh pinned memory, so the host need not wait for the burst before."""
+    """It copies through fresh pinned memory, so the host need not wait for the burst before."""
     torch_utils.async_tensor_h2d(values, out=buffer)

@@ -27,6 +27,10 @@ _PLAIN_ATTENTION = (
 )
 
 
+def layers_of(runner: Any, cache_group: Any) -> list[Any]:
+    return [runner.compilation_config.static_forward_context[name] for name in cache_group.layer_names]
+
+
 def why_not_in_bursts(runner: Any) -> str | None:
     """Names what the model needs and the kernels lack. The start-up check covers all that this overlooks."""
     config = runner.vllm_config
@@ -36,7 +40,7 @@ def why_not_in_bursts(runner: Any) -> str | None:
         return "the model takes images"
     for group in runner.kv_cache_config.kv_cache_groups:
         spec = group.kv_cache_spec
-        for layer in map(config.compilation_config.static_forward_context.get, group.layer_names):
+        for layer in layers_of(runner, group):
             if type(layer) is not Attention or type(spec) not in (FullAttentionSpec, SlidingWindowSpec):
                 return "the model has layers other than full or sliding-window attention"
             if getattr(layer.impl, "logits_soft_cap", None):
@@ -55,17 +59,16 @@ def why_not_in_bursts(runner: Any) -> str | None:
 
 
 @contextmanager
-def burst_attention(model: torch.nn.Module, batches: dict[str, PagedRows]) -> Iterator[None]:
-    """Within it, each attention layer that `batches` names serves that batch."""
+def burst_attention(model: torch.nn.Module, batches: dict[Any, PagedRows]) -> Iterator[None]:
+    """Within it, each attention layer in `batches` runs our kernels on its batch."""
     replaced: dict[torch.nn.Module, Callable[..., Any]] = {}
-    for parent in model.modules():
-        for layer in parent.children():
-            if isinstance(layer, Attention):
-                rotation = _rotation(parent)
-                replaced[layer] = partial(_attention, layer, batches[layer.layer_name], rotation)
-                if rotation:  # The kernel that stores the keys does their work, which saves three launches.
-                    replaced[parent.rotary_emb] = lambda _positions, query, key: (query, key)
-                    replaced |= dict.fromkeys(_head_norms(parent), torch.nn.Identity())
+    parents: dict[Any, Any] = {child: parent for parent in model.modules() for child in parent.children()}
+    for layer, batch in batches.items():
+        rotation = _rotation(parents.get(layer))
+        replaced[layer] = partial(_attention, layer, batch, rotation)
+        if rotation:  # The kernel that stores the keys then normalizes and rotates, which saves launches.
+            replaced[parents[layer].rotary_emb] = lambda _positions, query, key: (query, key)
+            replaced |= dict.fromkeys(_head_norms(parents[layer]), torch.nn.Identity())
     for module, forward in replaced.items():
         vars(module)["forward"] = forward
     try:

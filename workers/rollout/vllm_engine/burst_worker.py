@@ -1,6 +1,6 @@
 """vLLM's GPU worker, which hands the scheduler's bursts to a `BurstDecoder`."""
 
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,9 @@ class BurstWorker(Worker):
         if not isinstance(scheduler_output, BurstOutput):
             return super().execute_model(scheduler_output)
         # Given no tokens, the model runner only drops finished requests and notes new blocks.
-        super().execute_model(replace(scheduler_output, total_num_scheduled_tokens=0))
+        without_tokens = copy(scheduler_output)
+        without_tokens.total_num_scheduled_tokens = 0
+        super().execute_model(without_tokens)
         self._scheduled = scheduler_output
         return None
 

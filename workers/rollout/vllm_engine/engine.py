@@ -1,4 +1,4 @@
-"""The sampler on vLLM's async engine."""
+"""The rollout engine on vLLM's async engine."""
 
 import asyncio
 import os
@@ -63,7 +63,7 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
 
 
 def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
-    """Those that need none of our classes."""
+    """Returns the arguments that need none of our classes, so that stock vLLM can take them too."""
     folder = model_folder(setup.model, with_weights=False)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     common = {
@@ -89,7 +89,7 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     if vlm_architecture_of(config):
         # Its processor needs the tokenizer to size the encoder's cache. Its trial run would take huge images.
         common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
-        common["mm_device_do_normalize"] = False  # Else some families would normalise our pixels once more.
+        common["mm_device_do_normalize"] = False  # Else some models would normalise our pixels once more.
     if setup.device == "cpu":
         if getattr(config, "kv_lora_rank", None):
             common["attention_backend"] = "CPU_MLA"  # The one for AMX repacks weights, and refuses float32.
@@ -97,7 +97,7 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     return common | {
         "enable_sleep_mode": setup.can_sleep,
         "compilation_config": dict(GPU_GRAPHS),
-        "moe_backend": "triton",  # The others reorder the experts' weights, which defeats the proof.
+        "moe_backend": "triton",  # The others reorder the experts' weights, which defeats verification.
         "gdn_prefill_backend": "triton",  # On Hopper it would need FlashInfer's compiled kernels.
     }
 
@@ -111,7 +111,7 @@ def _as_in_transformers(config: Any) -> dict[str, Any]:
     # vLLM picks a class by this list. Where a config has none, it would build an embedding model.
     overrides: dict[str, Any] = {"architectures": [classes[config.model_type]]}
     if config.model_type == "cohere2" and config.sliding_window:
-        overrides["sliding_window"] = config.sliding_window - 1  # vLLM widens this family's window by one.
+        overrides["sliding_window"] = config.sliding_window - 1  # vLLM widens this model's window by one.
     return overrides
 
 
@@ -124,7 +124,7 @@ def sampling_parameters(
         seed=seed,
         stop_token_ids=setup.stop_ids,
         logit_bias=dict.fromkeys(setup.banned_ids, BAN) or None,
-        ignore_eos=True,  # `stop_ids` alone decide, as for every sampler.
+        ignore_eos=True,  # `stop_ids` alone decide, as for every rollout engine.
         logprobs=0,  # the sampled token's only
         flat_logprobs=True,
         detokenize=False,
@@ -150,9 +150,7 @@ class VllmEngine:
         )
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
-        self._refusal = (
-            None if "worker_cls" in options else "bursts need a GPU"
-        )  # why it decodes without them
+        self._why_no_bursts = None if "worker_cls" in options else "bursts need a GPU"
         self._has_checked_bursts = False
 
     @property
@@ -161,8 +159,8 @@ class VllmEngine:
 
     @property
     def decoding(self) -> str:
-        if self._refusal:
-            return f"vLLM decodes one step at a time, because {self._refusal}"
+        if self._why_no_bursts:
+            return f"vLLM decodes one step at a time, because {self._why_no_bursts}"
         return "vLLM decodes in bursts"
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -180,8 +178,8 @@ class VllmEngine:
     async def join_sync(self, join: JoinSync) -> None:
         self._probe_ids = join.link.probe_ids
         await self.engine.collective_rpc("exit_with_process", args=(os.getpid(),))
-        if not self._refusal:
-            self._refusal = next(filter(None, await self.engine.collective_rpc("burst_refusal")), None)
+        if not self._why_no_bursts:
+            self._why_no_bursts = next(filter(None, await self.engine.collective_rpc("burst_refusal")), None)
         refusals = await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
         if refusal := next(filter(None, refusals), None):
             raise SyncError(refusal + self.advice)
@@ -193,7 +191,7 @@ class VllmEngine:
             await self.engine.pause_generation(mode="keep", clear_cache=False)
         ranks = await self.engine.collective_rpc("receive_weights")
         if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
-            raise SyncAborted("another end of the link was lost")
+            raise SyncAborted("another member of the weight-update group was lost")
         if not self._asleep:
             await self._resume()
         return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
@@ -208,14 +206,13 @@ class VllmEngine:
         output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         prefilled = [logprobs[token].logprob for token, logprobs in scored]
-        if not self._refusal and not self._has_checked_bursts:
+        if not self._why_no_bursts and not self._has_checked_bursts:
             await self._check_bursts(prefilled)
-        if self._refusal:
+        if self._why_no_bursts:
             return prefilled
-        if fault := logprob_disagreement(
-            self._burst_probe, prefilled, PROBE_TOLERANCE[self._setup.precision]
-        ):
-            raise SyncError(f"version {self._version} is not computed alike: {fault}")
+        tolerance = PROBE_TOLERANCE[self._setup.precision]
+        if fault := logprob_disagreement(self._burst_probe, prefilled, tolerance):
+            raise SyncError(f"with version {self._version}, {fault}")
         return self._burst_probe
 
     async def sleep(self) -> None:
@@ -236,7 +233,7 @@ class VllmEngine:
             raise RuntimeError("vLLM kept keys and values that older weights computed")
         if self._architecture:
             await self.engine.reset_encoder_cache()
-        if not self._refusal:  # It needs the KV cache to itself, as it has only now.
+        if not self._why_no_bursts:  # This probe needs an empty KV cache, which it finds only now.
             self._burst_probe, *_ = await self.engine.collective_rpc(
                 "score_in_bursts", args=(self._probe_ids,)
             )
@@ -246,7 +243,7 @@ class VllmEngine:
             self._paused = False
 
     async def _check_bursts(self, prefilled_probe: list[float]) -> None:
-        """The start-up check. It waits for real weights, as vLLM's dummy ones would hide a fault."""
+        """This is the start-up check. It needs real weights, as vLLM's dummy ones would hide a fault."""
         setup, tolerance = self._setup, BURST_TOLERANCE[self._setup.precision]
         prompt = self._probe_ids[: setup.max_length // 2]
         tokens = min(BURST_TOKENS + 4, setup.max_length - len(prompt))
@@ -257,11 +254,11 @@ class VllmEngine:
             outputs = await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
             return [self._completion(output.outputs[0]) for output in outputs]
 
-        self._refusal = logprob_disagreement(self._burst_probe, prefilled_probe, tolerance) or (
+        self._why_no_bursts = logprob_disagreement(self._burst_probe, prefilled_probe, tolerance) or (
             sample_disagreement(await sample_group(True), await sample_group(False), tolerance)
         )
         self._has_checked_bursts = True
-        if self._refusal:
+        if self._why_no_bursts:
             await self.engine.collective_rpc("give_up_bursts")
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
@@ -274,7 +271,7 @@ class VllmEngine:
             whole, bare = multimodal_prompts(self._architecture, group.prompt_ids, group.visuals, dtype)
 
         async def sample(prompt: Any, seed: int) -> Any:
-            parameters = sampling_parameters(request, seed, setup, in_bursts=not self._refusal)
+            parameters = sampling_parameters(request, seed, setup, in_bursts=not self._why_no_bursts)
             output = await self._generate(prompt, parameters)
             has_lost_pixels = prompt is not whole and output.outputs[0].finish_reason == "error"
             return await sample(whole, seed) if has_lost_pixels else output

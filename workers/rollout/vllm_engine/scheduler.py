@@ -71,7 +71,7 @@ class RolloutScheduler(AsyncScheduler):
         return BurstOutput(**vars(output), burst=burst)
 
     def _shared_prefix(self, request_id: str, position: int) -> Prefix | None:
-        """The whole blocks that the prefix cache has given to other requests too."""
+        """Finds the whole blocks that the prefix cache has given to other requests too."""
         manager = self.kv_cache_manager.coordinator.single_type_managers[self._prefix_group]
         blocks, size = manager.req_to_blocks[request_id], manager.block_size
         count = bisect_left(blocks, True, hi=position // size, key=lambda block: block.ref_cnt < 2)

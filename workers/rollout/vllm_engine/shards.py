@@ -1,6 +1,6 @@
 """Which part of which checkpoint tensor each of vLLM's parameters holds.
 
-This is worked out without vLLM's loader, which it is meant to check. A wrong guess about an unknown family
+This is worked out without vLLM's loader, which it is meant to check. A wrong guess about an unknown model
 cannot pass for right: its checksums would not add up.
 """
 
@@ -22,7 +22,7 @@ _HEAD = "lm_head.weight"
 
 
 class LiveModel:
-    """One tensor-parallel rank's model, seen as shards of the tensors that a link offers."""
+    """One tensor-parallel rank's model, seen as shards of the tensors that the trainer offers."""
 
     def __init__(self, model: Any, offered: Sequence[TensorSpec], tied: bool) -> None:
         self._model = model
@@ -50,7 +50,7 @@ class LiveModel:
         self.names.update(*(names for parameter, names in strays.items() if parameter not in found))
 
     def shards(self) -> list[Shard]:
-        """Read anew each time, since vLLM may have replaced a parameter."""
+        """They are read anew each time, since vLLM may have replaced a parameter."""
         shards = [
             (self._offered[name].name, values, offset)
             for place in self._places
@@ -75,7 +75,7 @@ class LiveModel:
             yield self._placed(name, tensor)
 
     def _placed(self, name: str, tensor: torch.Tensor) -> Shard:
-        """An even share of the whole. With more ranks than shares, neighbouring ranks hold the same one."""
+        """A rank holds an even share. With more ranks than shares, neighbours hold the same one."""
         if self._ranks == 1 or name not in self._offered:
             return name, tensor, (0, 0)
         sizes = zip(matrix_shape(tensor.shape), matrix_shape(self._offered[name].shape), strict=True)
@@ -88,7 +88,7 @@ class LiveModel:
         names = getattr(self._model, "packed_modules_mapping", {}).get(own_name, ())
         if own_name == "in_proj_qkvz" and len(names) == 2 and module.tp_size == 1:  # Qwen3.5 stores z apart.
             parts = module._parameters[kind].split([sum(module.output_sizes[:3]), module.output_sizes[3]])
-        if not names and own_name == "gate_up_proj":  # Some families with experts do not declare it.
+        if not names and own_name == "gate_up_proj":  # Some models with experts do not declare it.
             names = ("gate_proj", "up_proj")
         if f"{path}.{kind}" not in self._offered and len(names) == len(parts):
             for name, part in zip(names, parts, strict=True):
@@ -135,7 +135,7 @@ class LiveModel:
 
 
 def head_of(model: Any) -> Any:
-    """Some families compute their logits with the embedding itself."""
+    """Some architectures compute their logits with the embedding itself."""
     for owner in (model, getattr(model, "language_model", model)):
         if hasattr(owner, "lm_head"):
             return owner.lm_head

@@ -9,15 +9,15 @@ from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItem, 
 
 from paceline.protocol.visuals import Visual
 from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, Qwen, VlmArchitecture, normalised
-from paceline.workers.hf.vision.positions import Span, place_sample
+from paceline.workers.hf.vision.positions import Span, sample_positions
 
 
 def multimodal_prompts(
     architecture: VlmArchitecture, ids: list[int], visuals: Sequence[Visual], dtype: torch.dtype
 ) -> tuple:
-    """With its pixels, and without: vLLM's engine then takes them from its cache."""
+    """Returns the prompt with its pixels, and without: vLLM then takes them from its cache."""
     items, keys, ranges = ({kind: list[Any]() for kind in {v.kind for v in visuals}} for _ in range(3))
-    for span in place_sample(architecture, ids, visuals).spans:
+    for span in sample_positions(architecture, ids, visuals).spans:
         kind = span.visual.kind
         items[kind].append(_item(architecture, span.visual, dtype))
         keys[kind].append(span.visual.key)

@@ -26,7 +26,7 @@ _OVERWRITTEN = ".experts.down_proj_bias"
 
 
 class WeightLoader:
-    """Mixed into vLLM's worker class. Arguments and results cross as JSON, which vLLM's RPC can carry."""
+    """vLLM mixes this into its worker class. Arguments and results cross as JSON, which its RPC can carry."""
 
     device: torch.device
     rank: int
@@ -72,7 +72,7 @@ class WeightLoader:
 
     @torch.no_grad()
     def receive_weights(self) -> str | None:
-        """None if the link was cut. Raising would leave the other ranks' replies in vLLM's queues."""
+        """Returns None if the sync was aborted. Raising would leave other ranks' replies in vLLM's queues."""
         for experts in self._packed_experts:
             _unpack(experts)
         load = self._copier() if self._can_copy() else self._load
@@ -96,7 +96,7 @@ class WeightLoader:
     def _can_copy(self) -> bool:
         """vLLM's loader spends longer in Python than a small model's weights take to copy.
 
-        It does nothing but copy for these families, and the first sync's proof has shown where to.
+        It does nothing but copy for these architectures, and verifying the first sync has shown where to.
         """
         is_plain = self.model_config.hf_config.model_type in TORCHTITAN_ARCHITECTURES
         return self._has_loaded and is_plain and self.parallel_config.tensor_parallel_size == 1

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from paceline.workers.rollout.stop_strings import StopStrings
 from tests.tiny import make_tokenizer
-from tests.workers.rig import STOP_IDS
-from tests.workers.test_sampler_families import PlainRig
+from tests.workers.rollout.rig import STOP_IDS
+from tests.workers.rollout.test_architectures import PlainRig
 
 STRINGS = ["</a>", "\n\n", "中文", "b ", "<end>a"]
 WORDS = ["<", "/", "a", "b", ">", "</", "a>", ">ab"]

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from paceline.protocol.config.engines import ParallelSpec
-from paceline.protocol.config.job import OptimizerSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import TrainRequest
 from paceline.workers.rollout.transformers_engine import TransformersEngine
 from paceline.workers.sync.source import WeightSource
 from paceline.workers.sync.transfer import SyncError
 from tests.workers import reference
 from tests.workers.engine.test_trainer import batch_at, make_trainer
-from tests.workers.rig import STOP_IDS, Rig, gap
+from tests.workers.rollout.rig import STOP_IDS, Rig, gap
 
 LONG_PROMPT = [3 + index % 90 for index in range(300)]  # more than two blocks of any prefix cache
 TOLERANCE = 1e-4

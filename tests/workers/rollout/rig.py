@@ -88,7 +88,7 @@ class Rig:
                 vllm_environment(device, precision) | local | {"OMP_NUM_THREADS": "1"}
             ).items():
                 patch.setenv(name, value)
-            patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+            patch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
             run(start())
             try:
                 run(join())
@@ -111,7 +111,7 @@ class Rig:
         return [finished[key] for key in range(len(prompts))]
 
     async def withhold(self, name):
-        from tests.workers.faulty_worker import Withholding
+        from tests.workers.rollout.faulty_worker import Withholding
 
         sampler = self.replica.sampler
         if isinstance(sampler, TransformersEngine):
@@ -131,5 +131,5 @@ def _start_sampler(setup, engine_options):
     from paceline.workers.rollout.vllm_engine.engine import VllmEngine
 
     return VllmEngine(
-        setup, worker_extension_cls="tests.workers.faulty_worker.FaultyLoader", **engine_options
+        setup, worker_extension_cls="tests.workers.rollout.faulty_worker.FaultyLoader", **engine_options
     )

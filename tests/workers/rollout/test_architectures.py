@@ -12,7 +12,7 @@ from paceline.services.plan.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
 from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model
-from tests.workers.rig import Rig, gap
+from tests.workers.rollout.rig import Rig, gap
 
 PROMPTS = [[5, 6, 7], [8], list(range(20, 45)), [9, 10, 11]]
 # vLLM's kernels for latent attention exist only at DeepSeek's own sizes.

@@ -13,9 +13,9 @@ from paceline.workers.rollout.vllm_engine.burst_check import sample_disagreement
 from paceline.workers.sync.transfer import SyncError
 from tests.tiny import make_tokenizer, save_model
 from tests.workers import reference
-from tests.workers.rig import gap
-from tests.workers.test_sampler_families import FOR_VLLM, PlainRig
-from tests.workers.test_stop_strings import first_stop
+from tests.workers.rollout.rig import gap
+from tests.workers.rollout.test_architectures import FOR_VLLM, PlainRig
+from tests.workers.rollout.test_stop_strings import first_stop
 
 pytestmark = pytest.mark.vllm
 TOLERANCE = 2e-4
@@ -51,7 +51,7 @@ class BurstRig(PlainRig):
         patch.setattr(CpuPlatform, "check_and_update_config", staticmethod(with_steps_in_flight))
         patch.setattr("vllm.config.vllm.HAS_TRITON", True)
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("interpreted_vllm")), prepend=os.pathsep)
-        self.engine_options["worker_cls"] = "tests.workers.interpreted_vllm.worker.InterpretedWorker"
+        self.engine_options["worker_cls"] = "tests.workers.rollout.interpreted_vllm.worker.InterpretedWorker"
 
     async def counts(self):
         """Of bursts, and of preemptions, since the last call."""
@@ -97,7 +97,7 @@ def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
     assert 0 < batch.truncated.sum() < 4
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rig.replica.sampler, "_refusal", "a test")
+        patch.setattr(rig.replica.sampler, "_why_no_bursts", "a test")
         (ordinary,) = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
     assert run(rig.counts())[0] == 0
     assert batch.completion_ids() == ordinary.completion_ids()
@@ -154,7 +154,7 @@ def test_bursts_that_are_wrong_from_the_start_give_way_to_the_ordinary_step(run,
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe", "gemma3_text", "gemma2"]
+    "variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe", "gemma3_text", "smollm3", "gemma2"]
 )
 def test_an_architecture_decodes_in_bursts_or_says_why_not(run, tmp_path, device, variant):
     folder = save_model(tmp_path, variant, **FOR_VLLM.get(variant, {}))
@@ -167,10 +167,10 @@ def test_an_architecture_decodes_in_bursts_or_says_why_not(run, tmp_path, device
             assert_whole(rig, batch, 30)
 
 
-def test_the_start_up_check_forgives_a_rare_parting_but_not_other_noise_or_log_probs():
-    def samples(partings, logprob=-1.0):
+def test_the_start_up_check_forgives_a_rare_divergence_but_not_other_noise_or_log_probs():
+    def samples(divergences, logprob=-1.0):
         ids = torch.arange(80).view(4, 20)
-        ids[range(4), partings] = 99
+        ids[range(4), divergences] = 99
         return [Completion(row, [logprob] * 20, [0] * 20, truncated=True) for row in ids.tolist()]
 
     ordinary = samples([19] * 4)

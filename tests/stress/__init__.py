@@ -1,0 +1,1 @@
+"""Long runs of tiny jobs and servers, started by hand: `python -m tests.stress.NAME`."""
