@@ -1,4 +1,4 @@
-"""Samples as typed TensorDicts: flat and unpadded, with each group's prompt stored once.
+"""A batch holds samples as typed TensorDicts: flat and unpadded, with each group's prompt stored once.
 
 Shapes: G groups, P prompt tokens, S samples, T completion tokens.
 """
@@ -14,7 +14,7 @@ from paceline.protocol.visuals import GroupVisuals, Visual
 
 
 class Completion(NamedTuple):
-    """One sample as a sampler hands it over. The lists have one entry per token."""
+    """A rollout engine hands over one of these for each sample. The lists have one entry per token."""
 
     ids: list[int]
     logprobs: list[float]
@@ -23,7 +23,7 @@ class Completion(NamedTuple):
 
 
 class Tokens(TensorClass):
-    """[T] Every completion's tokens, end to end. The optional fields are filled on the way to the loss."""
+    """[T] All completions' tokens lie end to end. The optional fields are filled on the way to the loss."""
 
     ids: torch.Tensor
     loss_mask: torch.Tensor
@@ -39,14 +39,14 @@ class Tokens(TensorClass):
 
 
 def filled(field: torch.Tensor | None) -> torch.Tensor:
-    """An optional field of `Tokens` that must have been set by now."""
+    """Return an optional field of `Tokens` that must have been set by now."""
     if field is None:
         raise ValueError("the batch lacks a field that the loss needs")
     return field
 
 
 class TokenScores(TensorClass):
-    """[T] What a model makes of each token; 0 outside the loss mask."""
+    """[T] A model gives these for each token. They are 0 outside the loss mask."""
 
     logprob: torch.Tensor
     entropy: torch.Tensor
@@ -55,7 +55,7 @@ class TokenScores(TensorClass):
 
 
 class TeacherOutputs(TensorClass):
-    """[M] What a teacher makes of the M tokens in the loss mask: its states, or else its top k."""
+    """[M] For the M tokens in the loss mask, a teacher gives its hidden states, or else its top k."""
 
     hidden: torch.Tensor | None = None  # [M, D] before its head
     top_ids: torch.Tensor | None = None  # [M, k]
@@ -106,7 +106,7 @@ class Batch(TensorClass):
 
     @classmethod
     def of_given(cls, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Self:
-        """A group that no sampler made."""
+        """Make a group from completions that were not sampled."""
         given = [Completion(list(ids), [0.0] * len(ids), [0] * len(ids), False) for ids in completions]
         return cls.of_group(prompt, given)
 
@@ -127,7 +127,7 @@ class Batch(TensorClass):
         )
 
     def show(self, visuals: Sequence[Visual]) -> None:
-        """For a batch of one group."""
+        """Attach the images and videos of a batch of one group."""
         if visuals:
             self.group_visuals = GroupVisuals((tuple(visuals),))
 
@@ -135,24 +135,24 @@ class Batch(TensorClass):
         return self.group_visuals.by_group if self.group_visuals else [()] * len(self.group_sizes)
 
     def per_token(self, per_sample: torch.Tensor) -> torch.Tensor:
-        """[S] -> [T]"""
+        """Repeat each sample's value for its tokens: [S] -> [T]."""
         return per_sample.repeat_interleave(self.completion_lengths)
 
     def group_of_samples(self) -> torch.Tensor:
-        """[S]"""
+        """Return each sample's group: [S]."""
         return torch.repeat_interleave(self.group_sizes)
 
     def sample_of_tokens(self) -> torch.Tensor:
-        """[T]"""
+        """Return each token's sample: [T]."""
         return torch.repeat_interleave(self.completion_lengths)
 
     def per_sample(self, per_token: torch.Tensor) -> torch.Tensor:
-        """[T] -> [S], summed"""
+        """Sum over each sample's tokens: [T] -> [S]."""
         totals = per_token.new_zeros(len(self.completion_lengths))
         return totals.index_add_(0, self.sample_of_tokens(), per_token)
 
     def to_be_judged(self) -> Self:
-        """With one more token to each sample, whose value under a scalar head is the whole sample's."""
+        """Add one token to each sample, whose value under a scalar head is the whole sample's."""
         ends = self.completion_lengths.cumsum(0).numpy()
         ids = torch.from_numpy(np.insert(self.tokens.ids.numpy(), ends, 0))
         is_added = torch.from_numpy(np.insert(np.zeros(len(self.tokens), bool), ends, True))
@@ -172,7 +172,7 @@ class Batch(TensorClass):
         return type(self)(**dict(self.items()) | changed)
 
     def as_sampled(self) -> Self:
-        """Without what is filled in later, so that groups can be joined whatever each has got so far."""
+        """Drop what is filled in later, so that groups can be joined whatever each has got so far."""
         kept = {
             name: self.tokens.get(name) for name in ("ids", "loss_mask", "sampler_logprob", "policy_version")
         }
@@ -183,12 +183,12 @@ class Batch(TensorClass):
         )
 
     def within(self, vocabulary: int) -> Self:
-        """For a model with the policy's tokenizer but less padding, which a policy may sample like any id."""
+        """Clamp the ids for a model with a less padded vocabulary, since a policy may sample padding."""
         return self.replace(tokens=self.tokens.replace(ids=self.tokens.ids.clamp(max=vocabulary - 1)))
 
     @property
     def longest(self) -> int:
-        """Of a sample with its prompt."""
+        """Return the length of the longest sample with its prompt."""
         return int((self.prompt_lengths[self.group_of_samples()] + self.completion_lengths).max())
 
     def completion_ids(self) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""What the controller and the actor that runs tools and environments say to each other."""
+"""The controller exchanges these messages with the actor that runs tools and environments."""
 
 import json
 from typing import Any, Self
@@ -30,7 +30,7 @@ class ToolCall(Message):
 
     @classmethod
     def checked(cls, name: str, arguments: Any) -> Self:
-        """Raises `ValueError` for what no record could hold: half a character, or very deep nesting."""
+        """Raise `ValueError` for what no record could hold: half a character, or very deep nesting."""
         call = cls(name=name, arguments=json.loads(arguments) if isinstance(arguments, str) else arguments)
         if not name:
             raise ValueError("the call names no tool")

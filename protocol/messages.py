@@ -1,4 +1,4 @@
-"""What the controller and its actors say to each other. Tensors travel beside these, as batches."""
+"""The controller and its actors exchange these messages. Tensors travel beside them, as batches."""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -9,13 +9,12 @@ from paceline.protocol.config.algorithms import AlgorithmSpec
 from paceline.protocol.config.engines import Checkpointing, ParallelSpec
 from paceline.protocol.config.job import (
     Device,
-    OptimizerSpec,
     Precision,
-    RewardSpec,
     RolloutEngineName,
     Transport,
 )
-from paceline.protocol.config.rewards import ScoringSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
+from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.visuals import Kind, Visual
 
 BAN = -100.0  # the strongest bias that vLLM puts on a logit
@@ -58,7 +57,7 @@ class Rendezvous(Message):
 
 
 class LoraSetup(Message):
-    """The job's `lora` section, resolved against the model and any starting adapter."""
+    """This is the job's `lora` section, resolved against the model and any starting adapter."""
 
     rank: int
     alpha: float
@@ -74,7 +73,7 @@ class LoraSetup(Message):
 
 
 class DistillationSetup(Message):
-    """What a teacher and its student agree on."""
+    """A teacher and its student agree on these settings."""
 
     vocabulary: int  # the logits that teacher and student both have
     temperature: float
@@ -99,7 +98,7 @@ class EngineSetup(Message):
     scalar_head: bool = False
     distillation: DistillationSetup | None = None
     trains_vision_encoder: bool = True
-    banned_ids: list[int] = []  # as the sampler has them
+    banned_ids: list[int] = []  # as the rollout engine has them
     seed: int = 0
     deterministic: bool = False
 
@@ -153,7 +152,7 @@ class SampleRequest(Message):
 
 
 class Media(NamedTuple):
-    """An image or a video, as a row names it."""
+    """A row names an image or a video in this form."""
 
     kind: Kind
     sources: tuple[str | bytes, ...]  # one file, or each frame's: a path, a URI or its content
@@ -163,7 +162,7 @@ class Media(NamedTuple):
 
 
 class Row(Message):
-    """One row of a user's data."""
+    """This is one row of a user's data."""
 
     prompt: str | list[dict[str, Any]]
     answer: str | None = None
@@ -176,7 +175,7 @@ class Row(Message):
         return isinstance(self.prompt, str) and not self.chat
 
     def column(self, name: str) -> Any:
-        """`extra_info.level` reaches into a column. None if there is no such value."""
+        """`extra_info.level` reaches into a column. The result is None if there is no such value."""
         value: Any = {"answer": self.answer} | self.columns
         for key in [name] if name in value else name.split("."):
             value = value.get(key) if isinstance(value, dict) else None
@@ -197,7 +196,7 @@ class RewardRequest(Message):
     completions: list[str]
     completion_ids: list[list[int]]
     truncated: list[bool]
-    # The answer part of each parsed reply; None where its reasoning never closed. Unset for plain text.
+    # The answer part of each parsed reply; None where its reasoning never closed.
     answers: list[str | None] | None = None
     turns: list[list[dict[str, Any]]] | None = None  # all after the prompt, where episodes have several
     step: int = 0  # steps done by the weights that sampled
@@ -237,7 +236,7 @@ class TrainResult(Message):
 
 
 class WeightedMean(NamedTuple):
-    """A mean that can be joined with others."""
+    """A mean in this form can be joined with others."""
 
     total: float
     weight: float
@@ -254,7 +253,7 @@ class EvalResult(Message):
 class TensorSpec(Message):
     name: str  # as in the Hugging Face checkpoint
     shape: tuple[int, ...]
-    keeps_float32: bool = False  # whatever the link's precision
+    keeps_float32: bool = False  # whatever the transfer's precision
 
 
 class WeightManifest(Message):
@@ -287,13 +286,13 @@ class SyncOffer(Message):
 
 
 class JoinSync(Message):
-    link: UpdateGroupSetup
+    link: UpdateGroupSetup | FolderWeights
     first_receiver: int  # the number of this replica's first rank among all receivers
 
 
 class WeightUpdate(Message):
     version: int
-    wake_cache: bool = True  # If not, a sleeping sampler wakes its cache only when asked for its proof.
+    wake_cache: bool = True  # If not, a sleeping engine wakes its KV cache only when asked to verify.
 
 
 class ShardChecksum(Message):
@@ -307,7 +306,7 @@ SHARD_CHECKSUMS = TypeAdapter(list[ShardChecksum])  # vLLM's RPC carries them as
 
 
 class WideChecksum(NamedTuple):
-    """Of a tensor that is wider than the link's precision, which a sampler may keep or round."""
+    """A tensor wider than the transfer's precision has two, as a rollout engine may keep or round it."""
 
     exact: int
     rounded: int
@@ -317,11 +316,11 @@ Checksum = int | WideChecksum  # of one whole tensor
 
 
 class ExpectedWeights(Message):
-    """The trainer's account of one version, which each replica's live model must match."""
+    """Each replica's live model must match this account of one version."""
 
     version: int
     checksums: dict[str, Checksum]
-    probe_logprobs: list[float]
+    probe_logprobs: list[float]  # empty for a model folder, which has no trainer to score the probe
 
 
 class Verification(Message):

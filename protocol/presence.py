@@ -1,4 +1,4 @@
-"""What a live job tells of itself through its inbox."""
+"""A live job reports its state through its inbox in this form."""
 
 from pydantic import Field
 

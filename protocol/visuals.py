@@ -1,4 +1,4 @@
-"""An image or a video as a model's processor has cut it up. It travels beside its group's token ids."""
+"""An image or a video travels beside its group's token ids, as the patches that its processor made."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,6 +25,6 @@ class Visual:
 
 @dataclass(frozen=True, eq=False)
 class GroupVisuals:
-    """Each group's visuals, in the order of their placeholders. A TensorDict leaves this class alone."""
+    """Each group's visuals lie in the order of their placeholders. A TensorDict leaves this class alone."""
 
     by_group: tuple[tuple[Visual, ...], ...]

@@ -1,4 +1,4 @@
-"""Running a job from Python, as `paceline check` and `paceline run` do."""
+"""Python programs plan and run jobs through these functions, as `paceline check` and `paceline run` do."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -27,17 +27,16 @@ def plan_job(job: JobSpec, *, with_weights: bool = True, apply_changes: bool = F
 
 
 def plan_run(job: JobSpec, *, apply_changes: bool = False) -> Plan:
-    """As `plan_job`, but also for a run that only `checkpoint.url` still has."""
+    """Unlike `plan_job`, this also finds a run that only `checkpoint.url` still has."""
     return _plan(job, with_weights=True, apply_changes=apply_changes, asks_url=True)
 
 
 def run_job(
     job: JobSpec, observer: Observer | None = None, *, patient: bool = False, apply_changes: bool = False
 ) -> JobStatus:
-    """Until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise."""
-    from paceline.services.controller.job import (
-        run_plan,  # Ray takes seconds to import, and a plan needs none.
-    )
+    """Run the job until it succeeds or is cancelled. Raise `BadInput` or `JobFailed` otherwise."""
+    # Ray takes seconds to import, and a plan needs none.
+    from paceline.services.controller.job import run_plan
 
     return run_plan(plan_run(job, apply_changes=apply_changes), observer, is_patient=patient)
 

@@ -1,4 +1,4 @@
-"""`paceline eval`: accuracy and pass@k."""
+"""`paceline eval` reports accuracy and pass@k."""
 
 import json
 import math
@@ -59,54 +59,54 @@ def evaluate(
             if by not in known:
                 raise BadInput(f"--by: no row has the column '{by}'; {suggestion(by, known)}")
         for warning in plan.warnings:
-            if "data.train" not in warning or not spec.data.eval:
-                errors.print(plain(f"warning: {warning}", "yellow"))
-        trials = evaluation.evaluate(
+            errors.print(plain(f"warning: {warning}", "yellow"))
+        results = evaluation.evaluate(
             plan, samples, checkpoint, lambda text: errors.print(plain(text, "yellow"))
         )
     if out:
-        append_records(out, redact([sample for trial in trials for sample in trial.samples]))
-    if right not in (parts := _parts(trials)):  # What a reward logs beside its value shows only now.
+        append_records(out, redact([sample for result in results for sample in result.samples]))
+    if right not in (parts := _parts(results)):  # What a reward logs beside its value shows only now.
         kept = f"; the samples are in {out}" if out else ""
         raise BadInput(f"--right: no reward is logged as '{right}'; {suggestion(right, parts)}{kept}")
     rows = "held-out" if plan.held_out.prompts and plan.eval_is_held_out else "training-set"
     errors.print(
         plain(f"these are {rows} rows; a sample is right where '{right}' is at least {threshold:g}", "dim")
     )
-    slices = breakdown(trials, by, right, threshold)
-    if not as_json:
+    slices = breakdown(results, by, right, threshold)
+    if as_json:
+        for value, each in slices:
+            print(json.dumps({"slice": redact(value)} | each))
+    else:
         Console().print(_table(slices, by or ""))
-    for value, each in slices if as_json else ():
-        print(json.dumps({"slice": redact(value)} | each))
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    """Return the chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def breakdown(
-    trials: Sequence["EvalRollout"], column: str | None, name: str, threshold: float
+    results: Sequence["EvalRollout"], column: str | None, name: str, threshold: float
 ) -> list[tuple[str | None, Figures]]:
-    """By each value of the column, and last, under None, of all rows."""
+    """Return the figures for each value of the column, and last, under None, those of all rows."""
     slices: dict[str, list[EvalRollout]] = {}
-    for trial in trials:
+    for result in results:
         if column is not None:
-            slices.setdefault(_as_text(trial.row.column(column)), []).append(trial)
+            slices.setdefault(_as_text(result.row.column(column)), []).append(result)
     ordered = sorted(
         slices.items(), key=lambda item: (len(item[0]) if item[0].isdecimal() else math.inf, item[0])
     )
-    floor = floor_of(sample.reward for trial in trials for sample in trial.samples)
-    return [(value, _figures(part, name, threshold, floor)) for value, part in (*ordered, (None, trials))]
+    floor = floor_of(sample.reward for result in results for sample in result.samples)
+    return [(value, _figures(part, name, threshold, floor)) for value, part in (*ordered, (None, results))]
 
 
-def _figures(trials: Sequence["EvalRollout"], name: str, threshold: float, floor: float) -> Figures:
+def _figures(results: Sequence["EvalRollout"], name: str, threshold: float, floor: float) -> Figures:
     """A sample without a value of that reward counts as wrong, and an unscored one as `floor`."""
-    samples, count = [sample for trial in trials for sample in trial.samples], len(trials[0].samples)
-    values = ([sample.rewards.get(name) for sample in trial.samples] for trial in trials)
+    samples, count = [sample for result in results for sample in result.samples], len(results[0].samples)
+    values = ([sample.rewards.get(name) for sample in result.samples] for result in results)
     right = [sum(value is not None and value >= threshold for value in row) for row in values]
     totals = [sample.reward for sample in samples]
-    figures: Figures = {"prompts": len(trials)}
+    figures: Figures = {"prompts": len(results)}
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         figures["accuracy" if k == 1 else f"pass@{k}"] = fmean(pass_at(k, count, each) for each in right)
     return figures | {
@@ -120,14 +120,15 @@ def _figures(trials: Sequence["EvalRollout"], name: str, threshold: float, floor
 
 def _chosen_reward(job: JobSpec, wanted: str | None) -> str:
     names = [MODEL_REWARD if each.is_model else each.logged_as for each in job.reward]
-    names += [ENVIRONMENT_REWARD] * (bool(job.rollout.environment) or not names)
+    if job.rollout.environment or not names:
+        names.append(ENVIRONMENT_REWARD)
     if wanted is not None and not any(f"{wanted}/".startswith(f"{name}/") for name in names):
         raise BadInput(f"--right: no reward is logged as '{wanted}'; {suggestion(wanted, names)}")
     return wanted or names[0]
 
 
-def _parts(trials: Sequence["EvalRollout"]) -> list[str]:
-    return list({name: None for trial in trials for sample in trial.samples for name in sample.rewards})
+def _parts(results: Sequence["EvalRollout"]) -> list[str]:
+    return list({name: None for result in results for sample in result.samples for name in sample.rewards})
 
 
 def _table(slices: list[tuple[str | None, Figures]], column: str) -> Table:

@@ -1,1 +1,1 @@
-"""Starting, joining and submitting to Ray."""
+"""This package starts Ray clusters, joins them and submits jobs to them."""

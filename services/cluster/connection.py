@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a private one that stays on loopback and contacts nobody."""
+"""A job joins a Ray cluster, or starts a private one that stays on loopback and contacts nobody."""
 
 import ipaddress
 import logging
@@ -28,7 +28,7 @@ _LONGEST_RAY_TMPDIR = 39  # A socket's path may have 107 bytes, and Ray adds up 
 
 @contextmanager
 def ray_cluster(**embedded_options: Any) -> Iterator[None]:
-    """This process's connection, else `RAY_ADDRESS` (`ray job submit` sets it), else a new cluster."""
+    """Use this process's connection, else `RAY_ADDRESS` (`ray job submit` sets it), else a new cluster."""
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would rebuild the environment.
     import ray
 
@@ -57,7 +57,7 @@ def is_loopback(host: str) -> bool:
 
 
 def private_environment() -> dict[str, str]:
-    """For the daemons of a cluster on this machine alone. They also need a home from `make_private_home`."""
+    """These variables keep Ray's daemons on this machine. They also need a home from `make_private_home`."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     return _ON_LOOPBACK | {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,7 +79,7 @@ def make_private_home(home: Path) -> None:
 
 
 def temporary_root(most_bytes: int) -> str:
-    """Where Ray's folder goes. A `TMPDIR` that is too long for the sockets in it would stop Ray's start."""
+    """Ray's folder goes here. A `TMPDIR` that is too long for the sockets in it would stop Ray's start."""
     usual = tempfile.gettempdir()
     return os.environ.get("RAY_TMPDIR") or (usual if len(os.fsencode(usual)) <= most_bytes else "/tmp")
 
@@ -129,7 +129,7 @@ def _embedded(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
-    """Returns the daemons."""
+    """Start Ray, and return its daemons."""
     import ray
 
     defaults = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
@@ -187,14 +187,14 @@ def _shielding_daemons() -> Iterator[None]:
 @contextmanager
 def ending_all_below(daemons: Collection[psutil.Process]) -> Iterator[None]:
     """Agents that are still starting do not notice their raylet's end, and would stay for a minute."""
-    family = list(daemons)
+    processes = list(daemons)
     for daemon in daemons:
         with suppress(psutil.NoSuchProcess):
-            family += daemon.children(recursive=True)
+            processes += daemon.children(recursive=True)
     try:
         yield
     finally:
-        for process in family:
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 

@@ -1,8 +1,8 @@
-"""The control plane's end of the inboxes of all jobs on the cluster, however each was started."""
+"""The control plane reaches every job on the cluster through its inbox, however it was started."""
 
 from contextlib import suppress
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from ray.exceptions import RayError
@@ -13,6 +13,7 @@ from paceline.protocol.rest import ActorGroupState, ActorState
 from paceline.workers.actors.inbox_actor import INBOX_PREFIX, NAMESPACE, inbox_name
 
 _ANSWER_SECONDS = 2
+_STATES: dict[str, Literal["alive", "dead", "starting"]] = {"ALIVE": "alive", "DEAD": "dead"}
 
 
 def ids_on_cluster() -> list[str]:
@@ -24,7 +25,7 @@ class Inboxes:
         self._asked: dict[str, Any] = {}  # An inbox that is slow to answer is not asked twice.
 
     def read(self) -> dict[str, Presence | None]:
-        """None for a job whose inbox exists, but has not answered yet."""
+        """A job maps to None if its inbox exists, but has not answered yet."""
         found: dict[str, Presence | None] = dict.fromkeys(ids_on_cluster())
         self._asked = {job_id: reply for job_id, reply in self._asked.items() if job_id in found}
         for job_id in found.keys() - self._asked.keys():
@@ -56,11 +57,7 @@ def _actor_state(activity: Activity) -> ActorState:
     address = known.get("Address", {}) if known.get("Pid") else {}
     return ActorState(
         rank=activity.rank,
-        state="alive"
-        if known.get("State") == "ALIVE"
-        else "dead"
-        if known.get("State") == "DEAD"
-        else "starting",
+        state=_STATES.get(known.get("State"), "starting"),
         node=address.get("IPAddress"),
         node_id=address.get("NodeID"),
         pid=known.get("Pid") or None,

@@ -1,6 +1,6 @@
-"""The cluster of a server that was given none. Jobs outlive the server, so a process of its own keeps it.
+"""A server that was given no cluster starts one. Jobs outlive the server, so a head daemon holds it.
 
-That keeper ends the cluster once no server uses it and no job runs on it.
+That daemon ends the cluster once no server uses it and no job runs on it.
 """
 
 import os
@@ -43,15 +43,15 @@ class OwnCluster:
 
     @contextmanager
     def used(self) -> Iterator[None]:
-        """Finds or starts it, points this process's environment at it, and joins it."""
+        """Find or start the cluster, point this process's environment at it, and join it."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if not self.token.exists():
             replace_text(self.token, secrets.token_hex(32))
         for name in ("RAY_AUTH_TOKEN", "RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):  # These are for another.
             os.environ.pop(name, None)
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token)}
-        with self._in_use, ExitStack() as joined:  # A keeper that is ending holds the lock until it has.
-            self._await_address(None if self.is_kept() else self._start_keeper())
+        with self._in_use, ExitStack() as joined:  # A daemon that is ending holds the lock until it has.
+            self._await_address(None if self.is_kept() else self._start_daemon())
             os.environ |= {"RAY_ADDRESS": self.address.read_text(), USER_HOME: str(Path.home())}
             try:
                 joined.enter_context(ray_cluster())
@@ -68,15 +68,14 @@ class OwnCluster:
         with suppress(Timeout), self._kept.acquire(timeout=_STOP_SECONDS):
             pass
 
-    def keep(self) -> None:
-        """The keeper's whole life."""
+    def run_daemon(self) -> None:
         with self._kept:
             for _ in range(START_ATTEMPTS):
                 if self._run_head():
                     return
 
     def _run_head(self) -> bool:
-        """Until it is idle or dead. False if it did not start."""
+        """Run the head until it is idle or dead. Return false if it did not start."""
         # Not under the state folder: Ray's sockets need a short path, on a local disk.
         root = temporary_root(_LONGEST_ROOT)
         with tempfile.TemporaryDirectory(prefix="paceline-", dir=root, ignore_cleanup_errors=True) as home:
@@ -101,7 +100,7 @@ class OwnCluster:
                     head.wait(10)
 
     def _take_if_idle(self) -> bool:
-        """If so, no server can begin to use it until this process has ended."""
+        """Once this returns true, no server can begin to use the cluster until this process has ended."""
         with suppress(Timeout):
             self._in_use.acquire(blocking=False)
             with suppress(Exception):  # No answer is no reason to end anybody's job.
@@ -110,7 +109,7 @@ class OwnCluster:
             self._in_use.release()
         return False
 
-    def _start_keeper(self) -> subprocess.Popen[bytes]:
+    def _start_daemon(self) -> subprocess.Popen[bytes]:
         self.address.unlink(missing_ok=True)
         with self.log.open("ab") as log:  # A supervisor's restart must not erase why the last one died.
             return subprocess.Popen(
@@ -121,10 +120,10 @@ class OwnCluster:
                 start_new_session=True,  # Ctrl-C reaches the server alone.
             )
 
-    def _await_address(self, keeper: subprocess.Popen[bytes] | None) -> None:
+    def _await_address(self, daemon: subprocess.Popen[bytes] | None) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not self.address.exists():
-            if time.monotonic() > deadline or (keeper and keeper.poll() is not None):
+            if time.monotonic() > deadline or (daemon and daemon.poll() is not None):
                 raise failed_start(self.log)
             time.sleep(0.1)
 
@@ -138,4 +137,4 @@ def has_jobs() -> bool:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    OwnCluster(Path(sys.argv[1])).keep()
+    OwnCluster(Path(sys.argv[1])).run_daemon()

@@ -1,4 +1,4 @@
-"""`ray start --head` for a server's own cluster: on free ports, and patient with a busy machine.
+"""A server's own cluster runs `ray start --head` on free ports, with time limits that suit a busy machine.
 
 `ray.init` will not do. It has no setting for the port of the agent that starts jobs, so two clusters collide.
 """
@@ -36,7 +36,7 @@ def start_head(home: Path) -> psutil.Popen:
 
 
 def run_ray_command() -> None:
-    """`ray`, without the server for Ray Client, which no job uses and no flag turns off.
+    """Run `ray` without the server for Ray Client, which no job uses and no flag turns off.
 
     That server ends the whole head if its port is taken, or if the rest takes 30 seconds to start.
     """

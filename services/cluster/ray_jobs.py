@@ -1,4 +1,4 @@
-"""`paceline` commands as Ray jobs, through Ray's own client, which sends the cluster's token."""
+"""`paceline` commands run as Ray jobs through Ray's own client, which sends the cluster's token."""
 
 import os
 import shlex
@@ -28,7 +28,7 @@ class RayJob(NamedTuple):
     message: str
 
     def describe_failure(self, log: Path) -> str:
-        """The message that the command printed on its way out, or else what is known of its end."""
+        """Return the message that the command printed on its way out, or else what is known of its end."""
         if self.exit_code is None:
             return f"Ray could not run the job: {self.message}"
         if self.exit_code < 0:
@@ -77,7 +77,7 @@ class RayJobs:
         return RayJob(job.status.is_terminal(), job.status == "STOPPED", job.driver_exit_code, job.message)
 
     def kill(self, name: str) -> None:
-        """Without time to save. Ray kills a job's processes a second after their supervisor has died."""
+        """The job gets no time to save. Ray kills its processes a second after their supervisor has died."""
         with suppress(ValueError):  # It has ended, or is still to start.
             supervisor = JOB_ACTOR_NAME_TEMPLATE.format(job_id=name)
             ray.kill(ray.get_actor(supervisor, namespace=SUPERVISOR_ACTOR_RAY_NAMESPACE))
@@ -87,7 +87,7 @@ class RayJobs:
 
 
 def ray_token() -> str | None:
-    """Wherever Ray found it."""
+    """Return the cluster's token, wherever Ray found it."""
     header = next(iter(get_auth_headers_if_auth_enabled({}).values()), "")
     return header.removeprefix("Bearer ") or None
 

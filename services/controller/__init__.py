@@ -1,1 +1,1 @@
-"""One controller per job: it places the actors and drives them."""
+"""Each job has one controller, which places the actors and drives them."""

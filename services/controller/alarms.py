@@ -1,4 +1,4 @@
-"""Warnings about what would otherwise ruin a run in silence."""
+"""Alarms warn of what would otherwise ruin a run in silence."""
 
 import math
 from collections import Counter, deque
@@ -36,7 +36,7 @@ class Alarms:
         self._streaks: Counter[str] = Counter()
 
     def check(self, metrics: StepMetrics, reward_errors: Sequence[str]) -> Iterator[tuple[EventKind, str]]:
-        """(kind, message) of each warning that this step raises. Endless skipped updates fail the job."""
+        """Yield the kind and message of each warning of this step. Endless skipped updates fail the job."""
         if reason := _SKIP_REASONS.get(metrics.skipped or ""):
             if metrics.unscored and metrics.reward_mean is None and not reward_errors:
                 reason = NO_VALUE
@@ -76,7 +76,7 @@ class Alarms:
             )
             yield (
                 "logprob_gap",
-                f"the sampler's log-probs differ from the trainer's by {gap:.3g} on {weights}",
+                f"the rollout engine's log-probs differ from the trainer's by {gap:.3g} on {weights}",
             )
 
     def _trends(self, metrics: StepMetrics) -> Iterator[tuple[EventKind, str]]:
@@ -94,15 +94,15 @@ class Alarms:
         if self._rings("growing_gap", now > max(3 * then, noise)):
             yield (
                 "growing_gap",
-                f"the log-prob gap between sampler and trainer has grown from {then:.3g} to {now:.3g}",
+                f"the log-prob gap between rollout and trainer has grown from {then:.3g} to {now:.3g}",
             )
 
     def _means(self, key: str) -> list[float]:
-        """NaN, which compares false, where there are no values."""
+        """Where there are no values the mean is NaN, which compares false."""
         values = ([getattr(step, key) for step in steps] for steps in (self._first, self._newest))
         return [fmean([value for value in each if value is not None] or [math.nan]) for each in values]
 
     def _rings(self, kind: str, holds: bool, after: int = 1) -> bool:
-        """When it has held for `after` steps in a row, and now and then while it goes on."""
+        """An alarm rings when it has held for `after` steps in a row, and now and then while it goes on."""
         self._streaks[kind] = self._streaks[kind] + 1 if holds else 0
         return self._streaks[kind] >= after and (self._streaks[kind] - after) % _REPEAT_STEPS == 0

@@ -1,16 +1,20 @@
-"""Batches from the completions in a dataset. The reference scores the next one while this one trains."""
+"""Offline batches come from a dataset. The reference scores the next one while this one trains."""
 
 import asyncio
 from collections import deque
 from collections.abc import Sequence
 
 from paceline.protocol.batch import Batch
+from paceline.services.controller.batch_source import (
+    EVAL_ROWS,
+    Evaluation,
+    Stopwatch,
+    TrainBatch,
+    load_visuals,
+)
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.reports import loss_record
-from paceline.services.controller.rollout.image_loading import load_visuals
-from paceline.services.controller.scoring.reference_queue import ReferenceQueue
-from paceline.services.controller.source import EVAL_ROWS, Evaluation, TrainBatch
-from paceline.services.controller.stopwatch import Stopwatch
+from paceline.services.controller.scoring.scoring_queue import ReferenceQueue
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.data.prompt_set import Prompt
 from paceline.services.plan.plan import Plan
@@ -20,12 +24,12 @@ from paceline.workers.actors.model_actors import TrainerActor
 class DatasetSource:
     def __init__(self, plan: Plan, roles: Roles, prompts_taken: int) -> None:
         self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
-        self._reference = ReferenceQueue(plan, roles)
+        self._reference = ReferenceQueue(roles, is_teacher=bool(plan.job.teacher))
         self._prompts_requested = prompts_taken
         self._ahead: deque[asyncio.Task[Batch]] = deque()
         self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change
 
-    async def train_batch(self, step: int, clock: Stopwatch) -> TrainBatch:
+    async def generate(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, rows = self._job, self._plan.train.prompts
         while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
             drawn = self._plan.train.draws(job.seed, self._prompts_requested, job.prompts_per_step, 0)

@@ -1,17 +1,16 @@
-"""Sampling and scoring held-out rows without training: `paceline eval`."""
+"""`paceline eval` samples and scores rows. Only a checkpoint or a starting adapter needs a trainer."""
 
 import asyncio
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from paceline.protocol.config.algorithms import GrpoSpec
-from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec
-from paceline.protocol.config.job import JobSpec, OptimizerSpec
+from paceline.protocol.config.engines import CriticSpec, EngineSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.protocol.records import SampleRecord
@@ -21,14 +20,19 @@ from paceline.services.controller.groups.placement import cluster_gpus, reserve
 from paceline.services.controller.groups.roles import start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.reports import sample_records
-from paceline.services.controller.rollout.experience import penalized_as_one, reward_errors, rewards_of
-from paceline.services.controller.rollout.rollouts import Rollouts
-from paceline.services.controller.rollout.weight_sync import WeightSync
-from paceline.services.controller.scoring.group_scorer import GroupScorer
+from paceline.services.controller.rollout.model_folder import ModelFolder
+from paceline.services.controller.rollout.service import RolloutService, WeightProvider
+from paceline.services.controller.rollout.update_group import WeightUpdateGroup
+from paceline.services.controller.rollout_source import GroupGenerator
+from paceline.services.controller.scoring.group_scorer import (
+    GroupScorer,
+    penalized_as_one,
+    reward_errors,
+    rewards_of,
+)
 from paceline.services.controller.scoring.reward_failures import TracebackLog
 from paceline.services.data.order import Draw, draws
 from paceline.services.plan.layout import make_layout
-from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.run.changes import is_of_model
@@ -60,7 +64,7 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
     }
     job = job.model_copy(update=bare)
     if checkpoint is None:
-        return _frozen(_plan_of_model(job))
+        return _plan_of_model(job)
     if not (checkpoint / MANIFEST).is_file():
         raise BadInput(
             f"{checkpoint} is no checkpoint, such as RUN/checkpoints/step-000050; for an export, set model="
@@ -89,17 +93,6 @@ def _plan_of_model(job: JobSpec) -> Plan:
     return plan
 
 
-def _frozen(plan: Plan) -> Plan:
-    """The trainer only hands its weights to the samplers. Under an empty adapter, it plans no more memory."""
-    if plan.lora:
-        return plan
-    with suppress(BadInput):  # Some families have no layer to adapt.
-        lora = LoraSpec(rank=1)
-        job = plan.job.model_copy(update={"lora": lora})
-        return replace(plan, job=job, lora=resolve_lora(lora, plan.model.shape))
-    return plan
-
-
 def evaluate(
     plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
 ) -> list[EvalRollout]:
@@ -111,9 +104,12 @@ def evaluate(
 async def _evaluate(
     plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
 ) -> list[EvalRollout]:
-    job, trials = plan.job, []
+    job, results = plan.job, []
     prompts = plan.held_out.prompts or plan.train.prompts
-    layout = make_layout(job, cluster_gpus(), architecture=plan.model.shape.architecture)
+    has_trainer = bool(checkpoint or (plan.lora and plan.lora.adapter))
+    layout = make_layout(
+        job, cluster_gpus(), architecture=plan.model.shape.architecture, has_trainer=has_trainer
+    )
     logs = _new_log_folder(job)
     tracebacks = TracebackLog(logs)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
@@ -124,23 +120,28 @@ async def _evaluate(
         ) as roles:
             if checkpoint:
                 await PolicyAndCritic(plan, roles).load(checkpoint)
-            sync = WeightSync(plan, layout, memory, roles)
-            rollouts = Rollouts(plan, roles, sync, GroupScorer(plan, roles))
-            await sync.publish(0)
+            weights: WeightProvider
+            if has_trainer:
+                weights = WeightUpdateGroup(plan, layout, memory, roles.trainer, roles.replicas)
+            else:
+                weights = ModelFolder(roles.replicas, plan.probe_ids, job.timeouts.start)
+            rollout = RolloutService(roles.replicas, weights, is_deterministic=job.deterministic)
+            generator = GroupGenerator(plan, roles, rollout, GroupScorer(plan, roles))
+            await rollout.update_weights(0)
             seeds = {draw.row: draw.seeds for draw in draws(job.seed, len(prompts), 0, len(prompts), samples)}
             size = max(1, _SAMPLES_AT_ONCE // samples)
             for first in range(0, len(prompts), size):
                 drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
                 temperature = job.rollout.temperature if samples > 1 else 0.0
-                groups = await rollouts.start_evaluation(prompts, drawn, temperature).groups()
+                groups = await generator.start(prompts, drawn, temperature, trains=False).groups()
                 groups = penalized_as_one(groups, job, trains=False)
                 tracebacks.add(0, rewards_of(groups))
                 if errors := reward_errors(groups, must_score=True):
                     say(f"{len(errors)} samples failed to score (see {logs}): {errors[0]}")
-                trials += [
+                results += [
                     EvalRollout(group.row, sample_records(0, [group], job.show_columns)) for group in groups
                 ]
-    return trials
+    return results
 
 
 def _new_log_folder(job: JobSpec) -> Path:

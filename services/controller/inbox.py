@@ -1,4 +1,4 @@
-"""The controller's end of a job's inbox."""
+"""The controller reads commands from a job's inbox, and shows its status there."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -20,17 +20,17 @@ from paceline.workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_nam
 
 BEAT_SECONDS = 0.5
 _SIGNAL_SECONDS = 0.05  # between two looks for a signal
-_LONGEST_SILENCE = 120  # seconds; the inbox computes nothing, so it gets less than `timeouts.call`
+_LONGEST_DEADLINE = 120  # seconds; the inbox computes nothing, so it gets less than `timeouts.call`
 
 
 class Inbox(Observer):
     def __init__(
         self, actor: Any, presence: Presence, deadline: float, signals: StopSignals, journal: Journal
     ) -> None:
-        self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_SILENCE)
+        self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_DEADLINE)
         self._signals, self._journal = signals, journal
         self._groups: list[ActorGroup] = []
-        self.is_paused = self.is_cancelled = self._is_undisturbed = self.is_forced = False
+        self.is_paused = self.is_cancelled = self._is_uninterrupted = self.is_forced = False
 
     def on_status(self, status: JobStatus) -> None:
         self._presence = self._presence.model_copy(update={"status": status})
@@ -52,13 +52,13 @@ class Inbox(Observer):
         return self._signals.first is not None and not self._must_end_now()
 
     @contextmanager
-    def undisturbed(self) -> Iterator[None]:
+    def uninterrupted(self) -> Iterator[None]:
         """A first signal waits for the end of this block."""
-        self._is_undisturbed = True
+        self._is_uninterrupted = True
         try:
             yield
         finally:
-            self._is_undisturbed = False
+            self._is_uninterrupted = False
 
     async def read(self) -> set[CommandKind]:
         """What the commands ask is kept here, where it outlasts a restart of the roles."""
@@ -74,11 +74,11 @@ class Inbox(Observer):
         return kinds
 
     async def attend(self, work: Coroutine[Any, Any, None]) -> None:
-        """Reports on the job while `work` runs, and cuts it short if a command or a signal asks for that."""
+        """Report on the job while `work` runs, and cut it short if a command or a signal asks for that."""
         task, listener = asyncio.create_task(work), asyncio.create_task(self._listen())
 
         async def goes_on_until(condition: Callable[[], object]) -> bool:
-            """False if the work ends first, or must end at once."""
+            """Return false if the work ends first, or must end at once."""
             while not (task.done() or listener.done() or self._must_end_now()):
                 if condition():
                     return True
@@ -88,7 +88,7 @@ class Inbox(Observer):
         try:
             if await goes_on_until(lambda: self._signals.first):
                 self._announce_stop()
-                if await goes_on_until(lambda: not self._is_undisturbed):
+                if await goes_on_until(lambda: not self._is_uninterrupted):
                     task.cancel()  # The loop saves on its way out.
                     await goes_on_until(task.done)
         finally:
@@ -136,7 +136,7 @@ class Inbox(Observer):
 
 @contextmanager
 def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
-    """Outside the job's placement group, so that it answers while the job waits for resources."""
+    """The inbox is outside the placement group, so that it answers while the job waits for resources."""
     presence = Presence(status=journal.status, folder=str(journal.folder.path))
     options = {
         "name": inbox_name(presence.status.id),

@@ -1,4 +1,4 @@
-"""A job from start to end: take its folder, open its inbox, reserve its resources and run it."""
+"""A job takes its folder, opens its inbox, reserves its resources and runs."""
 
 import asyncio
 import signal
@@ -25,7 +25,7 @@ from paceline.services.run.trackers import tracking
 
 
 def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool = False) -> JobStatus:
-    """Run or resume a job until it succeeds or is cancelled. Raises `BadInput` or `JobFailed` otherwise.
+    """Run or resume a job until it succeeds or is cancelled. Raise `BadInput` or `JobFailed` otherwise.
 
     A patient job waits for resources without a deadline.
     """

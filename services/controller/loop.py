@@ -1,29 +1,31 @@
-"""The loop of every algorithm: take a scored batch, train, sync, evaluate, save.
+"""Every algorithm runs this loop: generate, train, update weights, evaluate, save.
 
-Who waits on whom: a step waits for its source, which may work ahead; then for the learners; then until
-every sampler has proven the new weights. A sync lands between two tokens of any samples under way.
+A step waits for its source, which may work ahead; then for the policy and the critic; then until every
+replica has verified the new weights. These land between two tokens of any samples under way.
 """
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import EvalRecord
 from paceline.services.controller.alarms import Alarms
+from paceline.services.controller.batch_source import BatchSource, Stopwatch, TrainBatch
 from paceline.services.controller.dataset_source import DatasetSource
 from paceline.services.controller.groups.faults import CallFailed
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.groups.trainers import PolicyAndCritic
+from paceline.services.controller.groups.trainers import PolicyAndCritic, Update
 from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
 from paceline.services.controller.reports import sample_records
-from paceline.services.controller.rollout.weight_sync import WeightSync
-from paceline.services.controller.sampled_source import SampledSource
+from paceline.services.controller.rollout.service import RolloutService
+from paceline.services.controller.rollout.update_group import WeightUpdateGroup
+from paceline.services.controller.rollout_source import RolloutSource
 from paceline.services.controller.saver import Saver
-from paceline.services.controller.source import BatchSource
 from paceline.services.controller.step_metrics import step_metrics
-from paceline.services.controller.stopwatch import Stopwatch
 from paceline.services.plan.plan import Plan
 from paceline.services.run.journal import Journal
-from paceline.services.run.resume import Position
+from paceline.services.run.manifest import Position
 
 
 class Loop:
@@ -31,28 +33,32 @@ class Loop:
         self,
         plan: Plan,
         roles: Roles,
-        sync: WeightSync,
+        rollout: RolloutService,
+        update_group: WeightUpdateGroup,
         alarms: Alarms,
         inbox: Inbox,
         journal: Journal,
         start: Position,
     ) -> None:
-        self._plan, self._job, self._replicas, self._sync = plan, plan.job, roles.replicas, sync
+        self._plan, self._job, self._replicas = plan, plan.job, roles.replicas
+        self._rollout, self._update_group = rollout, update_group
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
         self._trainers = PolicyAndCritic(plan, roles)
         self._saver = Saver(plan, self._trainers, journal, start)
         taken = start.prompts_taken
         self._source: BatchSource = (
-            SampledSource(plan, roles, sync, taken) if self._replicas else DatasetSource(plan, roles, taken)
+            RolloutSource(plan, roles, rollout, taken)
+            if self._replicas
+            else DatasetSource(plan, roles, taken)
         )
         self._done, self._is_mid_update = start, False
 
     async def run(self) -> bool:
-        """True after the last step; False if a command cancelled the job."""
+        """Return true after the last step, and false if a command cancelled the job."""
         try:
             if self._done.step == 0:
                 await self._evaluate(0)
-            while self._done.step < self._plan.steps and await self._obey():
+            while self._done.step < self._plan.steps and await self._handle_commands():
                 await self._step(self._done.step + 1)
                 self._journal.set_status(step=self._done.step)
                 if self._is_due(self._job.checkpoint.every, self._done.step) or self._saver.is_overdue:
@@ -62,9 +68,9 @@ class Loop:
             await self._save(to_the_end=True)
             return self._done.step == self._plan.steps
         except (Exception, asyncio.CancelledError) as error:
-            # The steps since the last checkpoint are lost only with a learner, or in the middle of an update.
-            is_learners = isinstance(error, CallFailed) and error.role in ("trainer", "critic")
-            if self._inbox.is_evicted or (isinstance(error, Exception) and not is_learners):
+            # The steps since the last checkpoint are lost only with a trained role, or during an update.
+            has_lost_state = isinstance(error, CallFailed) and error.role in ("trainer", "critic")
+            if self._inbox.is_evicted or (isinstance(error, Exception) and not has_lost_state):
                 await self._save_before_leaving()
             raise
         finally:
@@ -72,28 +78,48 @@ class Loop:
             await self._saver.abandon()
 
     async def _step(self, step: int) -> None:
-        clock, probe_gap = Stopwatch(), None
-        train_batch = await self._source.train_batch(step, clock)
-        with self._inbox.undisturbed():
-            async with self._sync.weights_at_rest:
-                with clock("train"):
-                    await self._sync.make_room_to_train()
-                    self._is_mid_update = True
-                    update = await self._trainers.train(step, train_batch.batch, self._journal.folder.traces)
-                if train_batch.groups:
-                    with clock("sync"):
-                        probe_gap = await self._sync.publish(step)
-                    self._journal.samples(sample_records(step, train_batch.groups, self._job.show_columns))
+        clock = Stopwatch()
+        batch = await self._source.generate(step, clock)
+        async with self._uninterrupted_update():
+            update = await self._train(step, batch, clock)
+            probe_gap = await self._update_weights(step, clock)
+        await self._evaluate_and_log(step, batch, update, probe_gap, clock)
+
+    @asynccontextmanager
+    async def _uninterrupted_update(self) -> AsyncIterator[None]:
+        """Neither a first signal nor a replacement replica may meet weights that are half updated."""
+        with self._inbox.uninterrupted():
+            async with self._rollout.weights_lock:
+                yield
+
+    async def _train(self, step: int, batch: TrainBatch, clock: Stopwatch) -> Update:
+        with clock("train"):
+            await self._update_group.sleep_replicas()
+            self._is_mid_update = True
+            return await self._trainers.train(step, batch.batch, self._journal.folder.traces)
+
+    async def _update_weights(self, step: int, clock: Stopwatch) -> float | None:
+        if not self._replicas:
+            return None
+        with clock("sync"):
+            return await self._rollout.update_weights(step)
+
+    async def _evaluate_and_log(
+        self, step: int, batch: TrainBatch, update: Update, probe_gap: float | None, clock: Stopwatch
+    ) -> None:
+        with self._inbox.uninterrupted():  # A step can be saved only once its records are written.
+            if batch.groups:
+                self._journal.samples(sample_records(step, batch.groups, self._job.show_columns))
             with clock("eval"):
                 evaluation = await self._evaluate(step)
-            metrics = step_metrics(self._job, step, train_batch, update, probe_gap, evaluation, clock)
+            metrics = step_metrics(self._job, step, batch, update, probe_gap, evaluation, clock)
             self._journal.metrics(metrics)
-            self._done, self._is_mid_update = self._done.after_step(train_batch.prompts_taken), False
-        for kind, message in (*self._alarms.check(metrics, train_batch.reward_errors), *update.warnings):
+            self._done, self._is_mid_update = self._done.after_step(batch.prompts_taken), False
+        for kind, message in (*self._alarms.check(metrics, batch.reward_errors), *update.warnings):
             self._journal.event("warning", kind, message, step)
 
-    async def _obey(self) -> bool:
-        """Returns when the next step may start, or False if none should."""
+    async def _handle_commands(self) -> bool:
+        """Return true when the next step may start, or false if none should."""
         while True:
             self._saver.check()
             kinds = await self._inbox.read()
@@ -119,7 +145,7 @@ class Loop:
         return record
 
     async def _save(self, *, to_the_end: bool = False) -> None:
-        with self._inbox.undisturbed():
+        with self._inbox.uninterrupted():
             await self._saver.begin(self._done)
             if to_the_end:
                 await self._saver.finish()

@@ -1,4 +1,4 @@
-"""The records of samples and of evaluations."""
+"""Scored groups and evaluation results become the records of the run folder here."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from paceline.protocol.messages import EvalResult, WeightedMean
 from paceline.protocol.records import EvalRecord, SampleRecord
-from paceline.services.controller.rollout.experience import ScoredGroup
+from paceline.services.controller.scoring.group_scorer import ScoredGroup
 from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 
@@ -88,6 +88,6 @@ def mean_of_present(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def _joined(tallies: list[WeightedMean]) -> float | None:
-    total, weight = sum(tally.total for tally in tallies), sum(tally.weight for tally in tallies)
+def _joined(means: list[WeightedMean]) -> float | None:
+    total, weight = sum(mean.total for mean in means), sum(mean.weight for mean in means)
     return total / weight if weight and math.isfinite(total) else None

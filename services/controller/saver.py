@@ -1,4 +1,4 @@
-"""Checkpoints in the background: the learners copy their state, and all else happens while steps go on."""
+"""Checkpoints are saved in the background: the ranks copy their state, and steps go on during the rest."""
 
 import asyncio
 import time
@@ -10,8 +10,8 @@ from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of, saving
 from paceline.services.run.journal import Journal
+from paceline.services.run.manifest import Position, manifest_at
 from paceline.services.run.mirror import Mirror, UploadFailed
-from paceline.services.run.resume import Position, manifest_at
 
 Result = TypeVar("Result")
 
@@ -25,13 +25,13 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        """Never while a save is under way: a slow disk or store would otherwise stall every step."""
+        """This is false during a save, since a slow disk or store would otherwise stall every step."""
         minutes = self._plan.job.checkpoint.minutes
         is_saving = self._task is not None and not self._task.done()
         return minutes is not None and not is_saving and time.monotonic() - self._saved_at >= 60 * minutes
 
     async def begin(self, position: Position) -> None:
-        """Returns once training may go on. What runs ahead of `position` is not saved."""
+        """Return once training may go on. What runs ahead of `position` is not saved."""
         if position == self._saved:
             return
         started, spec = time.perf_counter(), self._plan.job.checkpoint
@@ -46,7 +46,7 @@ class Saver:
         await asyncio.sleep(0)  # A task that is cancelled before it starts would not give up the folder.
 
     async def finish(self) -> None:
-        """Raises what made the save fail."""
+        """Wait for the save, and raise what made it fail."""
         if self._task:
             await asyncio.wait([self._task])
         self.check()

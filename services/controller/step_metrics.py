@@ -1,4 +1,4 @@
-"""One line of `metrics.jsonl`."""
+"""Each step adds one line to `metrics.jsonl`."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,19 +11,18 @@ from paceline.protocol.config.algorithms.online import PolicyGradientSpec
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import TrainResult
 from paceline.protocol.records import EvalRecord, StepMetrics
+from paceline.services.controller.batch_source import Stopwatch, TrainBatch
 from paceline.services.controller.groups.trainers import Update
 from paceline.services.controller.reports import mean_of_present, with_margin
-from paceline.services.controller.rollout.episode import Episode
-from paceline.services.controller.rollout.experience import (
+from paceline.services.controller.rollout.trajectory import Episode
+from paceline.services.controller.scoring.group_scorer import (
     ScoredGroup,
     has_group_baseline,
     rewards_of,
     staleness,
 )
-from paceline.services.controller.source import TrainBatch
-from paceline.services.controller.stopwatch import Stopwatch
-from paceline.workers.algorithms.online.dapo import has_signal
-from paceline.workers.algorithms.online.ppo import explained_variance
+from paceline.workers.algorithms.advantages import has_signal
+from paceline.workers.algorithms.losses.value import explained_variance
 
 Fields = dict[str, Any]  # of `StepMetrics`
 
@@ -69,7 +68,7 @@ def step_metrics(
 
 
 def _of_samples(job: JobSpec, groups: Sequence[ScoredGroup]) -> Fields:
-    """Over all that were sampled. Without the filtered groups, a reward would never seem to rise."""
+    """Filtered groups count too. Without them, a reward would never seem to rise."""
     rewards, algorithm = rewards_of(groups), job.algorithm
     scored = [reward.total for reward in rewards if reward.total is not None]
     tokens = sum(int(group.batch.tokens.loss_mask.sum()) for group in groups)  # without observations

@@ -1,4 +1,4 @@
-"""Ctrl-C, a closed terminal and SIGTERM: the first saves the last finished step, and a second leaves."""
+"""The first Ctrl-C, SIGHUP or SIGTERM saves the last finished step, and a second leaves at once."""
 
 import signal
 import threading
@@ -32,7 +32,7 @@ class StopSignals:
             yield
 
     def pass_on(self) -> None:
-        """After the save, so that Ctrl-C also ends a script that runs one job after another."""
+        """Raise the signal again after the save, so that Ctrl-C also ends a script that runs several jobs."""
         if self.first in (signal.SIGINT, signal.SIGHUP):
             signal.raise_signal(self.first)
 

@@ -1,4 +1,4 @@
-"""Running the loop until it ends, on new actors whenever the old ones cannot go on.
+"""The supervisor runs the loop until it ends, on new actors whenever the old ones cannot go on.
 
 All roles start again together: roles that share a GPU must take their memory in order, and the new
 trainer's start takes about as long as the others' beside it.
@@ -19,7 +19,8 @@ from paceline.services.controller.groups.roles import Roles, start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.inbox import Inbox
 from paceline.services.controller.loop import Loop
-from paceline.services.controller.rollout.weight_sync import WeightSync
+from paceline.services.controller.rollout.service import RolloutService
+from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.plan.layout import Layout
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
@@ -50,7 +51,7 @@ class Supervisor(Observer):
         self._budget.reach(metrics.step)
 
     async def run(self, resume: Resume) -> bool:
-        """True once the model is exported; False if a command cancelled the job."""
+        """Return true once the model is exported, and false if a command cancelled the job."""
         with self._plan.code.shared():
             return await self._run_until_the_end(resume)
 
@@ -93,8 +94,10 @@ class Supervisor(Observer):
                 journal.event("warning", "unpacked", f"{message}: {reason}")
             if resume.checkpoint:
                 await PolicyAndCritic(plan, roles).load(resume.checkpoint)
-            sync = WeightSync(plan, layout, memory, roles)
-            await sync.publish(resume.position.step)
+            update_group = WeightUpdateGroup(plan, layout, memory, roles.trainer, roles.replicas)
+            rollout = RolloutService(roles.replicas, update_group, is_deterministic=plan.job.deterministic)
+            if roles.replicas:
+                await rollout.update_weights(resume.position.step)
             if self._broke_at:
                 seconds, self._broke_at = time.monotonic() - self._broke_at, None
                 journal.event(
@@ -107,9 +110,10 @@ class Supervisor(Observer):
                 step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)
             ]
             alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
-            if not await Loop(plan, roles, sync, alarms, self._inbox, journal, resume.position).run():
+            loop = Loop(plan, roles, rollout, update_group, alarms, self._inbox, journal, resume.position)
+            if not await loop.run():
                 return False
-            await sync.make_room_to_train()  # Offloaded weights come back for the export.
+            await update_group.sleep_replicas()  # Offloaded weights come back for the export.
             await self._export(roles)
             return True
 

@@ -1,4 +1,4 @@
-"""Resolving a job's `auto` settings against what a cluster has, and seating every actor in a bundle."""
+"""A layout resolves a job's `auto` settings against a cluster, and assigns every actor to a bundle."""
 
 import importlib.metadata
 import importlib.util
@@ -40,7 +40,7 @@ class BundleAssignment(NamedTuple):
 class Layout:
     device: Device
     precision: Precision
-    sampler: RolloutEngineName
+    rollout_engine: RolloutEngineName
     colocated: bool
     transport: Transport
     bundles: list[Resources]
@@ -63,20 +63,22 @@ class Layout:
             f"{len(assignments)} {role}" for role, assignments in self.assignments.items() if assignments
         )
         sampling = (
-            f"; {self.sampler} samples; sync by {self.transport}" if self.assignments["rollout"] else ""
+            f"; {self.rollout_engine} samples; sync by {self.transport}"
+            if self.assignments["rollout"]
+            else ""
         )
         return f"{where}, {self.precision}; actors: {roles}{sampling}"
 
 
 def most_replicas(job: JobSpec, layout: Layout) -> int:
-    """That a running job can grow to. 0 if its pool cannot change at all."""
+    """Return how many replicas a running job can grow to, or 0 if their number cannot change."""
     if not job.algorithm.is_online or job.deterministic:
         return 0
     return job.rollout.replicas if layout.shares_gpus or layout.transport == "ipc" else MAX_REPLICAS
 
 
 def count_gpus(gpus: float) -> str:
-    return f"{gpus:g} GPU{'s' * (gpus != 1)}"
+    return "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
 
 
 def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
@@ -84,7 +86,12 @@ def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
 
 
 def make_layout(
-    job: JobSpec, cluster_gpus: float, *, architecture: str = "", assume_vllm: bool = False
+    job: JobSpec,
+    cluster_gpus: float,
+    *,
+    architecture: str = "",
+    assume_vllm: bool = False,
+    has_trainer: bool = True,
 ) -> Layout:
     """`assume_vllm` is for a cluster that is only asked about, whose packages are not this machine's."""
     device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
@@ -95,16 +102,18 @@ def make_layout(
     counts.update((role, engine.parallel.ranks) for role, engine in job.engines().items())
     counts["rollout"] = job.rollout.replicas if job.algorithm.is_online else 0
     colocated = _is_colocated(job, counts, device, cluster_gpus)
+    if not has_trainer:
+        counts["trainer"] = 0
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
-    sampler, warnings = _choose_sampler(job, architecture, device, assume_vllm)
-    if (sampler, precision) == ("vllm", "float32") and _vllm_lacks_float32(architecture, device):
+    rollout_engine, warnings = _choose_rollout_engine(job, architecture, device, assume_vllm)
+    if (rollout_engine, precision) == ("vllm", "float32") and _vllm_lacks_float32(architecture, device):
         reason = f"vLLM runs '{architecture}' only in bfloat16"
         if job.rollout.needs_vllm:
             raise BadInput(
                 f"the 'rollout' settings need vLLM, but {reason}; "
                 "set precision: bfloat16, or leave rollout.engine, tensor and cache_gib unset"
             )
-        sampler, warnings = "transformers", [f"sampling with transformers, as {reason}"]
+        rollout_engine, warnings = "transformers", [f"sampling with transformers, as {reason}"]
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(
@@ -115,18 +124,18 @@ def make_layout(
             f"only {counts['rollout'] * job.rollout.tensor} of the trainer's {counts['trainer']} GPUs will "
             "sample, while the others wait; raise rollout.replicas"
         )
-    bundles, assignments = _seat(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
+    bundles, assignments = _assign_bundles(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
     for role in counts:
         pool = job.pools.rollout if role == "rollout" else job.pools.trainer
         for assignment in assignments[role] if pool else ():
             bundles[assignment.bundle][str(pool)] = _POOL_CLAIM
     return Layout(
-        device, precision, sampler, colocated, transport, bundles, assignments, warnings, cluster_gpus
+        device, precision, rollout_engine, colocated, transport, bundles, assignments, warnings, cluster_gpus
     )
 
 
 def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
-    """Those that run a user's code."""
+    """These roles run a user's code."""
     return {"reward": bool(job.function_rewards), "world": job.rollout.has_episodes}
 
 
@@ -135,29 +144,29 @@ def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster
         return False
     if device == "cpu":
         return job.placement != "separate"
-    sampler_gpus = counts["rollout"] * job.rollout.tensor
-    # A colocated sampler reads its weights from the trainer rank on its own card.
-    can_share = sampler_gpus <= counts["trainer"]
+    rollout_gpus = counts["rollout"] * job.rollout.tensor
+    # A colocated rollout engine reads its weights from the trainer rank on its own GPU.
+    can_share = rollout_gpus <= counts["trainer"]
     if job.placement == "colocated" and not can_share:
         raise BadInput(
-            f"placement: colocated needs a trainer rank on each of the sampler's {sampler_gpus} GPUs, "
+            f"placement: colocated needs a trainer rank on each of the rollout engine's {rollout_gpus} GPUs, "
             f"and trainer.parallel gives {counts['trainer']}"
         )
     if job.placement != "auto":
         return job.placement == "colocated"
-    has_room_apart = cluster_gpus >= sum(counts.values()) - counts["rollout"] + sampler_gpus
+    has_room_apart = cluster_gpus >= sum(counts.values()) - counts["rollout"] + rollout_gpus
     return can_share and not (job.rollout.max_staleness and has_room_apart)
 
 
-def _choose_sampler(
+def _choose_rollout_engine(
     job: JobSpec, architecture: str, device: Device, assume_vllm: bool
 ) -> tuple[RolloutEngineName, list[str]]:
     has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
-    if job.rollout.needs_vllm:  # Only a warning: a head node without a GPU may check a job for others.
+    if job.rollout.needs_vllm:  # This only warns, as a head node without a GPU may check a job for others.
         warning = "this build of vLLM needs a GPU, and will not start on the CPU; unset rollout.engine there"
-        return "vllm", [warning] * (device == "cpu" and _vllm_needs_a_gpu())
+        return "vllm", [warning] if device == "cpu" and _vllm_needs_a_gpu() else []
     # vLLM's official build cannot run on a CPU, so being installed is no reason to take it there.
     if (
         job.rollout.engine == "transformers"
@@ -168,7 +177,7 @@ def _choose_sampler(
         return "transformers", []
     if architecture in BEYOND_VLLM:
         return "transformers", [
-            f"sampling with transformers, as vLLM's '{architecture}' weights cannot be proven"
+            f"sampling with transformers, as vLLM's '{architecture}' weights cannot be verified"
         ]
     if has_vllm:
         return "vllm", []
@@ -176,7 +185,7 @@ def _choose_sampler(
 
 
 def _vllm_lacks_float32(architecture: str, device: Device) -> bool:
-    """Its kernels for linear attention do, and on a GPU those for latent attention."""
+    """Its kernels for linear attention lack float32, as do those for latent attention on a GPU."""
     return architecture.startswith("qwen3_5") or (architecture, device) == ("deepseek_v3", "cuda")
 
 
@@ -192,7 +201,7 @@ def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transpor
     return job.sync.transport
 
 
-def _seat(
+def _assign_bundles(
     counts: dict[Role, int], tensor: int, device: Device, colocated: bool, cpu_roles: dict[Role, bool]
 ) -> tuple[list[Resources], dict[Role, list[BundleAssignment]]]:
     """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
@@ -200,7 +209,8 @@ def _seat(
     gpus: list[int] = []  # per bundle
     if device == "cuda" and colocated:
         engines: dict[Role, int] = {role: count for role, count in counts.items() if role != "rollout"}
-        total, claim = max(engines.values()), min(SHARED_GPU, 1 / len(counts))
+        total = max(counts["rollout"] * tensor, *engines.values())
+        claim = min(SHARED_GPU, 1 / len(counts))
         gpus = [min(tensor, total - first) for first in range(0, total, tensor)]
         for role, count in engines.items():
             assignments[role] = [
@@ -217,13 +227,15 @@ def _seat(
                 for i in range(count)
             ]
             gpus = [0] if colocated else gpus + [width] * count
-    assignments |= {role: [BundleAssignment(len(gpus))] * runs for role, runs in cpu_roles.items()}
+    assignments |= {role: [BundleAssignment(len(gpus))] if runs else [] for role, runs in cpu_roles.items()}
+    if any(cpu_roles.values()):
+        gpus.append(0)
     actors = Counter(
         assignment.bundle for role_assignments in assignments.values() for assignment in role_assignments
     )
     bundles = [
         {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
-        for index, width in enumerate(gpus + [0] * any(cpu_roles.values()))
+        for index, width in enumerate(gpus)
     ]
     return bundles, assignments
 

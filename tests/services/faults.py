@@ -56,9 +56,9 @@ class Assault(Observer):
         if not blow or self._step < blow.step or call != PHASES[blow.phase] or survivors(self.victims):
             return
         if pid := self.pids(blow.role).get(blow.rank):
-            architecture = [actor := psutil.Process(pid), *actor.children(recursive=True)]
-            next(each for each in architecture if blow.child in each.name()).send_signal(blow.signal)
-            self.victims += architecture
+            processes = [actor := psutil.Process(pid), *actor.children(recursive=True)]
+            next(each for each in processes if blow.child in each.name()).send_signal(blow.signal)
+            self.victims += processes
             # A blow in a save may fall later than planned.
             self.blows = [
                 each._replace(step=max(each.step, self._step + self.gap)) for each in self.blows[1:]
@@ -67,7 +67,7 @@ class Assault(Observer):
 
 @contextmanager
 def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
-    assault, submit, obey = Assault(blows, on_step, gap), ActorGroup._submit, Loop._obey
+    assault, submit, obey = Assault(blows, on_step, gap), ActorGroup._submit, Loop._handle_commands
 
     async def await_replicas_and_obey(loop):
         """Tiny steps would all be done before a new replica has started."""
@@ -83,7 +83,7 @@ def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ActorGroup, "_submit", strike_and_submit)
-        patch.setattr(Loop, "_obey", await_replicas_and_obey)
+        patch.setattr(Loop, "_handle_commands", await_replicas_and_obey)
         yield assault
 
 

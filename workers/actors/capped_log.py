@@ -1,4 +1,4 @@
-"""The process that copies what users' code prints into a log, without secrets and up to a size.
+"""A process of its own copies what users' code prints into a log, without secrets and up to a size.
 
 A thread would need the interpreter, which that code may hold while it fills the pipe.
 """
@@ -49,7 +49,7 @@ def _copy(log: Path) -> None:
 
 
 def _whole_lines(pipe: BufferedReader) -> Iterator[bytes]:
-    """So that no secret is cut in half. Only a very long line comes in parts."""
+    """Whole lines keep a secret from being cut in half. Only a very long line comes in parts."""
     rest = b""
     while chunk := pipe.read1(_CHUNK_BYTES):
         lines, newline, rest = (rest + chunk).rpartition(b"\n")

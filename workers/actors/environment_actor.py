@@ -1,4 +1,4 @@
-"""Runs the job's tools and environments, for all episodes at once."""
+"""This actor runs the job's tools and environments, for all episodes at once."""
 
 from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult
 from paceline.workers.actors.logging_actor import UserCodeActor
@@ -8,14 +8,14 @@ from paceline.workers.episodes.isolation import IsolatedWorker
 class EnvironmentActor(UserCodeActor):
     async def start(self, setup: EnvironmentSetup) -> None:
         self._cap_output()
-        self._world = IsolatedWorker(setup)
-        await self._world.start()
+        self._worker = IsolatedWorker(setup)
+        await self._worker.start()
 
     async def begin(self, start: EpisodeStart) -> StepResult:
-        return await self._world.begin(start)
+        return await self._worker.begin(start)
 
     async def step(self, action: Action) -> StepResult:
-        return await self._world.step(action)
+        return await self._worker.step(action)
 
     async def end(self, episode: str) -> None:
-        await self._world.end(episode)
+        await self._worker.end(episode)

@@ -1,4 +1,4 @@
-"""A job's address on the cluster: it serves the status and holds commands until the loop reads them."""
+"""The inbox is a job's address on the cluster. It serves the status, and holds commands for the loop."""
 
 import time
 
@@ -34,7 +34,7 @@ class InboxActor:
     # The controller's calls
 
     def show(self, presence: Presence) -> list[Command]:
-        """Returns the commands that wait, and keeps them."""
+        """Return the commands that wait, and keep them."""
         self._presence, self._shown_at = presence, time.monotonic()
         return self._commands
 

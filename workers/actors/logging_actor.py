@@ -1,4 +1,4 @@
-"""The base of every role's actor."""
+"""Every role's actor builds on these classes."""
 
 import faulthandler
 import os
@@ -20,7 +20,7 @@ def _report_unless_exiting(unraisable: Any) -> None:
 
 
 class LoggingActor:
-    """Sends all that it and its child processes print to the run folder, which outlives the cluster."""
+    """It sends all that it and its child processes print to the run folder, which outlives the cluster."""
 
     def __init__(self, log: Path) -> None:
         resume_collection()

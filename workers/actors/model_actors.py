@@ -1,4 +1,4 @@
-"""One rank of a model: trained (policy, critic) or not (reference, teacher, reward model).
+"""Each actor is one rank of a model, trained (policy, critic) or not (reference, teacher, reward model).
 
 Every rank of a group gets every call. Tensors come back from the first rank only.
 """
@@ -28,9 +28,9 @@ from paceline.protocol.messages import (
 )
 from paceline.workers.actors.logging_actor import LoggingActor
 from paceline.workers.engine.engine import Engine
-from paceline.workers.engine.trainer import Trainer
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
 from paceline.workers.sync.source import WeightSource
+from paceline.workers.trainer import Trainer
 
 Result = TypeVar("Result")
 
@@ -107,14 +107,14 @@ class TrainerActor(RankActor):
         tensors = [
             TensorSpec(name=each.name, shape=each.shape, keeps_float32=each.keeps_float32) for each in stored
         ]
-        self._link_store, address = open_store(get_node_ip_address())
+        self._update_group_store, address = open_store(get_node_ip_address())
         return SyncOffer(address=address, tensors=tensors)
 
-    def join_sync(self, link: UpdateGroupSetup) -> None:
+    def join_sync(self, setup: UpdateGroupSetup) -> None:
         if self._source:
             self._source.close()
         self._source = None  # Its buckets go before new ones come.
-        self._source = WeightSource(self._trainer.engine, link, dist.get_rank())
+        self._source = WeightSource(self._trainer.engine, setup, dist.get_rank())
 
     def send_weights(self, update: WeightUpdate) -> ExpectedWeights:
         self._trainer.restore_weights()

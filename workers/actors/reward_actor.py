@@ -1,4 +1,4 @@
-"""Holds the pool of processes that run the job's reward functions. They end when this actor does."""
+"""This actor holds the pool of processes that run the job's reward functions. They end when it does."""
 
 from paceline.protocol.config.secret_options import remember_secrets_in
 from paceline.protocol.messages import Reward, RewardRequest, RewardSetup

@@ -1,4 +1,4 @@
-"""One rollout replica. Its calls run concurrently, so weights can change under requests in flight."""
+"""Each actor is one rollout replica. Its calls run concurrently, so weights can change under requests."""
 
 import asyncio
 import os
@@ -15,12 +15,13 @@ from paceline.protocol.messages import (
 from paceline.workers.actors.logging_actor import LoggingActor
 from paceline.workers.rollout.engine import FinishedGroups
 from paceline.workers.rollout.replica import Replica, start_engine
+from paceline.workers.sync.model_folder import describe_folder
 
 
 class RolloutActor(LoggingActor):
     async def start(self, setup: RolloutSetup) -> None:
-        self._replica = Replica(start_engine(setup))
-        self._watch = asyncio.create_task(self._exit_with_the_sampler())
+        self._setup, self._replica = setup, Replica(start_engine(setup))
+        self._watch = asyncio.create_task(self._exit_with_the_engine())
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
         async for groups in self._replica.sample(request):
@@ -36,6 +37,13 @@ class RolloutActor(LoggingActor):
         await self._replica.wake_cache()
         return self._replica.verify(expected)
 
+    async def load_model_folder(self, version: int, probe_ids: list[int]) -> Verification:
+        setup = self._setup
+        weights, checksums = await asyncio.to_thread(describe_folder, setup.model, setup.precision, probe_ids)
+        await self._replica.join_sync(JoinSync(link=weights, first_receiver=0))
+        await self._replica.receive_weights(version)
+        return self._replica.verify(ExpectedWeights(version=version, checksums=checksums, probe_logprobs=[]))
+
     async def sleep(self) -> None:
         await self._replica.sleep()
 
@@ -43,10 +51,10 @@ class RolloutActor(LoggingActor):
         self._watch.cancel()
         await self._replica.sampler.close()
 
-    async def _exit_with_the_sampler(self) -> None:
+    async def _exit_with_the_engine(self) -> None:
         """When vLLM's engine dies, calls to its workers are never answered. This actor's end is noticed."""
         while True:
             await asyncio.sleep(0.5)
             if self._replica.sampler.is_dead:
-                print("the sampler's engine has died", flush=True)
+                print("the rollout engine has died", flush=True)
                 os._exit(1)

@@ -1,1 +1,1 @@
-"""Rollouts of several turns: tools, environments, and the tokens between two turns."""
+"""This package runs the tools and environments of multi-turn rollouts."""

@@ -1,4 +1,4 @@
-"""A user's environment class: `reset` begins an episode, and `step` answers each turn."""
+"""In a user's environment class, `reset` begins an episode, and `step` answers each turn."""
 
 import copy
 import inspect
@@ -36,7 +36,7 @@ class EnvironmentClass:
         return cls(kind, file, required, None if takes_anything else frozenset(p.name for p in named))
 
     def arguments(self, row: Row, seed: int, where: str) -> dict[str, Any]:
-        """For `reset`."""
+        """Return the arguments for `reset`."""
         offered = {"seed": seed} | row.columns | {"prompt": row.prompt}
         offered |= {} if row.answer is None else {"answer": row.answer}
         if missing := self.required - offered.keys():

@@ -1,4 +1,4 @@
-"""All that answers a model's turns: the job's tools, and one environment for each episode."""
+"""The environment worker answers a model's turns with the job's tools, and one environment per episode."""
 
 import math
 import time
@@ -50,8 +50,11 @@ class EnvironmentWorker:
 
     async def _step(self, action: Action) -> StepResult:
         if action.calls:
-            excess = ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
-            calls = action.calls[:MAX_CALLS] + [excess] * (len(action.calls) > MAX_CALLS)
+            calls = action.calls[:MAX_CALLS]
+            if len(action.calls) > MAX_CALLS:
+                calls.append(
+                    ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
+                )
             results = [await self._use_tool(call) for call in calls]  # In order: one may build on another.
             return tool_results(calls, results)
         try:
@@ -75,7 +78,7 @@ class EnvironmentWorker:
                 await self._call(close, caller)
 
     async def _use_tool(self, call: ToolCall) -> tuple[str, bool]:
-        """What the model is told, and whether the call failed."""
+        """Return what the model is told, and whether the call failed."""
         if call.problem:
             problem = f"the tool call is malformed: {call.problem}"
         elif call.name not in self._tools:

@@ -1,4 +1,4 @@
-"""Tools and environments in a process that can be killed, so that one episode's crash costs no other.
+"""Tools and environments run in a process that can be killed, so that one episode's crash costs no other.
 
 All episodes share one process. If it dies or freezes, each call that was under way is tried alone, which
 shows the one at fault. An environment that has lost its process is rebuilt by playing its episode again.
@@ -12,9 +12,14 @@ from dataclasses import dataclass, field
 
 from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult
 from paceline.workers.episodes.environment_worker import MAX_CALLS, EnvironmentWorker, tool_results
-from paceline.workers.rewards.process import ProcessLost, UserProcess
-from paceline.workers.rewards.serving import load_or_refuse, serve_together
-from paceline.workers.rewards.wire import framed, read_message
+from paceline.workers.rewards.process import (
+    ProcessLost,
+    UserProcess,
+    framed,
+    load_or_refuse,
+    read_message,
+    serve_together,
+)
 
 _AT_ONCE = 256
 _ALONE_AT_ONCE = 8
@@ -124,16 +129,16 @@ class IsolatedWorker:
 
 
 def serve(channel: socket.socket) -> None:
-    """Runs within the process, until its owner hangs up."""
+    """This runs within the process, until its owner hangs up."""
     with channel.makefile("rb") as incoming:
         setup: EnvironmentSetup = read_message(incoming)
-    world = load_or_refuse(channel, lambda: EnvironmentWorker(setup))
+    worker = load_or_refuse(channel, lambda: EnvironmentWorker(setup))
     channel.sendall(framed(None))
 
     async def answer(request: Request) -> StepResult:
         if isinstance(request, str):
-            await world.end(request)
+            await worker.end(request)
             return StepResult()
-        return await (world.begin(request) if isinstance(request, EpisodeStart) else world.step(request))
+        return await (worker.begin(request) if isinstance(request, EpisodeStart) else worker.step(request))
 
     asyncio.run(serve_together(channel, answer))

@@ -1,4 +1,4 @@
-"""Calling a user's functions, plain or async, for a limited time."""
+"""A user's functions, plain or async, are called with a time limit."""
 
 import asyncio
 import ctypes
@@ -16,11 +16,11 @@ class OutOfTime(Exception):
 
 
 class _Stop(BaseException):
-    """Raised within a thread that is out of time. `except Exception` lets it pass."""
+    """This is raised within a thread that is out of time. `except Exception` lets it pass."""
 
 
 class Caller:
-    """One thread for all its calls, since what they share may be bound to one, as in SQLite."""
+    """One thread runs all its calls, since what they share may be bound to a thread, as in SQLite."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -1,4 +1,4 @@
-"""Plain typed functions as tools."""
+"""Plain typed functions serve as tools."""
 
 import inspect
 import json
@@ -53,7 +53,7 @@ def describe_arguments(error: ValidationError) -> str:
 
 
 def _described(function: Any) -> dict[str, Any]:
-    """As transformers describes it, which models know. That needs every argument in the docstring."""
+    """Models know transformers' form of a schema, but that needs every argument in the docstring."""
     from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
     try:

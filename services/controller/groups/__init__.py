@@ -1,1 +1,1 @@
-"""Placing, starting and diagnosing a job's actor groups."""
+"""This package places, starts and diagnoses a job's actor groups."""

@@ -1,4 +1,4 @@
-"""The actors of one role. Every wait on them has a deadline, and every failure names role, rank and call."""
+"""A group holds one role's actors. Every wait has a deadline, and every failure names role, rank and call."""
 
 import asyncio
 import time
@@ -54,7 +54,7 @@ class ActorGroup:
         return await self._within_deadline(reply, rank, actor, method.__name__, deadline)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> list[Any]:
-        """On every rank. The first failure ends the wait: its peers may hang in a collective.
+        """Call every rank. The first failure ends the wait, since its peers may hang in a collective.
 
         No other call comes between its submissions, so ranks meet concurrent calls in one order.
         """
@@ -63,7 +63,7 @@ class ActorGroup:
         return await replies
 
     async def call_with_peers(self, method: Callable[..., Any], *args: Any) -> list[Any]:
-        """A `call` that waits on another role. Later ones wait here until it ends.
+        """Use this for a call that waits on another role. Later calls wait here until it ends.
 
         In the actors' own queues they would miss their deadlines when that role hangs, and blame this one.
         """
@@ -102,7 +102,7 @@ class ActorGroup:
         return actor, getattr(actor, call).remote(*args)
 
     async def _after_heartbeats(self, reply: Any, rank: int, actor: Any, call: str) -> Awaitable[Any]:
-        """Returns the reply once it is done.
+        """Return the reply once it is done.
 
         An actor with a heartbeat puts a limit on each piece of its work itself. However long a call waits in
         its queue, that is no hang while the actor answers.
@@ -133,9 +133,8 @@ class ActorGroup:
         except RayTaskError as error:
             name = type(error.cause).__name__
             text = f"failed in '{call}': {name}: {error.cause} (its log: {self.log(rank)})"
-            raised = failure(
-                ActorDied if name == "EngineDeadError" else ActorError, text
-            )  # vLLM lost a process
+            has_lost_process = name == "EngineDeadError"  # vLLM's
+            raised = failure(ActorDied if has_lost_process else ActorError, text)
             raised.is_out_of_memory = name == "OutOfMemoryError"
             raise raised from error
         except UnserializableException as error:  # The actor lives, but its error could not be unpickled.
@@ -143,13 +142,13 @@ class ActorGroup:
             raise failure(ActorError, text) from error
         except RayError as error:
             # Ray's own text is a page of guesses, but for its memory monitor's.
-            why = ": its node ran out of memory" * isinstance(error, OutOfMemoryError)
+            why = ": its node ran out of memory" if isinstance(error, OutOfMemoryError) else ""
             if "an error raised in its creation task" in str(error):
                 raise failure(ActorError, f"could not start: {str(error).splitlines()[-1]}") from error
             raise failure(ActorDied, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
         except TimeoutError:
-            silence = failure(ActorTimeout, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
-            silence.reply = reply if isinstance(reply, ray.ObjectRef) else None
-            raise silence from None
+            timeout = failure(ActorTimeout, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
+            timeout.reply = reply if isinstance(reply, ray.ObjectRef) else None
+            raise timeout from None
         finally:
             del self._waits[key]

@@ -1,4 +1,4 @@
-"""Where an actor runs, and in which environment."""
+"""Ray's options say where an actor runs, and in which environment."""
 
 import os
 import uuid
@@ -49,7 +49,7 @@ def actor_options(
     gpu_ids = [reservation.hardware[assignment.bundle].gpu_ids[gpu] for gpu in assignment.gpus]
     environment = {
         "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),
-        # Ray would put two fractional actors of a wide bundle on the same card.
+        # Ray would put two fractional actors of a wide bundle on the same GPU.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
         IN_ACTOR: role,
@@ -61,7 +61,7 @@ def actor_options(
     if role == "rollout":
         environment |= vllm_environment(layout.device, layout.precision)
         if layout.transport == "nccl" and layout.colocated:
-            environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one card of one host.
+            environment["NCCL_HOSTID"] = uuid.uuid4().hex  # NCCL refuses two ranks on one GPU of one host.
     return {
         "num_cpus": ACTOR_CPUS,
         "num_gpus": assignment.gpu_claim,

@@ -1,4 +1,4 @@
-"""Finding the process behind a failed call, and ending what is left of it. Both run on the actor's node."""
+"""Tasks on an actor's node find the process behind a failed call, and end what is left of it."""
 
 import asyncio
 from collections import defaultdict
@@ -35,7 +35,7 @@ def members(group: ActorGroup, ranks: Iterable[int] | None = None) -> list[Membe
 
 
 async def examine(suspects: list[Member]) -> dict[Member, Finding]:
-    """Of those that have had a process."""
+    """Actors that never had a process are left out."""
 
     async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, Finding]]:
         found = await _on_node(
@@ -47,11 +47,11 @@ async def examine(suspects: list[Member]) -> dict[Member, Finding]:
     return dict(sorted(pair for pairs in by_node for pair in pairs))
 
 
-async def end_processes(doomed: list[Member]) -> None:
+async def end_processes(actors: list[Member]) -> None:
     """Ray's kill asks an actor to exit, leaves its children, and returns before its GPU is free."""
     ends = (
         _on_node(node, processes.end, [each.actor_id for each in own])
-        for node, own in _by_node(doomed).items()
+        for node, own in _by_node(actors).items()
     )
     await asyncio.gather(*ends)
 

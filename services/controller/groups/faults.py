@@ -1,4 +1,4 @@
-"""What can go wrong with an actor, and how often a job may start one again."""
+"""A call to an actor can fail in three ways, and a budget limits the restarts."""
 
 from collections.abc import Awaitable, Callable
 from typing import Literal
@@ -28,13 +28,13 @@ class ActorDied(CallFailed):
 
 
 class ActorTimeout(ActorDied):
-    """A missed deadline. The actor may only be waiting for the one that hangs."""
+    """A deadline was missed. The actor may only be waiting for the one that hangs."""
 
     reply: Awaitable[object] | None = None  # which may still come
 
 
 class RestartBudget:
-    """Counts restarts since the job last reached a new step, so that a long run never uses it up."""
+    """It counts restarts since the job last reached a new step, so that a long run never uses it up."""
 
     def __init__(self, spec: RecoverySpec) -> None:
         self._spec, self._furthest = spec, -1
@@ -45,7 +45,7 @@ class RestartBudget:
             self._furthest, self._causes = step, {}
 
     def spend(self, what: str, cause: JobFailed) -> float:
-        """Seconds to wait before starting `what` again."""
+        """Return the seconds to wait before starting `what` again."""
         (causes := self._causes.setdefault(what, [])).append(str(cause))
         if len(causes) <= self._spec.restarts:
             return min(self._spec.backoff_seconds * (2 ** (len(causes) - 1) - 1), _LONGEST_BACKOFF_SECONDS)

@@ -1,4 +1,4 @@
-"""Reserving all of a job's resources at once, as one placement group."""
+"""All of a job's resources are reserved at once, as one placement group."""
 
 import asyncio
 import os
@@ -30,14 +30,14 @@ class Reservation:
 
     @property
     def gpu_capacity(self) -> int | None:
-        """Free on the fullest GPU; None on the CPU."""
-        return min((card.gpu_bytes for card in self.hardware.values()), default=None)
+        """Return the free bytes of the fullest GPU, or None on the CPU."""
+        return min((bundle.gpu_bytes for bundle in self.hardware.values()), default=None)
 
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._group, bundle)
 
     async def settle(self, seconds: float, wanted: Collection[int] | None = None) -> None:
-        """Waits for these bundles, or all, to lie on live nodes. Ray moves those of a lost node by itself."""
+        """Wait for these bundles, or all, to lie on live nodes. Ray moves those of a lost node by itself."""
         wanted = range(len(self._bundles)) if wanted is None else wanted
         try:
             async with asyncio.timeout(seconds):
@@ -106,7 +106,7 @@ def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
 
 
 def cluster_gpus() -> float:
-    """Counting those that an autoscaler could add."""
+    """GPUs that an autoscaler could add count too."""
     possible = sum(node.get("GPU", 0) for node in _autoscaler_nodes(1024))
     return max(ray.cluster_resources().get("GPU", 0), possible)
 

@@ -1,4 +1,4 @@
-"""Starting and stopping a job's actor groups."""
+"""A job's actor groups start and stop together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -50,8 +50,8 @@ class Roles:
     reward: ActorGroup
     critic: ActorGroup
     reward_model: ActorGroup
-    world: ActorGroup  # tools and environments
-    sampler: RolloutEngineName
+    environment: ActorGroup  # the role `world`, which also runs tools
+    rollout_engine: RolloutEngineName
 
 
 @asynccontextmanager
@@ -75,14 +75,11 @@ async def start_roles(
             groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
             stack.callback(groups[role].kill)
         on_created(list(groups.values()))
-        seating, setup = (
-            partial(replica_options, plan, layout, reservation, report),
-            rollout_setup(plan, layout, memory),
-        )
-        replicas = Replicas(
-            rollout := groups.pop("rollout"), setup, seating, job.timeouts.start, budget, report
-        )
-        roles = Roles(**groups, replicas=replicas, sampler=layout.sampler)
+        rollout, setup = groups.pop("rollout"), rollout_setup(plan, layout, memory)
+        options_of = partial(replica_options, plan, layout, reservation, report)
+        replicas = Replicas(rollout, setup, options_of, job.timeouts.start, budget, report)
+        groups["environment"] = groups.pop("world")
+        roles = Roles(**groups, replicas=replicas, rollout_engine=layout.rollout_engine)
         try:
             await _start(plan, layout, memory, roles)
             for group in (*groups.values(), rollout):
@@ -91,13 +88,13 @@ async def start_roles(
         except JobFailed as error:
             others = [each for group in groups.values() for each in members(group)]
             suspects = others + members(rollout, replicas.started)
-            verdict = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
+            diagnosis = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
             await replicas.close()
-            doomed = others + members(rollout)
+            everyone = others + members(rollout)
             for group in (*groups.values(), rollout):
                 group.kill()  # Ray would print an alarm for each process that ends without its knowledge.
-            await end_processes(doomed)
-            raise verdict from error.__cause__
+            await end_processes(everyone)
+            raise diagnosis from error.__cause__
         finally:
             await replicas.close()
             rollout.deadline = _CLOSE_SECONDS
@@ -111,14 +108,14 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
     def engine(role: EngineRole) -> Awaitable[None]:
         return _start_ranks(getattr(roles, role), _role_setup(plan, layout, memory, role), layout.device, job)
 
-    engines = list(job.engines())
-    if memory.offload:  # The sampler's cache takes the memory that a new trainer begins in.
+    engines = [role for role in job.engines() if layout.assignments[role]]
+    if memory.offload:  # The KV cache takes the memory that a new trainer begins in.
         await engine(engines.pop(0))
         await roles.trainer.call(TrainerActor.offload_optimizer)
         if memory.offload_weights:
             await roles.trainer.call(TrainerActor.offload_weights)
         await roles.trainer.call(TrainerActor.release_memory)
-    world = EnvironmentSetup(
+    environment = EnvironmentSetup(
         tools=rollout.tools,
         environment=rollout.environment,
         seconds=rollout.call_seconds,
@@ -126,7 +123,7 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
     )
     await asyncio.gather(
         *map(engine, engines),
-        roles.world.call(EnvironmentActor.start, world),
+        roles.environment.call(EnvironmentActor.start, environment),
         roles.replicas.start(),
         roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
     )
@@ -181,7 +178,7 @@ def engine_setup(
 def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetup:
     return RolloutSetup(
         model=plan.model.source,
-        engine=layout.sampler,
+        engine=layout.rollout_engine,
         device=layout.device,
         precision=layout.precision,
         tensor=plan.job.rollout.tensor,
@@ -198,11 +195,11 @@ def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetu
 
 async def _start_ranks(group: ActorGroup, setup: Message, device: Device, job: JobSpec) -> None:
     address = await group.call_one(0, RankActor.open_store)
-    meetings = (
+    rendezvous = (
         Rendezvous(
             address=address, device=device, rank=rank, ranks=len(group), timeout=job.timeouts.collective
         )
         for rank in range(len(group))
     )
-    await asyncio.gather(*(group.call_one(each.rank, RankActor.join_ranks, each) for each in meetings))
+    await asyncio.gather(*(group.call_one(each.rank, RankActor.join_ranks, each) for each in rendezvous))
     await group.call(_ACTORS[group.role].start, setup)

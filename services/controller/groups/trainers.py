@@ -1,4 +1,4 @@
-"""The roles that a step changes: the policy and, in PPO, the critic. They train side by side."""
+"""A step changes the policy and, in PPO, the critic. They train side by side."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ _RESTING: dict[str, object] = {
     "loss_metrics": {},
     "shrunk_budget": None,
 }
-_ASKING_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Update(NamedTuple):
@@ -66,7 +66,7 @@ class PolicyAndCritic:
         await self._each_in_its_folder(TrainerActor.begin_save, checkpoint)
 
     async def until_saved(self) -> None:
-        """By asking, as a call that waited would keep the next step waiting too."""
+        """This polls, since a call that waited would keep the next step waiting too."""
         deadline = time.monotonic() + (seconds := self._plan.job.timeouts.call)
         for group in (self._policy, self._critic):
             while not all(ranks := await group.call(TrainerActor.is_saved)):
@@ -75,7 +75,7 @@ class PolicyAndCritic:
                     raise ActorTimeout(
                         f"{who} did not finish 'save' within {seconds:g} s (see 'timeouts')", group.role
                     )
-                await asyncio.sleep(_ASKING_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def load(self, checkpoint: Path) -> None:
         await self._each_in_its_folder(TrainerActor.load, checkpoint)

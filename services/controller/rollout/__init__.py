@@ -1,1 +1,1 @@
-"""The rollout service, which turns prompts into trajectories on verified weights."""
+"""The rollout service turns prompts into trajectories, on verified weights."""

@@ -1,4 +1,4 @@
-"""Keeping the wanted number of samplers alive. A new one is `started`, and `serving` only after a proof."""
+"""A monitor for each rollout replica starts it again when it is lost. The service decides which may serve."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,8 +18,8 @@ from paceline.services.controller.groups.faults import (
 )
 from paceline.workers.actors.rollout_actor import RolloutActor
 
-# Holds a rank's resources. What it yields gives an actor's options once those are on a live node.
-Seating = Callable[[int], AbstractAsyncContextManager[Callable[[], Awaitable[dict[str, Any]]]]]
+# The context holds a rank's resources. What it yields gives an actor's options once those are on a live node.
+ReplicaOptions = Callable[[int], AbstractAsyncContextManager[Callable[[], Awaitable[dict[str, Any]]]]]
 
 
 class Replicas:
@@ -27,31 +27,36 @@ class Replicas:
         self,
         group: ActorGroup,
         setup: RolloutSetup,
-        seating: Seating,
+        options: ReplicaOptions,
         start_seconds: float,
         budget: RestartBudget,
         report: EventReporter,
     ) -> None:
         self.group, self.report = group, report
-        self._setup, self._seating, self._start_seconds, self._budget = setup, seating, start_seconds, budget
+        self._setup, self._options, self._start_seconds, self._budget = setup, options, start_seconds, budget
         self.started: set[int] = set()
-        self.serving: set[int] = set()
         self.has_changed = False  # since the first ones
-        self._keepers: dict[int, asyncio.Task[None]] = {}
+        self._monitors: dict[int, asyncio.Task[None]] = {}
         self._losses: dict[int, asyncio.Future[CallFailed]] = {}
         self._failure: BaseException | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def __len__(self) -> int:
-        """As many as are wanted."""
-        return len(self._keepers)
+        """This counts the wanted replicas, whether they are alive or not."""
+        return len(self._monitors)
 
     @property
     def are_starting(self) -> bool:
-        return any(not keeper.done() and rank not in self.started for rank, keeper in self._keepers.items())
+        return any(
+            not monitor.done() and rank not in self.started for rank, monitor in self._monitors.items()
+        )
+
+    def started_ids(self) -> dict[int, str]:
+        """Return the actor id of each started replica, by rank."""
+        return {rank: actor_id for rank, actor_id in self.group.actor_ids().items() if rank in self.started}
 
     async def start(self) -> None:
-        """The group's first actors."""
+        """Start the engines of the group's first actors."""
         await self.group.call(RolloutActor.start, self._setup)
         if not self._failure:  # Another role's start may have failed meanwhile.
             for rank in range(len(self.group)):
@@ -65,52 +70,52 @@ class Replicas:
         if self._failure:
             raise self._failure
         self._grow(count)
-        await self._dismiss(range(count, len(self)))
+        await self._shrink(range(count, len(self)))
 
     async def close(self) -> None:
-        self._fail(JobFailed("the samplers are closed"))
-        for keeper in self._keepers.values():
-            keeper.cancel()
-        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        self._fail(JobFailed("the rollout replicas are closed"))
+        for monitor in self._monitors.values():
+            monitor.cancel()
+        await asyncio.gather(*self._monitors.values(), return_exceptions=True)
 
     def lose(self, fault: CallFailed) -> None:
         """Any number of calls may tell of one loss, also after its replacement has come."""
         if fault.rank in self.started and self.group.actor_ids().get(fault.rank) == fault.actor_id:
             self.started.remove(fault.rank)
-            self.serving.discard(fault.rank)
             self._losses[fault.rank].set_result(fault)
 
     async def until(self, holds: Callable[[], object]) -> None:
-        """Raises if a replica could not be kept."""
+        """This raises if a replica could not be started again."""
         while not self._failure and not holds():
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         if self._failure:
             raise self._failure
 
     def _grow(self, count: int) -> None:
         for rank in range(count):
-            if rank not in self._keepers or self._keepers[rank].done():  # It was new, and could not start.
-                self._keepers[rank] = asyncio.create_task(self._keep(rank, is_new=rank not in self.started))
-                self._keepers[rank].add_done_callback(lambda _: self._news.set())
+            if rank not in self._monitors or self._monitors[rank].done():  # It was new, and could not start.
+                self._monitors[rank] = asyncio.create_task(
+                    self._monitor(rank, is_new=rank not in self.started)
+                )
+                self._monitors[rank].add_done_callback(lambda _: self._changed.set())
 
-    async def _dismiss(self, ranks: range) -> None:
+    async def _shrink(self, ranks: range) -> None:
         self.started -= set(ranks)
-        self.serving -= set(ranks)
-        keepers = [self._keepers.pop(rank) for rank in ranks]
-        await asyncio.gather(*map(self._remove, ranks, keepers))
-        await asyncio.gather(*keepers, return_exceptions=True)
+        monitors = [self._monitors.pop(rank) for rank in ranks]
+        await asyncio.gather(*map(self._remove, ranks, monitors))
+        await asyncio.gather(*monitors, return_exceptions=True)
 
-    async def _remove(self, rank: int, keeper: asyncio.Task[None] | None = None) -> None:
-        doomed = members(self.group, [rank])
-        if keeper:
-            keeper.cancel()
+    async def _remove(self, rank: int, monitor: asyncio.Task[None] | None = None) -> None:
+        processes = members(self.group, [rank])
+        if monitor:
+            monitor.cancel()
         self.group.remove(rank)
-        await end_processes(doomed)
+        await end_processes(processes)
 
-    async def _keep(self, rank: int, is_new: bool) -> None:
+    async def _monitor(self, rank: int, is_new: bool) -> None:
         try:
-            async with self._seating(rank) as options:
+            async with self._options(rank) as options:
                 fault = await self._launch(rank, options) if is_new else await self._losses[rank]
                 while True:
                     is_new = False
@@ -124,9 +129,8 @@ class Replicas:
             if is_new:  # The job was doing well without it.
                 self.report("warning", "scale", f"rollout replica {rank} cannot start: {error}")
                 await self._remove(rank)
-            elif isinstance(
-                error, ActorError
-            ):  # Perhaps for want of memory, which starting all in order cures.
+            elif isinstance(error, ActorError):
+                # It may lack memory, which starting all roles in order cures.
                 self._fail(ActorDied(str(error), error.role, rank))
             else:
                 self._fail(error)
@@ -134,7 +138,7 @@ class Replicas:
             self._fail(error)
 
     async def _launch(self, rank: int, options: Callable[[], Awaitable[dict[str, Any]]]) -> CallFailed:
-        """Returns when that replica is lost."""
+        """Start a replica, and return the fault once it is lost."""
         self.has_changed = True
         self.group.add(rank, await options())
         try:
@@ -150,9 +154,9 @@ class Replicas:
     def _note_start(self, rank: int) -> None:
         self._losses[rank] = asyncio.get_running_loop().create_future()
         self.started.add(rank)
-        self._news.set()
+        self._changed.set()
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
-        self.started, self.serving = set(), set()
-        self._news.set()
+        self.started = set()
+        self._changed.set()

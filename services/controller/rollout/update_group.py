@@ -1,4 +1,8 @@
-"""The link from the trainer to the replicas: making it, calling both its ends, and naming who broke it."""
+"""The weight-update group joins the trainer to all started replicas.
+
+When these change, or one is lost in a transfer, a new group is made and the same version is sent again. Where
+the two share GPUs, their memory changes hands here too.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -14,48 +18,80 @@ from paceline.protocol.messages import (
     JoinSync,
     SyncOffer,
     UpdateGroupSetup,
+    Verification,
     WeightUpdate,
 )
+from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.diagnosis import examine, explained, members
 from paceline.services.controller.groups.faults import ActorDied, ActorTimeout, CallFailed
-from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.layout import Layout
+from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
 from paceline.workers.actors.rollout_actor import RolloutActor
 from paceline.workers.sync.abort import abort
 
-_CUT_SECONDS = 10
+_ABORT_SECONDS = 10
 
 
-class ReplicaLost(Exception):
-    """The others are free for another try."""
+class _ReplicaLost(Exception):
+    """The other replicas are free for another try."""
 
 
 class WeightUpdateGroup:
-    def __init__(self, plan: Plan, layout: Layout, roles: Roles) -> None:
-        self._plan, self._layout = plan, layout
-        self._trainer, self._replicas = roles.trainer, roles.replicas
-        self._linked: dict[int, str] = {}  # actor ids by rank
+    def __init__(
+        self, plan: Plan, layout: Layout, memory: MemoryPlan, trainer: ActorGroup, replicas: Replicas
+    ) -> None:
+        self._plan, self._layout, self._memory = plan, layout, memory
+        self._trainer, self._replicas = trainer, replicas
+        self._joined: dict[int, str] = {}  # actor ids by rank
         self._address: Address | None = None
 
-    @property
-    def is_current(self) -> bool:
-        """Whether it reaches all started replicas, and no others."""
-        return bool(self._linked) and self._linked == self._started()
+    async def load(self, version: int) -> dict[str, Verification]:
+        """Send the trainer's weights and have them verified. The result is empty if a replica was lost."""
+        with suppress(_ReplicaLost):
+            return await self._send(version)
+        await self._offload_weights()  # The replacement starts with its KV cache awake.
+        return {}
 
-    def ranks(self) -> list[int]:
-        """Of the linked replicas that still live. A sample's call may find a loss at any time."""
-        if left := [rank for rank, actor_id in self._started().items() if self._linked.get(rank) == actor_id]:
-            return left
-        raise ReplicaLost
+    async def sleep_replicas(self) -> None:
+        """Free their GPU memory for the trainer, where the plan says so. The next `load` wakes them."""
+        while self._memory.sleep and self._replicas:
+            # One that is starting takes its memory awake.
+            await self._replicas.until(lambda: not self._replicas.are_starting)
+            with suppress(_ReplicaLost):
+                await self._together(None, self._calls(sorted(self._replicas.started), RolloutActor.sleep))
+                return
 
-    async def connect(self) -> None:
+    async def _send(self, version: int) -> dict[str, Verification]:
+        moves_weights = self._memory.offload_weights
+        while not self._joined or self._joined != self._replicas.started_ids():
+            await self._connect()
+            if moves_weights:  # The transfer brings the trainer's weights back.
+                await self.sleep_replicas()
+        if self._memory.offload:
+            await self._trainer.call(TrainerActor.offload_optimizer)
+        if self._memory.sleep:
+            await self._trainer.call(TrainerActor.release_memory)
+        expected = await self._transfer(WeightUpdate(version=version, wake_cache=not moves_weights))
+        await self._offload_weights()  # The replicas' KV caches wake in their place.
+        # A request for samples may find a loss at any time.
+        alive = dict(sorted(self._joined.items() & self._replicas.started_ids().items()))
+        _, results = await self._together(None, self._calls(alive, RolloutActor.verify, expected))
+        return dict(zip(alive.values(), results, strict=True))
+
+    async def _offload_weights(self) -> None:
+        if self._memory.offload_weights:
+            await self._trainer.call(TrainerActor.offload_weights)
+            await self._trainer.call(TrainerActor.release_memory)
+
+    async def _connect(self) -> None:
         offer: SyncOffer = await self._trainer.call_one(0, TrainerActor.offer_sync)
-        job, started, self._address = self._plan.job, self._started(), offer.address
+        job, started, self._address = self._plan.job, self._replicas.started_ids(), offer.address
         if not started:
-            raise ReplicaLost
-        link = UpdateGroupSetup(
+            raise _ReplicaLost
+        setup = UpdateGroupSetup(
             address=offer.address,
             tensors=offer.tensors,
             transport=self._layout.transport,
@@ -67,26 +103,18 @@ class WeightUpdateGroup:
         )
         joins = {
             rank: self._replicas.group.call_one(
-                rank, RolloutActor.join_sync, JoinSync(link=link, first_receiver=place * job.rollout.tensor)
+                rank, RolloutActor.join_sync, JoinSync(link=setup, first_receiver=place * job.rollout.tensor)
             )
             for place, rank in enumerate(started)
         }
-        await self._together(self._trainer.call_with_peers(TrainerActor.join_sync, link), joins)
-        self._linked = started
+        await self._together(self._trainer.call_with_peers(TrainerActor.join_sync, setup), joins)
+        self._joined = started
 
-    async def transfer(self, update: WeightUpdate) -> ExpectedWeights:
-        """Returns what the replicas must then prove."""
+    async def _transfer(self, update: WeightUpdate) -> ExpectedWeights:
         sending = self._trainer.call_with_peers(TrainerActor.send_weights, update)
-        receiving = self._calls(self._linked, RolloutActor.receive_weights, update)
-        (proof, *_), _ = await self._together(sending, receiving)
-        return proof
-
-    async def call_replicas(self, ranks: Iterable[int], method: Callable[..., Any], *args: Any) -> list[Any]:
-        _, results = await self._together(None, self._calls(ranks, method, *args))
-        return results
-
-    def _started(self) -> dict[int, str]:
-        return {r: id_ for r, id_ in self._replicas.group.actor_ids().items() if r in self._replicas.started}
+        receiving = self._calls(self._joined, RolloutActor.receive_weights, update)
+        (expected, *_), _ = await self._together(sending, receiving)
+        return expected
 
     def _calls(
         self, ranks: Iterable[int], method: Callable[..., Any], *args: Any
@@ -100,9 +128,9 @@ class WeightUpdateGroup:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
             if errors := _errors(tasks):
-                self._linked = {}
+                self._joined = {}
                 if not _is_dead_trainer(errors[0]):
-                    await self._cut()
+                    await self._abort()
                     await asyncio.wait(tasks)
                 await self._blame(errors + [later for later in _errors(tasks) if later not in errors])
             return tasks[0].result(), [task.result() for task in tasks[1:]]
@@ -110,14 +138,14 @@ class WeightUpdateGroup:
             for task in tasks:
                 task.cancel()
 
-    async def _cut(self) -> None:
+    async def _abort(self) -> None:
         with suppress(RuntimeError, TimeoutError):  # The store is the trainer's, which may be what hangs.
-            async with asyncio.timeout(_CUT_SECONDS):
+            async with asyncio.timeout(_ABORT_SECONDS):
                 if self._address:
-                    await asyncio.to_thread(abort, self._address, _CUT_SECONDS)
+                    await asyncio.to_thread(abort, self._address, _ABORT_SECONDS)
 
     async def _blame(self, errors: list[CallFailed]) -> NoReturn:
-        """One loss makes every end of a link fail or wait, so most errors are only echoes."""
+        """One loss makes every member of the group fail or wait, so most errors are only echoes."""
         if dead_trainer := next(filter(_is_dead_trainer, errors), None):
             raise dead_trainer
         lost: list[CallFailed] = [error for error in errors if type(error) is ActorDied]
@@ -129,21 +157,21 @@ class WeightUpdateGroup:
                     if (fault := explained(own, {each: found})).role != "rollout":
                         raise fault
                     lost.append(fault)
-        if not lost:  # A process that deadlocks looks sound, but the cut has freed all the other ends.
+        if not lost:  # A process that deadlocks looks sound, but the abort has freed all the others.
             lost = await self._deadlocked_replicas(errors)
         if not lost:
             raise errors[0]
         for fault in lost:
             self._replicas.lose(fault)
-        raise ReplicaLost
+        raise _ReplicaLost
 
     async def _deadlocked_replicas(self, errors: list[CallFailed]) -> list[CallFailed]:
-        """Raises the trainer's silence if that lasts too."""
-        silent = await _still_silent(errors, _CUT_SECONDS)
-        replicas = [error for error in silent if error.role == "rollout"]
-        trainer = [error for error in silent if error.role != "rollout"]
-        if replicas:  # After a cut the trainer gathers its remaining weights, however large they are.
-            trainer = await _still_silent(trainer, self._trainer.deadline)
+        """This raises the trainer's timeout if the trainer does not answer either."""
+        unanswered = await _unanswered(errors, _ABORT_SECONDS)
+        replicas = [error for error in unanswered if error.role == "rollout"]
+        trainer = [error for error in unanswered if error.role != "rollout"]
+        if replicas:  # After an abort the trainer gathers its remaining weights, however large they are.
+            trainer = await _unanswered(trainer, self._trainer.deadline)
         if trainer:
             raise trainer[0]
         return replicas
@@ -156,8 +184,8 @@ def _errors(tasks: Sequence[asyncio.Future[Any]]) -> list[CallFailed]:
     return [error for error in errors if isinstance(error, CallFailed)]
 
 
-async def _still_silent(errors: list[CallFailed], seconds: float) -> list[CallFailed]:
-    async def stays_silent(error: CallFailed) -> bool:
+async def _unanswered(errors: list[CallFailed], seconds: float) -> list[CallFailed]:
+    async def is_unanswered(error: CallFailed) -> bool:
         if not isinstance(error, ActorTimeout) or error.reply is None:
             return False
         try:
@@ -167,7 +195,7 @@ async def _still_silent(errors: list[CallFailed], seconds: float) -> list[CallFa
             return not isinstance(outcome, RayTaskError)
         return False
 
-    return list(compress(errors, await asyncio.gather(*map(stays_silent, errors))))
+    return list(compress(errors, await asyncio.gather(*map(is_unanswered, errors))))
 
 
 def _is_dead_trainer(error: CallFailed) -> bool:

@@ -1,4 +1,4 @@
-"""What becomes of samples that cannot be scored: their rewards, their tracebacks, and the job's end."""
+"""Samples that cannot be scored get a penalty and a logged traceback, and too many end the job."""
 
 import hashlib
 import re
@@ -37,7 +37,7 @@ def penalized(rewards: Sequence[Reward], on_failure: OnFailure) -> list[Reward]:
 
 
 def mean_over_all(totals: Sequence[float | None], floor: float) -> float | None:
-    """Unscored samples count as `floor`: left out, they would flatter it. None if all are unscored."""
+    """Unscored samples count as `floor`, since leaving them out would flatter the mean."""
     if all(total is None for total in totals):
         return None
     return sum(floor if total is None else total for total in totals) / len(totals)
@@ -59,7 +59,7 @@ class FailureWatch:
 
 
 class TracebackLog:
-    """Holds each distinct traceback once, across resumes. Messages quote samples, so they do not count."""
+    """It holds each distinct traceback once, across resumes. Messages quote samples, so they do not count."""
 
     def __init__(self, logs: Path) -> None:
         self._path = logs / TRACEBACK_LOG

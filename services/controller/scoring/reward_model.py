@@ -1,4 +1,4 @@
-"""Scoring a group with the job's reward model."""
+"""The job's reward model scores a group here."""
 
 import math
 import sys
@@ -6,24 +6,22 @@ import sys
 from paceline.protocol.batch import Batch
 from paceline.protocol.config.job import MODEL_REWARD
 from paceline.protocol.messages import Reward, RewardRequest
-from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.scoring.scoring_queue import ScoringQueue
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, shared_length
-from paceline.services.plan.plan import Plan
+from paceline.services.plan.pretrained import Pretrained
 from paceline.workers.actors.model_actors import RankActor
 
 
 class RewardModel:
     """It reads text through its own template and tokenizer, as a `reward_model` job encodes its pairs."""
 
-    def __init__(self, plan: Plan, roles: Roles) -> None:
-        assert plan.job.model_reward is not None
-        self._model = plan.others["reward_model"].pretrained
-        self._weight, self._policy_chat = plan.job.model_reward.weight, plan.chat
+    def __init__(self, model: Pretrained, weight: float, policy_chat: ChatFormat, ranks: ActorGroup) -> None:
+        self._model, self._weight, self._policy_chat = model, weight, policy_chat
         self._encoder = ExampleEncoder(ChatFormat(self._model.tokenizer), sys.maxsize)
-        self._queue = ScoringQueue(roles.reward_model, RankActor.score)
+        self._queue = ScoringQueue(ranks, RankActor.score)
 
     async def score(self, request: RewardRequest) -> list[Reward]:
         row = request.row

@@ -1,7 +1,7 @@
-"""Dividing a card's memory between the roles.
+"""The budget divides a GPU's memory between the roles.
 
-Where everything fits, everything stays on the card. Otherwise vLLM sleeps while the trainer works. If its
-cache is then too small, the optimizer's moments and next the weights wait on the host while it samples.
+Where everything fits, everything stays on the GPU. Otherwise vLLM sleeps while the trainer works. If its
+KV cache is then too small, the optimizer's moments and next the weights wait on the host while it samples.
 If the trainer's rows are too short, it recomputes whole blocks.
 """
 
@@ -25,7 +25,7 @@ LINEAR_ATTENTION_BUDGET = 32768  # but for layers whose many small kernels leave
 _GOOD_BUDGET = 8192  # Shorter rows are worth a sleep to avoid,
 _FAIR_BUDGET = 4096  # and shorter ones than these a second forward pass.
 _BUDGET_STEP = 256
-_GOOD_CACHE_SHARE = 0.25  # of the card; a smaller cache is worth a sleep or an offload to avoid
+_GOOD_CACHE_SHARE = 0.25  # of the GPU; a smaller KV cache is worth a sleep or an offload to avoid
 _CPU_CACHE = 2 * GIB
 _PROCESS = 0.8 * GIB  # a CUDA context with its libraries
 _NCCL = 0.5 * GIB  # the buffers of a rank that has peers
@@ -58,20 +58,22 @@ class MemoryPlan:
         return "all" if self.offload_weights else "optimizer" if self.offload else "none"
 
     def budget_of(self, role: EngineRole) -> int:
-        return {"trainer": self.trainer_budget, "reference": self.reference_budget, **self.other_budgets}[
-            role
-        ]
+        budgets = {"trainer": self.trainer_budget, "reference": self.reference_budget, **self.other_budgets}
+        return budgets[role]
 
     def describe(self) -> str:
-        moved = {"optimizer": "the optimizer is offloaded", "all": "weights and optimizer are offloaded"}
-        parts = [
-            f"{self.trainer_budget:,} tokens per micro-batch"
-            + f", {self.cache_bytes / GIB:.2f} GiB of cache" * bool(self.max_sequences),
-            f"{self.checkpointing} activation checkpointing" * (self.checkpointing != "none"),
-            "the sampler sleeps during training" * self.sleep,
-            moved.get(self.offloading),
-        ]
-        return "; ".join(filter(None, parts))
+        parts = [f"{self.trainer_budget:,} tokens per micro-batch"]
+        if self.max_sequences:
+            parts[0] += f", {self.cache_bytes / GIB:.2f} GiB of KV cache"
+        if self.checkpointing != "none":
+            parts.append(f"{self.checkpointing} activation checkpointing")
+        if self.sleep:
+            parts.append("the rollout engine sleeps during training")
+        if self.offload_weights:
+            parts.append("weights and optimizer are offloaded")
+        elif self.offload:
+            parts.append("the optimizer is offloaded")
+        return "; ".join(parts)
 
 
 def usable(gpu_capacity: int) -> float:
@@ -79,31 +81,33 @@ def usable(gpu_capacity: int) -> float:
     return 0.98 * gpu_capacity - GIB
 
 
-def budget_host(memory_inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
-    job, sampler = memory_inputs.job, RolloutEstimate(memory_inputs, layout.precision)
-    usual = max(_CPU_BUDGET, memory_inputs.longest_trained)
+def budget_host(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
+    job, rollout = inputs.job, RolloutEstimate(inputs, layout.precision)
+    usual = max(_CPU_BUDGET, inputs.longest_trained)
     return MemoryPlan(
         trainer_budget=job.trainer.token_budget or usual,
         reference_budget=job.reference.token_budget or usual,
-        cache_bytes=int(max(min(sampler.full_cache, _CPU_CACHE), sampler.least_cache)),
-        max_sequences=sampler.max_sequences,
-        max_length=memory_inputs.max_length,
-        checkpointing=_checkpointings(memory_inputs, layout)[0],
-        other_budgets={role: spec.token_budget or usual for role, spec in _extras(memory_inputs).items()},
-        critic_checkpointing=_checkpointings(memory_inputs, layout, "critic")[0],
+        cache_bytes=int(max(min(rollout.full_cache, _CPU_CACHE), rollout.least_cache)),
+        max_sequences=rollout.max_sequences,
+        max_length=inputs.max_length,
+        checkpointing=_checkpointings(inputs, layout)[0],
+        other_budgets={role: spec.token_budget or usual for role, spec in _extras(inputs).items()},
+        critic_checkpointing=_checkpointings(inputs, layout, "critic")[0],
     )
 
 
-def budget_gpu(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> MemoryPlan:
-    job, card = memory_inputs.job, _Card(memory_inputs, layout, gpu_capacity)
+def budget_gpu(inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> MemoryPlan:
+    job, gpu = inputs.job, _GpuBudget(inputs, layout, gpu_capacity)
+    if not layout.assignments["trainer"]:
+        return gpu.plan_without_trainer()
     # What the other roles get, the most first.
-    shares: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
+    choices: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
     if job.has_critic:
-        fast, *slow = _checkpointings(memory_inputs, layout, "critic")
-        shares = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
-    plans = [card.plan(own, *share) for own in _checkpointings(memory_inputs, layout) for share in shares]
+        fast, *slow = _checkpointings(inputs, layout, "critic")
+        choices = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
+    plans = [gpu.plan(own, *choice) for own in _checkpointings(inputs, layout) for choice in choices]
     if fitting := [plan for plan in plans if plan.peak_bytes <= usable(gpu_capacity)]:
-        fair = card.budget(job.trainer, _FAIR_BUDGET)
+        fair = gpu.budget(job.trainer, _FAIR_BUDGET)
         return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
     least = plans[-1]
     roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in least.gpu_bytes.items())
@@ -115,11 +119,11 @@ def budget_gpu(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -
     )
 
 
-def host_bytes(memory_inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) -> int:
-    """Of all offloaded state together. LoRA's base, like a reference, is one frozen copy of the model."""
+def host_bytes(inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) -> int:
+    """Add up all offloaded state. LoRA's base, like a reference, is one frozen copy of the model."""
     total = 0
-    for role, spec in memory_inputs.job.engines().items():
-        own = memory_inputs.of_role(role)
+    for role, spec in inputs.job.engines().items():
+        own = inputs.of_role(role)
         frozen = value_bytes(layout.precision) * own.shape.parameters
         size = spec.cpu_offload * frozen
         if isinstance(spec, LearnerSpec):
@@ -134,91 +138,89 @@ def host_bytes(memory_inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) 
 
 
 def _checkpointings(
-    memory_inputs: MemoryInputs, layout: Layout, role: EngineRole = "trainer"
+    inputs: MemoryInputs, layout: Layout, role: EngineRole = "trainer"
 ) -> list[Checkpointing]:
-    """The fastest first."""
-    spec = memory_inputs.job.trainer if role == "trainer" else memory_inputs.job.critic
+    """The fastest comes first."""
+    spec = inputs.job.trainer if role == "trainer" else inputs.job.critic
     if spec.activation_checkpointing != "auto":
         return [spec.activation_checkpointing]
     return [
-        "selective" if compiles(spec, memory_inputs.of_role(role).shape, layout.device) else "none",
+        "selective" if compiles(spec, inputs.of_role(role).shape, layout.device) else "none",
         "full",
     ]
 
 
-def _ample_budget(memory_inputs: MemoryInputs) -> int:
-    return LINEAR_ATTENTION_BUDGET if memory_inputs.shape.convolution else GPU_BUDGET
+def _ample_budget(inputs: MemoryInputs) -> int:
+    return LINEAR_ATTENTION_BUDGET if inputs.shape.convolution else GPU_BUDGET
 
 
-def _extras(memory_inputs: MemoryInputs) -> dict[EngineRole, EngineSpec]:
-    return {
-        role: spec for role, spec in memory_inputs.job.engines().items() if role in ("critic", "reward_model")
-    }
+def _extras(inputs: MemoryInputs) -> dict[EngineRole, EngineSpec]:
+    return {role: spec for role, spec in inputs.job.engines().items() if role in ("critic", "reward_model")}
 
 
-def _taught_values(memory_inputs: MemoryInputs) -> float:
-    """A student rank's copy of the teacher's head, and the teacher's states for two rows."""
-    job = memory_inputs.job
+def _teacher_values(inputs: MemoryInputs) -> float:
+    """A student rank holds a copy of the teacher's head, and the teacher's hidden states for two rows."""
+    job = inputs.job
     if not isinstance(job.algorithm, DistillSpec) or job.algorithm.top_k:
         return 0
     teacher, budget = (
-        memory_inputs.of_role("reference").shape,
-        max(_ample_budget(memory_inputs), memory_inputs.longest_trained),
+        inputs.of_role("reference").shape,
+        max(_ample_budget(inputs), inputs.longest_trained),
     )
     return teacher.hidden * (teacher.vocabulary / job.trainer.parallel.tensor + 2 * budget)
 
 
-class _Card:
-    def __init__(self, memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> None:
-        self._inputs, self._layout, self._room = memory_inputs, layout, usable(gpu_capacity)
-        self._job = job = memory_inputs.job
-        self._trainer = EngineEstimate(memory_inputs, job.trainer, layout.precision)
+class _GpuBudget:
+    def __init__(self, inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> None:
+        self._inputs, self._layout, self._room = inputs, layout, usable(gpu_capacity)
+        self._job = job = inputs.job
+        self._trainer = EngineEstimate(inputs, job.trainer, layout.precision)
         self._others: dict[EngineRole, tuple[EngineSpec, EngineEstimate]] = {
-            role: (spec, EngineEstimate(memory_inputs.of_role(role), spec, layout.precision))
+            role: (spec, EngineEstimate(inputs.of_role(role), spec, layout.precision))
             for role, spec in job.engines().items()
             if role != "trainer"
         }
-        self._sampler = sampler = RolloutEstimate(memory_inputs, layout.precision)
-        self._good_cache = max(min(sampler.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), sampler.least_cache)
+        self._rollout = rollout = RolloutEstimate(inputs, layout.precision)
+        self._good_cache = max(min(rollout.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), rollout.least_cache)
 
         value = value_bytes(layout.precision)
-        bucket = max(job.sync.bucket_mib * 2**20, value * memory_inputs.parameter_counts.largest_piece)
+        bucket = max(job.sync.bucket_mib * 2**20, value * inputs.parameter_counts.largest_piece)
         samples = job.algorithm.is_online
-        self._buckets = samples * 2 * min(bucket, value * memory_inputs.shape.parameters)
+        self._buckets = samples * 2 * min(bucket, value * inputs.shape.parameters)
         by_nccl = samples and layout.transport == "nccl"
         self._trainer_base = _process(job.trainer.parallel.ranks > 1 or by_nccl) + self._buckets
-        self._trainer_base += value * _taught_values(memory_inputs)
-        sampler_base = samples * _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
-        self._awake = sampler_base + sampler.awake
-        self._asleep = sampler_base + sampler.asleep
+        self._trainer_base += value * _teacher_values(inputs)
+        rollout_base = samples * _process(job.rollout.tensor > 1 or by_nccl) + by_nccl * self._buckets
+        self._awake = rollout_base + rollout.awake
+        self._asleep = rollout_base + rollout.asleep
 
     def budget(self, spec: EngineSpec, tokens: int) -> int:
-        """What gives each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
+        """Give each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
         return spec.token_budget or max(tokens * spec.parallel.context, self._inputs.longest_trained)
 
     def plan(
         self, checkpointing: Checkpointing, others_tokens: int, critic_checkpointing: Checkpointing
     ) -> MemoryPlan:
-        """The best use of the card or, if there is none, the least."""
+        """Return the best plan that fits the GPU or, if there is none, the smallest."""
         job, shared = self._job, self._layout.colocated
         others = {role: self._peak(role, others_tokens, critic_checkpointing) for role in self._others}
         room = self._room - shared * sum(others.values())
         sleep = shared and self._sleeps(checkpointing, room)
-        frees_memory = sleep and self._layout.sampler == "vllm"
+        frees_memory = sleep and self._layout.rollout_engine == "vllm"
         offloads = self._offloads(sleep)
 
         def overflows(budget: int) -> bool:
-            is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The whole cache then comes first.
-            cache = max(self._good_cache, is_spare * self._sampler.full_cache)
+            is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The KV cache then comes first.
+            cache = max(self._good_cache, is_spare * self._rollout.full_cache)
             beside = self._asleep if frees_memory else self._awake + cache
             if self._trainer_base + self._trainer.training(budget, checkpointing) + shared * beside > room:
                 return True
-            # The trainer may score rows of this length beside a sampler that is awake.
-            sampler = self._awake + self._sampler.least_cache
+            # The trainer may score rows of this length beside a rollout engine that is awake.
+            rollout = self._awake + self._rollout.least_cache
             return (
                 shared
                 and self._job.trainer_scores_during_rollout
-                and self._waiting(offloads[-1], budget) + sampler > room
+                and self._waiting(offloads[-1], budget) + rollout > room
             )
 
         budget = self._largest_budget(overflows)
@@ -227,12 +229,12 @@ class _Card:
         offload = next((each for each in offloads if self._suffices(each, budget, room)), offloads[-1])
         waiting = self._waiting(offload, budget) if frees_memory else training
         cache_room = int(room - self._awake - shared * waiting)
-        cache = max(min(self._sampler.full_cache, cache_room), self._sampler.least_cache)
+        cache = max(min(self._rollout.full_cache, cache_room), self._rollout.least_cache)
         sampling = self._awake + cache
         peak = max(training, sampling, *others.values())
         if shared:
             syncing = (
-                self._trainer_base + self._trainer.sending(offload) + self._asleep + self._sampler.weights
+                self._trainer_base + self._trainer.sending(offload) + self._asleep + self._rollout.weights
             )
             peak = sum(others.values()) + max(training + self._asleep, waiting + sampling, syncing)
         roles: dict[Any, float] = {"trainer": training, **others, "rollout": sampling}
@@ -244,7 +246,7 @@ class _Card:
             },
             critic_checkpointing=critic_checkpointing,
             cache_bytes=int(cache),
-            max_sequences=self._sampler.sequences_in(cache),
+            max_sequences=self._rollout.sequences_in(cache),
             max_length=self._inputs.max_length,
             checkpointing=checkpointing,
             sleep=sleep,
@@ -255,18 +257,39 @@ class _Card:
             trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),
         )
 
+    def plan_without_trainer(self) -> MemoryPlan:
+        """The KV cache gets what the rollout engine and a reward model leave."""
+        others = {role: self._peak(role, _FAIR_BUDGET, "none") for role in self._others}
+        fixed = self._awake + self._buckets + (sum(others.values()) if self._layout.colocated else 0)
+        cache = max(min(self._rollout.full_cache, self._room - fixed), self._rollout.least_cache)
+        if (peak := max([fixed + cache, *others.values()])) > self._room:
+            raise DoesNotFit(
+                f"the evaluation needs {peak / GIB:.1f} GiB on its fullest GPU, and "
+                f"{max(0, self._room) / GIB:.1f} are usable; raise rollout.tensor or a reward model's "
+                "parallel.fsdp, or lower rollout.max_new_tokens"
+            )
+        return MemoryPlan(
+            trainer_budget=0,
+            reference_budget=0,
+            other_budgets={role: self.budget(spec, _FAIR_BUDGET) for role, (spec, _) in self._others.items()},
+            cache_bytes=int(cache),
+            max_sequences=self._rollout.sequences_in(cache),
+            max_length=self._inputs.max_length,
+            peak_bytes=int(peak),
+        )
+
     def _peak(self, role: EngineRole, tokens: int, checkpointing: Checkpointing) -> float:
-        """Of a role that keeps its memory throughout."""
-        spec, needs = self._others[role]
+        """These roles keep their memory throughout."""
+        spec, estimate = self._others[role]
         budget = self.budget(spec, tokens)
-        tensors = needs.training(budget, checkpointing) if role == "critic" else needs.scoring(budget)
+        tensors = estimate.training(budget, checkpointing) if role == "critic" else estimate.scoring(budget)
         return _process(spec.parallel.ranks > 1) + tensors
 
     def _sleeps(self, checkpointing: Checkpointing, room: float) -> bool:
         if self._job.trainer.idle_offload in ("optimizer", "all"):
             return True
-        # Overlapped sampling never pauses, and the transformers sampler keeps its weights.
-        if self._job.rollout.max_staleness or self._layout.sampler != "vllm":
+        # Overlapped sampling never pauses, and the transformers engine keeps its weights.
+        if self._job.rollout.max_staleness or self._layout.rollout_engine != "vllm":
             return False
         training = self._trainer.training(self.budget(self._job.trainer, _GOOD_BUDGET), checkpointing)
         return self._trainer_base + training + self._awake + self._good_cache > room
@@ -277,7 +300,7 @@ class _Card:
         return budgets[max(0, bisect_left(budgets, True, key=overflows) - 1)]
 
     def _offloads(self, sleep: bool) -> list[Offload]:
-        """The least first."""
+        """The least offloading comes first."""
         job = self._job
         if job.trainer.idle_offload != "auto":
             return [job.trainer.idle_offload]
@@ -291,8 +314,8 @@ class _Card:
         return self._waiting(offload, budget) + self._awake + self._good_cache <= room
 
     def _waiting(self, offload: Offload, budget: int) -> float:
-        """The most that a trainer rank holds while the sampler has its cache."""
-        # Only under `all` does the cache stay asleep until a sync ends.
+        """Return the most that a trainer rank holds while the rollout engine has its KV cache."""
+        # Only under `all` does the KV cache stay asleep until a sync ends.
         held = self._trainer.resting(offload) if offload == "all" else self._trainer.sending(offload)
         scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_during_rollout else 0
         return self._trainer_base + max(held, scoring)

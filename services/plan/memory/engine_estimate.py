@@ -1,4 +1,4 @@
-"""The bytes of tensors on the fullest rank of an engine, in each phase of a step."""
+"""This estimates the bytes of tensors on the fullest rank of an engine, in each phase of a step."""
 
 import math
 from collections import Counter
@@ -24,7 +24,7 @@ def value_bytes(precision: Precision) -> int:
 
 
 class _Share(NamedTuple):
-    """One rank's part of some parameters, as counts."""
+    """This counts one rank's part of some parameters."""
 
     trained: float  # stored, like `frozen`
     frozen: float
@@ -42,21 +42,21 @@ class _Stage(NamedTuple):
 
 
 class EngineEstimate:
-    def __init__(self, memory_inputs: MemoryInputs, spec: EngineSpec, precision: Precision) -> None:
-        self._inputs, self._spec, self._parallel = memory_inputs, spec, spec.parallel
+    def __init__(self, inputs: MemoryInputs, spec: EngineSpec, precision: Precision) -> None:
+        self._inputs, self._spec, self._parallel = inputs, spec, spec.parallel
         self._value = value_bytes(precision)
         self._trains = isinstance(spec, LearnerSpec)
         self._has_fsdp = uses_fsdp(spec.parallel, cpu_offload=spec.cpu_offload)
         wanted = spec.reshard_after_forward if isinstance(spec, LearnerSpec) else None
         self._reshards = reshards(spec.parallel, wanted)
-        runs = stage_layers(memory_inputs.shape.layers, spec.parallel.pipeline)
+        runs = stage_layers(inputs.shape.layers, spec.parallel.pipeline)
         self._stages = [self._stage(layers, index) for index, layers in enumerate(runs)]
 
     def resting(self, offload: Offload = "none") -> float:
         return max(self._state(stage, offload) for stage in self._stages)
 
     def scoring(self, budget: int, offload: Offload = "none") -> float:
-        activations = budget * (max(self._block_bytes, self._tower_bytes) + self._hidden_bytes)
+        activations = budget * (max(self._block_bytes, self._vision_encoder_bytes) + self._hidden_bytes)
         # LoRA's trained tensors are set aside while their step-0 values score.
         aside = 4 if self._inputs.parameter_counts.is_adapted and not self._spec.cpu_offload else 0
         return activations + max(
@@ -81,7 +81,7 @@ class EngineEstimate:
     def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing) -> float:
         """The peak comes in the head, in the last block's backward pass, or in the embedding's."""
         value, root = self._value, stage.root.gathered_trained
-        kept = budget * (stage.layers * self._kept_bytes(checkpointing) + self._tower_bytes)
+        kept = budget * (stage.layers * self._kept_bytes(checkpointing) + self._vision_encoder_bytes)
         gradients = 0 if self._spec.cpu_offload else 4 * stage.everything.trained
         held = self._state(stage, "none") + gradients + self._gathered(stage) + stage.in_flight * kept
         table = stage.head.gathered_trained if stage.head else 0
@@ -102,7 +102,7 @@ class EngineEstimate:
         return _WORKSPACES + per_trained * stage.everything.trained + self._value * stage.everything.frozen
 
     def _gathered(self, stage: _Stage) -> float:
-        """The block in use, the next one, and the buffer that it arrives in; or all of them."""
+        """FSDP holds the block in use, the next one and the buffer that it arrives in, or else all blocks."""
         if not self._has_fsdp:
             return 0
         blocks = min(3, stage.layers + 1) if self._reshards else stage.layers + 1
@@ -116,12 +116,12 @@ class EngineEstimate:
 
     @property
     def _hidden_bytes(self) -> float:
-        """Per token: the last hidden states whole, before and after their norm, and their gradient."""
+        """Each token has its last hidden state whole, before and after the norm, and its gradient."""
         return 4 * self._value * self._inputs.shape.hidden
 
     @property
-    def _tower_bytes(self) -> float:
-        """Per token, if every one were a placeholder."""
+    def _vision_encoder_bytes(self) -> float:
+        """This is per token, as if every one were an image placeholder."""
         return self._value * self._inputs.shape.encoder_values
 
     @property
@@ -129,21 +129,18 @@ class EngineEstimate:
         return self._per_token(self._inputs.block_values)
 
     def _kept_bytes(self, checkpointing: Checkpointing) -> float:
-        """Per token and layer, from the forward pass to the backward."""
-        memory_inputs, shape = self._inputs, self._inputs.shape
+        """Each token keeps this much in each layer, from the forward pass to the backward."""
+        inputs, shape = self._inputs, self._inputs.shape
         is_fused = compiles(self._spec, shape, "cuda") and self._spec.kernels == "auto" and not shape.experts
         if checkpointing == "full":
             return self._per_token(shape.hidden)
         if checkpointing == "none":
             return self._block_bytes * (1 if is_fused else _UNFUSED)
         # A compiler sees that the backward pass never reads the block's last product.
-        products = (2 if is_fused else 3) * shape.hidden + 2 * memory_inputs.parameter_counts.feed_forward
-        adapters = (
-            0 if is_fused else memory_inputs.parameter_counts.adapted_outputs
-        )  # Uncompiled, every product is kept.
-        return self._per_token(
-            products + 2 * memory_inputs.attention_values + adapters
-        )  # Experts are recomputed.
+        products = (2 if is_fused else 3) * shape.hidden + 2 * inputs.parameter_counts.feed_forward
+        # Without the compiler, every adapter's product is kept. Experts are always recomputed.
+        adapters = 0 if is_fused else inputs.parameter_counts.adapted_outputs
+        return self._per_token(products + 2 * inputs.attention_values + adapters)
 
     def _per_token(self, values: float) -> float:
         return self._value * values / (self._parallel.tensor * self._parallel.context)
@@ -172,14 +169,10 @@ class EngineEstimate:
     @cached_property
     def _expert_padding(self) -> float:
         """Where FSDP cannot cut the experts evenly, it pads them to the fullest rank's share."""
-        parallel, memory_inputs = self._parallel, self._inputs
-        experts = memory_inputs.shape.experts // parallel.expert_ranks
+        parallel, inputs = self._parallel, self._inputs
+        experts = inputs.shape.experts // parallel.expert_ranks
         ranks = parallel.shards * parallel.context * parallel.tensor // parallel.expert_ranks
-        if (
-            not experts
-            or not ranks
-            or fsdp_axis((experts, memory_inputs.parameter_counts.expert_rows, 1), ranks)
-        ):
+        if not experts or not ranks or fsdp_axis((experts, inputs.parameter_counts.expert_rows, 1), ranks):
             return 1.0
         return math.ceil(experts / ranks) * ranks / experts
 

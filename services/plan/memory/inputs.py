@@ -1,4 +1,4 @@
-"""All that a job's memory depends on, besides its layout. It takes no weights to know."""
+"""A job's memory depends only on these inputs and its layout. They are known without the weights."""
 
 import math
 import re
@@ -26,7 +26,7 @@ Counts = Counter[Kind]  # of parameters
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """A model's parameters, counted once so that many layouts can be tried."""
+    """A model's parameters are counted once, so that many layouts can be tried."""
 
     blocks: list[Counts]
     embedding: Counts
@@ -125,7 +125,7 @@ class MemoryInputs:
 
     @property
     def attention_values(self) -> int:
-        """Queries and keys of one token; values and attention's output are as many again."""
+        """This counts one token's queries and keys. Its values and attention's output are as many again."""
         return (self.shape.heads + self.shape.kv_heads) * self.shape.head_dim
 
     @property
@@ -135,7 +135,7 @@ class MemoryInputs:
 
     @property
     def block_values(self) -> int:
-        """All that one block makes of one token."""
+        """This counts all activations of one token in one block."""
         # Linear attention keeps its inputs from before and after their convolution.
         attention = max(3 * self.attention_values, 2 * self.shape.convolved_values)
         return 4 * self.shape.hidden + attention + 3 * self.parameter_counts.feed_forward + self.routed_values

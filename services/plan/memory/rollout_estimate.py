@@ -1,4 +1,4 @@
-"""The bytes of tensors on one rank of a sampler. An offline job has none."""
+"""This estimates the bytes of tensors on one rank of a rollout engine. An offline job has none."""
 
 import math
 
@@ -15,13 +15,13 @@ _GRAPHS = 0.5 * GIB
 
 
 class RolloutEstimate:
-    def __init__(self, memory_inputs: MemoryInputs, precision: Precision) -> None:
-        job, shape, value = memory_inputs.job, memory_inputs.shape, value_bytes(precision)
+    def __init__(self, inputs: MemoryInputs, precision: Precision) -> None:
+        job, shape, value = inputs.job, inputs.shape, value_bytes(precision)
         if not job.algorithm.is_online:
             self.max_sequences = 0
             self._states = self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
             return
-        rollout, held_out = job.rollout, memory_inputs.held_out_prompts
+        rollout, held_out = job.rollout, inputs.held_out_prompts
         groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
         in_flight = groups * job.algorithm.samples_per_prompt
         # Rollout batches that all run at once also end together, and steps then come in bunches. With room
@@ -30,14 +30,14 @@ class RolloutEstimate:
         running = max(running, min(in_flight, _FULL_BATCH))
         self.max_sequences = min(_MAX_SEQUENCES, max(running, min(held_out, 128)))
 
-        per_token = shape.cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
+        per_token = shape.kv_cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)
-        tokens = prompts * memory_inputs.longest_prompt + self.max_sequences * (
+        tokens = prompts * inputs.longest_prompt + self.max_sequences * (
             rollout.max_new_tokens + _CACHE_BLOCK
         )
         # For linear attention, vLLM keeps two float32 states of a sequence, and makes every block that large.
         self._states = 2 * 4 * shape.layers * shape.state_values / rollout.tensor
-        self.least_cache = (memory_inputs.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states
+        self.least_cache = (inputs.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states
         self.full_cache = max(tokens * per_token + self.max_sequences * self._states, self.least_cache)
         if rollout.cache_gib is not None:
             if rollout.cache_gib * GIB < self.least_cache:
@@ -46,11 +46,11 @@ class RolloutEstimate:
                 )
             self.least_cache = self.full_cache = rollout.cache_gib * GIB
 
-        # Sleep frees the weights, the cache and what the allocator has cached; CUDA graphs stay.
+        # Sleep frees the weights, the KV cache and what the allocator has cached; CUDA graphs stay.
         logits = self.max_sequences * shape.vocabulary
         self.asleep = _GRAPHS + 4 * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
-        prefill = 2 * max(PREFILL_TOKENS, memory_inputs.largest_visual) * value * memory_inputs.block_values
+        prefill = 2 * max(PREFILL_TOKENS, inputs.largest_visual) * value * inputs.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + 12 * logits
 

@@ -1,4 +1,4 @@
-"""Searching for the layout with the fewest GPUs that fits a job."""
+"""A search finds the layout with the fewest GPUs that fits a job."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,7 +43,7 @@ class Suggestion(NamedTuple):
 
     @property
     def overrides(self) -> str:
-        """As the command line takes them."""
+        """The command line takes the changes in this form."""
         words = {None: "null", True: "true"}
         return " ".join(
             f"{key}={words[value] if value is None or value is True else value}"
@@ -51,29 +51,29 @@ class Suggestion(NamedTuple):
         )
 
 
-def advice(memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> str:
-    best, options = suggest(memory_inputs, layout, gpu_capacity), []
+def advice(inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> str:
+    best, options = suggest(inputs, layout, gpu_capacity), []
     if best:
         options.append(f"{count_gpus(best.gpus)} with `{best.overrides}`")
     if not best or best.gpus > layout.cluster_gpus:
-        slow = suggest(memory_inputs, layout, gpu_capacity, cpu_offload=True)
+        slow = suggest(inputs, layout, gpu_capacity, cpu_offload=True)
         if slow and slow.gpus <= layout.cluster_gpus:
             host = f"{slow.host_bytes / GIB:,.0f} GiB of host memory"
             options.append(f"{count_gpus(slow.gpus)} and {host}, more slowly, with `{slow.overrides}`")
     if not options:
         return (
             f"No layout of up to {_RANKS[-1]} such GPUs fits; "
-            "lower rollout.max_new_tokens, or take a smaller model or larger cards"
+            "lower rollout.max_new_tokens, or take a smaller model or larger GPUs"
         )
     return f"It would fit {', or '.join(options)}"
 
 
 def suggest(
-    memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int, *, cpu_offload: bool = False
+    inputs: MemoryInputs, layout: Layout, gpu_capacity: int, *, cpu_offload: bool = False
 ) -> Suggestion | None:
     """It takes more GPUs than the cluster has only if it must."""
-    search, best = _Search(memory_inputs, layout, gpu_capacity, cpu_offload), None
-    own = (memory_inputs.job.trainer.parallel.ranks, int(min(layout.cluster_gpus, _RANKS[-1])))
+    search, best = _Search(inputs, layout, gpu_capacity, cpu_offload), None
+    own = (inputs.job.trainer.parallel.ranks, int(min(layout.cluster_gpus, _RANKS[-1])))
     if (same := search.attempt({})) and same.gpus <= layout.cluster_gpus:
         return search.trimmed(same)
     for ranks in sorted({*_RANKS, *own}):
@@ -85,19 +85,17 @@ def suggest(
 
 
 class _Search:
-    def __init__(
-        self, memory_inputs: MemoryInputs, layout: Layout, gpu_capacity: int, cpu_offload: bool
-    ) -> None:
-        self._inputs, self._layout, self._gpu_capacity = memory_inputs, layout, gpu_capacity
-        self._job = job = memory_inputs.job
+    def __init__(self, inputs: MemoryInputs, layout: Layout, gpu_capacity: int, cpu_offload: bool) -> None:
+        self._inputs, self._layout, self._gpu_capacity = inputs, layout, gpu_capacity
+        self._job = job = inputs.job
         self._roles = roles = list(job.engines())
         self._eased = _AUTOMATIC | {f"{role}.cpu_offload": True for role in roles if cpu_offload}
-        self._sampler_widths = [tensor for tensor in _WITHIN_NODE if self._holds_sampler(tensor)]
+        self._rollout_widths = [tensor for tensor in _WITHIN_NODE if self._holds_rollout(tensor)]
 
     def with_ranks(self, ranks: int) -> Iterator[Suggestion]:
-        """The simplest that fits, for each placement."""
+        """Yield the simplest layout that fits, for each placement."""
         job = self._job
-        if not self._sampler_widths:
+        if not self._rollout_widths:
             return
         parallels = [parallel for parallel in self._parallels(ranks) if self._holds_trainer(parallel)]
         for placement in (job.placement, "colocated" if job.placement == "separate" else "separate"):
@@ -107,7 +105,7 @@ class _Search:
                     | {"rollout.tensor": tensor, "placement": placement}
                     | {"rollout.replicas": min(job.rollout.replicas, max(1, ranks // tensor))}
                 )
-                for parallel, tensor in product(parallels, self._sampler_widths)
+                for parallel, tensor in product(parallels, self._rollout_widths)
             )
             if found := next(filter(None, attempts), None):
                 yield found
@@ -127,7 +125,7 @@ class _Search:
         return self._fitting(changes | self._eased)
 
     def trimmed(self, found: Suggestion) -> Suggestion:
-        """Leaves alone those of the job's own settings that are not in the way."""
+        """Keep those of the job's own settings that are not in the way."""
         for key in self._eased:
             if key in found.changes:
                 found = self._fitting({k: v for k, v in found.changes.items() if k != key}) or found
@@ -140,15 +138,15 @@ class _Search:
             check_layouts(
                 job, self._inputs.shape, {role: own[0] for role, own in self._inputs.others.items()}
             )
-            gpus, has_vllm = self._layout.cluster_gpus, self._layout.sampler == "vllm"
+            gpus, has_vllm = self._layout.cluster_gpus, self._layout.rollout_engine == "vllm"
             layout = make_layout(
                 job, gpus, architecture=self._inputs.shape.architecture, assume_vllm=has_vllm
             )
-            memory_inputs = replace(self._inputs, job=job)
-            memory = budget_gpu(memory_inputs, layout, self._gpu_capacity)
+            inputs = replace(self._inputs, job=job)
+            memory = budget_gpu(inputs, layout, self._gpu_capacity)
         except (BadInput, ValidationError):
             return None
-        return Suggestion(job, layout.gpus, changes, host_bytes(memory_inputs, layout, memory))
+        return Suggestion(job, layout.gpus, changes, host_bytes(inputs, layout, memory))
 
     def _parallels(self, ranks: int) -> Iterator[ParallelSpec]:
         """FSDP alone comes first, but experts are spread where they can be: gathering them all costs most."""
@@ -171,16 +169,16 @@ class _Search:
             return False
         offloads = self._job.trainer.cpu_offload or "trainer.cpu_offload" in self._eased
         update = {"parallel": parallel, "cpu_offload": offloads, "reshard_after_forward": None}
-        needs = EngineEstimate(
+        estimate = EngineEstimate(
             self._inputs, self._job.trainer.model_copy(update=update), self._layout.precision
         )
-        return needs.training(self._inputs.longest_trained, "full") < usable(self._gpu_capacity)
+        return estimate.training(self._inputs.longest_trained, "full") < usable(self._gpu_capacity)
 
-    def _holds_sampler(self, tensor: int) -> bool:
+    def _holds_rollout(self, tensor: int) -> bool:
         rollout = self._job.rollout.model_copy(update={"tensor": tensor, "cache_gib": None})
-        memory_inputs = replace(self._inputs, job=self._job.model_copy(update={"rollout": rollout}))
-        needs = RolloutEstimate(memory_inputs, self._layout.precision)
-        return needs.awake + needs.least_cache < usable(self._gpu_capacity)
+        inputs = replace(self._inputs, job=self._job.model_copy(update={"rollout": rollout}))
+        estimate = RolloutEstimate(inputs, self._layout.precision)
+        return estimate.awake + estimate.least_cache < usable(self._gpu_capacity)
 
 
 def _setting(job: JobSpec, key: str) -> Any:

@@ -43,7 +43,7 @@ def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_pat
     get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
     job = tiny_job(tmp_path, tiny(), lora=lora)
     export = shutil.copytree(tiny(), f"{job.output}/model")
-    assert plan_evaluation(job.model_copy(update={"model": export}), 1, None).lora.adapter is None
+    assert plan_evaluation(job.model_copy(update={"model": export}), 1, None).lora is None
     plan = plan_evaluation(job, 1, None)
     assert plan.lora.adapter
     assert "set lora=null" in plan.warnings[-1]

@@ -1,4 +1,4 @@
-"""Episodes token by token: Qwen3's template and the real world, with a sampler that says what it is told."""
+"""Episodes run under Qwen3's template and a real environment worker, with scripted replies."""
 
 import asyncio
 from types import SimpleNamespace
@@ -10,8 +10,8 @@ from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.episodes import EnvironmentSetup
 from paceline.protocol.messages import Row
-from paceline.services.controller.rollout.episode import as_opened
-from paceline.services.controller.rollout.episode_runner import EpisodeRunner
+from paceline.services.controller.rollout.episodes import EpisodeRunner
+from paceline.services.controller.rollout.trajectory import as_opened, group_batch, trajectories_of
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
@@ -40,32 +40,35 @@ END = "<|im_end|>"
 
 
 class Script:
-    """Stands for the rollout pool. Each turn comes from the next version of the weights."""
+    """It stands for the rollout service. Each turn comes from the next version of the weights."""
 
     def __init__(self, tokenizer, scripts):
         self._tokenizer, self._scripts = tokenizer, scripts
         self.seen = [[] for _ in scripts]
 
-    async def sample(self, request, on_group, homes):
+    async def generate(self, request, on_group, affinity):
         for turn in request.groups:
             seen = self.seen[turn.key]
             whole = ids_of(self._tokenizer, self._scripts[turn.key][len(seen)] + END)
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [3 + len(seen)] * len(ids), ids != whole)
             seen.append(turn.prompt_ids + ids)
-            on_group(turn.key, Batch.of_group(turn.prompt_ids, [completion]))
+            on_group(turn.key, trajectories_of(Batch.of_group(turn.prompt_ids, [completion])))
 
 
 @pytest.fixture(params=["vllm", "transformers"])
 def play(request, tmp_path):
-    (file := tmp_path / "world.py").write_text(CODE)
+    (file := tmp_path / "game.py").write_text(CODE)
 
     def play(*scripts, tools=(), environment=None, answer="7", **limits):
         named = {
             "tools": [f"{file}:{t}" for t in tools],
             "environment": environment and f"{file}:{environment}",
         }
-        world, spec = EnvironmentWorker(EnvironmentSetup(**named, seconds=60)), RolloutSpec(**named, **limits)
+        worker, spec = (
+            EnvironmentWorker(EnvironmentSetup(**named, seconds=60)),
+            RolloutSpec(**named, **limits),
+        )
         schemas = [tool.schema for tool in load_tools(spec.tools).values()]
         chat = chat_of("qwen3")
         observations, tokenizer = (
@@ -76,18 +79,17 @@ def play(request, tmp_path):
         ids = tokenizer.apply_chat_template(
             row.prompt, tools=schemas or None, add_generation_prompt=True, return_dict=False
         )
-        actor = SimpleNamespace(call_one=lambda _, method, message: getattr(world, method.__name__)(message))
-        pool, groups = Script(tokenizer, scripts), []
+        actor = SimpleNamespace(call_one=lambda _, method, message: getattr(worker, method.__name__)(message))
+        rollout, groups = Script(tokenizer, scripts), []
         runner = EpisodeRunner(
-            SimpleNamespace(job=SimpleNamespace(rollout=spec), chat=chat, observations=observations),
-            SimpleNamespace(world=actor, sampler=request.param),
-            pool,
+            spec, chat, observations, actor, rollout, in_lockstep=request.param == "transformers"
         )
         draw = Draw(0, 0, list(range(len(scripts))))
         asyncio.run(
-            runner.play([Prompt(row, np.array(ids))], [draw], 1.0, lambda *group: groups.append(group))
+            runner.generate([Prompt(row, np.array(ids))], [draw], 1.0, lambda *group: groups.append(group))
         )
-        ((_, batch, episodes),) = groups
+        ((_, trajectories),) = groups
+        batch, episodes = group_batch(trajectories, len(ids)), [each.episode for each in trajectories]
         masks = batch.tokens.loss_mask.split(batch.completion_lengths.tolist())
         parts = list(
             zip(map(np.array, batch.completion_ids()), (mask.numpy() for mask in masks), strict=True)
@@ -95,7 +97,7 @@ def play(request, tmp_path):
         return SimpleNamespace(
             batch=batch,
             episodes=episodes,
-            seen=pool.seen,
+            seen=rollout.seen,
             trained=[tokenizer.decode(ids[mask]) for ids, mask in parts],
             given=[tokenizer.decode(ids[~mask]) for ids, mask in parts],
             tokenizer=tokenizer,
@@ -176,6 +178,11 @@ def test_rewards_get_the_opening_within_the_prompt(play):
     assert as_opened(Row(prompt="Go."), episodes).prompt == [
         {"role": "user", "content": "Go.\n\nIt has 1 digit."}
     ]
+
+
+def test_an_episodes_answer_is_its_last_reply_without_the_reasoning(play):
+    played = play([CALL, "<think>\nSo.\n</think>\n\n42"], ["<think>\nPerhaps 42"], tools=["double"])
+    assert [each.answer for each in played.episodes] == ["42", None]
 
 
 def test_a_long_result_is_cut(play):

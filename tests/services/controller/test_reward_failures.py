@@ -6,8 +6,8 @@ from paceline.protocol.episodes import StepResult
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Reward, Row
 from paceline.services.controller.reports import eval_record
-from paceline.services.controller.rollout.episode import Episode
-from paceline.services.controller.rollout.experience import (
+from paceline.services.controller.rollout.trajectory import Episode
+from paceline.services.controller.scoring.group_scorer import (
     ScoredGroup,
     has_group_baseline,
     penalized_as_one,
@@ -90,10 +90,10 @@ def test_every_algorithm_treats_a_failed_sample_as_the_worst_wrong_one(graded, a
 def test_an_episode_is_at_fault_for_its_environments_failure_once_it_has_had_a_turn():
     failure, turns = StepResult(error="it raised"), [{"role": "assistant", "content": "x"}]
     episodes = [
-        Episode([], [], [], turns=turns, reward=-0.5),
-        Episode([], [], [], turns=turns, reward=0.75, failure=failure),
-        Episode([], [], [], turns=turns, reward=-2, failure=failure),
-        Episode([], [], [], failure=failure),
+        Episode(turns=turns, reward=-0.5),
+        Episode(turns=turns, reward=0.75, failure=failure),
+        Episode(turns=turns, reward=-2, failure=failure),
+        Episode(failure=failure),
     ]
     rewards = [episode.environment_reward() for episode in episodes]
     assert totals(penalized(rewards, "penalize")) == [-0.5, -0.5, -2, None]

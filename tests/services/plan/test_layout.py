@@ -51,22 +51,25 @@ def test_gpus_that_would_idle_while_others_sample_are_named(job):
 
 def test_a_family_that_vllm_cannot_prove_samples_with_transformers(job):
     layout = make_layout(job(), 1, architecture="falcon_h1")
-    assert (make_layout(job(), 1, architecture="phi3").sampler, layout.sampler) == ("vllm", "transformers")
-    assert "'falcon_h1' weights cannot be proven" in layout.warnings[0]
+    assert (make_layout(job(), 1, architecture="phi3").rollout_engine, layout.rollout_engine) == (
+        "vllm",
+        "transformers",
+    )
+    assert "'falcon_h1' weights cannot be verified" in layout.warnings[0]
 
 
 def test_vllm_is_refused_for_qwen3_5_in_float32_on_a_cpu(job):
     asking = job(rollout={"engine": "vllm"})
     with pytest.raises(BadInput, match="only in bfloat16"):
         make_layout(asking, 0, architecture="qwen3_5_moe_text")
-    assert make_layout(asking, 1, architecture="qwen3_5").sampler == "vllm"
-    assert make_layout(asking, 0, architecture="qwen3").sampler == "vllm"
+    assert make_layout(asking, 1, architecture="qwen3_5").rollout_engine == "vllm"
+    assert make_layout(asking, 0, architecture="qwen3").rollout_engine == "vllm"
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "deepseek_v3"])
 def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, architecture):
     layout = make_layout(job(precision="float32"), 1, architecture=architecture)
-    assert layout.sampler == "transformers"
+    assert layout.rollout_engine == "transformers"
     assert f"'{architecture}' only in bfloat16" in layout.warnings[0]
     with pytest.raises(BadInput, match="set precision: bfloat16"):
         make_layout(job(precision="float32", rollout={"engine": "vllm"}), 1, architecture=architecture)
@@ -84,7 +87,11 @@ def test_a_float32_sampler_on_a_gpu_does_not_round_its_products(job, precision, 
 def test_without_vllm_a_gpu_job_says_how_to_get_it(job, monkeypatch):
     monkeypatch.setattr(layout_module.importlib.util, "find_spec", lambda name: None)
     on_gpu, on_cpu = make_layout(job(), 1), make_layout(job(), 0)
-    assert (on_gpu.sampler, on_cpu.sampler, on_cpu.warnings) == ("transformers", "transformers", [])
+    assert (on_gpu.rollout_engine, on_cpu.rollout_engine, on_cpu.warnings) == (
+        "transformers",
+        "transformers",
+        [],
+    )
     assert ".[vllm]" in on_gpu.warnings[0]
 
 

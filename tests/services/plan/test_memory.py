@@ -1,11 +1,12 @@
-"""Memory plans for models and cards that a test machine does not have."""
+"""Memory plans for models and GPUs that a test machine does not have."""
 
 import re
 import shutil
 from dataclasses import replace
 
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from benchmarks import layouts
@@ -15,8 +16,10 @@ from paceline.protocol.errors import BadInput
 from paceline.services.cli import summary
 from paceline.services.cli.main import app
 from paceline.services.plan.layout import make_layout
-from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster, plan_memory
+from paceline.services.plan.memory import GIB, H100_GIB, MemoryInputs, plan_cluster, plan_memory
+from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu
 from paceline.services.plan.memory.engine_estimate import EngineEstimate
+from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 from paceline.services.plan.plan import make_plan
 from tests.services.jobs import tiny_job
 from tests.tiny import FAMILIES, STRANGERS
@@ -24,8 +27,8 @@ from tests.tiny import FAMILIES, STRANGERS
 KL = {"algorithm": {"kl_coef": 0.1}}
 
 
-def planned(name, card_gib=H100_GIB, gpus=1, **settings):
-    return plan_cluster(demand_of(qwen3(name), 128, **settings), gpus, int(card_gib * GIB))[1]
+def planned(name, gpu_gib=H100_GIB, gpus=1, **settings):
+    return plan_cluster(demand_of(qwen3(name), 128, **settings), gpus, int(gpu_gib * GIB))[1]
 
 
 def training_gib(name, checkpointing="selective", **trainer):
@@ -36,23 +39,43 @@ def training_gib(name, checkpointing="selective", **trainer):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "lora", "budget", "checkpointing", "peak_gib"),
-    [
-        ("0.6B", None, 16_384, "selective", 24.8),
-        ("4B", None, 10_752, "full", 73.4),
-        ("8B", {}, 10_240, "selective", 49.6),
-    ],
-)
-def test_the_estimate_lies_just_above_the_peaks_that_the_benchmark_measured(
-    name, lora, budget, checkpointing, peak_gib
-):
-    trainer = {"token_budget": budget, "activation_checkpointing": checkpointing}
-    assert 1 <= planned(name, 139, lora=lora, trainer=trainer).trainer_tensor_bytes / GIB / peak_gib <= 1.1
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3-tied", "qwen3_moe"])
+def test_offloading_frees_what_a_real_model_and_its_optimizer_hold(tmp_path, tiny, architecture):
+    model = AutoModelForCausalLM.from_pretrained(tiny(architecture), dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    moments = sum(state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes for state in optimizer.state.values())
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    inputs = MemoryInputs.of(make_plan(tiny_job(tmp_path, tiny(architecture))))
+    resting = EngineEstimate(inputs, inputs.job.trainer, "float32").resting
+    assert resting("none") - resting("optimizer") == moments
+    assert resting("optimizer") - resting("all") == weights
+
+
+def test_the_kv_cache_grows_by_what_a_real_model_stores_for_a_token(tmp_path, tiny):
+    model = AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.float32)
+    layers = model(torch.arange(10)[None]).past_key_values.layers
+    inputs = MemoryInputs.of(make_plan(tiny_job(tmp_path, tiny())))
+    short, long = (RolloutEstimate(replace(inputs, max_length=n), "float32").least_cache for n in (20, 30))
+    assert long - short == sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+
+
+def test_without_a_trainer_a_gpu_holds_a_model_that_it_could_not_train():
+    inputs, capacity = demand_of(qwen3("8B"), 128), 24 * GIB
+    with pytest.raises(DoesNotFit):
+        budget_gpu(inputs, make_layout(inputs.job, 1, assume_vllm=True), capacity)
+    layout = make_layout(inputs.job, 1, assume_vllm=True, has_trainer=False)
+    memory = budget_gpu(inputs, layout, capacity)
+    assert (layout.gpus, layout.assignments["trainer"]) == (1, [])
+    assert 2 * inputs.shape.parameters + memory.cache_bytes < memory.peak_bytes < capacity
+    with pytest.raises(DoesNotFit, match=r"raise rollout\.tensor"):
+        budget_gpu(inputs, layout, 16 * GIB)
 
 
 @pytest.mark.parametrize(
-    ("name", "card_gib", "settings", "expected"),
+    ("name", "gpu_gib", "settings", "expected"),
     [
         ("0.6B", H100_GIB, KL, (False, "none", "selective")),
         ("0.6B", H100_GIB, {"trainer": {"compile": False}}, (False, "none", "none")),
@@ -67,10 +90,10 @@ def test_the_estimate_lies_just_above_the_peaks_that_the_benchmark_measured(
         ("8B", H100_GIB, {"trainer": {"cpu_offload": True}}, (False, "none", "selective")),
     ],
 )
-def test_memory_is_saved_only_as_far_as_needed(name, card_gib, settings, expected):
-    memory = planned(name, card_gib, **settings)
+def test_memory_is_saved_only_as_far_as_needed(name, gpu_gib, settings, expected):
+    memory = planned(name, gpu_gib, **settings)
     assert (memory.sleep, memory.offloading, memory.checkpointing) == expected
-    assert max(memory.gpu_bytes.values()) <= memory.peak_bytes < card_gib * GIB
+    assert max(memory.gpu_bytes.values()) <= memory.peak_bytes < gpu_gib * GIB
     assert memory.trainer_budget >= 4096
 
 
@@ -101,7 +124,7 @@ def test_experts_that_no_axis_divides_evenly_are_counted_on_the_fullest_rank():
 
 
 @pytest.mark.parametrize("architecture", [*FAMILIES, *STRANGERS])
-def test_every_family_gets_a_plan(architecture):
+def test_every_architecture_gets_a_plan(architecture):
     config = AutoConfig.for_model(architecture, num_hidden_layers=4)
     memory_inputs = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")
     _, memory = plan_cluster(memory_inputs, 65, 1000 * GIB)
@@ -120,15 +143,15 @@ def test_every_family_gets_a_plan(architecture):
     ],
 )
 def test_a_refusal_gives_overrides_that_fit(tmp_path, name, gpus, settings, message):
-    memory_inputs, card = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
+    memory_inputs, capacity = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
     with pytest.raises(BadInput, match=message) as refusal:
-        plan_cluster(memory_inputs, gpus, card)
+        plan_cluster(memory_inputs, gpus, capacity)
     (tmp_path / "job.yaml").write_text(dump_job(memory_inputs.job))
     options = re.findall(r"(\d+) GPUs? [^`]*`([^`]+)`", str(refusal.value).partition("It would fit")[2])
     assert options
     for count, overrides in options:
         job = load_job(tmp_path / "job.yaml", overrides.split())
-        assert plan_cluster(replace(memory_inputs, job=job), int(count), card)[0].gpus == int(count)
+        assert plan_cluster(replace(memory_inputs, job=job), int(count), capacity)[0].gpus == int(count)
 
 
 def test_a_job_that_nothing_fits_is_told_so():

@@ -66,6 +66,14 @@ def test_eval_of_any_model_gives_pass_at_k_and_its_samples(run, tmp_path):
     assert not live_actors()
 
 
+def test_eval_of_a_model_repeats_the_jobs_first_without_a_trainer(run):
+    earlier = set(run.glob("logs/eval/*/*"))
+    (figures,) = evaluation(run).values()
+    assert figures["accuracy"] == pytest.approx(records(run, "evals")[0]["reward_mean"])
+    started = {log.name for log in set(run.glob("logs/eval/*/*")) - earlier}
+    assert started == {"rollout-0.log", "reward-0.log", "world-0.log"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

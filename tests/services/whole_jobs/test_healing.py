@@ -10,7 +10,7 @@ import ray
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Command
 from paceline.services.controller.job import run_plan
-from paceline.services.controller.rollout import update_group as link
+from paceline.services.controller.rollout import update_group
 from paceline.services.data.order import draws
 from paceline.services.plan.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
@@ -46,7 +46,7 @@ class TestOneOfEachKind:
 
     def test_only_the_loss_of_a_learner_costs_steps(self, runs):
         assert "rollout rank 0 died in 'receive_weights'" in messages(runs[1], "replica_lost")[0]
-        assert "replica 0 has proven version 2" in messages(runs[1], "replica_ready")[0]
+        assert "replica 0 has verified version 2" in messages(runs[1], "replica_ready")[0]
         assert messages(runs[1], "resumed") == ["resuming after step 3", "resuming after step 7"]
 
     def test_events_name_the_process_and_the_call(self, runs):
@@ -93,7 +93,7 @@ def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once
     assert 0 < max(sample["step"] - 1 - sample["policy_version"] for sample in records(run, "samples")) <= 2
     assert messages(run, "scale") == [f"going from {a} to {b} rollout replicas" for a, b in ((1, 2), (2, 1))]
     assert "rollout rank 0 is stopped" in messages(run, "replica_lost")[0]
-    assert any("replica 1 has proven" in message for message in messages(run, "replica_ready"))
+    assert any("replica 1 has verified" in message for message in messages(run, "replica_ready"))
     assert not messages(run, "recovering")
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
@@ -104,7 +104,7 @@ def test_a_replica_that_lives_but_hangs_in_a_sync_costs_no_step(tmp_path, tiny, 
 
     The trainer is slow to get free, as a large model's is, and is asked about a save meanwhile.
     """
-    monkeypatch.setattr(link, "_CUT_SECONDS", 3)
+    monkeypatch.setattr(update_group, "_ABORT_SECONDS", 3)
 
     def never_receive(actor):
         actor._replica.receive_weights = lambda *_: asyncio.Event().wait()

@@ -36,52 +36,52 @@ class Sum:
 
 
 @pytest.fixture
-def in_world(tmp_path, monkeypatch):
+def in_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(isolation, "_GRACE_SECONDS", 1)
     (file := tmp_path / "mine.py").write_text(SOURCE)
 
-    def in_world(scenario, tools=(), environment=None):
+    def in_worker(scenario, tools=(), environment=None):
         async def run():
             named = {
                 "tools": [f"{file}:{t}" for t in tools],
                 "environment": environment and f"{file}:{environment}",
             }
-            world = isolation.IsolatedWorker(EnvironmentSetup(**named, seconds=1))
+            worker = isolation.IsolatedWorker(EnvironmentSetup(**named, seconds=1))
             try:
-                await world.start()
-                return await scenario(world)
+                await worker.start()
+                return await scenario(worker)
             finally:
-                await world.close()
+                await worker.close()
 
         return asyncio.run(run())
 
-    return in_world
+    return in_worker
 
 
-def echoes(world, *texts):
+def echoes(worker, *texts):
     calls = (ToolCall(name="echo", arguments={"text": text}) for text in texts)
-    return asyncio.gather(*(world.step(Action(episode="", text="", calls=[call])) for call in calls))
+    return asyncio.gather(*(worker.step(Action(episode="", text="", calls=[call])) for call in calls))
 
 
 @pytest.mark.parametrize(
     ("how", "cause"), [("crash", "crashed with signal 11"), ("freeze", "no result within 1 s")]
 )
-def test_an_environment_that_takes_its_process_down_fails_its_own_episode_alone(in_world, how, cause):
-    async def scenario(world):
+def test_an_environment_that_takes_its_process_down_fails_its_own_episode_alone(in_worker, how, cause):
+    async def scenario(worker):
         def step(name, text):
-            return world.step(Action(episode=name, text=text))
+            return worker.step(Action(episode=name, text=text))
 
         names = "guilty", "busy", "idle", "unrepeatable"
         for name in names:
-            await world.begin(EpisodeStart(episode=name, row=Row(prompt=name), seed=0))
+            await worker.begin(EpisodeStart(episode=name, row=Row(prompt=name), seed=0))
         await asyncio.gather(*(step(name, "1") for name in names))
-        reactions = await asyncio.gather(step("busy", "2"), step("guilty", how))
-        reactions += await asyncio.gather(*(step(name, "10") for name in names[1:]))
-        reactions.append(await step("idle", "nan"))
-        await asyncio.gather(*map(world.end, names))
-        return reactions
+        results = await asyncio.gather(step("busy", "2"), step("guilty", how))
+        results += await asyncio.gather(*(step(name, "10") for name in names[1:]))
+        results.append(await step("idle", "nan"))
+        await asyncio.gather(*map(worker.end, names))
+        return results
 
-    busy, guilty, busy_later, idle, unrepeatable, nan = in_world(scenario, environment="Sum")
+    busy, guilty, busy_later, idle, unrepeatable, nan = in_worker(scenario, environment="Sum")
     assert [(each.reward, each.error) for each in (busy, busy_later, idle)] == [
         (3, None),
         (13, None),
@@ -92,24 +92,24 @@ def test_an_environment_that_takes_its_process_down_fails_its_own_episode_alone(
     assert (nan.error, nan.is_at_fault) == ("the environment gave the reward nan", False)
 
 
-def test_a_tool_that_crashes_gives_its_own_episode_an_error(in_world):
-    sound, crashed = in_world(lambda world: echoes(world, "a", "crash"), tools=["echo"])
+def test_a_tool_that_crashes_gives_its_own_episode_an_error(in_worker):
+    sound, crashed = in_worker(lambda worker: echoes(worker, "a", "crash"), tools=["echo"])
     assert (sound.turns[0]["content"], sound.failed_calls, crashed.failed_calls) == ("a", 0, 1)
     assert crashed.turns[0]["content"].startswith("Error: a tool of this turn crashed with signal 11")
 
 
-def test_time_in_the_queue_is_neither_a_timeout_nor_an_episodes_own(in_world, monkeypatch):
+def test_time_in_the_queue_is_neither_a_timeout_nor_an_episodes_own(in_worker, monkeypatch):
     monkeypatch.setattr(isolation, "_AT_ONCE", 1)
 
-    async def scenario(world):
+    async def scenario(worker):
         started = time.monotonic()
-        return await echoes(world, *"abcdefgh"), time.monotonic() - started
+        return await echoes(worker, *"abcdefgh"), time.monotonic() - started
 
-    reactions, seconds = in_world(scenario, tools=["echo"])
-    assert [step_result.turns[0]["content"] for step_result in reactions] == list("abcdefgh")
-    assert 1.6 <= sum(step_result.seconds for step_result in reactions) <= seconds
+    results, seconds = in_worker(scenario, tools=["echo"])
+    assert [step_result.turns[0]["content"] for step_result in results] == list("abcdefgh")
+    assert 1.6 <= sum(step_result.seconds for step_result in results) <= seconds
 
 
-def test_code_that_does_not_load_is_bad_input(in_world):
+def test_code_that_does_not_load_is_bad_input(in_worker):
     with pytest.raises(BadInput, match="has no function 'Absent'"):
-        in_world(None, environment="Absent")
+        in_worker(None, environment="Absent")

@@ -1,0 +1,233 @@
+"""Online batches come from the policy's own samples. Each group is scored while the others still sample.
+
+A rollout batch is `prompts_per_step` rows. Step N trains weights of version N - 1, on a rollout batch that
+was requested once version N - 1 - max_staleness was served. At 0, rollout and training take turns. Above it,
+later batches are sampled while this one trains. Dynamic sampling takes the next one early, so rows keep
+their order.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paceline.protocol.batch import Batch, filled
+from paceline.protocol.config.algorithms.online import ReturnSpec
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import GroupRequest, SampleRequest
+from paceline.protocol.visuals import Visual
+from paceline.services.controller.batch_source import (
+    EVAL_ROWS,
+    Evaluation,
+    Stopwatch,
+    TrainBatch,
+    load_visuals,
+)
+from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.reports import eval_record
+from paceline.services.controller.rollout.episodes import EpisodeRunner
+from paceline.services.controller.rollout.service import RolloutService
+from paceline.services.controller.rollout.trajectory import Trajectory, group_batch
+from paceline.services.controller.scoring.group_scorer import (
+    GroupScorer,
+    ScoredGroup,
+    has_group_baseline,
+    penalized_as_one,
+    reward_errors,
+    rewards_of,
+    training_batch,
+)
+from paceline.services.controller.scoring.reward_failures import FailureWatch, TracebackLog
+from paceline.services.data.order import Draw
+from paceline.services.data.prompt_set import Prompt
+from paceline.services.plan.plan import Plan
+from paceline.services.run.folder import RunFolder
+from paceline.workers.actors.model_actors import TrainerActor
+
+_MULTIMODAL_ROWS = 128  # held-out ones whose pixels are in memory at once
+
+
+@dataclass
+class PendingGroups:
+    sampled: asyncio.Task[None]
+    scoring: dict[int, asyncio.Task[ScoredGroup]]
+
+    async def groups(self) -> list[ScoredGroup]:
+        """They come in the order drawn, however they finished."""
+        await self.sampled
+        return await asyncio.gather(*(self.scoring[key] for key in sorted(self.scoring)))
+
+    def cancel(self) -> None:
+        for task in (self.sampled, *self.scoring.values()):
+            task.cancel()
+
+
+class RolloutSource:
+    def __init__(self, plan: Plan, roles: Roles, rollout: RolloutService, prompts_taken: int) -> None:
+        self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
+        self._scorer = GroupScorer(plan, roles)
+        self._generator = GroupGenerator(plan, roles, rollout, self._scorer)
+        self._failures = FailureWatch(plan.job.scoring.max_failure_share)
+        self._tracebacks = TracebackLog(RunFolder.of(plan.job).logs)
+        self._prompts_requested = prompts_taken
+        self._pending: deque[PendingGroups] = deque()
+
+    async def generate(self, step: int, clock: Stopwatch) -> TrainBatch:
+        job, wanted = self._job, self._job.prompts_per_step
+        groups = await self._next_rollout_batch(step, clock)
+        if step == 1:
+            _refuse_empty_completions(groups)
+        if refills := job.algorithm.refills:
+            while sum(group.has_signal for group in groups) < wanted and len(groups) <= refills * wanted:
+                groups += await self._next_rollout_batch(step, clock)
+            kept = [place for place, group in enumerate(groups) if group.has_signal][:wanted]
+            groups = [group._replace(is_filtered=place not in kept) for place, group in enumerate(groups)]
+        with clock("score"):
+            self._tracebacks.add(step, rewards := rewards_of(groups))
+            errors = reward_errors(groups, must_score=True)
+            self._failures.check(rewards)
+            if not has_group_baseline(job):
+                groups = penalized_as_one(groups, job, trains=True)
+            await self._scorer.add_late_values(groups)
+        with clock("train"):
+            batch = training_batch(groups, job, step)
+        if isinstance(job.algorithm, ReturnSpec):
+            groups = _with_mean_advantages(groups, batch)
+        return TrainBatch(batch, len(groups), groups, errors)
+
+    async def evaluate(self, step: int) -> Evaluation:
+        groups, results = penalized_as_one(await self._held_out_groups(), self._job, trains=False), []
+        self._tracebacks.add(step, rewards_of(groups))
+        # Later on, a failed evaluation is not worth the steps since the last checkpoint.
+        errors = reward_errors(groups, must_score=step == 0)
+        for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):
+            batch = Batch.joined([group.batch for group in groups[first : first + EVAL_ROWS]])
+            results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
+        return Evaluation(eval_record(step, groups, results, held_out=self._plan.eval_is_held_out), errors)
+
+    def cancel(self) -> None:
+        for pending in self._pending:
+            pending.cancel()
+
+    async def _next_rollout_batch(self, step: int, clock: Stopwatch) -> list[ScoredGroup]:
+        job = self._job
+        while len(self._pending) <= min(job.rollout.max_staleness, self._plan.steps - step):
+            drawn = self._plan.train.draws(
+                job.seed, self._prompts_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
+            )
+            prompts, temperature = self._plan.train.prompts, job.rollout.temperature
+            self._pending.append(self._generator.start(prompts, drawn, temperature, trains=True))
+            self._prompts_requested += job.prompts_per_step
+        with clock("sample"):
+            await self._pending[0].sampled
+        with clock("score"):
+            return await self._pending.popleft().groups()
+
+    async def _held_out_groups(self) -> list[ScoredGroup]:
+        prompts, groups = self._plan.held_out.prompts, []
+        size = _MULTIMODAL_ROWS if self._plan.multimodal else len(prompts)
+        for first in range(0, len(prompts), size):
+            drawn = [Draw(0, row, [row]) for row in range(len(prompts))[first : first + size]]
+            groups += await self._generator.start(prompts, drawn, 0.0, trains=False).groups()
+        return groups
+
+
+class GroupGenerator:
+    """It turns drawn rows into trajectories, and those into scored groups."""
+
+    def __init__(self, plan: Plan, roles: Roles, rollout: RolloutService, scorer: GroupScorer) -> None:
+        self._job, self._multimodal, self._rollout, self._scorer = plan.job, plan.multimodal, rollout, scorer
+        self._episodes: EpisodeRunner | None = None
+        if plan.observations:
+            self._episodes = EpisodeRunner(
+                plan.job.rollout,
+                plan.chat,
+                plan.observations,
+                roles.environment,
+                rollout,
+                in_lockstep=roles.rollout_engine == "transformers",
+            )
+
+    def start(
+        self, rows: Sequence[Prompt], draws: list[Draw], temperature: float, *, trains: bool
+    ) -> PendingGroups:
+        prompts = [rows[draw.row] for draw in draws]
+        scoring: dict[int, asyncio.Task[ScoredGroup]] = {}
+        held_back: dict[int, list[Trajectory]] = {}
+        visuals: list[list[Visual]] = []
+
+        def score(key: int, trajectories: list[Trajectory]) -> None:
+            batch = group_batch(trajectories, len(prompts[key].ids))
+            if visuals and (trains or self._job.teacher):
+                batch.show(visuals[key])
+            episodes = [each.episode for each in trajectories if each.episode]
+            scoring[key] = asyncio.create_task(
+                self._scorer.score(draws[key], prompts[key].row, batch, episodes, trains=trains)
+            )
+
+        def on_group(key: int, trajectories: list[Trajectory]) -> None:
+            # Which groups share a reference pass changes its last bits, so timing must not decide that.
+            if self._job.deterministic:
+                held_back[key] = trajectories
+            else:
+                score(key, trajectories)
+
+        async def sample() -> None:
+            if self._episodes:
+                await self._episodes.generate(prompts, draws, temperature, on_group)
+            else:
+                visuals.extend(await load_visuals(self._multimodal, prompts))
+                await self._rollout.generate(self._request(prompts, visuals, draws, temperature), on_group)
+            for key in sorted(held_back):
+                score(key, held_back[key])
+
+        return PendingGroups(asyncio.create_task(sample()), scoring)
+
+    def _request(
+        self, prompts: list[Prompt], visuals: list[list[Visual]], draws: list[Draw], temperature: float
+    ) -> SampleRequest:
+        groups = [
+            GroupRequest(
+                key=key, prompt_ids=prompts[key].ids.tolist(), seeds=draw.seeds, visuals=visuals[key]
+            )
+            for key, draw in enumerate(draws)
+        ]
+        return SampleRequest(
+            groups=groups, max_new_tokens=self._job.rollout.max_new_tokens, temperature=temperature
+        )
+
+
+def _refuse_empty_completions(groups: list[ScoredGroup]) -> None:
+    """A reply that was cut off is not empty, nor is an episode of several turns."""
+    empty = [
+        group.row
+        for group in groups
+        for place, (text, is_cut) in enumerate(
+            zip(group.completions, group.batch.truncated.tolist(), strict=True)
+        )
+        if not (text.strip() or is_cut or (group.episodes and len(group.episodes[place].turns) != 1))
+    ]
+    if 2 * len(empty) <= (count := sum(len(group.completions) for group in groups)):
+        return
+    cause = (
+        "check that the model's chat template is the one it was trained with, and rollout.stop if it is set"
+    )
+    if any(isinstance(row.prompt, str) and not row.chat for row in empty):
+        cause = "an instruct model does that on raw text; to use its chat template, set data.chat: true"
+    raise JobFailed(
+        f"{len(empty)} of the first step's {count} completions are empty, as the model stops at once: {cause}"
+    )
+
+
+def _with_mean_advantages(groups: list[ScoredGroup], batch: Batch) -> list[ScoredGroup]:
+    """Where each token has its own advantage, the records show each sample's mean."""
+    trained = batch.per_sample(batch.tokens.loss_mask.float()).clamp(min=1)
+    means = iter((batch.per_sample(filled(batch.tokens.advantage)) / trained).tolist())
+    return [
+        group._replace(
+            advantages=[
+                None if own is None else mean for own, mean in zip(group.advantages, means, strict=False)
+            ]
+        )
+        for group in groups
+    ]
