@@ -1,6 +1,7 @@
 """`paceline eval` samples and scores rows. Only a checkpoint or a starting adapter needs a trainer."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -39,6 +40,7 @@ from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import MANIFEST
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
+from paceline.workers.hf.files import KEPT_EXPORT
 
 _SAMPLES_AT_ONCE = 1024
 
@@ -83,7 +85,9 @@ def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan
 
 def _plan_of_model(job: JobSpec) -> Plan:
     """An export holds the job's starting adapter already, and must not get it twice."""
-    if Path(job.model).resolve() == RunFolder.of(job).model.resolve():
+    model, folder = Path(job.model).resolve(), RunFolder.of(job)
+    is_kept = model.parent == folder.path.resolve() and re.fullmatch(f"model{KEPT_EXPORT}", model.name)
+    if is_kept or model == folder.model.resolve():
         job = job.model_copy(update={"lora": None})
     plan = make_plan(job, trains=False)
     if job.lora and job.lora.adapter:

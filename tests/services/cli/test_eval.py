@@ -22,14 +22,14 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_sample(right):
 
 def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_wrong():
     rewards = [(10, [1, 0.5]), (9, [None, 0]), (10, [1, 1])]
-    trials = [
+    results = [
         EvalRollout(
             Row(prompt="?", columns={"info": {"level": level}}),
             [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in own],
         )
         for level, own in rewards
     ]
-    slices = breakdown(trials, "info.level", "exact", 1.0)
+    slices = breakdown(results, "info.level", "exact", 1.0)
     assert [(name, each["accuracy"], each["pass@2"], each["unscored"]) for name, each in slices] == [
         ("9", 0, 0, 1),
         ("10", 0.75, 1, 0),
@@ -38,11 +38,12 @@ def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_w
     assert [each["reward_mean"] for _, each in slices] == pytest.approx([0, 3.1 / 4, 3.1 / 6])
 
 
-def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_path):
+@pytest.mark.parametrize("name", ["model", "model-step-000002"])
+def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_path, name):
     base, lora = AutoModelForCausalLM.from_pretrained(tiny()), {"adapter": str(tmp_path / "adapter")}
     get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
     job = tiny_job(tmp_path, tiny(), lora=lora)
-    export = shutil.copytree(tiny(), f"{job.output}/model")
+    export = shutil.copytree(tiny(), f"{job.output}/{name}")
     assert plan_evaluation(job.model_copy(update={"model": export}), 1, None).lora is None
     plan = plan_evaluation(job, 1, None)
     assert plan.lora.adapter

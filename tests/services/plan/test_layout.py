@@ -9,6 +9,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.controller.groups.actor_options import actor_options
 from paceline.services.plan import layout as layout_module
 from paceline.services.plan.layout import compiles, make_layout
+from paceline.services.plan.user_code import UserCode
 from tests.services.jobs import tiny_job
 
 
@@ -76,8 +77,8 @@ def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, archi
 
 
 @pytest.mark.parametrize(("precision", "products"), [("float32", "ieee"), ("bfloat16", None)])
-def test_a_float32_sampler_on_a_gpu_does_not_round_its_products(job, precision, products):
-    plan = SimpleNamespace(job=job(precision=precision))
+def test_a_float32_rollout_engine_on_a_gpu_does_not_round_its_products(job, precision, products):
+    plan = SimpleNamespace(code=UserCode(), job=job(precision=precision))
     layout = make_layout(plan.job, cluster_gpus=1)
     reservation = SimpleNamespace(node_cpus={0: 2}, hardware={0: SimpleNamespace(gpu_ids="0")}, strategy=str)
     options = actor_options("rollout", layout.assignments["rollout"][0], plan, layout, reservation)
@@ -138,7 +139,7 @@ def test_only_torchtitan_blocks_on_a_gpu_compile_unasked(wanted, on_torchtitan, 
 
 
 def test_waiting_samples_cannot_take_all_of_a_replicas_calls(job):
-    plan = SimpleNamespace(job=job())
+    plan = SimpleNamespace(code=UserCode(), job=job())
     layout = make_layout(plan.job, cluster_gpus=0)
     reservation = SimpleNamespace(node_cpus={0: 2}, strategy=str)
     trainer, rollout = (
