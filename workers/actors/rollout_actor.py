@@ -49,12 +49,12 @@ class RolloutActor(LoggingActor):
 
     async def close(self) -> None:
         self._watch.cancel()
-        await self._replica.sampler.close()
+        await self._replica.close()
 
     async def _exit_with_the_engine(self) -> None:
         """When vLLM's engine dies, calls to its workers are never answered. This actor's end is noticed."""
         while True:
             await asyncio.sleep(0.5)
-            if self._replica.sampler.is_dead:
+            if self._replica.is_dead:
                 print("the rollout engine has died", flush=True)
                 os._exit(1)

@@ -46,13 +46,14 @@ class RolloutEstimate:
                 )
             self.least_cache = self.full_cache = rollout.cache_gib * GIB
 
-        # Sleep frees the weights, the KV cache and what the allocator has cached; CUDA graphs stay.
+        # Sleep frees the weights, the KV cache and what the allocator has cached. CUDA graphs stay, with the
+        # logits of a burst.
         logits = self.max_sequences * shape.vocabulary
-        self.asleep = _GRAPHS + 4 * logits
+        self.asleep = _GRAPHS + (4 + value) * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
         prefill = 2 * max(PREFILL_TOKENS, inputs.largest_visual) * value * inputs.block_values
         self.weights = shape.parameters * value / rollout.tensor
-        self.awake = self.asleep + self.weights + prefill + 12 * logits
+        self.awake = self.asleep + self.weights + prefill + (12 - value) * logits
 
     def sequences_in(self, cache_bytes: float) -> int:
         """vLLM refuses to start for more sequences than it has states for."""
