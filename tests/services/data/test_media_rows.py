@@ -213,7 +213,7 @@ def test_a_video_that_vllm_would_misplace_is_refused_before_the_job_starts(plan)
 )
 def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model, files, engine):
     made = plan({"prompt": "?"} | files, model=model, device="auto")
-    assert make_layout(made.job, 1, assume_vllm=True).sampler == engine
+    assert make_layout(made.job, 1, assume_vllm=True).rollout_engine == engine
     assert any("other positions" in warning for warning in made.warnings) == (engine == "transformers")
 
 
