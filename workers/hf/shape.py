@@ -148,8 +148,6 @@ class ModelShape:
         """Counts the numbers that the KV cache holds per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    cache_values = kv_cache_values
-
     def is_in_vision_encoder(self, tensor: str) -> bool:
         return tensor.startswith(tuple(f"{module}." for module in self.vision_encoder))
 

@@ -25,10 +25,6 @@ class TokenPositions(NamedTuple):
     positions: np.ndarray  # [3, N]
     next_position: int  # the position after it
 
-    @property
-    def following(self) -> int:
-        return self.next_position
-
     @classmethod
     def of(
         cls, architecture: VlmArchitecture, ids: np.ndarray, visuals: Iterator[Visual], first: int = 0
@@ -56,9 +52,6 @@ def sample_positions(
     positions = TokenPositions.of(architecture, np.array(ids), remaining)
     require_all_used(remaining)
     return positions
-
-
-place_sample = sample_positions
 
 
 def require_all_used(remaining: Iterator[Visual]) -> None:

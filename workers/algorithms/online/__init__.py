@@ -1,1 +1,0 @@
-"""Advantages and losses of the algorithms that train on the policy's own samples."""

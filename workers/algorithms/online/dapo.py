@@ -1,1 +1,0 @@
-from paceline.workers.algorithms.advantages import has_signal  # noqa: F401

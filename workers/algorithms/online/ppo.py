@@ -1,1 +1,0 @@
-from paceline.workers.algorithms.losses.value import explained_variance  # noqa: F401

@@ -1,1 +1,0 @@
-from paceline.workers.trainer import Trainer  # noqa: F401
