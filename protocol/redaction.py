@@ -68,6 +68,7 @@ def _spellings_to_hide() -> list[str]:
 def _spellings(secret: str) -> set[str]:
     """An error may quote it as Python, JSON or a URL would, or give only the part after `Bearer`."""
     parts = {secret, re.sub(r"(?i)^(bearer|basic) +", "", secret), *embedded_secrets(secret)}
+    parts |= set(map(str.strip, secret.splitlines()))  # Logs are redacted line by line, and a PEM has many.
     return {
         spelling
         for part in parts

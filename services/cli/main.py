@@ -19,7 +19,7 @@ from paceline.services.cli.pre_stop import pre_stop
 from paceline.services.cli.remote_control import CONTROL_COMMANDS
 from paceline.services.cli.remote_records import RECORD_COMMANDS
 from paceline.services.cli.score import score
-from paceline.services.cli.terminal import outlive_terminal, print_traceback
+from paceline.services.cli.terminal import outlive_terminal, print_traceback, redacted_output
 from paceline.services.cli.text import plain
 from paceline.workers.runtime.importing import collection_paused
 
@@ -91,10 +91,12 @@ def check(
     spec = load_job(job, overrides or ())
     with collection_paused():
         from paceline.services.jobs import plan_job
-    plan = plan_job(spec, with_weights=not (gpus or gpu_gib), apply_changes=apply_changes)
-    from paceline.services.cli.summary import plan_summary
+    with redacted_output():  # The user's code is loaded, and called once.
+        plan = plan_job(spec, with_weights=not (gpus or gpu_gib), apply_changes=apply_changes)
+        from paceline.services.cli.summary import plan_summary
 
-    Console().print(plan_summary(plan, gpus, gpu_gib))
+        summary = plan_summary(plan, gpus, gpu_gib)
+    Console().print(summary)
 
 
 app.command("eval")(evaluate)

@@ -1,9 +1,12 @@
 """A command's terminal may close while a job runs, and no secret may reach it."""
 
+import os
 import signal
 import sys
+import tempfile
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, TextIO
 
@@ -15,6 +18,25 @@ def outlive_terminal() -> None:
     sys.stdout, sys.stderr = _DroppingStream(sys.stdout), _DroppingStream(sys.stderr)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
         signal.signal(signal.SIGHUP, _interrupt_once)
+
+
+@contextmanager
+def redacted_output() -> Iterator[None]:
+    """Holds back what this process and its children print in the block, and then shows it without secrets."""
+    with tempfile.TemporaryFile() as held:
+        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        for descriptor in originals:
+            os.dup2(held.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            for descriptor, original in originals.items():
+                os.dup2(original, descriptor)
+                os.close(original)
+            held.seek(0)
+            sys.stderr.writelines(redact(line.decode(errors="replace")) for line in held)
 
 
 def print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

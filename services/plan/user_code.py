@@ -19,6 +19,7 @@ from paceline.protocol.errors import BadInput
 from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
 from paceline.workers.runtime.plugins import load_function, read_source
 
+WRITTEN_BY_THE_JOB = "written by the job"  # stands for the digest of a file that is the job's output
 _MAX_DATA_BYTES = 2**26
 
 
@@ -48,7 +49,9 @@ class UserCode:
     def digests(self) -> dict[str, str]:
         """Returns digests by path, including the modules that have joined the copy since the start."""
         sources = self.sources | (CodeCopy(self.folder).sources() if self.folder else {})
-        return {str(path): source_digest(source) for path, source in sources.items()} | self.data_digests
+        digests = {str(path): source_digest(source) for path, source in sources.items()} | self.data_digests
+        overwritten = CodeCopy(self.folder).overwritten() if self.folder else []
+        return digests | dict.fromkeys(map(str, overwritten), WRITTEN_BY_THE_JOB)
 
 
 def source_digest(source: bytes) -> str:

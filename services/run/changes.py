@@ -14,7 +14,7 @@ from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.records import Change, CheckpointManifest, Effect, PinnedModel
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
-from paceline.services.plan.user_code import source_digest
+from paceline.services.plan.user_code import WRITTEN_BY_THE_JOB, source_digest
 from paceline.services.run import format_1
 from paceline.services.run.manifest import digest_of
 from paceline.workers.engine.state.optimizer import learning_rate, warmup_of
@@ -211,7 +211,8 @@ def _changed_code(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan
             path = new_home / path.relative_to(old_home) if path.is_relative_to(old_home) else path
             if path.is_file() and (found := source_digest(path.read_bytes())) != digest:
                 changed[str(path)] = found
-    return changed
+    outputs = {name for name, digest in old if digest == WRITTEN_BY_THE_JOB}
+    return {path: digest for path, digest in changed.items() if Path(path).name not in outputs}
 
 
 def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:

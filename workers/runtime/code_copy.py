@@ -1,6 +1,7 @@
 """Users' modules are imported from the copy that their job took when it started.
 
-A module keeps its own path as `__file__`, so it still finds the files beside it.
+A module keeps its own path as `__file__`, so it still finds the files beside it. A reward may also write
+programs and import them, so a file that the job itself writes, or reloads, is read from the disk.
 """
 
 import linecache
@@ -27,6 +28,7 @@ def is_users_module(path: Path) -> bool:
 class CodeCopy(MetaPathFinder):
     def __init__(self, folder: Path) -> None:
         self._files, self._start = folder / "files", folder / "start"
+        self._written = folder / "written"  # It holds an entry for each file that the job has overwritten.
 
     @classmethod
     def of_this_job(cls) -> "CodeCopy | None":
@@ -42,12 +44,17 @@ class CodeCopy(MetaPathFinder):
         copies = filter(Path.is_file, self._files.rglob("*.py"))
         return {Path("/", copy.relative_to(self._files)): copy.read_bytes() for copy in copies}
 
+    def overwritten(self) -> list[Path]:
+        return [Path("/", mark.relative_to(self._written)) for mark in self._written.rglob("*.py")]
+
     def read(self, path: Path) -> bytes | None:
         """A module whose name is computed shows only when it is imported, and joins the copy then.
 
-        One that was written since the start gives None: a reward may write programs and import them.
+        It gives None if it is newer than the job's start, as does any file that the job has overwritten.
         """
         copy = self._copy_of(path)
+        if self._mark_of(copy).exists():
+            return None
         if not copy.is_file():
             if not path.is_file() or path.stat().st_mtime > self._start.stat().st_mtime:
                 return None
@@ -55,8 +62,35 @@ class CodeCopy(MetaPathFinder):
         return copy.read_bytes()
 
     def install(self) -> None:
-        if not any(isinstance(finder, CodeCopy) for finder in sys.meta_path):
-            sys.meta_path.insert(0, self)
+        if any(isinstance(finder, CodeCopy) for finder in sys.meta_path):
+            return
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._note_writes)
+        from_disk = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            """A module that is loaded by its path, as with `spec_from_file_location`, passes no finder."""
+            path = Path(os.fsdecode(loader.path))
+            if is_users_module(path) and (source := self.read(path)) is not None:
+                return _FixedLoader(name, str(path), source).get_code(name)
+            return from_disk(loader, name)
+
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+    def _note_writes(self, event: str, arguments: tuple) -> None:
+        if event == "os.rename":
+            target = arguments[1]
+        elif event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+            target = arguments[0]
+        else:
+            return
+        if isinstance(target, int) or not (name := os.fsdecode(target)).endswith(".py"):
+            return
+        if (copy := self._copy_of(Path(name))).is_file():
+            self._mark_of(copy).mkdir(parents=True, exist_ok=True)
+
+    def _mark_of(self, copy: Path) -> Path:
+        return self._written / copy.relative_to(self._files)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -66,6 +100,8 @@ class CodeCopy(MetaPathFinder):
         file = Path(spec.origin) if spec and spec.origin else None
         if file and not (spec and type(spec.loader) is SourceFileLoader and is_users_module(file)):
             return spec
+        if file and target:  # `importlib.reload` asks for what the file holds now.
+            return spec_of_source(name, file, file.read_bytes())
         # The job's own module comes first, even if it is gone, or one in the working folder has its name.
         places = [Path(folder, name.rpartition(".")[2]) for folder in path or sys.path]
         files = (each for place in places for each in (place / "__init__.py", Path(f"{place}.py")))

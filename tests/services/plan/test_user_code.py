@@ -9,7 +9,7 @@ import pytest
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import resolve_paths
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.user_code import read_code
+from paceline.services.plan.user_code import WRITTEN_BY_THE_JOB, read_code
 
 
 @pytest.fixture
@@ -92,3 +92,51 @@ def f():
 """
     with (code := code_of({"mine.py": source}, "mine.py:f")).shared():
         assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "[1, 22]"
+
+
+@pytest.mark.parametrize(
+    ("write", "load", "is_seen"),
+    [
+        ("path.write_text(text)", "sys.modules.pop('candidate')", True),
+        (
+            "(new := path.with_name('new')).write_text(text); new.replace(path)",
+            "sys.modules.pop('candidate')",
+            True,
+        ),
+        ("os.system(f'echo {text} > {path}')", "importlib.reload(candidate)", False),
+    ],
+)
+def test_a_program_that_an_earlier_run_left_is_not_served_again(code_of, tmp_path, write, load, is_seen):
+    source = f"""
+import importlib, os, pathlib, sys
+
+def f():
+    results, path = [], pathlib.Path(__file__).with_name("candidate.py")
+    for text in ("X=1", "X=22"):
+        {write}
+        import candidate
+        {load}
+        import candidate
+        results.append(candidate.X)
+    return results
+"""
+    with (code := code_of({"mine.py": source, "candidate.py": "X = 'stale'"}, "mine.py:f")).shared():
+        assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "[1, 22]"
+        assert (code.digests()[f"{tmp_path}/candidate.py"] == WRITTEN_BY_THE_JOB) == is_seen
+
+
+def test_a_module_that_is_loaded_by_its_path_is_fixed_too(code_of, tmp_path):
+    source = """
+import importlib.util, pathlib
+
+spec = importlib.util.spec_from_file_location("grader", pathlib.Path(__file__).with_name("grader.py"))
+spec.loader.exec_module(grader := importlib.util.module_from_spec(spec))
+
+def f():
+    return grader.X
+"""
+    with (code := code_of({"mine.py": source, "grader.py": "X = 1"}, "mine.py:f")).shared():
+        assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "1"
+        (tmp_path / "grader.py").write_text("X = 100")
+        assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "1"
+        assert f"{tmp_path}/grader.py" in code.digests()

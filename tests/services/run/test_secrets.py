@@ -13,6 +13,7 @@ from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.config.secret_options import spelt_out_secrets, with_secret_values, without_secrets
 from paceline.protocol.errors import BadInput
 from paceline.protocol.redaction import redact, remember_secret
+from paceline.services.cli.terminal import redacted_output
 from paceline.services.run.folder import RunFolder
 from tests.services.api.servers import PACELINE, QUIET, UNCHECKED_JOB
 from tests.services.jobs import records, tiny_job
@@ -169,6 +170,13 @@ def test_variables_are_known_by_any_word_of_their_name(name, monkeypatch):
     monkeypatch.setenv(name, "Ab3dE9fGh1JkLmN0,Zy8xW7vUt6SrQp5O")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", "/state/token")
     assert redact("Zy8xW7vUt6SrQp5O in /state/token") == "*" * 16 + " in /state/token"
+
+
+def test_each_line_of_a_key_is_hidden_in_what_a_child_process_prints(monkeypatch, capfd):
+    monkeypatch.setenv("GCP_PRIVATE_KEY", "first-line-of-it\nsecond-line-of-it")
+    with redacted_output():
+        subprocess.run(["sh", "-c", 'echo "key: $GCP_PRIVATE_KEY"'], check=True)
+    assert capfd.readouterr() == ("", f"key: {'*' * 16}\n{'*' * 17}\n")
 
 
 def test_a_secret_is_hidden_however_it_is_quoted(monkeypatch):
