@@ -81,7 +81,7 @@ class UserProcess:
 
     async def call(self, request: Any, seconds: float, grace: float = 0) -> Any:
         """`grace` lets the process report its own timeout."""
-        if self._writer is None or not self.is_usable:
+        if self._writer is None or self._writer.is_closing() or not self.is_usable:
             raise ProcessLost(await self.end())
         key = next(self._keys)
         self._writer.write(framed((key, request)))

@@ -125,11 +125,11 @@ def test_a_template_that_prints_the_date_gives_the_same_prompts_on_any_day(tmp_p
 
 def test_chat_options_reach_the_template_and_idle_ones_are_refused(tmp_path):
     model, tokenizer = save_model(tmp_path / "model"), make_tokenizer()
-    tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}<no>{% endif %}"
+    tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}(no){% endif %}"
     tokenizer.save_pretrained(model)
     job, unthinking = verl_job(tmp_path, model), "data.chat_options.enable_thinking=false"
     plans = (make_plan(load_job(job, overrides)) for overrides in ([], [unthinking]))
-    assert [tokenizer.decode(plan.train.prompts[0].ids).endswith("<no>") for plan in plans] == [False, True]
+    assert [tokenizer.decode(plan.train.prompts[0].ids).endswith("(no)") for plan in plans] == [False, True]
     with pytest.raises(BadInput, match="does not read 'thinking'"):
         make_plan(load_job(job, ["data.chat_options.thinking=false"]))
     with pytest.raises(BadInput, match="no effect on prompts that are plain text"):

@@ -47,7 +47,7 @@ def test_a_critic_with_lora_is_checkpointed_with_the_policy(tiny, tmp_path):
     assert [name for name in weights if ".lora_" not in name] == ["weight/score.weight"]
     with pytest.raises(BadInput, match=r"another critic\.model or critic\.lora"):
         run_job(job("resumed", lora={"rank": 4}))
-    with pytest.raises(BadInput, match="a run of ppo, which grpo cannot go on from"):
+    with pytest.raises(BadInput, match="the algorithm ppo, which grpo cannot go on from"):
         run_job(tiny_job(tmp_path, tiny(), output="resumed", steps=6))
 
 
