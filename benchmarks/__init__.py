@@ -1,1 +1,1 @@
-"""One module per table of docs/performance.md. Run each as `python -m benchmarks.NAME`."""
+"""The commands behind docs/performance.md. Run each as `python -m benchmarks.NAME`."""
