@@ -36,7 +36,7 @@ class Paceline:
     def __init__(self, setup):
         async def start():
             self.rollout = VllmEngine(setup, load_format="auto")
-            await self.rollout.engine.update_weight_version("0")
+            await self.rollout.llm.update_weight_version("0")
 
         self.run = asyncio.Runner().run
         self.run(start())
@@ -57,7 +57,7 @@ class Paceline:
         return self.run(count_tokens())
 
     def forget(self):
-        self.run(self.rollout.engine.reset_prefix_cache())
+        self.run(self.rollout.llm.reset_prefix_cache())
 
     def close(self):
         self.run(self.rollout.close())

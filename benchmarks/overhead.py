@@ -11,7 +11,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Reward, Row
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.reports import sample_records
-from paceline.services.controller.rollout.experience import ScoredGroup, training_batch
+from paceline.services.controller.scoring.group_scorer import ScoredGroup, training_batch
 from paceline.services.data.order import draws
 from paceline.services.plan.memory import GPU_BUDGET
 from paceline.workers.engine.kernels.attention_ops import tiles

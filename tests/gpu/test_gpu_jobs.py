@@ -30,7 +30,7 @@ def test_on_a_card_that_is_really_full_roles_take_turns_by_themselves(tmp_path):
     with ray_cluster(num_cpus=4, num_gpus=1):
         assert run_job(job).state == "succeeded"
     (layout,) = (event for event in records(tmp_path / "run", "events") if event["kind"] == "layout")
-    assert "the sampler sleeps during training; the optimizer is offloaded" in layout["message"]
+    assert "the rollout engine sleeps during training; the optimizer is offloaded" in layout["message"]
     assert all(step["updates"] and step["logprob_gap"] < 0.1 for step in records(tmp_path / "run", "metrics"))
 
 

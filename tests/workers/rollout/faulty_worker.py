@@ -1,4 +1,4 @@
-"""A sampler's side of the sync, with faults that report success."""
+"""A rollout engine's side of the sync, with faults that report success."""
 
 from functools import partial
 

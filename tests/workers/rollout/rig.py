@@ -1,4 +1,4 @@
-"""A real sampler behind its gate, linked to whatever stands in for the trainer."""
+"""A real rollout engine behind its gate, linked to whatever stands in for the trainer."""
 
 import asyncio
 import os
@@ -74,7 +74,7 @@ class Rig:
         )
 
         async def start():
-            self.replica = Replica(_start_sampler(setup, self.engine_options or {}))
+            self.replica = Replica(_start_engine(setup, self.engine_options or {}))
 
         async def join():
             await asyncio.gather(
@@ -95,7 +95,7 @@ class Rig:
                 yield self
             finally:
                 del _store  # Ends the wait of a sender whose receiver refused.
-                run(self.replica.sampler.close())
+                run(self.replica.engine.close())
 
     async def receive(self, wake_cache=True):
         calls = self.publish(), self.replica.receive_weights(self.version, wake_cache)
@@ -113,11 +113,11 @@ class Rig:
     async def withhold(self, name):
         from tests.workers.rollout.faulty_worker import Withholding
 
-        sampler = self.replica.sampler
-        if isinstance(sampler, TransformersEngine):
-            sampler._receiver = Withholding(getattr(sampler._receiver, "receiver", sampler._receiver), name)
+        engine = self.replica.engine
+        if isinstance(engine, TransformersEngine):
+            engine._receiver = Withholding(getattr(engine._receiver, "receiver", engine._receiver), name)
         else:
-            await sampler.engine.collective_rpc("set_faults", args=(name,))
+            await engine.llm.collective_rpc("set_faults", args=(name,))
 
 
 def gap(batch, model, temperature=1.0):
@@ -125,7 +125,7 @@ def gap(batch, model, temperature=1.0):
         return (batch.tokens.sampler_logprob - reference.scores(model, batch, temperature)[0]).abs()
 
 
-def _start_sampler(setup, engine_options):
+def _start_engine(setup, engine_options):
     if setup.engine == "transformers":
         return TransformersEngine(setup)
     from paceline.workers.rollout.vllm_engine.engine import VllmEngine

@@ -1,4 +1,4 @@
-"""Every family on each sampler. A transformers model stands in for the trainer."""
+"""Every architecture on each rollout engine. A transformers model stands in for the trainer."""
 
 import asyncio
 
@@ -45,7 +45,7 @@ class PlainRig(Rig):
         self._shape = ModelShape.of(self.policy.config)
 
     def serving(self, run, engine, device, tensor=1, precision="float32"):
-        # The transformers sampler runs in this process, and CUDA lets none map its own memory.
+        # The transformers engine runs in this process, and CUDA lets none map its own memory.
         self._device = torch.device("cpu" if engine == "transformers" else device)
         return super().serving(run, engine, self._device.type, tensor, precision=precision)
 
@@ -108,7 +108,7 @@ def test_padding_does_not_reach_a_recurrent_state(run, tmp_path, device, biased)
 
 def test_four_experts_fill_a_sampler_of_nans_through_several_buckets(run, tiny, device):
     with PlainRig(tiny("qwen3_moe")).serving(run, "transformers", device) as rig:
-        live = rig.replica.sampler.model.state_dict()
+        live = rig.replica.engine.model.state_dict()
         for tensor in live.values():
             tensor.fill_(torch.nan)
         run(rig.sync())

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.vllm
 TOLERANCE = 2e-4
 PROMPT = [3 + index * 7 % 90 for index in range(84)]  # with two whole blocks to share
 IN_BURSTS = "vLLM decodes in bursts"
+ARCHITECTURES = ["llama-scaled", "mistral", "qwen2", "qwen3_moe", "gemma3_text", "smollm3"]
 
 
 class BurstRig(PlainRig):
@@ -55,7 +56,7 @@ class BurstRig(PlainRig):
 
     async def counts(self):
         """Of bursts, and of preemptions, since the last call."""
-        return (await self.replica.sampler.engine.collective_rpc("take_counts"))[0]
+        return (await self.replica.engine.llm.collective_rpc("take_counts"))[0]
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def run():
 @pytest.fixture(scope="module")
 def rig(run, tiny, device):
     with BurstRig(tiny("qwen3-tied"), blocks=7).serving(run, device) as rig:
-        assert rig.replica.sampler.decoding == IN_BURSTS
+        assert rig.replica.engine.decoding == IN_BURSTS
         run(rig.counts())
         yield rig
 
@@ -97,7 +98,7 @@ def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
     assert 0 < batch.truncated.sum() < 4
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rig.replica.sampler, "_why_no_bursts", "a test")
+        patch.setattr(rig.replica.engine, "_why_no_bursts", "a test")
         (ordinary,) = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
     assert run(rig.counts())[0] == 0
     assert batch.completion_ids() == ordinary.completion_ids()
@@ -131,7 +132,7 @@ def test_bursts_follow_the_weights_through_sleep(run, rig):
 
 
 def test_bursts_that_go_wrong_later_fail_the_sync(run, rig):
-    engine = rig.replica.sampler.engine
+    engine = rig.replica.engine.llm
     run(engine.collective_rpc("shift_burst_plans", args=(True,)))
     with pytest.raises(SyncError, match="log-probs in bursts differ"):
         run(rig.sync())
@@ -143,28 +144,30 @@ def test_bursts_that_go_wrong_later_fail_the_sync(run, rig):
 def test_bursts_that_are_wrong_from_the_start_give_way_to_the_ordinary_step(run, tiny, device):
     class Faulty(BurstRig):
         async def connect(self, link):
-            await self.replica.sampler.engine.collective_rpc("shift_burst_plans", args=(True,))
+            await self.replica.engine.llm.collective_rpc("shift_burst_plans", args=(True,))
             await super().connect(link)
 
     with Faulty(tiny("llama")).serving(run, device) as rig:
-        assert "one step at a time, because log-probs in bursts differ" in rig.replica.sampler.decoding
+        assert "one step at a time, because log-probs in bursts differ" in rig.replica.engine.decoding
         (batch,) = run(rig.sample([PROMPT]))
         assert gap(batch, rig.policy).max() < TOLERANCE
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe", "gemma3_text", "smollm3", "gemma2"]
+    ("variant", "changes", "expected"),
+    [
+        *((each, FOR_VLLM.get(each, {}), IN_BURSTS) for each in ARCHITECTURES),
+        ("llama", {"head_dim": 96}, "one step at a time, because the model's heads have 96 channels"),
+    ],
+    ids=[*ARCHITECTURES, "refused"],
 )
-def test_an_architecture_decodes_in_bursts_or_says_why_not(run, tmp_path, device, variant):
-    folder = save_model(tmp_path, variant, **FOR_VLLM.get(variant, {}))
-    with BurstRig(folder).serving(run, device) as rig:
-        expected = "caps its attention scores" if variant == "gemma2" else IN_BURSTS
-        assert expected in rig.replica.sampler.decoding
-        if variant != "gemma2":
-            (batch,) = run(rig.sample([PROMPT], seeds=range(3), tokens=30))
-            assert gap(batch, rig.policy).max() < TOLERANCE
-            assert_whole(rig, batch, 30)
+def test_an_architecture_decodes_in_bursts_or_says_why_not(run, tmp_path, device, variant, changes, expected):
+    with BurstRig(save_model(tmp_path, variant, **changes)).serving(run, device) as rig:
+        assert expected in rig.replica.engine.decoding
+        (batch,) = run(rig.sample([PROMPT], seeds=range(3), tokens=30))
+    assert gap(batch, rig.policy).max() < TOLERANCE
+    assert_whole(rig, batch, 30)
 
 
 def test_the_start_up_check_forgives_a_rare_divergence_but_not_other_noise_or_log_probs():

@@ -1,4 +1,4 @@
-"""Each sampler behind its gate, fed by a real trainer on two ranks."""
+"""Each rollout engine behind its gate, fed by a real trainer on two ranks."""
 
 import asyncio
 from types import SimpleNamespace
@@ -133,7 +133,7 @@ def test_after_each_sync_a_cached_prompt_follows_the_trainer_and_leaves_the_base
 
 @pytest.mark.parametrize("wake_cache", [True, False])
 def test_a_sleeping_sampler_can_leave_its_cache_asleep_until_the_proof(run, rig, wake_cache):
-    engine = getattr(rig.replica.sampler, "engine", None)
+    engine = getattr(rig.replica.engine, "llm", None)
     run(rig.sample([LONG_PROMPT]))
     run(rig.replica.sleep())
     run(rig.train())
@@ -165,9 +165,9 @@ def test_a_withheld_tensor_fails_the_sync_by_name_and_nothing_is_served(run, rig
 
 
 def test_a_stale_copy_of_the_head_fails_the_probe(run, rig, device):
-    if isinstance(rig.replica.sampler, TransformersEngine) or device == "cuda":
+    if isinstance(rig.replica.engine, TransformersEngine) or device == "cuda":
         pytest.skip("only vLLM on a CPU keeps such a copy")
-    engine = rig.replica.sampler.engine
+    engine = rig.replica.engine.llm
     run(rig.train())
     run(engine.collective_rpc("set_faults", args=(None, False)))
     with pytest.raises(SyncError, match="has the trainer's weights, but"):
@@ -181,7 +181,7 @@ def test_weights_change_under_requests_in_flight_and_each_token_knows_its_versio
         before = {name: tensor.clone() for name, tensor in rig.policy.state_dict().items()}
         await rig.train()
         sampling = asyncio.create_task(rig.sample([[5, 6, 7]], seeds=range(8), tokens=500, temperature=0.5))
-        if not isinstance(rig.replica.sampler, TransformersEngine):
+        if not isinstance(rig.replica.engine, TransformersEngine):
             await rig.sample([[5]], tokens=1)  # Once this is back, the others have begun.
         await asyncio.sleep(0.05)
         await rig.sync()
@@ -206,7 +206,7 @@ def test_a_request_that_vllm_fails_names_the_cause():
         yield
         raise EngineGenerateError from KeyError("pixels")
 
-    sampler = object.__new__(VllmEngine)
-    sampler.engine = SimpleNamespace(generate=generate)
+    engine = object.__new__(VllmEngine)
+    engine.llm = SimpleNamespace(generate=generate)
     with pytest.raises(RuntimeError, match=r"KeyError\('pixels'\)"):
-        asyncio.run(sampler.probe([1, 2]))
+        asyncio.run(engine.probe([1, 2]))

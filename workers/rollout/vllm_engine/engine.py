@@ -142,7 +142,7 @@ class VllmEngine:
         options = engine_arguments(setup) | engine_options
         arguments = AsyncEngineArgs(**options)
         try:
-            self.engine = AsyncLLM.from_engine_args(arguments)
+            self.llm = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
         self._architecture = vlm_architecture_of(
@@ -155,7 +155,7 @@ class VllmEngine:
 
     @property
     def is_dead(self) -> bool:
-        return self.engine.errored
+        return self.llm.errored
 
     @property
     def decoding(self) -> str:
@@ -177,10 +177,10 @@ class VllmEngine:
 
     async def join_sync(self, join: JoinSync) -> None:
         self._probe_ids = join.link.probe_ids
-        await self.engine.collective_rpc("exit_with_process", args=(os.getpid(),))
+        await self.llm.collective_rpc("exit_with_process", args=(os.getpid(),))
         if not self._why_no_bursts:
-            self._why_no_bursts = next(filter(None, await self.engine.collective_rpc("burst_refusal")), None)
-        refusals = await self.engine.collective_rpc("join_sync", args=(join.model_dump_json(),))
+            self._why_no_bursts = next(filter(None, await self.llm.collective_rpc("burst_refusal")), None)
+        refusals = await self.llm.collective_rpc("join_sync", args=(join.model_dump_json(),))
         if refusal := next(filter(None, refusals), None):
             raise SyncError(refusal + self.advice)
 
@@ -188,8 +188,8 @@ class VllmEngine:
         await self._wake({"weights", "kv_cache"} if wake_cache else {"weights"})
         self._version, self._paused = version, self._paused or self._in_flight > 0
         if self._paused:
-            await self.engine.pause_generation(mode="keep", clear_cache=False)
-        ranks = await self.engine.collective_rpc("receive_weights")
+            await self.llm.pause_generation(mode="keep", clear_cache=False)
+        ranks = await self.llm.collective_rpc("receive_weights")
         if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
             raise SyncAborted("another member of the weight-update group was lost")
         if not self._asleep:
@@ -216,30 +216,28 @@ class VllmEngine:
         return self._burst_probe
 
     async def sleep(self) -> None:
-        await self.engine.sleep(level=2)
+        await self.llm.sleep(level=2)
         self._asleep = {"weights", "kv_cache"}
 
     async def close(self) -> None:
-        self.engine.shutdown()
+        self.llm.shutdown()
 
     async def _wake(self, tags: set[str]) -> None:
         if tags := tags & self._asleep:
-            await self.engine.wake_up(None if len(tags) > 1 else list(tags))  # None wakes all.
+            await self.llm.wake_up(None if len(tags) > 1 else list(tags))  # None wakes all.
             self._asleep -= tags
 
     async def _resume(self) -> None:
         # Running requests start their caches over too, so each token comes from one version alone.
-        if not await self.engine.reset_prefix_cache(reset_running_requests=self._paused):
+        if not await self.llm.reset_prefix_cache(reset_running_requests=self._paused):
             raise RuntimeError("vLLM kept keys and values that older weights computed")
         if self._architecture:
-            await self.engine.reset_encoder_cache()
+            await self.llm.reset_encoder_cache()
         if not self._why_no_bursts:  # This probe needs an empty KV cache, which it finds only now.
-            self._burst_probe, *_ = await self.engine.collective_rpc(
-                "score_in_bursts", args=(self._probe_ids,)
-            )
-        await self.engine.update_weight_version(str(self._version))
+            self._burst_probe, *_ = await self.llm.collective_rpc("score_in_bursts", args=(self._probe_ids,))
+        await self.llm.update_weight_version(str(self._version))
         if self._paused:
-            await self.engine.resume_generation()
+            await self.llm.resume_generation()
             self._paused = False
 
     async def _check_bursts(self, prefilled_probe: list[float]) -> None:
@@ -259,7 +257,7 @@ class VllmEngine:
         )
         self._has_checked_bursts = True
         if self._why_no_bursts:
-            await self.engine.collective_rpc("give_up_bursts")
+            await self.llm.collective_rpc("give_up_bursts")
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         if group.max_new_tokens:
@@ -283,7 +281,7 @@ class VllmEngine:
         return group.key, Batch.of_group(group.prompt_ids, completions)
 
     async def _generate(self, prompt: Any, parameters: SamplingParams, priority: int = 0) -> Any:
-        outputs = self.engine.generate(prompt, parameters, uuid.uuid4().hex, priority=priority)
+        outputs = self.llm.generate(prompt, parameters, uuid.uuid4().hex, priority=priority)
         try:
             return [output async for output in outputs][-1]
         except EngineGenerateError as error:  # It has no text, and Ray does not carry an error's cause.
