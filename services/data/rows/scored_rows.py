@@ -47,7 +47,7 @@ def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
     except (OSError, ValueError) as error:
         raise BadInput(f"--tokenizer: cannot load '{model}': {str(error).splitlines()[0]}") from None
     for each in given:
