@@ -17,6 +17,7 @@ from paceline.services.plan.lora import ADAPTER_CONFIG, peft_config
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained
+from paceline.services.run import format_1
 from paceline.services.run.exported import replacing_export
 from paceline.services.run.files import read_records
 from paceline.services.run.journal import Journal
@@ -109,6 +110,7 @@ def _model_card(
             facts["Trained in full"] = ", ".join(lora.train_in_full)
         if lora.adapter:
             facts["Starting adapter"] = _public_name(lora.adapter)
+    evaluations = [record for record in evaluations if not format_1.has_old_reward(record)]
     for record in evaluations[:1] + evaluations[1:][-1:]:
         rows = "Held-out" if record.held_out else "Training-set"
         if record.reward_mean is not None:

@@ -20,7 +20,15 @@ from paceline.protocol.config.data import BUILTIN_DATA
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import dump_job
 from paceline.protocol.messages import LoraSetup, ModelSource
-from paceline.protocol.records import Change, CheckpointManifest, Event, ExportRecord, History, PinnedModel
+from paceline.protocol.records import (
+    Change,
+    CheckpointManifest,
+    EvalRecord,
+    Event,
+    ExportRecord,
+    History,
+    PinnedModel,
+)
 from paceline.services.plan.lora import ADAPTER_CONFIG
 from paceline.services.plan.models import RoleModel
 from paceline.services.plan.plan import Plan
@@ -165,6 +173,11 @@ def upgrade_folder(folder: RunFolder, checkpoint_format: int) -> None:
 def export_of(folder: RunFolder) -> ExportRecord | None:
     """Format 1 kept no record of its export, and a copy that was made without hidden files has none."""
     return read_export(folder) or _infer_export(folder)
+
+
+def has_old_reward(record: EvalRecord) -> bool:
+    """Format 1 counted no failures. Its held-out mean left them out, and kept rows that were trained on."""
+    return record.reward_mean is not None and record.failed is None
 
 
 def note_on_rows(saved: CheckpointManifest, now: CheckpointManifest) -> str:

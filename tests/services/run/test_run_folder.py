@@ -511,7 +511,11 @@ def test_an_export_has_its_tokenizer_template_and_a_card_without_paths(plan, fol
     made = plan("reward=mine.py:score")
     run(made, stop_after=4)
     append_records(
-        folder.evals, [EvalRecord(step=4, reward_mean=0.75, prompts=8, unscored=0, truncated_share=0)]
+        folder.evals,
+        [
+            EvalRecord(step=0, reward_mean=0.125, prompts=9),
+            EvalRecord(step=4, reward_mean=0.75, prompts=8, failed=0),
+        ],
     )
     run(made)
     exported = open_pretrained(ModelSource(name=str(folder.model)))
@@ -520,6 +524,7 @@ def test_an_export_has_its_tokenizer_template_and_a_card_without_paths(plan, fol
     card = (folder.model / "README.md").read_text()
     assert "mine.py:score" in card
     assert "step 4: 0.750" in card
+    assert "0.125" not in card  # Format 1 measured it by another rule.
     assert str(tmp_path.parent) not in card
 
 
