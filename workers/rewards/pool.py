@@ -66,6 +66,8 @@ class RewardPool:
         if together[0].timed_out and not any(map(_has_failed, outcomes)):
             error = f"{together[0].error}, on a whole group"
             return [together[0]._replace(error=error, is_at_fault=False)] * len(outcomes)
+        if not together[0].timed_out and all(map(_has_failed, outcomes)):
+            return together  # The reward may need several samples, so a lone call's error would mislead.
         # The others go together again: such a reward may compare samples with each other.
         if len(passed := [place for place, outcome in enumerate(outcomes) if not _has_failed(outcome)]) > 1:
             for place, outcome in zip(passed, await self._call(reward, group.only(passed)), strict=True):

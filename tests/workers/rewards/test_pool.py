@@ -88,6 +88,13 @@ def test_the_sound_samples_of_a_failed_group_are_still_compared_with_each_other(
     assert totals(rewards) == [0, None, 2]
 
 
+def test_a_reward_that_cannot_score_one_sample_reports_the_error_of_its_group(tmp_path):
+    source = "from statistics import stdev\ndef f(completions): return [stdev(map(int, completions))] * 4"
+    (rewards,) = in_pool(setup(own(tmp_path, source), processes=1), request("1", "-2", "x", "3"))
+    assert totals(rewards) == [None] * 4
+    assert all("invalid literal for int() with base 10: 'x'" in reward.error for reward in rewards)
+
+
 @pytest.mark.parametrize(
     "form", ["def f(completions): time.sleep", "async def f(completions): await asyncio.sleep"]
 )
