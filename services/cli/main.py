@@ -19,7 +19,7 @@ from paceline.services.cli.pre_stop import pre_stop
 from paceline.services.cli.remote_control import CONTROL_COMMANDS
 from paceline.services.cli.remote_records import RECORD_COMMANDS
 from paceline.services.cli.score import score
-from paceline.services.cli.terminal import outlive_terminal, print_traceback, redacted_output
+from paceline.services.cli.terminal import outlive_terminal, print_traceback, redact_streams, redacted_output
 from paceline.services.cli.text import plain
 from paceline.workers.runtime.importing import collection_paused
 
@@ -40,10 +40,13 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
-) -> None: ...
+) -> None:
+    if context.invoked_subcommand == "eval":  # It loads the user's code, which may print.
+        redact_streams()
 
 
 @app.command()

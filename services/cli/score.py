@@ -19,6 +19,7 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Reward, RewardRequest, RewardSetup
 from paceline.protocol.redaction import redact
 from paceline.services.cli.arguments import Columns, source_of
+from paceline.services.cli.terminal import redacted_output
 from paceline.services.cli.text import plain
 
 if TYPE_CHECKING:
@@ -76,11 +77,12 @@ def score(
         given = tokenized(given, tokenizer)
     chunks = _chunks(given)
     first = next(chunks)
-    with redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
+    with redacted_output(), redirect_stdout(sys.stderr):  # A reward's file may print as it loads.
         functions = load_checked(setup, [(each.where, each.row) for each in first])
     _check_tokens(functions, first)
     try:
-        asyncio.run(_score_all(setup, functions, chain([first], chunks)))
+        with redacted_output(with_stdout=False):  # Reward processes print to stderr.
+            asyncio.run(_score_all(setup, functions, chain([first], chunks)))
     except BrokenPipeError:  # The reader has seen enough. Python would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -13,24 +13,29 @@ from typing import Any, TextIO
 from paceline.protocol.redaction import redact
 
 
+def redact_streams() -> None:
+    sys.stdout, sys.stderr = _DroppingStream(sys.stdout), _DroppingStream(sys.stderr)
+
+
 def outlive_terminal() -> None:
     """A closed terminal, or a `tee` that Ctrl-C has ended, must not cut a job's last save short."""
-    sys.stdout, sys.stderr = _DroppingStream(sys.stdout), _DroppingStream(sys.stderr)
+    redact_streams()
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
         signal.signal(signal.SIGHUP, _interrupt_once)
 
 
 @contextmanager
-def redacted_output() -> Iterator[None]:
+def redacted_output(*, with_stdout: bool = True) -> Iterator[None]:
     """Holds back what this process and its children print in the block, and then shows it without secrets."""
     with tempfile.TemporaryFile() as held:
-        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        originals = {descriptor: os.dup(descriptor) for descriptor in ((1, 2) if with_stdout else (2,))}
         for descriptor in originals:
             os.dup2(held.fileno(), descriptor)
         try:
             yield
         finally:
-            sys.stdout.flush()
+            if with_stdout:
+                sys.stdout.flush()
             sys.stderr.flush()
             for descriptor, original in originals.items():
                 os.dup2(original, descriptor)

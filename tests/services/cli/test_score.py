@@ -235,3 +235,16 @@ def test_a_forgotten_return_or_suffix_is_named(run, tmp_path):
     assert "lack its `return`" in run([{"completion": "a"}], "--reward=silent.py:score")[1]
     with pytest.raises(BadInput, match=r"did you mean silent\.py\?"):
         run([{"completion": "a"}], "--reward=silent:score")
+
+
+def test_a_secret_that_a_reward_prints_is_masked(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER_KEY", "made-up-by-hand")
+    (tmp_path / "loud.py").write_text(
+        "import os\nprint('load', KEY := os.environ['GRADER_KEY'])\n"
+        "def score(completion):\n    print('call', KEY, flush=True)\n    return 1"
+    )
+    (tmp_path / "rows.jsonl").write_text('{"completion": "a"}\n')
+    command = [sys.executable, "-m", "paceline", "score", "rows.jsonl", "--reward", "loud.py:score"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["reward"] == 1
+    assert set(done.stderr.splitlines()) == {f"{when} {'*' * 15}" for when in ("load", "call")}
