@@ -123,9 +123,12 @@ def _check_above(header: _TopLine, above: list[_TopLine], name: str) -> None:
     ]
     delimiters = [delimiter for delimiter in _DELIMITERS if delimiter in header.text]
     if delimiters:
-        alike = [row for row in adjoining if any(_is_alike(row, header, each) for each in delimiters)]
-    else:  # Any line could be a row of one column, and a single one above the header is taken for a title.
-        alike = adjoining[1:]
+        filling = [row for row in above if any(_is_alike(row, header, each) for each in delimiters)]
+        # Above an empty row, pairs of a label and a value are a title. Several wider lines are a table.
+        is_table = len(filling) > 1 and len(header.names) > 2
+        alike = [row for row in filling[::-1] if row in adjoining or (is_table and row.text[:2] != "# ")]
+    else:  # Any line could be a row of one column. Only a single line of several words is taken for a title.
+        alike = adjoining[1:] or [row for row in adjoining if len(row.text.split()) == 1]
     if alike:
         raise _ambiguous_header(name, alike[-1], header, "name its columns in data.columns")
 

@@ -61,6 +61,8 @@ def test_the_command_keeps_the_rows_around_what_looks_like_a_header(tmp_path, te
     [
         ("fr,en\nchien,dog\nQuestion,answer\neau,water\n", "the header could be line 1 or line 3"),
         ("word\nchien\nquestion\neau\n", "the header could be line 1 or line 3"),
+        ("word\nquestion\ncat\n", "the header could be line 1 or line 2"),
+        ("id,task,gold\n1,a,b\n,,\n2,question,answer\n3,d,e\n", "the header could be line 1 or line 4"),
         ("id,task,gold,\n1,a,b,\n2,text,c,\n3,d,e,\n", "the header could be line 1 or line 3"),
         ("prompt,answer\n1,question,x\n2,what,y\n", "line 2, column 3: 'x' is under no name"),
         ("Text,Sums\nprompt,answer\nq,1\n", "the header could be line 1 or line 2"),

@@ -267,9 +267,9 @@ PICTURED = {"prompt": "?", "image": "a.png"}
         ),
         ([PICTURED, {"prompt": "?"}], {}, "plain text such as .*line 2 does not"),
         ([PICTURED, {"prompt": "?"}], {"data": {"chat": True}}, None),
-        ([PICTURED | {"system": "Look."}], {}, "'system' is left out"),
-        ([PICTURED | {"system": "Look.", "answer": "x"}], {"offline": "sft"}, "'system' is left out"),
-        ([PICTURED | {"system": "Look."}], {"data": {"chat": True}}, None),
+        ([PICTURED | {"system": "Look."}], {"data": {"chat": False}}, "'system' is left out"),
+        ([PICTURED | {"system": "Look.", "answer": "x"}], {"offline": "sft"}, None),
+        ([PICTURED | {"system": "Look."}], {}, None),
         ([PICTURED], {"model": "llama"}, "reads only text, and will not see the files"),
         ([{"prompt": "?", "video": "A talk on rivers"}], {"model": "llama"}, None),
         ([{"prompt": "?"}], {"optimizer": {"weight_decay": 0.1}}, "only shrinks the vision encoder"),
@@ -288,7 +288,7 @@ def test_files_of_one_name_in_two_folders_are_no_leak(plan, tmp_path):
     for name, leaks in (("a.png", False), (str(tmp_path / "a.png"), True)):
         (tmp_path / "held.jsonl").write_text(json.dumps(row := {"prompt": "?", "image": name}))
         warnings = plan(row, data={"eval": "held.jsonl"}).warnings
-        assert any("in data.train too" in warning for warning in warnings) == leaks
+        assert any("data.train has them too" in warning for warning in warnings) == leaks
 
 
 def test_lora_cannot_train_a_tower_that_is_to_rest(plan):

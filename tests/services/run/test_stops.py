@@ -192,7 +192,7 @@ def test_a_save_that_cannot_be_written_names_the_cause_and_the_path(start, tmp_p
         reach(run, job, 5)
         trainer_of(job).rlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         assert run.wait(60) == 1
-    assert f"cannot write to {tmp_path / 'run/checkpoints'}/step-" in status(job)["error"]
+    assert f"cannot write to {tmp_path / 'run/checkpoints'}/.step-" in status(job)["error"]
     assert "File too large" in status(job)["error"]
     assert len(saved_steps(RunFolder.of(job))) == 1
 
