@@ -9,22 +9,22 @@ function contentText(content) {
   return content.map((part) => visible(part?.text ?? (part?.type ? `[${part.type}]` : part))).join("\n");
 }
 
-export function passage(content) {
+export function excerpt(content) {
   const text = visible(contentText(content));
-  return text.trim() ? el("div.text.passage", text) : el("div.muted", text ? "(only white space)" : "(empty)");
+  return text.trim() ? el("div.text.excerpt", text) : el("div.muted", text ? "(only white space)" : "(empty)");
 }
 
 function toolCall(call) {
   const { name, arguments: given } = call?.function ?? {};
-  return el("div.text.passage.tool-call", name ? `${visible(name)}(${visible(given)})` : visible(call));
+  return el("div.text.excerpt.tool-call", name ? `${visible(name)}(${visible(given)})` : visible(call));
 }
 
 function turn({ role, content, tool_calls: calls }) {
   const called = Array.isArray(calls) ? calls.map(toolCall) : [];
-  const said = (content || !called.length) && passage(content);
+  const said = (content || !called.length) && excerpt(content);
   return el("div.turn", { "data-role": role }, el("span.role", visible(role)), el("div", said || null, called));
 }
 
 export function conversation(turns) {
-  return typeof turns === "string" ? passage(turns) : el("div.turns", turns.map(turn));
+  return typeof turns === "string" ? excerpt(turns) : el("div.turns", turns.map(turn));
 }

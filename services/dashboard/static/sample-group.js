@@ -1,6 +1,6 @@
 // One prompt with its completions.
 
-import { conversation, passage } from "./conversation.js";
+import { conversation, excerpt } from "./conversation.js";
 import { el } from "./dom.js";
 import { number, visible, whole } from "./format.js";
 
@@ -21,7 +21,7 @@ function sampleRow(sample, names, largest) {
     sample.reward == null && mark("unscored", "error", "No reward gave it a number."),
     sample.unparsed && mark("unparsed", "warning", "A built-in reward found no answer in it."),
   ];
-  const said = sample.turns?.length ? conversation(sample.turns) : passage(sample.completion);
+  const said = sample.turns?.length ? conversation(sample.turns) : excerpt(sample.completion);
   return el(
     "tr",
     el("td.completion", el("div.row", said, marks)),
@@ -53,8 +53,8 @@ export function sampleGroup({ samples }) {
     el(
       "dl",
       field("Prompt", conversation(first.prompt)),
-      first.answer != null && field("Expected", passage(first.answer)),
-      Object.entries(first.columns).map(([name, value]) => field(name, passage(visible(value)))),
+      first.answer != null && field("Expected", excerpt(first.answer)),
+      Object.entries(first.columns).map(([name, value]) => field(name, excerpt(visible(value)))),
     ),
     el(
       "div.scrolls",

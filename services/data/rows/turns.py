@@ -168,7 +168,7 @@ def _standard_call(padded: Any, where: str, tools: Any) -> dict[str, Any]:
         raise BadInput(f"{where}: a tool call needs a function's 'name', and {call!r:.60} has none")
     # OpenAI's form has the arguments as JSON text, which a template would quote once more.
     if isinstance(arguments := function.get("arguments", {}), str):
-        with suppress(BadInput):  # A model's malformed call may be part of the lesson.
+        with suppress(BadInput):  # A model's malformed call may be what the row is to teach.
             arguments = decoded(arguments, where)
     elif isinstance(given := (padded.get("function") or padded).get("arguments"), dict):
         nullable = _nullable_arguments(function["name"], tools)

@@ -241,11 +241,11 @@ def test_markup_stays_text_and_polling_keeps_the_selection(visit, held, stocked)
     injected = "main img, main script, main :text-is('bold')"
 
     page = visit(f"{held.url}/#/jobs/{stocked}/samples")
-    expect(page.locator(".passage")).to_have_text([MARKUP] * 4 + [f'{MARKUP}({{"x":1}})', MARKUP])
+    expect(page.locator(".excerpt")).to_have_text([MARKUP] * 4 + [f'{MARKUP}({{"x":1}})', MARKUP])
     expect(page.locator(".mark")).to_have_text(["filtered", "truncated", "truncated", "unscored"])
     expect(page.locator(injected)).to_have_count(0)
     button(page, "Previous").focus()
-    page.locator(".passage").first.evaluate("node => getSelection().selectAllChildren(node)")
+    page.locator(".excerpt").first.evaluate("node => getSelection().selectAllChildren(node)")
     write_lines(folder.samples, [real | {"step": 14, "index": 0}], "a")
     expect(page.get_by_text("of 14")).to_be_visible()
     assert page.evaluate("String(getSelection())") == MARKUP

@@ -38,7 +38,7 @@ def encode(tmp_path):
 
 
 def shown(rows, tokenizer=None):
-    """Each passage as its prompt and completions, with untrained tokens as dots."""
+    """Each sequence as its prompt and completions, with untrained tokens as dots."""
     decode, tokenized_examples = (tokenizer or make_tokenizer()).decode, []
     for prompt, completions, trained, _ in rows.prompts[0].tokenized_examples:
         texts = [decode(ids) for ids in completions]

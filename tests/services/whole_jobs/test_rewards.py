@@ -15,6 +15,7 @@ from paceline.protocol.errors import JobFailed
 from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.folder import RunFolder
 from paceline.workers.actors.capped_log import MAX_LOG_BYTES
+from tests.services.commands import paceline as in_process  # noqa: F401
 from tests.services.jobs import records, run_job, tiny_job
 from tests.tiny import CHARACTERS, EOS, SPECIAL, make_model, make_tokenizer
 from tests.warm_python import hook_variables
@@ -135,10 +136,12 @@ def test_a_first_step_of_mostly_empty_completions_stops_the_job(tmp_path):
 
 
 @pytest.mark.usefixtures("warm_cluster")
-def test_endless_skipped_updates_fail_the_job_and_keep_what_it_has(tmp_path, tiny):
+def test_endless_skipped_updates_fail_the_job_and_keep_what_it_has(tmp_path, tiny, in_process):  # noqa: F811
     job = tiny_job(tmp_path, tiny(), reward="rewards.py:abstaining", steps=1000, data={"eval": []})
-    with pytest.raises(JobFailed, match="20 steps in a row have skipped their update: no reward gave"):
-        run_job(job)
+    (tmp_path / "job.yaml").write_text(dump_job(job))
+    status, said = in_process("run", tmp_path / "job.yaml")
+    assert status == 1
+    assert "20 steps in a row have skipped their update: no reward gave" in said
     assert saved_steps(RunFolder.of(job)) == [20]
 
 
