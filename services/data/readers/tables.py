@@ -93,12 +93,16 @@ def _read(line: int, text: str, delimiter: str, known: set[str]) -> _TopLine:
 
 def _candidates(filled: list[_TopLine]) -> Iterator[_TopLine]:
     """A title may hold a known name, such as "Question". The header under it is too wide to be its row."""
-    for row, following in zip(filled, [*filled[1:], None], strict=True):
+    for number, row in enumerate(filled):
         width = max(place for place, name in enumerate(column_names(row.cells(row.delimiter)), 1) if name)
+        wider = (each for each in filled[number + 1 :] if "".join(each.cells(row.delimiter)[width:]).strip())
+        # A title that is padded with empty cells may have further such lines under it.
+        is_padded = width == 1 and len(row.cells(row.delimiter)) > 1
+        following = next(wider, None)
         is_title = (
             following
             and following.familiar >= row.familiar
-            and "".join(following.cells(row.delimiter)[width:]).strip()
+            and (is_padded or following is filled[number + 1])
         )
         if row.familiar and not is_title:
             yield row

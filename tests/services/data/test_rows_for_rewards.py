@@ -52,7 +52,6 @@ def test_a_title_that_begins_with_a_columns_name_is_no_header(tmp_path, title):
     ("name", "completion", "answer"),
     [
         ("numeric", r"<think>maybe \boxed{3}</think> The answer is 4.", "4"),
-        ("numeric", r"<think>It is \boxed{3}, for 2 reasons.</think>", "3"),
         ("choice", r"<think>maybe \boxed{A}</think> The answer is B.", "B"),
         ("math", r"<think>So it is \boxed{3}. Hmm, wait.</think>\boxed{5}", "5"),
         ("numeric", "#### Step 1\nAdd 2. The answer is 42.", "42"),

@@ -35,7 +35,8 @@ def run(on, tiny, classifier):
             return on(
                 layout, learn, tiny(), spec, batch, score_as_teacher(tiny(seed=1), batch, settings), settings
             )
-        spec = ALGORITHMS[name](**{"aggregation": "token"} if name in BY_TOKEN else {})
+        keys = {"aggregation": "token"} if name in BY_TOKEN else {}
+        spec = ALGORITHMS[name](**keys | ({"minibatches": 1} if name in ONLINE else {}))
         return on(layout, update, tiny(), spec, batch, settings)
 
     return updates

@@ -21,7 +21,7 @@ from tests.workers.algorithms.samples import MAX_NEW_TOKENS, VERSION, given, off
 from tests.workers.algorithms.updates import MODEL_LAYOUTS, SPLITS, assert_matches, update
 
 pytestmark = pytest.mark.usefixtures("one_rank")
-WIDE_GSPO = {"clip": 0.2, "clip_high": 0.1, "epochs": 2}
+WIDE_GSPO = {"clip": 0.2, "clip_high": 0.1, "epochs": 2, "minibatches": 1}
 OPTIONS = {
     "clip": GrpoSpec(),
     "clip_high": DapoSpec(),
@@ -40,9 +40,9 @@ OPTIONS = {
 ALGORITHMS = [
     GrpoSpec(kl_coef=0.1, aggregation="sequence", sampler_correction="sequence"),
     DrGrpoSpec(),
-    DapoSpec(dual_clip=1.5, sampler_correction="token"),
+    DapoSpec(minibatches=1, dual_clip=1.5, sampler_correction="token"),
     GspoSpec(**WIDE_GSPO, entropy_coef=0.1),
-    CispoSpec(clip_high=1.5),
+    CispoSpec(minibatches=1, clip_high=1.5),
     RlooSpec(kl_coef=0.1),
     ReinforcePlusPlusSpec(kl_coef=0.1, kl_in="loss", kl_estimator="k2"),
     PpoSpec(entropy_coef=0.1),
