@@ -38,7 +38,7 @@ class OwnCluster:
     def __init__(self, state: Path) -> None:
         self._state, self._folder = state, state / ".ray"
         self.address, self.token = self._folder / "address", self._folder / "token"
-        self.log = self._folder / "keeper.log"
+        self.log = self._folder / "head-daemon.log"
         self._in_use, self._kept = (FileLock(self._folder / f"{name}.lock") for name in ("in-use", "kept"))
 
     @contextmanager

@@ -38,6 +38,7 @@ from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import MANIFEST
+from paceline.services.run.export import has_merged
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
 from paceline.workers.hf.files import KEPT_EXPORT
@@ -90,8 +91,10 @@ def _plan_of_model(job: JobSpec) -> Plan:
     if is_kept or model == folder.model.resolve():
         job = job.model_copy(update={"lora": None})
     plan = make_plan(job, trains=False)
-    if job.lora and job.lora.adapter:
-        plan.warnings.append(
+    if plan.lora and plan.lora.adapter:
+        if has_merged(plan.model.folder, plan.lora.adapter):
+            raise BadInput(f"{job.model} is an export that holds lora.adapter already; set lora=null")
+        plan.warnings.append(  # People rewrite a model's card.
             "lora.adapter is added to 'model'; if that is an export of this job, set lora=null"
         )
     return plan

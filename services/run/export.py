@@ -22,7 +22,9 @@ from paceline.services.run.exported import replacing_export
 from paceline.services.run.files import read_records
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import read_history
-from paceline.workers.hf.files import KEPT_EXPORT
+from paceline.workers.hf.files import KEPT_EXPORT, model_folder
+
+_STARTING_ADAPTER = "Starting adapter"
 
 
 @contextmanager
@@ -109,7 +111,7 @@ def _model_card(
         if lora.train_in_full:
             facts["Trained in full"] = ", ".join(lora.train_in_full)
         if lora.adapter:
-            facts["Starting adapter"] = _public_name(lora.adapter)
+            facts[_STARTING_ADAPTER] = _public_name(lora.adapter)
     evaluations = [record for record in evaluations if not format_1.has_old_reward(record)]
     for record in evaluations[:1] + evaluations[1:][-1:]:
         rows = "Held-out" if record.held_out else "Training-set"
@@ -138,6 +140,17 @@ def _card_history(changes: list[Change], steps: int) -> str:
     return (
         f"\n## Changes during the run\n\nThe settings above are those of the last step.\n\n{''.join(lines)}"
     )
+
+
+def has_merged(folder: Path, adapter: ModelSource) -> bool:
+    """Says whether an export holds this starting adapter. Its card is the one record that a copy keeps."""
+    # A card names a local adapter by its folder alone, a name that a later one for this export may share.
+    base = json.loads((model_folder(adapter) / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
+    if base and Path(base).resolve() == folder.resolve():
+        return False
+    card = folder / "README.md"
+    fact = f"- {_STARTING_ADAPTER}: {_public_name(adapter)}"
+    return card.is_file() and fact.encode() in card.read_bytes().splitlines()
 
 
 def _public_name(source: ModelSource) -> str:

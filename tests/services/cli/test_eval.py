@@ -6,9 +6,11 @@ import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.cli.eval import breakdown, pass_at
 from paceline.services.controller.evaluation import EvalRollout, plan_evaluation
+from paceline.services.run.export import _model_card
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
 
@@ -48,3 +50,10 @@ def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_pat
     plan = plan_evaluation(job, 1, None)
     assert plan.lora.adapter
     assert "set lora=null" in plan.warnings[-1]
+    copy = shutil.copytree(tiny(), tmp_path / "copy")
+    (copy / "README.md").write_text(_model_card(plan, "float32", [], []))
+    with pytest.raises(BadInput, match=r"holds lora\.adapter already; set lora=null"):
+        plan_evaluation(job.model_copy(update={"model": str(copy)}), 1, None)
+    base = AutoModelForCausalLM.from_pretrained(copy)
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
+    assert plan_evaluation(job.model_copy(update={"model": str(copy)}), 1, None).lora.adapter
