@@ -29,11 +29,21 @@ class Record(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
+class Parent(Record):
+    """Names the run and the checkpoint that a fork began from."""
+
+    id: str
+    name: str
+    folder: str
+    step: int
+
+
 class RunInfo(Record):
     """`run.json` holds this."""
 
     format_version: int = FORMAT_VERSION
     id: str
+    parent: Parent | None = None
 
 
 class JobStatus(Record):
@@ -152,7 +162,7 @@ class StepMetrics(Record):
 
 
 class SampleRecord(Record):
-    """Each line of `samples.jsonl` holds one."""
+    """Each line of `samples.jsonl` and `eval_samples.jsonl` holds one."""
 
     step: int
     epoch: int
@@ -172,20 +182,43 @@ class SampleRecord(Record):
     error: str | None = None  # why its reward or environment failed
     turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
     columns: dict[str, Any] = {}  # those in `show_columns`
+    slice: str | None = None  # of a held-out sample: its key in `EvalRecord.slices`
 
 
-class EvalRecord(Record):
+class EvalFigures(Record):
+    """Sums up held-out rows: all of them, or one slice."""
+
+    prompts: int
+    reward_mean: float | None = None
+    reward_stderr: float | None = None  # over the prompts' means, as one prompt's samples are not independent
+    rewards: dict[str, float | None] = {}  # the mean of each by name, before weighting
+    pass_at: dict[int, float] = {}  # by k; pass@1 is the accuracy
+    accuracy_stderr: float | None = None  # of pass@1
+    completion_length: float | None = None
+    truncated_share: float | None = None
+    unparsed: int | None = None
+    unscored: int | None = None
+    failed: int | None = None
+    loss: float | None = None
+    metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
+
+    def by_name(self) -> dict[str, float]:
+        """Returns each figure that has a value, under a name such as `rewards/exact` or `pass@4`."""
+        named = self.model_dump(include=set(EvalFigures.model_fields) - {"rewards", "pass_at", "metrics"})
+        named |= {f"rewards/{name}": mean for name, mean in self.rewards.items()}
+        named |= {"accuracy" if k == 1 else f"pass@{k}": share for k, share in self.pass_at.items()}
+        return {name: value for name, value in (named | self.metrics).items() if value is not None}
+
+
+class EvalRecord(EvalFigures):
     """Each line of `evals.jsonl` holds one. Step 0 is the untrained model."""
 
     step: int
-    reward_mean: float | None
-    prompts: int
-    unscored: int | None = None
-    failed: int | None = None
-    truncated_share: float | None = None
-    loss: float | None = None
-    metrics: dict[str, float] = {}  # the loss's own, named as in `StepMetrics`
+    samples: int = 1  # of each prompt
+    temperature: float = 0.0
     held_out: bool = True  # False where `data.eval` names rows that are trained on
+    by: str | None = None  # the column whose values name the slices; without one, the sources do
+    slices: dict[str, EvalFigures] = {}  # empty for one source and no `by`
 
 
 class Event(Record):

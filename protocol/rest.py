@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from paceline.protocol.config.job import MAX_REPLICAS, JobSpec
 from paceline.protocol.messages import CommandKind
-from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from paceline.protocol.records import EvalRecord, Event, JobStatus, Parent, SampleRecord, StepMetrics
 
 DIGEST = r"^[0-9a-f]{64}$"
 MAX_FILES = 1500
@@ -79,6 +79,8 @@ class Job(JobStatus):
     """Of the newest step, as is `loss`."""
     loss: float | None = None
     folder: str
+    parent: Parent | None = None
+    """The run that it was forked from."""
     submitted_at: datetime
     finished_at: datetime | None = None
     ray_job: str | None = None
@@ -183,6 +185,8 @@ class Checkpoint(Reply):
     path: str
     bytes: int
     saved_at: datetime
+    is_best: bool = False
+    """By the job's `checkpoint.best`."""
 
 
 class CheckpointList(Reply):

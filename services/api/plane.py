@@ -72,7 +72,14 @@ def _folder(entry: Known) -> RunFolder:
     folder = RunFolder(FilePath(entry.folder))
     if not folder.info.is_file():
         raise HTTPException(404, f"this server cannot see the job's run folder, {folder.path}")
-    for path in (folder.metrics, folder.evals, folder.samples, folder.events, folder.logs):
+    for path in (
+        folder.metrics,
+        folder.evals,
+        folder.samples,
+        folder.eval_samples,
+        folder.events,
+        folder.logs,
+    ):
         if path.is_symlink():
             raise HTTPException(404, f"{path} is a link, which is not followed")
     remember_secrets_in_folder(folder)

@@ -31,6 +31,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.samples = path / "samples.jsonl"
         self.evals = path / "evals.jsonl"
+        self.eval_samples = path / "eval_samples.jsonl"
         self.events = path / "events.jsonl"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"

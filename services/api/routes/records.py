@@ -65,16 +65,18 @@ def _charts_of(path: Path) -> RunCharts:
 @router.get("/jobs/{id}/samples")
 def get_samples(
     folder: Folder,
-    step: Annotated[int | None, Query(ge=1, le=LARGEST, description="Unset, the newest.")] = None,
+    step: Annotated[int | None, Query(ge=0, le=LARGEST, description="Unset, the newest.")] = None,
+    held_out: Annotated[bool, Query(description="Those of the step's evaluation.")] = False,
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> SampleList:
     """Get one step's samples, by group."""
-    newest = last_step(folder.samples)
-    if (step := step or newest) is None:
+    path = folder.eval_samples if held_out else folder.samples
+    newest = last_step(path)
+    if (step := newest if step is None else step) is None:
         return SampleList(step=None, last_step=None, groups=[], total=0, next=None)
     groups, total = [], 0
-    for sample in takewhile(lambda s: s.step == step, records_after(folder.samples, SampleRecord, step - 1)):
+    for sample in takewhile(lambda s: s.step == step, records_after(path, SampleRecord, step - 1)):
         starts_group = sample.index == 0
         if starts_group:
             total += 1
