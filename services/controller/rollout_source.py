@@ -26,8 +26,9 @@ from paceline.services.controller.batch_source import (
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.reports import eval_record
 from paceline.services.controller.rollout.episodes import EpisodeRunner
+from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService
-from paceline.services.controller.rollout.trajectory import Trajectory, group_batch
+from paceline.services.controller.rollout.trajectory import Trajectory
 from paceline.services.controller.scoring.group_scorer import (
     GroupScorer,
     ScoredGroup,

@@ -94,7 +94,8 @@ def _of_samples(job: JobSpec, groups: Sequence[ScoredGroup]) -> Fields:
 
 
 def _of_episodes(job: JobSpec, episodes: list[Episode]) -> Fields:
-    calls, failed = sum(each.calls for each in episodes), sum(each.failed_calls for each in episodes)
+    calls = sum(each.tool_calls for each in episodes)
+    failed = sum(each.failed_tool_calls for each in episodes)
     return {
         "turns": fmean(len(each.replies) for each in episodes),
         "tool_calls": calls / len(episodes) if job.rollout.tools else None,

@@ -11,7 +11,7 @@ from paceline.protocol.episodes import Action, EpisodeStart, StepResult, ToolCal
 from paceline.protocol.messages import GroupRequest, Row, SampleRequest
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.rollout.service import Affinity, OnGroup, RolloutService
-from paceline.services.controller.rollout.trajectory import Episode, Trajectory
+from paceline.services.controller.rollout.trajectory import Branch, Episode, Trajectory
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
@@ -124,7 +124,7 @@ class EpisodeRunner:
         end = len(prompt.ids) + spec.max_new_tokens
         trajectory = await self._reset(episode, name, prompt, draw.seeds[0], end)
         for number in range(0 if episode.failure else spec.max_turns):
-            seeds, context = [_turn_seed(draw.seeds[index], number)], trajectory.all_ids
+            seeds, context = [_turn_seed(draw.seeds[index], number)], _all_ids(trajectory)
             sampled = await queue.sample(
                 GroupRequest(key=key, prompt_ids=context, seeds=seeds, max_new_tokens=end - len(context))
             )
@@ -132,9 +132,9 @@ class EpisodeRunner:
             tools = None if sampled.truncated else self._observations.tools  # A truncated turn calls nothing.
             # Only the first turn continues one that the row has begun.
             row = prompt.row.model_copy(update={"prompt": episode.turns}) if number else prompt.row
-            reply = self._chat.parse(sampled.ids.tolist(), context, row, tools)
+            reply = self._chat.parse(sampled.branches[0].ids.tolist(), context, row, tools)
             turn, calls = reply.as_turn(), reply.calls
-            trajectory.append_turn(sampled)
+            _append(trajectory, sampled.branches[0])
             episode.turns.append(turn)
             episode.answer = reply.answer
             if not (calls or spec.environment):
@@ -169,10 +169,10 @@ class EpisodeRunner:
                 )
             else:
                 ids = longer
-        trajectory = Trajectory(ids, episode=episode)
+        trajectory = Trajectory([Branch.of_given(ids, [])], episode=episode)
         if step_result.error:
             episode.failure = step_result
-            trajectory.append_observation(ids[-1:])  # A sample has at least one token.
+            _append(trajectory, Branch.of_given([], ids[-1:]))  # A sample has at least one token.
         else:
             episode.opening = "".join(turn["content"] for turn in step_result.turns)
         return trajectory
@@ -183,8 +183,8 @@ class EpisodeRunner:
         )
         episode.seconds += step_result.seconds
         episode.reward += step_result.reward
-        episode.calls += len(step_result.turns) if calls else 0
-        episode.failed_calls += step_result.failed_calls
+        episode.tool_calls += len(step_result.turns) if calls else 0
+        episode.failed_tool_calls += step_result.failed_calls
         if step_result.error:
             episode.failure = step_result
         return step_result
@@ -198,13 +198,23 @@ class EpisodeRunner:
             turn | {"content": self._observations.shortened(turn["content"], most)}
             for turn in step_result.turns
         ]
-        is_closed = int(trajectory.ids[-1]) in self._chat.stop_ids
+        is_closed = _all_ids(trajectory)[-1] in self._chat.stop_ids
         ids = self._observations.observation_ids(turns, template_options(row.columns), is_closed=is_closed)
-        if len(trajectory.all_ids) + len(ids) >= end:
+        if len(_all_ids(trajectory)) + len(ids) >= end:
             return False
-        trajectory.append_observation(ids)
+        _append(trajectory, Branch.of_given([], ids))
         episode.turns += turns
         return True
+
+
+def _all_ids(trajectory: Trajectory) -> list[int]:
+    (branch,) = trajectory.branches
+    return branch.prompt_ids + branch.ids.tolist()
+
+
+def _append(trajectory: Trajectory, part: Branch) -> None:
+    (branch,) = trajectory.branches
+    trajectory.branches = [Branch.joined(branch.prompt_ids, [branch, part])]
 
 
 def _turn_seed(seed: int, turn: int) -> int:

@@ -1,31 +1,53 @@
-"""Plain prompts, tools and environments all produce trajectories, and batches are made from those alone."""
+"""Plain prompts, tools, environments and agents all produce trajectories. Batches are made from those."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
-import torch
 
-from paceline.protocol.batch import Batch, Tokens
+from paceline.protocol.batch import Batch
 from paceline.protocol.config.job import ENVIRONMENT_REWARD
 from paceline.protocol.episodes import StepResult, Turn
 from paceline.protocol.messages import Reward, Row
 from paceline.services.data.rows.turns import as_turns
-from paceline.services.data.tokenized_examples import shared_length
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Call(NamedTuple):
+    """This records one reply of the model, and what it was asked."""
+
+    parent: int | None  # the call that this one extends
+    messages: list[Turn]  # that follow the parent's reply; without a parent, the whole prompt
+    reply: Turn
+    prompt_tokens: int
+    sampled_tokens: int
+    finish_reason: FinishReason
+    branch: int | None  # that trains the reply; None if the agent never got it, or asked again instead
 
 
 @dataclass
 class Episode:
-    """An episode records what happened between the model and its tools or environment."""
+    """An episode records what happened between the model and its tools, environment or agent."""
 
+    calls: list[Call] = field(default_factory=list)
     opening: str = ""  # what the environment added to the prompt
-    turns: list[Turn] = field(default_factory=list)  # after the prompt
+    turns: list[Turn] = field(default_factory=list)  # after the prompt, as the last call saw and ended them
     answer: str | None = None  # the last reply without its reasoning
     reward: float = 0.0  # the environment's
     seconds: float = 0.0  # in tools and the environment
-    calls: int = 0
-    failed_calls: int = 0
+    tool_calls: int = 0
+    failed_tool_calls: int = 0
     failure: StepResult | None = None
+
+    @property
+    def error(self) -> str | None:
+        return self.failure.error if self.failure else None
+
+    @property
+    def dropped_calls(self) -> int:
+        return sum(call.branch is None for call in self.calls)
 
     @property
     def replies(self) -> list[str]:
@@ -46,29 +68,40 @@ class Episode:
 
 
 @dataclass
-class Trajectory:
-    """Tokens are only ever appended. The four arrays have one entry for each token after the prompt."""
+class Branch:
+    """A branch is one sequence of tokens. The four arrays have one entry for each token after the prompt."""
 
-    prompt_ids: list[int]
-    ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    logprobs: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    versions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
-    loss_mask: np.ndarray = field(default_factory=lambda: np.empty(0, bool))  # true where the model sampled
+    prompt_ids: list[int]  # the context of its first trained call
+    ids: np.ndarray
+    logprobs: np.ndarray
+    versions: np.ndarray
+    loss_mask: np.ndarray  # true where the model sampled
+
+    @classmethod
+    def of_given(cls, prompt_ids: list[int], ids: Sequence[int]) -> Self:
+        """The model sampled none of these tokens."""
+        zeros = np.zeros(len(ids), np.int32)
+        return cls(prompt_ids, np.array(ids, np.int64), zeros.astype(np.float32), zeros, zeros.astype(bool))
+
+    @classmethod
+    def joined(cls, prompt_ids: list[int], parts: Sequence["Branch"]) -> Self:
+        """Lay the parts' arrays end to end. Their own prompts are left out."""
+        return cls(
+            prompt_ids,
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.logprobs for part in parts]),
+            np.concatenate([part.versions for part in parts]),
+            np.concatenate([part.loss_mask for part in parts]),
+        )
+
+
+@dataclass
+class Trajectory:
+    """A trajectory is one sample, with one reward. Each trained token is in one branch's loss mask."""
+
+    branches: list[Branch]  # Only an agent makes more than one.
     truncated: bool = False  # by a limit on tokens, turns or time
     episode: Episode | None = None  # None for a plain prompt
-
-    @property
-    def all_ids(self) -> list[int]:
-        return self.prompt_ids + self.ids.tolist()
-
-    def append_turn(self, turn: "Trajectory") -> None:
-        self.ids = np.concatenate([self.ids, turn.ids])
-        self.logprobs = np.concatenate([self.logprobs, turn.logprobs])
-        self.versions = np.concatenate([self.versions, turn.versions])
-        self.loss_mask = np.concatenate([self.loss_mask, turn.loss_mask])
-
-    def append_observation(self, ids: list[int]) -> None:
-        self.append_turn(_observation(ids))
 
 
 def trajectories_of(group: Batch) -> list[Trajectory]:
@@ -78,36 +111,11 @@ def trajectories_of(group: Batch) -> list[Trajectory]:
     fields = (tokens.ids, tokens.sampler_logprob, tokens.policy_version, tokens.loss_mask)
     ids, logprobs, versions, masks = (np.split(each.numpy(), starts) for each in fields)
     return [
-        Trajectory(prompt_ids, ids[index], logprobs[index], versions[index], masks[index], truncated)
+        Trajectory(
+            [Branch(prompt_ids, ids[index], logprobs[index], versions[index], masks[index])], truncated
+        )
         for index, truncated in enumerate(group.truncated.tolist())
     ]
-
-
-def group_batch(trajectories: Sequence[Trajectory], longest_prompt: int) -> Batch:
-    """The batch's prompt is what all were given first, since an environment may open each differently."""
-    shared = min(shared_length([each.prompt_ids for each in trajectories]), longest_prompt)
-    samples = []
-    for trajectory in trajectories:
-        sample = _observation(trajectory.prompt_ids[shared:])
-        sample.append_turn(trajectory)
-        # A token that was not sampled takes the first sampled one's version, so it is never the stalest.
-        sample.versions[~sample.loss_mask] = sample.versions[sample.loss_mask.argmax()]
-        samples.append(sample)
-    ids = torch.from_numpy(np.concatenate([each.ids for each in samples]))
-    return Batch(
-        prompt_ids=torch.from_numpy(np.array(trajectories[0].prompt_ids[:shared], np.int64)),
-        prompt_lengths=torch.tensor([shared]),
-        group_sizes=torch.tensor([len(samples)]),
-        completion_lengths=torch.tensor([len(each.ids) for each in samples]),
-        truncated=torch.tensor([each.truncated for each in trajectories]),
-        tokens=Tokens(
-            ids=ids,
-            loss_mask=torch.from_numpy(np.concatenate([each.loss_mask for each in samples])),
-            sampler_logprob=torch.from_numpy(np.concatenate([each.logprobs for each in samples])),
-            policy_version=torch.from_numpy(np.concatenate([each.versions for each in samples])),
-            batch_size=ids.shape,
-        ),
-    )
 
 
 def as_opened(row: Row, episodes: Sequence[Episode]) -> Row:
@@ -119,8 +127,3 @@ def as_opened(row: Row, episodes: Sequence[Episode]) -> Row:
     return row.model_copy(
         update={"prompt": [*earlier, last | {"content": f"{last['content']}\n\n{opening}"}]}
     )
-
-
-def _observation(ids: list[int]) -> Trajectory:
-    zeros = np.zeros(len(ids), np.int32)
-    return Trajectory([], np.array(ids, np.int64), zeros.astype(np.float32), zeros, zeros.astype(bool))

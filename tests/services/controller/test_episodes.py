@@ -11,7 +11,8 @@ from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.episodes import EnvironmentSetup
 from paceline.protocol.messages import Row
 from paceline.services.controller.rollout.episodes import EpisodeRunner
-from paceline.services.controller.rollout.trajectory import as_opened, group_batch, trajectories_of
+from paceline.services.controller.rollout.group_batch import group_batch
+from paceline.services.controller.rollout.trajectory import as_opened, trajectories_of
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
@@ -110,7 +111,7 @@ def test_a_tools_output_is_masked_and_episodes_of_any_length_share_their_prompt(
     played = play([CALL, "42"], ["No idea."], [CALL, CALL, "42"], tools=["double"])
     assert played.trained == [f"{CALL}{END}42{END}", f"No idea.{END}", f"{CALL}{END}{CALL}{END}42{END}"]
     assert played.given == [RESULT, "", RESULT * 2]
-    assert [(each.calls, each.replies[-1]) for each in played.episodes] == [
+    assert [(each.tool_calls, each.replies[-1]) for each in played.episodes] == [
         (1, "42"),
         (0, "No idea."),
         (2, "42"),
@@ -141,7 +142,7 @@ def test_an_environment_opens_answers_and_rewards(play):
 def test_a_malformed_call_is_answered_and_the_episode_goes_on(play):
     played = play(["<tool_call>{oops</tool_call>", CALL, "42"], tools=["double"])
     assert "Error: the tool call is malformed" in played.given[0]
-    assert (played.episodes[0].calls, played.episodes[0].failed_calls) == (2, 1)
+    assert (played.episodes[0].tool_calls, played.episodes[0].failed_tool_calls) == (2, 1)
 
 
 @pytest.mark.parametrize(
