@@ -145,10 +145,17 @@ class GroupRequest(Message):
     max_new_tokens: int | None = None  # if fewer than the request's
 
 
-class SampleRequest(Message):
-    groups: list[GroupRequest]
+class Sampling(Message):
     max_new_tokens: int
     temperature: float  # 0 is greedy
+    top_p: float = 1.0  # Only evaluation lowers it: the trainer scores the whole distribution.
+
+    def request(self, groups: list[GroupRequest]) -> "SampleRequest":
+        return SampleRequest(groups=groups, **dict(self))
+
+
+class SampleRequest(Sampling):
+    groups: list[GroupRequest]
 
 
 class Media(NamedTuple):

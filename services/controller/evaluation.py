@@ -13,7 +13,7 @@ from paceline.protocol.config.engines import CriticSpec, EngineSpec
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.errors import BadInput
-from paceline.protocol.messages import Row
+from paceline.protocol.messages import Row, Sampling
 from paceline.protocol.records import SampleRecord
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.groups.faults import RestartBudget
@@ -140,7 +140,8 @@ async def _evaluate(
             for first in range(0, len(prompts), size):
                 drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
                 temperature = job.rollout.temperature if samples > 1 else 0.0
-                groups = await generator.start(prompts, drawn, temperature, trains=False).groups()
+                sampling = Sampling(max_new_tokens=job.rollout.max_new_tokens, temperature=temperature)
+                groups = await generator.start(prompts, drawn, sampling, trains=False).groups()
                 groups = penalized_as_one(groups, job, trains=False)
                 tracebacks.add(0, rewards_of(groups))
                 if errors := reward_errors(groups, must_score=True):

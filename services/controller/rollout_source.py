@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from paceline.protocol.batch import Batch, filled
 from paceline.protocol.config.algorithms.online import ReturnSpec
 from paceline.protocol.errors import JobFailed
-from paceline.protocol.messages import GroupRequest, SampleRequest
+from paceline.protocol.messages import GroupRequest, SampleRequest, Sampling
 from paceline.protocol.visuals import Visual
 from paceline.services.controller.batch_source import (
     EVAL_ROWS,
@@ -116,8 +116,12 @@ class RolloutSource:
             drawn = self._plan.train.draws(
                 job.seed, self._prompts_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
             )
-            prompts, temperature = self._plan.train.prompts, job.rollout.temperature
-            self._pending.append(self._generator.start(prompts, drawn, temperature, trains=True))
+            sampling = Sampling(
+                max_new_tokens=job.rollout.max_new_tokens, temperature=job.rollout.temperature
+            )
+            self._pending.append(
+                self._generator.start(self._plan.train.prompts, drawn, sampling, trains=True)
+            )
             self._prompts_requested += job.prompts_per_step
         with clock("sample"):
             await self._pending[0].sampled
@@ -129,7 +133,8 @@ class RolloutSource:
         size = _MULTIMODAL_ROWS if self._plan.multimodal else len(prompts)
         for first in range(0, len(prompts), size):
             drawn = [Draw(0, row, [row]) for row in range(len(prompts))[first : first + size]]
-            groups += await self._generator.start(prompts, drawn, 0.0, trains=False).groups()
+            sampling = Sampling(max_new_tokens=self._job.rollout.max_new_tokens, temperature=0.0)
+            groups += await self._generator.start(prompts, drawn, sampling, trains=False).groups()
         return groups
 
 
@@ -150,7 +155,7 @@ class GroupGenerator:
             )
 
     def start(
-        self, rows: Sequence[Prompt], draws: list[Draw], temperature: float, *, trains: bool
+        self, rows: Sequence[Prompt], draws: list[Draw], sampling: Sampling, *, trains: bool
     ) -> PendingGroups:
         prompts = [rows[draw.row] for draw in draws]
         scoring: dict[int, asyncio.Task[ScoredGroup]] = {}
@@ -175,17 +180,17 @@ class GroupGenerator:
 
         async def sample() -> None:
             if self._episodes:
-                await self._episodes.generate(prompts, draws, temperature, on_group)
+                await self._episodes.generate(prompts, draws, sampling, on_group)
             else:
                 visuals.extend(await load_visuals(self._multimodal, prompts))
-                await self._rollout.generate(self._request(prompts, visuals, draws, temperature), on_group)
+                await self._rollout.generate(self._request(prompts, visuals, draws, sampling), on_group)
             for key in sorted(held_back):
                 score(key, held_back[key])
 
         return PendingGroups(asyncio.create_task(sample()), scoring)
 
     def _request(
-        self, prompts: list[Prompt], visuals: list[list[Visual]], draws: list[Draw], temperature: float
+        self, prompts: list[Prompt], visuals: list[list[Visual]], draws: list[Draw], sampling: Sampling
     ) -> SampleRequest:
         groups = [
             GroupRequest(
@@ -193,9 +198,7 @@ class GroupGenerator:
             )
             for key, draw in enumerate(draws)
         ]
-        return SampleRequest(
-            groups=groups, max_new_tokens=self._job.rollout.max_new_tokens, temperature=temperature
-        )
+        return sampling.request(groups)
 
 
 def _refuse_empty_completions(groups: list[ScoredGroup]) -> None:

@@ -18,6 +18,13 @@ def tolerates_padding(model: Any) -> bool:
     return not model._is_stateful or all(linear.bias is None for linear in linears)
 
 
+def _nucleus(logprobs: torch.Tensor, top_p: float) -> torch.Tensor:
+    """Keeps the fewest likeliest tokens of each row whose probabilities reach `top_p`."""
+    ordered, order = logprobs.exp().sort(dim=1, descending=True, stable=True)
+    is_beyond = ordered.cumsum(1) - ordered >= top_p
+    return logprobs.masked_fill(is_beyond.scatter(1, order, is_beyond), -torch.inf).log_softmax(1)
+
+
 class Decoding:
     """`completions` follow the request's samples in order, and grow with each `advance`."""
 
@@ -111,6 +118,8 @@ class Decoding:
         if self._request.temperature == 0:
             tokens = logprobs.argmax(1, keepdim=True)
         else:
+            if self._request.top_p < 1:
+                logprobs = _nucleus(logprobs, self._request.top_p)
             cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
             draws = cumulative.new_tensor([[self._generators[sample].random()] for sample in self.unfinished])
             tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:])

@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.episodes import Action, EpisodeStart, StepResult, ToolCall
-from paceline.protocol.messages import GroupRequest, Row, SampleRequest
+from paceline.protocol.messages import GroupRequest, Row, Sampling
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.rollout.service import Affinity, OnGroup, RolloutService
 from paceline.services.controller.rollout.trajectory import Branch, Episode, Trajectory
@@ -31,13 +31,13 @@ class TurnQueue:
     def __init__(
         self,
         rollout: RolloutService,
-        temperature: float,
+        sampling: Sampling,
         affinity: Affinity,
         episodes: int,
         *,
         in_lockstep: bool,
     ) -> None:
-        self._rollout, self._temperature, self._affinity = rollout, temperature, affinity
+        self._rollout, self.sampling, self._affinity = rollout, sampling, affinity
         self._live, self._in_lockstep = episodes, in_lockstep
         self._waiting: list[GroupRequest] = []
         self._replies: dict[int, asyncio.Future[Trajectory]] = {}
@@ -68,7 +68,7 @@ class TurnQueue:
         turns, self._waiting = sorted(self._waiting, key=lambda turn: turn.key), []
         replies = {turn.key: self._replies.pop(turn.key) for turn in turns}
         most = max(turn.max_new_tokens or 1 for turn in turns)
-        request = SampleRequest(groups=turns, max_new_tokens=most, temperature=self._temperature)
+        request = self.sampling.model_copy(update={"max_new_tokens": most}).request(turns)
         try:
             await self._rollout.generate(
                 request, lambda key, group: replies.pop(key).set_result(group[0]), self._affinity
@@ -94,12 +94,12 @@ class EpisodeRunner:
         self._environment, self._rollout, self._in_lockstep = environment, rollout, in_lockstep
 
     async def generate(
-        self, prompts: Sequence[Prompt], draws: Sequence[Draw], temperature: float, on_group: OnGroup
+        self, prompts: Sequence[Prompt], draws: Sequence[Draw], sampling: Sampling, on_group: OnGroup
     ) -> None:
         """There is one prompt for each draw."""
         size = len(draws[0].seeds)
         queue = TurnQueue(
-            self._rollout, temperature, Affinity(size), size * len(draws), in_lockstep=self._in_lockstep
+            self._rollout, sampling, Affinity(size), size * len(draws), in_lockstep=self._in_lockstep
         )
 
         async def group(key: int, prompt: Prompt, draw: Draw) -> None:
@@ -121,7 +121,7 @@ class EpisodeRunner:
         self, queue: TurnQueue, key: int, prompt: Prompt, draw: Draw, index: int
     ) -> Trajectory:
         spec, name, episode = self._spec, uuid.uuid4().hex, Episode()
-        end = len(prompt.ids) + spec.max_new_tokens
+        end = len(prompt.ids) + queue.sampling.max_new_tokens
         trajectory = await self._reset(episode, name, prompt, draw.seeds[0], end)
         for number in range(0 if episode.failure else spec.max_turns):
             seeds, context = [_turn_seed(draw.seeds[index], number)], _all_ids(trajectory)

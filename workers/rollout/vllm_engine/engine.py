@@ -121,6 +121,7 @@ def sampling_parameters(
     return SamplingParams(
         max_tokens=request.max_new_tokens,
         temperature=request.temperature,
+        top_p=request.top_p,
         seed=seed,
         stop_token_ids=setup.stop_ids,
         logit_bias=dict.fromkeys(setup.banned_ids, BAN) or None,
@@ -130,7 +131,7 @@ def sampling_parameters(
         detokenize=False,
         skip_clone=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
-        extra_args=IN_BURSTS if in_bursts else None,
+        extra_args=IN_BURSTS if in_bursts and request.top_p == 1 else None,  # A burst draws from all tokens.
     )
 
 
