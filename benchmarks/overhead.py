@@ -10,7 +10,7 @@ from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Reward, Row
 from paceline.services.cluster.connection import ray_cluster
-from paceline.services.controller.reports import sample_records
+from paceline.services.controller.reports.samples import sample_records
 from paceline.services.controller.scoring.group_scorer import ScoredGroup, training_batch
 from paceline.services.data.order import draws
 from paceline.services.plan.memory import GPU_BUDGET

@@ -21,7 +21,7 @@ from paceline.services.cli.text import plain
 from paceline.services.controller.scoring.reward_failures import floor_of, mean_over_all
 
 if TYPE_CHECKING:
-    from paceline.services.controller.evaluation import EvalRollout
+    from paceline.services.controller.evaluation.standalone import EvalRollout
 
 Figures = dict[str, float | None]
 
@@ -46,7 +46,7 @@ def evaluate(
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
     right = _chosen_reward(spec, right)
-    from paceline.services.controller import evaluation
+    from paceline.services.controller.evaluation import standalone as evaluation
     from paceline.services.run.files import append_records
 
     checkpoint = checkpoint and checkpoint.absolute()

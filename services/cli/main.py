@@ -16,8 +16,8 @@ from paceline.services.cli.arguments import ApplyChanges, JobFile, Overrides
 from paceline.services.cli.data import data
 from paceline.services.cli.eval import evaluate
 from paceline.services.cli.pre_stop import pre_stop
-from paceline.services.cli.remote_control import CONTROL_COMMANDS
-from paceline.services.cli.remote_records import RECORD_COMMANDS
+from paceline.services.cli.remote.control import CONTROL_COMMANDS
+from paceline.services.cli.remote.records import RECORD_COMMANDS
 from paceline.services.cli.score import score
 from paceline.services.cli.terminal import outlive_terminal, print_traceback, redact_streams, redacted_output
 from paceline.services.cli.text import plain

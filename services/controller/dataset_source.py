@@ -13,7 +13,7 @@ from paceline.services.controller.batch_source import (
     load_visuals,
 )
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.reports import loss_record
+from paceline.services.controller.reports.samples import loss_record
 from paceline.services.controller.scoring.scoring_queue import ReferenceQueue
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.data.prompt_set import Prompt

@@ -16,7 +16,7 @@ from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of
 from paceline.services.run.disk import check_disk_space, refuse_temporary_output
-from paceline.services.run.exported import exported_files
+from paceline.services.run.export.written import exported_files
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
 from paceline.services.run.mirror import Mirror, UploadFailed

@@ -10,19 +10,19 @@ from contextlib import asynccontextmanager
 
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import EvalRecord
-from paceline.services.controller.alarms import Alarms
 from paceline.services.controller.batch_source import BatchSource, Stopwatch, TrainBatch
 from paceline.services.controller.dataset_source import DatasetSource
 from paceline.services.controller.groups.faults import CallFailed
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic, Update
 from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
-from paceline.services.controller.reports import sample_records
+from paceline.services.controller.reports.alarms import Alarms
+from paceline.services.controller.reports.samples import sample_records
+from paceline.services.controller.reports.step_metrics import step_metrics
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.controller.rollout_source import RolloutSource
 from paceline.services.controller.saver import Saver
-from paceline.services.controller.step_metrics import step_metrics
 from paceline.services.plan.plan import Plan
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import Position

@@ -24,7 +24,7 @@ from paceline.services.controller.batch_source import (
     load_visuals,
 )
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.reports import eval_record
+from paceline.services.controller.reports.samples import eval_record
 from paceline.services.controller.rollout.episodes import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService

@@ -12,19 +12,19 @@ from typing import cast
 
 from paceline.protocol.config.job import EngineRole, Precision
 from paceline.protocol.records import StepMetrics
-from paceline.services.controller.alarms import BASELINE_STEPS, Alarms
 from paceline.services.controller.groups.faults import ActorDied, ActorError, RestartBudget
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.groups.roles import Roles, start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.inbox import Inbox
 from paceline.services.controller.loop import Loop
+from paceline.services.controller.reports.alarms import BASELINE_STEPS, Alarms
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.plan.layout import Layout
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
-from paceline.services.run.export import exporting
+from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import read_lines
 from paceline.services.run.journal import Journal, Observer
 from paceline.services.run.mirror import repair_checkpoints

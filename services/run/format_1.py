@@ -34,7 +34,7 @@ from paceline.services.plan.models import RoleModel
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained, fetch
 from paceline.services.plan.user_code import named_functions, source_digest
-from paceline.services.run.exported import read_export
+from paceline.services.run.export.written import read_export
 from paceline.services.run.files import read_lines, replace_text
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.manifest import Position, job_settings, manifest_at, with_settings

@@ -19,7 +19,7 @@ from paceline.services.plan.plan import Plan
 from paceline.services.run import format_1
 from paceline.services.run.changes import changes_since, conflicts
 from paceline.services.run.checkpoints import newest_usable
-from paceline.services.run.exported import is_exported
+from paceline.services.run.export.written import is_exported
 from paceline.services.run.files import (
     add_secrets,
     last_step,

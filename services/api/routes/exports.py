@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 from paceline.protocol.rest import Export, ExportedFile, ExportKind
 from paceline.services.api.plane import Folder, Known, v1_router
-from paceline.services.run.exported import exported_files
+from paceline.services.run.export.written import exported_files
 from paceline.services.run.folder import RunFolder
 
 router = v1_router(404, 409)

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.cli.eval import breakdown, pass_at
-from paceline.services.controller.evaluation import EvalRollout, plan_evaluation
-from paceline.services.run.export import _model_card
+from paceline.services.controller.evaluation.standalone import EvalRollout, plan_evaluation
+from paceline.services.run.export.contents import _model_card
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
 

@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.protocol.errors import JobFailed
-from paceline.services.controller.alarms import MAX_SKIPPED_STEPS, NO_SIGNAL_STEPS, Alarms
+from paceline.services.controller.reports.alarms import MAX_SKIPPED_STEPS, NO_SIGNAL_STEPS, Alarms
 from tests.services.records import metrics
 
 

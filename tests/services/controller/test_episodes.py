@@ -9,7 +9,7 @@ import pytest
 from paceline.protocol.batch import Batch, Completion
 from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.episodes import EnvironmentSetup
-from paceline.protocol.messages import Row
+from paceline.protocol.messages import Row, Sampling
 from paceline.services.controller.rollout.episodes import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.trajectory import as_opened, trajectories_of
@@ -86,8 +86,11 @@ def play(request, tmp_path):
             spec, chat, observations, actor, rollout, in_lockstep=request.param == "transformers"
         )
         draw = Draw(0, 0, list(range(len(scripts))))
+        sampling = Sampling(max_new_tokens=spec.max_new_tokens, temperature=1.0)
         asyncio.run(
-            runner.generate([Prompt(row, np.array(ids))], [draw], 1.0, lambda *group: groups.append(group))
+            runner.generate(
+                [Prompt(row, np.array(ids))], [draw], sampling, lambda *group: groups.append(group)
+            )
         )
         ((_, trajectories),) = groups
         batch, episodes = group_batch(trajectories, len(ids)), [each.episode for each in trajectories]

@@ -5,7 +5,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import StepResult
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Reward, Row
-from paceline.services.controller.reports import eval_record
+from paceline.services.controller.reports.samples import eval_record
 from paceline.services.controller.rollout.trajectory import Episode
 from paceline.services.controller.scoring.group_scorer import (
     ScoredGroup,

@@ -19,7 +19,7 @@ from paceline.services.plan.plan import make_plan
 from paceline.services.plan.pretrained import open_pretrained
 from paceline.services.run import disk
 from paceline.services.run.checkpoints import saving
-from paceline.services.run.export import exporting
+from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import append_records, read_record, read_records, replace_text
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer

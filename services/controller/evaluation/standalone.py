@@ -20,7 +20,7 @@ from paceline.services.controller.groups.faults import RestartBudget
 from paceline.services.controller.groups.placement import cluster_gpus, reserve
 from paceline.services.controller.groups.roles import start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
-from paceline.services.controller.reports import sample_records
+from paceline.services.controller.reports.samples import sample_records
 from paceline.services.controller.rollout.model_folder import ModelFolder
 from paceline.services.controller.rollout.service import RolloutService, WeightProvider
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
@@ -38,7 +38,7 @@ from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import MANIFEST
-from paceline.services.run.export import has_merged
+from paceline.services.run.export.contents import has_merged
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
 from paceline.workers.hf.files import KEPT_EXPORT

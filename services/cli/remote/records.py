@@ -11,7 +11,7 @@ from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.records import FINAL_STATES
 from paceline.protocol.rest import LOCAL_SERVER
 from paceline.services.cli.arguments import AsJson, JobId, Server
-from paceline.services.cli.remote_output import connect, print_json, print_line, print_table, print_update
+from paceline.services.cli.remote.output import connect, print_json, print_line, print_table, print_update
 from paceline.services.cli.text import plain
 
 After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help="Only later steps.")]

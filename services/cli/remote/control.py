@@ -10,7 +10,7 @@ from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import FINAL_STATES, JobState
 from paceline.protocol.rest import LOCAL_SERVER
 from paceline.services.cli.arguments import ApplyChanges, AsJson, JobFile, JobId, Overrides, Server
-from paceline.services.cli.remote_output import (
+from paceline.services.cli.remote.output import (
     connect,
     newest_metric,
     print_json,

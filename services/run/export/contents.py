@@ -18,7 +18,7 @@ from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained
 from paceline.services.run import format_1
-from paceline.services.run.exported import replacing_export
+from paceline.services.run.export.written import replacing_export
 from paceline.services.run.files import read_records
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import read_history

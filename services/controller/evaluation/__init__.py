@@ -1,0 +1,1 @@
+"""Evaluation on held-out rows, within a training job and as `paceline eval`."""

@@ -1,0 +1,1 @@
+"""A model folder or an adapter, written at the end of a job or from any of its checkpoints."""
