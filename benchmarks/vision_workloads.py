@@ -46,7 +46,9 @@ class PictureWorkload(Workload):
         shape = (_PATCHES_PER_TOKEN * self.side**2, _PATCH_BYTES)
         pixels = np.random.default_rng(number).integers(0, 256, shape, np.uint8)
         group = super().group(number, prompt, completions)
-        group.show([Visual("image", str(number), pixels, (0.5,) * 3, (0.5,) * 3, (1, self.side, self.side))])
+        group.attach_visuals(
+            [Visual("image", str(number), pixels, (0.5,) * 3, (0.5,) * 3, (1, self.side, self.side))]
+        )
         return group
 
 

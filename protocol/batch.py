@@ -105,7 +105,7 @@ class Batch(TensorClass):
         )
 
     @classmethod
-    def of_given(cls, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Self:
+    def from_token_ids(cls, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Self:
         """Make a group from completions that were not sampled."""
         given = [Completion(list(ids), [0.0] * len(ids), [0] * len(ids), False) for ids in completions]
         return cls.of_group(prompt, given)
@@ -126,7 +126,7 @@ class Batch(TensorClass):
             group_visuals=GroupVisuals(tuple(visuals)) if any(visuals) else None,
         )
 
-    def show(self, visuals: Sequence[Visual]) -> None:
+    def attach_visuals(self, visuals: Sequence[Visual]) -> None:
         """Attach the images and videos of a batch of one group."""
         if visuals:
             self.group_visuals = GroupVisuals((tuple(visuals),))
@@ -151,7 +151,7 @@ class Batch(TensorClass):
         totals = per_token.new_zeros(len(self.completion_lengths))
         return totals.index_add_(0, self.sample_of_tokens(), per_token)
 
-    def to_be_judged(self) -> Self:
+    def with_score_token(self) -> Self:
         """Add one token to each sample, whose value under a scalar head is the whole sample's."""
         ends = self.completion_lengths.cumsum(0).numpy()
         ids = torch.from_numpy(np.insert(self.tokens.ids.numpy(), ends, 0))
@@ -182,7 +182,7 @@ class Batch(TensorClass):
             | {"tokens": tokens, "teacher_outputs": None, "group_visuals": self.group_visuals}
         )
 
-    def within(self, vocabulary: int) -> Self:
+    def with_clamped_ids(self, vocabulary: int) -> Self:
         """Clamp the ids for a model with a less padded vocabulary, since a policy may sample padding."""
         return self.replace(tokens=self.tokens.replace(ids=self.tokens.ids.clamp(max=vocabulary - 1)))
 

@@ -165,7 +165,7 @@ class GroupGenerator:
         def score(key: int, trajectories: list[Trajectory]) -> None:
             batch = group_batch(trajectories, len(prompts[key].ids))
             if visuals and (trains or self._job.teacher):
-                batch.show(visuals[key])
+                batch.attach_visuals(visuals[key])
             episodes = [each.episode for each in trajectories if each.episode]
             scoring[key] = asyncio.create_task(
                 self._scorer.score(draws[key], prompts[key].row, batch, episodes, trains=trains)

@@ -25,12 +25,12 @@ def offline_batch(
         own[: p.shown] for row, own in zip(rows, visuals, strict=False) for p in row.tokenized_examples
     )
     for group, shown in zip(groups, by_example, strict=False):
-        group.show(shown)
+        group.attach_visuals(shown)
     batch = Batch.joined(groups)
     if algorithm.row_kind == "labelled":
         labels = torch.tensor([row.label for row in rows])
         batch.tokens.is_desirable = batch.per_token(labels[batch.group_of_samples()])
-    return batch.to_be_judged() if algorithm.trains_scalar_head else batch
+    return batch.with_score_token() if algorithm.trains_scalar_head else batch
 
 
 def _with_swapped(own: TokenizedExample, other: TokenizedExample, longest: int) -> TokenizedExample:
@@ -39,7 +39,7 @@ def _with_swapped(own: TokenizedExample, other: TokenizedExample, longest: int) 
 
 
 def _group(tokenized: TokenizedExample) -> Batch:
-    group = Batch.of_given(tokenized.prompt.tolist(), [ids.tolist() for ids in tokenized.completions])
+    group = Batch.from_token_ids(tokenized.prompt.tolist(), [ids.tolist() for ids in tokenized.completions])
     if tokenized.trained is not None:
         group.tokens.loss_mask = torch.from_numpy(tokenized.trained)
     return group

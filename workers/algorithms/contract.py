@@ -34,7 +34,7 @@ def _without_kl(spec: Algorithm) -> Objective:
 
 
 def _check_loss(loss: Objective, name: str) -> None:
-    batch = Batch.joined([Batch.of_given([0], [[0] * a, [0] * b]) for a, b in ((3, 1), (2, 4), (1, 2))])
+    batch = Batch.joined([Batch.from_token_ids([0], [[0] * a, [0] * b]) for a, b in ((3, 1), (2, 4), (1, 2))])
     tokens, samples, generator = batch.tokens, batch.sample_of_tokens(), torch.Generator().manual_seed(0)
     logprob, entropy, *noise = torch.rand(5, len(tokens), generator=generator) + 0.5
     logprob = (-logprob).requires_grad_()

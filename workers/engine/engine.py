@@ -253,7 +253,7 @@ class Engine:
         for adapter in self._adapters:
             adapter.train(loss is not None)
         if self.setup.distillation or self.shape.scalar_head:
-            batch = batch.within(self.shape.vocabulary)
+            batch = batch.with_clamped_ids(self.shape.vocabulary)
         level = "token" if loss is None else loss.level
         rows = local_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
         self._pipeline.run(

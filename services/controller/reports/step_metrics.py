@@ -104,7 +104,7 @@ def _of_episodes(job: JobSpec, episodes: list[Episode]) -> Fields:
 
 
 def _of_rows(job: JobSpec, batch: Batch) -> Fields:
-    lengths = batch.completion_lengths - int(job.algorithm.trains_scalar_head)  # See `to_be_judged`.
+    lengths = batch.completion_lengths - int(job.algorithm.trains_scalar_head)  # See `with_score_token`.
     if job.algorithm.row_kind == "labelled":
         lengths = lengths[::2]
     sizes = {"completion_length": lengths.float().mean().item(), "tokens_sampled": int(lengths.sum())}

@@ -47,10 +47,10 @@ class RewardModel:
         if not sequences:
             return []
         if shared := shared_length(sequences):
-            batch = Batch.of_given(sequences[0][:shared], [ids[shared:] for ids in sequences])
+            batch = Batch.from_token_ids(sequences[0][:shared], [ids[shared:] for ids in sequences])
         else:
-            batch = Batch.joined([Batch.of_given(ids, [[]]) for ids in sequences])
-        batch = batch.to_be_judged()
+            batch = Batch.joined([Batch.from_token_ids(ids, [[]]) for ids in sequences])
+        batch = batch.with_score_token()
         return (await self._queue.result(batch)).value[batch.tokens.loss_mask].tolist()
 
     def _reward(self, value: float, error: str = "the reward model gave NaN or infinity") -> Reward:

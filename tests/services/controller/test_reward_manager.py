@@ -43,7 +43,7 @@ def test_groups_share_a_pass_whatever_other_roles_have_filled_in():
         queue = ScoringQueue(SimpleNamespace(call=call), None)
         return await asyncio.gather(queue.result(first), queue.result(second))
 
-    first, second = Batch.of_given([1], [[2, 3]]), Batch.of_given([4], [[5]])
+    first, second = Batch.from_token_ids([1], [[2, 3]]), Batch.from_token_ids([4], [[5]])
     first.tokens.reference_logprob = torch.zeros(2)
     assert [scores.logprob.tolist() for scores in asyncio.run(both())] == [[2, 3], [5]]
     assert first.tokens.reference_logprob is not None

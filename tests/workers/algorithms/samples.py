@@ -19,7 +19,7 @@ def given(groups=5, size=2, seed=0):
     def ids():
         return [len(SPECIAL) + draw.randrange(len(CHARACTERS)) for _ in range(draw.randint(1, 8))]
 
-    return Batch.joined([Batch.of_given(ids(), [ids() for _ in range(size)]) for _ in range(groups)])
+    return Batch.joined([Batch.from_token_ids(ids(), [ids() for _ in range(size)]) for _ in range(groups)])
 
 
 def with_gaps(batch):

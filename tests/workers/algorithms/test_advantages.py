@@ -145,7 +145,7 @@ def test_gae_reaches_across_a_long_sample():
 
 
 def test_a_masked_tokens_value_is_not_in_gae():
-    group = Batch.of_given([5], [[6, 7, 8]])
+    group = Batch.from_token_ids([5], [[6, 7, 8]])
     group.tokens.loss_mask[2], group.tokens.old_value = False, torch.tensor([0.5, 0.2, 100])
     batch = judged([group], [[1.0]], PpoSpec(gamma=1, gae_lambda=0.95, whiten=False))
     assert_close(batch.tokens.advantage, torch.tensor([0.46, 0.8, 0]))
@@ -190,7 +190,7 @@ def test_the_overlong_penalty_matches_trl(tokens, ramp):
 
 def test_the_overlong_penalty_comes_off_before_the_baseline():
     group, spec = (
-        Batch.of_given([5], [[6] * 2, [6] * 8, [6] * 10]),
+        Batch.from_token_ids([5], [[6] * 2, [6] * 8, [6] * 10]),
         DapoSpec(overlong_tokens=4, scale_rewards=False),
     )
     assert sample_advantages([1.0] * 3, group, spec, 10) == pytest.approx([0.5, 0, -0.5])

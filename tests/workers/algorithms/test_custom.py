@@ -98,7 +98,7 @@ def test_a_loss_may_return_plain_zeros_where_it_has_nothing_to_learn(tiny, own):
 
 def test_sample_sum_counts_the_tokens_that_meet_a_condition(own):
     spec = SftSpec(loss=own("logprob, sample_sum", "-logprob / sample_sum(logprob < -1)"))
-    batch, logprob = Batch.of_given([5], [[6, 7, 8], [9]]), torch.tensor([-4.0, -0.5, -2.0, -3.0])
+    batch, logprob = Batch.from_token_ids([5], [[6, 7, 8], [9]]), torch.tensor([-4.0, -0.5, -2.0, -3.0])
     scores = TokenScores(logprob=logprob, entropy=logprob, batch_size=logprob.shape)
     terms = make_objective(spec).terms(scores, batch.tokens, batch.sample_of_tokens())
     assert terms.tolist() == [2, 0.25, 1, 3]

@@ -57,7 +57,9 @@ def derived(student, teacher, spec, batch):
     """Under top-k, both sides are first reduced to the teacher's k likeliest tokens and one for the rest."""
     model, mask = reference.load(student), batch.tokens.loss_mask
     logits = plain.logits(model, batch)[mask].double()
-    from_teacher = plain.logits(reference.load(teacher), batch.within(VOCABULARY))[mask].double().detach()
+    from_teacher = (
+        plain.logits(reference.load(teacher), batch.with_clamped_ids(VOCABULARY))[mask].double().detach()
+    )
     sides = [(side[:, :VOCABULARY] / spec.temperature).softmax(1) for side in (logits, from_teacher)]
     if spec.top_k and spec.top_k < VOCABULARY:
         ids = sides[1].topk(spec.top_k).indices

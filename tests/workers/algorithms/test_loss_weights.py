@@ -76,7 +76,7 @@ def for_any_loss(batch):
 
 @pytest.mark.parametrize("name", BY_TOKEN)
 def test_one_token_of_loss_4_and_three_of_loss_0_have_a_mean_of_1(run, with_losses, name):
-    batch = Batch.joined([Batch.of_given([5, 6, 7], [[8]]), Batch.of_given([9], [[10, 11, 12]])])
+    batch = Batch.joined([Batch.from_token_ids([5, 6, 7], [[8]]), Batch.from_token_ids([9], [[10, 11, 12]])])
     mean = with_losses(name, batch, torch.tensor([4.0, 0, 0, 0])).mean().item()
     together, *others = *run(name, batch), *run(name, batch, token_budget=3), *run(name, batch, "fsdp=2")
     for done in (together, *others):
@@ -86,7 +86,7 @@ def test_one_token_of_loss_4_and_three_of_loss_0_have_a_mean_of_1(run, with_loss
 
 @pytest.mark.parametrize("name", BY_TOKEN)
 def test_dropped_tokens_are_not_in_the_divisor(run, with_losses, name):
-    batch = Batch.of_given([5], [[6, 7, 8], [9, 10]])
+    batch = Batch.from_token_ids([5], [[6, 7, 8], [9, 10]])
     mean = with_losses(name, batch, torch.ones(5))[:3].mean().item()
     batch.tokens.loss_mask[3:] = False
     assert run(name, batch)[0].result.loss == pytest.approx(mean, rel=1e-5)

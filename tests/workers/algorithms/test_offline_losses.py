@@ -107,7 +107,7 @@ def test_a_pair_that_cannot_share_a_row_has_the_same_gradient(on, tiny, variant,
 
 
 def test_a_pairs_prompt_is_computed_once(on, tiny):
-    batch = Batch.of_given([5] * 10, [[6] * 4, [7] * 3])
+    batch = Batch.from_token_ids([5] * 10, [[6] * 4, [7] * 3])
     for layout in ("", "fsdp=2"):  # An idle rank is no reason to part a pair.
         for done in on(layout, update, tiny(), CpoSpec(), batch, {}):
             assert done.result.tokens_computed == 10 + 3 + 2

@@ -91,13 +91,15 @@ def test_the_reward_model_matches_trl(on, classifier, variant, layouts):
     expected = by_trl.reward_model(plain.load_classifier(folder), REWARD, batch)
     cases = [(layout, {"token_budget": budget}) for layout, budget in SPLITS]
     for layout, settings in [*cases, ("", {"share_prompts": False}), *((layout, {}) for layout in layouts)]:
-        assert_matches(on(layout, update, folder, REWARD, batch.to_be_judged(), SCALAR | settings), expected)
+        assert_matches(
+            on(layout, update, folder, REWARD, batch.with_score_token(), SCALAR | settings), expected
+        )
 
 
 @pytest.mark.parametrize("kernels", ["torch", "triton"])
 @pytest.mark.parametrize("variant", ["llama-tied", "mistral"])  # mistral has a sliding window of 4
 def test_each_value_under_a_shared_prompt_equals_that_of_its_sample_alone(classifier, variant, kernels):
-    batch = Batch.of_given([11, 12, 13, 14, 15, 16], [[20, 21, 22], [30], [40, 41, 42, 43, 44]])
+    batch = Batch.from_token_ids([11, 12, 13, 14, 15, 16], [[20, 21, 22], [30], [40, 41, 42, 43, 44]])
     engine = Engine(engine_setup(classifier(variant), **SCALAR, kernels=kernels), trainable=False)
     expected = plain.values(plain.load_classifier(classifier(variant)), batch).detach()
     assert expected.std() > 0.1
@@ -106,7 +108,7 @@ def test_each_value_under_a_shared_prompt_equals_that_of_its_sample_alone(classi
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3-tied", "gemma2", "phi"])
 def test_a_language_model_gets_a_small_head_and_exports_as_a_classifier(tiny, tmp_path, variant):
-    trainer, batch = trainer_of(tiny(variant), REWARD, SCALAR, ONE_RANK), given().to_be_judged()
+    trainer, batch = trainer_of(tiny(variant), REWARD, SCALAR, ONE_RANK), given().with_score_token()
     first = trainer.engine.score(batch).value
     assert 0 < trainer.engine.parameters[SCORE].norm() < 0.25
     trainer.train(TrainRequest(step=1, lr=0.01), batch)

@@ -74,8 +74,8 @@ def batch_of_prompts(group_visuals, size=2):
     draw, groups = random.Random(0), []
     for each in group_visuals:
         completions = [draw.choices(range(3, 99), k=draw.randint(1, 7)) for _ in range(size)]
-        groups.append(Batch.of_given(each.ids, completions))
-        groups[-1].show(each.visuals)
+        groups.append(Batch.from_token_ids(each.ids, completions))
+        groups[-1].attach_visuals(each.visuals)
     batch, generator = Batch.joined(groups), torch.Generator().manual_seed(0)
     tokens = batch.tokens
     tokens.advantage = batch.per_token(torch.randn(len(batch.truncated), generator=generator))

@@ -130,8 +130,8 @@ def test_pictures_stay_with_their_groups_whatever_is_done_to_a_batch(tiny):
     keys = [[visual.key for visual in visuals] for visuals in batch.visuals_by_group()]
     for other in (
         batch.as_sampled(),
-        batch.to_be_judged(),
-        batch.within(50),
+        batch.with_score_token(),
+        batch.with_clamped_ids(50),
         pickle.loads(pickle.dumps(batch)),
     ):
         assert [[visual.key for visual in visuals] for visuals in other.visuals_by_group()] == keys
