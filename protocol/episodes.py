@@ -1,19 +1,23 @@
-"""The controller exchanges these messages with the actor that runs tools and environments."""
+"""The controller exchanges these messages with the actor that runs agents, tools and environments."""
 
 import json
 from typing import Any, Self
 
 from pydantic import Field
 
+from paceline.protocol.config.job import AgentSpec
 from paceline.protocol.messages import Message, Row
 
 Turn = dict[str, Any]  # as chat templates take it
 
 
 class EnvironmentSetup(Message):
-    tools: list[str]
-    environment: str | None
-    seconds: float  # for each call
+    tools: list[str] = Field(default_factory=list)
+    environment: str | None = None
+    agent: AgentSpec | None = None
+    options: dict[str, Any] = Field(default_factory=dict, repr=False)  # with their secrets
+    seconds: float  # for each call of a tool, the environment or the agent
+    memory_gib: float = 4
     start_seconds: float = 1800  # for a process to load them
 
 
@@ -21,6 +25,20 @@ class EpisodeStart(Message):
     episode: str
     row: Row
     seed: int  # the same within a group, so that its episodes can be compared
+
+
+class AgentStart(EpisodeStart):
+    base_url: str
+    api_key: str = Field(repr=False)
+    model: str
+
+
+class AgentResult(Message):
+    score: float | None = None  # None leaves it to the job's rewards.
+    parts: dict[str, float] = Field(default_factory=dict)  # the other numbers that it returned
+    error: str | None = None
+    traceback: str | None = None
+    is_at_fault: bool = True
 
 
 class ToolCall(Message):

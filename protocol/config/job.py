@@ -1,5 +1,6 @@
 """The job spec: everything that a user can say about a run."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -12,7 +13,7 @@ from paceline.protocol.config.data import DataSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
-from paceline.protocol.config.spec import Spec, Text, as_list
+from paceline.protocol.config.spec import Options, Spec, Text, as_list
 from paceline.protocol.config.vision import VisionSpec
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
@@ -26,6 +27,30 @@ Transport = Literal["nccl", "ipc", "gloo"]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 # Peers' recipes spell out these values, which truncate nothing.
 _UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0")}
+
+
+class AgentSpec(Spec):
+    function: OwnFunction | None = None
+    """A `file.py:function`, plain or async. `agent: file.py:function` is short for this."""
+    command: list[Text] | None = Field(None, min_length=1, max_length=256)
+    """A program and its arguments. No shell reads them. A word that begins with `./` or `../` is a path from
+    the job file's folder."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"function": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.function is None) == (self.command is None):
+            raise ValueError("write it as file.py:function, or as {command: [program, argument, ...]}")
+        return self
+
+    @property
+    def name(self) -> str:
+        """It leaves out folders, and arguments that may hold a key."""
+        return Path(self.function or (self.command or [""])[0]).name
 
 
 class RolloutSpec(Spec):
@@ -50,7 +75,11 @@ class RolloutSpec(Spec):
     )
     """Typed functions that the model may call, each named as `file.py:function`."""
     environment: OwnFunction | None = None
-    """A `file.py:Class` with `reset` and `step`, which answers every turn that calls no tool."""
+    """A `file.py:Class` with `reset`, and either `step` or methods that serve as tools."""
+    agent: AgentSpec | None = None
+    """A `file.py:function` or a `{command: [...]}` that plays each episode through an OpenAI API."""
+    options: Options = Field(default_factory=dict)
+    """Keyword arguments for the agent, the environment's constructor, and the tools that name them."""
     max_turns: int = Field(8, ge=1, le=1000)
     """The model's turns in one episode."""
     max_observation_tokens: int = Field(512, ge=1)
@@ -58,11 +87,18 @@ class RolloutSpec(Spec):
     call_seconds: float = Field(30, gt=0, le=1e5)
     """For one call of a tool or of the environment."""
     episode_seconds: float = Field(600, gt=0, le=1e6)
-    """Once its tools and environment have taken this long, an episode's next turn is its last."""
+    """Once its tools and environment have taken this long, an episode's next turn is its last. An agent is
+    stopped this long after its start."""
+    episode_memory_gib: float = Field(4, gt=0, le=1e5)
+    """Memory of one episode's process with all that it starts, beyond what loading your code takes."""
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def rewards_itself(self) -> bool:
+        return bool(self.environment or self.agent)
 
     @model_validator(mode="before")
     @classmethod
@@ -77,9 +113,17 @@ class RolloutSpec(Spec):
 
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
-        for key in ("max_turns", "max_observation_tokens", "call_seconds", "episode_seconds"):
-            if not self.has_episodes and getattr(self, key) != type(self).model_fields[key].default:
+        changed = self.model_dump(exclude_defaults=True)
+        for key in ("max_turns", "episode_seconds", "episode_memory_gib", "options"):
+            if key in changed and not self.has_episodes:
+                raise ValueError(f"{key} has no effect without tools, an environment or an agent")
+        for key in ("max_observation_tokens", "call_seconds"):
+            if key in changed and not (self.tools or self.environment):
                 raise ValueError(f"{key} has no effect without tools or an environment")
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent runs its own loop, so it takes neither 'tools' nor an 'environment'")
+        if self.agent and self.agent.command and self.options:
+            raise ValueError("options have no effect on a command; add arguments to it")
         most, default = self.max_observation_tokens, type(self).model_fields["max_observation_tokens"].default
         if most != default and most >= self.max_new_tokens:
             raise ValueError("max_observation_tokens has no effect unless it is below max_new_tokens")
@@ -174,12 +218,14 @@ class PoolSpec(Spec):
     """A custom Ray resource that marks the nodes for the trainer and the other engines."""
     rollout: Text | None = None
     """A custom Ray resource that marks the nodes for the rollout engines."""
+    episodes: Text | None = None
+    """A custom Ray resource that marks the nodes for agents, tools and environments. Rewards run on one."""
 
     @property
     def are_apart(self) -> bool:
         return self.rollout not in (None, self.trainer)
 
-    @field_validator("trainer", "rollout")
+    @field_validator("trainer", "rollout", "episodes")
     @classmethod
     def _refuse_built_in(cls, name: str | None) -> str | None:
         if name in ("CPU", "GPU", "memory", "object_store_memory", "bundle"):
@@ -205,7 +251,7 @@ class JobSpec(Spec):
         default_factory=list, max_length=64, validate_default=True
     )
     """A built-in name, `file.py:function`, a reward model, or a list of `{name, weight}`. Policy gradients
-    require it, unless an environment rewards them."""
+    require it, unless an environment or an agent rewards them."""
     scoring: ScoringSpec = ScoringSpec()
     lora: LoraSpec | None = None
     optimizer: OptimizerSpec = Field(OptimizerSpec(), validate_default=True)
@@ -269,7 +315,7 @@ class JobSpec(Spec):
 
     @property
     def is_rewarded(self) -> bool:
-        return bool(self.reward or self.rollout.environment)
+        return bool(self.reward or self.rollout.rewards_itself)
 
     @property
     def function_rewards(self) -> list[RewardSpec]:
@@ -295,10 +341,10 @@ class JobSpec(Spec):
     @field_validator("reward")
     @classmethod
     def _require_reward(cls, reward: list[RewardSpec], info: ValidationInfo) -> list[RewardSpec]:
-        may_have_environment = getattr(info.data.get("rollout"), "environment", True)
+        may_reward_itself = getattr(info.data.get("rollout"), "rewards_itself", True)
         if (
             not reward
-            and not may_have_environment
+            and not may_reward_itself
             and isinstance(info.data.get("algorithm"), PolicyGradientSpec)
         ):
             raise PydanticKnownError("missing")
@@ -349,6 +395,11 @@ class JobSpec(Spec):
             ("scoring", self.scoring != ScoringSpec() and not self.is_rewarded, "the job has no reward"),
             ("rollout", is_offline and self.rollout != RolloutSpec(), no_rollout),
             ("pools.rollout", is_offline and self.pools.rollout, no_rollout),
+            (
+                "pools.episodes",
+                self.pools.episodes and not self.rollout.has_episodes,
+                "the job has no episodes",
+            ),
             ("show_columns", is_offline and self.show_columns, no_rollout),
             (
                 "recovery.backoff_seconds",
@@ -375,7 +426,7 @@ class JobSpec(Spec):
     def _check_algorithm(self) -> None:
         algorithm = self.algorithm
         algorithm.check_effects(has_stale_tokens=self.rollout.max_staleness > 0)
-        is_weightless = not self.rollout.environment and not any(part.weight for part in self.reward)
+        is_weightless = not self.rollout.rewards_itself and not any(part.weight for part in self.reward)
         if isinstance(algorithm, PolicyGradientSpec) and is_weightless:
             raise ValueError("every reward has weight 0, so there is nothing to learn")
         if algorithm.name == "reinforce_pp" and self.prompts_per_step * algorithm.samples_per_prompt == 1:
@@ -398,9 +449,7 @@ class JobSpec(Spec):
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
             raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the rollout engine")
         if self.rollout.has_episodes and self.model_reward:
-            raise ValueError(
-                "a reward model reads one reply, so it cannot score episodes with tools or an environment"
-            )
+            raise ValueError("a reward model reads one reply, so it cannot score episodes of several turns")
         if self.pools.are_apart and self.placement == "colocated":
             raise ValueError("placement: colocated cannot put the rollout engines in a pool of their own")
         unusable = {

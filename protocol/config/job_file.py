@@ -97,6 +97,10 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         return name if is_hub_id else absolute(name)
 
     placed = job.model_copy(update={"output": absolute(job.output or f"runs/{job.name}")})
+    if (agent := job.rollout.agent) and agent.command:
+        command = [absolute(word) if word.startswith(("./", "../")) else word for word in agent.command]
+        rollout = job.rollout.model_copy(update={"agent": agent.model_copy(update={"command": command})})
+        placed = placed.model_copy(update={"rollout": rollout})
     return with_paths(placed, source=source, code=absolute, model=folder_or_hub_id)
 
 
@@ -116,6 +120,9 @@ def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> 
             update={key: ways[key](value) for key, value in values.items() if value is not None}
         )
 
+    def scripts(command: list[str]) -> list[str]:
+        return [code(word) if word.startswith("/") and word.endswith(".py") else word for word in command]
+
     def lora(section: LoraSpec) -> LoraSpec:
         return changed(section, adapter=model)
 
@@ -128,7 +135,12 @@ def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> 
         chat_template=code,
         data=partial(changed, train=sources, eval=sources),
         algorithm=partial(changed, teacher=model, loss=function, advantage=function),
-        rollout=partial(changed, tools=lambda names: list(map(function, names)), environment=function),
+        rollout=partial(
+            changed,
+            tools=lambda names: list(map(function, names)),
+            environment=function,
+            agent=partial(changed, function=function, command=scripts),
+        ),
         reward=rewards,
         critic=partial(changed, model=model, lora=lora),
         lora=lora,

@@ -1,13 +1,12 @@
 """The `reward` and `scoring` sections of a job."""
 
-import json
 import re
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from paceline.protocol.config.spec import Spec, Text
+from paceline.protocol.config.spec import Options, Spec, Text
 
 DEFAULT_FUNCTION = "compute_score"  # as in verl
 OnFailure = Literal["penalize", "skip"]
@@ -119,7 +118,7 @@ class RewardSpec(Spec):
     """Its share of the summed reward."""
     label: str | None = Field(None, pattern=r"^\w[\w.-]{0,63}$")
     """What it is logged as. Unset, the name of the function."""
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: Options = Field(default_factory=dict)
     """Settings of a built-in reward, or further keyword arguments of a function."""
 
     @property
@@ -151,12 +150,6 @@ class RewardSpec(Spec):
     @classmethod
     def _name_function(cls, name: str) -> str:
         return f"{name}:{DEFAULT_FUNCTION}" if name.endswith(".py") else name
-
-    @field_validator("options")
-    @classmethod
-    def _keep_as_text(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """A job file's scalars are read as text, so only then does a stored job equal the one given."""
-        return _as_text(options)
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -190,16 +183,6 @@ class ScoringSpec(Spec):
     concurrency: int = Field(32, ge=1, le=4096)
     """Calls that run at once of each async function or judge. They share one further process, so they must
     not block."""
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _as_text(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_text(item) for item in value]
-    if isinstance(value, bool | int | float):
-        return json.dumps(value)
-    return value if value is None else str(value)
 
 
 def _describe(problem: Any) -> str:

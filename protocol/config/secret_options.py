@@ -1,4 +1,4 @@
-"""Secrets among the options of reward functions. A job names one as `${env:NAME}`, and only that is stored.
+"""Secrets among the options of users' code. A job names one as `${env:NAME}`, and only that is stored.
 
 A secret that a job spells out still works. It is stored under a name that is made from its place.
 """
@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job import JobSpec, RolloutSpec
 from paceline.protocol.config.rewards import BUILTIN_OPTIONS, RewardSpec
 from paceline.protocol.credentials import (
     SHORTEST_SECRET,
@@ -27,6 +27,7 @@ _REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 _MASK = "*" * SHORTEST_SECRET
 # A variable such as SORT_KEY may hold a column's name or a path, which an option may hold too.
 _CREDENTIAL = re.compile(r"(?![a-z_.]+\d?$|\.?/.*\.\w+$)[\w.~+/=:-]{12,}", re.ASCII)
+Section = TypeVar("Section", RewardSpec, RolloutSpec)
 
 
 class _Option(NamedTuple):
@@ -35,19 +36,19 @@ class _Option(NamedTuple):
     text: str
 
 
-def with_secret_values(reward: RewardSpec) -> RewardSpec:
-    """Fills in the secrets, as the reward function takes them. Nothing may store the result."""
+def with_secret_values(section: Section) -> Section:
+    """Fills in the secrets, as the user's code takes them. Nothing may store the result."""
+    title = f"reward '{section.logged_as}'" if isinstance(section, RewardSpec) else "rollout"
 
     def read(reference: re.Match[str]) -> str:
         if not (value := os.environ.get(reference[1])):
             raise BadInput(
-                f"reward '{reward.logged_as}': its options name the environment variable {reference[1]}, "
-                "which is not set"
+                f"{title}: its options name the environment variable {reference[1]}, which is not set"
             )
         return value
 
-    remember_secrets_in(reward)
-    return _changed(reward, lambda option: _REFERENCE.sub(read, option.text))
+    remember_secrets_in(section)
+    return _changed(section, lambda option: _REFERENCE.sub(read, option.text))
 
 
 def with_secret_names(job: JobSpec) -> JobSpec:
@@ -62,19 +63,20 @@ def without_secrets(job: JobSpec) -> JobSpec:
 
 def spelt_out_secrets(job: JobSpec) -> dict[str, str]:
     """Returns each secret under the variable that the stored job names for it."""
-    options = (option for reward in job.reward for option in _options(reward))
+    options = [option for reward in job.reward for option in _options(reward)] + _options(job.rollout)
     return {option.variable: option.text for option in options if _is_spelt_out(option)}
 
 
 def remember_secrets_of(job: JobSpec) -> None:
     for reward in job.reward:
         remember_secrets_in(reward)
+    remember_secrets_in(job.rollout)
 
 
-def remember_secrets_in(reward: RewardSpec) -> None:
-    if reward.name == "judge":
-        remember_secret(os.environ.get(reward.options.get("key_variable") or ""))
-    for option in _options(reward):
+def remember_secrets_in(section: Section) -> None:
+    if isinstance(section, RewardSpec) and section.name == "judge":
+        remember_secret(os.environ.get(section.options.get("key_variable") or ""))
+    for option in _options(section):
         if _is_spelt_out(option):
             remember_secret(option.text)
         for name in _REFERENCE.findall(option.text):
@@ -116,30 +118,33 @@ def _digest(text: str, keys: tuple[str, ...]) -> str:
     return f"<digest {digest.hex()}>"
 
 
-def _options(reward: RewardSpec) -> list[_Option]:
+def _options(section: Section) -> list[_Option]:
     found = []
 
     def note(option: _Option) -> str:
         found.append(option)
         return option.text
 
-    _changed(reward, note)
+    _changed(section, note)
     return found
 
 
 def _changed_job(job: JobSpec, change: Callable[[_Option], str]) -> JobSpec:
-    return job.model_copy(update={"reward": [_changed(reward, change) for reward in job.reward]})
+    rewards = [_changed(reward, change) for reward in job.reward]
+    return job.model_copy(update={"reward": rewards, "rollout": _changed(job.rollout, change)})
 
 
-def _changed(reward: RewardSpec, change: Callable[[_Option], str]) -> RewardSpec:
+def _changed(section: Section, change: Callable[[_Option], str]) -> Section:
+    owner = f"reward_{section.logged_as}" if isinstance(section, RewardSpec) else "rollout"
+
     def walk(value: Any, *keys: str) -> Any:
         if isinstance(value, dict):
             return {key: walk(item, *keys, key) for key, item in value.items()}
         if isinstance(value, list):
             return [walk(item, *keys, str(index)) for index, item in enumerate(value)]
-        variable = re.sub(r"[^A-Z0-9]", "_", "_".join(["reward", reward.logged_as, *keys]).upper())
+        variable = re.sub(r"[^A-Z0-9]", "_", "_".join([owner, *keys]).upper())
         return value if value is None else change(_Option(variable, keys, value))
 
-    if reward.name in BUILTIN_OPTIONS:  # The judge has `key_variable`, and no other takes a secret.
-        return reward
-    return reward.model_copy(update={"options": walk(reward.options)})
+    if isinstance(section, RewardSpec) and section.name in BUILTIN_OPTIONS:
+        return section  # The judge has `key_variable`, and no other takes a secret.
+    return section.model_copy(update={"options": walk(section.options)})

@@ -1,8 +1,9 @@
 """The base of every section of a job file."""
 
+import json
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from paceline.protocol.errors import suggestion
 
@@ -31,6 +32,20 @@ _OUR_NAMES = {
 
 def as_list(given: Any) -> Any:
     return [given] if isinstance(given, str | dict) else given
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    return value if value is None else str(value)
+
+
+# A job file's scalars are read as text, so only with options as text does a stored job equal the one given.
+Options = Annotated[dict[str, Any], AfterValidator(_as_text)]
 
 
 class Spec(BaseModel):

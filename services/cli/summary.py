@@ -107,6 +107,7 @@ def _prompt_lines(plan: Plan) -> Lines:
         *_trial_lines(plan),
         *([("tools", ", ".join(job.rollout.tools))] if job.rollout.tools else []),
         *([("environment", job.rollout.environment)] if job.rollout.environment else []),
+        *([("agent", job.rollout.agent.name)] if job.rollout.agent else []),
     ]
 
 

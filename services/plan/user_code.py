@@ -1,4 +1,4 @@
-"""A job's rewards, tools, environment and losses, with the user's modules that they import."""
+"""A job's rewards, tools, environment, agent and losses, with the user's modules that they import."""
 
 import ast
 import os
@@ -62,6 +62,8 @@ def named_functions(job: JobSpec) -> list[str]:
     """Lists the user's functions and classes, each as `file.py:name`."""
     names = [part.name for part in job.function_rewards]
     names += [*job.rollout.tools, job.rollout.environment or "", *job.algorithm.files().values()]
+    if job.rollout.agent and job.rollout.agent.function:
+        names.append(job.rollout.agent.function)
     return [name for name in names if ":" in name]
 
 

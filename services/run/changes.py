@@ -24,7 +24,7 @@ from paceline.workers.hf.files import is_loaded
 _EFFECTS: dict[Effect, tuple[str, ...]] = {
     "objective": (
         *("algorithm", "reward", "scoring.on_failure", "data.chat_options"),
-        *("rollout.tools", "rollout.environment", "rollout.stop"),
+        *("rollout.tools", "rollout.environment", "rollout.agent", "rollout.options", "rollout.stop"),
     ),
     "training": (
         *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
@@ -36,7 +36,12 @@ _KNOWN_BY_CONTENT = (
     *("output", "model", "chat_template", "algorithm.teacher", "critic.model", "lora.adapter"),
     *("critic.lora.adapter", "data.train", "data.eval", "data.columns", "data.template"),
 )
-_FUNCTIONS = ("algorithm.loss", "algorithm.advantage", "rollout.environment")
+_FUNCTIONS = ("algorithm.loss", "algorithm.advantage", "rollout.environment", "rollout.agent.function")
+_SUMMARIES = {
+    "reward.options": "other options of the reward",
+    "rollout.options": "other rollout.options",
+    "rollout.agent": "another agent",
+}
 _JUDGE_ACCESS = ("url", "key_variable", "retries", "wait_seconds")
 
 
@@ -96,7 +101,7 @@ def _changed_settings(saved: CheckpointManifest, now: CheckpointManifest, plan: 
             step=saved.step + 1,
             effect="training" if key in derived else next(effects, "operation"),
             message=f"{key}: {value} (it was {old[key]})",
-            summary="other options of the reward" if key == "reward.options" else None,
+            summary=_SUMMARIES.get(key),
         )
 
 
@@ -105,6 +110,10 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in _flattened(settings) if not _is_within(key, _KNOWN_BY_CONTENT)}
     flat |= {key: Path(flat[key]).name for key in _FUNCTIONS if flat.get(key)}
     flat["rollout.tools"] = [Path(tool).name for tool in flat["rollout.tools"]]
+    function, command = flat.pop("rollout.agent.function", None), flat.pop("rollout.agent.command", None)
+    words = [Path(word).name if word.startswith("/") else word for word in command or ()]
+    flat["rollout.agent"] = function or " ".join(words) or None
+    flat.setdefault("rollout.options", {})
     names, options, access = [], [], []
     for reward in _rewards(settings):
         names.append(f"{'a reward model' if reward.is_model else Path(reward.name).name} x {reward.weight:g}")
@@ -145,7 +154,7 @@ def _files_by_use(manifest: CheckpointManifest) -> dict[object, dict[str, str]]:
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        if isinstance(value, dict) and prefix + name != "data.chat_options":
+        if isinstance(value, dict) and prefix + name not in ("data.chat_options", "rollout.options"):
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

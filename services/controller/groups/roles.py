@@ -10,7 +10,6 @@ from typing import Any
 
 from paceline.protocol.config.engines import EngineSpec, LearnerSpec
 from paceline.protocol.config.job import Device, EngineRole, JobSpec, RolloutEngineName
-from paceline.protocol.episodes import EnvironmentSetup
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import EngineSetup, Message, Rendezvous, RolloutSetup, TrainerSetup
 from paceline.services.controller.groups.actor_group import ActorGroup
@@ -19,6 +18,7 @@ from paceline.services.controller.groups.diagnosis import diagnosed, end_process
 from paceline.services.controller.groups.faults import CallFailed, EventReporter, RestartBudget
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.rollout.replicas import Replicas
+from paceline.services.plan.episodes import environment_setup
 from paceline.services.plan.layout import Layout, Role, compiles
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
@@ -103,7 +103,7 @@ async def start_roles(
 
 
 async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -> None:
-    job, rollout = plan.job, plan.job.rollout
+    job = plan.job
 
     def engine(role: EngineRole) -> Awaitable[None]:
         return _start_ranks(getattr(roles, role), _role_setup(plan, layout, memory, role), layout.device, job)
@@ -115,15 +115,9 @@ async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -
         if memory.offload_weights:
             await roles.trainer.call(TrainerActor.offload_weights)
         await roles.trainer.call(TrainerActor.release_memory)
-    environment = EnvironmentSetup(
-        tools=rollout.tools,
-        environment=rollout.environment,
-        seconds=rollout.call_seconds,
-        start_seconds=job.timeouts.start,
-    )
     await asyncio.gather(
         *map(engine, engines),
-        roles.environment.call(EnvironmentActor.start, environment),
+        roles.environment.call(EnvironmentActor.start, environment_setup(job)),
         roles.replicas.start(),
         roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
     )

@@ -103,6 +103,8 @@ def _model_card(
     }
     if environment := job.rollout.environment:
         facts["Environment"] = Path(environment).name
+    if job.rollout.agent:
+        facts["Agent"] = job.rollout.agent.name
     if job.rollout.tools:
         facts["Tools"] = ", ".join(Path(tool).name for tool in job.rollout.tools)
     facts |= {TITLES[role].capitalize(): _public_name(m.pretrained.source) for role, m in plan.others.items()}
