@@ -41,9 +41,12 @@ _ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
 _ROOT = re.compile(r"([√∛∜]) ?(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\\pi|[^\W\d_]))")
 # Scripts such as Chinese put no space between a word and a number, so their letters do not count.
 ALPHANUMERIC = r"[^\W\u2e80-\U0010ffff]"
+_SI_UNIT = r"[kcmnMG]?(?:mol|Hz|Pa|eV|[mgsJNWVKCL])\b"
 _E_NOTATION = re.compile(
-    rf"(?<!{ALPHANUMERIC}|[.^])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{{1,3}}(?!{ALPHANUMERIC}|\.\d)"
+    rf"(?<!{ALPHANUMERIC}|[.^])(?:\d+(?:\.\d*)?|\.\d+)[eE][-+]?\d{{1,3}}"
+    rf"(?:(?={_SI_UNIT})|(?!{ALPHANUMERIC}|\.\d))"
 )
+_UNSPACED_COLON = re.compile(r"(?<=[^\W\d_]):(?=-?\d)")
 _UNSPACED_WORDS = re.compile(r"[\u3040-\u9fff]+")  # Chinese and Japanese
 _DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]")
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\b(?:sin|cos|tan|log)\b")
@@ -73,12 +76,12 @@ def with_delimiters(prose: str) -> str:
     """Puts dollar signs around bare LaTeX, of which math-verify would read only the first number."""
     if _DELIMITER.search(prose):
         return prose
-    prose = _UNSPACED_WORDS.sub(r" \g<0> ", prose)
+    prose = _UNSPACED_WORDS.sub(r" \g<0> ", _UNSPACED_COLON.sub(": ", prose))
     parts = []
     for is_word, pieces in groupby(prose.replace("\n", " \n ").split(" "), _is_word):
         run = " ".join(pieces)
         expression = run.strip(".,:;* ")
-        has_latex = not is_word and re.search(r"\\[a-zA-Z]|\^\{", expression)
+        has_latex = not is_word and re.search(r"\\[a-zA-Z%]|\^\{", expression)
         parts.append(run.replace(expression, f"${expression}$") if has_latex else run)
     return " ".join(parts)
 

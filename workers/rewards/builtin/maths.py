@@ -20,7 +20,7 @@ _PRODUCT = re.compile(
 _SEQUENCE = re.compile(r"[IVXLC]{2,}|[HT]{2,}|[TF]{2,}")  # Roman numerals, coin tosses and truth values
 # Each of these has a second reading: 2e+1 as a sum with Euler's number, and 18 m² as a number with its unit.
 _MAYBE_EULER = re.compile(r"(?<![\w.^])(\d+)e(?=[-+][1-9](?!\w|\.\d))")
-_MAYBE_UNIT = re.compile(r"(?<=\d) (?:[kcdm]?m|ft|in|s)⁻?[¹²³]")
+_MAYBE_UNIT = re.compile(r"(?<=\d)(?: (?:[kcdm]?m|ft|in|s)⁻?[¹²³]| ?(?:[kc]?m|ft)/[sh]²?(?![\w^]))")
 _SMALL_DECIMAL = re.compile(r"-?\d+e-\d")  # As a whole answer, it has no second reading.
 _STEP_SECONDS = 5
 

@@ -30,7 +30,14 @@ _OPERATOR_BEFORE = re.compile(
 _OPERATOR_AFTER = re.compile(r" ?(?:\\pi|\\sqrt|\\[dt]?frac|(?:(?:\\right)?\))?\^(?!\{?\\circ)|_[{\d])")
 _ALTERNATIVE_AFTER = re.compile(r"(?:\\[a-z]+\{|\\?\s)+or(?:\}|\\?\s)+[-$]*\d")
 _FACTORIAL_OR_LIST_AFTER = re.compile(r"!|,[\\ ]*-?\d")  # Outside a box, these are punctuation.
-_ARITHMETIC_AFTER = re.compile(r" ?(?:[-+*]|\\times|\\cdot|\\div|\\pm) ?[\d\\(]")
+_ARITHMETIC = r" ?(?:[-+*]|\\times|\\cdot|\\div|\\pm) ?"
+# Other single letters are more often units, as in 3m.
+_VARIABLE = r"(?:[abcnxyz]|\\(?:alpha|beta|gamma|theta|lambda|phi|omega))(?![a-zA-Z]|\.[a-z])"
+_FUNCTION = r"\\(?:sin|cos|tan|log|ln|exp)(?![a-zA-Z])"
+_ALGEBRA_AFTER = re.compile(
+    rf"[a-zA-Z]?{_ARITHMETIC}(?:[\d\\(]|{_VARIABLE})|\(?{_VARIABLE}|\(\d| ?{_FUNCTION}"
+)
+_ALGEBRA_BEFORE = re.compile(rf"(?:(?<![a-zA-Z]){_VARIABLE}{_ARITHMETIC}|{_FUNCTION}[ ({{]*)\Z")
 
 
 def final_number(text: str) -> Fraction | None:
@@ -44,8 +51,10 @@ def final_number(text: str) -> Fraction | None:
     if (marked := marked_answer(text)) is not None:
         first_line = marked.strip().partition("\n")[0]
         match = _NUMBER.search(first_line.rpartition("=")[2]) or _NUMBER.search(marked)
-        rest = match.string[match.end() :] if match else ""
-        if _ARITHMETIC_AFTER.match(rest) or _ALTERNATIVE_AFTER.match(rest):
+        if match is None:
+            return None
+        before, rest = match.string[: match.start()][-80:], match.string[match.end() :]
+        if _ALGEBRA_BEFORE.search(before) or _ALGEBRA_AFTER.match(rest) or _ALTERNATIVE_AFTER.match(rest):
             return None
         if last_mark(text) == BOX and _FACTORIAL_OR_LIST_AFTER.match(rest):
             return None

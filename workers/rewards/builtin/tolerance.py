@@ -35,6 +35,10 @@ def _are_equal(original: Callable[..., bool], a: Any, b: Any, *precisions: int) 
         # Tiny coefficients that differ show at an arbitrary point.
         point = {variable: Rational(7 + 3 * place, 11) for place, variable in enumerate(variables)}
         return original(a, b, *precisions) and _are_close(a.subs(point), b.subs(point))
+    # As math-verify has it for whole numbers, a percentage also equals its number without the sign.
+    percents = [grader.get_pct_val(each) for each in (a, b)]
+    if percents.count(None) == 1 and _are_close(percents[0] or a, percents[1] or b):
+        return True
     return _are_close(a, b)
 
 
