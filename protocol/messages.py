@@ -143,6 +143,7 @@ class GroupRequest(Message):
     seeds: list[int]  # one per sample
     visuals: list[InstanceOf[Visual]] = []
     max_new_tokens: int | None = None  # if fewer than the request's
+    stop: tuple[str, ...] = ()  # beside the job's stop strings
 
 
 class Sampling(Message):
@@ -156,6 +157,7 @@ class Sampling(Message):
 
 class SampleRequest(Sampling):
     groups: list[GroupRequest]
+    are_turns: bool = False  # Episodes send many small requests, which an engine should batch together.
 
 
 class Media(NamedTuple):

@@ -36,7 +36,10 @@ class Decoding:
         stop_strings: StopStrings,
         banned_ids: Sequence[int] = (),
     ) -> None:
-        self._stop_strings, self._banned_ids = stop_strings, list(banned_ids)
+        self._banned_ids = list(banned_ids)
+        self._stop_strings = [
+            stop_strings.with_strings(group.stop) for group in request.groups for _ in group.seeds
+        ]
         self._model, self._request, self._stop_ids = model, request, stop_ids
         self._prompts = [group.prompt_ids for group in request.groups for _ in group.seeds]
         self._limits = [
@@ -50,6 +53,14 @@ class Decoding:
         self._has_attention = "cache_params" not in inspect.signature(model.forward).parameters
         self._cache_version: int | None = None
 
+    def take_over(self, earlier: "Decoding", samples: list[int]) -> None:
+        """The first samples here go on from where these `samples` of `earlier` are."""
+        for place, sample in enumerate(samples):
+            self.completions[place] = earlier.completions[sample]
+            self._generators[place] = earlier._generators[sample]
+            if sample not in earlier.unfinished:
+                self.unfinished.remove(place)
+
     @torch.no_grad()
     def advance(self, version: int) -> None:
         logits = self._decode() if version == self._cache_version else self._prefill()
@@ -59,7 +70,7 @@ class Decoding:
             zip(self.unfinished, *self._draw(logits), strict=True)
         ):
             completion = self.completions[sample]
-            stops = token in self._stop_ids or self._stop_strings.end(completion.ids, [token])
+            stops = token in self._stop_ids or self._stop_strings[sample].end(completion.ids, [token])
             completion.ids.append(token)
             completion.logprobs.append(logprob)
             completion.versions.append(version)

@@ -1,8 +1,9 @@
 """Finding the token that completes a stop string in a sample's text."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer
 
@@ -13,13 +14,13 @@ class StopStrings:
     """The text keeps special tokens. Without strings, no tokenizer is needed and no sample ends."""
 
     def __init__(self, folder: Path | str, strings: Sequence[str]) -> None:
-        self._strings = strings
+        self._folder, self._strings, self._longest = folder, strings, max(map(len, strings), default=0)
         self._may_complete = cache(self._holds_a_last_character)
-        if strings:
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, mistral_format=False
-            )
-            self._longest = max(map(len, strings))
+        self._extended = lru_cache(maxsize=256)(self._extend)
+
+    def with_strings(self, more: Sequence[str]) -> "StopStrings":
+        """A request may have stop strings of its own."""
+        return self._extended(tuple(more)) if more else self
 
     def end(self, ids: Sequence[int], new_ids: Sequence[int]) -> int | None:
         """Counts the `new_ids` up to the one that completes a stop string. The `ids` before hold none."""
@@ -30,6 +31,15 @@ class StopStrings:
                     if any(string in text for string in self._strings):
                         return count
         return None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False, mistral_format=False)
+
+    def _extend(self, more: tuple[str, ...]) -> "StopStrings":
+        extended = StopStrings(self._folder, [*self._strings, *more])
+        extended._tokenizer = self._tokenizer
+        return extended
 
     def _holds_a_last_character(self, token: int) -> bool:
         """Few tokens hold a stop string's last character, so most need no decoding of the text."""

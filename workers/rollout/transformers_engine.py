@@ -19,6 +19,7 @@ from paceline.workers.hf.vision.architectures import auto_model, vlm_architectur
 from paceline.workers.rollout.decoding import Decoding, tolerates_padding
 from paceline.workers.rollout.engine import FinishedGroups
 from paceline.workers.rollout.stop_strings import StopStrings
+from paceline.workers.rollout.turn_batching import TurnBatcher
 from paceline.workers.rollout.vision_decoding import VisionDecoding
 from paceline.workers.sync.checksums import shard_checksums
 from paceline.workers.sync.transfer import WeightReceiver
@@ -65,8 +66,13 @@ class TransformersEngine:
         self._cache_in_use = asyncio.Lock()
         self._is_whole = asyncio.Event()  # An aborted sync leaves parts of two versions.
         self._receiver: WeightReceiver | None = None
+        self._turns = TurnBatcher(self._new_decoding, self._advance, self._most_samples, pads=self._pads)
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+        if request.are_turns:
+            async for finished in self._turns.sample(request):
+                yield finished
+            return
         for groups in self._fitting_the_cache(request):
             async with self._cache_in_use:
                 finished = await self._decode(request.model_copy(update={"groups": groups}))
@@ -116,24 +122,32 @@ class TransformersEngine:
     async def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _decode(self, request: SampleRequest) -> FinishedGroups:
+    def _new_decoding(self, request: SampleRequest) -> Decoding:
         given = self.model, request, set(self._setup.stop_ids), self._stop_strings, self._setup.banned_ids
-        decoding = VisionDecoding(*given, self._architecture) if self._architecture else Decoding(*given)
+        return VisionDecoding(*given, self._architecture) if self._architecture else Decoding(*given)
+
+    async def _advance(self, decoding: Decoding) -> None:
+        while not self._is_whole.is_set():
+            await self._is_whole.wait()
+        await self._run(lambda: decoding.advance(self._version))
+
+    async def _decode(self, request: SampleRequest) -> FinishedGroups:
+        decoding = self._new_decoding(request)
         while decoding.unfinished:
-            while not self._is_whole.is_set():
-                await self._is_whole.wait()
-            await self._run(lambda: decoding.advance(self._version))
+            await self._advance(decoding)
         completions = iter(decoding.completions)
         return {
             group.key: Batch.of_group(group.prompt_ids, list(islice(completions, len(group.seeds))))
             for group in request.groups
         }
 
-    def _fitting_the_cache(self, request: SampleRequest) -> Iterator[list[GroupRequest]]:
+    def _most_samples(self, length: int) -> int:
         tokens = self._setup.cache_bytes // max(1, self._shape.kv_cache_values * self._dtype.itemsize)
+        return min(self._setup.max_sequences, tokens // length)
+
+    def _fitting_the_cache(self, request: SampleRequest) -> Iterator[list[GroupRequest]]:
         length = max(len(group.prompt_ids) for group in request.groups) + request.max_new_tokens
-        samples = min(self._setup.max_sequences, tokens // length)
-        count = max(1, samples // max(len(group.seeds) for group in request.groups))
+        count = max(1, self._most_samples(length) // max(len(group.seeds) for group in request.groups))
         alike: dict[int, list[GroupRequest]] = {}
         for group in request.groups:
             alike.setdefault(0 if self._pads else len(group.prompt_ids), []).append(group)

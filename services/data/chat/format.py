@@ -150,11 +150,18 @@ class ChatFormat:
             )
         return asked, sampled + self._missing_stop(reply[-1], sampled)
 
-    def parse(self, ids: Ids, prompt_ids: Ids, row: Row, tools: Tools | None = None) -> Reply:
-        """Parses the reply that follows `prompt_ids`. Calls are read if there are `tools` to run them."""
+    def parse(
+        self, ids: Ids, prompt_ids: Ids, row: Row, tools: Tools | None = None, cut_at: Sequence[str] = ()
+    ) -> Reply:
+        """Parses the reply that follows `prompt_ids`. Calls are read if there are `tools` to run them.
+
+        The text keeps a stop string of the job's, and ends before any in `cut_at`.
+        """
         text = self.tokenizer.decode(self.without_stop(ids))
         if stop := self._stop_strings.search(text):
             text = text[: stop.end()]
+        if cut_at:
+            text = any_of(list(cut_at)).split(text, maxsplit=1)[0]
         if row.is_raw_text:
             return self.parser.parse(text, is_begun=bool(_BEGUN_REASONING.search(str(row.prompt))))
         last = as_turns(row.prompt)[-1]

@@ -37,7 +37,7 @@ from paceline.workers.rollout.vllm_engine.burst_check import (
     logprob_disagreement,
     sample_disagreement,
 )
-from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS
+from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS, STOP_STRINGS
 from paceline.workers.rollout.vllm_engine.visuals import multimodal_prompts
 from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.transfer import SyncError
@@ -116,7 +116,7 @@ def _as_in_transformers(config: Any) -> dict[str, Any]:
 
 
 def sampling_parameters(
-    request: SampleRequest, seed: int, setup: RolloutSetup, in_bursts: bool
+    request: SampleRequest, seed: int, setup: RolloutSetup, in_bursts: bool, stop: tuple[str, ...] = ()
 ) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_new_tokens,
@@ -131,7 +131,8 @@ def sampling_parameters(
         detokenize=False,
         skip_clone=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
-        extra_args=IN_BURSTS if in_bursts and request.top_p == 1 else None,  # A burst draws from all tokens.
+        # A burst draws from all tokens.
+        extra_args={IN_BURSTS: in_bursts and request.top_p == 1, STOP_STRINGS: stop},
     )
 
 
@@ -270,7 +271,7 @@ class VllmEngine:
             whole, bare = multimodal_prompts(self._architecture, group.prompt_ids, group.visuals, dtype)
 
         async def sample(prompt: Any, seed: int) -> Any:
-            parameters = sampling_parameters(request, seed, setup, in_bursts=not self._why_no_bursts)
+            parameters = sampling_parameters(request, seed, setup, not self._why_no_bursts, group.stop)
             output = await self._generate(prompt, parameters)
             has_lost_pixels = prompt is not whole and output.outputs[0].finish_reason == "error"
             return await sample(whole, seed) if has_lost_pixels else output

@@ -14,7 +14,8 @@ from paceline.workers.rollout.vllm_engine.attention_plan import Prefix
 
 # Longer bursts spare the host. Shorter ones let new requests in sooner, and drop finished rows sooner.
 BURST_TOKENS = 8
-IN_BURSTS = {"bursts": True}  # the `extra_args` of a request that may decode in bursts
+# These are keys of a request's `extra_args`: whether it may decode in bursts, and its own stop strings.
+IN_BURSTS, STOP_STRINGS = "bursts", "stop_strings"
 
 
 class Burst(NamedTuple):
@@ -30,6 +31,10 @@ class BurstOutput(SchedulerOutput):
     burst: Burst = field(kw_only=True)  # in the order of `scheduled_cached_reqs`
 
 
+def _extra(request: Request, key: str) -> Any:
+    return (request.sampling_params.extra_args or {}).get(key)
+
+
 class RolloutScheduler(AsyncScheduler):
     """Its base class also serves an engine that runs one step at a time, as on a CPU."""
 
@@ -43,8 +48,7 @@ class RolloutScheduler(AsyncScheduler):
     def schedule(self, *arguments: Any, **options: Any) -> SchedulerOutput:
         """A step in which every request only decodes becomes a burst."""
         may_burst = bool(self.running) and all(
-            request.sampling_params.extra_args == IN_BURSTS and not request.is_prefill_chunk
-            for request in self.running
+            _extra(request, IN_BURSTS) and not request.is_prefill_chunk for request in self.running
         )
         self.num_lookahead_tokens = BURST_TOKENS - 1 if may_burst else 0  # vLLM then allocates their blocks.
         output = super().schedule(*arguments, **options)
@@ -82,7 +86,8 @@ class RolloutScheduler(AsyncScheduler):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        end = self._stop_strings.end(request.output_token_ids, new_token_ids)
+        stop_strings = self._stop_strings.with_strings(_extra(request, STOP_STRINGS))
+        end = stop_strings.end(request.output_token_ids, new_token_ids)
         kept, stopped = super()._update_request_with_output(request, new_token_ids[:end], is_stale)
         if len(kept) == end:  # It is shorter if a stop token or the length cap came first.
             request.status, stopped = RequestStatus.FINISHED_STOPPED, True
