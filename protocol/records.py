@@ -85,6 +85,8 @@ class StepMetrics(Record):
     """The loss on held-out rows, for offline algorithms and distillation."""
     eval_accuracy: float | None = None
     """`accuracy` on held-out rows."""
+    samples: int | None = None
+    """Samples that the step drew, those of filtered groups included."""
     unscored: int | None = None
     """Samples without a reward, which stay out of the loss."""
     failed: int | None = None
@@ -182,6 +184,7 @@ class SampleRecord(Record):
     error: str | None = None  # why its reward or environment failed
     turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
     columns: dict[str, Any] = {}  # those in `show_columns`
+    pictures: list[str] = []  # the thumbnails of its prompt's images and videos, by name
     slice: str | None = None  # of a held-out sample: its key in `EvalRecord.slices`
 
 

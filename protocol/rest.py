@@ -14,6 +14,8 @@ from paceline.protocol.records import EvalRecord, Event, JobStatus, Parent, Samp
 DIGEST = r"^[0-9a-f]{64}$"
 MAX_FILES = 1500
 Origin = Literal["api", "cluster"]
+SampleFlag = Literal["failed", "unscored", "unparsed", "truncated", "filtered", "no_signal"]
+SampleOrder = Literal["reward", "-reward", "advantage", "-advantage", "tokens", "-tokens"]
 _EXAMPLE: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": {"train": "builtin:ages/train"},
@@ -78,11 +80,20 @@ class Job(JobStatus):
     reward_mean: float | None = None
     """Of the newest step, as is `loss`."""
     loss: float | None = None
+    eval_reward: float | None = None
+    """Of the newest evaluation, as is `eval_loss`."""
+    eval_loss: float | None = None
     folder: str
     parent: Parent | None = None
     """The run that it was forked from."""
     submitted_at: datetime
     finished_at: datetime | None = None
+    running_since: datetime | None = None
+    """When it last left the queue; null while it waits there, and once it has ended."""
+    run_seconds: float = 0.0
+    """The time that it has run, without the queue and without the time since `running_since`."""
+    was_refused: bool = False
+    """It failed in the checks before its latest start, as a resume does that needs `apply_changes`."""
     ray_job: str | None = None
     """The submission id of the Ray job that this server last started for it."""
     pending: list[CommandKind] = Field(default_factory=list)
@@ -129,17 +140,29 @@ class EvalList(Reply):
 class SampleGroup(Reply):
     samples: list[SampleRecord]
     """Of one prompt."""
+    size: int = 0
+    """Its samples, with those that a search or a flag leaves out."""
+    no_signal: bool = False
+    """All its rewards are equal."""
 
 
 class SampleList(Reply):
     step: int | None
     """Null while there are no samples."""
     last_step: int | None
+    previous_step: int | None = None
+    """The nearest earlier step that has samples, as `next_step` is the nearest later one."""
+    next_step: int | None = None
     groups: list[SampleGroup]
     total: int
-    """The step's groups."""
+    """The step's groups that have a match."""
     next: int | None
     """The `offset` of the next page, if there is one."""
+    samples: int = 0
+    """All of the step's, of which `matches` pass the search and the flag."""
+    matches: int = 0
+    flagged: dict[str, int] = {}
+    """How many of all the step's samples have each flag."""
 
 
 class EventList(Reply):

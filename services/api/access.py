@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from paceline.services.cluster.connection import is_loopback
 
 # These tell nothing of any one job. Any other path needs the token, so a new route cannot forget it.
-_OPEN_PATHS = re.compile(r"/|/healthz|/readyz|/metrics|/openapi\.json|/static/[\w-]+\.\w+")
+_OPEN_PATHS = re.compile(r"/|/healthz|/readyz|/metrics|/openapi\.json|/static(/[\w-]+)+(\.\w+)+")
 _SAFE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'",

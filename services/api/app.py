@@ -14,7 +14,7 @@ from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.redaction import redact
 from paceline.services.api.access import AccessGuard
 from paceline.services.api.plane import ControlPlane
-from paceline.services.api.routes import exports, files, jobs, monitoring, records, stream
+from paceline.services.api.routes import dashboard, exports, files, jobs, monitoring, records, stream
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard" / "static"
 
@@ -31,12 +31,12 @@ def make_app(plane: ControlPlane, token: str | None) -> FastAPI:
     app.state.plane = plane
     app.add_middleware(AccessGuard, token=token)
     app.add_middleware(monitoring.RequestTimer)
-    for routes in (jobs, files, records, exports, stream, monitoring):
+    for routes in (jobs, files, records, dashboard, exports, stream, monitoring):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=_DASHBOARD))
 
     @app.get("/", include_in_schema=False)
-    async def dashboard() -> FileResponse:
+    async def page() -> FileResponse:
         return FileResponse(_DASHBOARD / "index.html")
 
     @app.exception_handler(RequestValidationError)

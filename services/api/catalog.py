@@ -3,7 +3,9 @@
 import json
 import sqlite3
 import threading
+import unicodedata
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,7 @@ class Catalog:
         try:
             # No write-ahead log: it needs shared memory, which network file systems lack.
             self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            self._database.create_function("folded", 1, _folded, deterministic=True)
             [(version,)] = self._run("PRAGMA user_version")
             if version == 0:
                 self._database.executescript(_SCHEMA)
@@ -76,7 +79,7 @@ class Catalog:
         """Nothing comes between reading the entry and writing it."""
         with self._lock:
             [old] = self._entries("id = ?", job_id)
-            if (new := old.model_copy(update=changes(old))) != old:
+            if (new := _timed(old.model_copy(update=changes(old)))) != old:
                 query = "UPDATE jobs SET name = ?, state = ?, has_process = ?, entry = ? WHERE id = ?"
                 self._run(query, *_changeable(new), job_id)
             return new
@@ -103,8 +106,11 @@ class Catalog:
         self, states: Sequence[JobState], name: str, cursor: int | None, limit: int
     ) -> tuple[list[Entry], int, int | None]:
         """Returns a page, newest first, the total and the next cursor. New jobs do not shift later pages."""
-        matches = "(? = '[]' OR state IN (SELECT value FROM json_each(?))) AND instr(lower(name), lower(?))"
-        values = json.dumps(states), json.dumps(states), name
+        matches = (
+            "(? = '[]' OR state IN (SELECT value FROM json_each(?))) "
+            "AND (instr(folded(name), ?) OR instr(id, ?) = 1)"
+        )
+        values = json.dumps(states), json.dumps(states), _folded(name), _folded(name)
         [(total,)] = self._run(f"SELECT count(*) FROM jobs WHERE {matches}", *values)
         rows = self._run(
             f"SELECT number, entry FROM jobs WHERE {matches} AND number <= coalesce(?, number) "
@@ -123,6 +129,21 @@ class Catalog:
     def _run(self, query: str, *values: Any) -> list[Any]:
         with self._lock:
             return self._database.execute(query, values).fetchall()
+
+
+def _timed(entry: Entry) -> Entry:
+    """A job's clock runs only while it has a process that does not wait for resources."""
+    is_running, now = entry.has_process and entry.state != "queued", datetime.now(UTC)
+    if is_running:
+        return entry.model_copy(update={"running_since": entry.running_since or now})
+    seconds = (now - (entry.running_since or now)).total_seconds()
+    return entry.model_copy(update={"running_since": None, "run_seconds": entry.run_seconds + seconds})
+
+
+def _folded(text: str) -> str:
+    """Drops case and accents. SQLite's own `lower` knows only ASCII."""
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 
 def _changeable(entry: Entry) -> tuple[str, str, bool, str]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from paceline.protocol.errors import BadInput
-from paceline.protocol.records import EVICTED, FINAL_STATES, Event, JobStatus, StepMetrics
+from paceline.protocol.records import EVICTED, FINAL_STATES, EvalRecord, Event, JobStatus, StepMetrics
 from paceline.services.api.catalog import Entry
 from paceline.services.api.transitions import Changes, ended, waiting
 from paceline.services.cluster.ray_jobs import RayJob
@@ -55,7 +55,18 @@ def progress(entry: Entry, status: JobStatus) -> Changes:
     if status.step != entry.step:
         metrics = metrics_at(entry, status.step)
         changes |= {key: getattr(metrics, key, None) for key in ("reward_mean", "loss")}
+        evaluation = _evaluation_by(entry, status.step)
+        changes["eval_reward"] = evaluation and evaluation.reward_mean
+        changes["eval_loss"] = evaluation and evaluation.loss
     return changes
+
+
+def _evaluation_by(entry: Entry, step: int) -> EvalRecord | None:
+    path = RunFolder(Path(entry.folder)).evals
+    with suppress(BadInput, OSError):
+        if (evaluated := last_step(path, before=step + 1)) is not None:
+            return next(records_after(path, EvalRecord, evaluated - 1), None)
+    return None
 
 
 def handle_exit(entry: Entry, ray_job: RayJob | None, status: JobStatus | None) -> Changes:
@@ -77,7 +88,7 @@ def handle_exit(entry: Entry, ray_job: RayJob | None, status: JobStatus | None) 
     # A process that said why it could not start would say so again, and one that died in its checks too.
     is_checked = entry.is_placed or entry.state == "queued"
     if ray_job and ray_job.exit_code is not None and (ray_job.exit_code == 2 or not is_checked):
-        return reached | ended("failed", cause)
+        return reached | ended("failed", cause) | {"was_refused": ray_job.exit_code == 2}
     return reached | _automatic_restart(entry, folder, cause)
 
 

@@ -50,7 +50,7 @@ def scaled(entry: Entry, presence: Presence | None, replicas: int) -> Changes:
 
 
 def waiting(state: JobState) -> Changes:
-    return _without_process() | {"state": state, "error": None, "finished_at": None}
+    return _without_process() | {"state": state, "error": None, "finished_at": None, "was_refused": False}
 
 
 def ended(state: JobState, error: str | None = None) -> Changes:

@@ -1,180 +1,106 @@
-"""A run's curves, thinned to what a screen can show. The dashboard and `paceline report` draw them.
+"""A run's charts, which the dashboard and `paceline report` draw."""
 
-Arrow and numpy do the work, as they let go of the GIL: a long run must not stall the server's other replies.
-"""
-
-import io
 import threading
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Literal
 
-import numpy as np
-import pyarrow as pa
-from pyarrow import json as arrow_json
 from pydantic import BaseModel, Field
 
-from paceline.protocol.errors import BadInput
+from paceline.protocol.records import StepMetrics
+from paceline.services.dashboard.curves import Curves, Key, Total
+from paceline.services.dashboard.layout import SECTIONS, Place, place_of, rank_of, standard_error_of
 from paceline.services.run.folder import RunFolder
 
-MAX_POINTS = 400
-PHASES = "phase_seconds/"
-_BLOCK_BYTES = 2**23
-_TAIL_BYTES = 2**12
-Point = tuple[float, float, float, float]  # step, mean, least, greatest
+_ZOOMS = 4  # Several people may look at one run.
 
 
 class Series(BaseModel):
     name: str
+    figure: str = Field(description="Its key in the records, after `eval/` for an evaluation's.")
     points: list[tuple[float, float, float, float]] = Field(
         description="Step, mean, least and greatest value. In a long run a point stands for several steps."
     )
+    gaps: list[float] = Field(description="The steps that have no value.")
+    errors: list[float | None] = Field(description="Each point's standard error, if the figure has one.")
 
 
 class Chart(BaseModel):
     key: str
+    section: str
     title: str
     unit: str
+    description: str
     kind: Literal["lines", "stacked"]
+    held_out: bool
     series: list[Series]
 
 
 class Charts(BaseModel):
     charts: list[Chart] = Field(description="Those for which the job has values.")
+    totals: dict[str, Total] = Field(description="By figure, always over the whole run.")
 
 
-class _Recipe(NamedTuple):
-    title: str
-    unit: str
-    series: dict[str, str]  # names by key; a key that ends in "/" stands for all below it
-    kind: Literal["lines", "stacked"] = "lines"
+class _Figures:
+    """Joins the curves of a run's steps with those of its evaluations."""
 
+    def __init__(self, folder: RunFolder, steps: tuple[int, int] | None = None) -> None:
+        self.training, self.held_out = Curves(folder.metrics, steps), Curves(folder.evals, steps)
 
-_RECIPES = {
-    "reward": _Recipe("Reward", "", {"reward_mean": "total", "rewards/": ""}),
-    "evaluation": _Recipe(
-        "Evaluation",
-        "",
-        {"eval/reward_mean": "reward", "eval/loss": "loss", "eval/metrics/accuracy": "accuracy"},
-    ),
-    "kl": _Recipe("KL", "nats", {"kl": "from the reference", "divergence": "from the teacher"}),
-    "entropy": _Recipe("Entropy", "nats", {"entropy": "entropy"}),
-    "logprob_gap": _Recipe("Log-prob gap", "nats", {"logprob_gap": "samples", "probe_gap": "probe"}),
-    "length": _Recipe("Completion length", "tokens", {"completion_length": "mean"}),
-    "time": _Recipe("Time by phase", "s", {PHASES: ""}, "stacked"),
-    "loss": _Recipe("Loss", "", {"loss": "policy", "value_loss": "critic"}),
-    "grad_norm": _Recipe("Gradient norm", "", {"grad_norm": "policy", "value_grad_norm": "critic"}),
-    "preference": _Recipe("Preference", "", {"accuracy": "accuracy", "reward_margin": "margin"}),
-}
-_WANTED = {key.removeprefix("eval/").partition("/")[0] for each in _RECIPES.values() for key in each.series}
+    def update(self) -> list[Key]:
+        self.training.update()
+        self.held_out.update()
+        return [*self.training.figures(), *(("eval", *key) for key in self.held_out.figures())]
+
+    def total(self, key: Key) -> Total:
+        curves, own = self._find(key)
+        return curves.total(own)
+
+    def series(self, key: Key, place: Place) -> Series:
+        curves, own = self._find(key)
+        points = curves.points_with_zeros(own) if place.is_stacked else curves.points(own)
+        errors = []
+        if error := standard_error_of(key):
+            by_step = {step: mean for step, mean, _, _ in curves.points(error[1:])}
+            errors = [by_step.get(step) for step, *_ in points]
+        gaps = [] if place.is_stacked else curves.gaps(own)
+        return Series(name=place.series, figure="/".join(key), points=points, gaps=gaps, errors=errors)
+
+    def _find(self, key: Key) -> tuple[Curves, Key]:
+        return (self.held_out, key[1:]) if key[0] == "eval" else (self.training, key)
 
 
 class RunCharts:
     def __init__(self, folder: RunFolder) -> None:
-        self._files = {"": FileCurves(folder.metrics, _WANTED), "eval/": FileCurves(folder.evals, _WANTED)}
+        self._whole = _Figures(folder)
+        self._zoomed = lru_cache(_ZOOMS)(lambda steps: _Figures(folder, steps))
         self._lock = threading.Lock()
 
-    def read(self) -> Charts:
+    def read(self, steps: tuple[int, int] | None = None) -> Charts:
+        """If the whole run is thinned, a range of steps is read again in more detail."""
         with self._lock:
-            points = {
-                own + key: each for own, file in self._files.items() for key, each in file.read().items()
-            }
-        if len(parts := [key for key in points if key.startswith("rewards/")]) == 1:
-            del points[parts[0]]  # It would repeat the total.
-        charts = [
-            Chart(key=key, title=each.title, unit=each.unit, kind=each.kind, series=_series(each, points))
-            for key, each in _RECIPES.items()
-        ]
-        return Charts(charts=[chart for chart in charts if chart.series])
+            keys, shown = self._whole.update(), self._whole
+            if steps and self._whole.training.width > 1:
+                (shown := self._zoomed(steps)).update()
+            charts: dict[str, Chart] = {}
+            for key in sorted(keys, key=rank_of):
+                if place := place_of(key):
+                    chart = charts.setdefault(place.chart, _empty_chart(key, place))
+                    chart.series.append(shown.series(key, place))
+            return Charts(
+                charts=sorted(charts.values(), key=lambda chart: SECTIONS.index(chart.section)),
+                totals={"/".join(key): self._whole.total(key) for key in keys},
+            )
 
 
-def _series(recipe: _Recipe, points: dict[str, Any]) -> list[Series]:
-    return [
-        Series(name=name or key.removeprefix(wanted), points=points[key])
-        for wanted, name in recipe.series.items()
-        for key in points
-        if key == wanted or (wanted.endswith("/") and key.startswith(wanted))
-    ]
-
-
-class FileCurves:
-    """Reads only what was appended since the last time. A key is a column, or `column/name` within one."""
-
-    _end: int
-    _tail: bytes  # the last bytes that were read, which show whether a resume has rewritten the file
-
-    def __init__(self, path: Path, columns: Collection[str]) -> None:
-        self._path, self._columns = path, columns
-        self._forget()
-
-    def read(self) -> dict[str, list[Point]]:
-        for block in self._new_blocks():
-            try:
-                self._add(arrow_json.read_json(io.BytesIO(block), arrow_json.ReadOptions(False, len(block))))
-            except (pa.ArrowException, KeyError) as error:
-                raise BadInput(f"{self._path} is damaged after byte {self._end:,}: {error}") from None
-            self._end, self._tail = self._end + len(block), block[-_TAIL_BYTES:]
-        return {key: self._points(key) for key in self._buckets if key != "step" and len(self._buckets[key])}
-
-    def _forget(self) -> None:
-        self._end, self._tail, self._width = 0, b"", 1
-        # Rows of: bucket, count, sum of steps, sum of values, least, greatest. A bucket spans `_width` steps.
-        self._buckets: dict[str, np.ndarray] = defaultdict(lambda: np.empty((0, 6)))
-
-    def _new_blocks(self) -> Iterator[bytes]:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._end - len(self._tail))
-            if file.read(len(self._tail)) != self._tail:  # A resume has rewound it.
-                self._forget()
-                file.seek(0)
-            while True:
-                block = file.read(_BLOCK_BYTES) + file.readline()
-                if (whole := block[: block.rfind(b"\n") + 1]).strip():
-                    yield whole
-                if not whole.strip() or len(whole) < len(block):
-                    return
-
-    def _add(self, table: pa.Table) -> None:
-        table = table.select([name for name in table.column_names if name in ("step", *self._columns)])
-        steps = _numbers(table["step"])
-        columns = {"step": steps}
-        for name in set(table.column_names) - {"step"}:
-            parts = table[name].flatten() if pa.types.is_struct(kind := table[name].type) else [table[name]]
-            keys = [f"{name}/{field.name}" for field in kind] if pa.types.is_struct(kind) else [name]
-            columns |= dict(zip(keys, map(_numbers, parts), strict=True))
-        factor = 1
-        while np.nanmax(steps, initial=0) > MAX_POINTS * self._width * factor:
-            factor *= 2
-        self._width *= factor
-        for key in [*self._buckets, *(key for key in columns if key not in self._buckets)]:
-            values = columns.get(key, np.full(len(steps), np.nan))
-            rows = np.stack([(steps - 1) // self._width, np.ones(len(steps)), steps, *[values] * 3], 1)
-            (old := self._buckets[key])[:, 0] //= factor
-            self._buckets[key] = _merged(np.concatenate([old, rows[np.isfinite(rows).all(1)]]))
-
-    def _points(self, key: str) -> list[Point]:
-        rows = self._buckets[key]
-        if key.startswith(PHASES):  # Layers stack only on the same steps, so one that is missing counts as 0.
-            own, rows = rows, self._buckets["step"] * [1, 1, 1, 0, 0, 0]
-            places = np.searchsorted(rows[:, 0], own[:, 0])
-            rows[places, 3:] = own[:, 3:]
-            rows[places[own[:, 1] < rows[places, 1]], 4] = 0
-        _, count, steps, total, low, high = rows.T
-        return list(zip(*np.stack([steps / count, total / count, low, high]).tolist(), strict=True))
-
-
-def _numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """Null becomes NaN."""
-    return column.cast(pa.float64(), safe=False).to_numpy()
-
-
-def _merged(rows: np.ndarray) -> np.ndarray:
-    if not len(rows):
-        return rows
-    rows = rows[np.argsort(rows[:, 0], kind="stable")]
-    buckets, starts = np.unique(rows[:, 0], return_index=True)
-    ends = (ufunc.reduceat(rows[:, place], starts) for ufunc, place in ((np.minimum, 4), (np.maximum, 5)))
-    return np.column_stack([buckets, np.add.reduceat(rows[:, 1:4], starts), *ends])
+def _empty_chart(key: Key, place: Place) -> Chart:
+    field = StepMetrics.model_fields.get(key[0])
+    return Chart(
+        key=place.chart,
+        section=place.section,
+        title=place.title,
+        unit=place.unit,
+        description=" ".join((field.description or "").split()) if field else "",
+        kind="stacked" if place.is_stacked else "lines",
+        held_out=key[0] == "eval",
+        series=[],
+    )

@@ -210,11 +210,17 @@ def end_of_step(path: Path, step: int) -> int:
         return low
 
 
-def last_step(path: Path) -> int | None:
-    size, span = path.stat().st_size if path.exists() else 0, _TAIL_BYTES
-    while not (lines := list(lines_from(path, max(0, size - span)))) and span < size:
+def last_step(path: Path, before: int | None = None) -> int | None:
+    if not path.exists():
+        return None
+    end, span = path.stat().st_size if before is None else end_of_step(path, before - 1), _TAIL_BYTES
+    while True:
+        tail = lines_from(path, max(0, end - span))
+        if lines := list(itertools.takewhile(lambda line: line.end <= end, tail)):
+            return _parse(path, lines[-1], _OfStep).step
+        if span >= end:
+            return None
         span *= 4
-    return _parse(path, lines[-1], _OfStep).step if lines else None
 
 
 def _lines(file: BinaryIO, offset: int) -> Iterator[Line]:

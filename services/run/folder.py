@@ -48,6 +48,9 @@ class RunFolder:
         assert job.output is not None, "resolve_paths sets it"
         return cls(Path(job.output), has_adapter=job.lora is not None)
 
+    def picture(self, name: str) -> Path:
+        return self.path / "pictures" / f"{name}.jpg"
+
     def check(self) -> RunInfo | None:
         """Returns the run that is here, if any, and refuses a place that holds something else."""
         if self.info.exists():

@@ -49,7 +49,7 @@ def submit_job(
 def list_jobs(
     plane: Plane,
     state: Annotated[list[JobState], Query(default_factory=list, description="May be repeated.")],
-    name: Annotated[str, Query(max_length=100, description="Part of the name, in any case.")] = "",
+    name: Annotated[str, Query(max_length=100, description="Part of the name, or the id's start.")] = "",
     cursor: Annotated[int | None, Query(ge=0, le=LARGEST)] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> JobList:

@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import HTTPException, Query
 
-from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
+from paceline.protocol.records import EvalRecord, Event, StepMetrics
 from paceline.protocol.redaction import longest_secret_bytes, redact
 from paceline.protocol.rest import (
     Checkpoint,
@@ -22,13 +21,14 @@ from paceline.protocol.rest import (
     LogList,
     LogText,
     MetricsList,
-    SampleGroup,
+    SampleFlag,
     SampleList,
+    SampleOrder,
 )
 from paceline.services.api.plane import LARGEST, Folder, v1_router
-from paceline.services.dashboard.charts import Charts, RunCharts
+from paceline.services.dashboard.samples import Selection, sample_page
 from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
-from paceline.services.run.files import last_step, records_after, records_from
+from paceline.services.run.files import records_after, records_from
 from paceline.services.run.folder import RunFolder
 
 router = v1_router(404)
@@ -51,41 +51,20 @@ def get_evals(folder: Folder, after: After = -1, limit: Limit = 1000) -> EvalLis
     return EvalList(evals=found[:limit], next=found[limit - 1].step if found[limit:] else None)
 
 
-@router.get("/jobs/{id}/charts")
-def get_charts(folder: Folder) -> Charts:
-    """Get the whole run's curves, with at most 400 points each."""
-    return _charts_of(folder.path).read()
-
-
-@lru_cache(maxsize=64)
-def _charts_of(path: Path) -> RunCharts:
-    return RunCharts(RunFolder(path))
-
-
 @router.get("/jobs/{id}/samples")
 def get_samples(
     folder: Folder,
     step: Annotated[int | None, Query(ge=0, le=LARGEST, description="Unset, the newest.")] = None,
     held_out: Annotated[bool, Query(description="Those of the step's evaluation.")] = False,
+    search: Annotated[str, Query(max_length=200, description="Text that a sample holds, in any case.")] = "",
+    flag: SampleFlag | None = None,
+    sort: Annotated[SampleOrder | None, Query(description="A group takes its first sample's place.")] = None,
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> SampleList:
     """Get one step's samples, by group."""
     path = folder.eval_samples if held_out else folder.samples
-    newest = last_step(path)
-    if (step := newest if step is None else step) is None:
-        return SampleList(step=None, last_step=None, groups=[], total=0, next=None)
-    groups, total = [], 0
-    for sample in takewhile(lambda s: s.step == step, records_after(path, SampleRecord, step - 1)):
-        starts_group = sample.index == 0
-        if starts_group:
-            total += 1
-        if offset < total <= offset + limit:
-            if starts_group:
-                groups.append(SampleGroup(samples=[]))
-            groups[-1].samples.append(sample)
-    after = offset + limit if offset + limit < total else None
-    return SampleList(step=step, last_step=newest, groups=redact(groups), total=total, next=after)
+    return sample_page(path, step, Selection(search, flag, sort), offset, limit)
 
 
 @router.get("/jobs/{id}/events")

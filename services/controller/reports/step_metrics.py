@@ -82,6 +82,7 @@ def _of_samples(job: JobSpec, groups: Sequence[ScoredGroup]) -> Fields:
         "reward_mean": mean_of_present(scored),
         "reward_std": float(np.std(scored)) if scored else None,
         "rewards": {name: mean_of_present(reward.parts.get(name) for reward in rewards) for name in names},
+        "samples": len(rewards),
         "unscored": len(rewards) - len(scored) if job.is_rewarded else None,
         "failed": sum(reward.error is not None for reward in rewards) if job.is_rewarded else None,
         "unparsed": sum(reward.unparsed for reward in rewards),

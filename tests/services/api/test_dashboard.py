@@ -10,7 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from paceline.protocol.errors import BadInput
-from paceline.services.dashboard.charts import MAX_POINTS, RunCharts
+from paceline.services.dashboard.charts import RunCharts
+from paceline.services.dashboard.curves import MAX_POINTS
 from paceline.services.dashboard.report import write_report
 from paceline.services.run.folder import RunFolder
 from tests.programs import program

@@ -56,9 +56,9 @@ def test_metrics_come_in_pages(server, finished):
 def test_samples_come_by_step_and_group(server, finished, folder):
     stored = [sample for sample in lines(folder.samples.read_text()) if sample["step"] == 7]
     first, second = (server.get(f"{finished}/samples", step=7, offset=offset, limit=1) for offset in (0, 1))
-    assert [page["groups"] for page in (first, second)] == [
-        [{"samples": stored[:4]}],
-        [{"samples": stored[4:]}],
+    assert [[group["samples"] for group in page["groups"]] for page in (first, second)] == [
+        [stored[:4]],
+        [stored[4:]],
     ]
     assert (first["total"], first["next"], second["next"], second["last_step"]) == (2, 1, None, 12)
     assert server.get(f"{finished}/samples")["step"] == 12
@@ -85,7 +85,8 @@ def test_the_stream_goes_on_from_any_of_its_ids(server, finished):
 def test_charts_hold_the_runs_values(server, finished, folder):
     charts = {chart["key"]: chart["series"] for chart in server.get(f"{finished}/charts")["charts"]}
     assert {"reward", "evaluation", "kl", "entropy", "logprob_gap", "length", "time"} <= set(charts)
-    assert [series["name"] for series in charts["reward"]] == ["total", "exact", "length"]
+    assert [series["name"] for series in charts["reward"]] == ["total"]
+    assert {"rewards/exact", "rewards/length"} <= set(charts)
     stored = [[step["step"], step["reward_mean"]] for step in lines(folder.metrics.read_text())]
     assert [point[:2] for point in charts["reward"][0]["points"]] == stored
 

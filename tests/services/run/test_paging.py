@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.protocol.records import Record
-from paceline.services.dashboard.charts import MAX_POINTS, RunCharts
+from paceline.services.dashboard.charts import RunCharts
+from paceline.services.dashboard.curves import MAX_POINTS
 from paceline.services.run.files import last_step, lines_from, records_after
 from paceline.services.run.folder import RunFolder
 
@@ -29,6 +30,7 @@ def test_any_part_equals_that_part_of_the_whole(tmp_path_factory, notes, end, st
     path.write_bytes(b"".join(lines) + end)
     assert list(records_after(path, Note, step)) == [note for note in notes if note.step > step]
     assert last_step(path) == (notes[-1].step if notes else None)
+    assert last_step(path, before=step) == max((n.step for n in notes if n.step < step), default=None)
     later = [line for place, line in enumerate(lines) if len(b"".join(lines[:place])) >= offset]
     assert [line.text for line in lines_from(path, offset)] == later
 
