@@ -1,7 +1,7 @@
-"""The supervisor runs the loop until it ends, on new actors whenever the old ones cannot go on.
+"""The supervisor runs the loop until it ends, and goes back to a checkpoint when a trained role is lost.
 
-All roles start again together: roles that share a GPU must take their memory in order, and the new
-trainer's start takes about as long as the others' beside it.
+The other roles stay alive then, and the rollout engines get the checkpoint's weights. They replace their own
+lost actors, too. All roles start again only where that fails, or where a role needs smaller micro-batches.
 """
 
 import asyncio
@@ -12,9 +12,10 @@ from typing import cast
 
 from paceline.protocol.config.job import EngineRole, Precision
 from paceline.protocol.records import StepMetrics
-from paceline.services.controller.groups.faults import ActorDied, ActorError, RestartBudget
+from paceline.services.controller.groups.diagnosis import diagnosed, members
+from paceline.services.controller.groups.faults import ActorDied, ActorError, CallFailed, RestartBudget
 from paceline.services.controller.groups.placement import Reservation
-from paceline.services.controller.groups.roles import Roles, start_roles
+from paceline.services.controller.groups.roles import TRAINED_ROLES, Roles, start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.inbox import Inbox
 from paceline.services.controller.loop import Loop
@@ -52,70 +53,89 @@ class Supervisor(Observer):
 
     async def run(self, resume: Resume) -> bool:
         """Return true once the model is exported, and false if a command cancelled the job."""
-        with self._plan.code.shared():
-            return await self._run_until_the_end(resume)
-
-    async def _run_until_the_end(self, resume: Resume) -> bool:
-        journal = self._journal
         self._budget.reach(resume.position.step)
-        while True:
-            try:
-                with journal.watched_by(self):
-                    return await self._run_on_new_actors(resume)
-            except (ActorDied, ActorError) as error:
-                cure = self._shrink_micro_batches(error) if isinstance(error, ActorError) else ""
-                wait = self._budget.spend("the job", error)
-                journal.event("warning", "recovering", f"{error}\nAll roles start again{cure}.")
-            self._broke_at = self._broke_at or time.monotonic()
-            journal.set_status(state="recovering")
-            await asyncio.sleep(wait)
-            await self._reservation.settle(self._plan.job.timeouts.start)
-            await asyncio.to_thread(repair_checkpoints, self._plan.job, journal)
-            # The plan is the one that was accepted, even against an older checkpoint than it started from.
-            accepted = replace(self._plan, apply_changes=True)
-            resume = await asyncio.to_thread(find_resume, journal.folder, accepted)
-            journal.set_status(step=resume.position.step)
-            resume.apply(journal, self._plan)
+        with self._plan.code.shared(), self._journal.watched_by(self):
+            while True:
+                try:
+                    return await self._run_on_new_roles(resume)
+                except (ActorDied, ActorError) as error:
+                    cure = self._shrink_micro_batches(error) if isinstance(error, ActorError) else ""
+                    wait = self._note_fault(error, f"All roles start again{cure}.")
+                resume = await self._rewind(wait)
 
-    async def _run_on_new_actors(self, resume: Resume) -> bool:
-        plan, layout, memory, journal = self._plan, self._layout, self._memory, self._journal
+    async def _run_on_new_roles(self, resume: Resume) -> bool:
         async with start_roles(
-            plan,
-            layout,
-            memory,
+            self._plan,
+            self._layout,
+            self._memory,
             self._reservation,
-            journal.folder.logs,
+            self._journal.folder.logs,
             self._budget,
-            journal.event,
+            self._journal.event,
             self._inbox.show_actors,
         ) as roles:
-            if not self._broke_at and (reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked)):
-                message = f"'{plan.model.shape.architecture}' runs one sequence to a row, which is slower"
-                journal.event("warning", "unpacked", f"{message}: {reason}")
-            if resume.checkpoint:
-                await PolicyAndCritic(plan, roles).load(resume.checkpoint)
-            update_group = WeightUpdateGroup(plan, layout, memory, roles.trainer, roles.replicas)
-            rollout = RolloutService(roles.replicas, update_group, is_deterministic=plan.job.deterministic)
-            if roles.replicas:
-                await rollout.update_weights(resume.position.step)
-            if self._broke_at:
-                seconds, self._broke_at = time.monotonic() - self._broke_at, None
-                journal.event(
-                    "info", "recovered", f"going on from step {resume.position.step}, {seconds:.0f} s later"
-                )
-            elif (done := resume.position.step) < plan.steps:
-                journal.event("info", "started", f"all roles are ready for steps {done + 1} to {plan.steps}")
-            journal.set_status(state="running")
-            first = [
-                step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)
-            ]
-            alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
-            loop = Loop(plan, roles, rollout, update_group, alarms, self._inbox, journal, resume.position)
-            if not await loop.run():
-                return False
-            await update_group.sleep_replicas()  # Offloaded weights come back for the export.
-            await self._export(roles)
-            return True
+            while True:
+                try:
+                    return await self._train(roles, resume)
+                except CallFailed as error:
+                    if error.role not in TRAINED_ROLES:
+                        raise
+                    fault = await diagnosed(error, members(roles.trainer) + members(roles.critic))
+                    if not isinstance(fault, ActorDied):
+                        raise
+                wait = self._note_fault(fault, "Training starts again from the last checkpoint.")
+                ended = await roles.end_training()
+                resume = await self._rewind(wait)
+                await roles.restart(ended)
+
+    async def _train(self, roles: Roles, resume: Resume) -> bool:
+        plan, layout, memory, journal = self._plan, self._layout, self._memory, self._journal
+        if not self._broke_at and (reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked)):
+            message = f"'{plan.model.shape.architecture}' runs one sequence to a row, which is slower"
+            journal.event("warning", "unpacked", f"{message}: {reason}")
+        if resume.checkpoint:
+            await PolicyAndCritic(plan, roles).load(resume.checkpoint)
+        update_group = WeightUpdateGroup(plan, layout, memory, roles.trainer, roles.replicas)
+        rollout = RolloutService(roles.replicas, update_group, is_deterministic=plan.job.deterministic)
+        if roles.replicas:
+            await rollout.update_weights(resume.position.step)
+        if self._broke_at:
+            seconds, self._broke_at = time.monotonic() - self._broke_at, None
+            journal.event(
+                "info", "recovered", f"going on from step {resume.position.step}, {seconds:.0f} s later"
+            )
+        elif (done := resume.position.step) < plan.steps:
+            journal.event("info", "started", f"all roles are ready for steps {done + 1} to {plan.steps}")
+        journal.set_status(state="running")
+        first = [step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)]
+        alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
+        loop = Loop(plan, roles, rollout, update_group, alarms, self._inbox, journal, resume.position)
+        if not await loop.run():
+            return False
+        await update_group.sleep_replicas()  # Offloaded weights come back for the export.
+        await self._export(roles)
+        return True
+
+    def _note_fault(self, fault: CallFailed, cure: str) -> float:
+        """Return the seconds to wait before the restart."""
+        wait = self._budget.spend("the job", fault)
+        self._journal.event("warning", "recovering", f"{fault}\n{cure}")
+        self._journal.set_status(state="recovering")
+        self._broke_at = self._broke_at or time.monotonic()
+        return wait
+
+    async def _rewind(self, wait: float) -> Resume:
+        """Bring the run folder back to its newest sound checkpoint."""
+        journal = self._journal
+        await asyncio.sleep(wait)
+        await self._reservation.settle(self._plan.job.timeouts.start)
+        await asyncio.to_thread(repair_checkpoints, self._plan.job, journal)
+        # The plan is the one that was accepted, even against an older checkpoint than it started from.
+        accepted = replace(self._plan, apply_changes=True)
+        resume = await asyncio.to_thread(find_resume, journal.folder, accepted)
+        journal.set_status(step=resume.position.step)
+        resume.apply(journal, self._plan)
+        return resume
 
     def _shrink_micro_batches(self, error: ActorError) -> str:
         """Any other error would only come again. A lone rank retries by itself; several cannot, as the others

@@ -24,10 +24,11 @@ def test_a_job_survives_the_loss_of_a_vllm_replica_linked_over_nccl(tmp_path, ti
 def test_a_job_survives_the_loss_of_a_trainer_whose_memory_vllm_has_mapped(tmp_path, tiny):
     settings = {"algorithm": {"kl_coef": 0.02}, "checkpoint": {"every": 3}, "sync": {"transport": "ipc"}}
     with ray_cluster(num_cpus=4, num_gpus=1):
-        survive(
+        actors = survive(
             tiny_job(tmp_path, tiny("llama"), device="cuda", steps=6, **settings),
             [Blow(4, "training", KILL, "trainer", spares_save=True)],
         )
+    assert actors["rollout"] == actors["reference"] == 1
     assert messages(tmp_path / "run", "resumed") == ["resuming after step 3"]
     metrics = records(tmp_path / "run", "metrics")
     assert [step["step"] for step in metrics] == [1, 2, 3, 4, 5, 6]

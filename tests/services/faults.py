@@ -1,6 +1,7 @@
 """Signals to a job's real processes, at chosen moments."""
 
 import signal
+from collections import defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Assault(Observer):
         self.gap = gap
         self.blows, self.victims, self._on_step = list(blows), [], on_step
         self._groups, self._step = {}, 0
+        self.actors = defaultdict(set)  # the ids of all that each role has had
 
     def on_status(self, status):
         self._id, self._step = status.id, status.step
@@ -52,6 +54,7 @@ class Assault(Observer):
 
     def before(self, group, call):
         self._groups[group.role] = group
+        self.actors[group.role].update(group.actor_ids().values())
         blow = self.blows[0] if self.blows else None
         if not blow or self._step < blow.step or call != PHASES[blow.phase] or survivors(self.victims):
             return
@@ -88,10 +91,12 @@ def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
 
 
 def survive(job, blows, **options):
+    """Returns how many actors each role has had."""
     with assaulted(blows, **options) as assault:
         assert run_plan(make_plan(job), assault).state == "succeeded"
     assert not assault.blows, "the job ended before these fell"
     assert not survivors(assault.victims)
+    return {role: len(ids) for role, ids in assault.actors.items()}
 
 
 def survivors(processes):

@@ -3,6 +3,8 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
 
 from paceline.protocol.messages import (
     ExpectedWeights,
@@ -22,19 +24,37 @@ class RolloutActor(LoggingActor):
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._replica = setup, Replica(start_engine(setup))
         self._watch = asyncio.create_task(self._exit_with_the_engine())
+        self._requests: set[Any] = set()  # the tasks that sample
+        self._syncing = asyncio.Lock()
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
-        async for groups in self._replica.sample(request):
-            yield groups
+        self._requests.add(task := asyncio.current_task())
+        try:
+            async with aclosing(self._replica.sample(request)) as finished:
+                async for groups in finished:
+                    yield groups
+        finally:
+            self._requests.discard(task)
+
+    async def abort_requests(self) -> None:
+        """It also waits until a sync with a lost trainer has failed, so that the next one finds it over."""
+        for task in (requests := list(self._requests)):
+            task.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        async with self._syncing:
+            pass
 
     async def join_sync(self, join: JoinSync) -> None:
-        await self._replica.join_sync(join)
+        async with self._syncing:
+            await self._replica.join_sync(join)
 
     async def receive_weights(self, update: WeightUpdate) -> None:
-        await self._replica.receive_weights(update.version, update.wake_cache)
+        async with self._syncing:
+            await self._replica.receive_weights(update.version, update.wake_cache)
 
     async def verify(self, expected: ExpectedWeights) -> Verification:
-        await self._replica.wake_cache()
+        async with self._syncing:
+            await self._replica.wake_cache()
         return self._replica.verify(expected)
 
     async def load_model_folder(self, version: int, probe_ids: list[int]) -> Verification:

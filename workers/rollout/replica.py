@@ -1,7 +1,7 @@
 """A rollout engine that lets no sample leave until the weights that made it have been verified."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
 from paceline.protocol.messages import (
@@ -41,7 +41,7 @@ class Replica:
     def is_dead(self) -> bool:
         return self.engine.is_dead
 
-    async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+    async def sample(self, request: SampleRequest) -> AsyncGenerator[FinishedGroups, None]:
         await self._until_verified()
         async for groups in self.engine.sample(request):
             await self._until_verified()

@@ -72,9 +72,10 @@ def explained(error: CallFailed, findings: dict[Member, Finding]) -> CallFailed:
 
 
 async def diagnosed(error: CallFailed, suspects: list[Member]) -> CallFailed:
-    return (
-        explained(error, await examine(suspects)) if isinstance(error, ActorError | ActorTimeout) else error
-    )
+    may_be_an_echo = isinstance(error, ActorError) and len(suspects) > 1
+    if may_be_an_echo or isinstance(error, ActorTimeout):
+        return explained(error, await examine(suspects))
+    return error
 
 
 def _by_node(actors: list[Member]) -> dict[str, dict[Member, int]]:

@@ -1,22 +1,28 @@
-"""A job's actor groups start and stop together."""
+"""A job's roles start and stop here: all together, the trained ones for a rollback, or one that is lost."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from paceline.protocol.config.engines import EngineSpec, LearnerSpec
-from paceline.protocol.config.job import Device, EngineRole, JobSpec, RolloutEngineName
+from paceline.protocol.config.job import Device, EngineRole, JobSpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import EngineSetup, Message, Rendezvous, RolloutSetup, TrainerSetup
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.actor_options import actor_options, replica_options
-from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members
-from paceline.services.controller.groups.faults import CallFailed, EventReporter, RestartBudget
+from paceline.services.controller.groups.diagnosis import Member, diagnosed, end_processes, members
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    CallFailed,
+    EventReporter,
+    RestartBudget,
+)
 from paceline.services.controller.groups.placement import Reservation
+from paceline.services.controller.groups.stateless_role import StatelessRole
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.episodes import environment_setup
 from paceline.services.plan.layout import Layout, Role, compiles
@@ -37,21 +43,165 @@ _ACTORS: dict[Role, Any] = {
     "reward": RewardActor,
     "world": EnvironmentActor,
 }
+TRAINED_ROLES: tuple[Role, ...] = ("trainer", "critic")  # Steps are lost with them.
+_EPISODE_ROLES: tuple[Role, ...] = ("world",)  # They hold the episodes under way.
 _CLOSE_SECONDS = 5
 
 
-@dataclass(frozen=True)
 class Roles:
-    """A role that the job does not need is an empty group."""
+    """A role that the job does not need has no ranks."""
 
-    trainer: ActorGroup
-    reference: ActorGroup  # or the teacher
-    replicas: Replicas
-    reward: ActorGroup
-    critic: ActorGroup
-    reward_model: ActorGroup
-    environment: ActorGroup  # the role `world`, which also runs tools
-    rollout_engine: RolloutEngineName
+    def __init__(
+        self,
+        plan: Plan,
+        layout: Layout,
+        memory: MemoryPlan,
+        reservation: Reservation,
+        logs: Path,
+        budget: RestartBudget,
+        report: EventReporter,
+        on_created: Callable[[list[ActorGroup]], None],
+    ) -> None:
+        self._plan, self._layout, self._memory, self._reservation = plan, layout, memory, reservation
+        self._logs, self._budget, self._report, self._on_created = logs, budget, report, on_created
+        self._groups: dict[Role, ActorGroup] = {}  # the current actors
+        self._handles: dict[Role, StatelessRole] = {}
+        for role in _ACTORS:
+            self._create(role)
+        setup = rollout_setup(plan, layout, memory)
+        options_of = partial(replica_options, plan, layout, reservation, report)
+        self.replicas = Replicas(
+            self._groups["rollout"], setup, options_of, plan.job.timeouts.start, budget, report
+        )
+        self.rollout_engine = layout.rollout_engine
+
+    @property
+    def trainer(self) -> ActorGroup:
+        return self._groups["trainer"]
+
+    @property
+    def critic(self) -> ActorGroup:
+        return self._groups["critic"]
+
+    @property
+    def reference(self) -> StatelessRole:
+        """In distillation, this is the teacher."""
+        return self._handles["reference"]
+
+    @property
+    def reward_model(self) -> StatelessRole:
+        return self._handles["reward_model"]
+
+    @property
+    def reward(self) -> StatelessRole:
+        return self._handles["reward"]
+
+    @property
+    def environment(self) -> StatelessRole:
+        """It also runs the tools."""
+        return self._handles["world"]
+
+    async def start(self) -> None:
+        await self._start_in_order(list(_ACTORS))
+
+    async def end_training(self) -> list[Role]:
+        """End the roles that hold anything of the steps since the last checkpoint, and return them."""
+        changed = [role for role, handle in self._handles.items() if handle.has_replayed_call]
+        await self._end(*(ended := [*TRAINED_ROLES, *_EPISODE_ROLES, *changed]))
+        await self.replicas.abort_requests()
+        return ended
+
+    async def restart(self, ended: list[Role]) -> None:
+        await self.replicas.sleep()  # The trainer starts in the memory that it trains in.
+        for role in ended:
+            self._create(role)
+        try:
+            await self._start_in_order(ended)
+        except ActorError as error:  # They may lack memory, which starting all roles in order cures.
+            raise ActorDied(str(error), error.role, error.rank) from error
+
+    async def diagnosed(self, error: CallFailed) -> CallFailed:
+        others = [
+            each for role, group in self._groups.items() if role != "rollout" for each in members(group)
+        ]
+        return await diagnosed(error, others + members(self.replicas.group, self.replicas.started))
+
+    async def end(self) -> None:
+        """Return once no process is left."""
+        await self.replicas.close()
+        await self._end(*self._groups)
+
+    async def close(self) -> None:
+        try:
+            await asyncio.gather(self.replicas.close(), *(each.close() for each in self._handles.values()))
+            self.replicas.group.deadline = _CLOSE_SECONDS
+            with suppress(JobFailed):  # Whatever does not close is killed next.
+                await self.replicas.group.call(RolloutActor.close)
+        finally:
+            for group in self._groups.values():
+                group.kill()
+
+    def _create(self, role: Role) -> ActorGroup:
+        plan, layout = self._plan, self._layout
+        options = [
+            actor_options(role, each, plan, layout, self._reservation)
+            for each in layout.assignments.get(role, ())
+        ]
+        self._groups[role] = ActorGroup(role, _ACTORS[role], options, self._logs, plan.job.timeouts.start)
+        self._on_created(list(self._groups.values()))
+        return self._groups[role]
+
+    async def _start_in_order(self, roles: list[Role]) -> None:
+        together = list(roles)
+        if self._memory.offload:  # The KV cache takes the memory that a new trainer begins in.
+            together.remove("trainer")
+            await self._start("trainer")
+        await asyncio.gather(*map(self._start, together))
+        for role in roles:
+            if role not in (*TRAINED_ROLES, "rollout"):
+                replace = partial(self._replace, role)
+                self._handles[role] = StatelessRole(self._groups[role], replace, self._budget, self._report)
+        if (distillation := self._plan.distillation) and distillation.top_k is None:
+            head, *_ = await self.reference.call(ReferenceActor.teacher_head)
+            await self.trainer.call(TrainerActor.learn_from, head)
+
+    async def _start(self, role: Role) -> None:
+        plan, group = self._plan, self._groups[role]
+        if role == "rollout":
+            await self.replicas.start()
+        elif role == "reward":
+            await group.call(RewardActor.start, reward_setup(plan.job, plan.steps))
+        elif role == "world":
+            await group.call(EnvironmentActor.start, environment_setup(plan.job))
+        elif group:
+            setup = _role_setup(plan, self._layout, self._memory, role)
+            await _start_ranks(group, setup, self._layout.device, plan.job)
+        if role == "trainer" and self._memory.offload:
+            await group.call(TrainerActor.offload_optimizer)
+            if self._memory.offload_weights:
+                await group.call(TrainerActor.offload_weights)
+            await group.call(TrainerActor.release_memory)
+        group.deadline = plan.job.timeouts.call
+
+    async def _replace(self, role: Role) -> ActorGroup:
+        assignments = self._layout.assignments[role]
+        ending = asyncio.create_task(end_processes(self._kill(role)))
+        if any(each.gpus for each in assignments):  # The new actors need the old ones' memory.
+            await ending
+        await self._reservation.settle(self._plan.job.timeouts.start, {each.bundle for each in assignments})
+        group = self._create(role)
+        await asyncio.gather(self._start(role), ending)
+        return group
+
+    async def _end(self, *roles: Role) -> None:
+        await asyncio.gather(*(self._handles[role].close() for role in roles if role in self._handles))
+        await end_processes([each for role in roles for each in self._kill(role)])
+
+    def _kill(self, role: Role) -> list[Member]:
+        """Ray would print an alarm for each process that ends without its knowledge, so this comes first."""
+        killed = members(self._groups[role])
+        self._groups[role].kill()
+        return killed
 
 
 @asynccontextmanager
@@ -66,64 +216,16 @@ async def start_roles(
     on_created: Callable[[list[ActorGroup]], None] = lambda groups: None,
 ) -> AsyncIterator[Roles]:
     """A failed call leaves the block with its cause named, and after a fault no process is left."""
-    job, groups = plan.job, dict[str, ActorGroup]()
-    with ExitStack() as stack:
-        for role, actor in _ACTORS.items():
-            options = [
-                actor_options(role, s, plan, layout, reservation) for s in layout.assignments.get(role, ())
-            ]
-            groups[role] = ActorGroup(role, actor, options, logs, job.timeouts.start)
-            stack.callback(groups[role].kill)
-        on_created(list(groups.values()))
-        rollout, setup = groups.pop("rollout"), rollout_setup(plan, layout, memory)
-        options_of = partial(replica_options, plan, layout, reservation, report)
-        replicas = Replicas(rollout, setup, options_of, job.timeouts.start, budget, report)
-        groups["environment"] = groups.pop("world")
-        roles = Roles(**groups, replicas=replicas, rollout_engine=layout.rollout_engine)
-        try:
-            await _start(plan, layout, memory, roles)
-            for group in (*groups.values(), rollout):
-                group.deadline = job.timeouts.call
-            yield roles
-        except JobFailed as error:
-            others = [each for group in groups.values() for each in members(group)]
-            suspects = others + members(rollout, replicas.started)
-            diagnosis = await diagnosed(error, suspects) if isinstance(error, CallFailed) else error
-            await replicas.close()
-            everyone = others + members(rollout)
-            for group in (*groups.values(), rollout):
-                group.kill()  # Ray would print an alarm for each process that ends without its knowledge.
-            await end_processes(everyone)
-            raise diagnosis from error.__cause__
-        finally:
-            await replicas.close()
-            rollout.deadline = _CLOSE_SECONDS
-            with suppress(JobFailed):  # Whatever does not close is killed next.
-                await rollout.call(RolloutActor.close)
-
-
-async def _start(plan: Plan, layout: Layout, memory: MemoryPlan, roles: Roles) -> None:
-    job = plan.job
-
-    def engine(role: EngineRole) -> Awaitable[None]:
-        return _start_ranks(getattr(roles, role), _role_setup(plan, layout, memory, role), layout.device, job)
-
-    engines = [role for role in job.engines() if layout.assignments[role]]
-    if memory.offload:  # The KV cache takes the memory that a new trainer begins in.
-        await engine(engines.pop(0))
-        await roles.trainer.call(TrainerActor.offload_optimizer)
-        if memory.offload_weights:
-            await roles.trainer.call(TrainerActor.offload_weights)
-        await roles.trainer.call(TrainerActor.release_memory)
-    await asyncio.gather(
-        *map(engine, engines),
-        roles.environment.call(EnvironmentActor.start, environment_setup(job)),
-        roles.replicas.start(),
-        roles.reward.call(RewardActor.start, reward_setup(job, plan.steps)),
-    )
-    if plan.distillation and plan.distillation.top_k is None:
-        head, *_ = await roles.reference.call(ReferenceActor.teacher_head)
-        await roles.trainer.call(TrainerActor.learn_from, head)
+    roles = Roles(plan, layout, memory, reservation, logs, budget, report, on_created)
+    try:
+        await roles.start()
+        yield roles
+    except JobFailed as error:
+        diagnosis = await roles.diagnosed(error) if isinstance(error, CallFailed) else error
+        await roles.end()
+        raise diagnosis from error.__cause__
+    finally:
+        await roles.close()
 
 
 def _role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole) -> Message:

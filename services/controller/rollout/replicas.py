@@ -20,6 +20,7 @@ from paceline.workers.actors.rollout_actor import RolloutActor
 
 # The context holds a rank's resources. What it yields gives an actor's options once those are on a live node.
 ReplicaOptions = Callable[[int], AbstractAsyncContextManager[Callable[[], Awaitable[dict[str, Any]]]]]
+_ABORT_SECONDS = 60
 
 
 class Replicas:
@@ -72,6 +73,18 @@ class Replicas:
         self._grow(count)
         await self._shrink(range(count, len(self)))
 
+    async def abort_requests(self) -> None:
+        """After the trainer's loss, the engines drop all that they do. One that cannot is replaced."""
+        await self._call_started(RolloutActor.abort_requests, min(self.group.deadline, _ABORT_SECONDS))
+
+    async def sleep(self) -> None:
+        """Free their GPU memory for the trainer, where the plan says so. The next weights wake them."""
+        while self._setup.can_sleep and self._monitors:
+            await self.until(lambda: not self.are_starting)  # One that is starting takes its memory awake.
+            await self._call_started(RolloutActor.sleep)
+            if not self.are_starting:
+                return
+
     async def close(self) -> None:
         self._fail(JobFailed("the rollout replicas are closed"))
         for monitor in self._monitors.values():
@@ -91,6 +104,15 @@ class Replicas:
             await self._changed.wait()
         if self._failure:
             raise self._failure
+
+    async def _call_started(self, method: Callable[..., Any], deadline: float | None = None) -> None:
+        async def call(rank: int) -> None:
+            try:
+                await self.group.call_one(rank, method, deadline=deadline)
+            except ActorDied as fault:
+                self.lose(fault)
+
+        await asyncio.gather(*map(call, sorted(self.started)))
 
     def _grow(self, count: int) -> None:
         for rank in range(count):

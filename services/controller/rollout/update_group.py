@@ -56,13 +56,7 @@ class WeightUpdateGroup:
         return {}
 
     async def sleep_replicas(self) -> None:
-        """Free their GPU memory for the trainer, where the plan says so. The next `load` wakes them."""
-        while self._memory.sleep and self._replicas:
-            # One that is starting takes its memory awake.
-            await self._replicas.until(lambda: not self._replicas.are_starting)
-            with suppress(_ReplicaLost):
-                await self._together(None, self._calls(sorted(self._replicas.started), RolloutActor.sleep))
-                return
+        await self._replicas.sleep()
 
     async def _send(self, version: int) -> dict[str, Verification]:
         moves_weights = self._memory.offload_weights

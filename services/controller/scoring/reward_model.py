@@ -6,7 +6,7 @@ import sys
 from paceline.protocol.batch import Batch
 from paceline.protocol.config.job import MODEL_REWARD
 from paceline.protocol.messages import Reward, RewardRequest
-from paceline.services.controller.groups.actor_group import ActorGroup
+from paceline.services.controller.groups.stateless_role import StatelessRole
 from paceline.services.controller.scoring.scoring_queue import ScoringQueue
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.rows.examples import joined
@@ -18,7 +18,9 @@ from paceline.workers.actors.model_actors import RankActor
 class RewardModel:
     """It reads text through its own template and tokenizer, as a `reward_model` job encodes its pairs."""
 
-    def __init__(self, model: Pretrained, weight: float, policy_chat: ChatFormat, ranks: ActorGroup) -> None:
+    def __init__(
+        self, model: Pretrained, weight: float, policy_chat: ChatFormat, ranks: StatelessRole
+    ) -> None:
         self._model, self._weight, self._policy_chat = model, weight, policy_chat
         self._encoder = ExampleEncoder(ChatFormat(self._model.tokenizer), sys.maxsize)
         self._queue = ScoringQueue(ranks, RankActor.score)

@@ -8,6 +8,7 @@ from typing import Any
 from paceline.protocol.batch import Batch, TeacherOutputs
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.groups.stateless_role import StatelessRole
 from paceline.workers.actors.model_actors import RankActor, ReferenceActor
 
 
@@ -20,7 +21,7 @@ class _Slot:
 class ScoringQueue:
     """Groups that finish while the ranks are busy go together in their next call."""
 
-    def __init__(self, ranks: ActorGroup, method: Callable[..., Any]) -> None:
+    def __init__(self, ranks: ActorGroup | StatelessRole, method: Callable[..., Any]) -> None:
         self._ranks, self._method = ranks, method
         self._waiting: list[_Slot] = []
         self._turn = asyncio.Lock()

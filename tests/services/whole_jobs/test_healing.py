@@ -3,14 +3,17 @@
 import asyncio
 import itertools
 import time
+from dataclasses import replace
 
 import pytest
 import ray
 
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Command
+from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.job import run_plan
 from paceline.services.controller.rollout import update_group
+from paceline.services.controller.supervisor import Supervisor
 from paceline.services.data.order import draws
 from paceline.services.plan.plan import make_plan
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
@@ -26,8 +29,8 @@ def pair_of_runs(factory, model, blows, **settings):
     folders = [factory.mktemp(name) for name in ("unbroken", "broken")]
     unbroken, broken = (tiny_job(folder, model, **REPEATABLE | settings) for folder in folders)
     run_job(unbroken)
-    survive(broken, blows, gap=3)
-    return [folder / "run" for folder in folders]
+    actors = survive(broken, blows, gap=3)
+    return *(folder / "run" for folder in folders), actors
 
 
 class TestOneOfEachKind:
@@ -38,8 +41,10 @@ class TestOneOfEachKind:
             Blow(1, "sync", KILL, "rollout"),
             Blow(4, "training", STOP, "trainer", spares_save=True),
             Blow(7, "sampling", KILL, "reward"),
+            Blow(10, "sampling", KILL, "reference"),
+            Blow(13, "sync", KILL, "trainer", spares_save=True),
         ]
-        return pair_of_runs(tmp_path_factory, tiny(), blows, steps=9)
+        return pair_of_runs(tmp_path_factory, tiny(), blows, steps=15, algorithm={"kl_coef": 0.02})
 
     def test_weights_samples_and_metrics_are_those_of_an_unbroken_run(self, runs):
         assert outcome(runs[1]) == outcome(runs[0])
@@ -47,13 +52,52 @@ class TestOneOfEachKind:
     def test_only_the_loss_of_a_learner_costs_steps(self, runs):
         assert "rollout rank 0 died in 'receive_weights'" in messages(runs[1], "replica_lost")[0]
         assert "replica 0 has verified version 2" in messages(runs[1], "replica_ready")[0]
-        assert messages(runs[1], "resumed") == ["resuming after step 3", "resuming after step 7"]
+        assert messages(runs[1], "resumed") == ["resuming after step 3", "resuming after step 12"]
+
+    def test_no_loss_costs_another_role_its_actors(self, runs):
+        assert runs[2] == {"rollout": 2, "trainer": 3, "reward": 2, "reference": 2}
 
     def test_events_name_the_process_and_the_call(self, runs):
         hang, death = messages(runs[1], "recovering")
         assert hang.startswith("trainer rank 0 is stopped, and trainer rank 0 did not answer")
-        assert "reward rank 0 died in 'score'" in death
+        assert death.startswith("trainer rank 0 died in")
+        reward, reference = messages(runs[1], "role_lost")
+        assert reward.startswith("reward rank 0 died in 'score'")
+        assert reference.startswith("reference rank 0 died in 'score'")
+        assert [each.split()[0] for each in messages(runs[1], "role_ready")] == ["reward", "reference"]
         assert not live_actors()
+
+
+def test_engines_that_sample_ahead_outlive_the_trainer_and_serve_its_older_weights(tmp_path, tiny):
+    settings = {"rollout": {"max_staleness": 2, "max_new_tokens": 40}, "checkpoint": {"every": 4}}
+    job = tiny_job(tmp_path, tiny(), rows=32, steps=9, **HEALING | settings)
+    actors = survive(job, [Blow(6, "training", KILL, "trainer", spares_save=True)])
+    assert actors == {"trainer": 2, "rollout": 1, "reward": 1}
+    samples = records(tmp_path / "run", "samples")
+    assert {sample["policy_version"] for sample in samples if sample["step"] == 5} == {4}
+    trained = [sample["row"] for sample in samples if sample["index"] == 0]
+    assert trained == [draw.row for draw in draws(seed=0, rows=32, start=0, count=18, group_size=4)]
+
+
+def test_engines_that_share_a_gpu_sleep_while_the_trainer_starts_again(tmp_path, tiny, monkeypatch):
+    """The CPU has no such memory plan, so it is given one."""
+    calls, submit, train = [], ActorGroup._submit, Supervisor._run_on_new_roles
+
+    def with_sleep(supervisor, resume):
+        supervisor._memory = replace(supervisor._memory, sleep=True, offload=True, offload_weights=True)
+        return train(supervisor, resume)
+
+    def note_and_submit(group, rank, call, args):
+        calls.append(call)
+        return submit(group, rank, call, args)
+
+    monkeypatch.setattr(Supervisor, "_run_on_new_roles", with_sleep)
+    monkeypatch.setattr(ActorGroup, "_submit", note_and_submit)
+    job = tiny_job(tmp_path, tiny(), checkpoint={"every": 2, "background": False}, **HEALING)
+    assert survive(job, [Blow(2, "sync", KILL, "trainer", spares_save=True)])["rollout"] == 1
+    later = calls[calls.index("abort_requests") :]
+    order = ["sleep", "start", "offload_weights", "load", "receive_weights", "verify", "sample"]
+    assert sorted(order, key=later.index) == order
 
 
 @pytest.mark.full
@@ -64,17 +108,19 @@ class TestOneOfEachKind:
         ("rollout", {"rollout": {"replicas": 2}}),
         ("reward", {}),
         ("trainer", {"trainer": {"parallel": {"fsdp": 2}}}),
-        ("reference", {"algorithm": {"kl_coef": 0.02}}),
+        ("reference", {"algorithm": {"kl_coef": 0.02}, "reference": {"parallel": {"fsdp": 2}}}),
         ("critic", {"algorithm": {"name": "ppo", "group_size": 2}}),
     ],
 )
 def test_every_signal_in_every_phase_changes_no_bit(tmp_path_factory, tiny, role, settings):
     cases = enumerate(itertools.product((KILL, STOP), PHASES))
     blows = [Blow(1 + 3 * place, phase, signal, role) for place, (signal, phase) in cases]
-    unbroken, broken = pair_of_runs(tmp_path_factory, tiny(), blows, steps=42, **settings)
+    unbroken, broken, actors = pair_of_runs(tmp_path_factory, tiny(), blows, steps=42, **settings)
     assert outcome(broken) == outcome(unbroken)
-    assert len(messages(broken, "replica_lost" if role == "rollout" else "recovering")) >= len(blows)
-    assert role != "rollout" or not messages(broken, "resumed")
+    kind = {"rollout": "replica_lost", "trainer": "recovering", "critic": "recovering"}.get(role, "role_lost")
+    assert len(messages(broken, kind)) >= len(blows)
+    assert kind == "recovering" or not messages(broken, "resumed")
+    assert role == "rollout" or actors["rollout"] == 1
 
 
 def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once(tmp_path, tiny):
@@ -150,11 +196,11 @@ def test_real_vllm_is_killed_in_a_sync_and_leaves_no_process(tmp_path, tiny, chi
 
 @pytest.mark.full
 def test_a_spent_budget_fails_the_job_with_the_first_cause(tmp_path, tiny):
-    blows = [Blow(1, "training", KILL, "trainer"), Blow(1, "sampling", KILL, "reward")]
+    blows = [Blow(1, "training", KILL, "trainer"), Blow(1, "sync", KILL, "trainer")]
     job = tiny_job(tmp_path, tiny(), recovery={"restarts": 1})
     with (
         assaulted(blows) as assault,
-        pytest.raises(JobFailed, match=r"(?s)^trainer rank 0 died.*reward rank 0"),
+        pytest.raises(JobFailed, match=r"(?s)^trainer rank 0 died in 'train'.*last time trainer rank 0"),
     ):
         run_plan(make_plan(job), assault)
 

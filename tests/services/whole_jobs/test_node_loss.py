@@ -46,7 +46,7 @@ def test_the_trainers_node_goes_and_the_job_goes_on_once_another_comes(nodes, tm
     settings = {"pools": {"trainer": "trainers"}, "placement": "separate"}
     job = tiny_job(tmp_path, tiny(), steps=5, checkpoint={"every": 2, "background": False}, **settings)
     with ray_cluster():
-        survive(job, [], on_step=remove_node)
+        assert survive(job, [], on_step=remove_node)["trainer"] == 2
         assert sorted(node["Alive"] for node in ray.nodes()) == [False, True, True]
     assert "trainer rank 0" in messages(tmp_path / "run", "recovering")[0]
     assert messages(tmp_path / "run", "resumed")[0] == "resuming after step 2"
