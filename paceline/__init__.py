@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from paceline.protocol.errors import BadInput, JobFailed
     from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
     from paceline.services.client import Client, Unreachable
-    from paceline.services.jobs import Observer, plan_job, run_job
+    from paceline.services.jobs import Observer, ProgressBar, plan_job, run_job
 
 __all__ = [
     "BadInput",
@@ -20,6 +20,7 @@ __all__ = [
     "JobSpec",
     "JobStatus",
     "Observer",
+    "ProgressBar",
     "SampleRecord",
     "StepMetrics",
     "Unreachable",

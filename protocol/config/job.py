@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from pydantic_core import PydanticKnownError
 
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
-from paceline.protocol.config.algorithms.base import OwnFunction
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
 from paceline.protocol.config.data import DataSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
+from paceline.protocol.config.functions import OwnFunction
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.spec import Options, Spec, Text, as_list

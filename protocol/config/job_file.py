@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from paceline.protocol.config.data import BUILTIN_DATA, HUB_DATA, DataSource, is_hub_id
 from paceline.protocol.config.engines import LoraSpec
+from paceline.protocol.config.functions import module_within, with_place
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.moved_runs import follow_move
 from paceline.protocol.config.rewards import RewardSpec
@@ -45,11 +46,7 @@ def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Pat
     """Paths, those in overrides too, are relative to `base`: the job file's folder unless given."""
     path = Path(path)
     parser = YamlParser()
-    settings = parser.parse(_json_as_yaml(_read(path)), str(path))
-    if not isinstance(settings, dict):
-        raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
-    settings = follow_move(settings, path)
-    settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
+    settings = read_settings(path, parser)
     overridden = [_apply_override(settings, override, parser) for override in as_list(overrides)]
     try:
         job = _validated(settings, overridden)
@@ -59,6 +56,15 @@ def load_job(path: str | Path, overrides: Sequence[str] = (), *, base: str | Pat
     if len(dump_job(job)) > MAX_CHARACTERS:  # A resume could not read the run's copy.
         raise _too_long(f"{path}, with every default and whole paths,")
     return job
+
+
+def read_settings(path: Path, parser: "YamlParser") -> dict[str, Any]:
+    settings = parser.parse(_json_as_yaml(_read(path)), str(path))
+    if not isinstance(settings, dict):
+        raise BadInput(f"{path}: a job file holds keys and values, such as 'model: ...'")
+    settings = follow_move(settings, path)
+    settings.setdefault("name", re.sub(r"[^\w.+-]+", "-", path.stem).lstrip(".+-")[:100] or "job")
+    return settings
 
 
 def _validated(settings: dict[str, Any], overridden: Sequence[tuple[dict[str, Any], str]]) -> JobSpec:
@@ -101,18 +107,16 @@ def resolve_paths(job: JobSpec, base: Path) -> JobSpec:
         command = [absolute(word) if word.startswith(("./", "../")) else word for word in agent.command]
         rollout = job.rollout.model_copy(update={"agent": agent.model_copy(update={"command": command})})
         placed = placed.model_copy(update={"rollout": rollout})
-    return with_paths(placed, source=source, code=absolute, model=folder_or_hub_id)
+    module = partial(module_within, base)
+    return with_paths(placed, source=source, code=absolute, model=folder_or_hub_id, module=module)
 
 
-def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> JobSpec:
-    """Returns the job with each source of data, Python file and model renamed."""
+def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename, module: Rename = str) -> JobSpec:
+    """Returns the job with each source of data, Python file, model and Python module renamed."""
+    function = partial(with_place, file=code, module=module)
 
     def sources(given: list[DataSource]) -> list[DataSource]:
         return [source(each) if isinstance(each, str) else changed(each, path=source) for each in given]
-
-    def function(name: str) -> str:
-        file, colon, function = name.rpartition(":")
-        return f"{code(file)}:{function}" if colon else name
 
     def changed(section: Any, **ways: Callable[[Any], Any]) -> Any:
         values = {key: getattr(section, key, None) for key in ways}
@@ -127,7 +131,9 @@ def with_paths(job: JobSpec, *, source: Rename, code: Rename, model: Rename) -> 
         return changed(section, adapter=model)
 
     def rewards(parts: list[RewardSpec]) -> list[RewardSpec]:
-        return [changed(part, name=model if part.is_model else function) for part in parts]
+        return [
+            changed(part, name=model) if part.is_model else part.with_functions(function) for part in parts
+        ]
 
     return changed(
         job,

@@ -1,10 +1,11 @@
 """The `reward` and `scoring` sections of a job."""
 
 import re
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from paceline.protocol.config.spec import Options, Spec, Text
 
@@ -94,9 +95,15 @@ class JudgeOptions(Spec):
         return name
 
 
+def _comparison_or_function(name: str) -> str:
+    if name not in get_args(Comparison) and not name.rpartition(":")[0]:
+        raise ValueError(f"input should be {', '.join(get_args(Comparison))} or file.py:function")
+    return name
+
+
 class BySourceOptions(Spec):
-    sources: dict[str, Comparison] = Field(default_factory=dict)
-    """Further values of `data_source`, each with its reward."""
+    sources: dict[str, Annotated[Text, AfterValidator(_comparison_or_function)]] = Field(default_factory=dict)
+    """Further values of `data_source`, each with `numeric`, `exact`, `math`, `choice` or a function."""
 
 
 BUILTIN_OPTIONS: dict[str, type[Spec]] = {
@@ -113,7 +120,8 @@ BUILTIN_OPTIONS: dict[str, type[Spec]] = {
 
 class RewardSpec(Spec):
     name: Text
-    """A built-in reward, `file.py:function`, or a reward model's folder or Hub id, which has a slash."""
+    """A built-in reward, `file.py:function`, `package.module:function`, or a reward model's folder or Hub id,
+    which has a slash."""
     weight: float = 1.0
     """Its share of the summed reward."""
     label: str | None = Field(None, pattern=r"^\w[\w.-]{0,63}$")
@@ -129,6 +137,17 @@ class RewardSpec(Spec):
     @property
     def logged_as(self) -> str:
         return self.label or self.name.rpartition(":")[2]
+
+    @property
+    def functions_by_source(self) -> dict[str, str]:
+        """These are the user's own functions that `by_source` names."""
+        sources = self.options.get("sources", {}) if self.name == "by_source" else {}
+        return {source: name for source, name in sources.items() if ":" in name}
+
+    def with_functions(self, rename: Callable[[str], str]) -> Self:
+        if own := {source: rename(name) for source, name in self.functions_by_source.items()}:
+            return self.model_copy(update={"options": {"sources": self.options["sources"] | own}})
+        return self.model_copy(update={"name": rename(self.name)})
 
     def builtin_options(self) -> Any:
         return BUILTIN_OPTIONS[self.name].model_validate(self.options)

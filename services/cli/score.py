@@ -5,13 +5,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import chain, groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic import ValidationError
 from rich.console import Console
 
+from paceline.protocol.config.functions import module_within, with_place
 from paceline.protocol.config.job_file import YamlParser, describe_problems
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.secret_options import with_secret_values
@@ -109,9 +112,11 @@ def _reward_spec(text: str) -> RewardSpec:
         raise BadInput(f"--reward: {describe_problems(error.errors())}") from None
     if spec.is_model:
         raise BadInput(f"--reward: '{spec.name}' names a reward model, which runs only in a job")
-    file, colon, function = spec.name.rpartition(":")
-    absolute = os.path.abspath(os.path.expanduser(file))  # noqa: PTH100, PTH111
-    return spec.model_copy(update={"name": f"{absolute}:{function}"}) if colon else spec
+
+    def absolute(file: str) -> str:
+        return os.path.abspath(os.path.expanduser(file))  # noqa: PTH100, PTH111
+
+    return spec.with_functions(partial(with_place, file=absolute, module=partial(module_within, Path())))
 
 
 def _check_tokens(functions: list["RewardFunction"], given: list["Given"]) -> None:

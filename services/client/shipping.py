@@ -14,6 +14,7 @@ from paceline.protocol.config.job_file import with_paths
 from paceline.protocol.errors import BadInput
 from paceline.protocol.rest import MAX_FILES, StoredFile
 from paceline.services.client.connection import Connection, NotFound
+from paceline.workers.runtime.plugins import packages_around
 
 _WITHOUT_SHIPPING = "put the files on the cluster's storage, and pass --no-ship"
 
@@ -49,7 +50,8 @@ def shipped(
         found[extra] = files
     if not (files := _bounded(file for files in found.values() for file in files)):
         return as_request(job)
-    root = Path(os.path.commonpath([*(file.parent for file in files), *(Path(n).parent for n in found)]))
+    packages = [file.parent for file in files if file.name == "__init__.py"]  # Each must keep its name.
+    root = Path(os.path.commonpath([Path(each).parent for each in (*files, *found, *packages)]))
 
     def relative(name: str) -> str:
         return f"./{Path(name).relative_to(root).as_posix()}" if name in found else name
@@ -85,8 +87,9 @@ def _matches(path: Path) -> Iterator[Path]:
 
 
 def _with_neighbours(file: Path) -> Iterator[Path]:
-    """Yields the file, the modules and packages beside it that it imports, and those that they import."""
-    waiting, seen = [file] if file.is_file() else [], {file}
+    """Yields the file, its package, what it imports from beside it, and what that imports."""
+    seen = {file, *(module for package in packages_around(file)[:1] for module in package.rglob("*.py"))}
+    waiting = list(seen) if file.is_file() else []
     while waiting:
         yield (module := waiting.pop())
         for name in _imported_names(module):
@@ -103,8 +106,9 @@ def _imported_names(module: Path) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+        elif isinstance(node, ast.ImportFrom) and node.level <= 1:
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from (name.partition(".")[0] for name in names)
 
 
 def _upload(file: Path, server: Connection) -> str:

@@ -1,7 +1,11 @@
 """A job takes its folder, opens its inbox, reserves its resources and runs."""
 
 import asyncio
+import contextvars
 import signal
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 from paceline.protocol.config.secret_options import remember_secrets_of
 from paceline.protocol.errors import BadInput, JobFailed
@@ -51,11 +55,24 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         ):
             for news in fetched:
                 journal.event("warning", "fetched", news)
-            asyncio.run(inbox.attend(_run(plan, resume, inbox, journal, is_patient)))
+            _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient)))
             if journal.status.state != "succeeded":
                 _finish_cancelled(journal, signals)
     signals.pass_on()
     return journal.status
+
+
+def _run_to_the_end(work: Coroutine[Any, Any, None]) -> None:
+    """A notebook's thread runs an event loop already. It stays the one that catches signals, and waits."""
+    if asyncio._get_running_loop() is None:
+        asyncio.run(work)
+        return
+    thread = ThreadPoolExecutor(1)
+    done = thread.submit(contextvars.copy_context().run, asyncio.run, work)  # Output goes to the cell.
+    thread.shutdown(wait=False)
+    while not done.done():
+        wait([done], timeout=0.1)  # A signal that another thread took would not end a longer wait.
+    done.result()
 
 
 def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume, list[str]]:

@@ -25,7 +25,7 @@ from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.models import RoleModel, distillation_setup, open_others
 from paceline.services.plan.pretrained import Pretrained, open_pretrained
-from paceline.services.plan.user_code import UserCode, read_code
+from paceline.services.plan.user_code import UserCode, read_code, with_users_files
 from paceline.services.plan.vision import (
     check_encoder_is_frozen,
     check_roles_are_vlms,
@@ -116,7 +116,7 @@ def make_plan(
     trains: bool = True,
 ) -> Plan:
     """The cheap checks come first. A plan without weights can be described, but not run."""
-    code = read_code(job)
+    code = read_code(job := with_users_files(job))
     check_contract(job.algorithm)
     if job.rollout.has_episodes:  # They are conversations.
         job = _with_chat(job, True)

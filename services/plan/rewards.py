@@ -95,13 +95,14 @@ def _check_answers(function: RewardFunction, rows: Sequence[tuple[str, Row]]) ->
         return
     for where, row in rows:
         match = reward if isinstance(reward, builtin.Match) else reward.match_for(row.columns["data_source"])
-        answers.setdefault(match, []).append((where, row.answer or ""))
+        if match:
+            answers.setdefault(match, []).append((where, row.answer or ""))
     for match, all_answers in answers.items():
         is_slow = match.read_answer is builtin.math.read_answer
         stride = math.ceil(len(all_answers) / _MATH_ANSWERS) if is_slow else 1
         tried = all_answers[::stride]
         unusable = [where for where, answer in tried if not _can_read(match, answer)]
-        if len(unusable) == len(tried) and len(answers) == 1:
+        if len(unusable) == len(tried) and len(all_answers) == len(rows):
             raise BadInput(
                 f"{unusable[0]}: no answer holds a {match.sought}, "
                 f"so the '{function.name}' reward would always be 0"

@@ -1,6 +1,7 @@
 """A job's rewards, tools, environment, agent and losses, with the user's modules that they import."""
 
 import ast
+import importlib.util
 import os
 import secrets
 import shutil
@@ -14,10 +15,13 @@ from pathlib import Path
 
 import xxhash
 
+from paceline.protocol.config.functions import is_module_name
 from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job_file import with_paths
 from paceline.protocol.errors import BadInput
 from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
-from paceline.workers.runtime.plugins import load_function, read_source
+from paceline.workers.runtime.pickled import Header
+from paceline.workers.runtime.plugins import load_function, packages_around, read_source
 
 WRITTEN_BY_THE_JOB = "written by the job"  # stands for the digest of a file that is the job's output
 _MAX_DATA_BYTES = 2**26
@@ -55,16 +59,32 @@ class UserCode:
 
 
 def source_digest(source: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(source)
+    header = Header.of(source)
+    return header.digest if header else xxhash.xxh3_128_hexdigest(source)
+
+
+def with_users_files(job: JobSpec) -> JobSpec:
+    """A module that is not installed is named by its file, which the job then copies and compares."""
+
+    def file_of(module: str) -> str:
+        try:
+            spec = importlib.util.find_spec(module)
+        except Exception:  # It imports the packages around it. Loading the function names the cause.
+            return module
+        return spec.origin if spec and spec.origin and is_users_module(Path(spec.origin)) else module
+
+    return with_paths(job, source=str, code=str, model=str, module=file_of)
 
 
 def named_functions(job: JobSpec) -> list[str]:
-    """Lists the user's functions and classes, each as `file.py:name`."""
-    names = [part.name for part in job.function_rewards]
+    """Lists the user's functions and classes, each as `file.py:name`. Installed modules are left out."""
+    names = [
+        name for part in job.function_rewards for name in (part.name, *part.functions_by_source.values())
+    ]
     names += [*job.rollout.tools, job.rollout.environment or "", *job.algorithm.files().values()]
     if job.rollout.agent and job.rollout.agent.function:
         names.append(job.rollout.agent.function)
-    return [name for name in names if ":" in name]
+    return [name for name in names if ":" in name and not is_module_name(name.rpartition(":")[0])]
 
 
 def read_code(job: JobSpec) -> UserCode:
@@ -81,7 +101,7 @@ def read_code(job: JobSpec) -> UserCode:
     origins: dict[str, Path] = {}
     for file in dict.fromkeys(files):
         for module, path in _imported_by(file, sources):
-            if (other := origins.setdefault(module, path)) != path:
+            if module and (other := origins.setdefault(module, path)) != path:
                 raise BadInput(
                     f"{other} and {path} are both imported as '{module}', so one would hide the other; "
                     "rename one"
@@ -125,37 +145,55 @@ def _is_data_file(path: Path, home: Path, job: JobSpec) -> bool:
     return not is_output and path.stat().st_size <= _MAX_DATA_BYTES
 
 
-def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str, Path]]:
-    """Adds to `sources` all that import statements reach, those within functions too. None of it is run."""
-    waiting, seen = [(_normal(file), "")], set[Path]()
+def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str | None, Path]]:
+    """Adds to `sources` all that import statements reach, those within functions too. None of it is run.
+
+    It yields each file with its module's name, or with None if the import was relative.
+    """
+    packages = packages_around(_normal(file))
+    homes = [str(file.parent), *(str(package.parent) for package in packages[:1])]
+    waiting, seen = [_normal(file)], set[tuple[str | None, Path]]()
     while waiting:
-        path, package = waiting.pop()
-        for name in _imported_names(sources[path], package):
-            for module, origin in _files_of(name, file.parent):
-                if origin not in seen:
-                    seen.add(origin)
+        path = waiting.pop()
+        for level, name in _imported_names(sources[path]):
+            for module, origin in _files_beside(path, level, name) if level else _files_of(name, homes):
+                if (module, origin) not in seen:
+                    seen.add((module, origin))
                     if origin not in sources:
                         sources[origin] = read_source(origin)
-                    waiting.append(
-                        (origin, module if origin.stem == "__init__" else module.rpartition(".")[0])
-                    )
+                    waiting.append(origin)
                     yield module, origin
 
 
-def _imported_names(source: bytes, package: str) -> Iterator[str]:
+def _imported_names(source: bytes) -> Iterator[tuple[int, str]]:
+    """Yields each name after the number of its leading dots."""
+    if header := Header.of(source):
+        yield from ((0, name) for name in header.modules)
+        return
     with suppress(SyntaxError, ValueError):  # Its import says so, if it ever comes to that.
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
+                yield from ((0, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                parent = package.rsplit(".", node.level - 1)[0] if node.level else None
-                yield from (".".join(filter(None, (parent, node.module, each.name))) for each in node.names)
+                for alias in node.names:
+                    yield node.level, ".".join(filter(None, (node.module, alias.name)))
 
 
-def _files_of(name: str, home: Path) -> Iterator[tuple[str, Path]]:
-    """Yields the files of `a`, `a.b` and `a.b.c`, as far as those are the user's modules."""
-    top, *rest = name.split(".")
-    module, spec = top, _top_level_spec(top, home)
+def _files_beside(importer: Path, level: int, name: str) -> Iterator[tuple[None, Path]]:
+    """Yields the files of a relative import, which also runs the packages around the importer."""
+    yield from ((None, package / "__init__.py") for package in packages_around(importer))
+    if level <= len(importer.parents):
+        spec = _spec_in([str(importer.parents[level - 1])], name.partition(".")[0])
+        yield from ((None, origin) for _, origin in _files_below(spec, name))
+
+
+def _files_of(name: str, homes: list[str]) -> Iterator[tuple[str, Path]]:
+    return _files_below(_top_level_spec(name.partition(".")[0], homes), name)
+
+
+def _files_below(spec: ModuleSpec | None, name: str) -> Iterator[tuple[str, Path]]:
+    """Yields the files of `a`, `a.b` and `a.b.c`, as far as those are the user's modules. `spec` is `a`'s."""
+    module, *rest = name.split(".")
     while spec:
         if spec.origin:
             if not is_users_module(origin := _normal(Path(spec.origin))) or not origin.is_file():
@@ -167,12 +205,12 @@ def _files_of(name: str, home: Path) -> Iterator[tuple[str, Path]]:
         module, spec = f"{module}.{part}", _spec_in(folders, part)
 
 
-def _top_level_spec(name: str, home: Path) -> ModuleSpec | None:
-    """`sys.modules` is passed over, and `home` comes first: this process may have loaded other jobs' code."""
+def _top_level_spec(name: str, homes: list[str]) -> ModuleSpec | None:
+    """`sys.modules` is passed over, and `homes` come first: this process may have loaded other jobs' code."""
     found = next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
     if found and found.origin and not is_users_module(Path(found.origin)):
         return None
-    beside = _spec_in([str(home)], name)
+    beside = _spec_in(homes, name)
     return beside if beside and (beside.origin or not (found and found.origin)) else found
 
 

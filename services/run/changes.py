@@ -132,7 +132,12 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
 def _rewards(settings: dict[str, Any]) -> list[RewardSpec]:
     """They are sorted, as their order does not change their sum."""
     rewards = [RewardSpec.model_construct(**part) for part in settings["reward"]]
+    rewards = [each.with_functions(_without_folder) if each.functions_by_source else each for each in rewards]
     return sorted(rewards, key=_identity)
+
+
+def _without_folder(function: str) -> str:
+    return Path(function).name
 
 
 def _identity(reward: RewardSpec) -> tuple[str, float, str]:

@@ -40,6 +40,7 @@ class RunFolder:
         self.controller_log = self.logs / "controller.log"  # of a job that the control plane started
         self.tensorboard = path / "tensorboard"
         self.shipped = path / "files"  # what came with a submission
+        self.inputs = path / "inputs"  # the callables and rows that a Python program gave
         self.traces = path / "traces"
         self.secrets = path / ".secrets.sh"  # only where job.yaml was the one copy of a secret
 

@@ -125,13 +125,46 @@ class RewardFunction:
             )
 
 
+class BySourceFunction(RewardFunction):
+    """The row's `data_source` selects a built-in comparison, or a user's function of any convention."""
+
+    def __init__(self, spec: RewardSpec, context: Context) -> None:
+        super().__init__(spec, context)
+        self._own = {
+            source: RewardFunction(RewardSpec(name=name, label=self.name), context)
+            for source, name in spec.functions_by_source.items()
+        }
+        takes_group = any(each.traits.takes_group for each in self._own.values())
+        self.traits = self.traits._replace(takes_group=takes_group)
+
+    def check_rows(self, rows: Sequence[tuple[str, RewardGroup]]) -> None:
+        for function in dict.fromkeys(self._own_for(row) for _, row in rows):
+            share = [(where, row) for where, row in rows if self._own_for(row) is function]
+            (function or super()).check_rows(share)
+
+    def reads(self, field: str) -> bool:
+        return any(each.reads(field) for each in self._own.values())
+
+    def call(self, group: RewardGroup) -> list[Outcome]:
+        own = self._own_for(group)
+        if own and own.traits.takes_group:
+            return own.call(group)
+        call = own.call if own else super().call
+        return [call(group.only([place]))[0] for place in range(len(group.samples))]
+
+    def _own_for(self, group: RewardGroup) -> RewardFunction | None:
+        return self._own.get(str(group.columns.get("data_source")))
+
+
 def load_rewards(specs: Sequence[RewardSpec], context: Context) -> list[RewardFunction]:
     names = [spec.logged_as for spec in specs]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise BadInput(
             f"reward: two rewards are called '{repeated}'; each is logged by name, so give one a 'label'"
         )
-    return [RewardFunction(spec, context) for spec in specs]
+    return [
+        (BySourceFunction if spec.name == "by_source" else RewardFunction)(spec, context) for spec in specs
+    ]
 
 
 def serve(channel: socket.socket) -> None:

@@ -2,23 +2,14 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from paceline.protocol.config.spec import Spec, Text
+from paceline.protocol.config.spec import Spec
 
 Aggregation = Literal["token", "sequence", "constant"]
 Weight = Annotated[float, Field(ge=0)]
 # What an offline algorithm reads from each row.
 RowKind = Literal["completion", "pair", "labelled"]
-
-
-def _names_a_function(name: str) -> str:
-    if not name.rpartition(":")[0]:
-        raise ValueError(f"name your function as file.py:function, not {name!r:.80}")
-    return name
-
-
-OwnFunction = Annotated[Text, AfterValidator(_names_a_function)]
 
 
 class Algorithm(Spec):

@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from paceline.protocol.config.algorithms.base import Algorithm, OwnFunction, RowKind, Weight
+from paceline.protocol.config.algorithms.base import Algorithm, RowKind, Weight
+from paceline.protocol.config.functions import OwnFunction
 from paceline.protocol.config.spec import Text
 from paceline.protocol.errors import suggestion
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paceline.protocol.config.algorithms.base import Aggregation, Algorithm, OwnFunction, Weight
+from paceline.protocol.config.algorithms.base import Aggregation, Algorithm, Weight
+from paceline.protocol.config.functions import OwnFunction
 
 Clip = Annotated[float, Field(gt=0, lt=1)]
 ClipHigh = Annotated[float, Field(gt=0, le=1000)]

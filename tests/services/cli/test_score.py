@@ -233,8 +233,9 @@ def test_columns_of_any_name_are_mapped_to_a_rewards_parameters(run, tmp_path):
 def test_a_forgotten_return_or_suffix_is_named(run, tmp_path):
     (tmp_path / "silent.py").write_text("def score(completion): len(completion)\n")
     assert "lack its `return`" in run([{"completion": "a"}], "--reward=silent.py:score")[1]
+    assert "lack its `return`" in run([{"completion": "a"}], "--reward=silent:score")[1]
     with pytest.raises(BadInput, match=r"did you mean silent\.py\?"):
-        run([{"completion": "a"}], "--reward=silent:score")
+        run([{"completion": "a"}], "--reward=./silent:score")
 
 
 def test_a_secret_that_a_reward_prints_is_masked(tmp_path, monkeypatch):

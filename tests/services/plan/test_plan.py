@@ -62,7 +62,7 @@ def test_so_does_one_with_an_output_while_a_loaded_one_keeps_its_hub_id(plan, ti
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(BadInput, match="'own' is no folder, and the Hugging Face Hub says"):
         plan_job(loaded.model_copy(update={"model": "own"}))
-    with pytest.raises(BadInput, match="load_job reads one from a file"):
+    with pytest.raises(BadInput, match="cannot read the job file"):
         plan_job("job.yaml")
 
 

@@ -1,6 +1,7 @@
 """Which of a user's modules a job fixes, and how a process then imports them."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -140,3 +141,28 @@ def f():
         (tmp_path / "grader.py").write_text("X = 100")
         assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "1"
         assert f"{tmp_path}/grader.py" in code.digests()
+
+
+@pytest.mark.parametrize("reward", ["fixed_kit/rewards.py:f", "fixed_kit.rewards:f"])
+def test_a_package_is_fixed_with_its_relative_imports(tmp_path, monkeypatch, reward):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "fixed_kit" / "parts").mkdir(parents=True)
+    files = {
+        "__init__.py": "",
+        "rewards.py": "from .parts import X\ndef f():\n    from fixed_kit.late import Y\n    return X + Y",
+        "parts/__init__.py": "from .inner import X",
+        "parts/inner.py": "X = 1",
+        "late.py": "Y = 2",
+    }
+    for name, source in files.items():
+        (tmp_path / "fixed_kit" / name).write_text(source)
+    job = resolve_paths(JobSpec(model="m", data={"train": "t"}, reward=reward), tmp_path)
+    code = read_code(job)
+    assert set(code.sources) == {tmp_path / "fixed_kit" / name for name in files}
+    with code.shared():
+        shutil.rmtree(tmp_path / "fixed_kit")
+        variables = os.environ | code.environment
+        program = (
+            f"from paceline.workers.runtime.plugins import *; print(load_function({job.reward[0].name!r})())"
+        )
+        assert subprocess.check_output([sys.executable, "-c", program], env=variables) == b"3\n"

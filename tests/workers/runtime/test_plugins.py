@@ -72,3 +72,24 @@ def test_a_plugin_imports_its_projects_own_services_workers_and_protocol(tmp_pat
     )
     code = "from paceline.workers.runtime.plugins import load_function as load; print(load('mine.py:f')())"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "[1, 2, 3]\n"
+
+
+def test_an_installed_module_is_named_with_dots():
+    assert load_function("os.path:basename")("a/b") == "b"
+    with pytest.raises(BadInput, match=r"os\.absent failed to load: ModuleNotFoundError"):
+        load_function("os.absent:f")
+
+
+@pytest.mark.parametrize("package", ["own_kit", "json", "with-dash"])
+def test_a_file_in_a_package_imports_relatively_even_if_another_has_its_name(tmp_path, package):
+    (inner := tmp_path / package / "inner").mkdir(parents=True)
+    (inner.parent / "__init__.py").write_text("TOP = 1")
+    (inner / "__init__.py").touch()
+    (inner / "near.py").write_text("NEAR = 2")
+    source = "from .. import TOP\nfrom .near import NEAR\ndef f(): return TOP, NEAR"
+    assert plugin(inner / "mine.py", source)() == (1, 2)
+
+
+def test_a_file_without_relative_imports_does_not_run_its_package(tmp_path):
+    (tmp_path / "__init__.py").write_text("raise SystemExit")
+    assert plugin(tmp_path / "mine.py", "def f(): return 1")() == 1

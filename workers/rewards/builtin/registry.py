@@ -86,12 +86,15 @@ class BySource:
         self._sources: dict[str, str] = {**_SOURCES, **options.sources}
 
     def __call__(self, completion: str, answer: str, data_source: Any, _answer_part: str) -> float:
-        return self.match_for(data_source)(completion, answer, _answer_part)
+        match = self.match_for(data_source)
+        assert match, "BySourceFunction calls users' functions itself"
+        return match(completion, answer, _answer_part)
 
-    def match_for(self, source: Any) -> Match:
+    def match_for(self, source: Any) -> Match | None:
+        """Returns None where a user's function scores the source."""
         source = str(source)
         if name := self._sources.get(source, _AIME.match(source) and "math"):
-            return MATCHES[name]
+            return MATCHES.get(name)
         raise BadInput(
             f"'by_source' knows no data_source {source!r:.80}; name its reward in the option 'sources' "
             f"(known: {', '.join(self._sources)}, aime*)"
