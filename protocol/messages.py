@@ -286,7 +286,7 @@ class UpdateGroupSetup(WeightManifest):
 class FolderWeights(WeightManifest):
     """A rollout engine reads these weights from a model folder, without a trainer."""
 
-    files: dict[str, Path]  # by tensor name
+    folder: Path
 
 
 class SyncOffer(Message):

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny import EOS, HYBRID, HYBRID_EXPERTS, SIZES, make_tokenizer
+from tests.tiny import EOS, EXPERTS, HYBRID, HYBRID_EXPERTS, SIZES, make_tokenizer
 
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 SMOL_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
@@ -20,6 +21,10 @@ VLMS = {
     "qwen3_5": (GATED, ENCODER | LEARNED_GRID),
     "qwen3_5_moe": (GATED | HYBRID_EXPERTS, ENCODER | LEARNED_GRID),
     "qwen3_vl": ({"rope_parameters": ROPE}, ENCODER | LEARNED_GRID | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        {"rope_parameters": ROPE, "num_experts": 4} | EXPERTS | {"moe_intermediate_size": 96},
+        ENCODER | LEARNED_GRID | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen2_5_vl": (
         {"num_attention_heads": 2, "rope_parameters": ROPE | {"mrope_interleaved": False}},
         ENCODER | {"window_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2},
@@ -84,6 +89,9 @@ def save_vlm(folder, architecture, seed=0):
                 parameter.copy_((0.5 if "conv1d" in name else 0.03 if "patch_emb" in name else 0.12) * noise)
                 parameter -= 2 * name.endswith("A_log")  # a long memory
     model.save_pretrained(folder)
+    if architecture == "qwen3_vl_moe":  # As published, its experts are [experts, inputs, outputs].
+        tensors = load_file(file := folder / "model.safetensors")
+        save_file({k: v.mT.contiguous() if ".experts." in k else v for k, v in tensors.items()}, file)
     processor.save_pretrained(folder)
     return folder
 

@@ -29,6 +29,7 @@ from paceline.workers.engine.state.background_save import BackgroundSave
 from paceline.workers.engine.state.offload import Offload
 from paceline.workers.engine.state.optimizer import Optimizer
 from paceline.workers.hf.files import ADAPTER_WEIGHTS
+from paceline.workers.hf.stored_tensors import unused_parts
 from paceline.workers.runtime.device import synchronize
 
 
@@ -106,7 +107,8 @@ class Trainer:
         if dist.get_rank() > 0:
             deque(chain(weights, adapter), maxlen=0)  # Gathering needs every rank.
             return
-        storage.write_safetensors(weights, request.folder)
+        others = unused_parts(self.engine.setup.model, self.engine.config)
+        storage.write_safetensors(chain(weights, others), request.folder)
         if request.adapter_folder:
             storage.write_file(adapter, request.adapter_folder / ADAPTER_WEIGHTS)
 

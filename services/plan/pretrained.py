@@ -10,7 +10,7 @@ from typing import Any
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import ModelSource
 from paceline.workers.hf.file_digests import file_digests, sum_of
-from paceline.workers.hf.files import ADAPTER_WEIGHTS, loaded_files, model_folder, weight_files
+from paceline.workers.hf.files import ADAPTER_WEIGHTS, loaded_files, model_folder
 from paceline.workers.hf.shape import SCORE, ModelShape
 from paceline.workers.hf.stored_tensors import Stored, first_rows, stored_tensors
 
@@ -28,7 +28,7 @@ class Pretrained:
     shape: ModelShape
     tokenizer: Any
     stop_ids: list[int]
-    settings: dict[str, bytes]  # config.json and any generation_config.json, which may be gone by the export
+    settings: dict[str, bytes]  # the JSON files that the export copies, which may be gone by then
     stored: list[Stored] = field(default_factory=list, repr=False)  # empty if the weights were not read
     has_new_head: bool = False  # a scalar one that the files lack
     pad_id: int | None = None  # which a sequence classifier looks past
@@ -47,7 +47,11 @@ def open_pretrained(
     name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
     config, shape, tokenizer, stop_ids = _read_settings(name, folder, scalar_head)
     source = _at_commit(source, folder)
-    paths = (folder / "config.json", folder / "generation_config.json")
+    paths = (
+        folder / "config.json",
+        folder / "generation_config.json",
+        *folder.glob("*processor_config.json"),
+    )
     settings = {path.name: path.read_bytes() for path in paths if path.exists()}
     if not with_weights:
         return Pretrained(source, folder, shape, tokenizer, stop_ids, settings)
@@ -57,8 +61,9 @@ def open_pretrained(
     except BadInput as error:
         raise BadInput(f"model '{name}' {error}") from None
     embedding = next(part.name for part in stored if part.tensor == shape.embedding)
-    rows = first_rows(weight_files(folder), {embedding, shape.head, SCORE}, _COMPARED_ROWS)
-    if shape.tied and rows.get(shape.head, rows[embedding]) != rows[embedding]:
+    heads = {shape.head, f"language_model.{shape.head}"}  # Multimodal checkpoints keep the second name.
+    rows = first_rows(folder, {embedding, *heads, SCORE}, _COMPARED_ROWS)
+    if shape.tied and any(rows.get(head, rows[embedding]) != rows[embedding] for head in heads):
         raise BadInput(
             f"model '{name}' stores its own {shape.head}, but its config says tie_word_embeddings: true"
         )

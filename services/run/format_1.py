@@ -208,7 +208,7 @@ def _infer_export(folder: RunFolder) -> ExportRecord | None:
 
 def model_fingerprint(model: Pretrained) -> str:
     shape = model.shape
-    rows = first_rows(weight_files(model.folder), {part.name for part in model.stored}, _FINGERPRINT_ROWS)
+    rows = first_rows(model.folder, {part.name for part in model.stored}, _FINGERPRINT_ROWS)
 
     def place(part: Stored) -> tuple:
         layer = next(iter(re.findall(r"\.(\d+)\.", part.tensor)), None)

@@ -6,7 +6,7 @@ import sys
 import torch
 from transformers import AutoConfig
 
-from paceline.workers.hf.vision.architectures import auto_model
+from paceline.workers.hf.modeling import auto_model
 
 
 def load(folder):

@@ -76,7 +76,7 @@ class Engine:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             torch.use_deterministic_algorithms(True)
         folder = model_folder(setup.model)
-        config = AutoConfig.from_pretrained(folder)
+        self.config = config = AutoConfig.from_pretrained(folder)
         self.shape = shape = ModelShape.of(config, scalar_head=setup.scalar_head)
         self.stored = stored = stored_tensors(folder, config, scalar_head=setup.scalar_head)
         self._mesh = mesh = Mesh()

@@ -1,6 +1,5 @@
 """A model's dimensions and tensors are read from an empty copy of its transformers implementation."""
 
-import copy
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +8,14 @@ from typing import Any, Self
 import torch
 
 from paceline.protocol.errors import BadInput
-from paceline.workers.hf.vision.architectures import VLM_ARCHITECTURES, auto_model, vlm_architecture_of
+from paceline.workers.hf.modeling import is_multimodal, skeleton
+from paceline.workers.hf.quantization import CONFIG_KEY, Shape, check_scheme
+from paceline.workers.hf.vision.architectures import vlm_architecture_of
 
 SCORE = "score.weight"  # a scalar head, named as in transformers' sequence classifiers
 TORCHTITAN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ModelShape:
         """Reads a transformers config, and refuses whatever the engine would compute differently."""
         _refuse_unsupported(config)
         model, vision, architecture = skeleton(config), vlm_architecture_of(config), config.model_type
-        config = config.get_text_config()
+        is_text_only, config = not is_multimodal(config), config.get_text_config()
         paths = {module: name for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         blocks = tuple(
@@ -74,14 +74,14 @@ class ModelShape:
         heads = _size(config, "num_attention_heads")
         shape = cls(
             architecture=architecture,
-            on_torchtitan=not vision and _fits_torchtitan(config),
+            on_torchtitan=is_text_only and _fits_torchtitan(config),
             hidden=head.in_features,
             feed_forward=_size(config, "intermediate_size"),
             heads=heads,
             kv_heads=_size(config, "num_key_value_heads") or heads,
             head_dim=_size(config, "qk_head_dim", "head_dim") or head.in_features // max(heads, 1),
             experts=_size(config, "num_local_experts", "num_experts", "n_routed_experts"),
-            active_experts=_size(config, "num_experts_per_tok"),
+            active_experts=_size(config, "num_experts_per_tok", "top_k_experts"),
             vocabulary=head.out_features,
             context=_context(config),
             windows=_windows(config, len(blocks)),
@@ -89,7 +89,7 @@ class ModelShape:
             head=f"{paths[head]}.weight",
             tied=tied,
             blocks=blocks,
-            linears=tuple(name for module, name in paths.items() if type(module) is torch.nn.Linear),
+            linears=tuple(name for module, name in paths.items() if _is_plain_linear(module)),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
             **(_linear_attention(config) if architecture.startswith("qwen3_5") else {}),
@@ -161,17 +161,16 @@ class ModelShape:
         return blocks + 2 * self.outputs * self.hidden * targets
 
 
+def _is_plain_linear(module: torch.nn.Module) -> bool:
+    return type(module) is torch.nn.Linear and module.weight is not None
+
+
 def _linear_attention(config: Any) -> dict[str, Any]:
     keys = config.linear_num_key_heads * config.linear_key_head_dim
     values = config.linear_num_value_heads * config.linear_value_head_dim
     width, convolved = config.linear_conv_kernel_dim, 2 * keys + values
     state = values * config.linear_key_head_dim + convolved * width
     return {"convolution": width, "convolved_values": convolved, "state_values": state}
-
-
-def skeleton(config: Any) -> Any:
-    with torch.device("meta"):
-        return auto_model(config).from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
@@ -185,16 +184,19 @@ def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
 def _refuse_unsupported(config: Any) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-    is_vlm = config.model_type in VLM_ARCHITECTURES
-    if not is_vlm and (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder):
+    if config.is_encoder_decoder or not (
+        is_multimodal(config) or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
         raise BadInput(f"a '{config.model_type}' model is no causal language model")
+    text = config.get_text_config()
+    if scheme := getattr(config, CONFIG_KEY, None) or getattr(text, CONFIG_KEY, None):
+        check_scheme(scheme)
     unsupported = {
-        "quantized weights": getattr(config, "quantization_config", None),
-        "parts for images or sound": not is_vlm and config.get_text_config() is not config,
-        "attention in both directions": getattr(config, "use_bidirectional_attention", False)
-        or getattr(config.get_text_config(), "is_causal", None) is False
+        "parts for sound": not is_multimodal(config) and text is not config,
+        "attention in both directions": getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
         or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)),
-        "'dynamic' rope scaling": _rope(config.get_text_config()).get("rope_type") == "dynamic",
+        "'dynamic' rope scaling": _rope(text).get("rope_type") == "dynamic",
     }
     if features := [name for name, present in unsupported.items() if present]:
         raise BadInput(f"the model uses {' and '.join(features)}, which Paceline does not support")
@@ -215,6 +217,8 @@ def _rope(config: Any) -> dict[str, Any]:
 
 def _size(config: Any, *keys: str) -> int:
     """Returns the first of `keys` that the config has, and its largest value where it differs by layer."""
+    if config.is_heterogeneous:
+        return max(_size(layer, *keys) for layer in config.per_layer_config)
     size = next((getattr(config, key) for key in keys if getattr(config, key, None)), 0)
     return max(size) if isinstance(size, list | tuple) else size
 

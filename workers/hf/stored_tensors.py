@@ -1,4 +1,4 @@
-"""This maps a checkpoint's tensors to the model's.
+"""This maps a checkpoint's tensors to the model's, and reads them.
 
 Files hold one tensor per expert and keep older names. Syncs and exports use the files' names too, since
 those are what every loader knows.
@@ -6,6 +6,7 @@ those are what every loader knows.
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,27 +14,62 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from paceline.protocol.errors import BadInput
-from paceline.workers.hf.files import weight_files
-from paceline.workers.hf.shape import SCORE, Shape, skeleton
+from paceline.protocol.messages import ModelSource
+from paceline.workers.hf.files import model_folder, weight_files
+from paceline.workers.hf.modeling import is_language_model_only, skeleton
+from paceline.workers.hf.quantization import Header, Quantized, Shape, read_widened, widened_headers
+from paceline.workers.hf.shape import SCORE
 
 # Older releases of transformers saved these caches.
 _IGNORED_TENSORS = [r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.(attn|attention)\.(masked_)?bias$"]
 
 
 class Stored(NamedTuple):
-    name: str  # in the file
+    name: str  # in the file, and like the shape as it would be without quantization
     shape: Shape
     file: Path
     keeps_float32: bool  # in a model that is otherwise of lower precision
     tensor: str  # the model's tensor that it is part of
     expert: int | None = None  # its place on that tensor's first axis,
     first_row: int = 0  # and on its second
+    is_transposed: bool = False  # The model's tensor has the last two axes the other way round.
+    quantized: Quantized | None = None
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         """Returns its view of the model's tensor."""
         if self.expert is None:
-            return whole
+            return whole.mT if self.is_transposed else whole
         return whole[self.expert, self.first_row : self.first_row + self.shape[0]]
+
+
+class TensorReader:
+    """It reads parts of stored tensors, and is quickest file by file."""
+
+    def __init__(self) -> None:
+        self._open = lru_cache(maxsize=2)(_opened)  # Scales may lie in another file than their values.
+
+    def holds(self, stored: Stored) -> bool:
+        return bool(stored.quantized) or stored.name in self._open(stored.file).keys()  # noqa: SIM118
+
+    def read(self, stored: Stored, where: tuple[slice, ...] = ()) -> torch.Tensor:
+        """`where` are slices of the first axes. Quantized values come as float32."""
+        file = self._open(stored.file)
+        if not (quantized := stored.quantized):
+            return file.get_slice(stored.name)[where] if where else file.get_tensor(stored.name)
+        first, *others = where or (slice(0, stored.shape[0]),)
+        scales = self._open(quantized.scales_file).get_tensor(quantized.scales)
+        values = file.get_slice(quantized.values)
+        return read_widened(quantized, values.__getitem__, scales, first)[:, *others]
+
+
+def file_tensors(folder: Path) -> dict[str, Stored]:
+    """Lists all that the files hold, without placing it in a model."""
+    headers = widened_headers(dict(_headers(folder)), folder)
+    is_mixed = any(header.dtype in ("BF16", "F16") for header in headers.values())
+    return {
+        name: Stored(name, shape, file, is_mixed and dtype == "F32", tensor="", quantized=quantized)
+        for name, (shape, dtype, file, quantized) in headers.items()
+    }
 
 
 def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> list[Stored]:
@@ -41,54 +77,55 @@ def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> l
 
     A scalar head takes the language model's place, and is listed even if the files lack it.
     """
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
-
-    model, headers = skeleton(config), dict(_headers(folder))
+    model, held = skeleton(config), file_tensors(folder)
     expected = model.state_dict(keep_vars=True)
     first_names = {tensor: name for name, tensor in reversed(expected.items())}
-    rules = get_model_conversion_mapping(model)
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     ignored = re.compile("|".join([*_IGNORED_TENSORS, *(model._keys_to_ignore_on_load_unexpected or ())]))
-    is_mixed = any(kind in ("BF16", "F16") for _, kind, _ in headers.values())
-
     parts: dict[str, list[Stored]] = {name: [] for name in expected if first_names[expected[name]] == name}
     if scalar_head:
         head = model.get_output_embeddings()
-        path = next(name for name, module in model.named_modules() if module is head)
-        parts = {name: [] for name in parts if not name.startswith(f"{path}.")} | {SCORE: []}
+        parts = {name: [] for name in parts if not name.startswith(_prefix(model, head))} | {SCORE: []}
         expected[SCORE] = torch.empty(1, head.in_features, device="meta")
-        headers.setdefault(SCORE, ((1, head.in_features), "", weight_files(folder)[0]))
-    elif SCORE in headers:
+        held.setdefault(SCORE, Stored(SCORE, (1, head.in_features), weight_files(folder)[0], False, ""))
+    elif SCORE in held:
         raise BadInput("is a reward model or a classifier, and has no head to predict tokens with")
-    for name, (shape, kind, file) in headers.items():
-        tensor, pattern = name, None
-        if name not in expected:
-            tensor, pattern = rename_source_key(
-                name, renamings, converters, model.base_model_prefix, expected
-            )
-        if tensor in parts:
-            needs_float32 = any(part in tensor for part in model._keep_in_fp32_modules_strict or ())
-            stored = Stored(name, shape, file, needs_float32 or (is_mixed and kind == "F32"), tensor)
-            parts[tensor].append(_as_expert(stored, pattern, converters) if pattern else stored)
-        elif tensor not in expected and not ignored.search(name):
-            raise _mismatch(name, shape, "absent")
+    for stored, converter, pattern in _renamed(held, model, expected):
+        if stored.tensor in parts:
+            if any(part in stored.tensor for part in model._keep_in_fp32_modules_strict or ()):
+                stored = stored._replace(keeps_float32=True)
+            if converter:
+                stored = _converted(stored, converter, pattern, tuple(expected[stored.tensor].shape))
+            parts[stored.tensor].append(stored)
+        elif not (stored.tensor in expected or ignored.search(stored.name) or _is_unused(stored, model)):
+            raise _mismatch(stored.name, stored.shape, "absent")
     for tensor, stored_parts in parts.items():
         stored_parts.sort(key=lambda part: (part.expert, part.first_row))
         _check_cover(tensor, tuple(expected[tensor].shape), stored_parts)
     return [part for stored_parts in parts.values() for part in stored_parts]
 
 
-def first_rows(files: list[Path], names: set[str], count: int) -> dict[str, bytes]:
+def unused_parts(source: ModelSource, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the tensors of a multimodal model that lie outside its language model, for the export."""
+    if not is_language_model_only(config):
+        return
+    folder, model, reader = model_folder(source), skeleton(config), TensorReader()
+    for stored, *_ in _renamed(file_tensors(folder), model, model.state_dict()):
+        if _is_unused(stored, model):
+            tensor = reader.read(stored)
+            yield stored.name, tensor.bfloat16() if stored.quantized else tensor
+
+
+def first_rows(folder: Path, names: set[str], count: int) -> dict[str, bytes]:
     """Returns, as float32 bytes, the first `count` rows of each of `names` that the files hold."""
-    rows = {}
-    for path in files:
-        with _opened(path) as file:
-            for name in names.intersection(file.keys()):
-                tensor = file.get_slice(name)
-                start = tensor[: min(count, tensor.get_shape()[0])] if tensor.get_shape() else torch.empty(0)
-                rows[name] = start.float().numpy().tobytes()
+    reader, rows = TensorReader(), {}
+    for name, stored in file_tensors(folder).items():
+        if name in names:
+            start = (
+                reader.read(stored, (slice(0, min(count, stored.shape[0])),))
+                if stored.shape
+                else torch.empty(0)
+            )
+            rows[name] = start.float().numpy().tobytes()
     return rows
 
 
@@ -99,21 +136,52 @@ def _opened(path: Path) -> Any:
         return safe_open(path, "pt", backend="pread")
 
 
-def _headers(folder: Path) -> Iterator[tuple[str, tuple[Shape, str, Path]]]:
+def _headers(folder: Path) -> Iterator[tuple[str, Header]]:
     try:
         for path in weight_files(folder):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     tensor = file.get_slice(name)
-                    yield name, (tuple(tensor.get_shape()), tensor.get_dtype(), path)
+                    yield name, Header(tuple(tensor.get_shape()), tensor.get_dtype(), path)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise BadInput(f"has no readable safetensors weights: {error}") from None
 
 
-def _as_expert(stored: Stored, pattern: str, converters: list[Any]) -> Stored:
-    """transformers stacks the experts, and joins each one's gate and up matrices."""
-    converter = next(converter for converter in converters if pattern in converter.source_patterns)
+def _renamed(
+    held: dict[str, Stored], model: Any, expected: dict[str, Any]
+) -> Iterator[tuple[Stored, Any, str | None]]:
+    """Yields each with its name in the model, and any converter that applies, with the pattern that fit."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    for name, stored in held.items():
+        tensor, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, expected)
+        if name in expected and tensor != name:
+            tensor, pattern = name, None
+        converter = next((each for each in converters if pattern in each.source_patterns), None)
+        yield stored._replace(tensor=tensor), converter, pattern
+
+
+def _is_unused(stored: Stored, model: Any) -> bool:
+    if not is_language_model_only(model.config) or stored.name == SCORE:
+        return False
+    used = (_prefix(model, model.get_decoder()), _prefix(model, model.get_output_embeddings()))
+    return not stored.tensor.startswith(used)
+
+
+def _prefix(model: Any, part: torch.nn.Module) -> str:
+    return next(f"{name}." for name, module in model.named_modules() if module is part)
+
+
+def _converted(stored: Stored, converter: Any, pattern: str | None, expected: Shape) -> Stored:
+    """transformers stacks the experts and joins each one's gate and up matrices, or transposes a stack."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+    first = converter.operations[0]
+    if steps == [("Transpose", None)] and (first.dim0, first.dim1, len(expected)) == (1, 2, 3):
+        return stored._replace(is_transposed=not (first.check_dims and stored.shape == expected))
     number = re.findall(r"\.(\d+)\.", stored.name)[-1:]
     if not number or steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
         raise BadInput(f"stores {stored.name} in a form that Paceline cannot read in shards")
@@ -122,9 +190,11 @@ def _as_expert(stored: Stored, pattern: str, converters: list[Any]) -> Stored:
 
 
 def _check_cover(tensor: str, shape: Shape, parts: list[Stored]) -> None:
-    if not parts or parts[0].expert is None:
-        if [part.shape for part in parts] != [shape]:
-            raise _mismatch(tensor, parts[0].shape if parts else "absent", shape)
+    if not parts:
+        raise _mismatch(tensor, "absent", shape)
+    if parts[0].expert is None:
+        if [part.shape for part in parts] != [parts[0].of(torch.empty(shape, device="meta")).shape]:
+            raise _mismatch(tensor, parts[0].shape, shape)
         return
     rows = parts[0].shape[0]
     places = [

@@ -13,9 +13,10 @@ from transformers.initialization import no_init_weights
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, JoinSync, RolloutSetup, SampleRequest, ShardChecksum
 from paceline.workers.hf.files import model_folder
+from paceline.workers.hf.modeling import from_config
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.stored_tensors import stored_tensors
-from paceline.workers.hf.vision.architectures import auto_model, vlm_architecture_of
+from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from paceline.workers.rollout.decoding import Decoding, tolerates_padding
 from paceline.workers.rollout.engine import FinishedGroups
 from paceline.workers.rollout.stop_strings import StopStrings
@@ -30,11 +31,9 @@ Result = TypeVar("Result")
 def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     """Even version 0 comes from the trainer, so its weights are neither read nor initialized."""
     # PyTorch's fused attention drops a cap on the scores without a word.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     with torch.device(device), no_init_weights():
-        model = auto_model(config).from_config(
-            config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
-        )
+        model = from_config(config, dtype=dtype, attn_implementation=attention)
     model.tie_weights()
     for name, tensor in model.state_dict(keep_vars=True).items():
         is_delicate = any(part in name for part in model._keep_in_fp32_modules_strict or ())

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 import torch
-from safetensors import safe_open
 
 from paceline.protocol.config.job import Precision
 from paceline.protocol.messages import Checksum, FolderWeights, ModelSource, TensorSpec
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.stored_tensors import stored_tensors
-from paceline.workers.sync.buckets import BucketPlan, Slot
+from paceline.workers.hf.stored_tensors import TensorReader, file_tensors, stored_tensors
+from paceline.workers.sync.buckets import BucketPlan
 from paceline.workers.sync.checksums import whole_checksums
 
 _BUCKET_BYTES = 2**27
@@ -25,9 +24,11 @@ class FolderInlet:
 
     def incoming(self) -> Iterator[torch.Tensor]:
         """Each bucket is valid until the next is asked for."""
-        for slots, size in zip(self._plan.slots, self._plan.sizes, strict=True):
+        for slots, size, tensors in zip(
+            self._plan.slots, self._plan.sizes, _buckets(self._weights, self._plan), strict=True
+        ):
             for slot in slots:
-                slot.view(self._buffer).copy_(_read(self._weights, slot))
+                slot.view(self._buffer).copy_(tensors[slot.name])
             yield self._buffer[:size]
 
 
@@ -42,20 +43,20 @@ def describe_folder(
     stored, shape = stored_tensors(folder, config), ModelShape.of(config)
     weights = FolderWeights(
         tensors=[TensorSpec(name=s.name, shape=s.shape, keeps_float32=s.keeps_float32) for s in stored],
-        files={each.name: each.file for each in stored},
+        folder=folder,
         precision=precision,
         bucket_bytes=_BUCKET_BYTES,
         probe_ids=probe_ids,
     )
     plan, sums = BucketPlan(weights), dict[str, Checksum]()
-    for slots in plan.slots:
-        sums |= whole_checksums({slot.name: _read(weights, slot) for slot in slots}, plan.dtype)
+    for tensors in _buckets(weights, plan):
+        sums |= whole_checksums(tensors, plan.dtype)
     if shape.tied:  # It is stored once, but the engine must show it in both places.
         sums[shape.head] = sums[next(each.name for each in stored if each.tensor == shape.embedding)]
     return weights, sums
 
 
-def _read(weights: FolderWeights, slot: Slot) -> torch.Tensor:
-    # A file larger than the host's memory cannot be mapped.
-    with safe_open(weights.files[slot.name], "pt", backend="pread") as file:
-        return file.get_tensor(slot.name).to(slot.dtype)
+def _buckets(weights: FolderWeights, plan: BucketPlan) -> Iterator[dict[str, torch.Tensor]]:
+    held, reader = file_tensors(weights.folder), TensorReader()
+    for slots in plan.slots:
+        yield {slot.name: reader.read(held[slot.name]).to(slot.dtype) for slot in slots}

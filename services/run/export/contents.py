@@ -1,6 +1,7 @@
 """The exported model: all but its weights, which the trainer writes."""
 
 import copy
+import fnmatch
 import json
 import re
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from paceline.services.run.files import read_records
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import read_history
 from paceline.workers.hf.files import KEPT_EXPORT, model_folder
+from paceline.workers.hf.quantization import without_scheme
 
 _STARTING_ADAPTER = "Starting adapter"
 
@@ -49,7 +51,7 @@ def exporting(plan: Plan, precision: Precision, journal: Journal) -> Iterator[Ex
 
 
 def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
-    config = json.loads(plan.model.settings["config.json"])
+    config = without_scheme(json.loads(plan.model.settings["config.json"]))
     config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
     tokenizer = plan.model.tokenizer
     if plan.model.shape.scalar_head:
@@ -63,6 +65,9 @@ def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     if plan.multimodal:  # It has the job's `max_pixels`, so inference scales images as training did.
         plan.multimodal.processor.save_pretrained(folder)
+    else:
+        for name in fnmatch.filter(plan.model.settings, "*processor_config.json"):
+            (folder / name).write_bytes(plan.model.settings[name])
 
 
 def _classifier_settings(model: Pretrained) -> dict[str, object]:

@@ -130,7 +130,7 @@ def test_stop_tokens_outside_the_vocabulary_are_dropped(folder):
         ({"model_type": "t5"}, "a 't5' model is no causal language model"),
         ({"model_type": "bert"}, "attention in both directions"),
         ({"model_type": "gemma3"}, "parts for images"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized weights"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}}, "'dynamic' rope"),
         ({"hidden_size": "wide"}, "cannot read the config"),
         ({"vocab_size": 50}, "has 50 embeddings for 99 tokens"),

@@ -36,9 +36,9 @@ class Rig:
     banned_ids = ()
     engine_options = None
 
-    def __init__(self, folder):
+    def __init__(self, folder, load=reference.load):
         self.folder, self.version = folder, 0
-        self.policy = reference.load(folder)
+        self.policy = load(folder)
         self.stored = stored_tensors(folder, self.policy.config)
 
     @contextmanager

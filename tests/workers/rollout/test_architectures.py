@@ -12,6 +12,8 @@ from paceline.services.plan.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
 from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model
+from tests.tiny_published import MULTIMODAL, load_widened, save_published
+from tests.workers import reference
 from tests.workers.rollout.rig import Rig, gap
 
 PROMPTS = [[5, 6, 7], [8], list(range(20, 45)), [9, 10, 11]]
@@ -40,8 +42,8 @@ IN_FLOAT32 = [architecture for architecture in FAMILIES if not architecture.star
 class PlainRig(Rig):
     stop_ids = tuple(range(2, 100, 12))  # Many, so that samples end at different steps.
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, load=reference.load):
+        super().__init__(folder, load)
         self._shape = ModelShape.of(self.policy.config)
 
     def serving(self, run, engine, device, tensor=1, precision="float32"):
@@ -163,3 +165,14 @@ def test_a_family_that_vllm_holds_in_another_form_is_refused_with_the_way_out(
         PlainRig(folder).serving(run, "vllm", device),
     ):
         pass
+
+
+@pytest.mark.parametrize("form", [*MULTIMODAL, "fp8-blocks", "mxfp4"])
+@pytest.mark.parametrize(
+    "engine", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.full])]
+)
+def test_a_quantized_or_multimodal_checkpoint_samples_as_its_language_model(
+    run, tmp_path, device, engine, form
+):
+    with PlainRig(save_published(tmp_path, form), load_widened).serving(run, engine, device) as rig:
+        follows_changed_weights(run, rig, 1e-4)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from paceline.protocol.visuals import Visual
-from paceline.workers.hf.shape import skeleton
+from paceline.workers.hf.modeling import skeleton
 from paceline.workers.hf.vision.architectures import normalised
 from paceline.workers.hf.vision.positions import sample_positions
 from tests.tiny_vision import VLMS

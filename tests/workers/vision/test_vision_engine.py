@@ -13,7 +13,8 @@ from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
-from paceline.workers.hf.vision.architectures import Qwen, auto_model, vlm_architecture_of
+from paceline.workers.hf.modeling import auto_model
+from paceline.workers.hf.vision.architectures import Qwen, vlm_architecture_of
 from tests.tiny_vision import ENCODER, VLMS
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients

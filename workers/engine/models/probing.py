@@ -18,6 +18,7 @@ from paceline.workers.hf.vision.architectures import VLM_ARCHITECTURES
 PACKED_ARCHITECTURES = (
     *("gemma", "gemma2", "gemma3_text", "phi3", "cohere", "cohere2", "granite", "olmo2", "smollm3"),
     *("mixtral", "glm4_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("gemma3", "mistral3"),
     *VLM_ARCHITECTURES,
 )
 # These settings of attention only show on sequences longer than the probe's.
@@ -47,6 +48,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
         dist.all_reduce(error, dist.ReduceOp.MAX)
         return bool(error > tolerance)
 
+    text_config = decoder.model.config.get_text_config()
     is_tested = shape.architecture in PACKED_ARCHITECTURES
     loose = _LOOSE_ROUNDING if setup.precision == "bfloat16" else _ROUNDING["float32"]
 
@@ -63,7 +65,7 @@ def probe(decoder: TransformersDecoder, shape: ModelShape, setup: EngineSetup) -
     alone = last_states(second)
     if not decoder.model._can_set_attn_implementation():
         return "its attention cannot be replaced"
-    long_range = [key for key in _LONG_RANGE if getattr(decoder.model.config, key, None)]
+    long_range = [key for key in _LONG_RANGE if getattr(text_config, key, None)]
     if long_range and not is_tested:
         return f"its '{long_range[0]}' cannot be checked on short sequences"
     decoder.pack(True)

@@ -16,8 +16,8 @@ from paceline.workers.engine.models.attention_adapter import attention_forward
 from paceline.workers.engine.models.decoder import Decoder, ReadoutFn, Result, empty_scalar_head
 from paceline.workers.engine.models.delta_net import Kernels, Recurrence, packed_delta_net
 from paceline.workers.engine.packing.micro_batches import MicroBatch
+from paceline.workers.hf.modeling import from_config, is_language_model_only
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.vision.architectures import auto_model
 from paceline.workers.hf.vision.inputs import MultimodalInputs
 
 _PACKED = "paceline_packed"
@@ -39,11 +39,13 @@ class TransformersDecoder(Decoder):
         self._shape, self._captured = shape, list[torch.Tensor]()
         self._probe_logits = self._returned_logits = torch.tensor([[_PROBE_LOGITS]], device=setup.device)
         # PyTorch's fused attention drops a cap on scores silently.
-        has_cap = getattr(config, "attn_logit_softcapping", None)
+        has_cap = getattr(self._text_config, "attn_logit_softcapping", None)
         self._own_attention = "eager" if has_cap else self._text_config._attn_implementation
         self.pack(False)
         if setup.kernels == "triton" and setup.device == "cuda":
-            _apply_liger(self.model, shape, setup)
+            _apply_liger(
+                self.model.get_decoder() if is_language_model_only(config) else self.model, shape, setup
+            )
         for block in self.blocks():
             if shape.convolution and (layer := getattr(block, "linear_attn", None)):
                 layer.forward = partial(_delta_net, layer, Kernels.of(setup))
@@ -113,7 +115,7 @@ def _without_weights(config: Any) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(to_meta):
-        return auto_model(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return from_config(config, dtype=torch.float32)
 
 
 def _apply_liger(model: Any, shape: ModelShape, setup: EngineSetup) -> None:

@@ -4,17 +4,16 @@ import errno
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from paceline.workers.engine.parallel.shards import local, region
-from paceline.workers.hf.stored_tensors import Stored
+from paceline.workers.hf.stored_tensors import Stored, TensorReader
 
 EXPORT_SHARD_BYTES = 4 * 2**30
 
@@ -29,22 +28,21 @@ def load_stored(
     """
     regions = {name: region(tensor) for name, tensor in tensors.items() if local(tensor).numel()}
     wanted = sorted((part for part in stored if part.tensor in regions), key=lambda part: part.file)
-    for path, parts in groupby(wanted, lambda part: part.file):
-        with safe_open(path, "pt") as file:
-            present = set(file.keys())
-            for part in parts:
-                if part.name in present or not may_lack:
-                    _read(file, part, local(tensors[part.tensor]), regions[part.tensor])
+    reader = TensorReader()
+    for part in wanted:
+        if not may_lack or reader.holds(part):
+            _read(reader, part, local(tensors[part.tensor]), regions[part.tensor])
 
 
-def _read(file: Any, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
+def _read(reader: TensorReader, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
     if part.expert is None:
-        shard.copy_(file.get_slice(part.name)[where] if where else file.get_tensor(part.name))
+        in_file = (where[0], where[2], where[1]) if part.is_transposed else where
+        part.of(shard).copy_(reader.read(part, in_file))
         return
     experts, rows, _ = where
     first, last = max(rows.start, part.first_row), min(rows.stop, part.first_row + part.shape[0])
     if experts.start <= part.expert < experts.stop and first < last:
-        values = file.get_slice(part.name)[first - part.first_row : last - part.first_row]
+        values = reader.read(part, (slice(first - part.first_row, last - part.first_row),))
         shard[part.expert - experts.start, first - rows.start : last - rows.start].copy_(values)
 
 

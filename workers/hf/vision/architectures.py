@@ -113,6 +113,7 @@ VLM_ARCHITECTURES: dict[str, type[VlmArchitecture]] = {
     "idefics3": SmolVlm,
     "qwen2_5_vl": Qwen25,
     "qwen3_vl": Qwen,
+    "qwen3_vl_moe": Qwen,
     "qwen3_5": Qwen,
     "qwen3_5_moe": Qwen,
 }
@@ -120,12 +121,6 @@ VLM_ARCHITECTURES: dict[str, type[VlmArchitecture]] = {
 
 def vlm_architecture_of(config: Any) -> VlmArchitecture | None:
     return VLM_ARCHITECTURES[config.model_type](config) if config.model_type in VLM_ARCHITECTURES else None
-
-
-def auto_model(config: Any) -> Any:
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-    return AutoModelForImageTextToText if config.model_type in VLM_ARCHITECTURES else AutoModelForCausalLM
 
 
 def normalised(visuals: Sequence[Visual], like: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,8 @@ from paceline.protocol.messages import (
     ShardChecksum,
 )
 from paceline.workers.hf.files import model_folder
+from paceline.workers.hf.modeling import is_language_model_only
+from paceline.workers.hf.quantization import CONFIG_KEY
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from paceline.workers.rollout.engine import PREFILL_TOKENS, FinishedGroups
 from paceline.workers.rollout.vllm_engine.burst_check import (
@@ -68,7 +70,9 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     common = {
         "model": str(folder),
-        "hf_overrides": _as_in_transformers(config),
+        "config_format": "hf",  # Mistral's folders hold a second config, for other tensor names.
+        "hf_overrides": _as_in_transformers,
+        "language_model_only": is_language_model_only(config),
         "dtype": setup.precision,
         "load_format": "dummy",  # Even version 0 comes from the trainer, so the disk's weights never serve.
         "skip_tokenizer_init": True,
@@ -102,17 +106,17 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     }
 
 
-def _as_in_transformers(config: Any) -> dict[str, Any]:
-    classes = (
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        if vlm_architecture_of(config)
-        else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    )
-    # vLLM picks a class by this list. Where a config has none, it would build an embedding model.
-    overrides: dict[str, Any] = {"architectures": [classes[config.model_type]]}
+def _as_in_transformers(config: Any) -> Any:
+    """vLLM calls this on its own copy of the config."""
+    # It picks a class by this list. Where a config has none, it would build an embedding model.
+    classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if config.model_type in classes:
+        config.architectures = [classes[config.model_type]]
+    for part in (config, config.get_text_config()):  # The weights arrive widened.
+        vars(part).pop(CONFIG_KEY, None)
     if config.model_type == "cohere2" and config.sliding_window:
-        overrides["sliding_window"] = config.sliding_window - 1  # vLLM widens this model's window by one.
-    return overrides
+        config.sliding_window -= 1  # vLLM widens this model's window by one.
+    return config
 
 
 def sampling_parameters(

@@ -31,6 +31,7 @@ class LiveModel:
         rename = mapper.get_rename_mapper().map_name if mapper else str
         self._offered = {rename(tensor.name): tensor for tensor in offered}  # by vLLM's name
         self._tied = tied
+        self._permutes_rotary_pairs = type(model).__name__.startswith("Llama4")
         self._places: list[tuple[str, Any, str]] = []
 
         # Many parameters are reachable by several paths, of which one must be the checkpoint's.
@@ -47,6 +48,10 @@ class LiveModel:
                     found.add(id(parameter))
                 else:
                     strays.setdefault(id(parameter), names)
+            for kind, _ in module.named_buffers(recurse=False):  # Most are derived, and are not sent.
+                if stored := self._offered.get(f"{path}.{kind}"):
+                    self._places.append((path, module, kind))
+                    self.names.add(stored.name)
         self.names.update(*(names for parameter, names in strays.items() if parameter not in found))
 
     def shards(self) -> list[Shard]:
@@ -61,7 +66,7 @@ class LiveModel:
         return shards
 
     def _parts(self, path: str, module: Any, kind: str) -> Iterator[Shard]:
-        name, tensor = f"{path}.{kind}", module._parameters[kind]
+        name, tensor = f"{path}.{kind}", getattr(module, kind)
         if isinstance(module, QKVParallelLinear | MergedColumnParallelLinear):
             yield from self._fused(path, module, kind)
         elif isinstance(module, VocabParallelEmbedding):
@@ -92,6 +97,10 @@ class LiveModel:
             names = ("gate_proj", "up_proj")
         if f"{path}.{kind}" not in self._offered and len(names) == len(parts):
             for name, part in zip(names, parts, strict=True):
+                if name == "v_proj" and self._takes_keys_as_values(parent):
+                    name = "k_proj"
+                if name in ("q_proj", "k_proj") and self._permutes_rotary_pairs:
+                    part = part.unflatten(0, (-1, 2, module.head_size // 2)).transpose(1, 2).flatten(0, 2)
                 yield self._placed(f"{parent}.{name}.{kind}", part)
             return
         # Fused in the checkpoint too, where each part lies whole before the next.
@@ -100,6 +109,10 @@ class LiveModel:
         for part, count, start in zip(parts, copies, accumulate(wholes, initial=0), strict=False):
             yield f"{path}.{kind}", part, (start + module.tp_rank // count * len(part), 0)
 
+    def _takes_keys_as_values(self, attention: str) -> bool:
+        """Some layers of Gemma 4 do, and vLLM copies their one matrix into both places."""
+        return f"{attention}.v_proj.weight" not in self._offered
+
     def _experts(self, path: str, module: Any, kind: str) -> Iterator[Shard]:
         """Every rank holds a share of every expert: [experts, outputs, inputs]."""
         stacked = module._parameters[kind]
@@ -107,12 +120,29 @@ class LiveModel:
             yield from self._stacked_experts(f"{path}.{kind}", stacked)
             return
         fused, _, suffix = kind.partition("_")
+        if (name := f"{path}.{'gate_up_proj' if fused == 'w13' else 'down_proj'}") in self._offered:
+            yield from self._joined_experts(name, stacked, is_input=fused == "w13")
+            return
         names = [module.ckpt_down_proj_name]
         if fused == "w13":
             names = list(filter(None, (module.ckpt_gate_proj_name, module.ckpt_up_proj_name)))
         for name, experts in zip(names, stacked.chunk(len(names), 1), strict=True):
             for expert, part in enumerate(experts):
                 yield self._placed(f"{path}.{expert}.{name}.{suffix}", part)
+
+    def _joined_experts(self, name: str, stacked: torch.Tensor, *, is_input: bool) -> Iterator[Shard]:
+        """Newer checkpoints stack them as transformers does, gate before up. Some transpose each matrix."""
+        _, rows, columns = self._offered[name].shape
+        halves = stacked.chunk(2, 1) if is_input else [stacked.mT]  # Each is [experts, width, hidden].
+        hidden, width = halves[0].shape[2], halves[0].shape[1]
+        has_width_in_rows = columns == hidden if is_input else rows != hidden
+        for index, half in enumerate(halves):
+            start = (index * self._ranks + self._rank) * width
+            for expert, part in enumerate(half):
+                if has_width_in_rows:
+                    yield name, part, (expert * rows + start, 0)
+                else:
+                    yield name, part.T, (expert * rows, start)
 
     def _stacked_experts(self, name: str, stacked: torch.Tensor) -> Iterator[Shard]:
         """GPT-OSS's checkpoint stacks them too, as [experts, inputs, outputs]."""

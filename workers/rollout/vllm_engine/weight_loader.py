@@ -54,7 +54,8 @@ class WeightLoader:
             for module in model.modules()
             if isinstance(module, RoutedExperts) and self.device.type == "cpu"
         ]
-        tied = getattr(self.model_config.hf_config, "tie_word_embeddings", False)
+        configs = self.model_config.hf_config, self.model_config.hf_text_config
+        tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         if "_live_model" not in vars(self):  # It reads the weights, which may be asleep at a later join.
             self._live_model = LiveModel(model, join.link.tensors, tied)
             if self.device.type == "cpu" and not self.use_v2_model_runner:

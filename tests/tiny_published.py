@@ -1,0 +1,138 @@
+"""These tiny checkpoints are quantized, or lie inside a multimodal model, as published ones do."""
+
+import json
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+from paceline.workers.hf.modeling import auto_model
+from tests.tiny import SIZES, VOCABULARY, WINDOWS, YARN_ROPE, make_tokenizer, save_model
+
+ENCODER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+PATCHES = ENCODER | {"image_size": 32, "patch_size": 16}
+IMAGE_TOKEN = VOCABULARY  # No test samples it.
+GEMMA4 = WINDOWS | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "pad_token_id": 0}
+GEMMA4_TOKENS = {f"{kind}_token_id": IMAGE_TOKEN for kind in ("image", "video", "audio")}
+# Each has its model_type, its text config, its vision config and its other keys.
+MULTIMODAL = {
+    "gemma3": (
+        "gemma3",
+        WINDOWS | {"query_pre_attn_scalar": 16},
+        PATCHES,
+        {"mm_tokens_per_image": 4, "image_token_index": IMAGE_TOKEN},
+    ),
+    "mistral3": (
+        "mistral3",
+        {"model_type": "ministral3", "tie_word_embeddings": False}
+        | {
+            "rope_parameters": YARN_ROPE
+            | {"original_max_position_embeddings": 8, "factor": 64.0, "llama_4_scaling_beta": 0.5}
+        },
+        PATCHES | {"model_type": "pixtral"},
+        {"image_token_index": IMAGE_TOKEN, "tie_word_embeddings": False},
+    ),
+    "gemma4": (
+        "gemma4",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": 2 * WINDOWS["layer_types"], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 16, "final_logit_softcapping": 3.0},
+        ENCODER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8},
+        GEMMA4_TOKENS,
+    ),
+    "gemma4-experts": (
+        "gemma4",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
+        | {"use_bidirectional_attention": "vision"},
+        ENCODER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8},
+        GEMMA4_TOKENS,
+    ),
+    "llama4": (
+        "llama4",
+        {"intermediate_size_mlp": 96, "num_local_experts": 4, "no_rope_layer_interval": 2}
+        | {"attention_chunk_size": 128, "floor_scale": 4},
+        PATCHES | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
+        {"image_token_index": IMAGE_TOKEN},
+    ),
+}
+# Each has its architecture, and the rows and columns that share a scale.
+QUANTIZED = {
+    "fp8-blocks": ("qwen3", (16, 32)),
+    "fp8-tensors": ("llama", None),
+    "fp8-experts": ("deepseek_v3", (16, 16)),
+    "fp8-multimodal": ("mistral3", None),
+    "mxfp4": ("gpt_oss", None),
+}
+
+
+def save_published(folder, form):
+    if form in MULTIMODAL:
+        return save_multimodal(folder, form)
+    architecture, block = QUANTIZED[form]
+    if architecture in MULTIMODAL:
+        save_multimodal(folder, architecture)
+    else:
+        save_model(folder, architecture, intermediate_size=128)  # vLLM's GPT-OSS takes no narrower experts.
+    tensors = load_file(folder / "model.safetensors")
+    if form == "mxfp4":
+        return save_quantized(folder, in_mxfp4(tensors), Mxfp4Config().to_dict())
+    scheme = FineGrainedFP8Config(weight_block_size=block)
+    return save_quantized(folder, in_fp8(tensors, scheme), scheme.to_dict())
+
+
+def load_widened(folder):
+    """transformers widens it."""
+    config, options = AutoConfig.from_pretrained(folder), {}
+    if scheme := getattr(config, "quantization_config", None):
+        kind = Mxfp4Config if scheme["quant_method"] == "mxfp4" else FineGrainedFP8Config
+        options["quantization_config"] = kind(dequantize=True)
+    model = auto_model(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **options
+    )
+    return model.float()
+
+
+def save_multimodal(folder, form):
+    architecture, text, vision, own = MULTIMODAL[form]
+    config = AutoConfig.for_model(architecture, text_config=SIZES | text, vision_config=vision, **own)
+    model, generator = AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        is_gain = "norm" in name or "scal" in name
+        tensor.copy_(1 + 0.2 * noise if is_gain else 0.12 * noise)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": 32}))
+    return folder
+
+
+def in_fp8(tensors, scheme):
+    quantize = Fp8Quantize(SimpleNamespace(quantization_config=scheme)).convert
+    matrices = {
+        name: x for name, x in tensors.items() if name.endswith("_proj.weight") and "vision" not in name
+    }
+    return tensors | quantize(matrices)
+
+
+def in_mxfp4(tensors):
+    """Its quantizer needs a GPU, but any bytes are valid values."""
+    generator, packed = torch.Generator().manual_seed(0), {}
+    for name, tensor in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            groups = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
+            packed[f"{name}_blocks"] = torch.randint(256, (*groups, 16), generator=generator).byte()
+            packed[f"{name}_scales"] = torch.randint(121, 124, groups, generator=generator).byte()
+        else:
+            packed[name] = tensor
+    return packed
+
+
+def save_quantized(folder, tensors, scheme):
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    return folder
