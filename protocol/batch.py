@@ -1,6 +1,7 @@
 """A batch holds samples as typed TensorDicts: flat and unpadded, with each group's prompt stored once.
 
-Shapes: G groups, P prompt tokens, S samples, T completion tokens.
+A sample's tokens are in the order of time. Without a `PrefixTree`, each continues the one before.
+Shapes: G groups, P prompt tokens, S samples, T completion tokens, N spans.
 """
 
 from collections.abc import Sequence
@@ -32,7 +33,9 @@ class Tokens(TensorClass):
     reference_logprob: torch.Tensor | None = None
     advantage: torch.Tensor | None = None
     old_logprob: torch.Tensor | None = None  # before the step's first update; unset if there is only one
-    loss_weight: torch.Tensor | None = None  # the token's share of the update's loss
+    loss_weight: torch.Tensor | None = None  # the token's weight in the update's loss
+    score_gradient: torch.Tensor | None = None  # of the loss, in the log-prob or value; see `LinearLoss`
+    entropy_gradient: torch.Tensor | None = None
     old_value: torch.Tensor | None = None  # the critic's, before the step's first update
     value_target: torch.Tensor | None = None
     is_desirable: torch.Tensor | None = None  # the label of the token's row
@@ -73,6 +76,24 @@ class TeacherHead(NamedTuple):
     soft_cap: float | None
 
 
+class PrefixTree(TensorClass):
+    """It gives each token's context, where episodes have branches or share more than their group's prompt.
+
+    The tokens are cut into spans, each within one sample. In a span, each token continues the one before.
+    A place counts through a group's prompt and then through its samples' tokens.
+    """
+
+    lengths: torch.Tensor  # [N]
+    parents: torch.Tensor  # [N] the place of the token that the span continues, or -1
+    positions: torch.Tensor  # [N] how many tokens of context the span has
+    places: torch.Tensor  # [N] where it is computed: its own place, or that of an earlier equal run of tokens
+    response_lengths: torch.Tensor  # [S] how much of `rollout.max_new_tokens` the longest branch took
+
+    @classmethod
+    def joined(cls, trees: Sequence[Self]) -> Self:
+        return cls(**{name: torch.cat([tree.get(name) for tree in trees]) for name, _ in trees[0].items()})
+
+
 class Batch(TensorClass):
     prompt_ids: torch.Tensor  # [P]
     prompt_lengths: torch.Tensor  # [G]
@@ -82,6 +103,7 @@ class Batch(TensorClass):
     tokens: Tokens
     teacher_outputs: TeacherOutputs | None = None
     group_visuals: GroupVisuals | None = None
+    prefix_tree: PrefixTree | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -106,13 +128,14 @@ class Batch(TensorClass):
 
     @classmethod
     def from_token_ids(cls, prompt: Sequence[int], completions: Sequence[Sequence[int]]) -> Self:
-        """Make a group from completions that were not sampled."""
+        """Make a group from a dataset's completions, which have no log-probs."""
         given = [Completion(list(ids), [0.0] * len(ids), [0] * len(ids), False) for ids in completions]
         return cls.of_group(prompt, given)
 
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         visuals = [each for batch in batches for each in batch.visuals_by_group()]
+        has_tree = any(batch.prefix_tree is not None for batch in batches)
         return cls(
             prompt_ids=torch.cat([batch.prompt_ids for batch in batches]),
             prompt_lengths=torch.cat([batch.prompt_lengths for batch in batches]),
@@ -124,6 +147,7 @@ class Batch(TensorClass):
             if batches[0].teacher_outputs is None
             else TeacherOutputs.joined([batch.teacher_outputs for batch in batches]),
             group_visuals=GroupVisuals(tuple(visuals)) if any(visuals) else None,
+            prefix_tree=PrefixTree.joined([batch.spans() for batch in batches]) if has_tree else None,
         )
 
     def attach_visuals(self, visuals: Sequence[Visual]) -> None:
@@ -133,6 +157,25 @@ class Batch(TensorClass):
 
     def visuals_by_group(self) -> Sequence[tuple[Visual, ...]]:
         return self.group_visuals.by_group if self.group_visuals else [()] * len(self.group_sizes)
+
+    def spans(self) -> PrefixTree:
+        """Return the prefix tree. Without one, each sample is one span that continues its prompt."""
+        if self.prefix_tree is not None:
+            return self.prefix_tree
+        lengths, groups = self.completion_lengths, self.group_of_samples()
+        prompts, starts = self.prompt_lengths[groups], lengths.cumsum(0) - lengths
+        first_samples = self.group_sizes.cumsum(0) - self.group_sizes
+        return PrefixTree(
+            lengths=lengths,
+            parents=prompts - 1,
+            positions=prompts,
+            places=prompts + starts - starts[first_samples[groups]],
+            response_lengths=lengths,
+        )
+
+    def response_lengths(self) -> torch.Tensor:
+        """Return each sample's length [S]. With branches, it is that of the longest."""
+        return self.completion_lengths if self.prefix_tree is None else self.prefix_tree.response_lengths
 
     def per_token(self, per_sample: torch.Tensor) -> torch.Tensor:
         """Repeat each sample's value for its tokens: [S] -> [T]."""
@@ -188,8 +231,14 @@ class Batch(TensorClass):
 
     @property
     def longest(self) -> int:
-        """Return the length of the longest sample with its prompt."""
-        return int((self.prompt_lengths[self.group_of_samples()] + self.completion_lengths).max())
+        """Return the length of the longest sequence with its prompt. Each branch is a sequence."""
+        spans = self.spans()
+        return int((spans.positions + spans.lengths).max())
 
     def completion_ids(self) -> list[list[int]]:
         return [ids.tolist() for ids in self.tokens.ids.split(self.completion_lengths.tolist())]
+
+    def sampled_ids(self) -> list[list[int]]:
+        """Return each sample's ids in the loss mask."""
+        mask = self.tokens.loss_mask
+        return [ids.tolist() for ids in self.tokens.ids[mask].split(self.per_sample(mask.long()).tolist())]

@@ -35,7 +35,8 @@ def main(tilings):
         (86, attention_ops.WIDE, 256, (0, 0.0)),
     )[:tilings]:
         for kernel, (*tiling, warps, stages) in zip(kernels, settings, strict=True):
-            constants = {"C": attention.Constants(16, 2, dim, 32, 32, 0.1, *window_and_cap, *tiling)}
+            # The kernels for deep trees contain those for plain groups.
+            constants = {"C": attention.Constants(16, 2, dim, 32, 32, 0.1, *window_and_cap, *tiling, True)}
             build(kernel, card, "*bf16", types, constants, num_warps=warps, num_stages=stages)
 
     build(

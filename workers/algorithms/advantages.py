@@ -18,7 +18,7 @@ def sample_advantages(
     rewards: Sequence[float | None], group: Batch, spec: PolicyGradientSpec, max_new_tokens: int
 ) -> list[float | None]:
     """An unscored sample gets None. For PPO and REINFORCE++, the result is the last token's reward."""
-    penalties = overlong_penalties(group.completion_lengths, spec, max_new_tokens)
+    penalties = overlong_penalties(group.response_lengths(), spec, max_new_tokens)
     if isinstance(spec, GroupSpec):
         penalties += group.per_sample(_kl_penalties(group, spec))
     net = [None if r is None else r - penalty for r, penalty in zip(rewards, penalties.tolist(), strict=True)]
@@ -26,7 +26,7 @@ def sample_advantages(
         has_baseline = isinstance(spec, ReinforcePlusPlusSpec) and spec.group_baseline
         return among_scored(net, centred if has_baseline else list)
     if spec.advantage:
-        with_lengths = zip(among_scored(net, list), group.completion_lengths.tolist(), strict=True)
+        with_lengths = zip(among_scored(net, list), group.response_lengths().tolist(), strict=True)
         scored_lengths = [length for reward, length in with_lengths if reward is not None]
         return among_scored(net, lambda scored: custom_advantages(spec, scored, scored_lengths))
     return group_advantages(net, spec) if isinstance(spec, CentredSpec) else among_scored(net, leave_one_out)
@@ -106,6 +106,7 @@ def gae(
     """Computes generalized advantage estimates. With values of 0 and a lambda of 1, they are the returns.
 
     All tensors are [N], over trained tokens only, so that a masked token passes on neither reward nor value.
+    An episode's tokens are in the order of time, whichever branches they are in.
     """
     not_last = (~is_last).to(rewards.dtype)
     totals = rewards + gamma * not_last * values.roll(-1) - values

@@ -31,7 +31,7 @@ from paceline.workers.engine.packing.gathering import (
     gather_teacher_outputs,
     sum_over_ranks,
 )
-from paceline.workers.engine.packing.micro_batches import MicroBatch, groups_fit, local_rows, micro_batch
+from paceline.workers.engine.packing.micro_batches import MicroBatch, local_rows, micro_batch, splits_loss
 from paceline.workers.engine.parallel.mesh import Mesh, make_mesh
 from paceline.workers.engine.parallel.pipeline import Pipeline
 from paceline.workers.engine.state.weights import Weights
@@ -131,10 +131,11 @@ class Engine:
     @_retry_on_oom
     def backward(self, batch: Batch, loss: Loss) -> BackwardResult:
         """Accumulates the gradient of `loss` over the tokens that have a `loss_weight`."""
-        if loss.level == "pair" and (self.why_unpacked or not groups_fit(batch, self.setup)):
-            return self._backward_in_two_passes(batch, loss)
+        mask = filled(batch.tokens.loss_weight) != 0
+        if splits_loss(batch, mask, self.setup, packs=not self.why_unpacked, level=loss.level):
+            return self._backward_in_two_passes(batch, mask, loss)
         readout = self._readout(loss)
-        outputs = self._run(batch, filled(batch.tokens.loss_weight) != 0, readout, loss)
+        outputs = self._run(batch, mask, readout, loss)
         self.store.sum_tied_gradient()
         sums = torch.zeros(3, dtype=torch.float64)
         if outputs:
@@ -211,15 +212,20 @@ class Engine:
             return StudentReadout(head, self.setup.distillation, self._vocabulary(), self._teacher, loss)
         return LogprobReadout(head, loss)
 
-    def _backward_in_two_passes(self, batch: Batch, loss: Loss) -> BackwardResult:
-        """Where a pair cannot share a row, a first pass finds the loss's gradient in each token's score."""
-        scores, mask = self.score_for(batch, loss), filled(batch.tokens.loss_weight) != 0
-        kind = "value" if self.shape.scalar_head else "logprob"
+    def _backward_in_two_passes(self, batch: Batch, mask: torch.Tensor, loss: Loss) -> BackwardResult:
+        """Where a sample or a pair spans rows, a first pass finds the loss's gradient in each score."""
+        scores = self.score_for(batch, loss)
         fields = {name: field[mask] for name, field in scores.items()}
-        fields[kind].requires_grad_()
+        inputs = [fields["value" if self.shape.scalar_head else "logprob"], fields["entropy"]]
+        for each in inputs:
+            each.requires_grad_()
         total = loss(**fields, tokens=batch.tokens[mask], samples=batch.sample_of_tokens()[mask])
-        gradients = torch.zeros(len(mask)).masked_scatter(mask, torch.autograd.grad(total, fields[kind])[0])
-        done = self.backward(batch.replace(tokens=batch.tokens.replace(loss_weight=gradients)), LinearLoss())
+        score_gradient, entropy_gradient = (
+            torch.zeros(len(mask)).masked_scatter(mask, gradient)
+            for gradient in torch.autograd.grad(total, inputs, materialize_grads=True)
+        )
+        tokens = batch.tokens.replace(score_gradient=score_gradient, entropy_gradient=entropy_gradient)
+        done = self.backward(batch.replace(tokens=tokens), LinearLoss(loss.trains_entropy))
         return done._replace(loss=total.item(), scores=scores)
 
     def _run(

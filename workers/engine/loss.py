@@ -1,5 +1,6 @@
 """The engine takes any loss that has this interface. The losses themselves are in `algorithms/losses/`."""
 
+from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -16,7 +17,8 @@ class Loss(Protocol):
 
         At `token` it is a sum of one term per token, which the head may evaluate on any run of tokens. At
         `sequence` it gets whole samples, at the price of computing the logits twice. At `pair` it gets whole
-        groups, which must be of two samples.
+        groups, which must be of two samples. If a sample or a pair does not fit in one row, the engine
+        adds a forward pass.
         """
 
     @property
@@ -45,11 +47,12 @@ class Divergence(Protocol):
     def divergence_terms(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor: ...
 
 
+@dataclass(frozen=True)
 class LinearLoss:
-    """Its gradient in each token's value, or else in its log-prob, is that token's `loss_weight`."""
+    """It has the gradients that the tokens hold, so it stands in for a loss whose unit spans several rows."""
 
+    trains_entropy: bool
     level: Level = "token"
-    trains_entropy = False
 
     def __call__(
         self,
@@ -59,4 +62,7 @@ class LinearLoss:
         samples: torch.Tensor,
         **others: torch.Tensor,
     ) -> torch.Tensor:
-        return (others.get("value", logprob) * filled(tokens.loss_weight)).sum()
+        terms = others.get("value", logprob) * filled(tokens.score_gradient)
+        if self.trains_entropy:
+            terms = terms + entropy * filled(tokens.entropy_gradient)
+        return terms.sum()

@@ -6,28 +6,41 @@ from paceline.workers.engine.models.attention import AttentionLayout, packed_att
 from paceline.workers.engine.packing.rows import Segment
 from tests.workers.reference import assert_same_tensors
 
-# (prompt, completions) of each tree; the lengths fall on, before and after the kernels' tile edges.
+# A tree is a length, or a length and its children. They fall on, before and after the kernels' tile edges.
 ROWS = {
     "short": [(6, [2, 1, 5]), (1, []), (3, [1])],
     "edges": [(128, [64, 129]), (63, [65])],
     "long": [(300, [17, 270])],
+    "deep": [(5, [(65, [3, 2]), (30, [7, (64, [1, (9, [66, 4])])]), 2]), (2, [1, (3, [2])])],
 }
 
 
 def segments_of(trees):
-    segments, end = [], 0
-    for prompt, completions in trees:
-        root = len(segments)
-        for length, parent in [(prompt, None), *((length, root) for length in completions)]:
-            segments.append(Segment(end, end + length, parent))
-            end += length
+    segments = []
+
+    def add(tree, parent):
+        length, children = (tree, []) if isinstance(tree, int) else tree
+        start, index = segments[-1].end if segments else 0, len(segments)
+        segments.append(Segment(start, start + length, parent))
+        for child in children:
+            add(child, index)
+
+    for tree in trees:
+        add(tree, None)
     return segments
+
+
+def path_to(segments, index):
+    if index is None:
+        return []
+    start, end, parent = segments[index]
+    return [*path_to(segments, parent), *range(start, end)]
 
 
 def each_sequence_alone(q, k, v, segments, scale, window, soft_cap, sinks):
     outputs = []
     for start, end, parent in segments:
-        seen = [*(range(*segments[parent][:2]) if parent is not None else ()), *range(start, end)]
+        seen = [*path_to(segments, parent), *range(start, end)]
         keys, values = (x[0, seen].double().repeat_interleave(q.shape[2] // k.shape[2], 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[0, seen].double(), keys) * scale
         scores = (scores / soft_cap).tanh() * soft_cap if soft_cap else scores
@@ -56,7 +69,7 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, s
         gradients = torch.autograd.grad(out, operands, d_out.to(out.dtype))
         return {name: x.float() for name, x in zip(("out", *inputs), (out, *gradients), strict=True)}
 
-    offsets = [0 if parent is None else len(range(*segments[parent][:2])) for _, _, parent in segments]
+    offsets = [len(path_to(segments, parent)) for _, _, parent in segments]
     positions = [
         at + i for at, (start, end, _) in zip(offsets, segments, strict=True) for i in range(end - start)
     ]
@@ -79,6 +92,8 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, s
         ("edges", (2, 1), 16, {"window": 64, "sinks": True}),
         ("long", (1, 1), 16, {"window": 70}),
         ("edges", (2, 1), 160, {}),
+        ("deep", (2, 1), 16, {}),
+        ("deep", (1, 1), 16, {"window": 100}),
     ],
 )
 def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, heads, dim, extras):

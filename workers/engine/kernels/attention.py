@@ -14,6 +14,7 @@ import triton.language as tl
 from triton.language import tensor as Array  # a pointer, a block or a scalar
 
 TILE = tl.constexpr(64)
+COLUMNS = tl.constexpr(7)  # of the table of tiles; see `attention_ops.tiles`
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -32,13 +33,26 @@ class Constants:
     block: int  # tokens that a program owns; divides TILE
     step: int  # tokens that it visits at a time; divides `block`, or for keys is a multiple of it
     pack: int  # query heads that a program owns; divides `group`
+    has_links: bool = False  # whether any tile's ancestors lie in several runs
 
 
 @triton.jit
 def _my_tile(Tiles: Array, C: tl.constexpr) -> Array:
-    entry = Tiles + tl.program_id(1) // (TILE // C.block) * 6
+    entry = Tiles + tl.program_id(1) // (TILE // C.block) * COLUMNS
     start = tl.load(entry) + tl.program_id(1) % (TILE // C.block) * C.block
     return start, tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4), entry + 5
+
+
+@triton.jit
+def _follow_link(Tiles: Array, tile: Array, link: Array, gap: Array, C: tl.constexpr) -> Array:
+    """Returns `tile` with the next older run of ancestors as its parent, and the link and gap after that.
+
+    The gap counts the tokens of other branches that lie between a run and the tile.
+    """
+    entry = Tiles + (2 * (tl.num_programs(1) // (TILE // C.block)) + link) * COLUMNS
+    parent_start, parent_end = tl.load(entry + 3), tl.load(entry + 4)
+    gap += tl.load(entry + 1) - parent_end
+    return (tile[0], parent_end + gap, tile[2], parent_start, parent_end, tile[5]), tl.load(entry + 6), gap
 
 
 @triton.jit
@@ -83,11 +97,12 @@ def _capped(products: Array, C: tl.constexpr) -> Array:
 
 
 @triton.jit
-def _key_walk(tile: Array, C: tl.constexpr, MASKED: tl.constexpr) -> Array:
+def _key_walk(tile: Array, C: tl.constexpr, MASKED: tl.constexpr, OWN: tl.constexpr) -> Array:
     """Splits a query tile's keys into two runs of steps, one in the parent and one in its own segment.
 
     The unmasked walk takes their whole steps; the masked one, the parent's remainder and the diagonal.
     Under a window there is only the masked walk, which begins where the window does.
+    Without OWN, it leaves out the tile's own segment.
     """
     start, segment_start, segment_end, parent_start, parent_end, _ = tile
     whole = (parent_end - parent_start) // C.step
@@ -101,7 +116,7 @@ def _key_walk(tile: Array, C: tl.constexpr, MASKED: tl.constexpr) -> Array:
             parent_from = tl.maximum(parent_start, parent_end - C.window + (start - own_from))
         parent_steps = tl.cdiv(parent_end - parent_from, C.step)
         own_steps = tl.cdiv(tl.minimum(segment_end, start + C.block) - own_from, C.step)
-    return parent_steps + own_steps, parent_steps, parent_from, own_from
+    return parent_steps + own_steps if OWN else parent_steps, parent_steps, parent_from, own_from
 
 
 @triton.jit
@@ -132,6 +147,55 @@ def _scores_at(
     return scores, derivative, k, v
 
 
+@triton.jit
+def _attend(
+    tile: Array,
+    q: Array,
+    K: Array,
+    V: Array,
+    peak: Array,
+    mass: Array,
+    out: Array,
+    C: tl.constexpr,
+    OWN: tl.constexpr,
+) -> Array:
+    """Adds the keys of `_key_walk` to the online softmax."""
+    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
+        walk = _key_walk(tile, C, masked, OWN)
+        for index in range(walk[0]):
+            scores, _, _, v = _scores_at(index, walk, tile, q, K, V, C, masked)
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * (C.scale * LOG2_E))
+            weights = tl.exp2(scores * (C.scale * LOG2_E) - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            mass = mass * decay + tl.sum(weights, 1)
+            out = _dot(weights, v, out * decay[:, None])
+            peak = new_peak
+    return peak, mass, out
+
+
+@triton.jit
+def _add_query_gradient(
+    tile: Array,
+    q: Array,
+    K: Array,
+    V: Array,
+    d_out: Array,
+    lse: Array,
+    delta: Array,
+    d_q: Array,
+    C: tl.constexpr,
+    OWN: tl.constexpr,
+) -> Array:
+    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
+        walk = _key_walk(tile, C, masked, OWN)
+        for index in range(walk[0]):
+            scores, derivative, k, v = _scores_at(index, walk, tile, q, K, V, C, masked)
+            d_weights = _dot(d_out, tl.trans(v))
+            weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[:, None])
+            d_q = _dot(weights * (d_weights - delta[:, None]) * derivative, k, d_q)
+    return d_q
+
+
 @triton.jit(do_not_specialize=["length"])
 def forward_kernel(
     Q: Array, K: Array, V: Array, Out: Array, Lse: Array, Tiles: Array, length: Array, C: tl.constexpr
@@ -144,16 +208,12 @@ def forward_kernel(
     peak = tl.full([q.shape[0]], -1e30, tl.float32)  # finite: a window may hide a whole step from a query
     mass = tl.zeros([q.shape[0]], tl.float32)
     out = tl.zeros(q.shape, tl.float32)
-    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
-        walk = _key_walk(tile, C, masked)
-        for index in range(walk[0]):
-            scores, _, _, v = _scores_at(index, walk, tile, q, K, V, C, masked)
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * (C.scale * LOG2_E))
-            weights = tl.exp2(scores * (C.scale * LOG2_E) - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            mass = mass * decay + tl.sum(weights, 1)
-            out = _dot(weights, v, out * decay[:, None])
-            peak = new_peak
+    peak, mass, out = _attend(tile, q, K, V, peak, mass, out, C, True)
+    if C.has_links:
+        link, gap = tl.load(tile[5] + 1), tile[1] - tile[4]
+        while link > 0:
+            older, link, gap = _follow_link(Tiles, tile, link, gap, C)
+            peak, mass, out = _attend(older, q, K, V, peak, mass, out, C, False)
     cells = _cells(start, head, C.block, C.pack, C.heads, C)
     mass = tl.maximum(mass, 1e-30)  # Rows past the segment's end may have seen nothing.
     _store(Out, cells, end, out * (1.0 / mass)[:, None])
@@ -188,13 +248,12 @@ def query_gradient_kernel(
     tl.store(Delta + places, delta, mask=cells[2] < end)
     lse = tl.load(Lse + places, mask=cells[2] < end, other=0.0)
     d_q = tl.zeros(q.shape, tl.float32)
-    for masked in tl.static_range(1 if C.window > 0 else 0, 2):
-        walk = _key_walk(tile, C, masked)
-        for index in range(walk[0]):
-            scores, derivative, k, v = _scores_at(index, walk, tile, q, K, V, C, masked)
-            d_weights = _dot(d_out, tl.trans(v))
-            weights = tl.exp2(scores * (C.scale * LOG2_E) - lse[:, None])
-            d_q = _dot(weights * (d_weights - delta[:, None]) * derivative, k, d_q)
+    d_q = _add_query_gradient(tile, q, K, V, d_out, lse, delta, d_q, C, True)
+    if C.has_links:
+        link, gap = tl.load(tile[5] + 1), tile[1] - tile[4]
+        while link > 0:
+            older, link, gap = _follow_link(Tiles, tile, link, gap, C)
+            d_q = _add_query_gradient(older, q, K, V, d_out, lse, delta, d_q, C, False)
     _store(dQ, _cells(start, head, C.block, C.pack, C.q_stride, C), end, d_q * C.scale)
 
 
@@ -213,7 +272,7 @@ def key_gradient_kernel(
     length: Array,
     C: tl.constexpr,
 ) -> None:
-    """A key is seen by one unbroken run of queries: the rest of its segment, then the segment's children."""
+    """A key is seen by one unbroken run of queries: the rest of its segment, then its descendants."""
     tile = _my_tile(Tiles, C)
     start, end, kv_head = tile[0], tile[2], tl.program_id(0)
     if start >= end:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paceline.workers.engine.kernels import attention as kernels
 from paceline.workers.engine.kernels.custom_ops import launch, operator
-from paceline.workers.engine.packing.rows import Segment
+from paceline.workers.engine.packing.rows import Segment, subtree_ends
 
 
 class LaunchConfig(NamedTuple):
@@ -53,22 +53,33 @@ class Pattern(NamedTuple):
 
 
 def tiles(segments: list[Segment]) -> Tensor:
-    """Returns [2, tiles, 6]: the row's tiles as queries and as keys, each with the longest work first.
+    """Returns [2, tiles, 7]: the row's tiles as queries and as keys, each with the longest work first.
 
-    A tile is (start, segment start, segment end, parent start, parent end, end of the queries that see it).
+    A tile is (start, segment start, segment end, parent start, parent end, end of the queries that see it,
+    link). Its parent takes in the ancestors that lie right before it. If there are others, the link leads to
+    the tile that the parent begins with, in a third table of the tiles in the row's order.
     """
-    reach = [segment.end for segment in segments]
-    for segment in segments:
-        if segment.parent is not None:
-            reach[segment.parent] = segment.end  # Children follow their parent without a gap.
-    table = [(0,) * 6]  # An idle tile: torch.compile would treat a table of one as a new case.
-    for (start, end, parent), seen_until in zip(segments, reach, strict=True):
-        prefix = (0, 0) if parent is None else segments[parent][:2]
-        table += [(first, start, end, *prefix, seen_until) for first in range(start, end, kernels.TILE.value)]
+    table = [
+        (0,) * kernels.COLUMNS.value
+    ]  # An idle tile: torch.compile would treat a table of one as a new case.
+    query_work = [0]
+    # These are by segment: where its unbroken run of ancestors begins, the link past that run, and the
+    # length of its context with itself.
+    run_starts, links, depths = list[int](), list[int](), list[int]()
+    for (start, end, parent), seen_until in zip(segments, subtree_ends(segments), strict=True):
+        prefix, link, depth = (0, 0), 0, 0
+        if parent is not None:
+            prefix, link, depth = (run_starts[parent], segments[parent].end), links[parent], depths[parent]
+        continues_run = parent is not None and prefix[1] == start
+        run_starts.append(prefix[0] if continues_run else start)
+        links.append(link if continues_run or parent is None else len(table))
+        depths.append(depth + end - start)
+        firsts = range(start, end, kernels.TILE.value)
+        table += [(first, start, end, *prefix, seen_until, link) for first in firsts]
+        query_work += [depth + first - start for first in firsts]
     rows = np.array(table, np.int32)
-    query_work = rows[:, 0] - rows[:, 1] + rows[:, 4] - rows[:, 3]
-    key_work = rows[:, 5] - rows[:, 0]
-    return torch.from_numpy(np.stack([rows[np.argsort(-work)] for work in (query_work, key_work)]))
+    tables = [rows[np.argsort(-work)] for work in (np.array(query_work), rows[:, 5] - rows[:, 0])]
+    return torch.from_numpy(np.stack([*tables, rows] if rows[:, 6].any() else tables))
 
 
 @functools.cache
@@ -89,7 +100,9 @@ def _run(kernel: Any, pattern: Pattern, q: Tensor, k: Tensor, *others: Tensor) -
     for_queries = configs.forward if kernel is kernels.forward_kernel else configs.queries
     block, step, pack, warps, stages = configs.keys if for_keys else for_queries
     sizes = (heads, group, dim, q.stride(1) // dim, k.stride(1) // dim)
-    constants = kernels.Constants(*sizes, pattern.scale, pattern.window, pattern.soft_cap, block, step, pack)
+    scores = (pattern.scale, pattern.window, pattern.soft_cap)
+    has_links = len(pattern.tiles) == 3 and not for_keys
+    constants = kernels.Constants(*sizes, *scores, block, step, pack, has_links)
     table = pattern.tiles[int(for_keys)]
     grid = (heads // (group if for_keys else pack), table.shape[0] * kernels.TILE.value // block)
     launch(kernel, grid, (q, k, *others, table), length, C=constants, num_warps=warps, num_stages=stages)

@@ -1,4 +1,4 @@
-"""In a packed row, a token attends to its segment up to itself, and to all of the segment's parent."""
+"""In a packed row, a token attends to its segment up to itself, and to all of the segment's ancestors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torchtitan.protocols.module import Module
 
-from paceline.workers.engine.packing.rows import Segment
+from paceline.workers.engine.packing.rows import Segment, subtree_ends
 
 
 class TreeMask(NamedTuple):
@@ -24,13 +24,14 @@ class AttentionLayout(NamedTuple):
 
 
 def tree_masks(segments: list[Segment], device: torch.device) -> list[TreeMask]:
+    reach, masks = subtree_ends(segments), []
     roots = [index for index, segment in enumerate(segments) if segment.parent is None]
-    masks = []
     for root, next_root in zip(roots, [*roots[1:], len(segments)], strict=True):
-        start, end = segments[root].start, segments[next_root - 1].end
+        start, end = segments[root].start, reach[root]
         lengths = torch.tensor([segment.end - segment.start for segment in segments[root:next_root]])
-        owner = torch.repeat_interleave(lengths).to(device, non_blocking=True)  # 0 is the prompt
-        masks.append(TreeMask(start, end, ((owner[:, None] == owner) | (owner == 0)).tril()))
+        seen_until = torch.tensor(reach[root:next_root]).repeat_interleave(lengths)
+        queries = torch.arange(start, end, device=device)[:, None]
+        masks.append(TreeMask(start, end, (queries < seen_until.to(device, non_blocking=True)).tril()))
     return masks
 
 

@@ -30,6 +30,7 @@ def compiled(forward: Callable[..., torch.Tensor], setup: EngineSetup) -> Callab
             torch._dynamo.mark_dynamic(hidden, 1, hint_override=local_tokens)
             for tensor, axis in ((rotations, 1), (layout.trees, 1), (layout.positions, 0)):
                 torch._dynamo.mark_dynamic(tensor, axis, hint_override=setup.token_budget)
+            torch._dynamo.mark_dynamic(layout.trees, 0)  # A row of deep trees has one more table.
         return graph(hidden, layout, rotations)
 
     return run

@@ -1,11 +1,12 @@
 """Qwen3.5's linear attention (Gated DeltaNet) runs over a packed row here.
 
-The state and the short convolution start afresh at each prompt, and each completion goes on from its prompt's
-last state and last tokens. So a prompt is shared here just as it is in full attention.
+The state and the short convolution start afresh at each root, and every other segment goes on from its
+parent's last state and last tokens. So a prefix is shared here just as it is in full attention.
 """
 
 import importlib.util
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -21,15 +22,17 @@ from paceline.workers.runtime.device import to_device
 Tensors = Sequence[torch.Tensor]
 
 
-class SegmentBounds(NamedTuple):
-    """One call of the delta rule takes these segments."""
+class Depth(NamedTuple):
+    """One call of the delta rule takes all segments that have equally many ancestors."""
 
     bounds: torch.Tensor  # [segments + 1]
     lengths: list[int]
+    parents: torch.Tensor  # [segments] among those of the depth before; empty for the roots
+    has_children: bool
 
 
 class Recurrence(NamedTuple):
-    """This reorders a row once for all layers, with the prompts first and then the completions.
+    """This reorders a row once for all layers, by the depth of its segments.
 
     Before each segment stands a lead: the tokens that its first convolution window reaches back to. So one
     plain convolution serves all segments. A lead neither decays a state nor writes to it.
@@ -38,43 +41,36 @@ class Recurrence(NamedTuple):
     places: torch.Tensor  # [M] in the row; L, a token of zeros, is before a sample's start
     is_own: torch.Tensor  # [M, 1] false in a lead
     row_order: torch.Tensor  # [L] among those M
-    prompts: SegmentBounds
-    completions: SegmentBounds
-    parents: torch.Tensor  # [completions] among the prompts
+    depths: list[Depth]
 
     @classmethod
     def of(cls, segments: list[Segment], width: int, device: torch.device) -> Self:
         def indices(values: Any) -> torch.Tensor:
             return to_device(np.asarray(values, np.int64), device)
 
-        def runs(chosen: list[Segment]) -> SegmentBounds:
-            lengths = [lead + each.end - each.start for each in chosen]
-            return SegmentBounds(indices(np.cumsum([0, *lengths])), lengths)
-
-        def with_lead(segment: Segment) -> np.ndarray:
-            parent = None if segment.parent is None else segments[segment.parent]
-            before = np.full(lead, segments[-1].end) if parent is None else with_lead(parent)
-            return np.concatenate([before[len(before) - lead :], np.arange(segment.start, segment.end)])
-
-        lead, roots = width - 1, [index for index, each in enumerate(segments) if each.parent is None]
-        prompts = [segments[index] for index in roots]
-        completions = [segment for segment in segments if segment.parent is not None]
-        pieces = [with_lead(segment) for segment in prompts + completions]
+        lead, with_leads, depth_of = width - 1, list[np.ndarray](), list[int]()
+        by_depth: dict[int, list[int]] = defaultdict(list)
+        for index, (start, end, parent) in enumerate(segments):
+            before = np.full(lead, segments[-1].end) if parent is None else with_leads[parent]
+            with_leads.append(np.concatenate([before[len(before) - lead :], np.arange(start, end)]))
+            depth_of.append(0 if parent is None else depth_of[parent] + 1)
+            by_depth[depth_of[-1]].append(index)
+        depths = []
+        for depth, chosen in by_depth.items():
+            lengths = [len(with_leads[index]) for index in chosen]
+            wanted = np.array([segments[index].parent for index in chosen if depth])
+            parents = indices(np.searchsorted(by_depth.get(depth - 1, []), wanted))
+            depths.append(Depth(indices(np.cumsum([0, *lengths])), lengths, parents, depth + 1 in by_depth))
+        pieces = [with_leads[index] for chosen in by_depth.values() for index in chosen]
         places = np.concatenate(pieces)
         is_own = np.concatenate([np.arange(len(piece)) >= lead for piece in pieces])
-        return cls(
-            indices(places),
-            to_device(is_own[:, None], device),
-            indices(np.flatnonzero(is_own)[places[is_own].argsort()]),
-            runs(prompts),
-            runs(completions),
-            indices(np.searchsorted(roots, [segment.parent or 0 for segment in completions])),
-        )
+        row_order = np.flatnonzero(is_own)[places[is_own].argsort()]
+        return cls(indices(places), to_device(is_own[:, None], device), indices(row_order), depths)
 
 
 class Kernels(NamedTuple):
     convolve: Callable[[torch.Tensor, torch.Tensor, int, int], Tensors]
-    rule: Callable[[Tensors, SegmentBounds, torch.Tensor | None], Tensors]
+    rule: Callable[[Tensors, Depth, torch.Tensor | None], Tensors]
     norm: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
 
     @classmethod
@@ -99,13 +95,14 @@ def packed_delta_net(
     ordered = F.pad(hidden, (0, 0, 0, 1)).index_select(1, recurrence.places)
     q, k, v, decay, beta = rule_inputs(layer, ordered, kernels)
     inputs = q, k, v, decay * recurrence.is_own, beta * recurrence.is_own
-    prompts, completions = recurrence.prompts, recurrence.completions
-    sizes = [sum(prompts.lengths), sum(completions.lengths)]
-    first, second = zip(*(x.split(sizes, 1) for x in inputs), strict=True)
-    out, states = kernels.rule(first, prompts, None)
-    if completions.lengths:
-        rest, _ = kernels.rule(second, completions, states.index_select(0, recurrence.parents))
-        out = torch.cat([out, rest], 1)
+    sizes = [sum(depth.lengths) for depth in recurrence.depths]
+    outputs, states = [], None
+    for depth, *own in zip(recurrence.depths, *(x.split(sizes, 1) for x in inputs), strict=True):
+        out, states = kernels.rule(
+            own, depth, None if states is None else states.index_select(0, depth.parents)
+        )
+        outputs.append(out)
+    out = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
     return layer_output(layer, ordered, out, kernels).index_select(1, recurrence.row_order)
 
 
@@ -139,20 +136,20 @@ def _plain_convolution(x: torch.Tensor, weight: torch.Tensor, key_dim: int, head
     return of_unit_norm(q), of_unit_norm(k), v
 
 
-def _fla_rule(inputs: Tensors, runs: SegmentBounds, states: torch.Tensor | None) -> Tensors:
+def _fla_rule(inputs: Tensors, depth: Depth, states: torch.Tensor | None) -> Tensors:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule(
-        *inputs, initial_state=states, output_final_state=states is None, cu_seqlens=runs.bounds
+        *inputs, initial_state=states, output_final_state=depth.has_children, cu_seqlens=depth.bounds
     )
 
 
-def _plain_rule(inputs: Tensors, runs: SegmentBounds, states: torch.Tensor | None) -> Tensors:
+def _plain_rule(inputs: Tensors, depth: Depth, states: torch.Tensor | None) -> Tensors:
     """Runs the segments as one padded batch. Padding neither decays a state nor writes to it."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    padded = (pad_sequence(list(x[0].split(runs.lengths)), batch_first=True) for x in inputs)
+    padded = (pad_sequence(list(x[0].split(depth.lengths)), batch_first=True) for x in inputs)
     out, last = inspect.unwrap(torch_chunk_gated_delta_rule)(  # The wrapper would take fla, even on a CPU.
         *padded, initial_state=states, output_final_state=True
     )
-    return torch.cat([own[:length] for own, length in zip(out, runs.lengths, strict=True)])[None], last
+    return torch.cat([own[:length] for own, length in zip(out, depth.lengths, strict=True)])[None], last

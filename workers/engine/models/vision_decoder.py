@@ -13,7 +13,7 @@ from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape, blocks_of
 from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
-from paceline.workers.hf.vision.positions import TokenPositions, require_all_used
+from paceline.workers.hf.vision.positions import TokenPositions
 
 
 class VisionDecoder(TransformersDecoder):
@@ -30,15 +30,12 @@ class VisionDecoder(TransformersDecoder):
     def layout_of(self, micro: MicroBatch) -> RowMetadata:
         ids, group_visuals = micro.row.ids.numpy(), iter(micro.group_visuals)
         runs: list[tuple[int, TokenPositions]] = []
-        rest: dict[int, list] = {}  # of each prompt's visuals: those in later turns
+        rest: dict[int, list] = {}  # by segment, the visuals that come after it
         for index, (start, end, parent) in enumerate(micro.row.segments):
             remaining = iter(next(group_visuals, ()) if parent is None else rest[parent])
             first = 0 if parent is None else runs[parent][1].next_position
             runs.append((start, TokenPositions.of(self._architecture, ids[start:end], remaining, first)))
-            if parent is None:
-                rest[index] = list(remaining)
-            else:
-                require_all_used(remaining)
+            rest[index] = list(remaining)
         return super().layout_of(micro)._replace(multimodal_inputs=MultimodalInputs.of(runs, micro.ids[None]))
 
     def forward(

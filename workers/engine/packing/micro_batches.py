@@ -31,13 +31,15 @@ class MicroBatch:
     samples: torch.Tensor
     tokens: Tokens
     teacher_outputs: TeacherOutputs | None = None
-    group_visuals: Sequence[tuple[Visual, ...]] = ()  # by tree; on the host too
+    group_visuals: Sequence[tuple[Visual, ...]] = ()  # by root segment; on the host too
 
 
-def groups_fit(batch: Batch, setup: EngineSetup) -> bool:
-    """Says whether each group fits in one row, with its prompt once."""
-    sizes = batch.prompt_lengths.index_add(0, batch.group_of_samples(), batch.completion_lengths - 1)
-    return setup.share_prompts and int(sizes.max()) <= _budget(batch, setup)
+def splits_loss(batch: Batch, mask: torch.Tensor, setup: EngineSetup, *, packs: bool, level: Level) -> bool:
+    """Says whether tokens that a loss of this level needs together would lie in different rows."""
+    if level == "token":
+        return False
+    packer = Packer(batch, mask, whole_groups=level == "pair")
+    return packer.splits(_budget(batch, setup), share_prompts=packs and setup.share_prompts)
 
 
 def local_rows(

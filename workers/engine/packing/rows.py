@@ -1,18 +1,20 @@
 """Samples are packed into rows, and one row is one micro-batch.
 
-A row is a run of trees. A tree is a prompt's segment, followed by one child segment per completion.
-A completion's last token is only ever a target, so it takes no place in the row.
+A row is a run of trees, each laid out depth first. A plain group's tree is its prompt's segment, followed by
+one child segment per completion.
 """
 
 import heapq
 import math
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from paceline.protocol.batch import Batch
+from paceline.workers.engine.packing.trees import Forest, Tree
 
 
 class Segment(NamedTuple):
@@ -21,10 +23,13 @@ class Segment(NamedTuple):
     parent: int | None  # the index of the segment that this one continues
 
 
-class Tree(NamedTuple):
-    group: int
-    samples: list[int]
-    size: int
+def subtree_ends(segments: list[Segment]) -> list[int]:
+    """Returns where each segment's descendants end. They follow it without a gap."""
+    ends = [segment.end for segment in segments]
+    for index, segment in reversed(list(enumerate(segments))):
+        if segment.parent is not None:
+            ends[segment.parent] = max(ends[segment.parent], ends[index])
+    return ends
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,8 @@ class PackedRow:
     positions: torch.Tensor  # [L] within the token's own sequence
     segments: list[Segment]  # they cover the row; padding is a segment of its own
     padding: int
-    groups: list[int]  # of each tree
-    # These have one entry per trained token. A prompt's last position is the source of several.
+    groups: list[int]  # of each root segment
+    # These have one entry per trained token. A segment's last position may be the source of several.
     sources: torch.Tensor  # [N] the place in the row that predicts it
     targets: torch.Tensor  # [N] its id
     samples: torch.Tensor  # [N] its sample in the batch
@@ -60,17 +65,19 @@ class PackedRow:
 
 
 class Packer:
-    """Packs the samples of `batch` that have a token in `mask` ([T]). Every rank makes the same plan."""
+    """Packs what the tokens in `mask` ([T]) need of `batch`. Every rank makes the same plan.
+
+    A sample, or with `whole_groups` a group, stays in one row if it can. Otherwise its branches are parted.
+    """
 
     def __init__(self, batch: Batch, mask: torch.Tensor, *, whole_groups: bool = False) -> None:
-        self._whole_groups = whole_groups
-        self._prompt_ids = batch.prompt_ids.numpy()
-        self._prompt_bounds = _bounds(batch.prompt_lengths)
-        self._ids = batch.tokens.ids.numpy()
-        self._token_bounds = _bounds(batch.completion_lengths)
-        self._sample_bounds = _bounds(batch.group_sizes)
-        self._mask = mask.numpy()
-        self._is_used = np.diff(np.append(0, self._mask.cumsum())[self._token_bounds]) > 0
+        self._forest = forest = Forest(batch, mask)
+        owners = forest.groups if whole_groups else forest.samples
+        self._units = [list(spans) for _, spans in groupby(forest.trained_spans, owners.__getitem__)]
+
+    def splits(self, budget: int, *, share_prompts: bool) -> bool:
+        """Says whether any sample, or with `whole_groups` any group, is parted over several trees."""
+        return any(len(self._parts(unit, budget, share_prompts)) > 1 for unit in self._units)
 
     def plan(
         self, budget: int, ranks: int, *, share_prompts: bool = True, wanted_rows: int = 1
@@ -92,79 +99,76 @@ class Packer:
         return [rows[rank::ranks] for rank in range(ranks)]
 
     def plan_unpacked(self, budget: int, ranks: int) -> list[list[list[Tree]]]:
-        """Does what `plan` does, with one sample to a row."""
+        """Does what `plan` does, with one sequence to a row."""
         rows = [[tree] for tree in sorted(self._trees(budget, 0), key=lambda tree: -tree.size)]
         rows += [[] for _ in range(-len(rows) % ranks if rows else ranks)]
         return [rows[rank::ranks] for rank in range(ranks)]
 
     def row(self, trees: list[Tree], multiple: int = 1) -> PackedRow:
         """Lay `trees` out, padded to a multiple of `multiple` tokens, and never to none."""
-        nothing = np.zeros(0, np.int64)
+        forest, nothing = self._forest, np.zeros(0, np.int64)
         ids, positions = [nothing], [nothing]
         sources, samples, token_indices = [nothing], [nothing], [nothing]
         segments: list[Segment] = []
-
-        def append(tokens: np.ndarray, first_position: int, parent: int | None) -> int:
-            start = segments[-1].end if segments else 0
-            if len(tokens):
-                ids.append(tokens)
-                positions.append(np.arange(first_position, first_position + len(tokens)))
-                segments.append(Segment(start, start + len(tokens), parent))
-            return start
-
+        groups, size = [], 0
         for tree in trees:
-            prompt = self._prompt_ids[self._prompt_bounds[tree.group] : self._prompt_bounds[tree.group + 1]]
-            root = len(segments)
-            prompt_end = append(prompt, 0, None) + len(prompt)
-            for sample in tree.samples:
-                first, last = self._token_bounds[sample : sample + 2]
-                start = append(self._ids[first : last - 1], len(prompt), root)
-                trained = np.flatnonzero(self._mask[first:last])
-                sources.append(np.where(trained == 0, prompt_end, start + trained) - 1)
-                samples.append(np.full(len(trained), sample))
-                token_indices.append(first + trained)
-        size = sum(tree.size for tree in trees)
-        padding = -size % multiple if size else multiple
-        append(np.zeros(padding, np.int64), 0, None)
+            first_segment, nodes = len(segments), forest.nodes(tree)
+            for node in nodes:
+                parent = None if node.parent is None else first_segment + node.parent
+                segments.append(Segment(size, size + node.length, parent))
+                ids.append(forest.ids[node.place : node.place + node.length])
+                positions.append(np.arange(node.position, node.position + node.length))
+                size += node.length
+                if parent is None:
+                    groups.append(tree.group)
+            by_place = sorted(zip(nodes, segments[first_segment:], strict=True))
+            places, starts = np.array([(node.place, segment.start) for node, segment in by_place]).T
+            for span in sorted(tree.spans):
+                indices, source_places = forest.trained_tokens(span)
+                holders = places.searchsorted(source_places, "right") - 1
+                sources.append(source_places + (starts - places)[holders])
+                samples.append(np.full(len(indices), forest.samples[span]))
+                token_indices.append(indices)
+        if padding := -size % multiple if size else multiple:
+            segments.append(Segment(size, size + padding, None))
+            ids.append(np.zeros(padding, np.int64))
+            positions.append(np.arange(padding))
         indices = np.concatenate(token_indices)
         return PackedRow(
             ids=torch.from_numpy(np.concatenate(ids)),
             positions=torch.from_numpy(np.concatenate(positions)),
             segments=segments,
             padding=padding,
-            groups=[tree.group for tree in trees],
+            groups=groups,
             sources=torch.from_numpy(np.concatenate(sources)),
-            targets=torch.from_numpy(self._ids[indices]),
+            targets=torch.from_numpy(forest.token_ids[indices]),
             samples=torch.from_numpy(np.concatenate(samples)),
             token_indices=torch.from_numpy(indices),
         )
 
     def _trees(self, budget: int, limit: int) -> list[Tree]:
-        """Makes one tree per group, or several where it would pass `limit`. A sample is never split."""
-        trees = []
-        for group in range(len(self._sample_bounds) - 1):
-            prompt = self._prompt_bounds[group + 1] - self._prompt_bounds[group]
-            samples: list[int] = []
-            size = prompt
-            for sample in range(*self._sample_bounds[group : group + 2]):
-                if not self._is_used[sample]:
-                    continue
-                length = self._token_bounds[sample + 1] - self._token_bounds[sample] - 1
-                unit, least = ("group", size) if self._whole_groups else ("sample", prompt)
-                if least + length > budget:
-                    raise ValueError(f"a {unit} of {least + length} tokens exceeds the budget of {budget}")
-                if samples and size + length > limit and not self._whole_groups:
-                    trees.append(Tree(group, samples, size))
-                    samples, size = [], prompt
-                samples.append(sample)
-                size += length
-            if samples:
-                trees.append(Tree(group, samples, size))
+        """Makes one tree per group, or several where it would pass `limit`. At 0, nothing is shared."""
+        trees: list[Tree] = []
+        for unit in self._units:
+            for part in self._parts(unit, budget, share=limit > 0):
+                if trees and trees[-1].group == part.group and trees[-1].size_with(part) <= limit:
+                    trees[-1].merge(part)
+                else:
+                    trees.append(part)
         return trees
 
-
-def _bounds(lengths: torch.Tensor) -> list[int]:
-    return [0, *lengths.cumsum(0).tolist()]
+    def _parts(self, spans: list[int], budget: int, share: bool) -> list[Tree]:
+        """Returns one tree for `spans` if they fit in it. Without `share`, each tree is one sequence."""
+        parts: list[Tree] = []
+        for branch in sorted(map(self._forest.branch, spans), key=lambda branch: -branch.size):
+            if branch.size > budget:
+                raise ValueError(f"a sample of {branch.size} tokens exceeds the budget of {budget}")
+            fitting = [part for part in parts if part.size_with(branch) <= (budget if share else part.size)]
+            if fitting:
+                min(fitting, key=lambda part: part.size_with(branch) - part.size).merge(branch)
+            else:
+                parts.append(branch)
+        return parts
 
 
 def _fill_evenly(largest_first: list[Tree], count: int, budget: int) -> list[list[Tree]] | None:
