@@ -15,10 +15,15 @@ class EnvironmentSetup(Message):
     tools: list[str] = Field(default_factory=list)
     environment: str | None = None
     agent: AgentSpec | None = None
-    options: dict[str, Any] = Field(default_factory=dict, repr=False)  # with their secrets
+    options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    secrets: list[str] = Field(default_factory=list, repr=False)  # among the options
     seconds: float  # for each call of a tool, the environment or the agent
     memory_gib: float = 4
     start_seconds: float = 1800  # for a process to load them
+
+    @property
+    def functions(self) -> list[str]:
+        return list(filter(None, (*self.tools, self.environment, self.agent and self.agent.function)))
 
 
 class EpisodeStart(Message):
@@ -72,6 +77,7 @@ class StepResult(Message):
     is_over: bool = False
     failed_calls: int = 0
     seconds: float = 0.0  # that its calls ran, without their time in the queue
+    attributes: dict[str, Any] | None = None  # at the end, the public ones of a class without `step`
     error: str | None = None  # of the environment
     traceback: str | None = None
     is_at_fault: bool = True  # for the error, unless it lies outside the episode

@@ -21,6 +21,7 @@ from paceline.services.data.prompt_set import Lengths, PromptSet
 from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, Overlong
 from paceline.services.plan.data import Rows, encode_job_rows, read_job_rows
+from paceline.services.plan.episodes import check_episodes, tool_schemas
 from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.models import RoleModel, distillation_setup, open_others
@@ -33,8 +34,6 @@ from paceline.services.plan.vision import (
     with_engine_for_media,
 )
 from paceline.workers.algorithms.contract import check_contract
-from paceline.workers.episodes.environment import EnvironmentClass
-from paceline.workers.episodes.tools import load_tools
 
 _PROBE_TEXT = "The river rose in spring, and by May it had covered 12 of the 30 fields along the old road."
 
@@ -120,7 +119,7 @@ def make_plan(
     check_contract(job.algorithm)
     if job.rollout.has_episodes:  # They are conversations.
         job = _with_chat(job, True)
-    tools = [tool.schema for tool in load_tools(job.rollout.tools).values()]
+    tools = tool_schemas(job)
     rows = read_job_rows(job, trains=trains)
     _check_columns(job, rows)
 
@@ -257,10 +256,7 @@ def _check_sizes(plan: Plan) -> None:
 
 
 def _check_columns(job: JobSpec, rows: Rows) -> None:
-    if job.rollout.environment:
-        environment = EnvironmentClass.load(job.rollout.environment)
-        for where, row in rows.checked:
-            environment.arguments(row, 0, where)
+    check_episodes(job, rows.checked)
     where, row = rows.train[0]
     for name in job.show_columns:
         if name not in row.column_names():

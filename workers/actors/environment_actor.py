@@ -1,21 +1,34 @@
-"""This actor runs the job's tools and environments, for all episodes at once."""
+"""This actor holds one node's processes for agents, tools and environments. They end when it does."""
 
-from paceline.protocol.episodes import Action, EnvironmentSetup, EpisodeStart, StepResult
+from paceline.protocol.episodes import (
+    Action,
+    AgentResult,
+    AgentStart,
+    EnvironmentSetup,
+    EpisodeStart,
+    StepResult,
+)
+from paceline.protocol.redaction import remember_secret
 from paceline.workers.actors.logging_actor import UserCodeActor
-from paceline.workers.episodes.isolation import IsolatedWorker
+from paceline.workers.episodes.pool import EpisodePool
 
 
 class EnvironmentActor(UserCodeActor):
     async def start(self, setup: EnvironmentSetup) -> None:
+        for secret in setup.secrets:
+            remember_secret(secret)
         self._cap_output()
-        self._worker = IsolatedWorker(setup)
-        await self._worker.start()
+        self._pool = EpisodePool(setup)
+        await self._pool.start()
+
+    async def play(self, start: AgentStart) -> AgentResult:
+        return await self._pool.play(start)
 
     async def begin(self, start: EpisodeStart) -> StepResult:
-        return await self._worker.begin(start)
+        return await self._pool.begin(start)
 
     async def step(self, action: Action) -> StepResult:
-        return await self._worker.step(action)
+        return await self._pool.step(action)
 
-    async def end(self, episode: str) -> None:
-        await self._worker.end(episode)
+    async def end(self, episode: str) -> StepResult:
+        return await self._pool.end(episode)

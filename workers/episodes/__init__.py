@@ -1,1 +1,1 @@
-"""This package runs the tools and environments of multi-turn rollouts."""
+"""This package runs the agents, tools and environments of multi-turn rollouts."""

@@ -1,47 +1,59 @@
-"""Plain typed functions serve as tools."""
+"""Typed functions serve as tools, and so do the methods of an environment in TRL's style."""
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 
 from paceline.protocol.errors import BadInput
-from paceline.workers.runtime.plugins import load_function
+from paceline.workers.rewards.signature import Signature
 
 
-@dataclass(frozen=True)
 class Tool:
-    name: str
-    schema: dict[str, Any]  # as chat templates take it
-    function: Callable[..., Any]  # It checks and converts its arguments first.
-
-    @classmethod
-    def load(cls, reference: str) -> Self:
-        function, name = load_function(reference), reference.rpartition(":")[2]
-        if not inspect.isfunction(function):
-            raise BadInput(f"rollout.tools: {name} is no function")
-        for parameter in inspect.signature(function).parameters.values():
+    def __init__(
+        self, name: str, function: Any, options: dict[str, Any], *, takes_self: bool = False
+    ) -> None:
+        """The parameters that `options` name are filled from them, and the model does not see them."""
+        self.name, self._function, self._takes_self = name, function, takes_self
+        title = f"tool '{name}'"
+        if not (inspect.isfunction(function) or inspect.ismethod(function)):
+            raise BadInput(f"{title} is no function")
+        parameters = list(inspect.signature(function).parameters.values())
+        own = [parameters.pop(0).name] if takes_self and parameters else []
+        for parameter in parameters:
             is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             if not is_named or parameter.annotation is parameter.empty:
-                raise BadInput(
-                    f"rollout.tools: each parameter of {name} needs a name and a type: {parameter}"
-                )
+                raise BadInput(f"each parameter of {title} needs a name and a type: {parameter}")
         try:
-            checked = validate_call(config={"coerce_numbers_to_str": True})(function)
-            return cls(name, {"type": "function", "function": _described(function) | {"name": name}}, checked)
+            self._checked: Callable[..., Any] = validate_call(config={"coerce_numbers_to_str": True})(
+                function
+            )
         except (PydanticUserError, NameError) as error:
-            cause = str(error).splitlines()[0]
-            raise BadInput(f"rollout.tools: the parameters of {name} must be JSON's types: {cause}") from None
+            raise _not_json(name, error) from None
+        signature = Signature.of(function, title)
+        self.options = signature.typed(signature.accepted(options), title)
+        self._hidden = {*own, *self.options}
 
+    def call(self, arguments: dict[str, Any], environment: object) -> Any:
+        """Raises `ValidationError` for arguments that do not fit their types."""
+        own = [environment] if self._takes_self else []
+        return self._checked(*own, **arguments | deepcopy(self.options))
 
-def load_tools(references: Sequence[str]) -> dict[str, Tool]:
-    tools = {tool.name: tool for tool in map(Tool.load, references)}
-    if len(tools) < len(references):
-        raise BadInput("rollout.tools: two tools have the same name")
-    return tools
+    def schema(self) -> dict[str, Any]:
+        """Returns it as chat templates take it."""
+        try:
+            described = _described(self._function) | {"name": self.name}
+        except (PydanticUserError, NameError) as error:
+            raise _not_json(self.name, error) from None
+        parameters = described["parameters"]
+        for name in self._hidden:
+            parameters["properties"].pop(name, None)
+            if name in parameters.get("required", ()):
+                parameters["required"].remove(name)
+        return {"type": "function", "function": described}
 
 
 def as_observation(result: Any) -> str:
@@ -50,6 +62,10 @@ def as_observation(result: Any) -> str:
 
 def describe_arguments(error: ValidationError) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
+
+
+def _not_json(name: str, error: Exception) -> BadInput:
+    return BadInput(f"the parameters of tool '{name}' must be JSON's types: {str(error).splitlines()[0]}")
 
 
 def _described(function: Any) -> dict[str, Any]:

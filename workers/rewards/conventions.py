@@ -31,7 +31,7 @@ class Convention:
         raise NotImplementedError
 
     async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
-        return [_outcome(await invoke(self._wanted(group, sample))) for sample in group.samples]
+        return [outcome_of(await invoke(self._wanted(group, sample))) for sample in group.samples]
 
     def _wanted(self, group: RewardGroup, sample: Sample) -> Fields:
         """Returns a copy, as the next call must not see what one call changes."""
@@ -87,7 +87,7 @@ class VerlBatch(Verl):
 
     async def score(self, invoke: Invoke, group: RewardGroup) -> list[Outcome]:
         lists = _as_lists([self._wanted(group, sample) for sample in group.samples])
-        return [_outcome(value) for value in _one_each(await invoke(lists), group)]
+        return [outcome_of(value) for value in _one_each(await invoke(lists), group)]
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ def _one_each(returned: Any, group: RewardGroup) -> list[Any]:
     return values
 
 
-def _outcome(returned: Any) -> Outcome:
+def outcome_of(returned: Any) -> Outcome:
     if not isinstance(returned, Mapping):
         return Outcome(_number(returned), unparsed=isinstance(returned, Unparsed))
     if "score" not in returned:

@@ -45,9 +45,9 @@ class RewardFunction:
                 f"reward: unknown reward '{name}' (your own is file.py:function or ./model); {hint}"
             )
         self.function = load_function(spec.name) if colon else builtin_reward(spec, context)
-        self.signature = Signature.of(self.function, name)
+        self.signature = Signature.of(self.function, f"reward '{name}'")
         self.convention = convention_of(self.signature, name)(self.signature, context)
-        self._options = self.signature.typed(spec.options, self.name) if colon else {}
+        self._options = self.signature.typed(spec.options, f"reward '{self.name}'") if colon else {}
         if taken := set(self._options) & set(self.convention.reserved):
             raise BadInput(f"reward '{self.name}' gets '{min(taken)}' from each sample, so it is no option")
         seconds = context.seconds if colon else getattr(self.function, "longest_call", context.seconds)

@@ -130,7 +130,7 @@ class RewardPool:
     async def _new_process(self, *, overlaps: bool) -> UserProcess:
         if self._is_closed:
             raise OSError("the pool is closed")
-        setup, process = self._setup, UserProcess(_SERVER, self._setup.scoring.memory_gib)
+        setup, process = self._setup, UserProcess.spawn(_SERVER, self._setup.scoring.memory_gib)
         self._processes = [*(each for each in self._processes if not each.is_gone), process]
         self._traits = await process.load(
             Load(setup.rewards, context_of(setup), overlaps), "the rewards", setup.start_seconds

@@ -1,4 +1,4 @@
-"""Users' code, such as rewards, tools and environments, runs in a child process that can be killed.
+"""Users' code, such as rewards, agents and tools, runs in a child process that can be killed.
 
 `UserProcess` is the parent's end, and the functions below it are the child's. They exchange pickles, each
 after its length.
@@ -8,13 +8,14 @@ import asyncio
 import itertools
 import json
 import pickle
+import re
 import socket
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 from paceline.protocol.errors import BadInput
 from paceline.workers.rewards.calls import Outcome
@@ -22,6 +23,8 @@ from paceline.workers.rewards.calls import Outcome
 _LENGTH_BYTES = 8
 Loaded = TypeVar("Loaded")
 _WATCHDOG = str(Path(__file__).with_name("watchdog.py"))
+_WORKERS = re.escape(str(Path(__file__).parents[1]))
+_CALLER_FRAME = re.compile(f'  File "{_WORKERS}/(?:rewards/function.py|episodes/)')
 
 
 class ProcessLost(Exception):
@@ -32,23 +35,40 @@ class ProcessLost(Exception):
 
 
 class UserProcess:
-    def __init__(self, server: str, memory_gib: float) -> None:
-        """`server` is the module whose `serve` runs in the process."""
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            arguments = json.dumps([theirs.fileno(), server, memory_gib, sys.path])
-            self._watchdog = subprocess.Popen(
-                [sys.executable, "-P", "-u", _WATCHDOG, arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the pool's owner.
-            )
+    def __init__(self, launch: Callable[[int, int], subprocess.Popen[bytes] | None]) -> None:
+        """`launch` hands the other ends of the channel and the lifeline to a watchdog."""
+        (self._socket, channel), (self._lifeline, lifeline) = socket.socketpair(), socket.socketpair()
+        self._lifeline.setblocking(False)
+        with channel, lifeline:
+            self._launcher = launch(channel.fileno(), lifeline.fileno())
         self._keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._writer: asyncio.StreamWriter | None = None
         self._listening: asyncio.Task[None] | None = None  # The loop holds its tasks only weakly.
         self._shutdown: asyncio.Task[Outcome] | None = None
+
+    @classmethod
+    def spawn(cls, server: str, memory_gib: float) -> Self:
+        """Starts a new interpreter. `server` is the module whose `serve` runs in it."""
+
+        def launch(channel: int, lifeline: int) -> subprocess.Popen[bytes]:
+            arguments = json.dumps([channel, lifeline, server, memory_gib, sys.path])
+            return subprocess.Popen(
+                [sys.executable, "-P", "-u", _WATCHDOG, arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[channel, lifeline],
+                start_new_session=True,  # Ctrl-C is for the pool's owner.
+            )
+
+        return cls(launch)
+
+    def fork(self) -> "UserProcess":
+        """Asks this process for a copy of itself. It must be a fork server that has loaded."""
+
+        def launch(channel: int, lifeline: int) -> None:
+            socket.send_fds(self._socket, [b"f"], [channel, lifeline])
+
+        return UserProcess(launch)
 
     @property
     def is_usable(self) -> bool:
@@ -104,9 +124,13 @@ class UserProcess:
         return asyncio.shield(self._shutdown)
 
     async def _end(self) -> Outcome:
-        report, _ = await asyncio.to_thread(
-            self._watchdog.communicate
-        )  # Closing its input tells the watchdog.
+        report = b""
+        with self._lifeline, suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            while part := await asyncio.get_running_loop().sock_recv(self._lifeline, 2**16):
+                report += part
+        if self._launcher:
+            await asyncio.to_thread(self._launcher.wait)
         if self._writer:
             self._writer.transport.abort()
         else:
@@ -115,7 +139,9 @@ class UserProcess:
             if not reply.done():
                 reply.set_result(None)
         stack, _, exit_reason = report.decode(errors="replace").rpartition("\n")
-        return Outcome(error=exit_reason or "lost its process", traceback=_user_frames(stack) or None)
+        if not exit_reason:
+            return Outcome(error="lost its process", is_at_fault=False)
+        return Outcome(error=exit_reason, traceback=_user_frames(stack) or None)
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with suppress(EOFError, OSError):
@@ -127,8 +153,8 @@ class UserProcess:
 
 
 def _user_frames(stack: str) -> str:
-    """faulthandler lists the latest call first, so ours come after the reward's."""
-    return stack.partition(f'  File "{Path(__file__).with_name("function.py")}"')[0].strip()
+    """faulthandler lists the latest call first, so ours come after the user's."""
+    return _CALLER_FRAME.split(stack)[0].strip()
 
 
 def load_or_refuse(channel: socket.socket, load: Callable[[], Loaded]) -> Loaded:

@@ -1,4 +1,4 @@
-"""A reward function's signature says which fields and options it takes."""
+"""The signature of a user's function says which fields and options it takes."""
 
 import inspect
 import re
@@ -21,23 +21,20 @@ class Signature:
     takes_anything: bool
 
     @classmethod
-    def of(cls, function: Callable[..., Any], name: str) -> Self:
+    def of(cls, function: Callable[..., Any], title: str) -> Self:
+        """`title` names the function in errors."""
         if inspect.isclass(function):
-            raise BadInput(f"reward '{name}' is a class; make an instance in the file, and name that")
+            raise BadInput(f"{title} is a class; make an instance in the file, and name that")
         try:
             signature = inspect.signature(function)
         except (TypeError, ValueError):
-            raise BadInput(
-                f"reward '{name}' has no signature to read; wrap it in a Python function"
-            ) from None
+            raise BadInput(f"{title} has no signature to read; wrap it in a Python function") from None
         try:
             parameters = inspect.signature(function, eval_str=True).parameters.values()
         except Exception:  # An annotation names what only a type checker imports.
             parameters = signature.parameters.values()
         if any(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
-            raise BadInput(
-                f"reward '{name}' is called with named arguments; remove the / from its parameters"
-            )
+            raise BadInput(f"{title} is called with named arguments; remove the / from its parameters")
         named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
         return cls(named, any(p.kind == p.VAR_KEYWORD for p in parameters))
 
@@ -48,19 +45,20 @@ class Signature:
     def accepts(self, name: str) -> bool:
         return self.takes_anything or name in self.named
 
-    def typed(self, options: dict[str, Any], name: str) -> dict[str, Any]:
+    def accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if self.accepts(name)}
+
+    def typed(self, options: dict[str, Any], title: str) -> dict[str, Any]:
         """Options arrive as text. Each takes its parameter's type, or else the one that it looks like."""
         result = {}
         for key, text in options.items():
             if not self.accepts(key):
-                raise BadInput(f"reward '{name}' takes no option '{key}'; {suggestion(key, self.named)}")
+                raise BadInput(f"{title} takes no option '{key}'; {suggestion(key, self.named)}")
             try:
                 result[key] = _typed(text, self.named.get(key))
             except ValidationError as error:
                 problem = error.errors()[0]["msg"].lower()
-                raise BadInput(
-                    f"reward '{name}', option '{key}': {problem}, not {redact(text)!r:.80}"
-                ) from None
+                raise BadInput(f"{title}, option '{key}': {problem}, not {redact(text)!r:.80}") from None
         return result
 
 

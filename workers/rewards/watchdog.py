@@ -1,15 +1,18 @@
-"""This script starts a process for users' code, watches its memory, and leaves nothing of it behind.
+"""A watchdog starts processes for users' code, watches their memory, and leaves nothing of them behind.
 
-The chain of processes is pool, launcher, watchdog, worker, and whatever that starts. The watchdog runs no
-user's code, so it can act when that code holds the interpreter. It kills its descendants when its standard
-input closes, as it does when the pool dies. Ray kills an actor's direct children outright, hence the
-launcher. Standard output gets the worker's last stack, then one line on how it ended.
+It makes no call to that code, so it can act when the code holds the interpreter. Each worker has a lifeline,
+a socket to its owner. When that closes, as it does when the owner dies, the worker is killed with all that it
+started. The owner then reads from it the worker's last stack, and one line on how it ended.
+
+As a script, this file starts one worker. The chain of processes is then owner, launcher, watchdog and worker.
+Ray kills an actor's direct children outright, hence the launcher.
 """
 
 import ctypes
 import faulthandler
 import importlib
 import json
+import math
 import os
 import select
 import signal
@@ -17,114 +20,177 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import NoReturn
 
 import psutil
 
 _POLL_SECONDS = 0.1
-_POLLS_PER_LISTING = 10  # Listing descendants reads every process of the machine.
+_POLL_SECONDS_PER_WORKER = 0.002  # With many workers, this bounds the watchdog's share of a core.
+_LISTING_SECONDS = 1  # Listing descendants reads every process of the machine.
 _SHOW_STACK_AND_END = signal.SIGUSR2
 _PR_SET_CHILD_SUBREAPER = 36
+Serve = Callable[[socket.socket], None]
 
 
-def main(channel: int, server: str, memory_gib: float, import_path: list[str]) -> None:
+def main(channel: int, lifeline: int, server: str, memory_gib: float, import_path: list[str]) -> None:
+    """`server` is the module whose `serve` answers on the channel."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A thread of Ray's may have passed on its own.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if watchdog := os.fork():
+    if launched := os.fork():
         os.close(channel)
-        os.waitpid(watchdog, 0)
+        os.waitpid(launched, 0)
         return
-    if sys.platform == "linux":  # Orphans come to this process, even those that left its session.
+    os.dup2(2, 1)  # What users' code prints belongs in the log.
+    sys.path[:], sys.argv[1:] = import_path, []
+    watchdog = Watchdog(memory_gib, "scoring.memory_gib")
+    watchdog.start(lambda own: importlib.import_module(server).serve(own), channel, lifeline)
+    watchdog.watch()
+
+
+def adopt_orphans() -> None:
+    """From now on, orphans among this process's descendants come to it, even those that left its session."""
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    if not (worker := os.fork()):
-        _become_worker(channel, server, import_path)
-    os.close(channel)
-    exit_reason = Watchdog(worker).watch(memory_gib)
-    with suppress(BrokenPipeError):
-        os.write(1, f"\n{exit_reason}".encode())
 
 
-def _become_worker(channel: int, server: str, import_path: list[str]) -> None:
-    """`server` is the module whose `serve` answers on the channel."""
+class Watchdog:
+    def __init__(self, memory_gib: float, key: str, inherited_bytes: int = 0) -> None:
+        """`key` names the limit in the job file. The memory that a worker inherits comes on top of it."""
+        adopt_orphans()
+        self._limit = memory_gib * 2**30 + inherited_bytes
+        self._too_large = f"used more than {memory_gib:g} GiB of memory ({key})"
+        self._process = psutil.Process()
+        self._spared = {child.pid for child in self._process.children()}
+        self._lifelines: dict[int, int] = {}  # by worker, as are these:
+        self._exit_codes: dict[int, int] = {}
+        self._trees: dict[int, list[psutil.Process]] = {}
+        self._listed_at = self._measured_at = -math.inf
+
+    def start(self, serve: Serve, channel: int, lifeline: int) -> None:
+        if not (worker := os.fork()):
+            for other in self._lifelines.values():
+                os.close(other)
+            _become_worker(serve, channel, lifeline)
+        os.close(channel)
+        self._lifelines[worker] = lifeline
+
+    def watch(self, requests: int | None = None) -> None:
+        """Returns when `requests` can be read. Without that, it returns when no worker is left."""
+        while self._lifelines or requests is not None:
+            seconds = max(_POLL_SECONDS, _POLL_SECONDS_PER_WORKER * len(self._lifelines))
+            readable = _readable([*self._lifelines.values(), *([requests] if requests else [])], seconds)
+            self._reap()
+            cut = {worker for worker, lifeline in self._lifelines.items() if lifeline in readable}
+            if ending := cut | self._exit_codes.keys():
+                self._end(ending, grace_seconds=2)
+            is_due = self._limit < math.inf and time.monotonic() - self._measured_at >= seconds
+            if is_due and (too_large := self._too_large_workers()):
+                self._end(too_large, grace_seconds=0.2, reason=self._too_large)
+            if requests in readable:
+                return
+
+    def _too_large_workers(self) -> list[int]:
+        """Resident sizes are cheap to read, but count a shared page once for each fork.
+
+        Proportional ones are read twice: a fork that ends during a reading raises the shares of the others.
+        """
+        self._measured_at = time.monotonic()
+        if self._measured_at - self._listed_at >= _LISTING_SECONDS:
+            self._listed_at, self._trees = self._measured_at, self._descendants()
+        # Several workers each adopt their own orphans, so those that come here are a lone worker's.
+        orphans = (
+            _without(self._trees, {*self._lifelines, *self._spared}) if len(self._lifelines) == 1 else []
+        )
+        sizes = (_resident, _proportional, _proportional)
+        return [
+            worker
+            for worker in self._lifelines
+            if all(_total(size, self._trees.get(worker, []) + orphans) > self._limit for size in sizes)
+        ]
+
+    def _descendants(self) -> dict[int, list[psutil.Process]]:
+        """Returns each child with its descendants, by the child's id."""
+        trees, roots = dict[int, list[psutil.Process]](), dict[int, int]()
+        for process in self._process.children(recursive=True):  # Parents come before their children.
+            with suppress(psutil.Error):
+                roots[process.pid] = root = roots.get(process.ppid(), process.pid)
+                trees.setdefault(root, []).append(process)
+        return trees
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._lifelines:
+                    self._exit_codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+
+    def _end(self, workers: Collection[int], grace_seconds: float, reason: str | None = None) -> None:
+        others = self._spared | (self._lifelines.keys() - workers)
+        doomed = _without(self._descendants(), others)
+        for worker in set(workers) - self._exit_codes.keys():
+            os.kill(worker, _SHOW_STACK_AND_END)
+        deadline = time.monotonic() + grace_seconds
+        while set(workers) - self._exit_codes.keys() and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self._reap()
+        for worker in workers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker, signal.SIGKILL)
+        deadline = time.monotonic() + 10  # One that is stuck in the kernel cannot be killed.
+        while time.monotonic() < deadline:
+            for process in doomed:
+                with suppress(psutil.Error):
+                    process.kill()
+            self._reap()
+            if not (doomed := _without(self._descendants(), others)):
+                break
+            time.sleep(0.002)
+        for worker in workers:
+            lifeline, code = self._lifelines.pop(worker), self._exit_codes.pop(worker, 0)
+            with suppress(ConnectionError):
+                os.write(lifeline, f"\n{reason or describe_exit(code)}".encode())
+            os.close(lifeline)
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"crashed with signal {-code} ({signal.strsignal(-code)})"
+    return f"ended its process with exit status {code}"
+
+
+def _become_worker(serve: Serve, channel: int, lifeline: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(channel, False)
-        stack_output = os.dup(1)
-        os.dup2(2, 1)  # What a reward prints belongs in the log.
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        faulthandler.enable(stack_output, all_threads=False)
-        faulthandler.register(_SHOW_STACK_AND_END, stack_output, all_threads=False, chain=True)
-        sys.path[:], sys.argv[1:] = import_path, []
-        serve = importlib.import_module(server).serve
+        os.set_inheritable(lifeline, False)
+        faulthandler.enable(lifeline, all_threads=False)
+        faulthandler.register(_SHOW_STACK_AND_END, lifeline, all_threads=False, chain=True)
         with suppress(EOFError, ConnectionError):
             serve(socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    os._exit(0)  # A reward's threads must not delay this.
+    os._exit(0)  # The threads of users' code must not delay this.
 
 
-class Watchdog:
-    def __init__(self, worker: int) -> None:
-        self._worker, self._process = worker, psutil.Process()
-        self._descendants: list[psutil.Process] = []
-        self._exit_code: int | None = None
+def _readable(descriptors: list[int], seconds: float) -> set[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return {descriptor for descriptor, _ in poll.poll(1000 * seconds)}
 
-    def watch(self, memory_gib: float) -> str:
-        """Returns how the worker ended, once all descendants are gone."""
-        polls, is_too_large = 0, False
-        while not (is_too_large or self._has_ended() or select.select([0], [], [], _POLL_SECONDS)[0]):
-            if polls % _POLLS_PER_LISTING == 0:
-                self._descendants = self._process.children(recursive=True)
-            polls, is_too_large = polls + 1, self._uses_more_than(memory_gib * 2**30)
-        self._kill_descendants(grace_seconds=0.2 if is_too_large else 2)
-        if is_too_large:
-            return f"used more than {memory_gib:g} GiB of memory (scoring.memory_gib)"
-        if (code := self._exit_code or 0) < 0:
-            return f"crashed with signal {-code} ({signal.strsignal(-code)})"
-        return f"ended its process with exit status {code}"
 
-    def _uses_more_than(self, limit: float) -> bool:
-        """Resident sizes are cheap to read, but count a shared page once for each fork.
+def _without(trees: dict[int, list[psutil.Process]], roots: set[int]) -> list[psutil.Process]:
+    return [process for root, tree in trees.items() if root not in roots for process in tree]
 
-        Proportional ones are read twice: a fork that ends during a reading raises the shares of the others.
-        """
-        return all(self._total(size) > limit for size in (_resident, _proportional, _proportional))
 
-    def _total(self, size: Callable[[psutil.Process], int]) -> int:
-        total = 0
-        for process in self._descendants:
-            with suppress(psutil.Error):
-                total += size(process)
-        return total
-
-    def _has_ended(self) -> bool:
-        """Also reaps adopted orphans."""
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._worker:
-                    self._exit_code = os.waitstatus_to_exitcode(ended[1])
-        return self._exit_code is not None
-
-    def _kill_descendants(self, grace_seconds: float) -> None:
-        descendants = self._process.children(recursive=True)
-        if not self._has_ended():
-            os.kill(self._worker, _SHOW_STACK_AND_END)
-        deadline = time.monotonic() + grace_seconds
-        while not self._has_ended() and time.monotonic() < deadline:
-            time.sleep(0.002)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._worker, signal.SIGKILL)
-        deadline = time.monotonic() + 10  # One that is stuck in the kernel cannot be killed.
-        while time.monotonic() < deadline:
-            for process in descendants:
-                with suppress(psutil.Error):
-                    process.kill()
-            self._has_ended()
-            if not (descendants := self._process.children(recursive=True)):
-                return
-            time.sleep(0.002)
+def _total(size: Callable[[psutil.Process], int], processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += size(process)
+    return total
 
 
 def _resident(process: psutil.Process) -> int:

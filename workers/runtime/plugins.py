@@ -16,7 +16,7 @@ from typing import Any
 
 from paceline.protocol.config.functions import PICKLED, is_module_name
 from paceline.protocol.errors import BadInput, suggestion
-from paceline.workers.runtime.code_copy import CodeCopy, spec_of_source
+from paceline.workers.runtime.code_copy import CodeCopy, is_users_module, spec_of_source
 from paceline.workers.runtime.pickled import load_functions
 
 
@@ -33,6 +33,15 @@ def load_function(reference: str) -> Callable[..., Any]:
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise BadInput(f"{place} has no function '{name}'; {suggestion(name, functions)}")
     return function
+
+
+def forget_users_modules(references: list[str]) -> None:
+    """Each runs again when it is next loaded, as do the modules of `references`. Libraries stay loaded."""
+    _load_file.cache_clear()
+    named = {reference.rpartition(":")[0] for reference in references}
+    for name, module in list(sys.modules.items()):
+        if name in named or is_users_module(Path(inspect.getattr_static(module, "__file__", None) or "")):
+            del sys.modules[name]
 
 
 def read_source(path: Path) -> bytes:

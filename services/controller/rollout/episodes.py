@@ -152,15 +152,14 @@ class EpisodeRunner:
                 trajectory.truncated = True
                 break
         queue.end_episode()
-        if spec.environment:
-            await self._environment.call_one(0, EnvironmentActor.end, name)
+        ending = await self._environment.call_one(0, EnvironmentActor.end, name)
+        episode.reward += ending.reward
+        episode.failure = episode.failure or (ending if ending.error else None)
         return trajectory
 
     async def _reset(self, episode: Episode, name: str, prompt: Prompt, seed: int, end: int) -> Trajectory:
-        ids, step_result = prompt.ids.tolist(), StepResult()
-        if self._spec.environment:
-            start = EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
-            step_result = await self._environment.call_one(0, EnvironmentActor.begin, start)
+        ids, start = prompt.ids.tolist(), EpisodeStart(episode=name, row=prompt.row, seed=seed % 2**32)
+        step_result = await self._environment.call_one(0, EnvironmentActor.begin, start)
         if step_result.turns:
             longer = self._observations.prompt_ids(prompt.row, step_result.turns[0]["content"])
             if len(longer) >= end:

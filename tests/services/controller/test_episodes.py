@@ -16,8 +16,8 @@ from paceline.services.controller.rollout.trajectory import as_opened, trajector
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
-from paceline.workers.episodes.environment_worker import EnvironmentWorker
-from paceline.workers.episodes.tools import load_tools
+from paceline.workers.episodes.loading import EpisodeCode
+from paceline.workers.episodes.pool import EpisodePool
 from tests.services.data.chat.templates import chat_of, ids_of
 
 CODE = """
@@ -66,11 +66,8 @@ def play(request, tmp_path):
             "tools": [f"{file}:{t}" for t in tools],
             "environment": environment and f"{file}:{environment}",
         }
-        worker, spec = (
-            EnvironmentWorker(EnvironmentSetup(**named, seconds=60)),
-            RolloutSpec(**named, **limits),
-        )
-        schemas = [tool.schema for tool in load_tools(spec.tools).values()]
+        setup, spec = EnvironmentSetup(**named, seconds=60), RolloutSpec(**named, **limits)
+        worker, schemas = EpisodePool(setup), [tool.schema() for tool in EpisodeCode(setup).tools.values()]
         chat = chat_of("qwen3")
         observations, tokenizer = (
             ObservationEncoder(chat, schemas, has_environment=bool(environment)),
@@ -87,11 +84,14 @@ def play(request, tmp_path):
         )
         draw = Draw(0, 0, list(range(len(scripts))))
         sampling = Sampling(max_new_tokens=spec.max_new_tokens, temperature=1.0)
-        asyncio.run(
-            runner.generate(
+
+        async def generate():
+            await runner.generate(
                 [Prompt(row, np.array(ids))], [draw], sampling, lambda *group: groups.append(group)
             )
-        )
+            await worker.close()
+
+        asyncio.run(generate())
         ((_, trajectories),) = groups
         batch, episodes = group_batch(trajectories, len(ids)), [each.episode for each in trajectories]
         masks = batch.tokens.loss_mask.split(batch.completion_lengths.tolist())

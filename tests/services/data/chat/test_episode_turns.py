@@ -12,7 +12,8 @@ from paceline.protocol.messages import Row
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.chat.tool_calls import SYNTAXES
-from paceline.workers.episodes.tools import load_tools
+from paceline.workers.episodes.tools import Tool
+from paceline.workers.runtime.plugins import load_function
 from tests.services.data.chat.templates import chat_of, ids_of
 from tests.tiny import make_tokenizer
 
@@ -75,7 +76,7 @@ def test_null_arguments_read_back_from_a_syntax_without_quotes(tmp_path, null):
         "from pydantic import BaseModel\nclass Box(BaseModel):\n    side: int\n"
         "def find(limit: int | None = 5, owner: str | None = 'me', box: Box | None = None): ..."
     )
-    schemas = [tool.schema for tool in load_tools([f"{tmp_path}/tools.py:find"]).values()]
+    schemas = [Tool("find", load_function(f"{tmp_path}/tools.py:find"), {}).schema()]
     values = {"limit": null, "owner": null, "box": '{"side": 2}'}
     arguments = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     reply = read(
