@@ -24,6 +24,7 @@ from paceline.workers.engine.models.transformers_decoder import RowMetadata, _ap
 from paceline.workers.engine.packing.rows import Segment
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
+from tests.tiny_published import MULTIMODAL
 from tests.tiny_vision import VLMS
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, random_batch
@@ -277,7 +278,7 @@ def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
     }
     assert listed == {
         "torchtitan": set(TORCHTITAN_ARCHITECTURES),
-        "transformers": {*FAMILIES, *VLMS, *STRANGERS},
+        "transformers": {*FAMILIES, *VLMS, *STRANGERS, *(each[0] for each in MULTIMODAL.values())},
     }
-    assert set(PACKED_ARCHITECTURES) == {*FAMILIES, *VLMS}
+    assert set(PACKED_ARCHITECTURES) == {*FAMILIES, *VLMS, "gemma3", "mistral3"}
     assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_ARCHITECTURES)
