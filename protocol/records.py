@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from paceline.protocol.config.job import Precision
 from paceline.protocol.messages import ModelSource
 
 FORMAT_VERSION = 2
@@ -81,7 +82,7 @@ class StepMetrics(Record):
     rewards: dict[str, float | None]
     """The mean of each reward by name, before weighting."""
     eval_reward: float | None
-    """Mean reward of greedy completions of held-out prompts, on steps that evaluate."""
+    """Mean reward of the completions of held-out prompts, on steps that evaluate."""
     eval_loss: float | None = None
     """The loss on held-out rows, for offline algorithms and distillation."""
     eval_accuracy: float | None = None
@@ -223,6 +224,7 @@ class EvalRecord(EvalFigures):
     held_out: bool = True  # False where `data.eval` names rows that are trained on
     by: str | None = None  # the column whose values name the slices; without one, the sources do
     slices: dict[str, EvalFigures] = {}  # empty for one source and no `by`
+    fingerprint: str = ""  # of the rows, rewards and settings; only records with the same one compare
 
 
 class Event(Record):
@@ -258,6 +260,7 @@ class History(Record):
     changes: list[Change] = []
     kept_defaults: dict[str, Any] = {}  # by dotted key: its values of keys whose defaults have changed since
     datasets: dict[str, str] = {}  # the Hub's commits, by the name and revision that were asked for
+    precision: Precision | None = None  # that the run last computed in
 
 
 class CheckpointManifest(Record):

@@ -3,18 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticKnownError
 
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
 from paceline.protocol.config.data import DataSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
+from paceline.protocol.config.evaluation import LOWER_IS_BETTER, EvalSpec, Figure
 from paceline.protocol.config.functions import OwnFunction
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.spec import Options, Spec, Text, as_list
 from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.errors import suggestion
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
@@ -152,20 +162,16 @@ class SyncSpec(Spec):
     """Weights travel in buckets of this size, or of the largest tensor's. Each side holds two."""
 
 
-class EvalSpec(Spec):
-    every: int = Field(20, ge=1)
-    """Steps between evaluations on `data.eval`. One also runs before the first step and after the last."""
-    prompts: int | None = Field(None, ge=1)
-    """Use only this many held-out rows, from the top."""
-
-
 class CheckpointSpec(Spec):
     every: int = Field(50, ge=1)
     """Steps between checkpoints. The last step is always saved."""
     minutes: float | None = Field(30, gt=0, le=1e6)
     """Also save after the first step that ends this long after the last save. `null` turns that off."""
-    keep: int = Field(2, ge=1)
+    keep: Annotated[int, Field(ge=1)] | Literal["all"] = 2
     """How many of the newest to keep."""
+    best: Figure | None = None
+    """Also save and keep the evaluated step with the highest `reward_mean`, `rewards/NAME`, `accuracy`,
+    `pass@K` or `reward_margin`, or with the lowest `loss`, `nll` or `divergence`."""
     background: bool = True
     """Write while training goes on. Each rank keeps a copy of its state in host memory, if that has room."""
     url: Annotated[str, Field(max_length=1024, pattern=r"^[a-z][a-z0-9]*://[^\x00@?#*\[]+$")] | None = None
@@ -173,6 +179,16 @@ class CheckpointSpec(Spec):
     resumes from there."""
     export_precision: Literal["auto", Precision] = "auto"
     """The exported model's weights. `auto` takes `precision`, which gives the very policy that sampled."""
+
+    @field_validator("keep", mode="wrap")
+    @classmethod
+    def _word_keep(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            if given is None:  # An override of `null` restores the default.
+                raise PydanticKnownError("int_type") from None
+            raise ValueError(f"use a number from 1, or all, not {given!r:.80}") from None
 
 
 class TimeoutSpec(Spec):
@@ -318,6 +334,30 @@ class JobSpec(Spec):
         return bool(self.reward or self.rollout.rewards_itself)
 
     @property
+    def reward_names(self) -> list[str]:
+        """Lists the names that the rewards are logged under."""
+        names = [MODEL_REWARD if part.is_model else part.logged_as for part in self.reward]
+        return [*names, ENVIRONMENT_REWARD] if self.rollout.rewards_itself or not names else names
+
+    @property
+    def right_reward(self) -> str:
+        return self.eval.right or self.reward_names[0]
+
+    @property
+    def eval_temperature(self) -> float:
+        return 0.0 if self.eval.is_greedy else self.eval.temperature or self.rollout.temperature
+
+    @property
+    def eval_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+
+    def unknown_reward(self, name: str) -> str | None:
+        """Says what is wrong if `name` is no reward's, nor that of a figure that one may log below it."""
+        if any(f"{name}/".startswith(f"{known}/") for known in self.reward_names):
+            return None
+        return f"no reward is logged as '{name}'; {suggestion(name, self.reward_names)}"
+
+    @property
     def function_rewards(self) -> list[RewardSpec]:
         return [part for part in self.reward if not part.is_model]
 
@@ -372,6 +412,7 @@ class JobSpec(Spec):
         self._refuse_idle_sections()
         self._check_algorithm()
         self._check_rollout()
+        self._check_evaluation()
         return self
 
     def _refuse_idle_sections(self) -> None:
@@ -440,6 +481,30 @@ class JobSpec(Spec):
         ramp = algorithm.overlong_tokens if isinstance(algorithm, PolicyGradientSpec) else None
         if ramp and ramp > self.rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_tokens cannot exceed rollout.max_new_tokens")
+
+    def _check_evaluation(self) -> None:
+        for key in self.eval.model_dump(exclude_defaults=True, exclude={"every", "prompts"}):
+            if not self.algorithm.is_online:
+                raise ValueError(f"'eval.{key}' is set, but a job on a dataset samples nothing")
+            if key in ("right", "threshold") and not self.is_rewarded:
+                raise ValueError(f"'eval.{key}' is set, but the job has no reward")
+        if self.eval.right and (problem := self.unknown_reward(self.eval.right)):
+            raise ValueError(f"eval.right: {problem}")
+        if self.checkpoint.best and (problem := self._missing_figure(self.checkpoint.best)):
+            raise ValueError(f"checkpoint.best: {problem}")
+
+    def _missing_figure(self, name: str) -> str | None:
+        is_online = self.algorithm.is_online
+        if not self.data.eval:
+            return "data.eval names no held-out rows"
+        if name in (*LOWER_IS_BETTER, "reward_margin") or (name == "accuracy" and not is_online):
+            has_loss = not is_online or self.teacher
+            return None if has_loss else f"{self.algorithm.name} has no held-out {name}; try reward_mean"
+        if not self.is_rewarded:
+            return f"a job without a reward has no {name}; try loss"
+        if name.startswith("pass@") and name not in (f"pass@{k}" for k in self.eval.ks):
+            return f"eval.samples: {self.eval.samples} gives no {name}"
+        return self.unknown_reward(name.removeprefix("rewards/")) if name.startswith("rewards/") else None
 
     def _check_rollout(self) -> None:
         if self.deterministic and (self.rollout.engine == "vllm" or self.rollout.max_staleness):

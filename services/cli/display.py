@@ -70,12 +70,16 @@ class Display(Observer):
             "loss": record.loss,
             "accuracy": record.metrics.get("accuracy"),
         }
+        if record.samples > 1:
+            figures |= {f"pass@{k}": record.pass_at.get(k) for k in (1, record.samples)}
         name, *others = [name for name, value in figures.items() if value is not None] or ["reward"]
         rest = "".join(f", {other} {figures[other]:.3f}" for other in others)
         counts = ", ".join([f"{record.prompts} prompts", *_without_reward(record)])
         rows = "held-out" if record.held_out else "training-set"
         line = f"{rows} {name} at step {record.step}: {number(figures[name])}{rest} ({counts})"
         self._evaluation = plain(line, "bold green")
+        if record.reward_stderr is not None:
+            self._evaluation += plain(f", standard error {record.reward_stderr:.3f}", "dim")
         if record.step == 0:
             self._print_evaluation()
 

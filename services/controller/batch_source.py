@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from paceline.protocol.batch import Batch
-from paceline.protocol.records import EvalRecord
 from paceline.protocol.visuals import Visual
+from paceline.services.controller.evaluation.held_out import Evaluation
 from paceline.services.controller.scoring.group_scorer import ScoredGroup
 from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.data.prompt_set import Prompt
-
-EVAL_ROWS = 64  # held-out rows that the trainer gets at once
 
 
 class Stopwatch:
@@ -38,11 +36,6 @@ class TrainBatch(NamedTuple):
     batch: Batch
     prompts_taken: int  # from the seeded order
     groups: Sequence[ScoredGroup] = ()  # all that were sampled, filtered ones too
-    reward_errors: Sequence[str] = ()
-
-
-class Evaluation(NamedTuple):
-    record: EvalRecord
     reward_errors: Sequence[str] = ()
 
 

@@ -5,18 +5,19 @@ from collections import deque
 from collections.abc import Sequence
 
 from paceline.protocol.batch import Batch
+from paceline.protocol.messages import EvalResult
 from paceline.services.controller.batch_source import (
-    EVAL_ROWS,
-    Evaluation,
     Stopwatch,
     TrainBatch,
     load_visuals,
 )
+from paceline.services.controller.evaluation.figures import Slice
+from paceline.services.controller.evaluation.held_out import EVAL_ROWS, Evaluation, eval_record
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.reports.samples import loss_record
 from paceline.services.controller.scoring.scoring_queue import ReferenceQueue
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.data.prompt_set import Prompt
+from paceline.services.plan.held_out import slices_of
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
 
@@ -39,18 +40,22 @@ class DatasetSource:
             return TrainBatch(await self._ahead.popleft(), job.prompts_per_step)
 
     async def evaluate(self, step: int) -> Evaluation:
-        rows, results = self._plan.held_out.prompts, []
-        for first in range(0, len(rows), EVAL_ROWS):
-            if (batch := self._held_out.get(first)) is None:
-                batch = await self._batch(rows[first : first + EVAL_ROWS])
-            if batch.teacher_outputs is None and batch.group_visuals is None:  # Those are too large to keep.
-                self._held_out[first] = batch
-            results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
-        return Evaluation(loss_record(step, len(rows), results, held_out=self._plan.eval_is_held_out))
+        slices = {}
+        for name, rows in slices_of(self._plan.held_out, None).items():
+            parts = (rows[first : first + EVAL_ROWS] for first in range(0, len(rows), EVAL_ROWS))
+            slices[name] = Slice(len(rows), losses=[await self._held_out_loss(part) for part in parts])
+        return Evaluation(eval_record(step, self._plan, slices))
 
     def cancel(self) -> None:
         for task in self._ahead:
             task.cancel()
+
+    async def _held_out_loss(self, rows: list[int]) -> EvalResult:
+        if (batch := self._held_out.get(rows[0])) is None:
+            batch = await self._batch([self._plan.held_out.prompts[row] for row in rows])
+        if batch.teacher_outputs is None and batch.group_visuals is None:  # Those are too large to keep.
+            self._held_out[rows[0]] = batch
+        return (await self._trainer.call(TrainerActor.evaluate, batch))[0]
 
     async def _batch(self, rows: Sequence[Prompt]) -> Batch:
         batch = offline_batch(

@@ -8,10 +8,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from paceline.protocol.errors import JobFailed
+from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import EvalRecord
 from paceline.services.controller.batch_source import BatchSource, Stopwatch, TrainBatch
 from paceline.services.controller.dataset_source import DatasetSource
+from paceline.services.controller.evaluation.figures import missing_figure
 from paceline.services.controller.groups.faults import CallFailed
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic, Update
@@ -24,8 +25,10 @@ from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.controller.rollout_source import RolloutSource
 from paceline.services.controller.saver import Saver
 from paceline.services.plan.plan import Plan
+from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import Position
+from paceline.services.run.retention import best_step
 
 
 class Loop:
@@ -61,7 +64,7 @@ class Loop:
             while self._done.step < self._plan.steps and await self._handle_commands():
                 await self._step(self._done.step + 1)
                 self._journal.set_status(step=self._done.step)
-                if self._is_due(self._job.checkpoint.every, self._done.step) or self._saver.is_overdue:
+                if self._should_save(self._done.step):
                     await self._save()
             if self._inbox.is_forced:
                 return False
@@ -137,11 +140,15 @@ class Loop:
     async def _evaluate(self, step: int) -> EvalRecord | None:
         if not self._plan.held_out.prompts or not self._is_due(self._job.eval.every, step):
             return None
-        record, errors = await self._source.evaluate(step)
+        record, samples, _, errors = await self._source.evaluate(step)
+        if problem := missing_figure(record, self._job):
+            if step == 0:
+                raise BadInput(problem)
+            self._journal.event("warning", "plan", problem, step)
         if errors:
             message = f"{len(errors)} held-out samples failed to score: {errors[0]}"
             self._journal.event("warning", "reward_error", message, step)
-        self._journal.evaluation(record)
+        self._journal.evaluation(record, samples)
         return record
 
     async def _save(self, *, to_the_end: bool = False) -> None:
@@ -156,6 +163,13 @@ class Loop:
             await (self._saver.finish() if self._is_mid_update else self._save(to_the_end=True))
         except (JobFailed, OSError) as error:
             self._journal.event("warning", "save_failed", f"step {self._done.step} is not saved: {error}")
+
+    def _should_save(self, step: int) -> bool:
+        spec, folder = self._job.checkpoint, self._journal.folder
+        if self._is_due(spec.every, step) or self._saver.is_overdue:
+            return True
+        is_evaluated = self._is_due(self._job.eval.every, step)
+        return is_evaluated and best_step(folder, spec.best, [*saved_steps(folder), step]) == step
 
     def _is_due(self, every: int, step: int) -> bool:
         return step % every == 0 or step == self._plan.steps

@@ -17,14 +17,12 @@ from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import GroupRequest, SampleRequest, Sampling
 from paceline.protocol.visuals import Visual
 from paceline.services.controller.batch_source import (
-    EVAL_ROWS,
-    Evaluation,
     Stopwatch,
     TrainBatch,
     load_visuals,
 )
+from paceline.services.controller.evaluation.held_out import Evaluation, Evaluator
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.reports.samples import eval_record
 from paceline.services.controller.rollout.episodes import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService
@@ -43,9 +41,6 @@ from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
 from paceline.services.plan.plan import Plan
 from paceline.services.run.folder import RunFolder
-from paceline.workers.actors.model_actors import TrainerActor
-
-_MULTIMODAL_ROWS = 128  # held-out ones whose pixels are in memory at once
 
 
 @dataclass
@@ -65,11 +60,12 @@ class PendingGroups:
 
 class RolloutSource:
     def __init__(self, plan: Plan, roles: Roles, rollout: RolloutService, prompts_taken: int) -> None:
-        self._plan, self._job, self._trainer = plan, plan.job, roles.trainer
+        self._plan, self._job = plan, plan.job
         self._scorer = GroupScorer(plan, roles)
         self._generator = GroupGenerator(plan, roles, rollout, self._scorer)
         self._failures = FailureWatch(plan.job.scoring.max_failure_share)
         self._tracebacks = TracebackLog(RunFolder.of(plan.job).logs)
+        self._evaluator = Evaluator(plan, self._generator.held_out_groups, roles.trainer, self._tracebacks)
         self._prompts_requested = prompts_taken
         self._pending: deque[PendingGroups] = deque()
 
@@ -97,14 +93,7 @@ class RolloutSource:
         return TrainBatch(batch, len(groups), groups, errors)
 
     async def evaluate(self, step: int) -> Evaluation:
-        groups, results = penalized_as_one(await self._held_out_groups(), self._job, trains=False), []
-        self._tracebacks.add(step, rewards_of(groups))
-        # Later on, a failed evaluation is not worth the steps since the last checkpoint.
-        errors = reward_errors(groups, must_score=step == 0)
-        for first in range(0, len(groups) if self._job.teacher else 0, EVAL_ROWS):
-            batch = Batch.joined([group.batch for group in groups[first : first + EVAL_ROWS]])
-            results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
-        return Evaluation(eval_record(step, groups, results, held_out=self._plan.eval_is_held_out), errors)
+        return await self._evaluator.evaluate(step)
 
     def cancel(self) -> None:
         for pending in self._pending:
@@ -127,15 +116,6 @@ class RolloutSource:
             await self._pending[0].sampled
         with clock("score"):
             return await self._pending.popleft().groups()
-
-    async def _held_out_groups(self) -> list[ScoredGroup]:
-        prompts, groups = self._plan.held_out.prompts, []
-        size = _MULTIMODAL_ROWS if self._plan.multimodal else len(prompts)
-        for first in range(0, len(prompts), size):
-            drawn = [Draw(0, row, [row]) for row in range(len(prompts))[first : first + size]]
-            sampling = Sampling(max_new_tokens=self._job.rollout.max_new_tokens, temperature=0.0)
-            groups += await self._generator.start(prompts, drawn, sampling, trains=False).groups()
-        return groups
 
 
 class GroupGenerator:
@@ -188,6 +168,15 @@ class GroupGenerator:
                 score(key, held_back[key])
 
         return PendingGroups(asyncio.create_task(sample()), scoring)
+
+    async def held_out_groups(
+        self, rows: Sequence[Prompt], draws: list[Draw], sampling: Sampling
+    ) -> list[ScoredGroup]:
+        pending = self.start(rows, draws, sampling, trains=False)
+        try:
+            return await pending.groups()
+        finally:
+            pending.cancel()
 
     def _request(
         self, prompts: list[Prompt], visuals: list[list[Visual]], draws: list[Draw], sampling: Sampling

@@ -19,6 +19,7 @@ from paceline.services.data.prompts import Encoder, PromptEncoder
 from paceline.services.data.rows.mapping import misspelt_names
 from paceline.services.data.rows.store import Placed, RowStore
 from paceline.services.data.tokenized_examples import OfflineEncoder
+from paceline.services.plan.held_out import check_evaluation, reached_rows
 from paceline.services.plan.rewards import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which
@@ -36,6 +37,7 @@ class Rows(NamedTuple):
     warnings: list[str]
     is_evaluated: np.ndarray  # for each held-out row
     is_held_out: bool  # It is False if `data.eval` names a training source.
+    trains: bool = True  # It is False for `paceline eval`.
 
 
 class Data(NamedTuple):
@@ -68,7 +70,7 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     if job.eval.prompts and is_leaked.any():  # Later rows take their places.
         held_out = read_held_out()
         is_leaked, training_sources = _leaks(trained, held_out, job)
-    is_reached = np.cumsum(~is_leaked) - ~is_leaked < (job.eval.prompts or len(held_out))
+    is_reached = reached_rows(held_out.source_ends, is_leaked, job.eval.prompts)
     if leaks := int((is_leaked & is_reached).sum()):
         warnings.append(
             f"left out {leaks:,} of the {is_reached.sum():,} rows of data.eval, as data.train has them too"
@@ -82,7 +84,7 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     is_sample = len(checked) < len(train) + len(held_out)
     scope = f" (in a sample of {len(checked):,} rows)" if is_sample else ""
     warnings += [warning + scope for warning in check_rewards(job, checked)]
-    return Rows(train, held_out, checked, warnings, is_reached & ~is_leaked, not training_sources)
+    return Rows(train, held_out, checked, warnings, is_reached & ~is_leaked, not training_sources, trains)
 
 
 def _leaks(train: RowStore, held_out: RowStore, job: JobSpec) -> tuple[np.ndarray, list[str]]:
@@ -134,6 +136,8 @@ def encode_job_rows(
         raise BadInput(
             "data.train has every row of data.eval too; to evaluate on those, name the same source"
         )
+    evaluated = held_out.prompts if held_out.prompts.prompts else train.prompts
+    check_evaluation(job, evaluated, context, trains=rows.trains)
     too_long = f"with prompts over {encoder.limit:,} tokens"
     if not job.algorithm.is_online:
         too_long = f"of over {encoder.limit:,} tokens"
@@ -196,7 +200,7 @@ def _row_budget(job: JobSpec, limit: int) -> int:
     if not budgets:
         return limit
     if job.algorithm.is_online:
-        return min(budgets) - job.rollout.max_new_tokens
+        return min(budgets) - max(job.rollout.max_new_tokens, job.eval_new_tokens)
     # KTO joins the longest prompt to the longest completion, which may come from two rows.
     return 0 if job.algorithm.row_kind == "labelled" and min(budgets) < limit else min(budgets)
 

@@ -74,6 +74,19 @@ class Plan:
         return max(self.train.longest, self.held_out.longest)
 
     @property
+    def evaluated(self) -> PromptSet:
+        """Only `paceline eval` takes the training rows where none are held out."""
+        return self.held_out if self.held_out.prompts else self.train
+
+    @property
+    def longest_sampled(self) -> int:
+        """No sample with its prompt is longer, in training or in evaluation."""
+        job = self.job
+        return max(
+            self.train.longest + job.rollout.max_new_tokens, self.evaluated.longest + job.eval_new_tokens
+        )
+
+    @property
     def largest_visual(self) -> int:
         """It is counted in placeholders. A file of a dropped row may be larger than any prompt."""
         sizes = (each.features for each in (self.multimodal.met if self.multimodal else ()))
@@ -85,8 +98,8 @@ class Plan:
         job = self.job
         if job.algorithm.is_online:
             # A teacher also reads held-out samples.
-            prompt = self.longest_prompt if job.teacher else self.train.longest
-            return max(prompt + job.rollout.max_new_tokens - 1, len(self.probe_ids))
+            sample = self.longest_sampled if job.teacher else self.train.longest + job.rollout.max_new_tokens
+            return max(sample - 1, len(self.probe_ids))
         longest = Lengths.greatest([self.train.lengths, self.held_out.lengths])
         if job.algorithm.row_kind == "labelled":  # KTO's baseline gives each prompt another row's completion.
             return min(longest.prompt + longest.completion, job.data.max_tokens or self.model.shape.context)
@@ -130,10 +143,10 @@ def make_plan(
     multimodal = open_processor(job, model)
     if multimodal and (rows.train.has_media or rows.held_out.has_media):
         check_roles_are_vlms(job, model, others)
-    lora = _lora_setup(job, model, adapter_revision)
+    lora = lora_setup(job, model, adapter_revision)
     distillation = distillation_setup(job, model, others["reference"].pretrained) if job.teacher else None
 
-    chat = _open_chat(job, model, multimodal)
+    chat = open_chat(job, model, multimodal)
     if not chat.template.source and (rows.train.implies_chat or rows.held_out.implies_chat):
         job = _with_chat(job, False)
         rows = read_job_rows(job, trains=trains)
@@ -174,7 +187,7 @@ def make_plan(
     return plan
 
 
-def _lora_setup(job: JobSpec, model: Pretrained, adapter_revision: str | None) -> LoraSetup | None:
+def lora_setup(job: JobSpec, model: Pretrained, adapter_revision: str | None) -> LoraSetup | None:
     if job.lora is None:
         return None
     in_full = list(job.lora.train_in_full or ())
@@ -192,7 +205,7 @@ def _with_chat(job: JobSpec, chat: bool) -> JobSpec:
     return job.model_copy(update={"data": job.data.model_copy(update={"chat": chat})})
 
 
-def _open_chat(job: JobSpec, model: Pretrained, multimodal: MultimodalProcessor | None) -> ChatFormat:
+def open_chat(job: JobSpec, model: Pretrained, multimodal: MultimodalProcessor | None) -> ChatFormat:
     processor = multimodal.processor if multimodal else None
     if job.chat_template:
         source = read_template(Path(job.chat_template))

@@ -26,6 +26,10 @@ _EFFECTS: dict[Effect, tuple[str, ...]] = {
         *("algorithm", "reward", "scoring.on_failure", "data.chat_options"),
         *("rollout.tools", "rollout.environment", "rollout.agent", "rollout.options", "rollout.stop"),
     ),
+    "evaluation": (
+        *("eval.samples", "eval.temperature", "eval.top_p", "eval.max_new_tokens"),
+        *("eval.by", "eval.right", "eval.threshold"),
+    ),
     "training": (
         *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
         *("rollout.max_new_tokens", "rollout.max_staleness", "rollout.temperature", "rollout.max_turns"),

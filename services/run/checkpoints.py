@@ -22,6 +22,7 @@ from paceline.services.run.files import (
     set_aside,
 )
 from paceline.services.run.folder import RunFolder
+from paceline.services.run.retention import Keep, kept_steps, ranking_figure
 
 MANIFEST = "manifest.json"
 
@@ -55,7 +56,7 @@ def read_manifest(path: Path) -> CheckpointManifest:
 
 
 @contextmanager
-def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path]:
+def saving(root: Path, manifest: CheckpointManifest, keep: Keep) -> Iterator[Path]:
     """Each role writes into the yielded folder."""
     remove_leftovers(root)
     with replacing_folder(path_of(root, manifest.step)) as folder:
@@ -65,7 +66,9 @@ def saving(root: Path, manifest: CheckpointManifest, keep: int) -> Iterator[Path
         }
         contents = {"file_sizes": sizes, "file_digests": _digests(folder, sizes)}
         (folder / MANIFEST).write_text(manifest.model_copy(update=contents).model_dump_json(indent=2))
-    for old in list_checkpoints(root)[:-keep]:
+    present = {step_of(path.name): path for path in list_checkpoints(root)}
+    kept = kept_steps(RunFolder(root.parent), list(present), keep, ranking_figure(manifest))
+    for old in (path for step, path in present.items() if step not in kept):
         try:
             written = [MANIFEST, *read_manifest(old).file_sizes]
         except (BadInput, OSError):  # Nothing then tells our files from others'.

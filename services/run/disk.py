@@ -27,11 +27,13 @@ def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
     """Refuses a job that would fill the disk, even if its logs and samples took no room."""
     spec, size = plan.job.checkpoint, checkpoint_bytes(plan)
     present = len(list_checkpoints(folder.checkpoints))
-    every = 1 if spec.minutes else spec.every  # Any step may outlast `minutes`.
+    # Any step may outlast `minutes`. Where all are kept, only those that are sure to come are counted.
+    every = 1 if (spec.minutes or spec.best) and spec.keep != "all" else spec.every
     total = present + math.ceil(plan.steps / every) - done // every if done < plan.steps else present
+    kept = total if spec.keep == "all" else spec.keep + bool(spec.best)
     # An old checkpoint goes only once the new one is whole, and the export comes after that.
-    while_saving = (min(total, spec.keep + 1) - present) * size
-    at_the_end, export = (min(total, spec.keep) - present) * size, export_bytes(plan)
+    while_saving = (min(total, kept + 1) - present) * size
+    at_the_end, export = (min(total, kept) - present) * size, export_bytes(plan)
     if folder.checkpoints.exists() and folder.checkpoints.stat().st_dev != folder.path.stat().st_dev:
         needs = {folder.checkpoints: while_saving, folder.path: export}
     else:
@@ -40,7 +42,7 @@ def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
         if need > (free := _free_bytes(path)):
             raise BadInput(
                 f"the disk of {path} has {_in_words(free)} free, and the job needs {_in_words(need)} more: "
-                f"it holds up to {min(total, spec.keep + 1):,} checkpoints of {_in_words(size)} at once, and "
+                f"it holds up to {min(total, kept + 1):,} checkpoints of {_in_words(size)} at once, and "
                 f"exports {_in_words(export)}; make room, lower checkpoint.keep, or choose another output"
             )
 

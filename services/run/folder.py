@@ -32,6 +32,7 @@ class RunFolder:
         self.samples = path / "samples.jsonl"
         self.evals = path / "evals.jsonl"
         self.eval_samples = path / "eval_samples.jsonl"
+        self.step_records = self.metrics, self.samples, self.evals, self.eval_samples
         self.events = path / "events.jsonl"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
@@ -65,9 +66,7 @@ class RunFolder:
             raise BadInput(f"output: {file} is a file")
         ours = (
             self.job,
-            self.metrics,
-            self.samples,
-            self.evals,
+            *self.step_records,
             self.events,
             self.status,
             self.checkpoints,
@@ -110,7 +109,7 @@ class RunFolder:
                     self._refuse_shared_files(original)
                     info = None
                 info = info or self.create()
-                for path in (self.metrics, self.samples, self.evals, self.events, *self.logs.glob("*.log")):
+                for path in (*self.step_records, self.events, *self.logs.glob("*.log")):
                     separate_from_links(path)
             except Timeout:
                 raise BadInput(f"another process is running the job in {self.path}") from None
@@ -127,7 +126,7 @@ class RunFolder:
 
     def _refuse_shared_files(self, original: Path) -> None:
         """A link that was copied leads to the original's files, which this run would prune or overwrite."""
-        for path in (self.checkpoints, self.model, self.adapter, self.metrics, self.samples, self.evals):
+        for path in (self.checkpoints, self.model, self.adapter, *self.step_records):
             if path.resolve() == (original / path.name).resolve():
                 raise BadInput(
                     f"{self.path} is a copy of {original}, and both keep their {path.name} in "

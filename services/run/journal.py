@@ -3,7 +3,7 @@
 import errno
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -143,7 +143,8 @@ class Journal:
         for observer in self._observers:
             observer.on_samples(samples)
 
-    def evaluation(self, record: EvalRecord) -> None:
+    def evaluation(self, record: EvalRecord, samples: Sequence[SampleRecord] = ()) -> None:
+        append_records(self.folder.eval_samples, redact(list(samples)))
         append_records(self.folder.evals, [record := redact(record)])
         for observer in self._observers:
             observer.on_eval(record)
@@ -154,12 +155,12 @@ class Journal:
             observer.on_metrics(metrics)
 
     def flush(self) -> None:
-        for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
+        for path in self.folder.step_records:
             flush_to_disk(path)
 
     def rewind(self, step: int) -> None:
         """Drops the records of steps that will run again, so that each step stands once."""
-        for path in (self.folder.metrics, self.folder.samples, self.folder.evals):
+        for path in self.folder.step_records:
             path.touch()
             os.truncate(path, end_of_step(path, step) if step else 0)
         for observer in self._observers:

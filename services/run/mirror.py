@@ -25,6 +25,7 @@ from paceline.services.run.checkpoints import (
     MANIFEST,
     list_checkpoints,
     newest_usable,
+    read_manifest,
     saved_steps,
     step_of,
     verified,
@@ -32,6 +33,7 @@ from paceline.services.run.checkpoints import (
 from paceline.services.run.files import NewerFormat, parse_record, replace_text, replacing_folder, set_aside
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
+from paceline.services.run.retention import Keep, kept_steps, ranking_figure
 
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
@@ -119,7 +121,7 @@ class Mirror:
             late = f"its upload took longer than timeouts.call: {seconds:g} s"
             raise UploadFailed(late if limit.expired() else f"{type(error).__name__}: {error}") from error
 
-    def upload(self, checkpoint: Path, keep: int) -> None:
+    def upload(self, checkpoint: Path, keep: Keep) -> None:
         self._check_owner()
         self._delete(target := f"{self._root}/{checkpoint.name}")
         for name in verified(checkpoint).file_sizes:
@@ -128,11 +130,13 @@ class Mirror:
             self._files.pipe_file(f"{target}/{path.name}", path.read_bytes())
         self._files.put_file(str(checkpoint / MANIFEST), f"{target}/{MANIFEST}")
         # Later steps are of a past that a resume has dropped.
-        whole = [name for name in self._names() if step_of(name) <= step_of(checkpoint.name)]
-        for name in set(self._names(committed=False)) - set(whole[-keep:]):
-            self._delete(f"{self._root}/{name}")
+        whole = [step for step in map(step_of, self._names()) if step <= step_of(checkpoint.name)]
+        kept = kept_steps(self._folder, whole, keep, ranking_figure(read_manifest(checkpoint)))
+        for name in self._names(committed=False):
+            if step_of(name) not in kept:
+                self._delete(f"{self._root}/{name}")
 
-    def upload_results(self, checkpoint: Path, keep: int, exported: Sequence[Path]) -> None:
+    def upload_results(self, checkpoint: Path, keep: Keep, exported: Sequence[Path]) -> None:
         """Uploads the last checkpoint, unless it is there, and the export that was made from it."""
         self._check_owner()
         if self._read(f"{checkpoint.name}/{MANIFEST}") != (checkpoint / MANIFEST).read_bytes():

@@ -44,7 +44,9 @@ class _Tracker(Observer):
 
     def on_eval(self, record: EvalRecord) -> None:
         with self._warning_on_failure():
-            named = {f"eval/{name.removeprefix('metrics/')}": v for name, v in scalars(record).items()}
+            named = {f"eval/{name}": value for name, value in record.by_name().items()}
+            for title, figures in record.slices.items():
+                named |= {f"eval_slices/{title}/{name}": value for name, value in figures.by_name().items()}
             self._write(record.step, named)
 
     def close(self) -> None:

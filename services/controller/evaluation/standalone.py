@@ -6,33 +6,26 @@ import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.config.engines import CriticSpec, EngineSpec
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.errors import BadInput
-from paceline.protocol.messages import Row, Sampling
-from paceline.protocol.records import SampleRecord
 from paceline.services.cluster.connection import ray_cluster
+from paceline.services.controller.evaluation.held_out import Evaluation, Evaluator
 from paceline.services.controller.groups.faults import RestartBudget
 from paceline.services.controller.groups.placement import cluster_gpus, reserve
 from paceline.services.controller.groups.roles import start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
-from paceline.services.controller.reports.samples import sample_records
 from paceline.services.controller.rollout.model_folder import ModelFolder
 from paceline.services.controller.rollout.service import RolloutService, WeightProvider
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.controller.rollout_source import GroupGenerator
 from paceline.services.controller.scoring.group_scorer import (
     GroupScorer,
-    penalized_as_one,
-    reward_errors,
-    rewards_of,
 )
 from paceline.services.controller.scoring.reward_failures import TracebackLog
-from paceline.services.data.order import Draw, draws
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory import plan_memory
 from paceline.services.plan.plan import Plan, make_plan
@@ -43,27 +36,21 @@ from paceline.services.run.folder import RunFolder
 from paceline.services.run.pins import revision_of, saved_at, with_kept_defaults, with_kept_exports
 from paceline.workers.hf.files import KEPT_EXPORT
 
-_SAMPLES_AT_ONCE = 1024
 
-
-class EvalRollout(NamedTuple):
-    row: Row
-    samples: list[SampleRecord]
-
-
-def plan_evaluation(job: JobSpec, samples: int, checkpoint: Path | None) -> Plan:
+def plan_evaluation(job: JobSpec, checkpoint: Path | None) -> Plan:
     """Of the job, only what samples and scores is kept."""
     if not job.algorithm.is_online or not job.is_rewarded:
         raise BadInput(
             "eval needs a job with prompts and a reward; add overrides such as algorithm=grpo reward=exact"
         )
+    group_size = max(2, job.eval.samples)
     bare = {
-        "algorithm": GrpoSpec(group_size=max(2, samples)),
+        "algorithm": GrpoSpec(group_size=group_size),
         "optimizer": OptimizerSpec(),
         "trainer": job.trainer.model_copy(update={"profile_step": None}),
         "reference": EngineSpec(),
         "critic": CriticSpec(),
-        "prompts_per_step": max(1, 256 // max(2, samples)),
+        "prompts_per_step": max(1, 256 // group_size),
     }
     job = job.model_copy(update=bare)
     if checkpoint is None:
@@ -100,25 +87,18 @@ def _plan_of_model(job: JobSpec) -> Plan:
     return plan
 
 
-def evaluate(
-    plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
-) -> list[EvalRollout]:
-    """One sample to a row is greedy. Several are drawn at `rollout.temperature`."""
+def evaluate(plan: Plan, checkpoint: Path | None, say: Callable[[str], None]) -> Evaluation:
     with ray_cluster(), plan.code.shared():
-        return asyncio.run(_evaluate(plan, samples, checkpoint, say))
+        return asyncio.run(_evaluate(plan, checkpoint, say))
 
 
-async def _evaluate(
-    plan: Plan, samples: int, checkpoint: Path | None, say: Callable[[str], None]
-) -> list[EvalRollout]:
-    job, results = plan.job, []
-    prompts = plan.held_out.prompts or plan.train.prompts
+async def _evaluate(plan: Plan, checkpoint: Path | None, say: Callable[[str], None]) -> Evaluation:
+    job = plan.job
     has_trainer = bool(checkpoint or (plan.lora and plan.lora.adapter))
     layout = make_layout(
         job, cluster_gpus(), architecture=plan.model.shape.architecture, has_trainer=has_trainer
     )
     logs = _new_log_folder(job)
-    tracebacks = TracebackLog(logs)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
         memory = plan_memory(plan, layout, reservation.gpu_capacity)
         budget = RestartBudget(job.recovery)
@@ -135,21 +115,11 @@ async def _evaluate(
             rollout = RolloutService(roles.replicas, weights, is_deterministic=job.deterministic)
             generator = GroupGenerator(plan, roles, rollout, GroupScorer(plan, roles))
             await rollout.update_weights(0)
-            seeds = {draw.row: draw.seeds for draw in draws(job.seed, len(prompts), 0, len(prompts), samples)}
-            size = max(1, _SAMPLES_AT_ONCE // samples)
-            for first in range(0, len(prompts), size):
-                drawn = [Draw(0, row, seeds[row]) for row in range(first, min(first + size, len(prompts)))]
-                temperature = job.rollout.temperature if samples > 1 else 0.0
-                sampling = Sampling(max_new_tokens=job.rollout.max_new_tokens, temperature=temperature)
-                groups = await generator.start(prompts, drawn, sampling, trains=False).groups()
-                groups = penalized_as_one(groups, job, trains=False)
-                tracebacks.add(0, rewards_of(groups))
-                if errors := reward_errors(groups, must_score=True):
-                    say(f"{len(errors)} samples failed to score (see {logs}): {errors[0]}")
-                results += [
-                    EvalRollout(group.row, sample_records(0, [group], job.show_columns)) for group in groups
-                ]
-    return results
+            evaluator = Evaluator(plan, generator.held_out_groups, roles.trainer, TracebackLog(logs))
+            evaluation = await evaluator.evaluate(0)
+    if errors := evaluation.reward_errors:
+        say(f"{len(errors)} samples failed to score (see {logs}): {errors[0]}")
+    return evaluation
 
 
 def _new_log_folder(job: JobSpec) -> Path:

@@ -12,8 +12,8 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import TrainResult
 from paceline.protocol.records import EvalRecord, StepMetrics
 from paceline.services.controller.batch_source import Stopwatch, TrainBatch
+from paceline.services.controller.evaluation.figures import mean_of_present, with_margin
 from paceline.services.controller.groups.trainers import Update
-from paceline.services.controller.reports.samples import mean_of_present, with_margin
 from paceline.services.controller.rollout.trajectory import Episode
 from paceline.services.controller.scoring.group_scorer import (
     ScoredGroup,

@@ -49,7 +49,7 @@ class RowStore(Sequence[Placed]):
         *,
         chat: bool | None,
         held_out: bool = False,
-        limit: int | None = None,
+        limit: int | None = None,  # rows of each source
     ) -> None:
         self.sources, self.kind, self._chat = sources, kind, chat
         self.source_ends: list[int] = []
@@ -67,8 +67,9 @@ class RowStore(Sequence[Placed]):
         self._latest: tuple[int, Block] | None = None
         for source in sources:
             blocks = read_blocks(source, held_out=held_out)
-            while len(self) != limit and (block := next(blocks, None)):
-                self._add(block, len(block) if limit is None else min(len(block), limit - len(self)))
+            end = None if limit is None else len(self) + limit
+            while len(self) != end and (block := next(blocks, None)):
+                self._add(block, len(block) if end is None else min(len(block), end - len(self)))
             self.source_ends.append(len(self))
 
     def __len__(self) -> int:

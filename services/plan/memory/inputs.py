@@ -107,7 +107,7 @@ class MemoryInputs:
             parameter_counts=ParameterCounts.of(shape, plan.lora, plan.trains_vision_encoder),
             longest_prompt=plan.longest_prompt,
             longest_trained=plan.longest_trained,
-            max_length=max(plan.longest_prompt + plan.job.rollout.max_new_tokens, len(plan.probe_ids) + 1),
+            max_length=max(plan.longest_sampled, len(plan.probe_ids) + 1),
             held_out_prompts=len(plan.held_out.prompts),
             largest_visual=plan.largest_visual,
             others={

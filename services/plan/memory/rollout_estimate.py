@@ -28,7 +28,7 @@ class RolloutEstimate:
         # for half of them, the newer fill the rows that the older leave.
         running = in_flight * max(1, (rollout.max_staleness + 1) // 2) // (rollout.max_staleness + 1)
         running = max(running, min(in_flight, _FULL_BATCH))
-        self.max_sequences = min(_MAX_SEQUENCES, max(running, min(held_out, 128)))
+        self.max_sequences = min(_MAX_SEQUENCES, max(running, min(held_out * job.eval.samples, 128)))
 
         per_token = shape.kv_cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)

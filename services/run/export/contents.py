@@ -122,9 +122,12 @@ def _model_card(
     evaluations = [record for record in evaluations if not format_1.has_old_reward(record)]
     for record in evaluations[:1] + evaluations[1:][-1:]:
         rows = "Held-out" if record.held_out else "Training-set"
+        sampling = (
+            f"{record.samples} at temperature {record.temperature:g}" if record.temperature else "greedy"
+        )
         if record.reward_mean is not None:
             facts[f"{rows} reward at step {record.step}"] = (
-                f"{record.reward_mean:.3f} (greedy, {record.prompts} prompts)"
+                f"{record.reward_mean:.3f} ({sampling}, {record.prompts} prompts)"
             )
         for name, figure in (("loss", record.loss), ("accuracy", record.metrics.get("accuracy"))):
             if figure is not None:

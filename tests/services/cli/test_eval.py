@@ -2,14 +2,16 @@ import shutil
 from itertools import combinations
 from statistics import fmean
 
+import numpy as np
 import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput
-from paceline.protocol.messages import Row
-from paceline.services.cli.eval import breakdown, pass_at
-from paceline.services.controller.evaluation.standalone import EvalRollout, plan_evaluation
+from paceline.services.controller.evaluation.figures import Slice, figures_of, pass_at
+from paceline.services.controller.evaluation.standalone import plan_evaluation
+from paceline.services.plan.plan import make_plan
 from paceline.services.run.export.contents import _model_card
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
@@ -22,22 +24,44 @@ def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_sample(right):
         assert pass_at(k, 6, right) == pytest.approx(fmean(map(any, combinations(outcomes, k))))
 
 
-def test_rows_are_broken_down_by_a_nested_column_and_unscored_samples_count_as_wrong():
-    rewards = [(10, [1, 0.5]), (9, [None, 0]), (10, [1, 1])]
-    results = [
-        EvalRollout(
-            Row(prompt="?", columns={"info": {"level": level}}),
-            [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in own],
-        )
-        for level, own in rewards
+def test_figures_are_by_prompt_and_slice_and_unscored_samples_count_as_wrong():
+    def group(*rewards):
+        return [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in rewards]
+
+    job = JobSpec(model="m", data={"train": "a", "eval": "b"}, reward="exact", eval={"samples": 2})
+    slices = {"9": Slice(1, [group(None, 0)]), "10": Slice(2, [group(1, 0.5), group(1, 1)])}
+    whole, parts = figures_of(slices, job)
+    figures = [*parts.values(), whole]
+    assert [(each.pass_at, each.unscored) for each in figures] == [
+        ({1: 0, 2: 0}, 1),
+        ({1: 0.75, 2: 1}, 0),
+        ({1: 0.5, 2: 2 / 3}, 1),
     ]
-    slices = breakdown(results, "info.level", "exact", 1.0)
-    assert [(name, each["accuracy"], each["pass@2"], each["unscored"]) for name, each in slices] == [
-        ("9", 0, 0, 1),
-        ("10", 0.75, 1, 0),
-        (None, 0.5, 2 / 3, 1),
-    ]
-    assert [each["reward_mean"] for _, each in slices] == pytest.approx([0, 3.1 / 4, 3.1 / 6])
+    assert [each.reward_mean for each in figures] == pytest.approx([0, 3.1 / 4, 3.1 / 6])
+    assert whole.rewards == {"exact": 0.7}
+    assert whole.reward_stderr == pytest.approx(np.std([0, 0.65, 0.9], ddof=1) / 3**0.5)
+    assert whole.accuracy_stderr == pytest.approx(np.std([0, 0.5, 1], ddof=1) / 3**0.5)
+    assert parts["9"].reward_stderr is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"eval": {"samples": 4, "temperature": 0}}, "all samples of a row are the same"),
+        ({"eval": {"top_p": 0.9}}, "top_p has no effect on a greedy sample"),
+        ({"eval": {"right": "leters"}}, "did you mean 'letters'"),
+        ({"eval": {"by": "level"}}, "no row has the column 'level'"),
+        ({"eval": {"max_new_tokens": 510}}, "exceed the model's context of 512"),
+        ({"checkpoint": {"best": "pass@4"}}, "eval.samples: 1 gives no pass@4"),
+        ({"checkpoint": {"best": "loss"}}, "grpo has no held-out loss"),
+        ({"checkpoint": {"best": "reward"}}, "is no held-out figure"),
+        ({"checkpoint": {"best": "reward_mean"}, "data": {"eval": []}}, "no held-out rows"),
+        ({"checkpoint": {"keep": "every"}}, "use a number from 1, or all"),
+    ],
+)
+def test_an_evaluation_that_cannot_be_had_is_refused_by_the_plan(tiny, tmp_path, settings, message):
+    with pytest.raises((ValueError, BadInput), match=message):
+        make_plan(tiny_job(tmp_path, tiny(), **settings))
 
 
 @pytest.mark.parametrize("name", ["model", "model-step-000002"])
@@ -46,14 +70,14 @@ def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_pat
     get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
     job = tiny_job(tmp_path, tiny(), lora=lora)
     export = shutil.copytree(tiny(), f"{job.output}/{name}")
-    assert plan_evaluation(job.model_copy(update={"model": export}), 1, None).lora is None
-    plan = plan_evaluation(job, 1, None)
+    assert plan_evaluation(job.model_copy(update={"model": export}), None).lora is None
+    plan = plan_evaluation(job, None)
     assert plan.lora.adapter
     assert "set lora=null" in plan.warnings[-1]
     copy = shutil.copytree(tiny(), tmp_path / "copy")
     (copy / "README.md").write_text(_model_card(plan, "float32", [], []))
     with pytest.raises(BadInput, match=r"holds lora\.adapter already; set lora=null"):
-        plan_evaluation(job.model_copy(update={"model": str(copy)}), 1, None)
+        plan_evaluation(job.model_copy(update={"model": str(copy)}), None)
     base = AutoModelForCausalLM.from_pretrained(copy)
     get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(lora["adapter"])
-    assert plan_evaluation(job.model_copy(update={"model": str(copy)}), 1, None).lora.adapter
+    assert plan_evaluation(job.model_copy(update={"model": str(copy)}), None).lora.adapter

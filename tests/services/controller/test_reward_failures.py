@@ -5,7 +5,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import StepResult
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Reward, Row
-from paceline.services.controller.reports.samples import eval_record
+from paceline.services.controller.evaluation.figures import Slice, figures_of
 from paceline.services.controller.rollout.trajectory import Episode
 from paceline.services.controller.scoring.group_scorer import (
     ScoredGroup,
@@ -14,6 +14,7 @@ from paceline.services.controller.scoring.group_scorer import (
     with_advantages,
 )
 from paceline.services.controller.scoring.reward_failures import WINDOW, FailureWatch, TracebackLog, penalized
+from tests.services.records import sample
 from tests.workers.rewards.in_process import Scorer
 from tests.workers.rewards.rig import own, request, totals
 
@@ -107,7 +108,9 @@ def test_an_episode_is_at_fault_for_its_environments_failure_once_it_has_had_a_t
 def test_a_held_out_figure_covers_all_its_rows(graded, on_failure, completions, mean):
     job = JobSpec(model="m", data={"train": "r.jsonl"}, reward="exact", scoring={"on_failure": on_failure})
     groups = penalized_as_one([group(graded(each)) for each in completions], job, trains=False)
-    record = eval_record(0, groups, [], held_out=True)
+    rewards = [each.rewards[0] for each in groups]
+    samples = [[sample(reward=each.total, rewards=each.parts, error=each.error)] for each in rewards]
+    record, _ = figures_of({"all": Slice(len(samples), samples)}, job)
     assert (record.reward_mean, record.failed) == (mean, sum(each in ("x", "nan") for each in completions))
 
 

@@ -14,6 +14,7 @@ from paceline.services.cli.summary import plan_summary
 from paceline.services.data import large_sets
 from paceline.services.data.rows.store import RowStore
 from paceline.services.plan import data as data_plan
+from paceline.services.plan.held_out import slices_of
 from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import saving
 from paceline.services.run.folder import RunFolder
@@ -137,10 +138,13 @@ def test_rows_are_kept_outside_memory_and_outlive_their_file(tmp_path):
     assert (store[12_345][0], store[12_345][1].prompt[:7]) == (f"{path}, line 12346", "12345 x")
 
 
-def test_eval_prompts_reads_no_further_than_it_needs(plan, tmp_path):
-    write(tmp_path / "b.csv", "prompt,answer\na,1\nb,2\nbroken\n")
-    made = plan(SUMS, *ONLINE, "data.eval=[b.csv, absent.csv]", "eval.prompts=2")
-    assert [prompt.row.prompt for prompt in made.held_out.prompts] == ["a", "b"]
+def test_eval_prompts_takes_from_every_source_and_reads_no_further_than_it_needs(plan, tmp_path):
+    write(tmp_path / "b.csv", "prompt,answer\na,1\nb,2\nc,3\nd,4\ne,5\nf,6\nbroken\n")
+    write(tmp_path / "c.csv", "prompt,answer\nx,1\n")
+    write(tmp_path / "d.csv", "prompt,answer\np,1\nq,2\nr,3\n")
+    made = plan(SUMS, *ONLINE, "data.eval=[b.csv, c.csv, d.csv]", "eval.prompts=6")
+    assert [prompt.row.prompt for prompt in made.held_out.prompts] == list("abcxpq")
+    assert slices_of(made.held_out, None) == {"b.csv": [0, 1, 2], "c.csv": [3], "d.csv": [4, 5]}
 
 
 def test_ties_and_uniform_labels_are_pointed_out(plan):
