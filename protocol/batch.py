@@ -63,6 +63,7 @@ class TeacherOutputs(TensorClass):
     hidden: torch.Tensor | None = None  # [M, D] before its head
     top_ids: torch.Tensor | None = None  # [M, k]
     top_logprobs: torch.Tensor | None = None  # [M, k + 1]; the last is of all other tokens together
+    address: torch.Tensor | None = None  # [M, 2] the file and row that hold the above, between actors
 
     @classmethod
     def joined(cls, all_outputs: list[Any]) -> Any:

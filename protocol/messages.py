@@ -78,6 +78,7 @@ class DistillationSetup(Message):
     vocabulary: int  # the logits that teacher and student both have
     temperature: float
     top_k: int | None = None
+    folder: Path | None = None  # through which the teacher's outputs pass, if the two are apart
 
 
 class EngineSetup(Message):
@@ -343,6 +344,12 @@ class Verification(Message):
 
 class StateRequest(Message):
     folder: Path
+
+
+class UploadRequest(Message):
+    folder: Path  # one role's part of a checkpoint
+    url: str
+    target: str  # the folder's path below the URL
 
 
 class ExportRequest(Message):

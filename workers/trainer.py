@@ -92,7 +92,7 @@ class Trainer:
         self._offloaded_weights.move_back()
 
     def save(self, folder: Path) -> None:
-        storage.save_state(self._state(), folder)
+        self.background.save(self._state(), folder)
 
     def begin_save(self, folder: Path) -> None:
         self.background.begin(self._state(), folder)

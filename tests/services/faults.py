@@ -19,7 +19,7 @@ from tests.services.jobs import records
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP
 # The call that begins each phase. A save goes on in the background after `begin_save`.
-PHASES = {"sampling": "sample", "training": "train", "sync": "send_weights", "saving": "is_saved"}
+PHASES = {"sampling": "sample", "training": "train", "sync": "send_weights", "saving": "saved_files"}
 TIMINGS = ("seconds", "per_second", "peak_memory_gib")
 
 

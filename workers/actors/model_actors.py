@@ -3,13 +3,14 @@
 Every rank of a group gets every call. Tensors come back from the first rank only.
 """
 
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from ray.util import get_node_ip_address
 
-from paceline.protocol.batch import Batch, TeacherHead, TeacherOutputs, TokenScores
+from paceline.protocol.batch import Batch, TeacherOutputs, TokenScores
 from paceline.protocol.messages import (
     Address,
     EngineSetup,
@@ -24,10 +25,13 @@ from paceline.protocol.messages import (
     TrainRequest,
     TrainResult,
     UpdateGroupSetup,
+    UploadRequest,
     WeightUpdate,
 )
 from paceline.workers.actors.logging_actor import LoggingActor
 from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.packing import teacher_files
+from paceline.workers.engine.state.shard_upload import ShardUpload
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
 from paceline.workers.sync.source import WeightSource
 from paceline.workers.trainer import Trainer
@@ -37,6 +41,11 @@ Result = TypeVar("Result")
 
 def _from_first_rank(result: Result) -> Result | None:
     return result if dist.get_rank() == 0 else None
+
+
+def _teacher_folder(engine: Engine) -> Path:
+    assert engine.setup.distillation and engine.setup.distillation.folder
+    return engine.setup.distillation.folder
 
 
 class RankActor(LoggingActor):
@@ -66,10 +75,13 @@ class ReferenceActor(RankActor):
         return self._engine.score(batch)
 
     def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
-        return self._engine.score_as_teacher(batch)
+        if (outputs := self._engine.score_as_teacher(batch)) is None:
+            return None
+        return teacher_files.write_outputs(outputs, batch, _teacher_folder(self._engine))
 
-    def teacher_head(self) -> TeacherHead | None:
-        return _from_first_rank(self._engine.teacher_head())
+    def write_teacher_head(self) -> None:
+        if head := _from_first_rank(self._engine.teacher_head()):
+            teacher_files.write_head(head, _teacher_folder(self._engine))
 
 
 class TrainerActor(RankActor):
@@ -85,16 +97,21 @@ class TrainerActor(RankActor):
         return self._trainer.score_as_reference(batch)
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
-        return self._trainer.train(request, batch)
+        result = self._trainer.train(request, batch)
+        self._remove_teacher_outputs(batch)
+        return result
 
     def evaluate(self, batch: Batch) -> EvalResult:
-        return self._trainer.evaluate(batch)
+        result = self._trainer.evaluate(batch)
+        self._remove_teacher_outputs(batch)
+        return result
 
     def values(self, batch: Batch) -> TokenScores | None:
         return _from_first_rank(self._trainer.engine.score(batch))
 
-    def learn_from(self, head: TeacherHead) -> None:
-        self._trainer.engine.learn_from(head)
+    def read_teacher_head(self) -> None:
+        engine = self._trainer.engine
+        engine.learn_from(teacher_files.read_head(_teacher_folder(engine)))
 
     def offload_optimizer(self) -> None:
         self._trainer.offload_optimizer()
@@ -127,11 +144,24 @@ class TrainerActor(RankActor):
     def begin_save(self, request: StateRequest) -> None:
         self._trainer.begin_save(request.folder)
 
-    def is_saved(self) -> bool:
-        return self._trainer.background.is_done()
+    def saved_files(self) -> dict[str, str] | None:
+        """Returns the digests of this rank's files by name, or None until the save is done."""
+        background = self._trainer.background
+        return background.digests if background.is_done() else None
+
+    def begin_upload(self, request: UploadRequest) -> None:
+        self._upload = ShardUpload(request, self._trainer.background.digests)
+
+    def uploaded_files(self) -> list[str] | None:
+        return self._upload.result()
 
     def load(self, request: StateRequest) -> None:
         self._trainer.load(request.folder)
 
     def export(self, request: ExportRequest) -> None:
         self._trainer.export(request)
+
+    def _remove_teacher_outputs(self, batch: Batch) -> None:
+        """Each pass ends in a collective, so every rank has read them by now."""
+        if batch.teacher_outputs is not None and dist.get_rank() == 0:
+            teacher_files.remove_outputs(batch.teacher_outputs, _teacher_folder(self._trainer.engine))

@@ -260,6 +260,10 @@ class Engine:
             adapter.train(loss is not None)
         if self.setup.distillation or self.shape.scalar_head:
             batch = batch.with_clamped_ids(self.shape.vocabulary)
+        if batch.teacher_outputs is not None and not (
+            mesh.is_last_stage and isinstance(readout, StudentReadout)
+        ):
+            batch = batch.replace(teacher_outputs=None)  # They would be read for nothing.
         level = "token" if loss is None else loss.level
         rows = local_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
         self._pipeline.run(

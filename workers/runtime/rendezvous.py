@@ -30,10 +30,13 @@ def connect_store(address: Address, timeout: float) -> dist.TCPStore:
 def join_process_group(rendezvous: Rendezvous) -> None:
     if rendezvous.device == "cuda":
         torch.cuda.set_device(0)  # Each rank sees only its own GPU.
+    timeout = timedelta(seconds=rendezvous.timeout)
+    # Later groups, such as a mesh's axes and the save's, take these and not their parent's.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if rendezvous.device == "cuda" else "gloo",
         store=connect_store(rendezvous.address, rendezvous.timeout),
         rank=rendezvous.rank,
         world_size=rendezvous.ranks,
-        timeout=timedelta(seconds=rendezvous.timeout),
+        timeout=timeout,
     )

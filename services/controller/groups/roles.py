@@ -1,6 +1,7 @@
 """A job's roles start and stop here: all together, the trained ones for a rollback, or one that is lost."""
 
 import asyncio
+import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -10,7 +11,14 @@ from typing import Any
 from paceline.protocol.config.engines import EngineSpec, LearnerSpec
 from paceline.protocol.config.job import Device, EngineRole, JobSpec
 from paceline.protocol.errors import JobFailed
-from paceline.protocol.messages import EngineSetup, Message, Rendezvous, RolloutSetup, TrainerSetup
+from paceline.protocol.messages import (
+    DistillationSetup,
+    EngineSetup,
+    Message,
+    Rendezvous,
+    RolloutSetup,
+    TrainerSetup,
+)
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.actor_options import actor_options, replica_options
 from paceline.services.controller.groups.diagnosis import Member, diagnosed, end_processes, members
@@ -29,6 +37,7 @@ from paceline.services.plan.layout import Layout, Role, compiles
 from paceline.services.plan.memory import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.rewards import reward_setup
+from paceline.services.run.folder import RunFolder
 from paceline.workers.actors.environment_actor import EnvironmentActor
 from paceline.workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from paceline.workers.actors.reward_actor import RewardActor
@@ -140,6 +149,7 @@ class Roles:
         finally:
             for group in self._groups.values():
                 group.kill()
+            self._remove_teacher_files()
 
     def _create(self, role: Role) -> ActorGroup:
         plan, layout = self._plan, self._layout
@@ -161,9 +171,12 @@ class Roles:
             if role not in (*TRAINED_ROLES, "rollout"):
                 replace = partial(self._replace, role)
                 self._handles[role] = StatelessRole(self._groups[role], replace, self._budget, self._report)
-        if (distillation := self._plan.distillation) and distillation.top_k is None:
-            head, *_ = await self.reference.call(ReferenceActor.teacher_head)
-            await self.trainer.call(TrainerActor.learn_from, head)
+        if distillation := self._plan.distillation:
+            self._remove_teacher_files()
+            _teacher_folder(self._plan).mkdir(exist_ok=True)
+            if distillation.top_k is None:
+                await self.reference.call(ReferenceActor.write_teacher_head)
+                await self.trainer.call(TrainerActor.read_teacher_head)
 
     async def _start(self, role: Role) -> None:
         plan, group = self._plan, self._groups[role]
@@ -196,6 +209,11 @@ class Roles:
     async def _end(self, *roles: Role) -> None:
         await asyncio.gather(*(self._handles[role].close() for role in roles if role in self._handles))
         await end_processes([each for role in roles for each in self._kill(role)])
+
+    def _remove_teacher_files(self) -> None:
+        """Those of batches that were never trained on are left."""
+        if self._plan.distillation:
+            shutil.rmtree(_teacher_folder(self._plan), ignore_errors=True)
 
     def _kill(self, role: Role) -> list[Member]:
         """Ray would print an alarm for each process that ends without its knowledge, so this comes first."""
@@ -262,13 +280,23 @@ def engine_setup(
         cpu_offload=spec.cpu_offload,
         lora=model.lora,
         scalar_head=model.pretrained.shape.scalar_head,
-        distillation=None if role == "reward_model" else plan.distillation,
+        distillation=None if role == "reward_model" else _distillation_setup(plan),
         trains_vision_encoder=plan.trains_vision_encoder,
         banned_ids=[] if role == "reward_model" else plan.banned_ids,
         seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
         deterministic=plan.job.deterministic,
     )
+
+
+def _distillation_setup(plan: Plan) -> DistillationSetup | None:
+    return (
+        plan.distillation.model_copy(update={"folder": _teacher_folder(plan)}) if plan.distillation else None
+    )
+
+
+def _teacher_folder(plan: Plan) -> Path:
+    return RunFolder.of(plan.job).path / ".teacher"
 
 
 def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetup:

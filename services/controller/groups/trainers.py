@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.protocol.batch import Batch
-from paceline.protocol.messages import StateRequest, TrainRequest, TrainResult
+from paceline.protocol.messages import StateRequest, TrainRequest, TrainResult, UploadRequest
 from paceline.protocol.records import EventKind
+from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.faults import ActorTimeout
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.plan.plan import Plan
@@ -65,20 +66,38 @@ class PolicyAndCritic:
     async def begin_save(self, checkpoint: Path) -> None:
         await self._each_in_its_folder(TrainerActor.begin_save, checkpoint)
 
-    async def until_saved(self) -> None:
-        """This polls, since a call that waited would keep the next step waiting too."""
-        deadline = time.monotonic() + (seconds := self._plan.job.timeouts.call)
+    async def until_saved(self) -> dict[str, str]:
+        """Return the digests of the ranks' files, by their paths in the checkpoint."""
+        digests = {}
         for group in (self._policy, self._critic):
-            while not all(ranks := await group.call(TrainerActor.is_saved)):
-                if time.monotonic() > deadline:
-                    who = f"{group.role} rank {ranks.index(False)}"
-                    raise ActorTimeout(
-                        f"{who} did not finish 'save' within {seconds:g} s (see 'timeouts')", group.role
-                    )
-                await asyncio.sleep(_POLL_SECONDS)
+            for files in await self._poll(group, TrainerActor.saved_files, "save"):
+                digests |= {f"{group.role}/{name}": digest for name, digest in files.items()}
+        return digests
+
+    async def upload(self, checkpoint: Path, url: str) -> None:
+        """Each rank uploads its files of the latest save."""
+        for group in (groups := (self._policy, self._critic)):
+            request = UploadRequest(
+                folder=checkpoint / group.role, url=url, target=f"{checkpoint.name}/{group.role}"
+            )
+            await group.call(TrainerActor.begin_upload, request)
+        for group in groups:
+            await self._poll(group, TrainerActor.uploaded_files, "upload")
 
     async def load(self, checkpoint: Path) -> None:
         await self._each_in_its_folder(TrainerActor.load, checkpoint)
+
+    async def _poll(self, group: ActorGroup, method: Callable[..., Any], work: str) -> list[Any]:
+        """Ask until no rank answers None. A call that waited would keep the next step waiting too."""
+        deadline = time.monotonic() + (seconds := self._plan.job.timeouts.call)
+        while None in (ranks := await group.call(method)):
+            if time.monotonic() > deadline:
+                who = f"{group.role} rank {ranks.index(None)}"
+                raise ActorTimeout(
+                    f"{who} did not finish '{work}' within {seconds:g} s (see 'timeouts')", group.role
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+        return ranks
 
     async def _each_in_its_folder(self, method: Callable[..., Any], checkpoint: Path) -> None:
         groups = self._policy, self._critic

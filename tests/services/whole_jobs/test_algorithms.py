@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.services.faults import KILL, Blow, survive
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.tiny import save_model
 
@@ -96,7 +97,15 @@ def test_a_student_nears_a_wider_teacher_on_held_out_rows(tiny, tmp_path, settin
     teacher = save_model(tmp_path / "teacher", "qwen3", seed=1, hidden_size=96, vocab_size=128)
     algorithm = {"name": "distill", "teacher": str(teacher)} | settings
     sampling = {"rollout": {"max_new_tokens": 6}} if settings["source"] == "student" else {}
-    run_job(offline_job(tmp_path, tiny(), algorithm, **sampling))
+    job, waiting, files = offline_job(tmp_path, tiny(), algorithm, **sampling), [], tmp_path / "run/.teacher"
+
+    def count_files(job_id, step, assault):
+        waiting.append(len(list(files.glob("*.safetensors"))))
+
+    blows = [Blow(5, "training", KILL, "reference")]
+    assert survive(job, blows, on_step=count_files)["trainer"] == 1
+    assert max(waiting) <= 2 * job.prompts_per_step  # the next batch, and what the lost teacher had written
+    assert not files.exists()
     before, after = first_and_last(tmp_path / "run", "divergence")
     assert after < 0.6 * before
     assert "reward" not in roles(tmp_path / "run")

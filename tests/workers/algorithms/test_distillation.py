@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import tempfile
 from unittest.mock import patch
 
 import pytest
@@ -81,11 +82,13 @@ def derived(student, teacher, spec, batch):
 
 
 def distilled(on, student, teacher, spec, batch, layout="", **settings):
-    """Both are laid out in the same way."""
-    settings["distillation"] = distillation_setup(spec, VOCABULARY)
-    from_teacher, *others = on(layout, score_as_teacher, teacher, batch, settings)
-    assert all(teacher_outputs is None for teacher_outputs, _ in others)
-    return on(layout, learn, student, spec, batch, from_teacher, settings)
+    """Both are laid out in the same way, and the teacher's outputs pass through files, as in a job."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings["distillation"] = distillation_setup(spec, VOCABULARY, folder)
+        from_teacher, *others = on(layout, score_as_teacher, teacher, batch, settings)
+        assert all(teacher_outputs is None for teacher_outputs, _ in others)
+        assert list(from_teacher[0].keys()) == ["address"]
+        return on(layout, learn, student, spec, batch, from_teacher, settings)
 
 
 @pytest.mark.parametrize(

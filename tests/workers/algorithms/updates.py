@@ -12,6 +12,7 @@ from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import DistillationSetup, EvalResult, TrainerSetup, TrainRequest, TrainResult
 from paceline.workers.engine.engine import Engine
+from paceline.workers.engine.packing.teacher_files import write_outputs
 from paceline.workers.trainer import Trainer
 from tests.workers import reference
 from tests.workers.algorithms.samples import MAX_NEW_TOKENS, VERSION
@@ -79,8 +80,10 @@ def train_critic(folder, spec, batch, steps, load, save, layout):
     return results, of_all_stages(critic.engine.parameters) | of_all_stages(critic.optimizer.state())
 
 
-def distillation_setup(spec, vocabulary):
-    return DistillationSetup(vocabulary=vocabulary, temperature=spec.temperature, top_k=spec.top_k)
+def distillation_setup(spec, vocabulary, folder=None):
+    return DistillationSetup(
+        vocabulary=vocabulary, temperature=spec.temperature, top_k=spec.top_k, folder=folder
+    )
 
 
 def score_as_teacher(folder, batch, settings, layout=ONE_RANK):
@@ -88,7 +91,10 @@ def score_as_teacher(folder, batch, settings, layout=ONE_RANK):
     teacher = Engine(
         engine_setup(folder, parallel=layout, **{"token_budget": 20} | settings), trainable=False
     )
-    return teacher.score_as_teacher(batch), None if settings["distillation"].top_k else teacher.teacher_head()
+    outputs, distillation = teacher.score_as_teacher(batch), settings["distillation"]
+    if outputs is not None and distillation.folder:
+        outputs = write_outputs(outputs, batch, distillation.folder)
+    return outputs, None if distillation.top_k else teacher.teacher_head()
 
 
 def learn(folder, spec, batch, from_teacher, settings, layout=ONE_RANK):

@@ -238,7 +238,7 @@ def test_a_host_without_room_for_a_copy_saves_at_once(tiny, tmp_path, monkeypatc
     monkeypatch.setattr("paceline.workers.engine.state.background_save.free_host_bytes", lambda: 1000)
     (trainer := make_trainer(tiny())).begin_save(tmp_path)
     assert (tmp_path / ".metadata").exists()
-    assert trainer.background.is_done()
+    assert not trainer.background._copies
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

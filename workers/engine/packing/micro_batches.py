@@ -13,6 +13,7 @@ from paceline.protocol.visuals import Visual
 from paceline.workers.engine.loss import Level
 from paceline.workers.engine.models.attention import AttentionLayout, tree_masks
 from paceline.workers.engine.packing.rows import PackedRow, Packer
+from paceline.workers.engine.packing.teacher_files import read_outputs
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.runtime.device import to_device
 
@@ -75,7 +76,11 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
     teacher_outputs, group_visuals = None, batch.visuals_by_group()
     if batch.teacher_outputs is not None:
         among_trained = batch.tokens.loss_mask.cumsum(0)[row.token_indices] - 1
-        teacher_outputs = batch.teacher_outputs[among_trained].apply(send)
+        if setup.distillation and setup.distillation.folder:
+            teacher_outputs = read_outputs(batch.teacher_outputs, among_trained, setup.distillation.folder)
+        else:
+            teacher_outputs = batch.teacher_outputs[among_trained]
+        teacher_outputs = teacher_outputs.apply(send)
     return MicroBatch(
         row=row,
         ids=send(row.ids),

@@ -1,0 +1,18 @@
+"""The ranks and the controller hash and upload the files of a checkpoint in the same way."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import xxhash
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def open_url(url: str) -> tuple[Any, str]:
+    """Returns the file system and the path in it. Nothing is cached, as other processes write there too."""
+    return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
