@@ -1,4 +1,4 @@
-"""Checkpoints are saved in the background: the ranks copy their state, and steps go on during the rest."""
+"""Steps go on while the ranks write, hash and upload their shards, and the controller commits them."""
 
 import asyncio
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
+from paceline.services.controller.groups.faults import CallFailed
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of, saving
@@ -22,6 +23,7 @@ class Saver:
         self._mirror = Mirror.of(plan.job, journal.folder)
         self._task: asyncio.Task[None] | None = None
         self._saved_at = time.monotonic()
+        self._digests: dict[str, str] = {}  # of the ranks' files in the latest save
 
     @property
     def is_overdue(self) -> bool:
@@ -38,7 +40,8 @@ class Saver:
         await self.finish()
         with ExitStack() as stack:
             manifest = manifest_at(position, self._plan)
-            folder = stack.enter_context(saving(self._journal.folder.checkpoints, manifest, spec.keep))
+            root, self._digests = self._journal.folder.checkpoints, {}
+            folder = stack.enter_context(saving(root, manifest, spec.keep, self._digests))
             await (self._trainers.begin_save if spec.background else self._trainers.save)(folder)
             stall = time.perf_counter() - started
             self._task = asyncio.create_task(self._commit(stack.pop_all(), position.step, started, stall))
@@ -63,7 +66,7 @@ class Saver:
 
     async def _commit(self, staged: ExitStack, step: int, started: float, stall: float) -> None:
         with staged:
-            await self._trainers.until_saved()
+            self._digests.update(await self._trainers.until_saved())
             await _in_thread(self._journal.flush)  # A checkpoint must not outlive the records before it.
             await _in_thread(staged.close)
         message = f"saved step {step} in {time.perf_counter() - started:.1f} s; training waited {stall:.2f} s"
@@ -74,15 +77,29 @@ class Saver:
     async def _upload(self, mirror: Mirror, step: int) -> None:
         """A failure is not worth the run: the next checkpoint goes up, or else the job's end says so."""
         job, checkpoint = self._plan.job, path_of(self._journal.folder.checkpoints, step)
+        loop = asyncio.get_running_loop()
+
+        def by_ranks() -> list[str]:
+            return asyncio.run_coroutine_threadsafe(self._upload_by_ranks(mirror, step), loop).result()
+
         try:
             await mirror.in_background(
-                lambda: mirror.upload(checkpoint, job.checkpoint.keep), job.timeouts.call
+                lambda: mirror.upload(checkpoint, job.checkpoint.keep, by_ranks), job.timeouts.call
             )
         except UploadFailed as error:
             message = f"step {step} is only in the run folder: {error}"
             self._journal.event("warning", "upload_failed", message, step)
         else:
             self._journal.event("info", "upload", f"copied step {step} to {mirror.url}", step)
+
+    async def _upload_by_ranks(self, mirror: Mirror, step: int) -> list[str]:
+        """Their nodes may lack the controller's credentials or mounts, and a rank may be lost meanwhile."""
+        try:
+            return await self._trainers.upload(path_of(self._journal.folder.checkpoints, step), mirror.url)
+        except CallFailed as error:
+            message = f"the controller uploads step {step} alone, which is slower, as {error}"
+            self._journal.event("warning", "upload", message, step)
+            return []
 
 
 async def _in_thread(work: Callable[[], Result]) -> Result:

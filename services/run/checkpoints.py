@@ -1,15 +1,12 @@
 """Checkpoints: each is one commit, and older ones go only after it."""
 
-import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
-
-import xxhash
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import CheckpointManifest
@@ -23,6 +20,7 @@ from paceline.services.run.files import (
 )
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.retention import Keep, kept_steps, ranking_figure
+from paceline.workers.runtime.checkpoint_files import file_digest
 
 MANIFEST = "manifest.json"
 
@@ -56,15 +54,18 @@ def read_manifest(path: Path) -> CheckpointManifest:
 
 
 @contextmanager
-def saving(root: Path, manifest: CheckpointManifest, keep: Keep) -> Iterator[Path]:
-    """Each role writes into the yielded folder."""
+def saving(
+    root: Path, manifest: CheckpointManifest, keep: Keep, hashed: Mapping[str, str] = {}
+) -> Iterator[Path]:
+    """Each role writes into the yielded folder. Files that are in `hashed` by then are not read again."""
     remove_leftovers(root)
     with replacing_folder(path_of(root, manifest.step)) as folder:
         yield folder
         sizes = {
             str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
         }
-        contents = {"file_sizes": sizes, "file_digests": _digests(folder, sizes)}
+        digests = {**hashed, **_digests(folder, sizes.keys() - hashed.keys())}
+        contents = {"file_sizes": sizes, "file_digests": dict(sorted(digests.items()))}
         (folder / MANIFEST).write_text(manifest.model_copy(update=contents).model_dump_json(indent=2))
     present = {step_of(path.name): path for path in list_checkpoints(root)}
     kept = kept_steps(RunFolder(root.parent), list(present), keep, ranking_figure(manifest))
@@ -95,12 +96,13 @@ def newest_usable(root: Path) -> Newest | None:
     return None
 
 
-def verified(path: Path) -> CheckpointManifest:
+def verified(path: Path, unread: Collection[str] = ()) -> CheckpointManifest:
+    """Of the files in `unread`, only the size is checked."""
     manifest = read_manifest(path)
     for name, size in manifest.file_sizes.items():
         if (found := (path / name).stat().st_size) != size:
             raise BadInput(f"{path / name} has {found:,} bytes, not {size:,}")
-    for name, digest in _digests(path, manifest.file_digests).items():
+    for name, digest in _digests(path, manifest.file_digests.keys() - set(unread)).items():
         if digest != manifest.file_digests[name]:
             raise BadInput(f"{path / name} has changed since it was saved")
     return manifest
@@ -118,5 +120,4 @@ def _digests(folder: Path, names: Collection[str]) -> dict[str, str]:
 @lru_cache(maxsize=8192)
 def _digest(path: Path, *version: int) -> str:
     """This is cached, as a start asks several times, and a checkpoint may be of many GiB."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return file_digest(path)

@@ -1,12 +1,13 @@
 """Copies of a run's checkpoints and exports in object storage, from which a lost run folder can be rebuilt.
 
 Object stores cannot rename a folder, so there a checkpoint is committed by its manifest, which goes up last.
+A policy may allow only the URL's prefix. So no request names the bucket itself, nor a missing object, for
+which S3 would then answer that access is denied.
 """
 
 import asyncio
 import json
 import re
-import shutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from paceline.protocol.config.job import JobSpec
@@ -34,10 +34,12 @@ from paceline.services.run.files import NewerFormat, parse_record, replace_text,
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
 from paceline.services.run.retention import Keep, kept_steps, ranking_figure
+from paceline.workers.runtime.checkpoint_files import open_url
 
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
 _SHARD = re.compile(r"\w+/(__\d+_\d+\.distcp|\.metadata)")  # An upload that was cut off has no manifest.
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}  # Making a folder there would create its bucket.
 # Two uploads to one URL would prune each other.
 _UPLOAD_LOCKS: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -50,11 +52,13 @@ class Mirror:
     def __init__(self, url: str, folder: RunFolder) -> None:
         self.url, self._folder = url, folder
         try:
-            self._files, self._root = fsspec.url_to_fs(
-                url, use_listings_cache=False, skip_instance_cache=True
-            )
+            self._files, self._root = open_url(url)
         except (ImportError, ValueError) as error:
             raise BadInput(f"checkpoint.url: {error}") from None
+        protocols = self._files.protocol
+        self._has_folders = _OBJECT_STORES.isdisjoint(
+            [protocols] if isinstance(protocols, str) else protocols
+        )
         if isinstance(self._files, LocalFileSystem) and _is_in_checkpoints(Path(self._root), folder):
             raise BadInput(f"checkpoint.url: {url} is where a run keeps its own checkpoints; choose another")
         # Samples are left out: sending them all again with each checkpoint would soon outweigh it.
@@ -97,7 +101,7 @@ class Mirror:
     def own(self, job_id: str) -> None:
         """From here on, the uploads of any other run fail."""
         with self._refusing():
-            self._files.makedirs(self._root, exist_ok=True)
+            self._make_folder(self._root)
             self._files.pipe_file(f"{self._root}/{_OWNER}", job_id.encode())
             self._fetched.unlink(missing_ok=True)
 
@@ -121,11 +125,17 @@ class Mirror:
             late = f"its upload took longer than timeouts.call: {seconds:g} s"
             raise UploadFailed(late if limit.expired() else f"{type(error).__name__}: {error}") from error
 
-    def upload(self, checkpoint: Path, keep: Keep) -> None:
+    def upload(self, checkpoint: Path, keep: Keep, by_ranks: Callable[[], list[str]] = list) -> None:
+        """`by_ranks` uploads the shards, and returns their names. What has not arrived goes up from here."""
         self._check_owner()
         self._delete(target := f"{self._root}/{checkpoint.name}")
-        for name in verified(checkpoint).file_sizes:
-            self._put(checkpoint / name, f"{target}/{name}")
+        sizes = read_manifest(checkpoint).file_sizes
+        for folder in {PurePosixPath(name).parent for name in sizes}:
+            self._make_folder(f"{target}/{folder}")
+        sent, stored = by_ranks(), self._sizes(target)
+        arrived = {name for name in sent if stored.get(name) == sizes[name]}
+        for name in verified(checkpoint, unread=arrived).file_sizes.keys() - arrived:
+            self._files.put_file(str(checkpoint / name), f"{target}/{name}")
         for path in filter(Path.exists, self._records):  # At once, as the job appends to them.
             self._files.pipe_file(f"{target}/{path.name}", path.read_bytes())
         self._files.put_file(str(checkpoint / MANIFEST), f"{target}/{MANIFEST}")
@@ -149,7 +159,8 @@ class Mirror:
                 with suppress(FileNotFoundError):
                     self._files.rm_file(f"{self._root}/{target}/{name}")
         for name in sizes:
-            self._put(self._folder.path / name, f"{self._root}/{target}/{name}")
+            self._make_folder(str(PurePosixPath(path := f"{self._root}/{target}/{name}").parent))
+            self._files.put_file(str(self._folder.path / name), path)
         self._files.pipe_file(f"{self._root}/{target}/{MANIFEST}", json.dumps({"file_sizes": sizes}).encode())
 
     def export_url(self, checkpoint: Path) -> str:
@@ -159,14 +170,23 @@ class Mirror:
         if (owner := self._owner()) not in (getattr(self._folder.check(), "id", None), None):
             raise BadInput(f"the run {owner} has taken over {self.url}")
 
-    def _put(self, file: Path, target: str) -> None:
-        self._files.makedirs(str(PurePosixPath(target).parent), exist_ok=True)
-        self._files.put_file(str(file), target)
+    def _make_folder(self, path: str) -> None:
+        if self._has_folders:
+            self._files.makedirs(path, exist_ok=True)
+
+    def _entries(self, folder: str) -> list[str]:
+        with suppress(FileNotFoundError):
+            return [PurePosixPath(path).name for path in self._files.ls(folder, detail=False)]
+        return []
+
+    def _sizes(self, folder: str) -> dict[str, int]:
+        """Lists all files below the folder, by their paths in it."""
+        found = self._files.find(folder, detail=True) if self._entries(folder) else {}
+        return {path.removeprefix(f"{folder}/"): entry["size"] for path, entry in found.items()}
 
     def _read(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self._files.cat_file(f"{self._root}/{name}")
-        return None
+        folder, _, file = (path := f"{self._root}/{name}").rpartition("/")
+        return self._files.cat_file(path) if file in self._entries(folder) else None
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -198,7 +218,7 @@ class Mirror:
         return messages
 
     def _download(self, name: str) -> None:
-        source = f"{self._root}/{name}"
+        stored = self._sizes(source := f"{self._root}/{name}")
         text = self._files.cat_file(f"{source}/{MANIFEST}")
         is_behind = 0 < max(saved_steps(self._folder), default=0) < step_of(name)
         with replacing_folder(self._folder.checkpoints / name) as folder:
@@ -206,27 +226,25 @@ class Mirror:
             for file in parse_record(text, CheckpointManifest, MANIFEST).file_sizes:
                 if not (folder / file).resolve().is_relative_to(folder.resolve()):
                     raise BadInput(f"{MANIFEST} names a file outside its checkpoint")
+                if file not in stored:
+                    raise BadInput(f"{file} is missing")
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 self._files.get_file(f"{source}/{file}", str(folder / file))
             verified(folder)
-            for path in self._records:
+            for path in (record for record in self._records if record.name in stored):
                 is_empty = not path.exists() or not path.stat().st_size
                 if is_empty or (is_behind and path != self._folder.applied_job):
-                    with suppress(FileNotFoundError), self._files.open(f"{source}/{path.name}") as stored:
-                        if not is_empty:
-                            set_aside(path, "older")
-                        with path.open("wb") as own:
-                            shutil.copyfileobj(stored, own)
+                    if not is_empty:
+                        set_aside(path, "older")
+                    self._files.get_file(f"{source}/{path.name}", str(path))
 
     def _names(self, *, committed: bool = True) -> list[str]:
         """Lists the checkpoints at the URL, oldest first."""
-        try:
-            found = [PurePosixPath(path).name for path in self._files.ls(self._root, detail=False)]
-        except FileNotFoundError:
-            return []
-        names = sorted((name for name in found if re.fullmatch(r"step-\d+", name)), key=step_of)
+        found = (name for name in self._entries(self._root) if re.fullmatch(r"step-\d+", name))
         return [
-            name for name in names if not committed or self._files.exists(f"{self._root}/{name}/{MANIFEST}")
+            name
+            for name in sorted(found, key=step_of)
+            if not committed or MANIFEST in self._entries(f"{self._root}/{name}")
         ]
 
     def _owner(self) -> str | None:
@@ -234,19 +252,19 @@ class Mirror:
 
     def _delete(self, path: str) -> None:
         """Deletes only what Paceline wrote. The manifest goes first, so that the rest never looks whole."""
-        ours = {record.name for record in self._records}
-        with suppress(FileNotFoundError):
+        ours, found = {record.name for record in self._records}, set(self._sizes(path))
+        if MANIFEST in found:
             with suppress(BadInput):
                 text = self._files.cat_file(f"{path}/{MANIFEST}")
                 ours |= set(parse_record(text, CheckpointManifest, MANIFEST).file_sizes)
             self._files.rm_file(f"{path}/{MANIFEST}")
-        found = {file: file.removeprefix(f"{path}/") for file in self._files.find(path)}
-        doomed = [file for file, name in found.items() if name in ours or _SHARD.fullmatch(name)]
+            found.remove(MANIFEST)
+        doomed = [f"{path}/{name}" for name in found if name in ours or _SHARD.fullmatch(name)]
         with suppress(FileNotFoundError):
-            if len(doomed) == len(found):
-                self._files.rm(path, recursive=True)
-            elif doomed:
+            if doomed:
                 self._files.rm(doomed)
+            if len(doomed) == len(found) and self._has_folders:
+                self._files.rm(path, recursive=True)
 
 
 def _is_in_checkpoints(root: Path, folder: RunFolder) -> bool:

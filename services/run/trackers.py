@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.secret_options import with_secret_names
@@ -92,32 +93,49 @@ class _TensorBoard(_Tracker):
 
 class _Wandb(_Tracker):
     name = "Weights & Biases"
+    _outage: str | None = None
 
     def __init__(self, job: JobSpec, journal: Journal) -> None:
         import wandb
 
         super().__init__(job, journal)
         try:
-            self._run = wandb.init(
-                project=job.logging.wandb_project,
-                entity=job.logging.wandb_entity,
-                name=job.name,
-                id=journal.status.id,
-                resume="allow",
-                dir=journal.folder.path,
-                config=redact(with_secret_names(job).model_dump(mode="json")),
-                # Its metadata would hold the command line, whose overrides may spell out a secret.
-                settings=wandb.Settings(
-                    console="off",
-                    silent=True,
-                    login_timeout=1,
-                    x_disable_meta=True,
-                    disable_git=True,
-                    save_code=False,
-                ),
-            )
+            self._open(job)
         except wandb.Error as error:
-            raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None
+            if not journal.folder.applied_job.exists():  # At a first start, a wrong key is the likely cause.
+                raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None
+            self._open(job, mode="offline")
+            advice = f"`wandb sync {Path(self._run.dir).parent}` sends them later"
+            self._outage = f"{self.name} gets no metrics from this start: {error}; {advice}"
+
+    def on_rewind(self, step: int) -> None:
+        """The journal takes events only from here on."""
+        if self._outage:
+            self._journal.event("warning", "logging", self._outage)
+            self._outage = None
+
+    def _open(self, job: JobSpec, mode: Literal["offline"] | None = None) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=job.logging.wandb_project,
+            entity=job.logging.wandb_entity,
+            name=job.name,
+            id=self._journal.status.id,
+            resume="allow",
+            mode=mode,
+            dir=self._journal.folder.path,
+            config=redact(with_secret_names(job).model_dump(mode="json")),
+            # Its metadata would hold the command line, whose overrides may spell out a secret.
+            settings=wandb.Settings(
+                console="off",
+                silent=True,
+                login_timeout=1,
+                x_disable_meta=True,
+                disable_git=True,
+                save_code=False,
+            ),
+        )
         # Its own step may never go back, and ours does after a resume.
         self._run.define_metric("*", step_metric="step")
 

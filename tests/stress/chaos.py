@@ -41,10 +41,17 @@ class Monkey(Observer):
     def __init__(self, kills, seed):
         self.left, self._random = kills, random.Random(seed)
         self.costs = defaultdict(list)  # by role: seconds until a new step, and steps done again
+        self.returns, self.full_restarts = defaultdict(list), 0  # by role: seconds until it is back
         self._furthest, self._repeats, self._struck, self._is_aiming = 0, 0, None, False
 
     def on_status(self, status):
         self._id = status.id
+
+    def on_event(self, event):
+        if event.kind in ("role_ready", "recovered") and self._struck:
+            role, then, _ = self._struck
+            self.returns[role].append(time.monotonic() - then)
+        self.full_restarts += "All roles start again" in event.message
 
     def on_metrics(self, metrics):
         if metrics.step <= self._furthest:
@@ -89,8 +96,13 @@ def main():
         for seconds, repeats in [zip(*costs, strict=True)]
     ]
     print_table(("Killed", "Times", "Seconds to a new step, median", "Worst", "Most steps done again"), rows)
+    returns = [
+        (role, f"{median(each):.1f}", f"{max(each):.1f}") for role, each in sorted(monkey.returns.items())
+    ]
+    print_table(("Killed", "Seconds until it is back, median", "Worst"), returns)
+    print(f"all roles started again {monkey.full_restarts} times")
     print(f"{options.kills - monkey.left} kills; the job {state}; equal to the unbroken run: {is_same}")
-    raise SystemExit(monkey.left > 0 or not is_same)
+    raise SystemExit(monkey.left > 0 or monkey.full_restarts > 0 or not is_same)
 
 
 if __name__ == "__main__":

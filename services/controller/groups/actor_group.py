@@ -26,6 +26,7 @@ class ActorGroup:
         self._actors: dict[int, Any] = {}
         self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
         self._with_peers = asyncio.Lock()
+        self._is_killed = False
         for rank, each in enumerate(options):
             self.add(rank, each)
 
@@ -40,7 +41,8 @@ class ActorGroup:
             ray.kill(actor)
 
     def actor_ids(self) -> dict[int, str]:
-        return {rank: self._actors[rank]._actor_id.hex() for rank in sorted(self._actors)}
+        ranks = [] if self._is_killed else sorted(self._actors)
+        return {rank: self._actors[rank]._actor_id.hex() for rank in ranks}
 
     def log(self, rank: int) -> Path:
         return self._logs / f"{self.role}-{rank}.log"
@@ -88,8 +90,10 @@ class ActorGroup:
         ]
 
     def kill(self) -> None:
-        for rank in list(self._actors):
-            self.remove(rank)
+        """The group keeps its ranks, so that a late call fails and does not return an empty list."""
+        for rank in self.actor_ids():
+            ray.kill(self._actors[rank])
+        self._is_killed = True
 
     def _on_every_rank(self, method: Callable[..., Any], args: tuple[Any, ...]) -> Awaitable[list[Any]]:
         if len(self) > 1:
@@ -97,7 +101,7 @@ class ActorGroup:
         return asyncio.gather(*(self.call_one(rank, method, *args) for rank in sorted(self._actors)))
 
     def _submit(self, rank: int, call: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
-        if (actor := self._actors.get(rank)) is None:
+        if self._is_killed or (actor := self._actors.get(rank)) is None:
             raise ActorDied(f"{self.role} rank {rank} was gone before '{call}'", self.role, rank)
         return actor, getattr(actor, call).remote(*args)
 

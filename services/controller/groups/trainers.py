@@ -74,15 +74,17 @@ class PolicyAndCritic:
                 digests |= {f"{group.role}/{name}": digest for name, digest in files.items()}
         return digests
 
-    async def upload(self, checkpoint: Path, url: str) -> None:
-        """Each rank uploads its files of the latest save."""
+    async def upload(self, checkpoint: Path, url: str) -> list[str]:
+        """Each rank uploads its files of the latest save. Return their paths in the checkpoint."""
         for group in (groups := (self._policy, self._critic)):
-            request = UploadRequest(
-                folder=checkpoint / group.role, url=url, target=f"{checkpoint.name}/{group.role}"
-            )
+            target = f"{checkpoint.name}/{group.role}"
+            request = UploadRequest(folder=checkpoint / group.role, url=url, target=target)
             await group.call(TrainerActor.begin_upload, request)
+        sent = []
         for group in groups:
-            await self._poll(group, TrainerActor.uploaded_files, "upload")
+            for names in await self._poll(group, TrainerActor.uploaded_files, "upload"):
+                sent += [f"{group.role}/{name}" for name in names]
+        return sent
 
     async def load(self, checkpoint: Path) -> None:
         await self._each_in_its_folder(TrainerActor.load, checkpoint)

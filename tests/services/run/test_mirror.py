@@ -5,12 +5,15 @@ import pytest
 
 from paceline.protocol.config.job import CheckpointSpec, JobSpec
 from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import UploadRequest
 from paceline.protocol.records import JobStatus
 from paceline.services.run.checkpoints import MANIFEST
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal, Observer
 from paceline.services.run.mirror import Mirror, repair_checkpoints
+from paceline.workers.engine.state.shard_upload import ShardUpload
 from tests.services.run.test_checkpoints import newest_weights, save
+from tests.services.s3_server import prefix_policy
 
 
 def joined(path, url):
@@ -109,3 +112,34 @@ def test_a_url_that_cannot_be_used_is_refused_before_the_job_starts(tmp_path):
             joined(tmp_path / "run", url)
     with pytest.raises(ValueError, match="pattern"):
         CheckpointSpec(url="s3://key:secret@bucket/run")
+
+
+def test_a_policy_that_allows_only_the_prefix_is_enough(tmp_path, bucket):
+    def by_a_rank():
+        request = UploadRequest(folder=checkpoint / "trainer", url=url, target=f"{checkpoint.name}/trainer")
+        return [f"trainer/{name}" for name in ShardUpload(request, ["weights"])._sending.result()]
+
+    with prefix_policy(url := f"{bucket}/runs/ages") as denied:
+        folder, mirror, _ = joined(tmp_path / "first", url)
+        for step in (1, 2):
+            mirror.upload(checkpoint := save(folder.checkpoints, step), 1, by_a_rank)
+        folder.model.mkdir()
+        (folder.model / "shard").write_text("weights")
+        mirror.upload_results(save(folder.checkpoints, 3), 1, [folder.model / "shard"])
+        assert mirror._names(committed=False) == ["step-000003"]
+        assert newest_weights(joined(tmp_path / "second", url)[0].checkpoints) == "step 3"
+        assert all(request.startswith("GET /bucket?") for request in denied)  # s3fs looks at a parent.
+        with pytest.raises(BadInput, match=r"cannot use .*/other: PermissionError"):
+            joined(tmp_path / "third", f"{bucket}/other")
+
+
+def test_a_mistyped_bucket_is_refused_and_not_created(tmp_path, s3):
+    with pytest.raises(BadInput, match=r"cannot use s3://bukcet/run: .*bucket does not exist"):
+        joined(tmp_path / "run", "s3://bukcet/run")
+    assert fsspec.filesystem("s3", skip_instance_cache=True).ls("") == ["bucket"]
+
+
+def test_a_shard_that_a_rank_has_sent_elsewhere_is_made_up_for(stored, tmp_path, bucket):
+    folder, mirror = stored
+    mirror.upload(save(folder.checkpoints, 4), 1, lambda: ["trainer/weights"])
+    assert newest_weights(joined(tmp_path / "second", bucket)[0].checkpoints) == "step 4"
