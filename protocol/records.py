@@ -165,6 +165,18 @@ class StepMetrics(Record):
     """The part of `train` that the trainer spent in forward, backward and optimizer."""
 
 
+class CallRecord(Record):
+    """It holds one reply of the model in an episode, and what the model was asked."""
+
+    parent: int | None  # the call that it extends
+    messages: list[dict[str, Any]]  # that follow the parent's reply; without a parent, the whole prompt
+    reply: dict[str, Any]
+    prompt_tokens: int
+    sampled_tokens: int
+    finish_reason: str
+    branch: int | None  # None if it was not trained, as the agent never got the reply or asked again
+
+
 class SampleRecord(Record):
     """Each line of `samples.jsonl` and `eval_samples.jsonl` holds one."""
 
@@ -183,8 +195,10 @@ class SampleRecord(Record):
     filtered: bool = False  # Dynamic sampling left its group out of the step.
     rewards: dict[str, float | None] = {}  # by name, before weighting
     unparsed: bool = False
-    error: str | None = None  # why its reward or environment failed
+    error: str | None = None  # why its reward, environment or agent failed
     turns: list[dict[str, Any]] | None = None  # of an episode, whose last reply is the `completion`
+    calls: list[CallRecord] | None = None  # of an episode, in the order of time
+    branches: int = 1
     columns: dict[str, Any] = {}  # those in `show_columns`
     pictures: list[str] = []  # the thumbnails of its prompt's images and videos, by name
     slice: str | None = None  # of a held-out sample: its key in `EvalRecord.slices`

@@ -17,13 +17,14 @@ from rich.progress import (
 from rich.table import Column, Table
 from rich.text import Text
 
-from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from paceline.protocol.records import CallRecord, EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 from paceline.services.cli.text import plain
 from paceline.services.run.journal import Observer
 
 TABLE_EVERY = 10
 _GROUPS = 3
 _TURNS = 9
+_CALLS = 5
 
 
 class Display(Observer):
@@ -122,7 +123,10 @@ def _without_reward(record: StepMetrics | EvalRecord) -> list[str]:
 
 
 def sample_table(samples: list[SampleRecord]) -> Table:
-    """Shows the best and the worst sample of the groups that differ most, as the step learns from those."""
+    """Shows the best and the worst sample of the groups that differ most, as the step learns from those.
+
+    A failed sample has no rank, so the first one is shown too.
+    """
     groups: dict[tuple[int, int], list[SampleRecord]] = {}
     for sample in samples:
         groups.setdefault((sample.epoch, sample.row), []).append(sample)
@@ -134,23 +138,31 @@ def sample_table(samples: list[SampleRecord]) -> Table:
     )
     has_advantages = any(sample.advantage is not None for sample in samples)  # A student has none.
 
-    def scores(sample: SampleRecord) -> tuple[Text, str]:
-        return _rewards(sample), number(sample.advantage, "+.2f") if has_advantages else ""
+    def add_row(sample: SampleRecord, *, with_prompt: bool) -> None:
+        prompt = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
+        of_row = [
+            plain(prompt, limit=160),
+            *(plain(_as_text(sample.columns.get(name)), limit=40) for name in columns),
+        ]
+        table.add_row(
+            *(of_row if with_prompt else [""] * len(of_row)),
+            _transcript(sample),
+            plain(sample.answer or "", limit=40) if with_prompt else "",
+            _rewards(sample),
+            number(sample.advantage, "+.2f") if has_advantages else "",
+        )
 
+    shows_failure = False
     by_signal = sorted(groups.values(), key=lambda group: -sum(abs(s.advantage or 0) for s in group))
     for group in by_signal[:_GROUPS]:
         ranked = sorted(group, key=lambda sample: sample.advantage or 0)
-        prompt = group[0].prompt if isinstance(group[0].prompt, str) else group[0].prompt[-1]["content"]
         best, worst = ranked[-1], ranked[0]
-        table.add_row(
-            plain(prompt, limit=160),
-            *(plain(_as_text(best.columns.get(name)), limit=40) for name in columns),
-            _transcript(best),
-            plain(best.answer or "", limit=40),
-            *scores(best),
-        )
+        add_row(best, with_prompt=True)
         if len(group) > 1:
-            table.add_row("", *("" for _ in columns), _transcript(worst), "", *scores(worst))
+            add_row(worst, with_prompt=False)
+        shows_failure |= bool(best.error or worst.error)
+    if not shows_failure and (failed := next((sample for sample in samples if sample.error), None)):
+        add_row(failed, with_prompt=True)
     return table
 
 
@@ -160,23 +172,41 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 def _transcript(sample: SampleRecord) -> Text:
     if sample.turns is None:
-        return Text("\n").join(_reply(sample.completion))
-    lines: list[Text] = []
-    for turn in sample.turns[-_TURNS:]:
-        if turn["role"] != "assistant":
-            lines.append(
-                plain(f"{turn['role']}: ", "bold green") + plain(turn["content"], "green", limit=120)
-            )
-            continue
-        lines += _reply(turn["content"], "model: ") if turn["content"].strip() else []
-        for call in (each["function"] for each in turn.get("tool_calls", ())):
-            arguments = ", ".join(f"{key}={value!r}" for key, value in call["arguments"].items())
-            lines.append(
-                plain("call: ", "bold cyan") + plain(f"{call['name']}({arguments})", "cyan", limit=120)
-            )
-    if len(sample.turns) > _TURNS:
-        lines.insert(0, plain(f"{len(sample.turns) - _TURNS} earlier turns", "dim"))
+        lines = _reply(sample.completion)
+    elif sample.calls and (sample.branches > 1 or any(call.branch is None for call in sample.calls)):
+        lines = _calls(sample.calls, sample.branches)
+    else:
+        lines = [line for turn in sample.turns[-_TURNS:] for line in _turn(turn)]
+        if len(sample.turns) > _TURNS:
+            lines.insert(0, plain(f"{len(sample.turns) - _TURNS} earlier turns", "dim"))
+    if sample.error:
+        lines.append(plain("error: ", "bold red") + plain(sample.error, "red", limit=240))
     return Text("\n").join(lines)
+
+
+def _calls(calls: list[CallRecord], branches: int) -> list[Text]:
+    """Shows the last calls of an episode that is more than one conversation, each with its last message."""
+    lines = [plain(f"{len(calls)} calls in {branches} {'branch' if branches == 1 else 'branches'}", "dim")]
+    for index, call in list(enumerate(calls))[-_CALLS:]:
+        origin = "begins anew" if call.parent is None else f"follows {call.parent}"
+        branch = "not trained" if call.branch is None else f"branch {call.branch}"
+        lines.append(plain(f"#{index} {origin}, {branch}", "dim"))
+        lines += [line for turn in (*call.messages[-1:], call.reply) for line in _turn(turn)]
+    return lines
+
+
+def _turn(turn: dict[str, Any]) -> list[Text]:
+    if turn["role"] != "assistant":
+        return [
+            plain(f"{turn['role']}: ", "bold green") + plain(_as_text(turn["content"]), "green", limit=120)
+        ]
+    lines = _reply(turn["content"], "model: ") if turn["content"].strip() else []
+    for call in (each["function"] for each in turn.get("tool_calls", ())):
+        arguments = call["arguments"]
+        if isinstance(arguments, dict):
+            arguments = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        lines.append(plain("call: ", "bold cyan") + plain(f"{call['name']}({arguments})", "cyan", limit=120))
+    return lines
 
 
 def _reply(text: str, speaker: str = "") -> list[Text]:

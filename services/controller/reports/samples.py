@@ -1,10 +1,12 @@
 """Scored groups become the sample records of the run folder here."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from paceline.protocol.records import SampleRecord
+from paceline.protocol.records import CallRecord, SampleRecord
+from paceline.services.controller.rollout.trajectory import Episode
 from paceline.services.controller.scoring.group_scorer import ScoredGroup
 
 
@@ -14,6 +16,7 @@ def sample_records(
     records = []
     for group in groups:
         lengths, truncated = group.batch.completion_lengths.numpy(), group.batch.truncated.tolist()
+        tokens = group.batch.response_lengths().tolist()
         oldest_versions = group.batch.tokens.policy_version.numpy()[lengths.cumsum() - lengths]
         shown = {
             name: to_jsonable_python(group.row.column(name), fallback=str, bytes_mode="hex")
@@ -30,16 +33,24 @@ def sample_records(
                 answer=group.row.answer,
                 reward=group.rewards[index].total,
                 advantage=group.advantages[index],
-                tokens=lengths[index],
+                tokens=tokens[index],
                 truncated=truncated[index],
                 policy_version=oldest_versions[index],
                 filtered=group.is_filtered,
                 rewards=group.rewards[index].parts,
                 unparsed=group.rewards[index].unparsed,
-                error=group.rewards[index].error,
-                turns=group.episodes[index].turns if group.episodes else None,
+                error=group.rewards[index].error or (group.episodes[index].error if group.episodes else None),
                 columns=shown,
+                **(_of_episode(group.episodes[index]) if group.episodes else {}),
             )
             for index, completion in enumerate(group.completions)
         ]
     return records
+
+
+def _of_episode(episode: Episode) -> dict[str, Any]:
+    return {
+        "turns": episode.turns,
+        "calls": [CallRecord(**call._asdict()) for call in episode.calls],
+        "branches": max(1, len({call.branch for call in episode.calls} - {None})),
+    }

@@ -84,6 +84,27 @@ def test_the_table_shows_turns_reasoning_calls_each_reward_and_chosen_columns(di
     assert [text for text in (*shown, "level", "easy") if text not in screen.getvalue()] == []
 
 
+def test_the_table_shows_an_agents_calls_and_branches_and_one_failure(display, screen):
+    def call(parent, asked, replied, branch):
+        messages, reply = [{"role": "user", "content": asked}], {"role": "assistant", "content": replied}
+        sizes = {"prompt_tokens": 3, "sampled_tokens": 2, "finish_reason": "stop"}
+        return {"parent": parent, "messages": messages, "reply": reply, "branch": branch} | sizes
+
+    calls = [call(None, "Hi", "A", 0), call(0, "More", "B", None), call(None, MARKED_UP, "C", 1)]
+    best = sample(turns=[], calls=calls, branches=2, advantage=1.0)
+    failed = sample(turns=[], reward=None, advantage=None, error=f"the agent raised {MARKED_UP}")
+    display.on_samples([best, failed, sample(advantage=-1.0)])
+    shown = [
+        "3 calls in 2 branches",
+        "#1 follows 0, not trained",
+        "#2 begins anew, branch 1",
+        f"user: {AS_SHOWN}",
+        "model: C",
+        f"error: the agent raised {AS_SHOWN}",
+    ]
+    assert [text for text in shown if text not in screen.getvalue()] == []
+
+
 @pytest.mark.parametrize(("step", "is_shown"), [(1, True), (2, False), (10, True), (25, True)])
 def test_a_table_comes_first_last_and_now_and_then(display, screen, step, is_shown):
     display.on_samples([sample(step, reward=None, advantage=None, answer=None)] * 2)
