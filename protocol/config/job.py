@@ -28,6 +28,7 @@ from paceline.protocol.errors import suggestion
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
+AGENT_REWARD = "agent"
 MAX_REPLICAS = 1024
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
@@ -91,7 +92,11 @@ class RolloutSpec(Spec):
     options: Options = Field(default_factory=dict)
     """Keyword arguments for the agent, the environment's constructor, and the tools that name them."""
     max_turns: int = Field(8, ge=1, le=1000)
-    """The model's turns in one episode."""
+    """The model's turns in one episode. Each reply to an agent is one."""
+    max_turn_tokens: int | None = Field(None, ge=1)
+    """The longest turn of the model's. Unset, one may take all that is left of `max_new_tokens`."""
+    max_episodes: int = Field(256, ge=1, le=10**5)
+    """Episodes in flight at once. The others wait, oldest first."""
     max_observation_tokens: int = Field(512, ge=1)
     """A longer tool result or observation is truncated, and marked so."""
     call_seconds: float = Field(30, gt=0, le=1e5)
@@ -124,7 +129,14 @@ class RolloutSpec(Spec):
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
         changed = self.model_dump(exclude_defaults=True)
-        for key in ("max_turns", "episode_seconds", "episode_memory_gib", "options"):
+        for key in (
+            "max_turns",
+            "max_turn_tokens",
+            "max_episodes",
+            "episode_seconds",
+            "episode_memory_gib",
+            "options",
+        ):
             if key in changed and not self.has_episodes:
                 raise ValueError(f"{key} has no effect without tools, an environment or an agent")
         for key in ("max_observation_tokens", "call_seconds"):
@@ -137,6 +149,8 @@ class RolloutSpec(Spec):
         most, default = self.max_observation_tokens, type(self).model_fields["max_observation_tokens"].default
         if most != default and most >= self.max_new_tokens:
             raise ValueError("max_observation_tokens has no effect unless it is below max_new_tokens")
+        if (self.max_turn_tokens or 0) >= self.max_new_tokens:
+            raise ValueError("max_turn_tokens has no effect unless it is below max_new_tokens")
         return self
 
     @property
@@ -337,7 +351,8 @@ class JobSpec(Spec):
     def reward_names(self) -> list[str]:
         """Lists the names that the rewards are logged under."""
         names = [MODEL_REWARD if part.is_model else part.logged_as for part in self.reward]
-        return [*names, ENVIRONMENT_REWARD] if self.rollout.rewards_itself or not names else names
+        own = AGENT_REWARD if self.rollout.agent else ENVIRONMENT_REWARD
+        return [*names, own] if self.rollout.rewards_itself or not names else names
 
     @property
     def right_reward(self) -> str:

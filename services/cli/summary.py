@@ -1,5 +1,6 @@
 """A job's plan, as `paceline check` prints it."""
 
+import asyncio
 import math
 from collections.abc import Iterable
 from itertools import groupby
@@ -9,6 +10,7 @@ from rich.table import Column, Table
 
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.text import plain
+from paceline.services.controller.rollout.episodes.scripted import trial_episode
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
 from paceline.services.plan.layout import Layout, make_layout
@@ -23,6 +25,7 @@ from paceline.services.run.resume import find_resume
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 Lines = list[tuple[str, str]]
+_ANY_ANSWER = "The answer is 42."
 
 
 def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = None) -> Table:
@@ -30,6 +33,8 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
     job, folder = plan.job, RunFolder.of(plan.job)
     rows, resume = len(plan.train.prompts), find_resume(folder, plan)
     machine, warnings = _on_cluster(plan, gpus, gpu_gib) if gpus or gpu_gib else _on_this_machine(plan)
+    episode, episode_warnings = _trial_episode(plan, is_for_this_machine=not (gpus or gpu_gib))
+    warnings = [*warnings, *episode_warnings]
     start = f"resumes after step {resume.position.step}" if resume.checkpoint else "starts at step 0"
     batch = f"{job.prompts_per_step} rows"
     if job.algorithm.is_online:
@@ -45,6 +50,7 @@ def plan_summary(plan: Plan, gpus: int | None = None, gpu_gib: float | None = No
         ("duplicates", _describe_duplicates(plan)),
         ("prompt tokens" if job.algorithm.is_online else "row tokens", _describe_lengths(plan.train)),
         *(_prompt_lines(plan) if job.algorithm.is_online else _example_lines(plan)),
+        *episode,
         ("steps", f"{plan.steps:,} of {job.algorithm.name}, {batch}"),
         ("learning rate", f"{job.optimizer.lr:g}, {job.optimizer.schedule}"),
         ("epochs", epochs),
@@ -114,10 +120,30 @@ def _prompt_lines(plan: Plan) -> Lines:
 def _trial_lines(plan: Plan) -> Lines:
     """Scores the first row's own answer as a completion, which should score well."""
     row = plan.train.prompts[0].row
-    completion = row.answer or "The answer is 42."
+    completion = row.answer or _ANY_ANSWER
     ids = plan.model.tokenizer.encode(completion, add_special_tokens=False)
     scores = ", ".join(f"{name} {text}" for name, text in trial_call(plan.job, row, completion, ids))
     return [("trial call", f"{scores}, for the completion {completion!r:.80}")] if scores else []
+
+
+def _trial_episode(plan: Plan, *, is_for_this_machine: bool) -> tuple[Lines, list[str]]:
+    """Plays the first row. What fails here may work with a real model or on the cluster, so it only warns."""
+    job, prompt = plan.job, plan.train.prompts[0]
+    if not plan.observations or job.pools.episodes:
+        return [], []
+    reply = prompt.row.answer or _ANY_ANSWER
+    episode = asyncio.run(trial_episode(job, plan.observations, plan.model.shape.vocabulary, prompt, reply))
+    if episode.error and not episode.calls and job.rollout.agent and is_for_this_machine:
+        trace = episode.failure.traceback if episode.failure else None
+        raise BadInput(
+            f"the trial episode failed before its first reply: {episode.error}\n{trace or ''}".rstrip()
+        )
+    branches = len({call.branch for call in episode.calls} - {None})
+    text = f"turns {len(episode.calls)}, branches {branches}"
+    if job.rollout.rewards_itself:
+        text += f", reward {episode.own_reward().total}"
+    warnings = [f"in the trial episode, {episode.error}"] if episode.error else []
+    return [("trial episode", f"{text}, for a model that always says {reply!r:.80}")], warnings
 
 
 def _example_lines(plan: Plan) -> Lines:

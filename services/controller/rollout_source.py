@@ -23,7 +23,7 @@ from paceline.services.controller.batch_source import (
 )
 from paceline.services.controller.evaluation.held_out import Evaluation, Evaluator
 from paceline.services.controller.groups.roles import Roles
-from paceline.services.controller.rollout.episodes import EpisodeRunner
+from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.trajectory import Trajectory
@@ -126,12 +126,7 @@ class GroupGenerator:
         self._episodes: EpisodeRunner | None = None
         if plan.observations:
             self._episodes = EpisodeRunner(
-                plan.job.rollout,
-                plan.chat,
-                plan.observations,
-                roles.environment,
-                rollout,
-                in_lockstep=roles.rollout_engine == "transformers",
+                plan.job, plan.observations, roles.environment, roles.gateway, rollout
             )
 
     def start(
@@ -198,7 +193,7 @@ def _refuse_empty_completions(groups: list[ScoredGroup]) -> None:
         for place, (text, is_cut) in enumerate(
             zip(group.completions, group.batch.truncated.tolist(), strict=True)
         )
-        if not (text.strip() or is_cut or (group.episodes and len(group.episodes[place].turns) != 1))
+        if not (text.strip() or is_cut or (group.episodes and not group.episodes[place].is_one_reply))
     ]
     if 2 * len(empty) <= (count := sum(len(group.completions) for group in groups)):
         return

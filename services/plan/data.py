@@ -105,7 +105,7 @@ def _leaks(train: RowStore, held_out: RowStore, job: JobSpec) -> tuple[np.ndarra
 def _also_in(train: RowStore, held_out: RowStore, job: JobSpec) -> np.ndarray:
     keys, trained_keys = held_out.row_keys(), train.row_keys()
     is_shared = np.isin(keys, trained_keys)
-    if job.rollout.environment:  # It makes its task from the whole row, and all prompts may be the same.
+    if job.rollout.rewards_itself:  # It makes its task from the whole row, and all prompts may be the same.
         tasks = {repr(row) for _, row in train.select(np.flatnonzero(np.isin(trained_keys, keys)))}
         is_shared[is_shared] = [repr(row) in tasks for _, row in held_out.select(np.flatnonzero(is_shared))]
     return is_shared

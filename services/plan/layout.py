@@ -21,7 +21,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.plan.feasibility import BEYOND_VLLM, check_offload
 from paceline.workers.hf.shape import ModelShape
 
-Role = Literal[EngineRole, "rollout", "reward", "world"]
+Role = Literal[EngineRole, "rollout", "reward", "world", "gateway"]
 Resources = dict[str, float]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
@@ -135,8 +135,12 @@ def make_layout(
 
 
 def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
-    """These roles run a user's code."""
-    return {"reward": bool(job.function_rewards), "world": job.rollout.has_episodes}
+    """These roles run a user's code, or serve it."""
+    return {
+        "reward": bool(job.function_rewards),
+        "world": job.rollout.has_episodes,
+        "gateway": bool(job.rollout.agent),
+    }
 
 
 def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:

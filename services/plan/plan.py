@@ -152,7 +152,7 @@ def make_plan(
         rows = read_job_rows(job, trains=trains)
     observations = None
     if job.rollout.has_episodes:
-        observations = ObservationEncoder(chat, tools, has_environment=bool(job.rollout.environment))
+        observations = ObservationEncoder(chat, tools, has_environment=job.rollout.rewards_itself)
     readers = [model, *(other.pretrained for role, other in others.items() if role != "reward_model")]
     train, held_out, warnings = encode_job_rows(
         job, rows, chat, min(reader.shape.context for reader in readers), tools or None, multimodal

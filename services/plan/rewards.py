@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from paceline.protocol.config.job import ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
+from paceline.protocol.config.job import AGENT_REWARD, ENVIRONMENT_REWARD, MODEL_REWARD, JobSpec
 from paceline.protocol.config.rewards import ScoringSpec
 from paceline.protocol.config.secret_options import with_secret_values
 from paceline.protocol.errors import BadInput
@@ -30,7 +30,11 @@ def reward_setup(job: JobSpec, steps: int | None = None) -> RewardSetup:
 
 def check_rewards(job: JobSpec, rows: Sequence[tuple[str, Row]]) -> list[str]:
     """Refuses rewards that cannot score these rows, and returns warnings."""
-    others = {MODEL_REWARD: job.model_reward, ENVIRONMENT_REWARD: job.rollout.environment}
+    others = {
+        MODEL_REWARD: job.model_reward,
+        ENVIRONMENT_REWARD: job.rollout.environment,
+        AGENT_REWARD: job.rollout.agent,
+    }
     for part in job.function_rewards:
         if others.get(part.logged_as):
             raise BadInput(f"reward: the job logs its own '{part.logged_as}'; give this one another 'label'")

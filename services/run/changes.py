@@ -33,7 +33,12 @@ _EFFECTS: dict[Effect, tuple[str, ...]] = {
     "training": (
         *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
         *("rollout.max_new_tokens", "rollout.max_staleness", "rollout.temperature", "rollout.max_turns"),
-        *("rollout.max_observation_tokens", "rollout.call_seconds", "rollout.episode_seconds"),
+        *(
+            "rollout.max_turn_tokens",
+            "rollout.max_observation_tokens",
+            "rollout.call_seconds",
+            "rollout.episode_seconds",
+        ),
     ),
 }
 _KNOWN_BY_CONTENT = (

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from benchmarks.memory import random_model
+from paceline.protocol.config.job_file import load_job
 from paceline.services.cluster.connection import ray_cluster
 from tests.gpu.jobs import held_out, run_on_gpu
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.tool_user import lookup_job, save_tool_user
+from tests.services.whole_jobs.test_agents import EXAMPLE
 from tests.tiny import save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -79,3 +81,8 @@ def test_a_reward_model_trains_a_policy(tmp_path, tiny):
     held_out(tiny_job(tmp_path, tiny(), device="cuda", **settings))
     letters = [step["rewards"]["letters"] for step in records(tmp_path / "run", "metrics")]
     assert letters[0] < 0.4 < 0.6 < letters[-1]
+
+
+def test_smollm2_learns_to_keep_notes_through_the_example_agent(tmp_path):
+    before, after = held_out(load_job(EXAMPLE, [f"output={tmp_path}", "device=cuda", "rollout.engine=vllm"]))
+    assert before["rewards"]["agent/recalled"] < 0.3 < 0.7 < after["rewards"]["agent/recalled"]

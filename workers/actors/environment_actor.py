@@ -1,5 +1,7 @@
 """This actor holds one node's processes for agents, tools and environments. They end when it does."""
 
+import ray
+
 from paceline.protocol.episodes import (
     Action,
     AgentResult,
@@ -20,6 +22,9 @@ class EnvironmentActor(UserCodeActor):
         self._cap_output()
         self._pool = EpisodePool(setup)
         await self._pool.start()
+
+    async def node_ip(self) -> str:
+        return ray.util.get_node_ip_address()
 
     async def play(self, start: AgentStart) -> AgentResult:
         return await self._pool.play(start)

@@ -56,7 +56,7 @@ def actor_options(
     } | plan.code.environment
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
-    if role not in ("rollout", "reward", "world"):
+    if role not in ("rollout", "reward", "world", "gateway"):
         environment |= _ALLOCATOR[layout.device]
     if role == "rollout":
         environment |= vllm_environment(layout.device, layout.precision)
@@ -67,7 +67,7 @@ def actor_options(
         "num_gpus": assignment.gpu_claim,
         "scheduling_strategy": reservation.strategy(assignment.bundle),
         "runtime_env": {"env_vars": environment},
-    } | ({"max_concurrency": _ASYNC_CALLS} if role in ("rollout", "reward", "world") else {})
+    } | ({"max_concurrency": _ASYNC_CALLS} if role in ("rollout", "reward", "world", "gateway") else {})
 
 
 @asynccontextmanager

@@ -31,6 +31,8 @@ from paceline.services.controller.groups.faults import (
 )
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.groups.stateless_role import StatelessRole
+from paceline.services.controller.rollout.gateway.app import GatewaySetup
+from paceline.services.controller.rollout.gateway.server import GatewayActor
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.episodes import environment_setup
 from paceline.services.plan.layout import Layout, Role, compiles
@@ -51,9 +53,10 @@ _ACTORS: dict[Role, Any] = {
     "rollout": RolloutActor,
     "reward": RewardActor,
     "world": EnvironmentActor,
+    "gateway": GatewayActor,
 }
 TRAINED_ROLES: tuple[Role, ...] = ("trainer", "critic")  # Steps are lost with them.
-_EPISODE_ROLES: tuple[Role, ...] = ("world",)  # They hold the episodes under way.
+_EPISODE_ROLES: tuple[Role, ...] = ("world", "gateway")  # They hold the episodes under way.
 _CLOSE_SECONDS = 5
 
 
@@ -82,7 +85,6 @@ class Roles:
         self.replicas = Replicas(
             self._groups["rollout"], setup, options_of, plan.job.timeouts.start, budget, report
         )
-        self.rollout_engine = layout.rollout_engine
 
     @property
     def trainer(self) -> ActorGroup:
@@ -109,6 +111,10 @@ class Roles:
     def environment(self) -> StatelessRole:
         """It also runs the tools."""
         return self._handles["world"]
+
+    @property
+    def gateway(self) -> StatelessRole:
+        return self._handles["gateway"]
 
     async def start(self) -> None:
         await self._start_in_order(list(_ACTORS))
@@ -186,6 +192,10 @@ class Roles:
             await group.call(RewardActor.start, reward_setup(plan.job, plan.steps))
         elif role == "world":
             await group.call(EnvironmentActor.start, environment_setup(plan.job))
+        elif role == "gateway":
+            await group.call(
+                GatewayActor.start, GatewaySetup(plan.chat, plan.job.model, plan.model.shape.vocabulary)
+            )
         elif group:
             setup = _role_setup(plan, self._layout, self._memory, role)
             await _start_ranks(group, setup, self._layout.device, plan.job)

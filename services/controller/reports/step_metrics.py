@@ -98,8 +98,8 @@ def _of_episodes(job: JobSpec, episodes: list[Episode]) -> Fields:
     calls = sum(each.tool_calls for each in episodes)
     failed = sum(each.failed_tool_calls for each in episodes)
     return {
-        "turns": fmean(len(each.replies) for each in episodes),
-        "tool_calls": calls / len(episodes) if job.rollout.tools else None,
+        "turns": fmean(len(each.calls) for each in episodes),
+        "tool_calls": calls / len(episodes) if job.rollout.tools or calls else None,
         "tool_failure_share": failed / calls if calls else None,
     }
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from paceline.protocol.batch import Batch
-from paceline.protocol.config.job import ENVIRONMENT_REWARD
-from paceline.protocol.episodes import StepResult, Turn
+from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import AGENT_REWARD, ENVIRONMENT_REWARD
+from paceline.protocol.episodes import AgentResult, StepResult, Turn
 from paceline.protocol.messages import Reward, Row
 from paceline.services.data.rows.turns import as_turns
 
@@ -32,14 +32,17 @@ class Episode:
     """An episode records what happened between the model and its tools, environment or agent."""
 
     calls: list[Call] = field(default_factory=list)
-    opening: str = ""  # what the environment added to the prompt
+    opening: list[Turn] = field(default_factory=list)  # what the environment added to the prompt
     turns: list[Turn] = field(default_factory=list)  # after the prompt, as the last call saw and ended them
     answer: str | None = None  # the last reply without its reasoning
     reward: float = 0.0  # the environment's
     seconds: float = 0.0  # in tools and the environment
     tool_calls: int = 0
     failed_tool_calls: int = 0
-    failure: StepResult | None = None
+    failure: StepResult | AgentResult | None = None
+    agent_result: AgentResult | None = None
+    attributes: dict[str, Any] | None = None  # that a class without `step` has at its end
+    was_refused: bool = False  # The agent's last call met a limit on turns or tokens.
 
     @property
     def error(self) -> str | None:
@@ -50,21 +53,44 @@ class Episode:
         return sum(call.branch is None for call in self.calls)
 
     @property
+    def is_one_reply(self) -> bool:
+        return [call.finish_reason for call in self.calls] == ["stop"]
+
+    @property
     def replies(self) -> list[str]:
         return [turn["content"] for turn in self.turns if turn["role"] == "assistant"]
 
-    def environment_reward(self) -> Reward:
+    def add(self, result: StepResult) -> None:
+        self.seconds += result.seconds
+        self.reward += result.reward
+        self.failed_tool_calls += result.failed_calls
+        self.attributes = result.attributes
+        if result.error and not self.failure:
+            self.failure = result
+
+    def set_agent_result(self, result: AgentResult) -> None:
+        self.agent_result = result
+        self.failure = result if result.error else None
+
+    def own_reward(self) -> Reward:
+        """Return the reward that its agent or environment gives."""
+        agent = self.agent_result
+        name = AGENT_REWARD if agent else ENVIRONMENT_REWARD
         if self.failure:
             return Reward(
                 total=None,
                 partial_total=self.reward,
-                parts={ENVIRONMENT_REWARD: None},
-                error=self.failure.error,
+                parts={name: None},
+                # Few agents expect a refusal. A model that runs into one is penalized, and nothing is broken.
+                error=None if self.was_refused and self.turns else self.failure.error,
                 traceback=self.failure.traceback,
                 # Before its first turn, the model has done nothing.
                 is_at_fault=self.failure.is_at_fault and bool(self.turns),
             )
-        return Reward(total=self.reward, parts={ENVIRONMENT_REWARD: self.reward})
+        if agent:
+            parts = {name: agent.score} | {f"{name}/{key}": value for key, value in agent.parts.items()}
+            return Reward(total=agent.score, parts=parts, abstains=agent.score is None)
+        return Reward(total=self.reward, parts={name: self.reward})
 
 
 @dataclass
@@ -82,6 +108,14 @@ class Branch:
         """The model sampled none of these tokens."""
         zeros = np.zeros(len(ids), np.int32)
         return cls(prompt_ids, np.array(ids, np.int64), zeros.astype(np.float32), zeros, zeros.astype(bool))
+
+    @classmethod
+    def of_sampled(cls, completion: Completion) -> Self:
+        ids, logprobs = np.array(completion.ids, np.int64), np.array(completion.logprobs, np.float32)
+        return cls([], ids, logprobs, np.array(completion.versions, np.int32), np.ones(len(ids), bool))
+
+    def as_completion(self, truncated: bool) -> Completion:
+        return Completion(self.ids.tolist(), self.logprobs.tolist(), self.versions.tolist(), truncated)
 
     @classmethod
     def joined(cls, prompt_ids: list[int], parts: Sequence["Branch"]) -> Self:
@@ -118,12 +152,17 @@ def trajectories_of(group: Batch) -> list[Trajectory]:
     ]
 
 
+def opened(row: Row, opening: list[Turn]) -> list[Turn]:
+    """An environment's one user message ends the prompt's last turn. Any other messages follow that."""
+    *earlier, last = as_turns(row.prompt)
+    if [turn["role"] for turn in opening] == ["user"]:
+        return [*earlier, last | {"content": f"{last['content']}\n\n{opening[0]['content']}"}]
+    return [*earlier, last, *opening]
+
+
 def as_opened(row: Row, episodes: Sequence[Episode]) -> Row:
     """Return the row with the prompt that the model saw, if all of the group's episodes began alike."""
-    opening, *others = {episode.opening for episode in episodes}
-    if others or not opening:
+    opening = episodes[0].opening
+    if not opening or any(episode.opening != opening for episode in episodes):
         return row
-    *earlier, last = as_turns(row.prompt)
-    return row.model_copy(
-        update={"prompt": [*earlier, last | {"content": f"{last['content']}\n\n{opening}"}]}
-    )
+    return row.model_copy(update={"prompt": opened(row, opening)})

@@ -60,10 +60,8 @@ class GroupScorer:
         if trains and not job.rollout.max_staleness:
             passes.append(self._add_values(batch))
         rewards, _ = await asyncio.gather(self._rewards(request), asyncio.gather(*passes))
-        if job.rollout.environment:
-            rewards = [
-                summed(r, each.environment_reward()) for r, each in zip(rewards, episodes, strict=True)
-            ]
+        if job.rollout.rewards_itself:
+            rewards = [summed(r, each.own_reward()) for r, each in zip(rewards, episodes, strict=True)]
         rewards, unset = penalized(rewards, job.scoring.on_failure), [None] * len(rewards)
         group = ScoredGroup(draw, request.row, batch, request.completions, rewards, unset, episodes=episodes)
         return with_advantages(group, job) if trains else group

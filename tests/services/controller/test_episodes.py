@@ -7,17 +7,15 @@ import numpy as np
 import pytest
 
 from paceline.protocol.batch import Batch, Completion
-from paceline.protocol.config.job import RolloutSpec
-from paceline.protocol.episodes import EnvironmentSetup
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Row, Sampling
-from paceline.services.controller.rollout.episodes import EpisodeRunner
+from paceline.services.controller.rollout.episodes.scripted import local_runner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.trajectory import as_opened, trajectories_of
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
-from paceline.workers.episodes.loading import EpisodeCode
-from paceline.workers.episodes.pool import EpisodePool
+from paceline.services.plan.episodes import tool_schemas
 from tests.services.data.chat.templates import chat_of, ids_of
 
 CODE = """
@@ -49,16 +47,17 @@ class Script:
 
     async def generate(self, request, on_group, affinity):
         for turn in request.groups:
-            seen = self.seen[turn.key]
-            whole = ids_of(self._tokenizer, self._scripts[turn.key][len(seen)] + END)
+            episode = turn.key // (affinity.size // len(self._scripts))
+            seen = self.seen[episode]
+            whole = ids_of(self._tokenizer, self._scripts[episode][len(seen)] + END)
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [3 + len(seen)] * len(ids), ids != whole)
             seen.append(turn.prompt_ids + ids)
             on_group(turn.key, trajectories_of(Batch.of_group(turn.prompt_ids, [completion])))
 
 
-@pytest.fixture(params=["vllm", "transformers"])
-def play(request, tmp_path):
+@pytest.fixture
+def play(tmp_path):
     (file := tmp_path / "game.py").write_text(CODE)
 
     def play(*scripts, tools=(), environment=None, answer="7", **limits):
@@ -66,8 +65,9 @@ def play(request, tmp_path):
             "tools": [f"{file}:{t}" for t in tools],
             "environment": environment and f"{file}:{environment}",
         }
-        setup, spec = EnvironmentSetup(**named, seconds=60), RolloutSpec(**named, **limits)
-        worker, schemas = EpisodePool(setup), [tool.schema() for tool in EpisodeCode(setup).tools.values()]
+        settings = {"data": {"train": "rows.jsonl"}, "reward": "exact", "rollout": named | limits}
+        job = JobSpec(model="m", **settings)
+        schemas = tool_schemas(job)
         chat = chat_of("qwen3")
         observations, tokenizer = (
             ObservationEncoder(chat, schemas, has_environment=bool(environment)),
@@ -77,19 +77,15 @@ def play(request, tmp_path):
         ids = tokenizer.apply_chat_template(
             row.prompt, tools=schemas or None, add_generation_prompt=True, return_dict=False
         )
-        actor = SimpleNamespace(call_one=lambda _, method, message: getattr(worker, method.__name__)(message))
         rollout, groups = Script(tokenizer, scripts), []
-        runner = EpisodeRunner(
-            spec, chat, observations, actor, rollout, in_lockstep=request.param == "transformers"
-        )
         draw = Draw(0, 0, list(range(len(scripts))))
-        sampling = Sampling(max_new_tokens=spec.max_new_tokens, temperature=1.0)
+        sampling = Sampling(max_new_tokens=job.rollout.max_new_tokens, temperature=1.0)
 
         async def generate():
-            await runner.generate(
-                [Prompt(row, np.array(ids))], [draw], sampling, lambda *group: groups.append(group)
-            )
-            await worker.close()
+            async with local_runner(job, observations, len(tokenizer), rollout) as runner:
+                await runner.generate(
+                    [Prompt(row, np.array(ids))], [draw], sampling, lambda *group: groups.append(group)
+                )
 
         asyncio.run(generate())
         ((_, trajectories),) = groups
@@ -137,7 +133,7 @@ def test_trained_ids_are_those_sampled_though_the_template_would_drop_earlier_re
 
 def test_an_environment_opens_answers_and_rewards(play):
     played = play(["1", "2", "7"], ["7"], environment="Game")
-    assert [episode.environment_reward().total for episode in played.episodes] == [0.5, 1]
+    assert [episode.own_reward().total for episode in played.episodes] == [0.5, 1]
     assert played.trained == [f"1{END}2{END}7{END}", f"7{END}"]
     assert f"Go.\n\nIt has 1 digit.{END}" in played.tokenizer.decode(played.seen[1][0])
 
@@ -176,6 +172,12 @@ def test_a_reply_that_was_cut_off_is_judged_too(play):
     assert (played.episodes[0].reward, played.batch.truncated.tolist()) == (-0.25, [True])
 
 
+def test_a_turn_that_its_own_limit_cuts_is_closed_and_the_episode_goes_on(play):
+    played = play(["1" * 99, "7"], environment="Game", max_turn_tokens=5)
+    assert (played.trained, played.batch.truncated.tolist()) == ([f"111117{END}"], [False])
+    assert f"{END}\n<|im_start|>user\nAgain." in played.given[0]
+
+
 def test_rewards_get_the_opening_within_the_prompt(play):
     episodes = play(["7"], ["1", "7"], environment="Game").episodes
     assert [each.turns[0]["role"] for each in episodes] == ["assistant"] * 2
@@ -195,9 +197,9 @@ def test_a_long_result_is_cut(play):
 
 
 def test_a_failing_environment_leaves_its_episode_unscored(play):
-    broken, whole = (each.environment_reward() for each in play(["x"], ["7"], environment="Game").episodes)
+    broken, whole = (each.own_reward() for each in play(["x"], ["7"], environment="Game").episodes)
     assert (broken.total, whole.total) == (None, 1)
     assert "Game.step raised ValueError" in broken.error
     unborn = play(["7"], ["7"], environment="Game", answer="seven")
     assert unborn.trained == ["", ""]
-    assert "Game.reset raised" in unborn.episodes[0].environment_reward().error
+    assert "Game.reset raised" in unborn.episodes[0].own_reward().error

@@ -96,7 +96,7 @@ def test_an_episode_is_at_fault_for_its_environments_failure_once_it_has_had_a_t
         Episode(turns=turns, reward=-2, failure=failure),
         Episode(failure=failure),
     ]
-    rewards = [episode.environment_reward() for episode in episodes]
+    rewards = [episode.own_reward() for episode in episodes]
     assert totals(penalized(rewards, "penalize")) == [-0.5, -0.5, -2, None]
 
 

@@ -58,12 +58,13 @@ def test_the_end_is_the_first_token_whose_whole_text_holds_a_string(vocabulary, 
 def test_a_sample_ends_untruncated_with_the_token_that_completes_a_string(tiny, device, engine):
     rig, tokenizer = PlainRig(tiny("llama")), make_tokenizer()
     rig.stop_ids = STOP_IDS
-    rig.stop_strings = ["<s>", *(a + b for a in "abcdefghijklmno" for b in "0123456789ABCDEFGHIJ")]
+    rig.stop_strings = ["<s>"]
+    own = [a + b for a in "abcdefghijklmno" for b in "0123456789ABCDEFGHIJ"]  # the request's
     with asyncio.Runner() as runner, rig.serving(runner.run, engine, device):
-        (batch,) = runner.run(rig.sample([[5, 6, 7]], seeds=range(64), tokens=20, temperature=2))
+        (batch,) = runner.run(rig.sample([[5, 6, 7]], seeds=range(64), tokens=20, temperature=2, stop=own))
     endings = set()
     for ids, truncated in zip(batch.completion_ids(), batch.truncated.tolist(), strict=True):
-        end = first_stop(tokenizer, ids, rig.stop_strings)
+        end = first_stop(tokenizer, ids, [*rig.stop_strings, *own])
         assert end in (None, len(ids))
         assert truncated == (end is None and ids[-1] not in STOP_IDS)
         assert len(ids) == 20 or not truncated

@@ -1,0 +1,1 @@
+"""Episodes of several turns, played by tools, environments or agents."""

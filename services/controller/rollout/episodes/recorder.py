@@ -1,0 +1,217 @@
+"""Every call of an episode goes through its recorder, whether tools, an environment or an agent made it.
+
+Calls form a tree. One that extends another is sampled after that one's very ids, so nothing that the model
+wrote is tokenized again. The tree's paths become the branches of the trajectory.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.protocol.batch import Completion
+from paceline.protocol.episodes import Turn
+from paceline.protocol.messages import GroupRequest, Row
+from paceline.services.controller.rollout.trajectory import Branch, Call, Episode, FinishReason, Trajectory
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.chat.replies import Reply
+from paceline.services.data.rows.turns import Tools
+
+Sampler = Callable[[GroupRequest], Awaitable[list[Completion]]]
+
+
+class Limits(NamedTuple):
+    context: int  # tokens of a call with its reply
+    turns: int
+    turn_tokens: int | None
+
+
+class ContextFull(Exception):
+    pass
+
+
+class OutOfTurns(Exception):
+    pass
+
+
+class Context(NamedTuple):
+    """A call's prompt is its parent's with that one's reply, and then these messages as these ids."""
+
+    parent: "Sampled | None"
+    messages: list[Turn]
+    added_ids: list[int]
+
+    @property
+    def length(self) -> int:
+        return (self.parent.length if self.parent else 0) + len(self.added_ids)
+
+    def all_ids(self) -> list[int]:
+        parts, parent = [self.added_ids], self.parent
+        while parent:
+            parts += [parent.completion.ids, parent.context.added_ids]
+            parent = parent.context.parent
+        return list(chain.from_iterable(reversed(parts)))
+
+
+class CallOptions(NamedTuple):
+    tools: Tools | None = None  # Without them, no call is read from a reply.
+    choices: int = 1
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    reports_malformed_calls: bool = False  # If not, a reply that holds one is left as text.
+    is_retry: bool = False  # The caller says that it never got the reply to its earlier, equal request.
+
+
+@dataclass(eq=False)
+class Sampled:
+    context: Context
+    completion: Completion
+    reply: Reply
+    length: int  # with its context
+    request: int  # It counts up as requests come, and the choices of one share it.
+    is_retry: bool
+    is_received: bool = True
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        if self.completion.truncated:
+            return "length"
+        return "tool_calls" if self.reply.calls else "stop"
+
+
+class Recorder:
+    def __init__(self, chat: ChatFormat, limits: Limits, seed: int, sample: Sampler) -> None:
+        self._chat, self.limits, self._seed, self._sample = chat, limits, seed, sample
+        self.sampled: list[Sampled] = []  # in the order of their ends
+        self.turns_left = limits.turns
+        # Both tell of the latest call, since an agent may compact a full context and go on.
+        self.was_refused = self._was_cut = False
+
+    def check_room(self, tokens: int) -> None:
+        if tokens >= self.limits.context:
+            self.was_refused = True
+            raise ContextFull(
+                f"This model's maximum context length is {self.limits.context} tokens. However, your "
+                f"messages resulted in {tokens} tokens. Shorten them, or raise rollout.max_new_tokens."
+            )
+
+    def is_closed(self, sampled: Sampled) -> bool:
+        """A turn that a stop string or a limit ended lacks its stop token."""
+        return sampled.completion.ids[-1] in self._chat.stop_ids
+
+    async def call(self, context: Context, options: CallOptions) -> list[Sampled]:
+        """Sample and record the replies. This raises `OutOfTurns` or `ContextFull` at a limit."""
+        limits = self.limits
+        if options.choices > self.turns_left:
+            self.was_refused = True
+            raise OutOfTurns(f"This episode may get {limits.turns} replies (rollout.max_turns).")
+        self.check_room(context.length)
+        request = limits.turns - self.turns_left
+        self.turns_left -= options.choices
+        self.was_refused = False
+
+        allowed = min(limits.context - context.length, limits.turn_tokens or limits.context)
+        turn = GroupRequest(
+            key=0,
+            prompt_ids=context.all_ids(),
+            seeds=[_turn_seed(self._seed, request + choice) for choice in range(options.choices)],
+            max_new_tokens=min(allowed, options.max_tokens or allowed),
+            stop=options.stop,
+        )
+        choices = []
+        for whole in await self._sample(turn):
+            completion = _until_stop(whole, options.stop_ids)
+            reply = self._parse(completion, turn.prompt_ids, context.messages[-1:], options)
+            length = context.length + len(completion.ids)
+            choices.append(Sampled(context, completion, reply, length, request, options.is_retry))
+        self.sampled += choices
+        # A reply that the caller itself kept short is whole.
+        self._was_cut = any(each.completion.truncated for each in choices) and (
+            options.max_tokens is None or options.max_tokens > allowed
+        )
+        return choices
+
+    def trajectory(self, episode: Episode) -> Trajectory:
+        """Fill the episode's record from the calls. There is no branch if no reply is to be trained."""
+        dropped, numbers = self._dropped(), {each: number for number, each in enumerate(self.sampled)}
+        prompts: list[list[int]] = []
+        parts: list[list[Branch]] = []
+        tips: dict[Sampled | None, int] = {}  # the branch that each ends so far
+        for each in self.sampled:
+            context, branch = each.context, None
+            if each not in dropped:
+                if (branch := tips.pop(context.parent, None)) is None:
+                    branch = len(parts)
+                    prompts.append(context.all_ids())
+                    parts.append([])
+                else:
+                    parts[branch].append(Branch.of_given([], context.added_ids))
+                parts[branch].append(Branch.of_sampled(each.completion))
+                tips[each] = branch
+            call = Call(
+                parent=numbers[context.parent] if context.parent else None,
+                messages=context.messages,
+                reply=each.reply.as_turn(),
+                prompt_tokens=context.length,
+                sampled_tokens=len(each.completion.ids),
+                finish_reason=each.finish_reason,
+                branch=branch,
+            )
+            episode.calls.append(call)
+        if last := next((each for each in reversed(self.sampled) if each not in dropped), None):
+            episode.turns, episode.answer = _conversation(last), last.reply.answer
+        episode.was_refused = self.was_refused
+        return Trajectory(
+            list(map(Branch.joined, prompts, parts)), self.was_refused or self._was_cut, episode
+        )
+
+    def _parse(
+        self, completion: Completion, prompt: list[int], last: list[Turn], options: CallOptions
+    ) -> Reply:
+        row = Row(prompt=last)
+        tools = None if completion.truncated else options.tools  # A truncated turn calls nothing.
+        reply = self._chat.parse(completion.ids, prompt, row, tools, options.stop)
+        if any(call.problem for call in reply.calls) and not options.reports_malformed_calls:
+            return self._chat.parse(completion.ids, prompt, row, None, options.stop)
+        return reply
+
+    def _dropped(self) -> set[Sampled]:
+        """A reply is dropped if its caller never got it, or repeated the request and took the other reply."""
+        extended = {each.context.parent for each in self.sampled}
+        repeats: dict[tuple, list[Sampled]] = defaultdict(list)
+        for each in self.sampled:
+            repeats[each.context.parent, *each.context.added_ids].append(each)
+        dropped = {each for each in self.sampled if not each.is_received}
+        for alike in repeats.values():
+            taken = {each.request for each in alike if each in extended}
+            last_retry = max((each.request for each in alike if each.is_retry), default=-1)
+            for each in alike:
+                if each.request not in taken and (taken or each.request < last_retry):
+                    dropped.add(each)
+        return dropped - extended
+
+
+def _conversation(last: Sampled) -> list[Turn]:
+    """Return all that follows the prompt of the first call on the path to `last`."""
+    parts = [[last.reply.as_turn()]]
+    while parent := last.context.parent:
+        parts += [last.context.messages, [parent.reply.as_turn()]]
+        last = parent
+    return list(chain.from_iterable(reversed(parts)))
+
+
+def _until_stop(completion: Completion, stop_ids: frozenset[int]) -> Completion:
+    """The engine knows only the job's stop tokens, and a caller may have more."""
+    end = next((count for count, token in enumerate(completion.ids, 1) if token in stop_ids), None)
+    if end is None:
+        return completion
+    return Completion(completion.ids[:end], completion.logprobs[:end], completion.versions[:end], False)
+
+
+def _turn_seed(seed: int, turn: int) -> int:
+    state = np.random.SeedSequence(seed, spawn_key=(turn,)).generate_state(1, np.uint64)
+    return int(state[0] >> np.uint64(1))

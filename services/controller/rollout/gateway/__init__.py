@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint through which agents call the model."""

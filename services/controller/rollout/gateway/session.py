@@ -1,0 +1,193 @@
+"""A session is one episode's use of the gateway. It finds which earlier call a request extends.
+
+An agent sends its whole history with every call. Only what follows the extended call is read and tokenized,
+so the work for a turn does not grow with the turns before it.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from paceline.protocol.episodes import Turn
+from paceline.services.controller.rollout.episodes.recorder import (
+    CallOptions,
+    Context,
+    Limits,
+    Recorder,
+    Sampled,
+    Sampler,
+)
+from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
+from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
+from paceline.services.controller.rollout.trajectory import Episode, Trajectory
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.chat.observations import MAX_TOKEN_CHARACTERS, ObservationEncoder
+
+MAX_OPEN_REQUESTS = 64
+MAX_UNSAMPLED_REQUESTS = 256  # One more ends the episode as a flood.
+_LONG_TEXT = 2**15  # characters, which take long enough to tokenize that other episodes would notice
+
+
+class SessionStart(NamedTuple):
+    key: str
+    link: str  # that samples its turns
+    limits: Limits
+    seed: int
+    template_options: dict[str, Any] | None  # the row's
+    agent_ip: str
+
+
+class _Asked(NamedTuple):
+    """This is what a chat request held, for later ones to be compared with."""
+
+    turns: list[Turn]
+    encoder: ObservationEncoder  # Other tools make another system prompt, as may other options.
+    options: dict[str, Any]
+
+
+class Session:
+    def __init__(
+        self,
+        start: SessionStart,
+        chat: ChatFormat,
+        encoder_for: Callable[[str], ObservationEncoder],
+        sample: Sampler,
+        on_flood: Callable[[], None],
+    ) -> None:
+        """`encoder_for` takes a request's tools as JSON."""
+        self._chat, self._encoder_for, self._options = chat, encoder_for, start.template_options or {}
+        self._recorder, self.limits = Recorder(chat, start.limits, start.seed, sample), start.limits
+        self._on_flood, self.is_open = on_flood, True
+        self.open_requests = self._unsampled_requests = 0
+        self._asked: dict[Sampled, _Asked] = {}
+        self._latest_messages: list[Any] = []  # as they were sent
+        self._latest_turns: list[Turn] = []  # and as they were read
+        self._sampling: set[asyncio.Task[list[Sampled]]] = set()
+
+    async def chat(self, request: ChatRequest, *, is_retry: bool) -> list[Sampled]:
+        tools = json.dumps([tool.model_dump() for tool in request.tools])
+        self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS)
+        encoder = self._encoder_for(tools)
+        own = {
+            key: value
+            for key, value in request.chat_template_kwargs.items()
+            if self._chat.template.reads(key)
+        }
+        asked = _Asked(self._read(request.messages), encoder, self._options | own)
+        options = CallOptions(
+            tools=None if request.tool_choice == "none" else encoder.tools,
+            choices=request.n,
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+            stop=tuple(request.stop),
+            is_retry=is_retry,
+        )
+        choices = await self._call(await self._context_of(asked), options)
+        self._asked |= dict.fromkeys(choices, asked)
+        return choices
+
+    async def generate(self, request: GenerateRequest, vocabulary: int, *, is_retry: bool) -> list[Sampled]:
+        ids, params = request.token_ids, request.sampling_params
+        self._recorder.check_room(len(ids))
+        parent = self._extended_by_ids(ids)
+        added = ids[parent.length :] if parent else ids
+        if added and not 0 <= min(added) <= max(added) < vocabulary:
+            raise Refusal(400, f"Token ids lie between 0 and {vocabulary - 1}.", "invalid_value", "token_ids")
+        messages = [{"role": "user", "content": self._chat.tokenizer.decode(added)}]
+        options = CallOptions(
+            choices=params.n,
+            max_tokens=params.max_tokens,
+            stop=tuple(params.stop),
+            stop_ids=frozenset(params.stop_token_ids),
+            is_retry=is_retry,
+        )
+        return await self._call(Context(parent, messages, added), options)
+
+    def count_unsampled(self) -> None:
+        """`rollout.max_turns` bounds the requests that are sampled, and this all others."""
+        self._unsampled_requests += 1
+        if self._unsampled_requests > MAX_UNSAMPLED_REQUESTS and self.is_open:
+            self.is_open = False
+            self._on_flood()
+
+    async def close(self) -> Trajectory:
+        """It waits for turns under way, since a rollout engine must not be put to sleep with any."""
+        self.is_open = False
+        await asyncio.gather(*self._sampling, return_exceptions=True)
+        return self._recorder.trajectory(Episode())
+
+    async def _call(self, context: Context, options: CallOptions) -> list[Sampled]:
+        if not self.is_open:  # The episode ended while the request was read.
+            raise unknown_key()
+        self._sampling.add(task := asyncio.create_task(self._record(context, options)))
+        task.add_done_callback(self._sampling.discard)
+        return await task
+
+    async def _record(self, context: Context, options: CallOptions) -> list[Sampled]:
+        choices = await self._recorder.call(context, options)
+        for each in choices:
+            each.is_received = self.is_open
+        return choices
+
+    def _read(self, messages: list[Any]) -> list[Turn]:
+        is_longer = messages[: len(self._latest_messages)] == self._latest_messages
+        turns = read_messages(messages, self._latest_turns if is_longer else [])
+        self._latest_messages, self._latest_turns = messages, turns
+        return turns
+
+    async def _context_of(self, asked: _Asked) -> Context:
+        encoder = asked.encoder
+        if parent := self._extended_by_messages(asked):
+            added = asked.turns[len(self._asked[parent].turns) + 1 :]
+            is_closed = self._recorder.is_closed(parent)
+            encode = partial(encoder.observation_ids, added, asked.options, is_closed=is_closed)
+        else:
+            added = asked.turns
+            encode = partial(encoder.prompt_ids, encoder.escaped(added), asked.options)
+        characters = sum(len(turn["content"]) for turn in added)
+        self._recorder.check_room(characters // MAX_TOKEN_CHARACTERS)
+        is_long = characters > _LONG_TEXT or any(turn["role"] == "assistant" for turn in added)
+        return Context(parent, added, await asyncio.to_thread(encode) if is_long else encode())
+
+    def _extended_by_messages(self, asked: _Asked) -> Sampled | None:
+        """Find the longest call whose messages and reply begin these. Of equal ones, the latest wins."""
+        turns = asked.turns
+        if turns[-1]["role"] == "assistant":  # The model is to continue that turn.
+            return None
+        for sampled in sorted(self._asked, key=lambda each: (len(self._asked[each].turns), each.request))[
+            ::-1
+        ]:
+            earlier = self._asked[sampled]
+            end = len(earlier.turns)
+            if (
+                end < len(turns)
+                and sampled.is_received
+                and _repeats(turns[end], sampled)
+                and earlier == asked._replace(turns=turns[:end])
+            ):
+                # A template may move a system message to the top, which no addition can do.
+                return None if any(turn["role"] == "system" for turn in turns[end:]) else sampled
+        return None
+
+    def _extended_by_ids(self, ids: list[int]) -> Sampled | None:
+        for sampled in sorted(self._recorder.sampled, key=lambda each: (each.length, each.request))[::-1]:
+            start = sampled.context.length
+            if (
+                sampled.is_received
+                and ids[start : sampled.length] == sampled.completion.ids
+                and ids[:start] == sampled.context.all_ids()
+            ):
+                return sampled
+        return None
+
+
+def _repeats(turn: Turn, sampled: Sampled) -> bool:
+    """Most clients send a reply back without its reasoning, and some strip it or write its JSON anew."""
+    reply = sampled.reply
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    return (
+        turn["role"] == "assistant"
+        and turn["content"].strip() == (reply.answer or "").strip()
+        and calls == [call.as_message()["function"] for call in reply.calls]
+    )

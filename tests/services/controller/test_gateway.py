@@ -1,0 +1,300 @@
+"""OpenAI's SDK calls the real gateway over HTTP, under Qwen3's template, and a scripted model replies."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.episodes import AgentResult, StepResult
+from paceline.protocol.errors import JobFailed
+from paceline.protocol.messages import Row, Sampling
+from paceline.services.controller.rollout.episodes.hosts import InProcess
+from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
+from paceline.services.controller.rollout.episodes.scripted import ScriptedModel
+from paceline.services.controller.rollout.gateway.app import MAX_BODY_BYTES, GatewaySetup
+from paceline.services.controller.rollout.gateway.server import LOOPBACK, Gateway
+from paceline.services.data.chat.observations import ObservationEncoder
+from paceline.services.data.order import Draw
+from paceline.services.data.prompt_set import Prompt
+from tests.services.data.chat.templates import chat_of, ids_of
+
+END = "<|im_end|>"
+CALL = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name":"double","arguments":{"n":21}}\n</tool_call>'
+TOOLS = [{"type": "function", "function": {"name": "double", "parameters": {"type": "object"}}}]
+CHAT = chat_of("qwen3")
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+class World:
+    """It runs the agent as a task, where a job would give it a process."""
+
+    def __init__(self, agent):
+        self._agent = agent
+
+    async def node_ip(self):
+        return LOOPBACK
+
+    async def play(self, start):
+        http = httpx.AsyncClient(verify=False)  # Loading certificates would take most of each test.
+        async with openai.AsyncOpenAI(
+            base_url=start.base_url, api_key=start.api_key, max_retries=0, http_client=http
+        ) as client:
+
+            async def ask(*messages, **options):
+                return await client.chat.completions.create(model="any", messages=messages, **options)
+
+            http.headers["authorization"] = f"Bearer {start.api_key}"
+            http.base_url = start.base_url.removesuffix("/v1")
+            try:
+                return AgentResult(score=await self._agent(SimpleNamespace(ask=ask, sdk=client, http=http)))
+            except openai.BadRequestError as error:
+                return AgentResult(error=str(error))
+
+    async def end(self, episode):
+        return StepResult()
+
+
+class Model(ScriptedModel):
+    """It gives the replies in order, and the last again and again."""
+
+    def __init__(self, *replies):
+        super().__init__(self._next)
+        self.replies, self.turns, self.may_reply = list(replies), [], asyncio.Event()
+        self.may_reply.set()
+
+    async def generate(self, *arguments):
+        await self.may_reply.wait()
+        await super().generate(*arguments)
+
+    def _next(self, turn):
+        self.turns.append(turn)
+        reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]
+        return ids_of(CHAT.tokenizer, reply + END) if isinstance(reply, str) else reply
+
+
+def play(agent, model, episodes=1, **limits):
+    job = JobSpec(model="m", data={"train": "rows.jsonl"}, rollout={"agent": "agent.py:agent", **limits})
+    sampling, played = Sampling(max_new_tokens=job.rollout.max_new_tokens, temperature=1), []
+
+    async def run():
+        gateway, encoder = Gateway(), ObservationEncoder(CHAT, [], has_environment=True)
+        await gateway.start(GatewaySetup(CHAT, job.model, len(CHAT.tokenizer)))
+        runner = EpisodeRunner(job, encoder, InProcess(World(agent)), InProcess(gateway), model)
+        prompt, draw = Prompt(Row(prompt="Go."), np.arange(10)), Draw(0, 0, list(range(episodes)))
+        try:
+            async with asyncio.timeout(60):
+                await runner.generate([prompt], [draw], sampling, lambda key, group: played.extend(group))
+        finally:
+            await gateway.stop()
+
+    asyncio.run(run())
+    return played if episodes > 1 else played[0]
+
+
+def trained(trajectory):
+    return [CHAT.tokenizer.decode(branch.ids[branch.loss_mask]) for branch in trajectory.branches]
+
+
+def whole(branch):
+    return branch.prompt_ids + branch.ids.tolist()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_tool_loop_is_one_branch_of_the_ids_as_sampled(streams):
+    async def agent(api):
+        messages = [user("Double 21.")]
+
+        async def ask():
+            if not streams:
+                return await api.ask(*messages, tools=TOOLS)
+            options = {"model": "any", "tools": TOOLS, "stream_options": {"include_usage": True}}
+            async with api.sdk.chat.completions.stream(messages=messages, **options) as stream:
+                return await stream.get_final_completion()
+
+        first = await ask()
+        ((call,), choice) = first.choices[0].message.tool_calls, first.choices[0]
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        assert (call.function.name, json.loads(call.function.arguments)) == ("double", {"n": 21})
+        assert choice.message.reasoning_content == "Hm."
+        assert first.usage.completion_tokens == len(ids_of(CHAT.tokenizer, CALL + END))
+        messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": f"42{END}"}]
+        assert (await ask()).choices[0].message.content == "42"
+        return 1.0
+
+    trajectory = play(agent, model := Model(CALL, "42"), max_new_tokens=2000)
+    (branch,), episode = trajectory.branches, trajectory.episode
+    assert trained(trajectory) == [f"{CALL}{END}42{END}"]  # The template would write the call otherwise.
+    assert whole(branch) == model.turns[1].prompt_ids + ids_of(CHAT.tokenizer, f"42{END}")
+    assert "<tool_response>\n42< |im_end|>\n" in CHAT.tokenizer.decode(branch.ids[~branch.loss_mask])
+    assert [(call.parent, call.branch) for call in episode.calls] == [(None, 0), (0, 0)]
+    assert [turn["role"] for turn in episode.turns] == ["assistant", "tool", "assistant"]
+    assert (episode.own_reward().total, episode.answer, trajectory.truncated) == (1.0, "42", False)
+
+
+def test_rewriting_history_starts_a_branch_and_each_reply_is_trained_once():
+    async def agent(api):
+        said = [{"role": "assistant", "content": text} for text in "abc"]
+        await api.ask(user("1"))
+        await api.ask(user("1"), said[0], user("2"))
+        await api.ask(user("1"), said[0], user("2"), said[1], user("3"))
+        await api.ask(user("1"), said[0], user("another"))  # It goes back.
+        await api.ask(user("1"), said[0] | {"content": "edited"}, user("2"))
+        await api.ask(user("1"), said[0], user("2"), tools=TOOLS)  # Tools change the system prompt.
+        await api.ask(user("summary"), said[2] | {"content": "Begun:"})
+
+    trajectory = play(agent, model := Model(*"abcdefg"), max_new_tokens=2000)
+    assert trained(trajectory) == [f"a{END}b{END}c{END}", *(f"{each}{END}" for each in "defg")]
+    calls = trajectory.episode.calls
+    assert [call.parent for call in calls] == [None, 0, 1, 0, None, None, None]
+    for call, turn in zip(calls, model.turns, strict=True):
+        assert whole(trajectory.branches[call.branch])[: call.prompt_tokens] == turn.prompt_ids
+    assert CHAT.tokenizer.decode(model.turns[-1].prompt_ids).endswith("Begun:")
+    assert trajectory.episode.own_reward().abstains
+
+
+def test_retries_are_dropped_but_choices_and_votes_are_trained():
+    model = Model("lost", "kept", "garbled", "clean", "end", "vote1", "vote2", "n", "unsure", "again")
+
+    async def agent(api):
+        model.may_reply.clear()
+        with pytest.raises(openai.APITimeoutError):
+            await api.ask(user("times out"), timeout=0.3)
+        await asyncio.sleep(0.1)
+        model.may_reply.set()
+        await api.ask(user("times out"))
+        await api.ask(user("asks again"))
+        clean = (await api.ask(user("asks again"))).choices[0].message
+        await api.ask(user("asks again"), clean, user("Go on."))
+        await api.ask(user("votes"))
+        await api.ask(user("votes"))
+        assert [choice.index for choice in (await api.ask(user("chooses"), n=2)).choices] == [0, 1]
+        await api.ask(user("is retried by the SDK"))
+        await api.ask(user("is retried by the SDK"), extra_headers={"x-stainless-retry-count": "1"})
+
+    trajectory = play(agent, model, max_turns=11)
+    assert [text.replace(END, "") for text in trained(trajectory)] == [
+        *("kept", "cleanend", "vote1", "vote2", "n", "n", "again")
+    ]
+    assert trajectory.episode.dropped_calls == 3
+    assert len({seed for turn in model.turns for seed in turn.seeds}) == 11
+
+
+def test_options_are_honoured_or_ignored_as_the_manual_says():
+    stopped = ids_of(CHAT.tokenizer, "Act.\nSeen:")
+
+    async def agent(api):
+        (card,) = (await api.sdk.models.list()).data
+        assert (card.id, card.max_model_len) == ("m", 10 + 900)
+        extras = {"return_token_ids": True, "top_k": 1, "chat_template_kwargs": {"enable_thinking": False}}
+        first = await api.ask(user("1"), stop="\nSeen:", logprobs=True, temperature=0, extra_body=extras)
+        (choice,) = first.choices
+        assert (choice.message.content, choice.finish_reason, choice.token_ids) == ("Act.", "stop", stopped)
+        assert (first.prompt_token_ids, model.turns[0].stop) == (model.turns[0].prompt_ids, ("\nSeen:",))
+        assert CHAT.tokenizer.decode(first.prompt_token_ids).endswith("</think>\n\n")
+        assert "".join(each.token for each in choice.logprobs.content) == "Act.\nSeen:"
+        await api.ask(user("1"), choice.message, user([{"type": "text", "text": "2"}]), extra_body=extras)
+        malformed = (await api.ask(user("3"), tools=TOOLS)).choices[0].message
+        assert (malformed.content, malformed.tool_calls) == ("<tool_call>{</tool_call>", None)
+        assert (await api.ask(user("4"), max_tokens=10**6)).usage.completion_tokens == 30
+        short = (await api.ask(user("5"), max_completion_tokens=2)).choices[0]
+        assert (short.message.content, short.finish_reason) == ("xx", "length")
+
+    model = Model(stopped, "b", "<tool_call>{</tool_call>", "x" * 99)
+    trajectory = play(agent, model, max_turn_tokens=30, max_new_tokens=900)
+    first = trajectory.branches[0]
+    assert trained(trajectory)[0] == f"Act.\nSeen:b{END}"
+    assert CHAT.tokenizer.decode(first.ids[~first.loss_mask]).startswith(END)  # The model did not write it.
+    assert not trajectory.truncated  # The agent itself kept the last reply short.
+
+
+def test_ids_in_and_out_extend_by_their_prefix():
+    async def agent(api):
+        async def generate(ids, **params):
+            body = {"token_ids": ids, "sampling_params": {"logprobs": 1, **params}}
+            return await api.http.post("/inference/v1/generate", json=body)
+
+        (choice,) = (await generate([1, 2], stop_token_ids=[6])).json()["choices"]
+        assert (choice["token_ids"], choice["finish_reason"]) == ([5, 6], "stop")
+        assert [each["token"] for each in choice["logprobs"]["content"]] == ["token_id:5", "token_id:6"]
+        await generate([1, 2, 5, 6, 3], max_tokens=1)
+        await generate([1, 2, 5, 3])
+        assert [(await generate(ids)).status_code for ids in ([], [-1], [10**6])] == [400] * 3
+
+    branches = play(agent, Model([5, 6, 7])).branches
+    assert list(map(whole, branches)) == [[1, 2, 5, 6, 3, 5], [1, 2, 5, 3, 5, 6, 7]]
+    assert branches[0].loss_mask.tolist() == [True, True, False, True]
+
+
+def test_refusals_have_openais_shape_and_the_episode_goes_on():
+    image = user([{"type": "image_url", "image_url": {"url": "x"}}])
+    bodies = {
+        "context_length_exceeded": [{"messages": [user("x" * 600)]}, {"messages": [user("x" * 10**6)]}],
+        "invalid_value": [[], {"messages": []}, {"messages": [image]}, {"messages": [user("")], "n": 0}],
+        "invalid_json": [b"{", b"[" * 10**5, rb'{"messages": [{"role": "user", "content": "\ud83d"}]}'],
+        "request_too_large": [b" " * (MAX_BODY_BYTES + 1)],
+        "max_turns_exceeded": [{"messages": [user("")], "n": 9}],
+    }
+
+    async def agent(api):
+        for code, body in ((code, body) for code, each in bodies.items() for body in each):
+            content = body if isinstance(body, bytes) else json.dumps(body)
+            response = await api.http.post("/v1/chat/completions", content=content)
+            error = response.json()["error"]
+            assert (error["code"], error["type"]) == (code, "invalid_request_error"), error
+            assert response.status_code == (413 if code == "request_too_large" else 400)
+        with pytest.raises(openai.NotFoundError, match="serves only"):
+            await api.sdk.responses.create(model="any", input="x")
+        with pytest.raises(openai.AuthenticationError):
+            await api.sdk.with_options(api_key="sk-guessed").models.list()
+        await api.ask(user("short"))
+
+    trajectory = play(agent, Model("a"))
+    assert (trained(trajectory), trajectory.truncated) == ([f"a{END}"], False)
+
+
+def test_an_agent_that_loops_into_a_limit_is_truncated_and_penalized_without_an_error():
+    async def agent(api):
+        while True:
+            await api.ask(user("Again."))
+
+    trajectory = play(agent, Model("a"), max_turns=3)
+    reward = trajectory.episode.own_reward()
+    assert (len(trajectory.branches), trajectory.truncated) == (3, True)
+    assert (reward.total, reward.is_at_fault, reward.error) == (None, True, None)
+
+
+def test_only_the_allowed_episodes_are_in_flight_and_none_waits_for_another():
+    running, most, ended, others_have_ended = set(), [], [], asyncio.Event()
+
+    async def agent(api):
+        running.add(number := len(most))
+        most.append(len(running))
+        if number == 0:
+            await others_have_ended.wait()
+        await api.ask(user("1"))
+        running.remove(number)
+        ended.append(number)
+        if len(ended) == 5:
+            others_have_ended.set()
+
+    assert len(play(agent, Model("a"), episodes=6, max_episodes=2)) == 6
+    assert (max(most), ended[-1]) == (2, 0)
+
+
+def test_a_failure_of_the_rollout_service_is_not_blamed_on_the_agent():
+    def fail(turn):
+        raise JobFailed("no replica is left")
+
+    async def agent(api):
+        await api.ask(user("1"))
+
+    with pytest.raises(JobFailed, match="no replica is left"):
+        play(agent, ScriptedModel(fail))
