@@ -83,7 +83,8 @@ class GroupScorer:
         return await self._reward_functions.call_one(0, RewardActor.score, request)
 
     def _reward_request(self, row: Row, batch: Batch, episodes: Sequence[Episode]) -> RewardRequest:
-        ids, turns = batch.completion_ids(), None
+        # An agent's branches are no single sequence, and most of their tokens are its own prompts.
+        ids, turns = batch.sampled_ids() if self._job.rollout.agent else batch.completion_ids(), None
         if episodes:  # Only the last reply counts: a tool's output must not pass for the model's answer.
             row = as_opened(row, episodes)
             texts = ["".join(each.replies[-1:]) for each in episodes]
