@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from paceline.protocol.config.job import MAX_REPLICAS, JobSpec
@@ -26,15 +26,33 @@ _EXAMPLE: dict[str, Any] = {
 LOCAL_SERVER = "http://127.0.0.1:8700"  # where clients look unless told otherwise
 
 
+def _check_names(files: dict[str, str]) -> dict[str, str]:
+    for name in files:
+        parts = name.encode().split(b"/")
+        if "\0" in name or any(part in (b"", b".", b"..") for part in parts):
+            raise ValueError(f"{name!r:.80} is no plain relative path, such as data/train.jsonl")
+        if len(parts) > 32 or sum(map(len, parts)) > 1024 or max(map(len, parts)) > 255:
+            raise ValueError(f"{name!r:.80} is past 32 levels, 1,024 bytes, or 255 bytes in one name")
+        if folder := next((str(each) for each in PurePosixPath(name).parents if str(each) in files), None):
+            raise ValueError(f"{folder!r:.80} cannot be both a file and a folder")
+    return files
+
+
+Files = Annotated[
+    dict[str, Annotated[str, Field(pattern=DIGEST)]],
+    Field(max_length=MAX_FILES),
+    AfterValidator(_check_names),
+]
+StepChoice = Annotated[int, Field(ge=0, le=10**10)] | Literal["best"] | None
+
+
 class JobRequest(JobSpec):
     """A submitted job has the keys of a job file, except `output`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     output: SkipJsonSchema[None] = None
-    files: dict[str, Annotated[str, Field(pattern=DIGEST)]] = Field(
-        default_factory=dict, max_length=MAX_FILES
-    )
+    files: Files = Field(default_factory=dict)
     """The SHA-256 of uploaded files, by the relative path that each gets. With any, the job's relative paths
     lead among them; with none, they start at the server's working folder."""
 
@@ -47,20 +65,16 @@ class JobRequest(JobSpec):
         if given is not None:
             raise ValueError("the server chooses the run folder; leave this key out")
 
-    @field_validator("files")
-    @classmethod
-    def _check_names(cls, files: dict[str, str]) -> dict[str, str]:
-        for name in files:
-            parts = name.encode().split(b"/")
-            if "\0" in name or any(part in (b"", b".", b"..") for part in parts):
-                raise ValueError(f"{name!r:.80} is no plain relative path, such as data/train.jsonl")
-            if len(parts) > 32 or sum(map(len, parts)) > 1024 or max(map(len, parts)) > 255:
-                raise ValueError(f"{name!r:.80} is past 32 levels, 1,024 bytes, or 255 bytes in one name")
-            if folder := next(
-                (str(each) for each in PurePosixPath(name).parents if str(each) in files), None
-            ):
-                raise ValueError(f"{folder!r:.80} cannot be both a file and a folder")
-        return files
+
+class ForkRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    step: StepChoice = None
+    """Of a kept checkpoint. Unset, the newest."""
+    overrides: list[str] = Field(default_factory=list, max_length=256)
+    """Each is `key=value`, as on the command line."""
+    files: Files = Field(default_factory=dict)
+    """Uploaded files, which add to those of the job or replace them."""
 
 
 class Scale(BaseModel):
@@ -185,6 +199,11 @@ class ExportedFile(Reply):
 
 class Export(Reply):
     files: list[ExportedFile] = Field(min_length=1)
+
+
+class ExportProgress(Reply):
+    step: int
+    is_ready: bool
 
 
 class LogFile(Reply):

@@ -87,6 +87,10 @@ class Catalog:
     def find(self, job_id: str) -> Entry | None:
         return next(iter(self._entries("id = ?", job_id)), None)
 
+    def matching(self, text: str, limit: int) -> list[Entry]:
+        """Lists the jobs that have this name, or whose id starts so, newest first."""
+        return self._entries("name = ? OR instr(id, ?) = 1 ORDER BY number DESC LIMIT ?", text, text, limit)
+
     def find_by_key(self, idempotency_key: str) -> Entry | None:
         return next(iter(self._entries("idempotency_key = ?", idempotency_key)), None)
 

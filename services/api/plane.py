@@ -14,20 +14,22 @@ from paceline.services.api.bodies import MAX_BODY_BYTES, BoundedJsonRoute
 from paceline.services.api.catalog import Entry
 from paceline.services.api.checking import Checker
 from paceline.services.api.exit_handling import resume_point
+from paceline.services.api.exporting import Exporter
 from paceline.services.api.scheduler import Scheduler
 from paceline.services.api.store import Store
 from paceline.services.run.folder import RunFolder, remember_secrets_in_folder
 
 LARGEST = 2**53  # of a step, cursor or offset: what JavaScript and SQLite both hold
+_LISTED_MATCHES = 20
 _REFUSALS = {
     401: "The token is missing or wrong.",
     403: "The request comes from another origin, or names another host.",
     404: "There is no such job or file.",
-    409: "It conflicts with the job's state, or with an earlier request.",
+    409: "It conflicts with the job's state or an earlier request, or several jobs fit the name.",
     413: f"The body is larger than {MAX_BODY_BYTES:,} bytes, or a file larger than `--max-upload-mib`.",
     415: "The body is not declared as JSON.",
     422: "The request is not valid.",
-    429: "Too many full checks are running.",
+    429: "Too many full checks or exports are running.",
     503: "The server is out of touch with its cluster.",
 }
 
@@ -37,6 +39,7 @@ class ControlPlane:
     store: Store
     scheduler: Scheduler
     checker: Checker
+    exporter: Exporter
     max_upload_bytes: int
 
     def shown(self, entry: Entry) -> Job:
@@ -58,11 +61,20 @@ async def _plane(request: Request) -> ControlPlane:
 Plane = Annotated[ControlPlane, Depends(_plane)]
 
 
-def _entry(plane: Plane, job_id: Annotated[str, Path(alias="id")]) -> Entry:
-    """An id is only ever a key of the database, never part of a path."""
-    if (entry := plane.store.catalog.find(job_id)) is None:
-        raise HTTPException(404, "no job has this id; `paceline jobs` lists the ids")
-    return entry
+def _entry(
+    plane: Plane, wanted: Annotated[str, Path(alias="id", description="The id, its start, or the name.")]
+) -> Entry:
+    """It is only ever a key of the database, never part of a path."""
+    catalog = plane.store.catalog
+    if entry := catalog.find(wanted):
+        return entry
+    if not (matches := catalog.matching(wanted, _LISTED_MATCHES + 1)):
+        raise HTTPException(404, "no job has this id or name; `paceline jobs` lists them")
+    if len(matches) > 1:
+        listed = [f"{each.id} ({each.name}, {each.state})" for each in matches[:_LISTED_MATCHES]]
+        more = ", and older ones" if matches[_LISTED_MATCHES:] else ""
+        raise HTTPException(409, f"'{wanted}' fits several jobs: {', '.join(listed)}{more}")
+    return matches[0]
 
 
 Known = Annotated[Entry, Depends(_entry)]
@@ -101,4 +113,6 @@ def v1_router(*codes: int, route_class: type[APIRoute] = BoundedJsonRoute) -> AP
 
 
 def refusals(*codes: int) -> dict[int | str, dict[str, Any]]:
+    if 404 in codes:  # A name that may fit no job may also fit several.
+        codes += (409,)
     return {code: {"model": Problem, "description": _REFUSALS[code]} for code in codes}

@@ -114,7 +114,8 @@ class Scheduler:
         self._presences[status.id] = presence, time.monotonic()
         if self._catalog.find(status.id) is None:
             found = {"origin": "cluster", "folder": presence.folder, "submitted_at": datetime.now(UTC)}
-            self._catalog.add(Entry.model_validate(dict(status) | found))
+            parent = RunFolder(Path(presence.folder)).parent()
+            self._catalog.add(Entry.model_validate(dict(status) | found | {"parent": parent}))
 
         def heard(entry: Entry) -> Changes:
             # An end shows only once the process is gone, when its resources and its folder are free.

@@ -92,6 +92,7 @@ def _serve(
     # Ray reads its settings from the environment as it is imported, so these come after `_cluster`.
     from paceline.services.api.app import make_app
     from paceline.services.api.checking import Checker
+    from paceline.services.api.exporting import Exporter
     from paceline.services.api.plane import ControlPlane
     from paceline.services.api.scheduler import Scheduler
     from paceline.services.cluster.ray_jobs import RayJobs, ray_token
@@ -107,7 +108,7 @@ def _serve(
     scheduler = Scheduler(store, ray_jobs, max_jobs)
     checker = Checker(store, ray_jobs, scheduler.stopping)
     config = uvicorn.Config(
-        make_app(ControlPlane(store, scheduler, checker, max_upload), token),
+        make_app(ControlPlane(store, scheduler, checker, Exporter(store, ray_jobs), max_upload), token),
         log_level="warning",
         access_log=False,
         ws="none",

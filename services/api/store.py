@@ -6,24 +6,28 @@ import re
 import shlex
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from fastapi import HTTPException
 from filelock import FileLock, Timeout
 
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import dump_job, resolve_paths
 from paceline.protocol.config.secret_options import remember_secrets_of, spelt_out_secrets
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import FINAL_STATES, JobStatus
-from paceline.protocol.redaction import remember_secret
-from paceline.protocol.rest import JobRequest
+from paceline.protocol.redaction import redact, remember_secret
+from paceline.protocol.rest import ForkRequest, JobRequest
 from paceline.services.api.catalog import Catalog, Entry
 from paceline.services.api.uploads import Uploads
-from paceline.services.run.files import add_secrets, read_record, replace_text
+from paceline.services.run.checkpoints import chosen_checkpoint, step_of
+from paceline.services.run.files import add_secrets, read_record, replace_text, write_private
 from paceline.services.run.folder import RunFolder, new_job_id
+from paceline.services.run.fork import lay_out_fork
 
 _JOB_ID = re.compile(r"[0-9a-f]{1,64}")
 
@@ -42,24 +46,51 @@ class Store:
         """Returns the job, and whether it is new."""
         # Without the defaults, which a later release may add to.
         settings = json.dumps(request.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-        digest = hashlib.sha256(f"{request.algorithm.name} {settings}".encode()).hexdigest()
+        return self._add(f"{request.algorithm.name} {settings}", key, partial(self._lay_out_job, request))
+
+    def fork(self, run: RunFolder, request: ForkRequest, key: str | None) -> tuple[Entry, bool]:
+        """Returns the fork, and whether it is new."""
+        content = f"{run.path} {json.dumps(request.model_dump(mode='json'), sort_keys=True)}"
+        return self._add(content, key, partial(self._lay_out_fork, run, request))
+
+    def _add(
+        self, content: str, key: str | None, lay_out: Callable[[RunFolder], Entry]
+    ) -> tuple[Entry, bool]:
+        digest = hashlib.sha256(content.encode()).hexdigest()
         with self._submitting:
             if key is not None and (earlier := self.catalog.find_by_key(key)):
                 if earlier.request_digest != digest:
                     raise HTTPException(409, f"this idempotency key belongs to {earlier.id}, another job")
                 return earlier, False
             folder = RunFolder(self.path / new_job_id())
-            status = JobStatus(id=folder.path.name, name=request.name, state="queued", steps=request.steps)
-            entry = _entry(status, folder, datetime.now(UTC))
-            entry = entry.model_copy(update={"idempotency_key": key, "request_digest": digest})
             try:
-                self.lay_out(request, folder)
-                write_status(folder, status)
+                entry = lay_out(folder).model_copy(update={"idempotency_key": key, "request_digest": digest})
+                write_status(folder, entry)
                 self.catalog.add(entry)
             except BaseException:
                 self.discard(folder)
                 raise
             return entry, True
+
+    def _lay_out_job(self, request: JobRequest, folder: RunFolder) -> Entry:
+        self.lay_out(request, folder)
+        return _queued(request, folder)
+
+    def _lay_out_fork(self, run: RunFolder, request: ForkRequest, folder: RunFolder) -> Entry:
+        self.uploads.place(request.files, folder.shipped)
+        base = folder.shipped if request.files or run.shipped.exists() else Path.cwd()
+        try:
+            checkpoint = chosen_checkpoint(run, request.step)
+            job = lay_out_fork(run, checkpoint, folder, request.overrides, base=base, job_id=folder.path.name)
+        except (BadInput, FileNotFoundError) as error:  # The job may just have pruned the checkpoint.
+            raise HTTPException(422, redact(str(error))) from None
+        folder.logs.mkdir()
+        if (secrets := self.secrets_file(run)).exists():
+            write_private(self.secrets_file(folder), secrets.read_text(encoding="utf-8"))
+        remember_secrets_of(job)
+        add_secrets(self.secrets_file(folder), spelt_out_secrets(job))
+        start = {"step": step_of(checkpoint.name), "applies_changes": True}
+        return _queued(job, folder).model_copy(update=start)
 
     def lay_out(self, request: JobRequest, folder: RunFolder) -> None:
         """Writes all that `paceline run` needs."""
@@ -126,8 +157,13 @@ def write_status(folder: RunFolder, job: JobStatus) -> None:
     replace_text(folder.status, job.model_dump_json(indent=2, include=set(JobStatus.model_fields)))
 
 
+def _queued(job: JobSpec, folder: RunFolder) -> Entry:
+    status = JobStatus(id=folder.path.name, name=job.name, state="queued", steps=job.steps)
+    return _entry(status, folder, datetime.now(UTC))
+
+
 def _entry(status: JobStatus, folder: RunFolder, submitted_at: datetime) -> Entry:
-    return Entry(**dict(status), folder=str(folder.path), submitted_at=submitted_at)
+    return Entry(**dict(status), folder=str(folder.path), parent=folder.parent(), submitted_at=submitted_at)
 
 
 def _written_at(path: Path) -> datetime:

@@ -17,9 +17,7 @@ Overrides = Annotated[
 ApplyChanges = Annotated[
     bool, typer.Option("--apply-changes", help="Let a run that resumes change what it learns.")
 ]
-JobId = Annotated[
-    str, typer.Argument(metavar="ID", help="As `paceline submit` and `paceline jobs` print it.")
-]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="A job's id, the start of it, or its name.")]
 Server = Annotated[
     str,
     typer.Option(

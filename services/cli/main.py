@@ -9,17 +9,18 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.services.cli.arguments import ApplyChanges, JobFile, Overrides
+from paceline.services.cli.checkpoints import export, fork
 from paceline.services.cli.data import data
 from paceline.services.cli.eval import evaluate
 from paceline.services.cli.pre_stop import pre_stop
 from paceline.services.cli.remote.control import CONTROL_COMMANDS
 from paceline.services.cli.remote.records import RECORD_COMMANDS
+from paceline.services.cli.running import run_in_terminal
 from paceline.services.cli.score import score
-from paceline.services.cli.terminal import outlive_terminal, print_traceback, redact_streams, redacted_output
+from paceline.services.cli.terminal import print_traceback, redact_streams, redacted_output
 from paceline.services.cli.text import plain
 from paceline.workers.runtime.importing import collection_paused
 
@@ -52,7 +53,7 @@ def _options(
 @app.command()
 def demo(overrides: Overrides = None, apply_changes: ApplyChanges = False) -> None:
     """Run the built-in quickstart, into runs/ages under the current folder."""
-    _run(load_job(QUICKSTART, overrides or (), base=Path.cwd()), apply_changes=apply_changes)
+    run_in_terminal(load_job(QUICKSTART, overrides or (), base=Path.cwd()), apply_changes=apply_changes)
 
 
 @app.command()
@@ -68,7 +69,7 @@ def run(
 
     It joins the Ray cluster at RAY_ADDRESS if that is set, and starts its own otherwise.
     """
-    _run(load_job(job, overrides or ()), is_patient=patient, apply_changes=apply_changes)
+    run_in_terminal(load_job(job, overrides or ()), is_patient=patient, apply_changes=apply_changes)
 
 
 @app.command()
@@ -103,6 +104,8 @@ def check(
 
 
 app.command("eval")(evaluate)
+app.command()(export)
+app.command()(fork)
 app.command()(data)
 app.command()(score)
 app.command()(pre_stop)
@@ -134,25 +137,6 @@ def serve(
 
 for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
     app.command(rich_help_panel="Clients of the control plane")(command)
-
-
-def _run(job: JobSpec, *, apply_changes: bool, is_patient: bool = False) -> None:
-    outlive_terminal()
-    console = Console()
-    try:
-        with console.status("checking the job"):
-            with collection_paused():
-                from paceline.services.jobs import plan_run
-            plan = plan_run(job, apply_changes=apply_changes)
-            with collection_paused():
-                from paceline.services.cli.display import Display
-                from paceline.services.controller.job import run_plan
-        with Display(console) as display:
-            status = run_plan(plan, display, is_patient=is_patient)
-    except (KeyboardInterrupt, SystemExit):  # typer would exit with 130, and Ray on SIGTERM with 15
-        raise typer.Exit(1) from None
-    if status.state != "succeeded":
-        raise typer.Exit(1)
 
 
 def main() -> None:

@@ -4,19 +4,21 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from paceline.protocol import rest as schemas
 from paceline.protocol.config.job import JobSpec
-from paceline.protocol.config.job_file import load_job, resolve_paths
+from paceline.protocol.config.job_file import YamlParser, load_job, read_settings
 from paceline.protocol.config.spec import as_list
+from paceline.protocol.config.sweeps import sweep_jobs
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
 from paceline.protocol.rest import LOCAL_SERVER, Job
 from paceline.services.client.connection import Connection, job_path, retrying
-from paceline.services.client.fetching import fetch_export
-from paceline.services.client.shipping import as_request, shipped
+from paceline.services.client.fetching import fetch_checkpoint, fetch_export
+from paceline.services.client.shipping import as_request, shipped, shipped_from_here
 
 _SUBMIT_TRIES = 3
 _CHECK_SECONDS = 700  # The server gives up first.
@@ -27,7 +29,18 @@ def _to_stderr(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def _idempotency_key(given: str | None) -> str:
+    """Every request has one, so that trying again is safe."""
+    if given is None:
+        return secrets.token_hex(16)
+    if not (given.isascii() and given.isprintable() and given == given.strip() and given):
+        raise BadInput("--key must be printable ASCII, with no space at either end")
+    return given
+
+
 class Client:
+    """Wherever a method takes `job_id`, the start of an id or a job's name will do, if it fits one job."""
+
     def __init__(self, server: str | None = None, *, say: Callable[[str], None] = _to_stderr) -> None:
         """`say` is told what is shipped and what is left out.
 
@@ -45,12 +58,44 @@ class Client:
         extras: Sequence[str | Path] = (),
         key: str | None = None,
     ) -> Job:
-        if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
-            raise BadInput("--key must be printable ASCII, with no space at either end")
-        request = self._request(file, overrides, ship, extras)
-        headers = {"Idempotency-Key": key or secrets.token_hex(16)}  # so that trying again is safe
-        with_retries = retrying(_SUBMIT_TRIES)
-        return with_retries(self._connection.call, Job, "POST", "/v1/jobs", json=request, headers=headers)
+        key = _idempotency_key(key)
+        return self._queue("/v1/jobs", self._requests(file, overrides, None, ship, extras)[0], key)
+
+    def sweep(
+        self,
+        file: str | Path,
+        sweeps: Sequence[str],
+        overrides: Sequence[str] = (),
+        *,
+        ship: bool = True,
+        extras: Sequence[str | Path] = (),
+        key: str | None = None,
+    ) -> list[Job]:
+        """Queues a job for each combination of `sweeps`, such as `["optimizer.lr=1e-6,1e-5", "seed=0,1"]`.
+
+        None is queued unless the keys and values of all are valid.
+        """
+        key = _idempotency_key(key)
+        requests = self._requests(file, overrides, as_list(sweeps), ship, extras)
+        return [self._queue("/v1/jobs", each, f"{key}-{n}") for n, each in enumerate(requests, 1)]
+
+    def fork(
+        self,
+        job_id: str,
+        overrides: Sequence[str] = (),
+        *,
+        step: schemas.StepChoice = None,
+        extras: Sequence[str | Path] = (),
+        key: str | None = None,
+    ) -> Job:
+        """Queues a new job that goes on from a kept checkpoint: a step's, `"best"`, or else the newest.
+
+        `extras` join the job's shipped files, under their paths from the current folder.
+        """
+        key, path = _idempotency_key(key), job_path(self.status(job_id).id, "fork")
+        files = shipped_from_here(list(map(Path, extras)), self._connection)
+        request = {"step": step, "overrides": list(as_list(overrides)), "files": files}
+        return self._queue(path, request, key)
 
     def validate(
         self,
@@ -61,7 +106,7 @@ class Client:
         extras: Sequence[str | Path] = (),
     ) -> str:
         """Returns what `paceline check` prints on the cluster."""
-        request, path = self._request(file, overrides, ship, extras), "/v1/jobs/validate?full=true"
+        (request,), path = self._requests(file, overrides, None, ship, extras), "/v1/jobs/validate?full=true"
         reply = self._connection.call(schemas.Validation, "POST", path, json=request, timeout=_CHECK_SECONDS)
         return (reply.plan or "").rstrip()
 
@@ -122,15 +167,19 @@ class Client:
             page = self._connection.get(schemas.EventList, job_path(job_id, "events"), cursor=page.next)
             yield from page.events
 
-    def samples(self, job_id: str, step: int | None = None) -> Iterator[SampleRecord]:
-        """Yields the samples of one step, by default the newest."""
+    def samples(
+        self, job_id: str, step: int | None = None, *, held_out: bool = False
+    ) -> Iterator[SampleRecord]:
+        """Yields the samples of one step or of its evaluation, by default the newest."""
         path = job_path(job_id, "samples")
-        page = self._connection.get(schemas.SampleList, path, step=step)
+        page = self._connection.get(schemas.SampleList, path, step=step, held_out=held_out)
         while True:
             yield from (sample for group in page.groups for sample in group.samples)
             if page.next is None:
                 return
-            page = self._connection.get(schemas.SampleList, path, step=page.step, offset=page.next)
+            page = self._connection.get(
+                schemas.SampleList, path, step=page.step, held_out=held_out, offset=page.next
+            )
 
     def checkpoints(self, job_id: str) -> list[schemas.Checkpoint]:
         return self._connection.get(schemas.CheckpointList, job_path(job_id, "checkpoints")).checkpoints
@@ -138,6 +187,16 @@ class Client:
     def download(self, job_id: str, folder: str | Path, *, adapter: bool = False) -> None:
         """Fetches the exported model, or LoRA's adapter alone, into a new folder."""
         fetch_export(self._connection, job_id, "adapter" if adapter else "model", Path(folder), self._say)
+
+    def export(
+        self, job_id: str, folder: str | Path, *, step: schemas.StepChoice = None, adapter: bool = False
+    ) -> int:
+        """Exports a kept checkpoint into a new folder: a step's, `"best"`, or else the newest.
+
+        Returns its step.
+        """
+        kind: schemas.ExportKind = "adapter" if adapter else "model"
+        return fetch_checkpoint(self._connection, self.status(job_id).id, kind, Path(folder), self._say, step)
 
     def actors(self, job_id: str) -> list[schemas.ActorGroupState]:
         return self._connection.get(schemas.ActorGroupList, job_path(job_id, "actors")).groups
@@ -153,18 +212,30 @@ class Client:
     def _command(self, job_id: str, name: str, **request: Any) -> Job:
         return self._connection.call(Job, "POST", job_path(job_id, name), **request)
 
-    def _request(
-        self, file: str | Path, overrides: Sequence[str], ship: bool, extras: Sequence[str | Path]
-    ) -> dict[str, Any]:
+    def _queue(self, path: str, request: dict[str, Any], key: str) -> Job:
+        with_retries, headers = retrying(_SUBMIT_TRIES), {"Idempotency-Key": key}
+        return with_retries(self._connection.call, Job, "POST", path, json=request, headers=headers)
+
+    def _requests(
+        self,
+        file: str | Path,
+        overrides: Sequence[str],
+        sweeps: Sequence[str] | None,
+        ship: bool,
+        extras: Sequence[str | Path],
+    ) -> list[dict[str, Any]]:
         if isinstance(file, JobSpec):
             raise BadInput("a client takes a job file's path, and not a JobSpec")
-        job = load_job(file := Path(file), overrides)
-        if job.output != resolve_paths(job.model_copy(update={"output": None}), file.parent).output:
+        file, overrides = Path(file), as_list(overrides)
+        jobs = [load_job(file, overrides)] if sweeps is None else sweep_jobs(file, sweeps, overrides)
+        overridden = (override.partition("=")[0] for override in overrides)
+        if "output" in (*read_settings(file, YamlParser()), *overridden):
             self._say("'output' is left out: the server chooses the run folder")
         if extras and not ship:
             raise BadInput("--with has no effect with --no-ship")
         self._connection.await_start()
         if not ship:
-            return as_request(job)
+            return list(map(as_request, jobs))
         home = file.parent.resolve() if ".." in file.parts else file.absolute().parent  # as in its paths
-        return shipped(job, home, list(map(Path, extras)), self._connection, self._say)
+        say_once = cache(self._say)
+        return [shipped(job, home, list(map(Path, extras)), self._connection, say_once) for job in jobs]

@@ -139,6 +139,8 @@ class Connection:
                         yield (update := _UPDATES[event.event].model_validate_json(event.data))
                         if isinstance(update, Job) and update.state in FINAL_STATES:
                             return
+                        if isinstance(update, Job):
+                            job_id = update.id  # By the next connection, another job may have its name.
                 heard_at = time.monotonic()
             except Unreachable:
                 if heard_at is None or time.monotonic() - heard_at > _RECONNECT_SECONDS:

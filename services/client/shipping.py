@@ -63,6 +63,16 @@ def shipped(
     return as_request(with_paths(job, source=relative, code=relative, model=str)) | {"files": digests}
 
 
+def shipped_from_here(extras: Sequence[Path], server: Connection) -> dict[str, str]:
+    """Uploads files under their paths from the current folder, and returns their digests."""
+    files: list[Path] = []
+    for extra in map(Path, map(os.path.abspath, extras)):
+        if not extra.is_relative_to(Path.cwd()) or not (found := _bounded(_matches(extra))):
+            raise BadInput(f"--with: {extra} holds no file, or lies outside the current folder")
+        files += found
+    return {file.relative_to(Path.cwd()).as_posix(): _upload(file, server) for file in _bounded(iter(files))}
+
+
 def _bounded(files: Iterator[Path]) -> list[Path]:
     unique: set[Path] = set()
     for file in files:

@@ -28,6 +28,7 @@ from paceline.services.plan.plan import Plan
 from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import read_lines
 from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.manifest import record_precision
 from paceline.services.run.mirror import repair_checkpoints
 from paceline.services.run.resume import Resume, find_resume, require_an_update
 from paceline.workers.actors.model_actors import TrainerActor
@@ -109,6 +110,7 @@ class Supervisor(Observer):
         journal.set_status(state="running")
         first = [step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)]
         alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
+        record_precision(journal.folder, layout.precision)
         loop = Loop(plan, roles, rollout, update_group, alarms, self._inbox, journal, resume.position)
         if not await loop.run():
             return False

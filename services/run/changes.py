@@ -31,6 +31,7 @@ _EFFECTS: dict[Effect, tuple[str, ...]] = {
         *("eval.by", "eval.right", "eval.threshold"),
     ),
     "training": (
+        "seed",  # Only a fork may change it.
         *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
         *("rollout.max_new_tokens", "rollout.max_staleness", "rollout.temperature", "rollout.max_turns"),
         *(
@@ -56,7 +57,8 @@ _JUDGE_ACCESS = ("url", "key_variable", "retries", "wait_seconds")
 
 def is_of_model(saved: CheckpointManifest, plan: Plan) -> bool:
     """Tells whether the checkpoint's tensors belong on this plan's model and adapter."""
-    return not _differs(format_1.with_models(saved, plan).policy, plan.model_of("trainer").pinned())
+    policy = plan.model_of("trainer")
+    return not differs(format_1.policy_of(saved, policy), policy.pinned())
 
 
 def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> list[str]:
@@ -70,7 +72,7 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
     found = {
         "another model, by its config or weights": now.model_fingerprint not in (saved.model_fingerprint, ""),
         "another critic.model or critic.lora": "critic" in now.others
-        and _differs(saved.others.get("critic"), now.others["critic"]),
+        and differs(saved.others.get("critic"), now.others["critic"]),
         "other 'lora' settings or another starting adapter": saved.adapter_fingerprint
         != now.adapter_fingerprint,
         "another vision.train_tower": plan.multimodal
@@ -80,7 +82,7 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
         f"seed: {saved.seed}": saved.seed != now.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
     }
-    return [text for text, differs in found.items() if differs]
+    return [text for text, is_found in found.items() if is_found]
 
 
 def changes_since(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) -> list[Change]:
@@ -203,9 +205,9 @@ def _changed_contents(
         TITLES[role]: (saved.others[role], new) for role, new in now.others.items() if role in saved.others
     }
     for title, (old, new) in models.items():
-        if _differs(old, new):
+        if differs(old, new):
             yield "objective", f"another {title}, by its config or weights", new.fingerprint
-        elif files := _changed_files(old, new):
+        elif files := changed_files(old, new):
             yield "objective", f"changes to the {title}'s {', '.join(files)}", digest_of(files)
 
 
@@ -238,14 +240,14 @@ def _changed_code(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan
     return {path: digest for path, digest in changed.items() if Path(path).name not in outputs}
 
 
-def _differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
+def differs(saved: PinnedModel | None, now: PinnedModel) -> bool:
     """A plan without weights has no fingerprint."""
     if saved is None or saved.adapter_fingerprint != now.adapter_fingerprint:
         return True
     return now.fingerprint not in (saved.fingerprint, "")
 
 
-def _changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
+def changed_files(saved: PinnedModel, now: PinnedModel) -> dict[str, str]:
     """Compares the files that hold the tokenizer, the chat template and the stop tokens."""
     if not (saved.source.files and now.source.files):
         return {}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import CheckpointManifest
+from paceline.protocol.rest import StepChoice
 from paceline.services.run.files import (
     NewerFormat,
     read_record,
@@ -19,7 +20,7 @@ from paceline.services.run.files import (
     set_aside,
 )
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.retention import Keep, kept_steps, ranking_figure
+from paceline.services.run.retention import Keep, best_step, kept_steps, ranking_figure
 from paceline.workers.runtime.checkpoint_files import file_digest
 
 MANIFEST = "manifest.json"
@@ -47,6 +48,29 @@ def list_checkpoints(root: Path) -> list[Path]:
 
 def saved_steps(folder: RunFolder) -> list[int]:
     return [step_of(path.name) for path in list_checkpoints(folder.checkpoints)]
+
+
+def chosen_checkpoint(folder: RunFolder, step: StepChoice) -> Path:
+    """Returns the checkpoint of a step, the best one, or else the newest."""
+    if not (kept := {step_of(path.name): path for path in list_checkpoints(folder.checkpoints)}):
+        raise BadInput(f"{folder.path} has no checkpoint")
+    if step == "best":
+        step = _best_of(folder, list(kept), ranking_figure(read_manifest(kept[max(kept)])))
+    if step is not None and step not in kept:
+        raise BadInput(f"{folder.path} has no checkpoint of step {step}; it has kept {_listed(list(kept))}")
+    return kept[max(kept) if step is None else step]
+
+
+def _best_of(folder: RunFolder, steps: list[int], figure: str | None) -> int:
+    """Without `checkpoint.best`, the held-out reward decides, or else the held-out loss."""
+    for name in [figure] if figure else ["reward_mean", "loss"]:
+        if step := best_step(folder, name, steps):
+            return step
+    raise BadInput(f"no kept step of {folder.path} has a held-out {figure or 'result'}: {_listed(steps)}")
+
+
+def _listed(steps: list[int]) -> str:
+    return ", ".join(map(str, steps if len(steps) <= 20 else [*steps[:10], "...", *steps[-10:]]))
 
 
 def read_manifest(path: Path) -> CheckpointManifest:

@@ -15,7 +15,7 @@ from paceline.protocol.config.job_file import load_job
 from paceline.protocol.config.moved_runs import APPLIED_JOB, RUN_INFO, former_place
 from paceline.protocol.config.secret_options import remember_secrets_of, spelt_out_secrets
 from paceline.protocol.errors import BadInput
-from paceline.protocol.records import RunInfo
+from paceline.protocol.records import Parent, RunInfo
 from paceline.services.run.files import read_record, replace_text, separate_from_links
 
 
@@ -25,6 +25,8 @@ class RunFolder:
         self.info = path / RUN_INFO
         self.job = path / "job.yaml"
         self.applied_job = path / APPLIED_JOB
+        # A resume replaces .applied.yaml before it has saved a checkpoint that holds its own settings.
+        self.saved_job = path / ".format-1.yaml"
         self.history = path / ".history.json"  # what the next checkpoint's manifest takes over
         self.export_record = path / ".export.json"
         self.status = path / "status.json"
@@ -80,11 +82,21 @@ class RunFolder:
             )
         return None
 
-    def create(self, job_id: str | None = None) -> RunInfo:
-        info = RunInfo(id=job_id or new_job_id())
+    def create(self, job_id: str | None = None, parent: Parent | None = None) -> RunInfo:
+        info = RunInfo(id=job_id or new_job_id(), parent=parent)
         self.path.mkdir(parents=True, exist_ok=True)
         replace_text(self.info, info.model_dump_json(indent=2))
         return info
+
+    def parent(self) -> Parent | None:
+        """This is None also where `run.json` cannot be read."""
+        with suppress(BadInput, OSError):
+            return read_record(self.info, RunInfo).parent
+        return None
+
+    def format_1_job(self) -> Path | None:
+        """Returns the job file that a checkpoint without settings was saved with."""
+        return next(filter(Path.exists, (self.saved_job, self.applied_job)), None)
 
     def is_claimed(self) -> bool:
         """This is also False where the lock cannot be tested."""
@@ -107,7 +119,7 @@ class RunFolder:
                 info = self.check()
                 if info and (original := self._original(info)):
                     self._refuse_shared_files(original)
-                    info = None
+                    info = self.create(parent=info.parent)
                 info = info or self.create()
                 for path in (*self.step_records, self.events, *self.logs.glob("*.log")):
                     separate_from_links(path)

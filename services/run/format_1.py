@@ -46,7 +46,6 @@ _OTHER_TOKENS = (
     "differently, so rows may differ though their files do not"
 )
 _NEW_READING = "this release's way of reading and tokenizing data.train, whose files are unchanged"
-_SAVED_JOB = ".format-1.yaml"  # A resume replaces .applied.yaml before it has saved a newer checkpoint.
 _FINGERPRINT_ROWS = 4
 _FINGERPRINT_ORDER = (
     *("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"),
@@ -61,9 +60,7 @@ _EXPORTED = (
 
 
 def saved_job_text(folder: RunFolder) -> bytes | None:
-    return next(
-        (path.read_bytes() for path in (folder.path / _SAVED_JOB, folder.applied_job) if path.exists()), None
-    )
+    return path.read_bytes() if (path := folder.format_1_job()) else None
 
 
 def with_saved_job(
@@ -139,18 +136,9 @@ def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
     """Gives today's fingerprints to the models whose old ones match."""
     if saved.format_version != 1:
         return saved
-
-    def renewed(old: PinnedModel, model: RoleModel) -> PinnedModel:
-        new, changes = model.pinned(), dict[str, Any]()
-        if new.fingerprint and old.fingerprint == model_fingerprint(model.pretrained):
-            changes["fingerprint"] = new.fingerprint
-        if model.lora and old.adapter_fingerprint == lora_fingerprint(model.lora):
-            changes["adapter_fingerprint"] = new.adapter_fingerprint
-        return old.model_copy(update=changes)
-
-    policy = renewed(saved.policy, plan.model_of("trainer"))
+    policy = _renewed(saved.policy, plan.model_of("trainer"))
     others = {
-        role: renewed(saved.others[role], new) for role, new in plan.others.items() if role in saved.others
+        role: _renewed(saved.others[role], new) for role, new in plan.others.items() if role in saved.others
     }
     return saved.model_copy(
         update={
@@ -161,11 +149,26 @@ def with_models(saved: CheckpointManifest, plan: Plan) -> CheckpointManifest:
     )
 
 
+def policy_of(saved: CheckpointManifest, model: RoleModel) -> PinnedModel:
+    """Returns the checkpoint's policy in a form that compares with `model`."""
+    return _renewed(saved.policy, model) if saved.format_version == 1 else saved.policy
+
+
+def _renewed(old: PinnedModel, model: RoleModel) -> PinnedModel:
+    """Gives today's fingerprints to a model whose old ones match."""
+    new, changes = model.pinned(), dict[str, Any]()
+    if new.fingerprint and old.fingerprint == model_fingerprint(model.pretrained):
+        changes["fingerprint"] = new.fingerprint
+    if model.lora and old.adapter_fingerprint == lora_fingerprint(model.lora):
+        changes["adapter_fingerprint"] = new.adapter_fingerprint
+    return old.model_copy(update=changes)
+
+
 def upgrade_folder(folder: RunFolder, checkpoint_format: int) -> None:
     """Writes what format 1 lacked, before a job resumes from a checkpoint of the given format."""
     if checkpoint_format == 1 and (text := saved_job_text(folder)):
         # It is dumped anew, as format 1 stored secrets in clear.
-        replace_text(folder.path / _SAVED_JOB, dump_job(JobSpec.model_validate(yaml.safe_load(text))))
+        replace_text(folder.saved_job, dump_job(JobSpec.model_validate(yaml.safe_load(text))))
     if not folder.export_record.exists() and (record := _infer_export(folder)):
         replace_text(folder.export_record, record.model_dump_json(indent=2))
 

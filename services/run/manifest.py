@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.job import JobSpec, Precision
 from paceline.protocol.config.secret_options import without_secrets
 from paceline.protocol.records import CheckpointManifest, History
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
 from paceline.services.plan.plan import Plan
-from paceline.services.run.files import read_record
+from paceline.services.run.files import read_record, replace_text
 from paceline.services.run.folder import RunFolder
 
 
@@ -63,6 +63,12 @@ def _media_fingerprint(plan: Plan, rows: PromptSet) -> str:
 def read_history(folder: RunFolder) -> History:
     """Returns the history as the job's latest start left it."""
     return read_record(folder.history, History) if folder.history.exists() else History()
+
+
+def record_precision(folder: RunFolder, precision: Precision) -> None:
+    """`auto` is settled only on a cluster, and an export from a checkpoint must know the outcome."""
+    history = read_history(folder).model_copy(update={"precision": precision})
+    replace_text(folder.history, history.model_dump_json(indent=2))
 
 
 def job_settings(job: JobSpec) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
@@ -81,6 +83,22 @@ def test_a_run_resumes_as_that_release_would_have_gone_on(jobs):
     for key in ("grad_norm", "reward_mean", "entropy"):
         expected = [step[key] for step in records(unbroken, "metrics")]
         assert [step[key] for step in after] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_checkpoint_exports_the_weights_that_its_release_did(paceline, project):
+    status, said = paceline("export", project / "runs/gspo", "--out", project / "out")
+    assert status == 0, said
+    ours, theirs = (load_file(project / each / "model.safetensors") for each in ("out", "runs/gspo/model"))
+    assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("warm_cluster")
+def test_a_fork_goes_on_as_that_release_would_have(paceline, project):
+    status, said = paceline("fork", project / "runs/gspo", "--out", project / "fork", "steps=4")
+    assert status == 0, said
+    ours, theirs = (records(project / each, "metrics") for each in ("fork", "runs/unbroken"))
+    assert [step["grad_norm"] for step in ours] == pytest.approx([s["grad_norm"] for s in theirs], rel=1e-4)
 
 
 @pytest.mark.usefixtures("warm_cluster")

@@ -6,11 +6,14 @@ from fastapi import Header, HTTPException, Query, Response
 
 from paceline.protocol.records import JobState
 from paceline.protocol.redaction import redact
-from paceline.protocol.rest import ActorGroupList, Job, JobList, JobRequest, Scale, Validation
-from paceline.services.api.plane import LARGEST, Known, Plane, refusals, v1_router
+from paceline.protocol.rest import ActorGroupList, ForkRequest, Job, JobList, JobRequest, Scale, Validation
+from paceline.services.api.catalog import Entry
+from paceline.services.api.plane import LARGEST, Folder, Known, Plane, refusals, v1_router
 from paceline.services.cluster.inboxes import actor_groups
 
 router = v1_router()
+Key = Annotated[str | None, Header(min_length=1, max_length=200)]
+_EARLIER: dict[int | str, Any] = {200: {"model": Job, "description": "The job that has this key already."}}
 _COMMAND: dict[str, Any] = {"status_code": 202, "responses": refusals(404, 409)}
 
 
@@ -27,22 +30,24 @@ def validate_job(job: JobRequest, plane: Plane, full: bool = False) -> Validatio
     return Validation(plan=redact(text))
 
 
-@router.post(
-    "/jobs",
-    status_code=201,
-    responses=refusals(409, 415) | {200: {"model": Job, "description": "The job that has this key already."}},
-)
-def submit_job(
-    job: JobRequest,
-    plane: Plane,
-    response: Response,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=200)] = None,
-) -> Job:
+@router.post("/jobs", status_code=201, responses=refusals(409, 415) | _EARLIER)
+def submit_job(job: JobRequest, plane: Plane, response: Response, idempotency_key: Key = None) -> Job:
     """Queue a job. Its data, reward and model are checked when its turn comes; a bad one fails the job."""
-    entry, is_new = plane.store.submit(job, idempotency_key)
+    return plane.shown(_created(*plane.store.submit(job, idempotency_key), response))
+
+
+@router.post("/jobs/{id}/fork", status_code=201, responses=refusals(404, 415) | _EARLIER)
+def fork_job(
+    fork: ForkRequest, folder: Folder, plane: Plane, response: Response, idempotency_key: Key = None
+) -> Job:
+    """Queue a new job that goes on from one of this job's checkpoints. This job is left as it is."""
+    return plane.shown(_created(*plane.store.fork(folder, fork, idempotency_key), response))
+
+
+def _created(entry: Entry, is_new: bool, response: Response) -> Entry:
     response.status_code = 201 if is_new else 200
     response.headers["Location"] = f"/v1/jobs/{entry.id}"
-    return plane.shown(entry)
+    return entry
 
 
 @router.get("/jobs")

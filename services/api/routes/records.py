@@ -30,6 +30,7 @@ from paceline.services.dashboard.samples import Selection, sample_page
 from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
 from paceline.services.run.files import records_after, records_from
 from paceline.services.run.folder import RunFolder
+from paceline.services.run.retention import best_step, ranking_figure
 
 router = v1_router(404)
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="Only later steps.")]
@@ -130,11 +131,15 @@ def _logs(folder: RunFolder) -> dict[str, Path]:
 
 @router.get("/jobs/{id}/checkpoints")
 def get_checkpoints(folder: Folder) -> CheckpointList:
-    found = []
+    found, figure = [], None
     for path in list_checkpoints(folder.checkpoints):
         with suppress(FileNotFoundError):  # The job has just pruned it.
             manifest = read_manifest(path)
             saved_at = datetime.fromtimestamp((path / MANIFEST).stat().st_mtime, UTC)
             size = sum(manifest.file_sizes.values())
             found.append(Checkpoint(step=manifest.step, path=str(path), bytes=size, saved_at=saved_at))
+            figure = ranking_figure(manifest)
+    best = best_step(folder, figure, [each.step for each in found])
+    for each in found:
+        each.is_best = each.step == best
     return CheckpointList(checkpoints=found)

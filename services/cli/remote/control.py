@@ -31,6 +31,10 @@ Extras = Annotated[
 def submit(
     job: JobFile,
     overrides: Overrides = None,
+    sweeps: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="KEY=A,B", help="A job for each value. May be repeated."),
+    ] = None,
     ship: Ship = True,
     extras: Extras = None,
     key: Annotated[
@@ -40,14 +44,27 @@ def submit(
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a job, with its local data and code, and print its id."""
-    queued = connect(server).submit(job, overrides or (), ship=ship, extras=extras or (), key=key)
-    if as_json:
-        print_json(queued)
+    """Queue a job or a sweep, with its local data and code, and print each id."""
+    client = connect(server)
+    if sweeps:
+        queued = client.sweep(job, sweeps, overrides or (), ship=ship, extras=extras or (), key=key)
     else:
-        print_line(queued.id)
-    if follow:
-        watch(queued.id, server, as_json)
+        queued = [client.submit(job, overrides or (), ship=ship, extras=extras or (), key=key)]
+    for each in queued:
+        if as_json:
+            print_json(each)
+        else:
+            print_line(f"{each.id} {each.name}" if sweeps else each.id)
+    if not follow:
+        return
+    failures = []
+    for each in queued:
+        try:
+            watch(each.id, server, as_json)
+        except JobFailed as error:
+            failures.append(f"{each.name}: {error}" if sweeps else str(error))
+    if failures:
+        raise JobFailed("\n".join(failures))
 
 
 def validate(
@@ -98,6 +115,8 @@ def status(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = False
         print_json(job)
         return
     facts = {"id": job.id, "name": job.name, "state": state_of(job), "step": progress_of(job)}
+    if job.parent:
+        facts["parent"] = f"{job.parent.id} ({job.parent.name}), at step {job.parent.step}"
     for label, text in (
         facts
         | {"newest": newest_metric(job), "folder": job.folder, "ray job": job.ray_job, "error": job.error}

@@ -26,7 +26,8 @@ def metrics(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_
 def evals(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_json: AsJson = False) -> None:
     """Print a job's held-out results."""
     for record in connect(server).evals(job_id, after):
-        figures = {"reward": record.reward_mean, "loss": record.loss} | record.metrics
+        figures = {"reward": record.reward_mean, "±": record.reward_stderr, "loss": record.loss}
+        figures |= {f"pass@{k}": share for k, share in record.pass_at.items()} | record.metrics
         shown = "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
         if as_json:
             print_json(record)
@@ -36,7 +37,8 @@ def evals(job_id: JobId, after: After = -1, server: Server = LOCAL_SERVER, as_js
 
 def samples(
     job_id: JobId,
-    step: Annotated[int | None, typer.Option(min=1, max=10**9, help="Unset, the newest.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, max=10**9, help="Unset, the newest.")] = None,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Those of the step's evaluation.")] = False,
     server: Server = LOCAL_SERVER,
     as_json: AsJson = False,
 ) -> None:
@@ -44,8 +46,8 @@ def samples(
     from paceline.services.cli.display import sample_table
 
     client = connect(server)
-    if not (found := list(client.samples(job_id, step))):
-        newest = next((sample.step for sample in client.samples(job_id)), "yet to come")
+    if not (found := list(client.samples(job_id, step, held_out=held_out))):
+        newest = next((sample.step for sample in client.samples(job_id, held_out=held_out)), "yet to come")
         print_line(f"no samples; the newest step with any is {newest}", stderr=True)
     elif as_json:
         for sample in found:
@@ -69,6 +71,7 @@ def logs(
 ) -> None:
     """Print what a job's controller, or one of its actors, printed."""
     client, offset = connect(server), 0
+    job_id = client.status(job_id).id  # Another job may get its name meanwhile.
     while True:
         is_over, known = client.status(job_id).state in FINAL_STATES, client.log_sizes(job_id)
         if as_list:
@@ -95,7 +98,13 @@ def checkpoints(job_id: JobId, server: Server = LOCAL_SERVER, as_json: AsJson = 
             print_json(each)
         return
     rows = (
-        (c.step, f"{c.bytes / 2**20:,.1f}", f"{c.saved_at.astimezone():%m-%d %H:%M}", c.path) for c in found
+        (
+            f"{each.step} (best)" if each.is_best else each.step,
+            f"{each.bytes / 2**20:,.1f}",
+            f"{each.saved_at.astimezone():%m-%d %H:%M}",
+            each.path,
+        )
+        for each in found
     )
     print_table(("step", "MiB", "saved", "path"), rows)
 

@@ -1,19 +1,22 @@
-"""The exported model: all but its weights, which the trainer writes."""
+"""An export's files other than its weights: the settings, the tokenizer and the model card."""
 
 import copy
 import fnmatch
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import yaml
 
-from paceline.protocol.config.job import Precision
-from paceline.protocol.messages import ExportRequest, ModelSource
-from paceline.protocol.records import Change, EvalRecord
+from paceline.protocol.config.job import JobSpec, Precision
+from paceline.protocol.messages import ExportRequest, LoraSetup, ModelSource
+from paceline.protocol.records import Change, EvalRecord, History, Parent
 from paceline.protocol.redaction import redact
+from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.plan.lora import ADAPTER_CONFIG, peft_config
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
@@ -21,6 +24,7 @@ from paceline.services.plan.pretrained import Pretrained
 from paceline.services.run import format_1
 from paceline.services.run.export.written import replacing_export
 from paceline.services.run.files import read_records
+from paceline.services.run.folder import RunFolder
 from paceline.services.run.journal import Journal
 from paceline.services.run.manifest import read_history
 from paceline.workers.hf.files import KEPT_EXPORT, model_folder
@@ -29,45 +33,75 @@ from paceline.workers.hf.quantization import without_scheme
 _STARTING_ADAPTER = "Starting adapter"
 
 
+class Trained(NamedTuple):
+    """An export says this much of its run. It comes from a job's plan, or from a checkpoint."""
+
+    job: JobSpec
+    model: Pretrained
+    chat: ChatFormat
+    multimodal: MultimodalProcessor | None
+    lora: LoraSetup | None
+    others: Mapping[Any, ModelSource]  # by role
+    steps: int
+    rows: int | None
+    history: History
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        others = {role: other.pretrained.source for role, other in plan.others.items()}
+        rows, history = len(plan.train.prompts), read_history(RunFolder.of(plan.job))
+        return cls(
+            plan.job, plan.model, plan.chat, plan.multimodal, plan.lora, others, plan.steps, rows, history
+        )
+
+
 @contextmanager
 def exporting(plan: Plan, precision: Precision, journal: Journal) -> Iterator[ExportRequest]:
     """The trainer carries out the request within the block."""
-    folder = journal.folder
+    folder, trained = journal.folder, Trained.of(plan)
     with replacing_export(folder, plan.steps) as (staging, kept):
-        (model := staging / folder.model.name).mkdir()
-        _write_settings(plan, precision, model)
-        card = _model_card(
-            plan, precision, read_records(folder.evals, EvalRecord), read_history(folder).changes
-        )
-        (model / "README.md").write_text(redact(card), encoding="utf-8")
-        adapter = None
-        if plan.lora:
-            (adapter := staging / folder.adapter.name).mkdir()
-            config = peft_config(plan.lora, plan.model.shape, plan.model.source)
-            (adapter / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+        write_model_settings(trained, precision, folder, model := staging / folder.model.name)
+        adapter = staging / folder.adapter.name if plan.lora else None
+        if adapter:
+            write_adapter_settings(trained, adapter)
         yield ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
     if kept:
         journal.event("info", "kept_export", f"the earlier export is now in {' and '.join(map(str, kept))}")
 
 
-def _write_settings(plan: Plan, precision: Precision, folder: Path) -> None:
-    config = without_scheme(json.loads(plan.model.settings["config.json"]))
+def write_model_settings(trained: Trained, precision: Precision, run: RunFolder, folder: Path) -> None:
+    folder.mkdir()
+    _write_settings(trained, precision, folder)
+    evaluations = [record for record in read_records(run.evals, EvalRecord) if record.step <= trained.steps]
+    card = _model_card(trained, precision, evaluations, run.parent())
+    (folder / "README.md").write_text(redact(card), encoding="utf-8")
+
+
+def write_adapter_settings(trained: Trained, folder: Path) -> None:
+    assert trained.lora is not None
+    folder.mkdir()
+    config = peft_config(trained.lora, trained.model.shape, trained.model.source)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _write_settings(trained: Trained, precision: Precision, folder: Path) -> None:
+    config = without_scheme(json.loads(trained.model.settings["config.json"]))
     config |= {key: precision for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-    tokenizer = plan.model.tokenizer
-    if plan.model.shape.scalar_head:
+    tokenizer = trained.model.tokenizer
+    if trained.model.shape.scalar_head:
         tokenizer = copy.deepcopy(tokenizer)
-        config |= _classifier_settings(plan.model)
+        config |= _classifier_settings(trained.model)
         tokenizer.pad_token_id = config["pad_token_id"]
     else:
-        generation = plan.chat.generation_config(plan.model.settings.get("generation_config.json"))
+        generation = trained.chat.generation_config(trained.model.settings.get("generation_config.json"))
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tokenizer.save_pretrained(folder)
-    if plan.multimodal:  # It has the job's `max_pixels`, so inference scales images as training did.
-        plan.multimodal.processor.save_pretrained(folder)
+    if trained.multimodal:  # It has the job's `max_pixels`, so inference scales images as training did.
+        trained.multimodal.processor.save_pretrained(folder)
     else:
-        for name in fnmatch.filter(plan.model.settings, "*processor_config.json"):
-            (folder / name).write_bytes(plan.model.settings[name])
+        for name in fnmatch.filter(trained.model.settings, "*processor_config.json"):
+            (folder / name).write_bytes(trained.model.settings[name])
 
 
 def _classifier_settings(model: Pretrained) -> dict[str, object]:
@@ -87,10 +121,10 @@ def _classifier_settings(model: Pretrained) -> dict[str, object]:
 
 
 def _model_card(
-    plan: Plan, precision: Precision, evaluations: list[EvalRecord], changes: list[Change]
+    trained: Trained, precision: Precision, evaluations: list[EvalRecord], parent: Parent | None
 ) -> str:
     """People publish this folder, so it names files without their paths."""
-    job, source = plan.job, plan.model.source
+    job, source = trained.job, trained.model.source
     header: dict[str, object] = {"library_name": "transformers", "tags": ["paceline", job.algorithm.name]}
     if source.revision:
         header["base_model"] = source.name
@@ -100,20 +134,22 @@ def _model_card(
         "Base model": _public_name(source),
         "Algorithm": job.algorithm.name,
         "Its settings": ", ".join(f"{key} {value}" for key, value in settings.items() if value is not None),
-        "Steps": f"{plan.steps}, of {job.prompts_per_step} prompts each",
+        "Steps": f"{trained.steps}, of {job.prompts_per_step} prompts each",
         "Peak learning rate": job.optimizer.lr,
-        "Training rows": f"{len(plan.train.prompts):,}",
+        "Training rows": f"{trained.rows:,}" if trained.rows else "",
         "Reward": ", ".join(f"{_last_names(reward.name)} x {reward.weight:g}" for reward in job.reward),
         "Weights": precision,
     }
+    if parent:
+        facts["Forked from"] = f"{parent.name}, at step {parent.step}"
     if environment := job.rollout.environment:
         facts["Environment"] = Path(environment).name
     if job.rollout.agent:
         facts["Agent"] = job.rollout.agent.name
     if job.rollout.tools:
         facts["Tools"] = ", ".join(Path(tool).name for tool in job.rollout.tools)
-    facts |= {TITLES[role].capitalize(): _public_name(m.pretrained.source) for role, m in plan.others.items()}
-    if lora := plan.lora:
+    facts |= {TITLES[role].capitalize(): _public_name(other) for role, other in trained.others.items()}
+    if lora := trained.lora:
         facts["LoRA"] = f"rank {lora.rank} on {len(lora.targets)} linear modules, merged in"
         if lora.train_in_full:
             facts["Trained in full"] = ", ".join(lora.train_in_full)
@@ -135,7 +171,7 @@ def _model_card(
     lines = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value != "")
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {job.name}\n\nTrained with Paceline.\n\n{lines}"
-        + _card_history(changes, plan.steps)
+        + _card_history(trained.history.changes, trained.steps)
     )
 
 

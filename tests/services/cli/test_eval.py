@@ -12,7 +12,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.controller.evaluation.figures import Slice, figures_of, pass_at
 from paceline.services.controller.evaluation.standalone import plan_evaluation
 from paceline.services.plan.plan import make_plan
-from paceline.services.run.export.contents import _model_card
+from paceline.services.run.export.contents import Trained, _model_card
 from tests.services.jobs import tiny_job
 from tests.services.records import sample
 
@@ -75,7 +75,7 @@ def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_pat
     assert plan.lora.adapter
     assert "set lora=null" in plan.warnings[-1]
     copy = shutil.copytree(tiny(), tmp_path / "copy")
-    (copy / "README.md").write_text(_model_card(plan, "float32", [], []))
+    (copy / "README.md").write_text(_model_card(Trained.of(plan), "float32", [], None))
     with pytest.raises(BadInput, match=r"holds lora\.adapter already; set lora=null"):
         plan_evaluation(job.model_copy(update={"model": str(copy)}), None)
     base = AutoModelForCausalLM.from_pretrained(copy)

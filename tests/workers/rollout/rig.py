@@ -104,11 +104,13 @@ class Rig:
     async def sync(self):
         return self.replica.verify(await self.receive())
 
-    async def sample(self, prompts, seeds=(1, 2), tokens=6, temperature=1.0, stop=(), are_turns=False):
+    async def sample(
+        self, prompts, seeds=(1, 2), tokens=6, temperature=1.0, stop=(), are_turns=False, top_p=1.0
+    ):
         own = {"seeds": list(seeds), "stop": stop, "max_new_tokens": tokens if are_turns else None}
         groups = [GroupRequest(key=key, prompt_ids=ids, **own) for key, ids in enumerate(prompts)]
         request = SampleRequest(
-            groups=groups, max_new_tokens=tokens, temperature=temperature, are_turns=are_turns
+            groups=groups, max_new_tokens=tokens, temperature=temperature, are_turns=are_turns, top_p=top_p
         )
         finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
         return [finished[key] for key in range(len(prompts))]

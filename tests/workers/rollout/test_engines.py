@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from transformers import TopPLogitsWarper
 
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.config.optimizer import OptimizerSpec
@@ -87,6 +88,16 @@ def rig(request, run, tiny, two_ranks, device):
     rig = TrainerRig(tiny(variant), two_ranks, ParallelSpec(**{layout: 2}))
     with rig.serving(run, engine, device, tensor, shared=tensor == 1):
         yield rig
+
+
+def test_top_p_draws_from_the_tokens_that_transformers_keeps_and_no_others(run, rig):
+    prompt = torch.tensor([[5, 6, 7]])
+    with torch.no_grad():
+        kept = TopPLogitsWarper(0.3)(prompt, rig.policy(prompt).logits[:, -1] / 0.5)[0].isfinite()
+    (batch,) = run(rig.sample(prompt.tolist(), seeds=range(128), tokens=1, temperature=0.5, top_p=0.3))
+    drawn = {ids[0] for ids in batch.completion_ids()}
+    assert 1 < len(drawn) < len(kept) / 2
+    assert drawn == set(kept.nonzero()[:, 0].tolist())
 
 
 def test_logprobs_are_those_of_the_tempered_distribution(run, rig):

@@ -37,6 +37,15 @@ def initial_factor(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
 
 
+def merged_weight(
+    name: str, base: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float, dtype: torch.dtype
+) -> torch.Tensor:
+    """`base` comes in the precision that the trainer holds it in."""
+    merged = torch.addmm(base.float(), b, a, alpha=scale)
+    is_on_grid = base.dtype == dtype == torch.bfloat16
+    return round_stochastically_(merged, name) if is_on_grid else merged.to(dtype)
+
+
 def round_stochastically_(merged: torch.Tensor, name: str) -> torch.Tensor:
     """Rounds a float32 matrix to bfloat16 without bias, and the same way on every rank and in every sync.
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from paceline.workers.engine.parallel.shards import local, region
 from paceline.workers.hf.stored_tensors import Stored, TensorReader
 
-EXPORT_SHARD_BYTES = 4 * 2**30
+EXPORT_SHARD_BYTES = 2**30  # One file is in memory at a time.
 
 
 @torch.no_grad()
@@ -47,13 +47,13 @@ def _read(reader: TensorReader, part: Stored, shard: torch.Tensor, where: tuple[
 
 
 def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = None) -> None:
-    with _plain_errors(f"cannot write to {folder}"):
+    with plain_errors(f"cannot write to {folder}"):
         dcp.save(dict(state), storage_writer=_Writer(folder), process_group=group)
 
 
 def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
     """Loads in place, from a checkpoint of any layout."""
-    with _plain_errors(f"cannot read {folder}"):
+    with plain_errors(f"cannot read {folder}"):
         dcp.load(dict(state), checkpoint_id=folder)
 
 
@@ -100,7 +100,8 @@ def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str
     for name, tensor in weights:
         if tensors and size + tensor.nbytes > EXPORT_SHARD_BYTES:
             yield tensors
-            tensors, size = {}, 0
+            tensors.clear()  # The caller still refers to it.
+            size = 0
         tensors[name] = _own_copy(tensor)
         size += tensor.nbytes
     yield tensors
@@ -118,7 +119,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 @contextmanager
-def _plain_errors(failure: str) -> Iterator[None]:
+def plain_errors(failure: str) -> Iterator[None]:
     """torch reports a failed save as a `BaseException`, which would take the actor down unexplained."""
     try:
         yield

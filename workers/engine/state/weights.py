@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from paceline.protocol.messages import EngineSetup, LoraSetup
 from paceline.workers.engine.models.decoder import Decoder
-from paceline.workers.engine.models.lora import initial_factor, round_stochastically_
+from paceline.workers.engine.models.lora import initial_factor, merged_weight
 from paceline.workers.engine.parallel import shards
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.state import storage
@@ -118,9 +118,9 @@ class Weights:
         if owner != pipeline.rank:
             tensor = torch.empty(self._shapes[name], dtype=dtype, device=self._device)
         elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._full_precision:
-            tensor = self._with_lora(module, self._lora)
-            is_on_grid = self._full_precision[name].dtype == dtype == torch.bfloat16
-            tensor = round_stochastically_(tensor, name) if is_on_grid else tensor.to(dtype)
+            pieces = (self._full_precision[f"{module}.{piece}"] for piece in ("weight", *FACTORS))
+            base, a, b = (shards.whole(piece, self._device, piece.dtype) for piece in pieces)
+            tensor = merged_weight(name, base, a, b, self._lora.scale, dtype)
         else:
             is_cast = self._working[name].dtype == dtype
             tensor = shards.whole(
@@ -129,13 +129,6 @@ class Weights:
         if pipeline.size > 1:
             dist.broadcast(tensor := tensor.contiguous(), group=pipeline.group, group_src=owner)
         return tensor
-
-    def _with_lora(self, module: str, lora: LoraSetup) -> torch.Tensor:
-        base, a, b = (
-            shards.whole(self._full_precision[f"{module}.{kind}"], self._device, torch.float32)
-            for kind in ("weight", *FACTORS)
-        )
-        return torch.addmm(base, b, a, alpha=lora.scale)
 
     def _stage_of(self, name: str) -> int:
         stages = stage_layers(self._shape.layers, self._mesh.pipeline.size)
@@ -172,11 +165,17 @@ class Weights:
                     initial_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
                 )
         if setup.lora.adapter:
-            file = model_folder(setup.lora.adapter) / ADAPTER_WEIGHTS
-            keys = peft_names(self._shape, setup.lora)
-            parts = [Stored(key, self._shapes[name], file, False, name) for key, name in keys.items()]
+            parts = starting_adapter(self._shape, setup.lora)
             storage.load_stored(self._full_precision, parts, may_lack=True)
-            require_unchanged(setup.lora.adapter, file.parent)
+            require_unchanged(setup.lora.adapter, parts[0].file.parent)
+
+
+def starting_adapter(shape: ModelShape, lora: LoraSetup) -> list[Stored]:
+    """Lists the tensors that its file may hold."""
+    if lora.adapter is None:
+        return []
+    file, shapes = model_folder(lora.adapter) / ADAPTER_WEIGHTS, shape.shapes | trained_shapes(shape, lora)
+    return [Stored(key, shapes[name], file, False, name) for key, name in peft_names(shape, lora).items()]
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

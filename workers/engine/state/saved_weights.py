@@ -1,0 +1,90 @@
+"""A checkpoint's weights are read without a trainer: on the CPU, one tensor at a time, from any layout."""
+
+import warnings
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import LoraSetup
+from paceline.workers.engine.models.lora import merged_weight
+from paceline.workers.engine.state.storage import load_stored, plain_errors
+from paceline.workers.engine.state.weights import NamedTensors, starting_adapter
+from paceline.workers.hf.lora_tensors import FACTORS, peft_names, trained_shapes
+from paceline.workers.hf.shape import ModelShape
+from paceline.workers.hf.stored_tensors import Stored
+
+_PREFIX = "weight/"
+
+
+class SavedWeights:
+    """It yields what the trainer's `Weights` did at that step.
+
+    A checkpoint holds only what was trained. The rest comes from the base model, rounded to `computed_in`
+    as the trainer held it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        shape: ModelShape,
+        stored: list[Stored],
+        lora: LoraSetup | None,
+        computed_in: torch.dtype,
+    ) -> None:
+        self._shape, self._lora, self._computed_in = shape, lora, computed_in
+        self._folder, self._reader = folder, _Reader(folder)
+        self._shapes = shape.shapes | (trained_shapes(shape, lora) if lora else {})
+        self._parts = {name: list(parts) for name, parts in groupby(stored, lambda part: part.tensor)}
+        self._adapter_parts = starting_adapter(shape, lora) if lora else []
+        keys = self._reader.read_metadata().state_dict_metadata
+        self._trained = {key.removeprefix(_PREFIX) for key in keys if key.startswith(_PREFIX)}
+        if unknown := self._trained.difference(self._shapes):
+            raise BadInput(f"{folder} holds {min(unknown)}, which the model does not have")
+
+    def merged(self, dtype: torch.dtype) -> NamedTensors:
+        """Yields each stored tensor, with any adapter merged in."""
+        for name, parts in self._parts.items():
+            wanted, tensor = torch.float32 if parts[0].keeps_float32 else dtype, self._whole(name)
+            module = name.removesuffix(".weight")
+            if self._lora and f"{module}.lora_A" in self._trained:
+                a, b = (self._whole(f"{module}.{factor}") for factor in FACTORS)
+                tensor = merged_weight(name, tensor, a, b, self._lora.scale, wanted)
+            tensor = tensor.to(wanted)
+            for part in parts:
+                yield part.name, part.of(tensor)
+
+    def adapter(self) -> NamedTensors:
+        """Yields the tensors of a PEFT adapter."""
+        assert self._lora is not None
+        for key, name in peft_names(self._shape, self._lora).items():
+            yield key, self._whole(name).float()
+
+    def _whole(self, name: str) -> torch.Tensor:
+        if name in self._trained:
+            state = {_PREFIX + name: torch.empty(self._shapes[name], dtype=torch.float32)}
+            with plain_errors(f"cannot read {self._folder}"), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(state, storage_reader=self._reader, no_dist=True)
+            return state[_PREFIX + name]
+        parts = self._parts[name]
+        is_exact = parts[0].keeps_float32 or name in self._shape.buffers
+        tensor = torch.empty(self._shapes[name], dtype=torch.float32 if is_exact else self._computed_in)
+        load_stored({name: tensor}, parts)
+        load_stored({name: tensor}, self._adapter_parts, may_lack=True)  # PEFT saves a module's buffers too.
+        return tensor
+
+
+class _Reader(dcp.FileSystemReader):
+    """Every load asks for the metadata, which lists each shard of each tensor."""
+
+    def read_metadata(self, *arguments: Any, **options: Any) -> Any:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> Any:
+        return super().read_metadata()
