@@ -1,11 +1,18 @@
 """An image or a video travels beside its group's token ids, as the patches that its processor made."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 Kind = Literal["image", "video"]
+
+
+class Thumbnail(NamedTuple):
+    """The dashboard shows it beside a prompt. The data may be gone by then, or hold the file within a row."""
+
+    name: str  # a hash of the content
+    jpeg: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +24,7 @@ class Visual:
     deviation: tuple[float, ...]
     grid: tuple[int, int, int]  # its placeholders in time (or tiles), height and width
     seconds: float = 0.0  # from one step in time to the next
+    thumbnail: Thumbnail | None = None
 
     @property
     def tokens(self) -> int:

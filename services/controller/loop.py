@@ -112,6 +112,7 @@ class Loop:
     ) -> None:
         with self._inbox.uninterrupted():  # A step can be saved only once its records are written.
             if batch.groups:
+                self._journal.pictures(each for group in batch.groups for each in group.thumbnails)
                 self._journal.samples(sample_records(step, batch.groups, self._job.show_columns))
             with clock("eval"):
                 evaluation = await self._evaluate(step)
@@ -140,7 +141,7 @@ class Loop:
     async def _evaluate(self, step: int) -> EvalRecord | None:
         if not self._plan.held_out.prompts or not self._is_due(self._job.eval.every, step):
             return None
-        record, samples, _, errors = await self._source.evaluate(step)
+        record, samples, groups, errors = await self._source.evaluate(step)
         if problem := missing_figure(record, self._job):
             if step == 0:
                 raise BadInput(problem)
@@ -148,6 +149,7 @@ class Loop:
         if errors:
             message = f"{len(errors)} held-out samples failed to score: {errors[0]}"
             self._journal.event("warning", "reward_error", message, step)
+        self._journal.pictures(each for group in groups for each in group.thumbnails)
         self._journal.evaluation(record, samples)
         return record
 

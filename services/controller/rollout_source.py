@@ -26,7 +26,7 @@ from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService
-from paceline.services.controller.rollout.trajectory import Trajectory
+from paceline.services.controller.rollout.trajectory import Episode, Trajectory
 from paceline.services.controller.scoring.group_scorer import (
     GroupScorer,
     ScoredGroup,
@@ -142,9 +142,12 @@ class GroupGenerator:
             if visuals and (trains or self._job.teacher):
                 batch.attach_visuals(visuals[key])
             episodes = [each.episode for each in trajectories if each.episode]
-            scoring[key] = asyncio.create_task(
-                self._scorer.score(draws[key], prompts[key].row, batch, episodes, trains=trains)
-            )
+            scoring[key] = asyncio.create_task(scored(key, batch, episodes))
+
+        async def scored(key: int, batch: Batch, episodes: list[Episode]) -> ScoredGroup:
+            group = await self._scorer.score(draws[key], prompts[key].row, batch, episodes, trains=trains)
+            shown = visuals[key] if visuals else []
+            return group._replace(thumbnails=[each.thumbnail for each in shown if each.thumbnail])
 
         def on_group(key: int, trajectories: list[Trajectory]) -> None:
             # Which groups share a reference pass changes its last bits, so timing must not decide that.

@@ -3,7 +3,7 @@
 import errno
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from paceline.protocol.records import (
     StepMetrics,
 )
 from paceline.protocol.redaction import redact
+from paceline.protocol.visuals import Thumbnail
 from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.files import (
     append_records,
@@ -142,6 +143,13 @@ class Journal:
         append_records(self.folder.samples, samples := redact(samples))
         for observer in self._observers:
             observer.on_samples(samples)
+
+    def pictures(self, thumbnails: Iterable[Thumbnail]) -> None:
+        for name, jpeg in thumbnails:
+            # Each is kept once, however many epochs meet it. A crash may have left a part of one.
+            if not (path := self.folder.picture(name)).exists() or path.stat().st_size != len(jpeg):
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(jpeg)
 
     def evaluation(self, record: EvalRecord, samples: Sequence[SampleRecord] = ()) -> None:
         append_records(self.folder.eval_samples, redact(list(samples)))

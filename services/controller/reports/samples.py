@@ -41,6 +41,7 @@ def sample_records(
                 unparsed=group.rewards[index].unparsed,
                 error=group.rewards[index].error or (group.episodes[index].error if group.episodes else None),
                 columns=shown,
+                pictures=[each.name for each in group.thumbnails],
                 **(_of_episode(group.episodes[index]) if group.episodes else {}),
             )
             for index, completion in enumerate(group.completions)

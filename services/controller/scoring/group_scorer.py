@@ -11,6 +11,7 @@ from paceline.protocol.config.algorithms.online import GroupSpec, PolicyGradient
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Reward, RewardRequest, Row
+from paceline.protocol.visuals import Thumbnail
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.trajectory import Episode, as_opened
 from paceline.services.controller.scoring.reward_failures import failure, penalized
@@ -33,6 +34,7 @@ class ScoredGroup(NamedTuple):
     advantages: Sequence[float | None]
     is_filtered: bool = False  # left out by dynamic sampling
     episodes: Sequence[Episode] = ()
+    thumbnails: Sequence[Thumbnail] = ()
 
     @property
     def has_signal(self) -> bool:

@@ -4,10 +4,12 @@ This is the only place where placeholders are expanded. Rollout and training get
 """
 
 import hashlib
+import io
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +20,13 @@ from PIL import Image
 from paceline.protocol.config.vision import VisionSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Media
-from paceline.protocol.visuals import Kind, Visual
+from paceline.protocol.visuals import Kind, Thumbnail, Visual
 from paceline.services.data.media.decoding import Clip, decode_image, decode_video, frame_indices
 from paceline.services.data.media.files import describe, file_bytes
 from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, VlmArchitecture
 
 _RAW = {"do_rescale": False, "do_normalize": False}
+_THUMBNAIL_SIDE = 320
 _USUAL_TILES = 4  # to a side. An export's processor may have been saved with fewer.
 
 
@@ -81,10 +84,10 @@ class MultimodalProcessor:
         found = []
         for item in media:
             with _naming(item, where):
-                visual, ids = self._process(self._decode(item, lambda _: None), item)
+                visual, ids = self._process(decoded := self._decode(item, lambda _: None), item)
                 if (planned := self._by_file.get(hash(item))) and not np.array_equal(ids, planned.ids):
                     raise BadInput("it has changed in size since the job began")
-                found.append(visual)
+                found.append(replace(visual, thumbnail=_thumbnail(decoded)))
         return found
 
     def _expansion(self, item: Media) -> Expansion:
@@ -189,6 +192,14 @@ class MultimodalProcessor:
             most *= len(clip.frames) if self.architecture.splits_video else 1
             options["size"] = _bounds(self.processor.video_processor.size, most)
         return options
+
+
+def _thumbnail(decoded: Image.Image | Clip) -> Thumbnail:
+    """A video is shown by its first frame."""
+    image = Image.fromarray(decoded.frames[0]) if isinstance(decoded, Clip) else decoded.copy()
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    return Thumbnail(xxhash.xxh3_128_hexdigest(file.getvalue()), file.getvalue())
 
 
 def _bounds(size: Any, most: int) -> dict[str, int]:
