@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from paceline.protocol.records import StepMetrics
 from paceline.services.dashboard.curves import Curves, Key, Total
-from paceline.services.dashboard.layout import SECTIONS, Place, place_of, rank_of, standard_error_of
+from paceline.services.dashboard.layout import Place, place_of, rank_of, standard_error_of
 from paceline.services.run.folder import RunFolder
 
 _ZOOMS = 4  # Several people may look at one run.
@@ -87,7 +87,7 @@ class RunCharts:
                     chart = charts.setdefault(place.chart, _empty_chart(key, place))
                     chart.series.append(shown.series(key, place))
             return Charts(
-                charts=sorted(charts.values(), key=lambda chart: SECTIONS.index(chart.section)),
+                charts=list(charts.values()),
                 totals={"/".join(key): self._whole.total(key) for key in keys},
             )
 

@@ -1,14 +1,13 @@
 """Which chart shows which logged figure. A figure that is not named here gets a chart of its own."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.services.dashboard.curves import Key
 
-SECTIONS = ("Overview", "Rewards", "Held-out", "Held-out by slice", "Training", "Speed and memory", "Other")
-
 
 class Place(NamedTuple):
-    section: str
+    section: str  # The page lists these, in their order.
     chart: str
     title: str
     unit: str
@@ -25,9 +24,7 @@ class _Recipe(NamedTuple):
 _OVERVIEW = {
     "reward": _Recipe("Reward", "", {"reward_mean": "total"}),
     "evaluation": _Recipe("Held-out reward", "", {"eval/reward_mean": "reward"}),
-    "failures": _Recipe(
-        "Failures", "samples", {"failed": "failed", "unscored": "unscored", "unparsed": "unparsed"}
-    ),
+    "failures": _Recipe("Failed", "samples", {"failed": "failed"}),
     "truncation": _Recipe("Truncated samples", "share", {"truncated_share": "truncated"}),
     "no_signal": _Recipe("Groups without signal", "share", {"no_signal_share": "no signal"}),
     "length": _Recipe("Completion length", "tokens", {"completion_length": "mean"}),
@@ -38,6 +35,8 @@ _OVERVIEW = {
 }
 _REWARDS = {
     "reward_std": _Recipe("Standard deviation of the reward", "", {"reward_std": "reward_std"}),
+    "unscored": _Recipe("Unscored", "samples", {"unscored": "unscored"}),
+    "unparsed": _Recipe("No answer found", "samples", {"unparsed": "unparsed"}),
     "implicit": _Recipe("Implicit rewards", "", {"chosen_reward": "chosen", "rejected_reward": "rejected"}),
     "reward_margin": _Recipe("Reward margin", "", {"reward_margin": "margin"}),
 }
@@ -78,6 +77,7 @@ _UNCHARTED = {
     "eval/held_out",
     "eval/samples",
     "eval/temperature",
+    "eval/prompts",
 }
 _ERRORS = {("reward_mean",): "reward_stderr", ("pass_at", "1"): "accuracy_stderr"}
 
@@ -95,13 +95,13 @@ def place_of(key: Key) -> Place | None:
         case ("rewards", name):
             return Place("Rewards", figure, f"Reward: {name}", "", name)
         case ("eval", "pass_at", k):
-            return Place("Held-out", "pass_at", "Held-out pass@k", "share", f"pass@{k}")
+            return Place("Held-out", "pass_at", "Held-out accuracy", "share", f"pass@{k}")
         case ("eval", "slices", name, *inner):
-            title = _held_out_title(inner)
-            return Place("Held-out by slice", "/".join(["eval/slices", *inner]), title, "", name)
+            chart = "/".join(["eval/slices", *inner])
+            return Place("Held-out by slice", chart, _held_out_title(inner), _unit(inner), name)
         case ("eval", *inner):
-            return Place("Held-out", figure, _held_out_title(inner), "", inner[-1])
-    return Place("Other", figure, figure, "", key[-1])
+            return Place("Held-out", figure, _held_out_title(inner), _unit(inner), inner[-1])
+    return Place("Other", figure, figure, _unit(key), key[-1])
 
 
 def rank_of(key: Key) -> int:
@@ -122,4 +122,10 @@ def _held_out_title(key: list[str]) -> str:
             return f"Held-out pass@{k}"
         case ["rewards", name]:
             return f"Held-out reward: {name}"
-    return f"Held-out {key[-1]}"
+    return f"Held-out {key[-1].replace('_', ' ')}"
+
+
+def _unit(key: Sequence[str]) -> str:
+    if named := _NAMED.get("/".join(key)):
+        return named.unit
+    return "share" if key[0] == "pass_at" or key[0].endswith("_share") else ""

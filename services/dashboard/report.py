@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import posixpath
 import re
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from paceline.services.run.files import read_record
 from paceline.services.run.folder import RunFolder, remember_secrets_in_folder
 
 _STATIC = Path(__file__).with_name("static")
-_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_IMPORT = re.compile(r'^import \{[^}]*\} from "([\w./-]+\.js)";\n', re.MULTILINE)
 _OPENING = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="paceline report">\n'
 
 
@@ -65,8 +66,9 @@ def _page(folder: RunFolder) -> str:
         **redact(RunCharts(folder).read()).model_dump(mode="json"),
     }
     data = json.dumps(run).replace("<", "\\u003c")  # Without a "<", no name can end the script element.
-    style = _static("base.css") + _static("charts.css")
-    script = _joined("report.js", set())
+    style = "".join(map(_static, ("uplot/uPlot.min.css", "styles/base.css", "styles/charts.css")))
+    uplot = f"/* uPlot: {_static('uplot/LICENSE')} */\n{_static('uplot/uPlot.iife.min.js')}\n"
+    script = uplot + _joined("report.js", set())
     policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     return f"""{_OPENING}<meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
@@ -86,7 +88,8 @@ def _joined(name: str, seen: set[str]) -> str:
         return ""
     seen.add(name)
     source = _static(name)
-    return "".join(_joined(each, seen) for each in _IMPORT.findall(source)) + _IMPORT.sub("", source)
+    imports = (posixpath.normpath(f"{name}/../{each}") for each in _IMPORT.findall(source))
+    return "".join(_joined(each, seen) for each in imports) + _IMPORT.sub("", source)
 
 
 def _static(name: str) -> str:

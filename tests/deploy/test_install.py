@@ -86,7 +86,7 @@ def test_an_install_runs_the_demo_and_serves_the_dashboard(tmp_path, tiny, packa
     try:
         wait_until(lambda: server.poll() is not None or is_healthy(port, "/readyz"))
         assert server.poll() is None, OwnCluster(tmp_path / "runs/service").log.read_text()
-        for path, name in (("/", "index.html"), ("/static/main.js", "main.js")):
+        for path, name in (("/", "index.html"), ("/static/uplot/uPlot.min.css", "uplot/uPlot.min.css")):
             page = httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False)
             assert page.content == (ROOT / "services/dashboard/static" / name).read_bytes()
     finally:

@@ -1,13 +1,13 @@
-// Shows the view that the address names. A view is `{ node, refresh }`.
+// Shows the view that the address names. A view is `{ node, refresh }`, and may have a `close`.
 
-import { compareView } from "./compare.js";
-import { el } from "./dom.js";
-import { jobView } from "./job.js";
-import { jobListView } from "./job-list.js";
-import { keepFresh } from "./poll.js";
-import { currentRoute } from "./route.js";
-import "./theme.js";
-import { takeTokenFromLink } from "./token.js";
+import { compareView } from "./views/compare.js";
+import { el } from "./page/dom.js";
+import { jobView } from "./views/job.js";
+import { jobListView } from "./views/job-list.js";
+import { keepFresh } from "./page/poll.js";
+import { currentRoute } from "./page/route.js";
+import "./page/theme.js";
+import { takeTokenFromLink } from "./page/token.js";
 
 const main = document.querySelector("main");
 let view = null;
@@ -26,6 +26,7 @@ function navigate() {
   const before = view;
   view = viewOf(route);
   if (view !== before) {
+    before?.close?.();
     document.title = "Paceline";
     main.replaceChildren(view.node);
     if (before) main.focus({ preventScroll: true });

@@ -1,19 +1,23 @@
 // The page that `paceline report` writes. Its data is in the file.
 
-import { chartGrid } from "./chart-grid.js";
-import { el } from "./dom.js";
-import { progressBar, stateBadge } from "./status.js";
+import { chartBoard, ofOneRun } from "./charts/board.js";
+import { highlights } from "./charts/highlights.js";
+import { el } from "./page/dom.js";
+import { progressBar, stateBadge } from "./page/status.js";
+import { plain } from "./page/text.js";
 
 const run = JSON.parse(document.getElementById("run").textContent);
-const parts = [stateBadge(), progressBar()];
-const runCharts = chartGrid("This run has finished no step.");
+const badges = [stateBadge(), progressBar()];
+const [runHighlights, runCharts] = [highlights(), chartBoard("This run has finished no step.")];
 document.querySelector("main").append(
   el(
     "div.stack",
-    el("div.row", el("h1", run.status.name), parts.map((part) => part.node), el("code.muted", run.status.id)),
-    run.status.error ? el("p.notice.error", run.status.error) : null,
+    el("div.row", el("h1", plain(run.status.name)), badges.map((part) => part.node), el("code.muted", run.status.id)),
+    run.status.error ? el("p.notice.error", plain(run.status.error)) : null,
+    runHighlights.node,
     runCharts.node,
   ),
 );
-for (const part of parts) part.update(run.status);
-runCharts.show(run.charts);
+for (const part of badges) part.update(run.status);
+runHighlights.show(run.totals);
+runCharts.show(ofOneRun(run));
