@@ -19,7 +19,7 @@ EventKind = Literal[
     "logging", "skipped_update", "repeated_skips", "truncation", "entropy_collapse", "growing_gap",
     "no_signal", "reward_error", "logprob_gap", "out_of_memory", "replica_lost", "recovering", "revived",
     "decoding", "stopping", "save_failed", "kept_export",
-    "role_lost", "role_ready",
+    "role_lost", "role_ready", "tool_failures",
 ]  # fmt: skip
 # What a change decides: what is learnt, how it is trained, what it is measured on, or how the job is run.
 Effect = Literal["objective", "training", "evaluation", "operation"]

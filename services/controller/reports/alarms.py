@@ -18,6 +18,7 @@ BASELINE_STEPS = 10  # A trend compares this many of the newest steps with as ma
 _TRUNCATED_STEPS = 5
 _SHORTEST_FREE_LENGTH = 16  # A lower limit is meant to cut, as when only a first word is graded.
 _SKIPPED_STEPS = 3
+_FAILING_TOOL_STEPS = 3
 MAX_SKIPPED_STEPS = 20
 _REPEAT_STEPS = 50
 _SKIP_REASONS = {
@@ -55,6 +56,11 @@ class Alarms:
         if self._rings("truncation", is_cut, after=_TRUNCATED_STEPS):
             limit_text = f"rollout.max_new_tokens: {self._max_new_tokens}"
             yield "truncation", f"{metrics.truncated_share:.0%} of the samples are cut off, at {limit_text}"
+        if self._rings("tool_failures", (metrics.tool_failure_share or 0) > 0.5, after=_FAILING_TOOL_STEPS):
+            yield (
+                "tool_failures",
+                f"{metrics.tool_failure_share:.0%} of the tool calls fail (see logs/world-0.log)",
+            )
         yield from self._trends(metrics)
         if self._rings("reward_error", bool(reward_errors)):
             summary = f"{len(reward_errors)} samples failed to score (see logs/{TRACEBACK_LOG})"

@@ -16,6 +16,14 @@ def test_equal_rewards_for_many_steps_warn_of_no_signal_and_then_only_rarely():
     assert raised[5]["no_signal"].startswith("no reward signal for 5 steps")
 
 
+def test_tool_calls_that_mostly_fail_warn_in_the_third_step():
+    alarms = Alarms("float32")
+    raised = [
+        warnings(alarms, tool_failure_share=share).get("tool_failures") for share in (1, 0.5, 1, 1, 0.75)
+    ]
+    assert raised == [None] * 4 + ["75% of the tool calls fail (see logs/world-0.log)"]
+
+
 def test_one_group_with_signal_restarts_the_count():
     alarms = Alarms("float32")
     shares = ([1] * (NO_SIGNAL_STEPS - 1) + [0.75]) * 3
