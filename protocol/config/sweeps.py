@@ -43,6 +43,19 @@ def sweep_jobs(file: Path, sweeps: Sequence[str], overrides: Sequence[str] = ())
     return [_with_own_url(job) if urls.count(job.checkpoint.url) > 1 else job for job in named]
 
 
+def single_job(file: Path, overrides: Sequence[str]) -> JobSpec:
+    """Loads the job. Where a list is refused that would make a sweep, the error says how to ask for one."""
+    try:
+        return load_job(file, overrides)
+    except BadInput as error:
+        lists = [override for override in overrides if override.partition("=")[2].startswith("[")]
+        try:
+            sweep_jobs(file, lists, [override for override in overrides if override not in lists])
+        except BadInput:
+            raise error from None
+        raise BadInput(f"{error}\nFor a job for each value, put --sweep before the key") from None
+
+
 def name_of_fork(job: JobSpec, step: int, overrides: Sequence[str]) -> str:
     """`job` still has its parent's name."""
     settings, secrets = dict(each.split("=", 1) for each in overrides), list(spelt_out_secrets(job).values())

@@ -10,9 +10,9 @@ from typing import Any
 
 from paceline.protocol import rest as schemas
 from paceline.protocol.config.job import JobSpec
-from paceline.protocol.config.job_file import YamlParser, load_job, read_settings
+from paceline.protocol.config.job_file import YamlParser, read_settings
 from paceline.protocol.config.spec import as_list
-from paceline.protocol.config.sweeps import sweep_jobs
+from paceline.protocol.config.sweeps import single_job, sweep_jobs
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import EvalRecord, Event, JobState, SampleRecord, StepMetrics
 from paceline.protocol.rest import LOCAL_SERVER, Job
@@ -227,7 +227,7 @@ class Client:
         if isinstance(file, JobSpec):
             raise BadInput("a client takes a job file's path, and not a JobSpec")
         file, overrides = Path(file), as_list(overrides)
-        jobs = [load_job(file, overrides)] if sweeps is None else sweep_jobs(file, sweeps, overrides)
+        jobs = [single_job(file, overrides)] if sweeps is None else sweep_jobs(file, sweeps, overrides)
         overridden = (override.partition("=")[0] for override in overrides)
         if "output" in (*read_settings(file, YamlParser()), *overridden):
             self._say("'output' is left out: the server chooses the run folder")

@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.protocol.config.sweeps import name_of_fork, sweep_jobs
+from paceline.protocol.config.sweeps import name_of_fork, single_job, sweep_jobs
 from paceline.protocol.errors import BadInput
 
 
@@ -34,6 +34,8 @@ def test_a_list_is_swept_only_where_asked_and_no_secret_becomes_a_name(file):
         file, ["reward.options.api_key=hunter2hunter2,swordfish123"], ["reward={name: 'g.py:f'}"]
     )
     assert [job.name for job in jobs] == ["job_api_key-1", "job_api_key-2"]
+    with pytest.raises(BadInput, match="put --sweep before the key"):
+        single_job(file, ["seed=[0,1]"])
 
 
 @pytest.mark.parametrize(
