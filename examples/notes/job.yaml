@@ -4,6 +4,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: words.jsonl, eval: unseen.jsonl}
 rollout: {agent: "agent.py:remember", max_turns: 3, max_new_tokens: 32}
 algorithm: {name: grpo, group_size: 8}
-steps: 8
+steps: 10
 prompts_per_step: 2
 optimizer: {lr: 3e-5}
+eval: {every: 5}
