@@ -21,6 +21,15 @@ class RoleHandle(Protocol):
         """`work` gets the role's `Actors`, and runs again from its start if they are lost."""
 
 
+class SameActors(NamedTuple):
+    """With this handle, a loss of the actors goes to the caller."""
+
+    actors: Actors
+
+    async def run(self, work: Callable[[Any], Awaitable[Result]]) -> Result:
+        return await work(self.actors)
+
+
 class InProcess:
     """A role of one rank, which is an object with the actor's methods."""
 

@@ -9,7 +9,7 @@ from functools import partial
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import EpisodeStart
 from paceline.protocol.messages import Sampling
-from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask, RoleHandle
+from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask, RoleHandle, SameActors
 from paceline.services.controller.rollout.episodes.recorder import Limits
 from paceline.services.controller.rollout.episodes.tool_loop import ToolLoop
 from paceline.services.controller.rollout.episodes.turn_queue import TurnQueue, TurnSource
@@ -42,12 +42,30 @@ class EpisodeRunner:
     async def generate(
         self, prompts: Sequence[Prompt], draws: Sequence[Draw], sampling: Sampling, on_group: OnGroup
     ) -> None:
-        """There is one prompt for each draw."""
+        """There is one prompt for each draw. After a loss, a deterministic job gets every group again."""
+        play_all = partial(self._play_all, prompts, draws, sampling, on_group)
+        if not self._is_deterministic:
+            await play_all(self._world, self._gateway)
+            return
+        # Its turns must be sampled in the same rounds as without the loss, so all episodes start again.
+        await self._gateway.run(
+            lambda gateway: self._world.run(lambda world: play_all(SameActors(world), SameActors(gateway)))
+        )
+
+    async def _play_all(
+        self,
+        prompts: Sequence[Prompt],
+        draws: Sequence[Draw],
+        sampling: Sampling,
+        on_group: OnGroup,
+        world: RoleHandle,
+        gateway: RoleHandle,
+    ) -> None:
         size = len(draws[0].seeds)
         lockstep = self._spec.max_episodes if self._is_deterministic else None
         queue = TurnQueue(self._rollout, sampling, size, size * len(draws), lockstep)
         episodes = [
-            asyncio.create_task(self._episode(queue, key * size + index, prompt, draw, index))
+            asyncio.create_task(self._episode(world, gateway, queue, key * size + index, prompt, draw, index))
             for key, (prompt, draw) in enumerate(zip(prompts, draws, strict=True))
             for index in range(size)
         ]
@@ -69,30 +87,37 @@ class EpisodeRunner:
             await asyncio.gather(groups, *episodes, return_exceptions=True)  # Each ends its processes.
 
     async def _episode(
-        self, queue: TurnQueue, number: int, prompt: Prompt, draw: Draw, index: int
+        self,
+        world: RoleHandle,
+        gateway: RoleHandle,
+        queue: TurnQueue,
+        number: int,
+        prompt: Prompt,
+        draw: Draw,
+        index: int,
     ) -> Trajectory:
         """If the gateway or the world is lost, the episode is played again with the same seeds."""
         spec = self._spec
         limits = Limits(len(prompt.ids) + queue.sampling.max_new_tokens, spec.max_turns, spec.max_turn_tokens)
 
-        def in_world(player: Player, world: Actors) -> Awaitable[Trajectory]:
+        def in_world(player: Player, actors: Actors) -> Awaitable[Trajectory]:
             start = EpisodeStart(episode=uuid.uuid4().hex, row=prompt.row, seed=draw.seeds[0] % 2**32)
-            rank = min(range(len(world)), key=self._in_flight.__getitem__)
+            rank = min(range(len(actors)), key=self._in_flight.__getitem__)
             sample = partial(queue.sample, number)
             return self._play(
-                player, EpisodeTask(prompt, start, limits, draw.seeds[index], sample, world, rank)
+                player, EpisodeTask(prompt, start, limits, draw.seeds[index], sample, actors, rank)
             )
 
-        def through_gateway(gateway: Actors) -> Awaitable[Trajectory]:
-            if gateway not in self._links:
-                self._links[gateway] = GatewayLink(gateway, self._model)
-            return self._world.run(partial(in_world, self._links[gateway].play))
+        def through_gateway(actors: Actors) -> Awaitable[Trajectory]:
+            if actors not in self._links:
+                self._links[actors] = GatewayLink(actors, self._model)
+            return world.run(partial(in_world, self._links[actors].play))
 
         async with self._slots:
             if spec.agent:
-                trajectory = await self._gateway.run(through_gateway)
+                trajectory = await gateway.run(through_gateway)
             else:
-                trajectory = await self._world.run(partial(in_world, self._play_with_tools))
+                trajectory = await world.run(partial(in_world, self._play_with_tools))
         queue.end_episode()
         if not trajectory.branches:  # A sample has at least one token.
             trajectory.branches = [Branch.of_given(prompt.ids.tolist(), prompt.ids[-1:].tolist())]

@@ -56,7 +56,9 @@ class GatewayLink:
             playing.cancel()
             trajectory = await self._close(key)
         assert trajectory.episode
-        trajectory.episode.set_agent_result(_FLOODED if agent.has_flooded.done() else result)
+        if agent.has_flooded.done():  # This is a failure, also if it began at a limit.
+            result, trajectory.episode.was_refused = _FLOODED, False
+        trajectory.episode.set_agent_result(result)
         return trajectory
 
     async def _close(self, key: str) -> Trajectory:
