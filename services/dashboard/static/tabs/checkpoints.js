@@ -25,7 +25,7 @@ function exportNotice({ id, step, kind, isReady, error }) {
   const subject = `The ${kind} of step ${whole(step)}`;
   if (error) return el("p.notice.error", { role: "alert" }, `${subject} was not exported: ${plain(error)}`);
   if (!isReady) return el("p.notice.pending", { role: "status" }, `${subject} is being exported…`);
-  const command = `paceline download ${id} FOLDER --step ${step}${kind === "adapter" ? " --adapter" : ""}`;
+  const command = `paceline export ${id} --step ${step} --out FOLDER${kind === "adapter" ? " --adapter" : ""}`;
   return el("p.notice", { role: "status", "data-state": "succeeded" }, `${subject} is exported. Fetch it with `, el("code", command));
 }
 

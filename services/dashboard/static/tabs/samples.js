@@ -47,6 +47,7 @@ export function samplesTab(id, query) {
   function go(step, page = 1, isFollowing = false) {
     wanted = { step, page };
     follow.checked = isFollowing;
+    showText(detour, "");
     remember();
     refreshNow();
   }
@@ -68,7 +69,7 @@ export function samplesTab(id, query) {
   search.value = (query.get("search") ?? "").slice(0, 200);
   const [before, after] = [button("Previous groups", () => turnPage(-1)), button("More groups", () => turnPage(1))];
   const [last, found, count, groups] = [el("span.muted"), el("span.muted"), el("span.muted"), el("div.stack")];
-  const empty = el("p.card.empty", "Loading…");
+  const [empty, detour] = [el("p.card.empty", "Loading…"), el("p.notice", { hidden: true })];
   const showGroups = keyedList(groups, ({ group, isHeldOut }) => sampleGroup(id, group, isHeldOut));
   const steps = el("div.row.steps", { hidden: true }, el("label", "Step", field), last, back, on, slider, el("label", follow, "Follow the newest"));
   const pager = el("div.row.end", { hidden: true }, count, before, after);
@@ -107,7 +108,7 @@ export function samplesTab(id, query) {
   }
 
   return {
-    node: el("div.stack", el("div.row", kind, steps), el("div.row", search, flag, order, found), groups, empty, pager),
+    node: el("div.stack", el("div.row", kind, steps), el("div.row", search, flag, order, found), detour, groups, empty, pager),
     async refresh(job) {
       const asked = wanted;
       const offset = (asked.page - 1) * PAGE;
@@ -117,7 +118,10 @@ export function samplesTab(id, query) {
       if (purpose === fetchedFor && reply.samples) return;
       const answer = await get([id, "samples"], request);
       if (asked !== wanted || !steps.isConnected) return;
-      if (!answer.samples && answer.step !== null && nearestStep(answer) !== null) return go(nearestStep(answer));
+      if (!answer.samples && answer.step !== null && nearestStep(answer) !== null) {
+        go(nearestStep(answer));
+        return showText(detour, `Step ${whole(answer.step)} has no such samples. These are the nearest.`);
+      }
       [reply, fetchedFor] = [answer, purpose];
       if (reply.step !== null && wanted.step !== reply.step) {
         wanted.step = reply.step;
