@@ -12,7 +12,12 @@ const [runHighlights, runCharts] = [highlights(), chartBoard("This run has finis
 document.querySelector("main").append(
   el(
     "div.stack",
-    el("div.row", el("h1", plain(run.status.name)), badges.map((part) => part.node), el("code.muted", run.status.id)),
+    el(
+      "div.row",
+      el("h1", plain(run.status.name)),
+      badges.map((part) => part.node),
+      el("code.muted", run.status.id),
+    ),
     run.status.error ? el("p.notice.error", plain(run.status.error)) : null,
     runHighlights.node,
     runCharts.node,

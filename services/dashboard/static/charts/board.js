@@ -32,7 +32,10 @@ function stepsOf(charts) {
 
 function matches(chart, words) {
   const text = [chart.title, chart.key, ...chart.series.map((each) => each.figure)].join(" ").toLowerCase();
-  return words.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+  return words
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.includes(word));
 }
 
 // The choices are kept in the address. After `onZoom`, a long run's points can be fetched in more detail.
@@ -40,7 +43,11 @@ export function chartBoard(emptyText, { onZoom = () => {}, legend = null } = {})
   const { query } = currentRoute();
   const [first, last] = [wholeNumber(query.get("first")), wholeNumber(query.get("last"))];
   const smoothing = Math.min(0.99, Math.max(0, Number(query.get("smoothing")) || 0));
-  const choices = { smoothing, log: new Set(query.getAll("log")), zoom: first !== null && last > first ? { first, last } : null };
+  const choices = {
+    smoothing,
+    log: new Set(query.getAll("log")),
+    zoom: first !== null && last > first ? { first, last } : null,
+  };
   const cards = new Set();
   let charts = [];
 
@@ -97,7 +104,13 @@ export function chartBoard(emptyText, { onZoom = () => {}, legend = null } = {})
     [hint.hidden, bar.hidden] = [Boolean(zoom), !charts.length && !zoom && !legend];
   }
 
-  const find = el("input", { type: "search", placeholder: "Find a figure", "aria-label": "Figure", value: query.get("find"), oninput: onChoice });
+  const find = el("input", {
+    type: "search",
+    placeholder: "Find a figure",
+    "aria-label": "Figure",
+    value: query.get("find"),
+    oninput: onChoice,
+  });
   const slider = el("input", { type: "range", max: 0.99, step: 0.01, value: smoothing, oninput: onChoice });
   const [amount, hint] = [el("span.muted"), el("span.muted.wide", "Drag across a chart to zoom")];
   const reset = button("", () => zoomTo(null), ".primary");

@@ -35,12 +35,18 @@ export function chartCard({ key, title, unit, description, kind, held_out: isHel
     drawnFrom = from;
     const startsAtZero = isStacked || unit === "share" || unit === "samples";
     const style = { isStacked, isLog, isSmoothed: smoothing > 0, startsAtZero, unit };
-    const lines = linesOf(chart.series.filter((each) => !hidden.has(each.name)), { isStacked, smoothing });
+    const lines = linesOf(
+      chart.series.filter((each) => !hidden.has(each.name)),
+      { isStacked, smoothing },
+    );
     picture.show(lines, style, chart.steps);
     values.attach(lines, style, chart.steps);
     const isCut = isLog && lines.some((line) => line.rows.some((row) => row.shown <= 0));
     showText(lack, isCut ? "values ≤ 0 are left out" : "");
-    surface.classList.toggle("opens", lines.some((line) => line.samplesAt));
+    surface.classList.toggle(
+      "opens",
+      lines.some((line) => line.samplesAt),
+    );
   }
 
   function openSamples() {

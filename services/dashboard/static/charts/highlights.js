@@ -20,7 +20,8 @@ function failures(totals) {
   const { failed, unscored, samples, "eval/failed": heldOut } = totals;
   if (!failed) return null;
   const share = failedShare(totals);
-  const count = share === null ? counted(failed.sum, "sample") : `${whole(failed.sum)} of ${counted(samples.sum, "sample")}`;
+  const count =
+    share === null ? counted(failed.sum, "sample") : `${whole(failed.sum)} of ${counted(samples.sum, "sample")}`;
   const others = [heldOut?.sum && `${whole(heldOut.sum)} held-out`, unscored?.sum && `${whole(unscored.sum)} unscored`];
   return {
     title: "Failed",

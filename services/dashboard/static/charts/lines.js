@@ -15,7 +15,10 @@ function smoothed(values, weight) {
 
 // Each row has the step's `value`, the `shown` height of the line, and the `low` and `high` of its band.
 function rowsOf({ points, errors }, smoothing) {
-  const shown = smoothed(points.map(([, mean]) => mean), smoothing);
+  const shown = smoothed(
+    points.map(([, mean]) => mean),
+    smoothing,
+  );
   return points.map(([step, value, least, greatest], index) => {
     const error = errors[index] ?? null;
     const [low, high] = error === null ? [least, greatest] : [value - error, value + error];

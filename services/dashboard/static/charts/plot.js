@@ -35,7 +35,9 @@ function dotted(chart, index) {
   const own = [...values.keys()].filter((at) => values[at] !== undefined);
   const drawn = own.filter((at) => values[at] !== null && steps[at] >= min && steps[at] <= max);
   if (drawn.length <= MOST_DOTS) return drawn;
-  return own.filter((at, place) => values[at] != null && values[own[place - 1]] == null && values[own[place + 1]] == null);
+  return own.filter(
+    (at, place) => values[at] != null && values[own[place - 1]] == null && values[own[place + 1]] == null,
+  );
 }
 
 function seriesOf({ look }, { isSmoothed, isStacked }, count) {
@@ -139,7 +141,10 @@ export function plot(parent, { onPoint, onZoom }) {
       builtFrom = from;
     },
     // Gives the place within `parent`.
-    placeOf: (step, value) => [chart.over.offsetLeft + chart.valToPos(step, "x"), chart.over.offsetTop + chart.valToPos(value, "y")],
+    placeOf: (step, value) => [
+      chart.over.offsetLeft + chart.valToPos(step, "x"),
+      chart.over.offsetTop + chart.valToPos(value, "y"),
+    ],
     redraw: () => chart?.redraw(false),
     destroy: () => chart?.destroy(),
   };

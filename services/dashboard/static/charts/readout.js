@@ -61,7 +61,9 @@ export function readout(surface, placeOf) {
     // In the order of the lines on the screen, and of many only those around the pointer.
     all.sort((a, b) => (b.row?.shown ?? -Number.MAX_VALUE) - (a.row?.shown ?? -Number.MAX_VALUE));
     const start = Math.max(0, Math.min(all.indexOf(closest) - MOST_ROWS / 2, all.length - MOST_ROWS));
-    const rows = all.slice(start, start + MOST_ROWS).map((each) => entry(each, step, all.length > 1 && each === closest));
+    const rows = all
+      .slice(start, start + MOST_ROWS)
+      .map((each) => entry(each, step, all.length > 1 && each === closest));
     const more = all.length > MOST_ROWS ? `and ${all.length - MOST_ROWS} more. ` : "";
     const hint = closest?.line.samplesAt ? "Click for the samples" : "";
     box.replaceChildren(el("strong", `Step ${whole(step)}`), ...rows, el("p.muted", more + hint));

@@ -29,7 +29,10 @@ export async function refreshNow() {
   poll.isBusy = true;
   while (poll.isWanted && poll === current) {
     poll.isWanted = false;
-    const error = await poll.refresh().then(() => null, (error) => error);
+    const error = await poll.refresh().then(
+      () => null,
+      (error) => error,
+    );
     if (poll === current) report(error);
   }
   poll.isBusy = false;

@@ -8,15 +8,20 @@ import { refreshNow } from "../page/poll.js";
 import { jobAddress } from "../page/route.js";
 import { table } from "../page/table.js";
 import { clipped, plain } from "../page/text.js";
+import { settingsOf } from "./settings.js";
 
 function askToFork(id, step) {
   const overrides = el("textarea", { rows: 4, placeholder: "name=lower-lr\noptimizer.lr=1e-6", spellcheck: "false" });
   async function fork() {
-    const lines = overrides.value.split("\n").map((line) => line.trim()).filter(Boolean);
+    const lines = overrides.value
+      .split("\n")
+      .map((line) => line.trim())
+      .filter(Boolean);
     const job = await post([id, "fork"], {}, { step, overrides: lines });
     location.hash = jobAddress(job.id);
   }
-  const about = "A new job goes on from this checkpoint, with its optimizer and its place in the data. This job stays as it is.";
+  const about =
+    "A new job goes on from this checkpoint, with its optimizer and its place in the data. This job stays as it is.";
   const content = [el("p", about), el("label.above", "Settings to change, one key=value a line", overrides)];
   ask(`Fork from step ${whole(step)}`, content, [["Close"], ["Start the fork", fork, ".primary"]]);
 }
@@ -26,7 +31,12 @@ function exportNotice({ id, step, kind, isReady, error }) {
   if (error) return el("p.notice.error", { role: "alert" }, `${subject} was not exported: ${plain(error)}`);
   if (!isReady) return el("p.notice.pending", { role: "status" }, `${subject} is being exported…`);
   const command = `paceline export ${id} --step ${step} --out FOLDER${kind === "adapter" ? " --adapter" : ""}`;
-  return el("p.notice", { role: "status", "data-state": "succeeded" }, `${subject} is exported. Fetch it with `, el("code", command));
+  return el(
+    "p.notice",
+    { role: "status", "data-state": "succeeded" },
+    `${subject} is exported. Fetch it with `,
+    el("code", command),
+  );
 }
 
 export function checkpointsTab(id) {
@@ -58,7 +68,11 @@ export function checkpointsTab(id) {
       el("td.muted.tight", moment(savedAt), " ", isBest && el("span.mark", { "data-state": "succeeded" }, "best")),
       el("td.number", bytes(size)),
       el("td.path", clipped("code", path)),
-      el("td.actions", actions, button("Fork…", () => askToFork(id, step))),
+      el(
+        "td.actions",
+        actions,
+        button("Fork…", () => askToFork(id, step)),
+      ),
     );
   }
 
@@ -66,7 +80,7 @@ export function checkpointsTab(id) {
   return {
     node: el("div.stack.checkpoints", notices, list.node),
     async refresh() {
-      kinds ??= "lora.rank" in (await get([id, "settings"])).values ? ["model", "adapter"] : ["model"];
+      kinds ??= "lora.rank" in ((await settingsOf(id)) ?? {}) ? ["model", "adapter"] : ["model"];
       list.show((await get([id, "checkpoints"])).checkpoints.toReversed());
       await Promise.all([...exports.values()].filter((each) => !each.isReady && !each.error).map(follow));
       showNotices([...exports.values()]);

@@ -34,10 +34,16 @@ export function conversation(turns) {
 function modelCall(call, index) {
   const origin = call.parent == null ? "a new conversation" : `continues call ${call.parent + 1}`;
   const tokens = `${whole(call.prompt_tokens)} + ${counted(call.sampled_tokens, "token")}`;
-  const branch = call.branch == null ? el("span.mark.warning", "not trained") : el("span.mark", `branch ${call.branch + 1}`);
+  const branch =
+    call.branch == null ? el("span.mark.warning", "not trained") : el("span.mark", `branch ${call.branch + 1}`);
   return el(
     "li",
-    el("div.row", el("b", `Call ${index + 1}`), branch, el("span.muted", `${origin} · ${tokens} · ${plain(call.finish_reason)}`)),
+    el(
+      "div.row",
+      el("b", `Call ${index + 1}`),
+      branch,
+      el("span.muted", `${origin} · ${tokens} · ${plain(call.finish_reason)}`),
+    ),
     conversation([...call.messages, call.reply]),
   );
 }

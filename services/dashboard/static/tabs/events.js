@@ -15,7 +15,10 @@ function eventRow({ time, step, level, kind, message }) {
     "tr",
     el("td.muted.tight", moment(time)),
     el("td.number", whole(step)),
-    el("td", el("span", { class: `mark ${level}`, title: level }, plain(level === "info" ? kind : `${level}: ${kind}`))),
+    el(
+      "td",
+      el("span", { class: `mark ${level}`, title: level }, plain(level === "info" ? kind : `${level}: ${kind}`)),
+    ),
     el("td.text.message", plain(message)),
   );
 }

@@ -48,7 +48,8 @@ function sampleRow(sample, names, largest) {
 export function sampleGroup(id, { samples, size, no_signal: isFlat }, isHeldOut) {
   const [first] = samples;
   const parts = [...new Set(samples.flatMap((sample) => Object.keys(sample.rewards)))];
-  const repeatsTotal = parts.length === 1 && samples.every((each) => each.reward != null && each.rewards[parts[0]] === each.reward);
+  const repeatsTotal =
+    parts.length === 1 && samples.every((each) => each.reward != null && each.rewards[parts[0]] === each.reward);
   const names = repeatsTotal ? [] : parts;
   const largest = isHeldOut ? null : Math.max(...samples.map((sample) => Math.abs(sample.advantage ?? 0)));
   const field = (label, value) => [el("dt", plain(label)), el("dd", value)];
@@ -70,13 +71,30 @@ export function sampleGroup(id, { samples, size, no_signal: isFlat }, isHeldOut)
       first.filtered && mark("filtered", "warning", "Dynamic sampling left this group out of the step."),
       isFlat && !isHeldOut && mark("no signal", "info", "All its rewards are equal."),
     ),
-    el("div.prompt", fields, el("div.pictures", first.pictures.map((name, index) => picture(id, name, index)))),
+    el(
+      "div.prompt",
+      fields,
+      el(
+        "div.pictures",
+        first.pictures.map((name, index) => picture(id, name, index)),
+      ),
+    ),
     el(
       "div.scrolls",
       el(
         "table",
-        el("thead", el("tr", el("th", "Completion"), headings.map((name) => el("th.number", clipped("div", name))))),
-        el("tbody", samples.map((sample) => sampleRow(sample, names, largest))),
+        el(
+          "thead",
+          el(
+            "tr",
+            el("th", "Completion"),
+            headings.map((name) => el("th.number", clipped("div", name))),
+          ),
+        ),
+        el(
+          "tbody",
+          samples.map((sample) => sampleRow(sample, names, largest)),
+        ),
       ),
     ),
   );

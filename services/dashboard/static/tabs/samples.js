@@ -65,13 +65,28 @@ export function samplesTab(id, query) {
   const kind = select("Rows", { "": "Training", true: "Held-out" }, query.get("held_out"), filter);
   const flag = select("Flag", FLAGS, query.get("flag"), filter);
   const order = select("Order", ORDERS, query.get("sort"), filter);
-  const search = el("input", { type: "search", placeholder: "Search this step", "aria-label": "Search", maxlength: 200, oninput: filter });
+  const search = el("input", {
+    type: "search",
+    placeholder: "Search this step",
+    "aria-label": "Search",
+    maxlength: 200,
+    oninput: filter,
+  });
   search.value = (query.get("search") ?? "").slice(0, 200);
   const [before, after] = [button("Previous groups", () => turnPage(-1)), button("More groups", () => turnPage(1))];
   const [last, found, count, groups] = [el("span.muted"), el("span.muted"), el("span.muted"), el("div.stack")];
   const [empty, detour] = [el("p.card.empty", "Loading…"), el("p.notice", { hidden: true })];
   const showGroups = keyedList(groups, ({ group, isHeldOut }) => sampleGroup(id, group, isHeldOut));
-  const steps = el("div.row.steps", { hidden: true }, el("label", "Step", field), last, back, on, slider, el("label", follow, "Follow the newest"));
+  const steps = el(
+    "div.row.steps",
+    { hidden: true },
+    el("label", "Step", field),
+    last,
+    back,
+    on,
+    slider,
+    el("label", follow, "Follow the newest"),
+  );
   const pager = el("div.row.end", { hidden: true }, count, before, after);
 
   function lack() {
@@ -108,7 +123,15 @@ export function samplesTab(id, query) {
   }
 
   return {
-    node: el("div.stack", el("div.row", kind, steps), el("div.row", search, flag, order, found), detour, groups, empty, pager),
+    node: el(
+      "div.stack",
+      el("div.row", kind, steps),
+      el("div.row", search, flag, order, found),
+      detour,
+      groups,
+      empty,
+      pager,
+    ),
     async refresh(job) {
       const asked = wanted;
       const offset = (asked.page - 1) * PAGE;

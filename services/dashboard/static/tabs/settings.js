@@ -1,11 +1,21 @@
 // A job's settings. At first, only those that are not the defaults.
 
-import { get } from "../page/api.js";
+import { get, Refusal } from "../page/api.js";
 import { el, setText } from "../page/dom.js";
 import { counted } from "../page/format.js";
 import { rememberQuery } from "../page/route.js";
 import { table } from "../page/table.js";
 import { plain } from "../page/text.js";
+
+// A run whose job file is lost or damaged still has its charts and checkpoints, so this gives null for it.
+export async function settingsOf(id) {
+  try {
+    return (await get([id, "settings"])).values;
+  } catch (error) {
+    if (error instanceof Refusal) return null;
+    throw error;
+  }
+}
 
 // A learning rate reads as 3e-6, and not as 0.000003.
 export function settingText(value) {
@@ -14,7 +24,11 @@ export function settingText(value) {
 }
 
 function settingRow({ key, value, isChanged }) {
-  return el(isChanged ? "tr" : "tr.muted", el("td.key", el("code", plain(key))), el("td.text", el("code", settingText(value))));
+  return el(
+    isChanged ? "tr" : "tr.muted",
+    el("td.key", el("code", plain(key))),
+    el("td.text", el("code", settingText(value))),
+  );
 }
 
 export function settingsTab(id, query) {
@@ -33,7 +47,13 @@ export function settingsTab(id, query) {
     draw();
   }
 
-  const find = el("input", { type: "search", placeholder: "Find a key or value", "aria-label": "Key", value: query.get("find"), oninput });
+  const find = el("input", {
+    type: "search",
+    placeholder: "Find a key or value",
+    "aria-label": "Key",
+    value: query.get("find"),
+    oninput,
+  });
   const all = el("input", { type: "checkbox", checked: query.has("all"), oninput });
   const [count, list] = [el("span.muted"), table(["Key", "Value"], "No setting matches.", settingRow)];
   return {

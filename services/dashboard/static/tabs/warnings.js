@@ -21,7 +21,9 @@ export function warningBanner(id) {
   const line = ({ kind, count, step, message }) =>
     el(
       "div",
-      clipped("a", count > 1 ? `${kind} ×${whole(count)}` : kind, { href: jobAddress(id, "events", { level: "warning" }) }),
+      clipped("a", count > 1 ? `${kind} ×${whole(count)}` : kind, {
+        href: jobAddress(id, "events", { level: "warning" }),
+      }),
       clipped("span", step ? `step ${whole(step)}: ${message}` : message),
     );
   const node = el("div.notice.warning.brief", { hidden: true });

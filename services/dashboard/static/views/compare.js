@@ -9,18 +9,24 @@ import { refreshNow } from "../page/poll.js";
 import { searchOf } from "../page/route.js";
 import { clipped, plain } from "../page/text.js";
 import { samplesAddress } from "../tabs/samples.js";
+import { settingsOf } from "../tabs/settings.js";
 import { runTable } from "./run-table.js";
 
 function overlaid(runs, hidden) {
   const charts = new Map();
-  const alike = Map.groupBy(runs.flatMap((run) => run.charts), (chart) => chart.key);
+  const alike = Map.groupBy(
+    runs.flatMap((run) => run.charts),
+    (chart) => chart.key,
+  );
   const figuresIn = (charts) => new Set(charts.flatMap((chart) => chart.series.map((each) => each.figure)));
   const split = new Set([...alike].filter(([, own]) => figuresIn(own).size > 1).map(([key]) => key));
   for (const run of runs) {
     const line = { name: run.label, look: run.look, samplesAt: samplesAddress(run.job.id, run.totals) };
     for (const chart of run.charts) {
       for (const series of chart.series) {
-        const own = split.has(chart.key) ? { key: series.figure, title: `${chart.title}: ${series.name}` } : { key: chart.key };
+        const own = split.has(chart.key)
+          ? { key: series.figure, title: `${chart.title}: ${series.name}` }
+          : { key: chart.key };
         if (!charts.has(own.key)) charts.set(own.key, { ...chart, ...own, kind: "lines", series: [] });
         if (!hidden.has(run.job.id)) charts.get(own.key).series.push({ ...series, ...line });
       }
@@ -42,8 +48,8 @@ export function compareView(query) {
       const zoom = board.zoom();
       const version = JSON.stringify([job.state, job.step, job.finished_at, zoom]);
       if (loaded.get(id)?.version !== version) {
-        const [charts, { values }] = await Promise.all([get([id, "charts"], zoom), get([id, "settings"])]);
-        loaded.set(id, { version, ...charts, settings: values });
+        const [charts, settings] = await Promise.all([get([id, "charts"], zoom), settingsOf(id)]);
+        loaded.set(id, { version, ...charts, settings });
       }
       return { job, ...loaded.get(id), look: lookOf(index) };
     } catch (error) {
@@ -62,7 +68,10 @@ export function compareView(query) {
 
   const [legend, count, problems] = [el("div.legend.runs"), el("span.muted"), el("p.notice.warning", { hidden: true })];
   const showLegend = keyedList(legend, legendEntry, (run) => `${run.job.id} ${run.label}`);
-  const board = chartBoard(ids.length ? "None of these runs has finished a step." : "No run is chosen.", { onZoom: refreshNow, legend });
+  const board = chartBoard(ids.length ? "None of these runs has finished a step." : "No run is chosen.", {
+    onZoom: refreshNow,
+    legend,
+  });
   const results = runTable();
   const back = el("a", { href: `#/${searchOf({ pick: chosen })}` }, "Choose runs");
   const excess = `A comparison shows ${MOST_LOOKS} runs at most, so ${chosen.length - ids.length} of these ${chosen.length} are left out.`;
@@ -76,7 +85,10 @@ export function compareView(query) {
         const isShared = runs.some((other) => other !== run && other.job.name === run.job.name);
         run.label = isShared ? `${run.job.name} ${run.job.id.slice(0, 6)}` : run.job.name;
       }
-      showText(problems, [chosen.length > ids.length && excess, ...all.map((run) => run.problem)].filter(Boolean).join("\n"));
+      showText(
+        problems,
+        [chosen.length > ids.length && excess, ...all.map((run) => run.problem)].filter(Boolean).join("\n"),
+      );
       setText(count, counted(runs.length, "run"));
       results.show(runs);
       showLegend(runs);

@@ -51,9 +51,15 @@ export function controls(id) {
   // The page may be seconds old, so the server is asked what a resume would drop now.
   async function resume() {
     update(await get([id]));
-    const dropping = wouldDropSteps(job) && el("p", `The job ${goingOn(job)}. It never saved ${unsaved(job)}, so those charts and samples are erased.`);
+    const dropping =
+      wouldDropSteps(job) &&
+      el("p", `The job ${goingOn(job)}. It never saved ${unsaved(job)}, so those charts and samples are erased.`);
     if (job.was_refused && job.saved_step) askToApplyChanges(dropping);
-    else if (dropping) ask("Drop the steps that were not saved?", dropping, [["Keep them"], ["Drop and resume", () => send("resume"), ".danger"]]);
+    else if (dropping)
+      ask("Drop the steps that were not saved?", dropping, [
+        ["Keep them"],
+        ["Drop and resume", () => send("resume"), ".danger"],
+      ]);
     else update(await post([id, "resume"]));
   }
 
@@ -62,7 +68,11 @@ export function controls(id) {
     ask(
       "The last resume was refused",
       [el("p.notice", plain(job.error)), el("p", advice), dropping],
-      [["Close"], ["Try again", () => send("resume")], ["Apply changes and resume", () => send("resume", { apply_changes: true }), ".primary"]],
+      [
+        ["Close"],
+        ["Try again", () => send("resume")],
+        ["Apply changes and resume", () => send("resume", { apply_changes: true }), ".primary"],
+      ],
     );
   }
 

@@ -11,7 +11,10 @@ import { table } from "../page/table.js";
 import { clipped, plain } from "../page/text.js";
 
 const PAGE = 25;
-const STATES = { "": "Any state", ...Object.fromEntries(["active", ...ACTIVE_STATES, ...FINAL_STATES].map((each) => [each, each])) };
+const STATES = {
+  "": "Any state",
+  ...Object.fromEntries(["active", ...ACTIVE_STATES, ...FINAL_STATES].map((each) => [each, each])),
+};
 
 function result(reward, loss) {
   if (reward != null) return `reward ${number(reward, 3)}`;
@@ -62,14 +65,23 @@ export function jobListView(query) {
     refreshNow();
   };
   const filter = change(() => cursors.splice(0));
-  const name = el("input", { type: "search", placeholder: "Filter by name or id", "aria-label": "Name", maxlength: 100 });
+  const name = el("input", {
+    type: "search",
+    placeholder: "Filter by name or id",
+    "aria-label": "Name",
+    maxlength: 100,
+  });
   const state = select("State", STATES, query.get("state"), filter);
   name.addEventListener("input", filter);
   name.value = (query.get("name") ?? "").slice(0, 100);
 
   const compare = button("", () => (location.hash = `#/compare${searchOf({ job: [...picked] })}`), ".primary");
   const clear = button("Clear", () => pick([...picked], false));
-  const pickListed = () => pick(listed.map((job) => job.id), all.checked);
+  const pickListed = () =>
+    pick(
+      listed.map((job) => job.id),
+      all.checked,
+    );
   const all = el("input", { type: "checkbox", "aria-label": "Compare all on this page", onchange: pickListed });
   function showPicked() {
     const isTooMany = picked.size > MOST_LOOKS;
@@ -88,9 +100,20 @@ export function jobListView(query) {
   showPicked();
 
   const headings = [el("th.pick", all), "Job", "State", "Progress", "#Training", "#Held-out", "Submitted", "#Run time"];
-  const jobs = table(headings, "", (job) => jobRow(job, picked, pick), (job) => job.id);
-  const newer = button("Newer", change(() => cursors.pop()));
-  const older = button("Older", change(() => next === null || cursors.push(next)));
+  const jobs = table(
+    headings,
+    "",
+    (job) => jobRow(job, picked, pick),
+    (job) => job.id,
+  );
+  const newer = button(
+    "Newer",
+    change(() => cursors.pop()),
+  );
+  const older = button(
+    "Older",
+    change(() => next === null || cursors.push(next)),
+  );
   const [total, page] = [el("span.muted"), el("span.muted")];
   const pager = el("div.row.end", { hidden: true }, page, newer, older);
   return {

@@ -41,7 +41,8 @@ class StoredRuns:
 @contextmanager
 def serving_folders(path, token=None):
     store = Store(path)
-    app = make_app(ControlPlane(store, Scheduler(store, None, 0), None, 0), token)
+    plane = ControlPlane(store, Scheduler(store, None, 0), checker=None, exporter=None, max_upload_bytes=0)
+    app = make_app(plane, token)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -32,8 +32,9 @@ def test_a_comparison_shows_every_run_with_what_differs_and_sorts(visit, stored)
     page.set_viewport_size({"width": 360, "height": 700})
     assert not overflows(page)
 
-    page.goto(f"{stored.url}/#/compare?" + "&".join(f"job={each}" for each in [*ids, *range(32)]))
-    expect(page.get_by_text("2 of these 42 are left out")).to_contain_text("0 is left out: no job")
+    gone = [f"gone-{number}" for number in range(32)]
+    page.goto(f"{stored.url}/#/compare?" + "&".join(f"job={each}" for each in [*ids, *gone]))
+    expect(page.get_by_text("2 of these 42 are left out")).to_contain_text("gone-0 is left out: no job")
 
 
 def test_settings_name_no_secret_and_the_filter_finds_ids_and_accents(visit, stored):
