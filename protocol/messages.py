@@ -331,6 +331,7 @@ class ExpectedWeights(Message):
     version: int
     checksums: dict[str, Checksum]
     probe_logprobs: list[float]  # empty for a model folder, which has no trainer to score the probe
+    probe_noise: float | None = None  # how far rounding alone moves them, where it can flip a token's experts
 
 
 class Verification(Message):

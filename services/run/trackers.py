@@ -102,11 +102,13 @@ class _Wandb(_Tracker):
         try:
             self._open(job)
         except wandb.Error as error:
+            wandb.teardown()  # Its service would keep the run's id in use.
             if not journal.folder.applied_job.exists():  # At a first start, a wrong key is the likely cause.
                 raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None
             self._open(job, mode="offline")
             advice = f"`wandb sync {Path(self._run.dir).parent}` sends them later"
-            self._outage = f"{self.name} gets no metrics from this start: {error}; {advice}"
+            cause = str(error).partition("\n")[0]  # A server's error page may follow.
+            self._outage = f"{self.name} gets no metrics from this start: {cause}; {advice}"
 
     def on_rewind(self, step: int) -> None:
         """The journal takes events only from here on."""

@@ -5,6 +5,7 @@ Every rank gets the whole batch, computes its own part of it, and returns the wh
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -170,6 +171,20 @@ class Engine:
                 for whole in head[:2]
             )
             self._teacher = head._replace(weight=filled(weight), bias=bias)
+
+    def score_with_other_rounding(self, batch: Batch, seed: int) -> TokenScores:
+        """Changes the embeddings' last bit at random, after which every layer rounds in another way."""
+
+        def disturb(module: torch.nn.Module, inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
+            noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(seed))
+            factors = 1 + torch.finfo(embedded.dtype).eps / 4 * noise.to(embedded.device)
+            return (embedded * factors).to(embedded.dtype)
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, torch.nn.Embedding):
+                    hooks.enter_context(module.register_forward_hook(disturb))
+            return self.score(batch, temperature=1.0)
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each tensor of `stored`, unsharded. All ranks must iterate together."""

@@ -195,6 +195,38 @@ def test_real_vllm_is_killed_in_a_sync_and_leaves_no_process(tmp_path, tiny, chi
 
 
 @pytest.mark.full
+@pytest.mark.vllm
+@pytest.mark.vllm_cpu
+def test_real_vllm_outlives_a_trainer_that_is_killed_under_its_requests(tmp_path, tiny):
+    rollout = {"engine": "vllm", "max_staleness": 2, "max_new_tokens": 40}
+    blows = [Blow(3, "sync", KILL, "trainer", spares_save=True)]
+    job = tiny_job(tmp_path, tiny("qwen3-tied"), steps=6, rollout=rollout, checkpoint={"every": 2})
+    assert survive(job, blows) == {"trainer": 2, "rollout": 1, "reward": 1}
+    third = records(tmp_path / "run", "metrics")[2]
+    assert (third["staleness"], third["logprob_gap"] < 1e-4) == (0, True)
+
+
+@pytest.mark.full
+def test_a_lost_rank_takes_only_its_own_role_along(tmp_path_factory, tiny):
+    algorithm = {"name": "ppo", "group_size": 2, "kl_coef": 0.02}
+    blows = [Blow(1, "sampling", KILL, "reference", rank=1), Blow(4, "training", KILL, "critic")]
+    unbroken, broken, actors = pair_of_runs(
+        tmp_path_factory, tiny(), blows, steps=6, algorithm=algorithm, reference={"parallel": {"fsdp": 2}}
+    )
+    assert outcome(broken) == outcome(unbroken)
+    assert actors == {"trainer": 2, "critic": 2, "reference": 4, "rollout": 1, "reward": 1}
+
+
+@pytest.mark.full
+def test_a_role_that_may_not_start_again_ends_the_job_after_a_save(tmp_path, tiny):
+    blows = [Blow(1, "sampling", KILL, "reward")]
+    job = tiny_job(tmp_path, tiny(), recovery={"restarts": 0})
+    with assaulted(blows) as assault, pytest.raises(JobFailed, match=r"^reward rank 0 died in 'score'"):
+        run_plan(make_plan(job), assault)
+    assert messages(tmp_path / "run", "checkpoint")[-1].startswith("saved step 1 ")
+
+
+@pytest.mark.full
 def test_a_spent_budget_fails_the_job_with_the_first_cause(tmp_path, tiny):
     blows = [Blow(1, "training", KILL, "trainer"), Blow(1, "sync", KILL, "trainer")]
     job = tiny_job(tmp_path, tiny(), recovery={"restarts": 1})

@@ -1,10 +1,10 @@
 """Comparing bursts with vLLM's ordinary step. Each function says how they disagree, or returns None."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from paceline.protocol.batch import Completion
 from paceline.protocol.config.job import Precision
+from paceline.workers.sync.verification import mean_gap, trimmed_gap
 
 # The largest mean difference of log-probs at which bursts are used.
 BURST_TOLERANCE: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1}
@@ -13,9 +13,9 @@ _MOST_DIVERGENCES = 0.25  # of the tokens compared
 
 
 def logprob_disagreement(
-    in_bursts: Sequence[float], ordinary: Sequence[float], tolerance: float
+    in_bursts: Sequence[float], ordinary: Sequence[float], tolerance: float, *, trims: bool = False
 ) -> str | None:
-    gap = fmean(abs(a - b) for a, b in zip(in_bursts, ordinary, strict=True))
+    gap = (trimmed_gap if trims else mean_gap)(in_bursts, ordinary)
     if gap <= tolerance:
         return None
     return f"log-probs in bursts differ from those of vLLM's ordinary step by {gap:.3g} (at most {tolerance})"

@@ -32,6 +32,7 @@ from paceline.protocol.messages import (
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.modeling import is_language_model_only
 from paceline.workers.hf.quantization import CONFIG_KEY
+from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from paceline.workers.rollout.engine import PREFILL_TOKENS, FinishedGroups
 from paceline.workers.rollout.vllm_engine.burst_check import (
@@ -151,9 +152,9 @@ class VllmEngine:
             self.llm = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
-        self._architecture = vlm_architecture_of(
-            AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
-        )
+        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
+        self._architecture = vlm_architecture_of(config)
+        self._may_flip_experts = setup.precision == "bfloat16" and bool(ModelShape.of(config).experts)
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
         self._why_no_bursts = None if "worker_cls" in options else "bursts need a GPU"
@@ -217,7 +218,9 @@ class VllmEngine:
         if self._why_no_bursts:
             return prefilled
         tolerance = PROBE_TOLERANCE[self._setup.precision]
-        if fault := logprob_disagreement(self._burst_probe, prefilled, tolerance):
+        if fault := logprob_disagreement(
+            self._burst_probe, prefilled, tolerance, trims=self._may_flip_experts
+        ):
             raise SyncError(f"with version {self._version}, {fault}")
         return self._burst_probe
 
