@@ -29,7 +29,13 @@ MULTIMODAL = {
         {"model_type": "ministral3", "tie_word_embeddings": False}
         | {
             "rope_parameters": YARN_ROPE
-            | {"original_max_position_embeddings": 8, "factor": 64.0, "llama_4_scaling_beta": 0.5}
+            | {
+                "original_max_position_embeddings": 8,
+                "factor": 64.0,
+                "llama_4_scaling_beta": 0.5,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+            }
         },
         PATCHES | {"model_type": "pixtral"},
         {"image_token_index": IMAGE_TOKEN, "tie_word_embeddings": False},

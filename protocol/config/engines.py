@@ -118,7 +118,8 @@ class LoraSpec(Spec):
     """On the adapters' inputs, in training passes. Unset, it is 0, or in an offline job the starting
     adapter's."""
     targets: ModuleNames | None = Field(None, min_length=1)
-    """Linear layers to adapt, by the end of their Hugging Face names. Unset, all those in the blocks."""
+    """Linear layers to adapt, by the end of their Hugging Face names, or `experts` for the routed experts.
+    Unset, it is `all-linear`: all linear layers in the blocks."""
     train_in_full: ModuleNames | None = None
     """Modules whose own weights are trained (PEFT's `modules_to_save`), named as `targets` are."""
     adapter: Text | None = None

@@ -16,7 +16,7 @@ from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.messages import LoraSetup, ModelSource
 from paceline.services.plan.pretrained import fetch, pinned
 from paceline.workers.hf.files import ADAPTER_WEIGHTS
-from paceline.workers.hf.lora_tensors import PEFT_PREFIX, peft_names, trained_shapes
+from paceline.workers.hf.lora_tensors import EXPERT_MATRICES, PEFT_PREFIX, peft_names, to_peft, trained_shapes
 from paceline.workers.hf.shape import ModelShape
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -25,13 +25,20 @@ _PEFT_KEYS = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dropo
 # PEFT's variants that compute something else, or that belong to changed base weights.
 _PEFT_VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern"),
-    *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
+    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
     *("arrow_config", "loftq_config"),
 )
 
 
 def resolve_lora(spec: LoraSpec, shape: ModelShape, revision: str | None = None) -> LoraSetup:
     """`revision` is the Hub commit of the starting adapter."""
+    lora = _resolved(spec, shape, revision)
+    if lora.dropout and set(lora.targets) & set(shape.routed_experts):
+        raise BadInput("lora.dropout does not go with adapters on routed experts, which PEFT could not load")
+    return lora
+
+
+def _resolved(spec: LoraSpec, shape: ModelShape, revision: str | None) -> LoraSetup:
     given = spec.model_dump(include=set(_PEFT_KEYS), exclude_none=True)
     scalar_head = [_module(shape.head)] if shape.scalar_head else []
     in_full = _in_full([*(spec.train_in_full or []), *scalar_head], shape)
@@ -64,12 +71,15 @@ def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[s
     saved = [*lora.train_in_full]
     if shape.tied and shape.embedding in trained_shapes(shape, lora):
         saved.append(_module(shape.head))
+    experts = [target for target in lora.targets if target in shape.routed_experts]
+    linears = [target for target in lora.targets if target not in experts]
     return {theirs: getattr(lora, ours) for ours, theirs in _PEFT_KEYS.items()} | {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if shape.scalar_head else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
-        "target_modules": _shortest_names(lora.targets, shape),
+        "target_modules": _shortest_names(linears, shape),
+        "target_parameters": [f"{each}.{matrix}" for each in experts for matrix in EXPERT_MATRICES] or None,
         "modules_to_save": saved or None,
         "bias": "none",
         "inference_mode": True,
@@ -77,22 +87,23 @@ def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[s
 
 
 def _targets(names: list[str] | None, in_full: list[str], shape: ModelShape) -> list[str]:
-    linears = _adaptable(shape)
-    if names in (None, ["all-linear"]):
-        targets = [linear for linear in linears if not _is_within(linear, in_full)]
-        if not targets:
-            raise BadInput(f"lora: this '{shape.architecture}' model has no plain linear layer left to adapt")
-        return targets
-    for name in names or ():
-        if not _matching([name], linears):
-            hint = suggestion(name, sorted({_last(linear) for linear in linears}))
+    linears, chosen = _adaptable(shape), set[str]()
+    adaptable = [*linears, *shape.routed_experts]
+    for name in names or ["all-linear"]:
+        if name == "all-linear":
+            chosen.update(linear for linear in linears if not _is_within(linear, in_full))
+        elif found := _matching([name], adaptable):
+            chosen.update(found)
+        else:
+            known = sorted({_last(module) for module in adaptable})
+            hint = suggestion(name, known)
             if _matching([name], [_module(shape.embedding), _module(shape.head)]):
                 hint = "name it in lora.train_in_full"
             elif shape.experts:
-                adaptable = ", ".join(sorted({_last(linear) for linear in linears}))
-                hint = f"routed experts and their routers take no adapter, so choose from {adaptable}"
+                hint = f"choose from {', '.join(known)}"
             raise BadInput(f"lora.targets: '{name}' matches no linear layer in the model's blocks; {hint}")
-    targets = _matching(names or (), linears)
+    if not (targets := [module for module in adaptable if module in chosen]):
+        raise BadInput(f"lora: this '{shape.architecture}' model has no plain linear layer left to adapt")
     _refuse_overlap(targets, in_full)
     return targets
 
@@ -133,15 +144,15 @@ def _read_adapter(folder: Path, shape: ModelShape) -> LoraSetup:
         raise BadInput(f"uses {' and '.join(variants)}, which Paceline does not support")
 
     names = [key.removeprefix(PEFT_PREFIX) for key in tensors]
-    adapted = {name.split(".lora_")[0] for name in names if ".lora_" in name}
+    adapted = {name.split(".lora_")[0].removesuffix(".base_layer") for name in names if ".lora_" in name}
     saved = {_module(name) for name in names if ".lora_" not in name}
-    if foreign := adapted.difference(_adaptable(shape)):
+    if foreign := adapted.difference(_adaptable(shape), shape.routed_experts):
         raise BadInput(f"adapts {min(foreign)}, which is no linear layer in this model's blocks")
     if not adapted or spec.rank is None or spec.alpha is None:
         raise BadInput("adapts no layer, or lacks 'r' or 'lora_alpha'")
     lora = LoraSetup(
         **spec.model_dump(include=set(_PEFT_KEYS), exclude_none=True),
-        targets=[linear for linear in shape.linears if linear in adapted],
+        targets=[module for module in (*shape.linears, *shape.routed_experts) if module in adapted],
         train_in_full=_untied(saved, shape),
     )
     _check_tensors(tensors, lora, shape)
@@ -160,7 +171,9 @@ def _check_tensors(tensors: dict[str, torch.Tensor], lora: LoraSetup, shape: Mod
         )
     for key in {**names, **tensors}:
         found = tuple(tensors[key].shape) if key in tensors else "absent"
-        expected = shapes[names[key]] if key in names else "absent"
+        expected: object = "absent"
+        if key in names:
+            expected = tuple(to_peft(names[key], torch.empty(shapes[names[key]], device="meta")).shape)
         if found != expected:
             raise BadInput(f"does not fit the model: {key} is {found}, and should be {expected}")
 

@@ -32,6 +32,7 @@ class Pretrained:
     stored: list[Stored] = field(default_factory=list, repr=False)  # empty if the weights were not read
     has_new_head: bool = False  # a scalar one that the files lack
     pad_id: int | None = None  # which a sequence classifier looks past
+    config: Any = field(default=None, repr=False)  # transformers'; like `stored`, it comes with the weights
 
     @property
     def fingerprint(self) -> str:
@@ -71,7 +72,7 @@ def open_pretrained(
     names = [*loaded_files(folder), *(str(path.relative_to(folder)) for path in others)]
     source = source.model_copy(update={"files": file_digests(folder, names, known)})
     is_new, pad_id = scalar_head and SCORE not in rows, getattr(config, "pad_token_id", None)
-    return Pretrained(source, folder, shape, tokenizer, stop_ids, settings, stored, is_new, pad_id)
+    return Pretrained(source, folder, shape, tokenizer, stop_ids, settings, stored, is_new, pad_id, config)
 
 
 def fingerprint_of(source: ModelSource) -> str:

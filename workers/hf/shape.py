@@ -41,6 +41,10 @@ class ModelShape:
     linears: tuple[str, ...]
     buffers: frozenset[str]  # tensors that are stored, but never trained
     shapes: dict[str, Shape]  # A tied head has no entry. A layer's experts are stacked, on the first axis.
+    routed_experts: tuple[
+        str, ...
+    ] = ()  # the modules that hold a stack of gated experts in transformers' form
+    has_transposed_experts: bool = False  # Their matrices are [experts, inputs, outputs].
     convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
     convolved_values: int = 0  # one token's queries, keys and values in such a layer
     state_values: int = 0  # numbers that one such layer keeps of a sequence
@@ -72,6 +76,7 @@ class ModelShape:
                 f"a '{config.model_type}' model shares weights between layers, which is not supported"
             )
         heads = _size(config, "num_attention_heads")
+        routed = [module for module in paths if getattr(module, "has_gate", False)]
         shape = cls(
             architecture=architecture,
             on_torchtitan=is_text_only and _fits_torchtitan(config),
@@ -92,6 +97,8 @@ class ModelShape:
             linears=tuple(name for module, name in paths.items() if _is_plain_linear(module)),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
+            routed_experts=tuple(paths[module] for module in routed),
+            has_transposed_experts=any(module.is_transposed for module in routed),
             **(_linear_attention(config) if architecture.startswith("qwen3_5") else {}),
         )
         if vision:

@@ -14,6 +14,8 @@ from paceline.workers.rollout.stop_strings import StopStrings
 
 def tolerates_padding(model: Any) -> bool:
     """Recurrent layers zero their padded inputs, which a projection's bias turns into a signal again."""
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return False  # Llama 4 would count the padding among its positions.
     linears = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
     return not model._is_stateful or all(linear.bias is None for linear in linears)
 

@@ -10,7 +10,7 @@ from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.messages import LoraSetup
 from paceline.services.plan.feasibility import has_dense_layers
 from paceline.services.plan.plan import Plan
-from paceline.workers.hf.lora_tensors import learned_shapes
+from paceline.workers.hf.lora_tensors import adapted_weights, learned_shapes
 from paceline.workers.hf.shape import ModelShape
 
 GIB = 2**30
@@ -60,7 +60,7 @@ class ParameterCounts:
             elif "shared_expert" in name:
                 met[part] += size
         dense = (shape.feed_forward or 4 * shape.hidden) if has_dense_layers(shape) else 0
-        adapted = [shape.shapes.get(f"{name}.weight", (0,)) for name in (lora.targets if lora else ())]
+        adapted = [shape.shapes[name] for name in adapted_weights(shape, lora)] if lora else []
         return cls(
             blocks=[parts[block] for block in shape.blocks],
             embedding=parts[shape.embedding],
@@ -74,7 +74,10 @@ class ParameterCounts:
                 size // shape.experts if shape.is_expert(name) else size for name, size in sizes.items()
             ),
             largest_adapted=max(map(math.prod, adapted), default=0),
-            adapted_outputs=sum(dims[0] for dims in adapted) / shape.layers,
+            adapted_outputs=sum(
+                dims[0] if len(dims) == 2 else shape.active_experts * dims[1] for dims in adapted
+            )
+            / shape.layers,
         )
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ from paceline.services.run.pins import saved_at
 from paceline.workers.engine.state.saved_weights import SavedWeights
 from paceline.workers.engine.state.storage import write_file, write_safetensors
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder
+from paceline.workers.hf.stored_tensors import unused_parts
 
 
 def export_checkpoint(
@@ -61,7 +63,8 @@ def export_checkpoint(
             write_file(weights.adapter(), folder / ADAPTER_WEIGHTS)
         else:
             write_model_settings(trained, precision, run, folder)
-            write_safetensors(weights.merged(getattr(torch, precision)), folder)
+            others = unused_parts(model.source, model.config)
+            write_safetensors(chain(weights.merged(getattr(torch, precision)), others), folder)
         flush_folder(folder)
         folder.rename(out)
 

@@ -16,8 +16,10 @@ from paceline.protocol.messages import ExportRequest, ModelSource, TrainRequest
 from paceline.services.plan.lora import peft_config, resolve_lora
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
+from paceline.workers.hf.lora_tensors import peft_names, to_peft
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
 from tests.tiny import FAMILIES
+from tests.tiny_published import save_published
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
 from tests.workers.engine.test_layouts import SPEC, passes
@@ -115,6 +117,33 @@ def assert_exports_match(on, layout, folder, target, lora, start_model):
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
+    ("layout", "variant"), [("expert=2", "qwen3_moe"), ("", "gpt_oss"), ("fsdp=2", "deepseek_v3")]
+)
+def test_adapters_on_routed_experts_start_from_peft_and_end_in_it(on, tiny, tmp_path, layout, variant):
+    folder, batch, start = tiny(variant), random_batch(groups=3), tmp_path / "start"
+    matrices = ["experts.gate_up_proj", "experts.down_proj"]
+    model = peft_adapter(folder, start, target_modules=["o_proj"], target_parameters=matrices)
+    reference.grpo_loss(model, batch, SPEC).backward()
+    expected = {
+        name.replace(".default", ""): p.grad for name, p in model.named_parameters() if p.requires_grad
+    }
+    lora = lora_of(folder, adapter=str(start), targets=["o_proj", "experts"])
+    for _, _, ours in on(layout, passes, folder, batch, PolicyGradientLoss(SPEC, 0), {"lora": lora}):
+        actual = {key: to_peft(name, ours[name]) for key, name in peft_names(shape_of(folder), lora).items()}
+        reference.assert_same_tensors(actual, expected)
+    assert_exports_match(on, layout, folder, tmp_path, lora, model)
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("form", ["gemma3", "gemma4-experts"])
+def test_the_adapter_of_a_multimodal_models_language_model_loads_on_the_whole(on, tmp_path, form):
+    folder = save_published(tmp_path / "base", form)
+    lora = lora_of(folder, targets=["all-linear", "experts"] if "experts" in form else None)
+    assert_exports_match(on, "", folder, tmp_path, lora, reference.load(folder))
+
+
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize(
     "architecture", [*TORCHTITAN_ARCHITECTURES, *FAMILIES, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"]
 )
 def test_the_reference_stays_the_base_and_both_exports_are_the_policy(on, tiny, tmp_path, architecture):
@@ -196,7 +225,8 @@ def test_dropout_acts_in_training_only_and_follows_the_step(tiny, tmp_path):
     [
         ("qwen3", {"targets": ["q_proj", "querry"]}, "'querry' matches no linear layer"),
         ("qwen3", {"targets": "lm_head"}, "name it in lora.train_in_full"),
-        ("qwen3_moe", {"targets": "gate_proj"}, "routed experts and their routers take no adapter"),
+        ("qwen3_moe", {"targets": "gate_proj"}, "choose from experts, k_proj"),
+        ("qwen3_moe", {"targets": "experts", "dropout": 0.1}, "does not go with adapters on routed experts"),
         ("qwen3", {"train_in_full": "embed_token"}, "did you mean 'embed_tokens'"),
         ("qwen3", {"targets": "up_proj", "train_in_full": "mlp"}, "up_proj has an adapter"),
         ("gpt2", {}, "'gpt2' model has no plain linear layer"),

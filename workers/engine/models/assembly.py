@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from paceline.protocol.config.engines import Checkpointing
-from paceline.protocol.messages import EngineSetup
+from paceline.protocol.messages import EngineSetup, LoraSetup
 from paceline.workers.engine.models.compiling import checkpointed, compiled
 from paceline.workers.engine.models.decoder import Decoder
-from paceline.workers.engine.models.lora import AdaptedLinear
+from paceline.workers.engine.models.lora import AdaptedLinear, adapt_experts
 from paceline.workers.engine.models.torchtitan_decoder import TorchtitanDecoder
 from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
 from paceline.workers.engine.models.vision_decoder import VisionDecoder
@@ -20,6 +20,7 @@ from paceline.workers.engine.parallel.sharding import (
     split_parameters,
     with_local_shards,
 )
+from paceline.workers.hf.lora_tensors import trained_shapes
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 
@@ -44,10 +45,7 @@ def assemble(
     else:
         decoder = TransformersDecoder(config, shape, setup)
     if setup.lora:
-        targets = set(setup.lora.targets)
-        for path, module in list(decoder.named_modules()):
-            if decoder.hugging_face_name(path) in targets:
-                decoder.set_submodule(path, AdaptedLinear(module, setup.lora))
+        _add_adapters(decoder, shape, setup.lora)
     for path, parameter in decoder.named_parameters():
         name = decoder.hugging_face_name(path)
         parameter.data = parameter.data.to(torch.float32 if mesh.fsdp and name in float32_names else dtype)
@@ -62,6 +60,17 @@ def assemble(
         lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor.to(device)
     )
     return decoder.eval()  # A model's own dropout would make the trainer differ from the rollout.
+
+
+def _add_adapters(decoder: Decoder, shape: ModelShape, lora: LoraSetup) -> None:
+    targets, shapes = set(lora.targets), trained_shapes(shape, lora)
+    for path, module in list(decoder.named_modules()):
+        if (name := decoder.hugging_face_name(path)) not in targets:
+            continue
+        if name in shape.routed_experts:
+            adapt_experts(module, lora, {key.removeprefix(f"{name}."): size for key, size in shapes.items()})
+        else:
+            decoder.set_submodule(path, AdaptedLinear(module, lora))
 
 
 def _wrap_forwards(decoder: Decoder, units: list[torch.nn.Module], mesh: Mesh, setup: EngineSetup) -> None:

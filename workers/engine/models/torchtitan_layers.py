@@ -10,7 +10,7 @@ from torchtitan.models.common.feed_forward import FeedForward
 from torchtitan.protocols.module import Module
 
 from paceline.workers.engine.models.attention import AttentionLayout
-from paceline.workers.engine.models.lora import AdaptedLinear
+from paceline.workers.engine.models.lora import AdaptedLinear, expert_product
 from paceline.workers.engine.parallel.row_split import RowSplit
 
 
@@ -74,8 +74,8 @@ class StackedExperts(Module):
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """`tokens` [R, D] are sorted by expert, and `counts` says how many each has."""
         ends = counts.cumsum(0, dtype=torch.int32)
-        gate, up = F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends).chunk(2, 1)
-        return F.grouped_mm(F.silu(gate) * up, self.down_proj.mT, offs=ends)
+        gate, up = expert_product(self, "gate_up_proj", tokens, ends).chunk(2, 1)
+        return expert_product(self, "down_proj", F.silu(gate) * up, ends)
 
 
 def _fused_linear(hidden: torch.Tensor, *linears: torch.nn.Linear) -> torch.Tensor:

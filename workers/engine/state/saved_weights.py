@@ -13,8 +13,8 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import LoraSetup
 from paceline.workers.engine.models.lora import merged_weight
 from paceline.workers.engine.state.storage import load_stored, plain_errors
-from paceline.workers.engine.state.weights import NamedTensors, starting_adapter
-from paceline.workers.hf.lora_tensors import FACTORS, peft_names, trained_shapes
+from paceline.workers.engine.state.weights import NamedTensors, load_starting_adapter
+from paceline.workers.hf.lora_tensors import factor_names, peft_names, to_peft, trained_shapes
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.stored_tensors import Stored
 
@@ -40,7 +40,6 @@ class SavedWeights:
         self._folder, self._reader = folder, _Reader(folder)
         self._shapes = shape.shapes | (trained_shapes(shape, lora) if lora else {})
         self._parts = {name: list(parts) for name, parts in groupby(stored, lambda part: part.tensor)}
-        self._adapter_parts = starting_adapter(shape, lora) if lora else []
         keys = self._reader.read_metadata().state_dict_metadata
         self._trained = {key.removeprefix(_PREFIX) for key in keys if key.startswith(_PREFIX)}
         if unknown := self._trained.difference(self._shapes):
@@ -49,12 +48,11 @@ class SavedWeights:
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Yields each stored tensor, with any adapter merged in."""
         for name, parts in self._parts.items():
-            wanted, tensor = torch.float32 if parts[0].keeps_float32 else dtype, self._whole(name)
-            module = name.removesuffix(".weight")
-            if self._lora and f"{module}.lora_A" in self._trained:
-                a, b = (self._whole(f"{module}.{factor}") for factor in FACTORS)
-                tensor = merged_weight(name, tensor, a, b, self._lora.scale, wanted)
-            tensor = tensor.to(wanted)
+            wanted = torch.float32 if parts[0].keeps_float32 else dtype
+            if self._lora and factor_names(name)[0] in self._trained:
+                tensor = merged_weight(name, self._whole, self._shape, self._lora, wanted)
+            else:
+                tensor = self._whole(name).to(wanted)
             for part in parts:
                 yield part.name, part.of(tensor)
 
@@ -62,7 +60,7 @@ class SavedWeights:
         """Yields the tensors of a PEFT adapter."""
         assert self._lora is not None
         for key, name in peft_names(self._shape, self._lora).items():
-            yield key, self._whole(name).float()
+            yield key, to_peft(name, self._whole(name).float())
 
     def _whole(self, name: str) -> torch.Tensor:
         if name in self._trained:
@@ -75,7 +73,8 @@ class SavedWeights:
         is_exact = parts[0].keeps_float32 or name in self._shape.buffers
         tensor = torch.empty(self._shapes[name], dtype=torch.float32 if is_exact else self._computed_in)
         load_stored({name: tensor}, parts)
-        load_stored({name: tensor}, self._adapter_parts, may_lack=True)  # PEFT saves a module's buffers too.
+        if self._lora and name in self._shape.buffers:  # PEFT saves a module's buffers too.
+            load_starting_adapter({name: tensor}, self._shape, self._lora)
         return tensor
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 
 from paceline.protocol.messages import EngineSetup, LoraSetup
 from paceline.workers.engine.models.decoder import Decoder
@@ -15,7 +16,14 @@ from paceline.workers.engine.parallel import shards
 from paceline.workers.engine.parallel.mesh import Mesh
 from paceline.workers.engine.state import storage
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder, require_unchanged
-from paceline.workers.hf.lora_tensors import FACTORS, peft_names, trained_shapes
+from paceline.workers.hf.lora_tensors import (
+    FACTORS,
+    factor_names,
+    from_peft,
+    peft_names,
+    to_peft,
+    trained_shapes,
+)
 from paceline.workers.hf.shape import SCORE, ModelShape
 from paceline.workers.hf.splitting import stage_layers
 from paceline.workers.hf.stored_tensors import Stored
@@ -102,7 +110,7 @@ class Weights:
         """Yields the tensors of a PEFT adapter. All ranks must iterate together."""
         assert self._lora is not None
         for key, name in peft_names(self._shape, self._lora).items():
-            yield key, self._whole(name, torch.float32, merge=False)
+            yield key, to_peft(name, self._whole(name, torch.float32, merge=False))
 
     def head(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Gathers the head's weight and bias to the host. All ranks must call it together."""
@@ -114,13 +122,10 @@ class Weights:
     def _whole(self, name: str, dtype: torch.dtype, *, merge: bool) -> torch.Tensor:
         pipeline = self._mesh.pipeline
         owner = self._stage_of(name) if pipeline.size > 1 else 0
-        module, _, kind = name.rpartition(".")
         if owner != pipeline.rank:
             tensor = torch.empty(self._shapes[name], dtype=dtype, device=self._device)
-        elif merge and self._lora and kind == "weight" and f"{module}.lora_A" in self._full_precision:
-            pieces = (self._full_precision[f"{module}.{piece}"] for piece in ("weight", *FACTORS))
-            base, a, b = (shards.whole(piece, self._device, piece.dtype) for piece in pieces)
-            tensor = merged_weight(name, base, a, b, self._lora.scale, dtype)
+        elif merge and self._lora and factor_names(name)[0] in self._full_precision:
+            tensor = merged_weight(name, self._gathered, self._shape, self._lora, dtype)
         else:
             is_cast = self._working[name].dtype == dtype
             tensor = shards.whole(
@@ -129,6 +134,10 @@ class Weights:
         if pipeline.size > 1:
             dist.broadcast(tensor := tensor.contiguous(), group=pipeline.group, group_src=owner)
         return tensor
+
+    def _gathered(self, name: str) -> torch.Tensor:
+        tensor = self._full_precision[name]
+        return shards.whole(tensor, self._device, tensor.dtype)
 
     def _stage_of(self, name: str) -> int:
         stages = stage_layers(self._shape.layers, self._mesh.pipeline.size)
@@ -164,18 +173,22 @@ class Weights:
                 shards.local(tensor).copy_(
                     initial_factor(name, tensor.shape, setup.seed)[shards.region(tensor)]
                 )
-        if setup.lora.adapter:
-            parts = starting_adapter(self._shape, setup.lora)
-            storage.load_stored(self._full_precision, parts, may_lack=True)
-            require_unchanged(setup.lora.adapter, parts[0].file.parent)
+        load_starting_adapter(self._full_precision, self._shape, setup.lora)
 
 
-def starting_adapter(shape: ModelShape, lora: LoraSetup) -> list[Stored]:
-    """Lists the tensors that its file may hold."""
+@torch.no_grad()
+def load_starting_adapter(tensors: Mapping[str, torch.Tensor], shape: ModelShape, lora: LoraSetup) -> None:
+    """Fills this rank's shards of those `tensors` that the adapter's file holds."""
     if lora.adapter is None:
-        return []
-    file, shapes = model_folder(lora.adapter) / ADAPTER_WEIGHTS, shape.shapes | trained_shapes(shape, lora)
-    return [Stored(key, shapes[name], file, False, name) for key, name in peft_names(shape, lora).items()]
+        return
+    folder = model_folder(lora.adapter)
+    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+        held = set(file.keys())
+        for key, name in peft_names(shape, lora).items():
+            if key in held and (tensor := tensors.get(name)) is not None:
+                whole = from_peft(name, file.get_tensor(key), tuple(tensor.shape))
+                shards.local(tensor).copy_(whole[shards.region(tensor)])
+    require_unchanged(lora.adapter, folder)
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

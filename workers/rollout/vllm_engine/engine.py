@@ -91,6 +91,8 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
         "scheduling_policy": "priority",
         "disable_log_stats": True,
     }
+    if getattr(config.get_text_config(), "attn_temperature_tuning", False):  # Llama 4's
+        common["override_generation_config"] = {"attn_temperature_tuning": True}  # Else it is off up to 32K.
     if vlm_architecture_of(config):
         # Its processor needs the tokenizer to size the encoder's cache. Its trial run would take huge images.
         common |= {"skip_tokenizer_init": False, "skip_mm_profiling": True}
@@ -113,8 +115,12 @@ def _as_in_transformers(config: Any) -> Any:
     classes = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if config.model_type in classes:
         config.architectures = [classes[config.model_type]]
-    for part in (config, config.get_text_config()):  # The weights arrive widened.
+    for part in (config, text := config.get_text_config()):  # The weights arrive widened.
         vars(part).pop(CONFIG_KEY, None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if beta := rope.get("llama_4_scaling_beta"):  # For Ministral 3, vLLM reads this under Mistral's own name.
+        start = rope["original_max_position_embeddings"]
+        text.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": start}
     if config.model_type == "cohere2" and config.sliding_window:
         config.sliding_window -= 1  # vLLM widens this model's window by one.
     return config
