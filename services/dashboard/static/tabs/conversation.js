@@ -32,15 +32,15 @@ export function conversation(turns) {
 }
 
 function modelCall(call, index) {
-  const origin = call.parent == null ? "a new conversation" : `continues call ${call.parent + 1}`;
+  const origin = call.parent == null ? "a new conversation" : `continues call ${call.parent}`;
   const tokens = `${whole(call.prompt_tokens)} + ${counted(call.sampled_tokens, "token")}`;
   const branch =
-    call.branch == null ? el("span.mark.warning", "not trained") : el("span.mark", `branch ${call.branch + 1}`);
+    call.branch == null ? el("span.mark.warning", "not trained") : el("span.mark", `branch ${call.branch}`);
   return el(
     "li",
     el(
       "div.row",
-      el("b", `Call ${index + 1}`),
+      el("b", `Call ${index}`),
       branch,
       el("span.muted", `${origin} · ${tokens} · ${plain(call.finish_reason)}`),
     ),

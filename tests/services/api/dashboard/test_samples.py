@@ -62,8 +62,8 @@ def test_an_episode_shows_its_calls_branches_and_error(visit, stored):
     page = visit(stored.address(stored.add(samples=[episode]), "samples"))
     expect(page.locator(".sample-error")).to_have_text("the agent timed out")
     page.get_by_text("3 calls · 2 branches · 1 not trained").click()
-    expect(page.locator(".calls .mark")).to_have_text(["branch 1", "not trained", "branch 2"])
-    expect(page.locator(".calls li").nth(1)).to_contain_text("continues call 1")
+    expect(page.locator(".calls .mark")).to_have_text(["branch 0", "not trained", "branch 1"])
+    expect(page.locator(".calls li").nth(1)).to_contain_text("continues call 0")
     expect(page.locator(".calls li").nth(1).locator(".excerpt")).to_have_text([MARKUP, "retried"])
 
 
