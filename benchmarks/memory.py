@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
@@ -120,13 +121,15 @@ def measure(name, gpu_capacity):
     from benchmarks.shapes import demand_of
     from benchmarks.workloads import DEVICE, SCRATCH
     from paceline.protocol.messages import Rendezvous
-    from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
+    from paceline.services.plan.advice import plan_cluster
+    from paceline.services.plan.cluster import GIB, Cluster
     from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
     settings = {"lora": LORA[name], "trainer": {"token_budget": None if gpu_capacity else 256}}
     settings["rollout"] = {"max_new_tokens": 512 if gpu_capacity else 8}
     memory_inputs = demand_of(config_of(name), PROMPT_TOKENS, **settings)
-    _, memory = plan_cluster(memory_inputs, 1, gpu_capacity or int(H100_GIB * GIB))
+    cluster = replace(Cluster.of(1), gpu_bytes=gpu_capacity) if gpu_capacity else Cluster.of(1)
+    memory = plan_cluster(memory_inputs, cluster).memory
     _store, address = open_store("127.0.0.1")
     join_process_group(Rendezvous(address=address, device=DEVICE, rank=0, ranks=1, timeout=600))
     # A model of one layer compiles the same block, and leaves room for the other processes.

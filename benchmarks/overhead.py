@@ -13,7 +13,7 @@ from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.reports.samples import sample_records
 from paceline.services.controller.scoring.group_scorer import ScoredGroup, training_batch
 from paceline.services.data.order import draws
-from paceline.services.plan.memory import GPU_BUDGET
+from paceline.services.plan.memory.budget import GPU_BUDGET
 from paceline.workers.engine.kernels.attention_ops import tiles
 from paceline.workers.engine.packing.rows import Packer
 

@@ -14,7 +14,7 @@ from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import WORKLOADS, prepared
 from paceline.protocol.config.algorithms import GrpoSpec
 from paceline.protocol.messages import EngineSetup, ModelSource, Rendezvous
-from paceline.services.plan.memory import GPU_BUDGET
+from paceline.services.plan.memory.budget import GPU_BUDGET
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.runtime.rendezvous import join_process_group, open_store

@@ -12,8 +12,9 @@ from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.services.controller.groups.roles import rollout_setup
 from paceline.services.data.order import draws
+from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
-from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.memory.budget import plan_memory
 from paceline.services.plan.plan import make_plan
 from paceline.workers.rollout.vllm_engine.engine import stock_engine_arguments
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
@@ -21,7 +22,7 @@ from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 def main(job):
     plan, gpus = make_plan(job), visible_gpus()[:1]
-    layout = make_layout(job, len(gpus))
+    layout = make_layout(job, Cluster.of(len(gpus)))
     # Its engine gets a process of its own, as behind Paceline's actor.
     os.environ.update(vllm_environment(layout.device, layout.precision), VLLM_ENABLE_V1_MULTIPROCESSING="1")
     setup = rollout_setup(

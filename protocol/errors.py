@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+ERROR_FILE = (
+    "PACELINE_ERROR_FILE"  # A command that fails also writes its message to the file that this names.
+)
+
 
 class BadInput(Exception):
     """The job, its data, its model or its reward cannot be used as given. Exit status 2."""

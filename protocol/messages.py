@@ -30,6 +30,10 @@ class Message(BaseModel):
 class Hardware(Message):
     gpu_ids: list[str]
     gpu_bytes: int  # free on the fullest of them
+    host_bytes: int
+    gpu_name: str  # of the oldest, as is this:
+    capability: tuple[int, int]
+    driver_cuda: tuple[int, int]  # the newest version that the driver supports
 
 
 class Address(Message):

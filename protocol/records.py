@@ -302,6 +302,7 @@ class CheckpointManifest(Record):
     template_fingerprint: str | None = None  # of the job's own `chat_template`
     code: dict[str, str] = {}  # the digests of the user's modules, by path
     history: History = History()
+    layout_keys: dict[str, Any] = {}  # as they were set or derived, with the device and the placement
 
     @property
     def policy(self) -> PinnedModel:

@@ -1,15 +1,18 @@
 """The job spec: everything that a user can say about a run."""
 
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
     Field,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 from pydantic_core import PydanticKnownError
@@ -17,7 +20,14 @@ from pydantic_core import PydanticKnownError
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
 from paceline.protocol.config.data import DataSpec
-from paceline.protocol.config.engines import CriticSpec, EngineSpec, LoraSpec, TrainerSpec
+from paceline.protocol.config.engines import (
+    MAX_RANKS,
+    CriticSpec,
+    EngineSpec,
+    LoraSpec,
+    ParallelSpec,
+    TrainerSpec,
+)
 from paceline.protocol.config.evaluation import LOWER_IS_BETTER, EvalSpec, Figure
 from paceline.protocol.config.functions import OwnFunction
 from paceline.protocol.config.optimizer import OptimizerSpec
@@ -36,6 +46,10 @@ Precision = Literal["float32", "bfloat16"]
 RolloutEngineName = Literal["vllm", "transformers"]
 Transport = Literal["nccl", "ipc", "gloo"]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
+_LAYOUT_KEYS = (
+    *(f"{role}.parallel.{axis}" for role in get_args(EngineRole) for axis in ParallelSpec.model_fields),
+    *("rollout.replicas", "rollout.tensor"),
+)
 # Peers' recipes spell out these values, which truncate nothing.
 _UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0")}
 
@@ -68,9 +82,9 @@ class RolloutSpec(Spec):
     engine: Literal["auto", RolloutEngineName] = "auto"
     """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
     replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
-    """Data-parallel copies of the rollout engine."""
+    """Data-parallel copies of the rollout engine. On GPUs, it is derived from `gpus` unless you set it."""
     tensor: int = Field(1, ge=1, le=64)
-    """Tensor-parallel ranks of each vLLM replica."""
+    """Tensor-parallel ranks of each vLLM replica. It is derived as `replicas` is."""
     max_new_tokens: int = Field(512, ge=1)
     """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
@@ -290,13 +304,16 @@ class JobSpec(Spec):
     critic: CriticSpec = CriticSpec()
     reward_model: EngineSpec = EngineSpec()
     vision: VisionSpec = VisionSpec()
+    gpus: Literal["auto", "all"] | Annotated[int, Field(ge=1, le=MAX_RANKS)] = "auto"
+    """How many GPUs to use. The [layout](parallelism.md) follows from it. `auto` takes all that are visible,
+    but on a cluster that the job joins, the fewest that fit."""
     device: Literal["auto", Device] = "auto"
     """`auto` takes GPUs where the cluster has any."""
     precision: Literal["auto", Precision] = "auto"
     """What every role computes in. `auto` is bfloat16 on a GPU and float32 on the CPU. The trainer's
     master weights are float32 either way."""
     placement: Literal["auto", "colocated", "separate"] = "auto"
-    """Whether roles share GPUs. `auto` separates them if rollout overlaps training and GPUs suffice."""
+    """Whether roles share GPUs. `auto` separates them if rollout overlaps training, or if only that fits."""
     pools: PoolSpec = PoolSpec()
     sync: SyncSpec = SyncSpec()
     eval: EvalSpec = EvalSpec()
@@ -386,6 +403,43 @@ class JobSpec(Spec):
         ]
         return {role: spec for role, spec, runs in wanted if runs}
 
+    @property
+    def groups_in_flight(self) -> int:
+        return self.prompts_per_step * (self.rollout.max_staleness + 1)
+
+    def value_of(self, key: str) -> Any:
+        return reduce(getattr, key.split("."), self)
+
+    def is_set(self, key: str) -> bool:
+        """Tells whether the user gave this key of a section."""
+        section, _, name = key.rpartition(".")
+        return name in self.value_of(section).model_fields_set
+
+    def layout_keys(self) -> dict[str, int]:
+        """Returns the keys of this job's roles that are derived from `gpus`, unless they are set."""
+        roles = [*self.engines(), *(["rollout"] if self.algorithm.is_online else [])]
+        return {key: self.value_of(key) for key in _LAYOUT_KEYS if key.partition(".")[0] in roles}
+
+    @model_serializer(mode="wrap")
+    def _without_derived_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """In a stored or submitted job, their defaults would read as the user's choice."""
+        settings = serialize(self)
+        for key in _LAYOUT_KEYS:
+            if not self.is_set(key):
+                *sections, name = key.split(".")
+                reduce(lambda section, inner: section.get(inner, {}), sections, settings).pop(name, None)
+        return settings
+
+    @field_validator("gpus", mode="wrap")
+    @classmethod
+    def _explain_gpus(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(
+                f"use all, auto or a number from 1 to {MAX_RANKS:,}, not {given!r:.80}"
+            ) from None
+
     @field_validator("algorithm")
     @classmethod
     def _fit_updates(cls, algorithm: AlgorithmSpec, info: ValidationInfo) -> AlgorithmSpec:
@@ -439,6 +493,7 @@ class JobSpec(Spec):
             no_reference = "no reference runs while algorithm.kl_coef is 0"
         is_offline, no_rollout = not self.algorithm.is_online, f"{name} on a dataset samples nothing"
         idle = [
+            ("gpus", self.gpus != "auto" and self.device == "cpu", "device is cpu"),
             ("eval", self.eval != EvalSpec() and not self.data.eval, "data.eval names no held-out rows"),
             ("reference", self.reference != EngineSpec() and "reference" not in runs, no_reference),
             ("critic", self.critic != CriticSpec() and "critic" not in runs, "only ppo has a critic"),

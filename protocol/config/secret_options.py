@@ -74,13 +74,18 @@ def remember_secrets_of(job: JobSpec) -> None:
 
 
 def remember_secrets_in(section: Section) -> None:
-    if isinstance(section, RewardSpec) and section.name == "judge":
-        remember_secret(os.environ.get(section.options.get("key_variable") or ""))
     for option in _options(section):
         if _is_spelt_out(option):
             remember_secret(option.text)
-        for name in _REFERENCE.findall(option.text):
-            remember_secret(os.environ.get(name))
+    for name in named_variables(section):
+        remember_secret(os.environ.get(name))
+
+
+def named_variables(section: Section) -> list[str]:
+    """Lists the environment variables that hold the section's secrets."""
+    if isinstance(section, RewardSpec) and section.name == "judge":
+        return [name for name in [section.options.get("key_variable")] if name]
+    return [name for option in _options(section) for name in _REFERENCE.findall(option.text)]
 
 
 def _is_spelt_out(option: _Option) -> bool:

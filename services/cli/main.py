@@ -1,7 +1,9 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and bad input answer at once."""
 
+import os
 import signal
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +12,7 @@ import typer
 from rich.console import Console
 
 from paceline.protocol.config.job_file import load_job
-from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.errors import ERROR_FILE, BadInput, JobFailed
 from paceline.services.cli.arguments import ApplyChanges, JobFile, Overrides
 from paceline.services.cli.checkpoints import export, fork
 from paceline.services.cli.data import data
@@ -78,7 +80,7 @@ def check(
     overrides: Overrides = None,
     gpus: Annotated[
         int | None,
-        typer.Option(min=1, max=10**6, help="The cluster's GPUs. Unset, as many as the job needs."),
+        typer.Option(min=1, max=10**6, help="The cluster's GPUs, 8 to a node. Unset, the fewest that fit."),
     ] = None,
     gpu_gib: Annotated[
         float | None, typer.Option(help="Free GiB on each of them. Unset, those of an 80 GB GPU.")
@@ -142,12 +144,16 @@ for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.excepthook = print_traceback
+    error_file = os.environ.pop(ERROR_FILE, None)  # A command that the job's code starts must not write it.
     try:
         app(prog_name="paceline")
     except (BadInput, JobFailed, OSError) as error:
         Console(stderr=True).print(
             plain("error: ", "bold red") + plain(str(error), keep_lines=True), soft_wrap=True
         )
+        if error_file:
+            with suppress(OSError):  # A full disk may be the very error.
+                Path(error_file).write_text(plain(str(error), keep_lines=True).plain, encoding="utf-8")
         sys.exit(2 if isinstance(error, BadInput) else 1)
     finally:  # A signal from here on would only print a traceback out of some library's exit handler.
         for number in (signal.SIGINT, signal.SIGTERM):

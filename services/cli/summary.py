@@ -1,25 +1,29 @@
 """A job's plan, as `paceline check` prints it."""
 
 import asyncio
-import math
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 from rich.table import Column, Table
 
+from paceline.protocol.config.engines import MAX_RANKS
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.text import plain
 from paceline.services.controller.rollout.episodes.scripted import trial_episode
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
-from paceline.services.plan.layout import Layout, make_layout
-from paceline.services.plan.memory import GIB, H100_GIB, MemoryInputs, MemoryPlan, plan_cluster, plan_memory
-from paceline.services.plan.memory.budget import host_bytes
+from paceline.services.plan.advice import plan_cluster
+from paceline.services.plan.cluster import GIB, H100_GIB, Cluster, this_machine
+from paceline.services.plan.layout import device_of, make_layout
+from paceline.services.plan.memory.budget import host_bytes, plan_memory
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained
 from paceline.services.plan.rewards import trial_call
+from paceline.services.plan.search import Choice
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.resume import find_resume
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
@@ -172,39 +176,45 @@ def _readable(plan: Plan, ids: Iterable[int]) -> str:
 def _on_cluster(plan: Plan, gpus: int | None, gpu_gib: float | None) -> tuple[Lines, list[str]]:
     if plan.job.device == "cpu":
         raise BadInput("--gpus and --gpu-gib have no effect on a job with device: cpu")
-    gpu_capacity = int((gpu_gib or H100_GIB) * GIB)
-    layout, memory = plan_cluster(MemoryInputs.of(plan), gpus or math.inf, gpu_capacity)
+    if gpus is None and plan.job.gpus == "all":
+        raise BadInput("with gpus: all, --gpus must say how many the cluster has")
+    cluster = replace(
+        Cluster.of(gpus or MAX_RANKS, plan.job.pools), gpu_bytes=int((gpu_gib or H100_GIB) * GIB)
+    )
+    if gpus is None:
+        cluster = replace(cluster, offered_gpus=0, is_shared=True)
+    choice = plan_cluster(MemoryInputs.of(plan), cluster, plan.layout_keys)
     unread = [("weights", "not read; check without --gpus and --gpu-gib to verify them")]
-    return _lines("on the cluster", plan, layout, memory, gpu_capacity) + unread, layout.warnings
+    return _lines("on the cluster", plan, choice, cluster.gpu_bytes) + unread, choice.layout.warnings
 
 
 def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
     """A job may be meant for a cluster, so not fitting here is no error."""
-    gpus = visible_gpus()
+    job, gpu_capacity = plan.job, None
     try:
-        layout = make_layout(plan.job, len(gpus), architecture=plan.model.shape.architecture)
-        if layout.gpus and not gpus:
-            raise BadInput(
-                f"the number of GPUs is 0, and the job needs {layout.gpus}; --gpus N checks it for a cluster"
-            )
-        gpu_capacity = inspect_gpus(gpus).gpu_bytes if layout.gpus else None
-        memory = plan_memory(plan, layout, gpu_capacity)
+        cluster = this_machine(job)
+        if device_of(job, cluster.gpus > 0) == "cpu":
+            layout = make_layout(job, cluster, architecture=plan.model.shape.architecture)
+            memory = plan_memory(plan, layout, None)
+        else:
+            job, layout, _ = plan_cluster(MemoryInputs.of(plan), cluster, plan.layout_keys)
+            free = inspect_gpus(visible_gpus()[: layout.gpus])
+            gpu_capacity = free.gpu_bytes
+            memory = plan_memory(replace(plan, job=job), layout, gpu_capacity, free.host_bytes)
     except BadInput as error:
         return [("on this machine", "it cannot run")], [f"on this machine, {error}"]
-    return _lines("on this machine", plan, layout, memory, gpu_capacity), layout.warnings
+    return _lines("on this machine", plan, Choice(job, layout, memory), gpu_capacity), layout.warnings
 
 
-def _lines(where: str, plan: Plan, layout: Layout, memory: MemoryPlan, gpu_capacity: int | None) -> Lines:
-    lines = [(where, f"{layout.describe()}; {memory.describe()}")]
+def _lines(where: str, plan: Plan, choice: Choice, gpu_capacity: int | None) -> Lines:
+    job, layout, memory = choice
+    lines = [(where, f"{layout.describe(job)}; {memory.describe()}")]
     if gpu_capacity is None:
         return lines
-    job = plan.job
-    parts: dict[str, str] = {role: engine.parallel.describe() for role, engine in job.engines().items()}
-    parts["rollout"] = f"tensor {job.rollout.tensor}, with its KV cache"
     for role, size in memory.gpu_bytes.items():
-        lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU ({parts[role]})"))
+        lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU"))
     fullest = f"{memory.peak_bytes / GIB:.1f} of {gpu_capacity / GIB:.1f} GiB at its peak, by estimate"
     lines.append(("fullest GPU", fullest))
-    if host := host_bytes(MemoryInputs.of(plan), layout, memory):
+    if host := host_bytes(replace(MemoryInputs.of(plan), job=job), layout.precision, memory.offloading):
         lines.append(("host memory", f"{host / GIB:,.1f} GiB of offloaded state, over all nodes"))
     return lines

@@ -27,18 +27,21 @@ _LONGEST_RAY_TMPDIR = 39  # A socket's path may have 107 bytes, and Ray adds up 
 
 
 @contextmanager
-def ray_cluster(**embedded_options: Any) -> Iterator[None]:
-    """Use this process's connection, else `RAY_ADDRESS` (`ray job submit` sets it), else a new cluster."""
+def ray_cluster(**embedded_options: Any) -> Iterator[bool]:
+    """Use this process's connection, else `RAY_ADDRESS` (`ray job submit` sets it), else a new cluster.
+
+    Yield whether others may share the cluster, which is so unless it is new.
+    """
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would rebuild the environment.
     import ray
 
     if ray.is_initialized():
-        yield
+        yield True
         return
     options = {"namespace": NAMESPACE, "log_to_driver": False, "logging_level": logging.ERROR}
     address = os.environ.get("RAY_ADDRESS") or "local"
     with _embedded(options | embedded_options) if address == "local" else _joined(address, options):
-        yield
+        yield address != "local"
 
 
 def failed_start(log: Path) -> JobFailed:

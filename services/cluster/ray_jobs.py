@@ -12,6 +12,7 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE
 from ray.job_submission import JobSubmissionClient
 
+from paceline.protocol.errors import ERROR_FILE
 from paceline.services.cluster.connection import USER_HOME
 from paceline.services.run.folder import RunFolder
 
@@ -28,15 +29,14 @@ class RayJob(NamedTuple):
     message: str
 
     def describe_failure(self, log: Path) -> str:
-        """Return the message that the command printed on its way out, or else what is known of its end."""
+        """Return the error that the command left on its way out, or else what is known of its end."""
         if self.exit_code is None:
             return f"Ray could not run the job: {self.message}"
         if self.exit_code < 0:
             return f"the job's process was ended by signal {-self.exit_code}; see {log}"
-        _, found, message = f"\n{(tail := _tail(log))}".rpartition("\nerror: ")
-        if found:
+        if message := _tail(_error_file(log)):
             return message
-        last_line = tail.rpartition("\n")[2] or "it printed nothing"
+        last_line = _tail(log).rpartition("\n")[2] or "it printed nothing"
         return f"the job's process exited with status {self.exit_code}: {last_line}; see {log}"
 
 
@@ -56,8 +56,9 @@ class RayJobs:
         """The shell reads `secrets` if there is such a file: Ray shows and logs whatever it is given."""
         # -P: a file in the folder must not replace a module of the same name.
         command = shlex.join([sys.executable, "-P", "-m", "paceline", *arguments])
-        # Plain text, in order, so that the error can be read back from the log.
-        variables = {"TTY_COMPATIBLE": "0", "PYTHONUNBUFFERED": "1", "COLUMNS": "120"}
+        variables = {"TTY_COMPATIBLE": "0", "PYTHONUNBUFFERED": "1", "COLUMNS": "120"}  # plain text, in order
+        (error_file := _error_file(folder.controller_log)).unlink(missing_ok=True)
+        variables[ERROR_FILE] = str(error_file)
         if USER_HOME in os.environ:
             variables["HOME"] = os.environ[USER_HOME]
         exports = shlex.join(f"{key}={value}" for key, value in variables.items())
@@ -90,6 +91,10 @@ def ray_token() -> str | None:
     """Return the cluster's token, wherever Ray found it."""
     header = next(iter(get_auth_headers_if_auth_enabled({}).values()), "")
     return header.removeprefix("Bearer ") or None
+
+
+def _error_file(log: Path) -> Path:
+    return log.with_name(".error.txt")
 
 
 def _tail(log: Path) -> str:

@@ -11,12 +11,12 @@ from paceline.protocol.config.secret_options import remember_secrets_of
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.records import EVICTED, JobStatus
 from paceline.services.cluster.connection import ray_cluster
-from paceline.services.controller.groups.placement import cluster_gpus, reserve
+from paceline.services.controller.groups.placement import lay_out, reserve
 from paceline.services.controller.inbox import Inbox, open_inbox
 from paceline.services.controller.stop_signals import StopSignals
 from paceline.services.controller.supervisor import Supervisor
-from paceline.services.plan.layout import make_layout, most_replicas
-from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.layout import most_replicas
+from paceline.services.plan.memory.budget import plan_memory
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of
 from paceline.services.run.disk import check_disk_space, refuse_temporary_output
@@ -49,13 +49,13 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         with (
             tracking(plan.job, journal),
             journal.recording(),
-            ray_cluster(),
+            ray_cluster() as is_shared,
             signals.caught(),  # Ray's start sets a handler of its own.
             open_inbox(journal, plan.job.timeouts.call, signals) as inbox,
         ):
             for news in fetched:
                 journal.event("warning", "fetched", news)
-            _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient)))
+            _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient, is_shared)))
             if journal.status.state != "succeeded":
                 _finish_cancelled(journal, signals)
     signals.pass_on()
@@ -98,22 +98,23 @@ def _finish_cancelled(journal: Journal, signals: StopSignals) -> None:
     journal.finish_cancelled(f"cancelled by {signals.name}" if signals.first else "cancelled", error)
 
 
-async def _run(plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool) -> None:
-    job = plan.job
-    layout = make_layout(job, cluster_gpus(), architecture=plan.model.shape.architecture)
-    inbox.show_replicas(len(layout.assignments["rollout"]), most_replicas(job, layout))
-
+async def _run(
+    plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool, is_shared: bool
+) -> None:
     def on_wait(message: str) -> None:
         journal.set_status(state="queued")
         journal.event("warning", "waiting", message)
 
+    plan, layout = await lay_out(plan, on_wait, is_shared=is_shared, is_patient=is_patient)
+    job = plan.job
+    inbox.show_replicas(len(layout.assignments["rollout"]), most_replicas(job, layout))
     async with reserve(layout.bundles, job.timeouts.start, on_wait, is_patient=is_patient) as reservation:
-        memory = plan_memory(plan, layout, reservation.gpu_capacity)
+        memory = plan_memory(plan, layout, reservation.gpu_capacity, reservation.host_capacity)
         journal.set_status(state="starting")
         resume.apply(journal, plan)
         for warning in (*plan.warnings, *layout.warnings):
             journal.event("warning", "plan", warning)
-        journal.event("info", "layout", f"{layout.describe()}; {memory.describe()}")
+        journal.event("info", "layout", f"{layout.describe(job)}; {memory.describe()}")
         if not await Supervisor(plan, layout, memory, reservation, inbox, journal).run(resume):
             return
     if mirror := Mirror.of(job, journal.folder):

@@ -23,7 +23,7 @@ from paceline.services.controller.reports.alarms import BASELINE_STEPS, Alarms
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.plan.layout import Layout
-from paceline.services.plan.memory import MemoryPlan
+from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import read_lines

@@ -118,7 +118,9 @@ def _plan(job: JobSpec, *, with_weights: bool, apply_changes: bool, asks_url: bo
             revision_of(saved.adapter, job.lora.adapter if job.lora else None),
         )
         plan = make_plan(job, *revisions, with_weights=with_weights, pins=saved.others)
-    return replace(plan, datasets=commits, apply_changes=apply_changes)
+    return replace(
+        plan, datasets=commits, apply_changes=apply_changes, layout_keys=saved.layout_keys if saved else {}
+    )
 
 
 def _without_hub_ids(job: JobSpec) -> JobSpec:

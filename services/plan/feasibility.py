@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 
+import torch
+
 from paceline.protocol.config.engines import EngineSpec, ParallelSpec
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Hardware
 from paceline.workers.hf.shape import ModelShape
 
 BEYOND_VLLM = ("falcon_h1", "gpt2")  # It holds their weights in forms that cannot be read back.
 _TORCHTITAN_AXES = ("tensor", "context", "pipeline", "expert")
+_TURING, _AMPERE = (7, 5), (8, 0)  # compute capabilities
 
 
 def check_layouts(
@@ -16,18 +20,42 @@ def check_layouts(
 ) -> None:
     """`others` are the shapes of roles that are no copy of the policy."""
     for role, engine in job.engines().items():
-        own = (others or {}).get(role, shape)
-        if own.on_torchtitan:
-            _check_parallel(f"{role}.parallel", engine.parallel, own)
-        else:
-            _check_transformers_engine(role, engine, own)
+        check_engine(role, engine, (others or {}).get(role, shape))
     if job.rollout.needs_vllm and shape.architecture in BEYOND_VLLM:
         raise BadInput(
             f"the 'rollout' settings need vLLM, whose '{shape.architecture}' weights cannot be verified; "
             "leave rollout.engine, tensor and cache_gib unset"
         )
-    _check_rollout_tensor(job.rollout.tensor, shape)
+    check_rollout_tensor(job.rollout.tensor, shape)
     check_offload(job, on_cpu=job.device == "cpu", separate=job.placement == "separate")
+
+
+def check_engine(role: EngineRole, engine: EngineSpec, shape: ModelShape) -> None:
+    if shape.on_torchtitan:
+        _check_parallel(f"{role}.parallel", engine.parallel, shape)
+    else:
+        _check_transformers_engine(role, engine, shape)
+
+
+def check_gpu(job: JobSpec, hardware: Hardware) -> None:
+    needed = int((torch.version.cuda or "0").partition(".")[0])
+    if hardware.driver_cuda[0] < needed:
+        raise BadInput(
+            "the NVIDIA driver supports CUDA {}.{}".format(*hardware.driver_cuda)
+            + f", and torch needs CUDA {needed}; update the driver, or set device: cpu"
+        )
+    gpu = "the {} has compute capability {}.{}".format(hardware.gpu_name, *hardware.capability)
+    if hardware.capability < _TURING:
+        raise BadInput(f"{gpu}, and torch needs 7.5; take a newer GPU, or set device: cpu")
+    plain = {"precision": "float32"} | {f"{role}.kernels": "torch" for role in job.engines()}
+    if job.algorithm.is_online:
+        plain["rollout.engine"] = "transformers"
+    missing = [f"{key}={value}" for key, value in plain.items() if job.value_of(key) != value]
+    if hardware.capability < _AMPERE and missing:
+        raise BadInput(
+            f"{gpu}, and bfloat16 and Paceline's kernels need 8.0, as on an A100 or an RTX 3090; "
+            f"take a newer GPU, or run far more slowly with `{' '.join(missing)}`"
+        )
 
 
 def check_offload(job: JobSpec, *, on_cpu: bool, separate: bool) -> None:
@@ -62,7 +90,7 @@ def _check_transformers_engine(role: str, engine: EngineSpec, shape: ModelShape)
 def _check_parallel(key: str, parallel: ParallelSpec, shape: ModelShape) -> None:
     tensor, context = parallel.tensor, parallel.context
     sizes = {f"{shape.heads} heads": shape.heads, f"{shape.kv_heads} key-value heads": shape.kv_heads}
-    if shape.feed_forward and has_dense_layers(shape):
+    if shape.feed_forward % tensor and has_dense_layers(shape):
         sizes[f"feed-forward width of {shape.feed_forward}"] = shape.feed_forward
     if undivided := [name for name, size in sizes.items() if size % tensor]:
         raise BadInput(f"{key}.tensor: {tensor} does not divide the model's {' or '.join(undivided)}")
@@ -95,8 +123,8 @@ def has_dense_layers(shape: ModelShape) -> bool:
     return not all(any(name.startswith(f"{block}.") for name in experts) for block in shape.blocks)
 
 
-def _check_rollout_tensor(tensor: int, shape: ModelShape) -> None:
-    if tensor > 1 and (shape.vision_encoder or shape.convolution):
+def check_rollout_tensor(tensor: int, shape: ModelShape) -> None:
+    if tensor > 1 and (shape.vision_encoder or shape.convolution or shape.architecture in BEYOND_VLLM):
         raise BadInput(
             f"rollout.tensor: {tensor} is not supported for a '{shape.architecture}' model; add replicas"
         )

@@ -1,10 +1,9 @@
 """A layout resolves a job's `auto` settings against a cluster, and assigns every actor to a bundle."""
 
 import importlib.metadata
-import importlib.util
 import math
-from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from paceline.protocol.config.engines import EngineSpec
@@ -18,15 +17,15 @@ from paceline.protocol.config.job import (
     Transport,
 )
 from paceline.protocol.errors import BadInput
+from paceline.services.plan.cluster import Cluster, Resources, count_gpus, fits, total_gpus
 from paceline.services.plan.feasibility import BEYOND_VLLM, check_offload
 from paceline.workers.hf.shape import ModelShape
 
 Role = Literal[EngineRole, "rollout", "reward", "world", "gateway"]
-Resources = dict[str, float]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
 SHARED_GPU = 0.25
-_POOL_CLAIM = 0.001  # A pool's resource marks nodes, and should never run out.
+POOL_CLAIM = 0.001  # A pool's resource marks nodes, and should never run out.
 GET_VLLM = "it needs a GPU, and comes with Paceline's `vllm` extra, as in `pip install '.[vllm]'`"
 
 
@@ -46,21 +45,32 @@ class Layout:
     bundles: list[Resources]
     assignments: dict[Role, list[BundleAssignment]]
     warnings: list[str]
-    cluster_gpus: float = math.inf
+    waiting_gpus: int = 0  # that only train, and so wait while the others sample
 
     @property
     def gpus(self) -> int:
-        return int(sum(bundle.get("GPU", 0) for bundle in self.bundles))
+        return total_gpus(self.bundles)
+
+    @property
+    def widest_bundle(self) -> int:
+        return max(total_gpus([bundle]) for bundle in self.bundles)
 
     @property
     def shares_gpus(self) -> bool:
         return self.device == "cuda" and self.colocated
 
-    def describe(self) -> str:
+    def describe(self, job: JobSpec) -> str:
         placement = "colocated" if self.colocated else "separate"
         where = f"{count_gpus(self.gpus)}, {placement}" if self.gpus else "CPU"
+        splits: dict[Role, str] = {
+            role: f" ({spec.parallel.describe()})"
+            for role, spec in job.engines().items()
+            if spec.parallel.ranks > 1
+        }
+        if job.rollout.tensor > 1:
+            splits["rollout"] = f" (tensor {job.rollout.tensor})"
         roles = ", ".join(
-            f"{len(assignments)} {role}" for role, assignments in self.assignments.items() if assignments
+            f"{len(own)} {role}{splits.get(role, '')}" for role, own in self.assignments.items() if own
         )
         sampling = (
             f"; {self.rollout_engine} samples; sync by {self.transport}"
@@ -77,35 +87,49 @@ def most_replicas(job: JobSpec, layout: Layout) -> int:
     return job.rollout.replicas if layout.shares_gpus or layout.transport == "ipc" else MAX_REPLICAS
 
 
-def count_gpus(gpus: float) -> str:
-    return "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
-
-
 def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
     return device == "cuda" and shape.on_torchtitan if spec.compile is None else spec.compile
 
 
+def device_of(job: JobSpec, has_gpus: bool) -> Device:
+    if job.device != "auto":
+        return job.device
+    return "cuda" if has_gpus or job.gpus != "auto" else "cpu"
+
+
+def precision_of(job: JobSpec, device: Device) -> Precision:
+    if job.precision != "auto":
+        return job.precision
+    return "bfloat16" if device == "cuda" else "float32"
+
+
+def placements(job: JobSpec) -> list[bool]:
+    """Say whether the roles may be colocated, or separate, or both. The better comes first."""
+    if job.pools.are_apart or job.placement != "auto":
+        return [job.placement == "colocated"]
+    return [False, True] if job.rollout.max_staleness else [True, False]
+
+
 def make_layout(
     job: JobSpec,
-    cluster_gpus: float,
+    cluster: Cluster,
     *,
     architecture: str = "",
-    assume_vllm: bool = False,
+    colocated: bool | None = None,
     has_trainer: bool = True,
 ) -> Layout:
-    """`assume_vllm` is for a cluster that is only asked about, whose packages are not this machine's."""
-    device: Device = job.device if job.device != "auto" else "cuda" if cluster_gpus else "cpu"
-    precision: Precision = (
-        job.precision if job.precision != "auto" else "bfloat16" if device == "cuda" else "float32"
-    )
+    """Lay the job out with its degrees as they stand. Unless told, it colocates the roles if it may."""
+    device = device_of(job, cluster.gpus > 0)
+    precision = precision_of(job, device)
     counts: dict[Role, int] = {"trainer": 0, "reference": 0}
     counts.update((role, engine.parallel.ranks) for role, engine in job.engines().items())
     counts["rollout"] = job.rollout.replicas if job.algorithm.is_online else 0
-    colocated = _is_colocated(job, counts, device, cluster_gpus)
     if not has_trainer:
         counts["trainer"] = 0
+    if colocated is None:
+        colocated = any(placements(job))
     check_offload(job, on_cpu=device == "cpu", separate=not colocated)
-    rollout_engine, warnings = _choose_rollout_engine(job, architecture, device, assume_vllm)
+    rollout_engine, warnings = _choose_rollout_engine(job, architecture, device, cluster.has_vllm)
     if (rollout_engine, precision) == ("vllm", "float32") and _vllm_lacks_float32(architecture, device):
         reason = f"vLLM runs '{architecture}' only in bfloat16"
         if job.rollout.needs_vllm:
@@ -119,18 +143,24 @@ def make_layout(
         warnings.append(
             "NCCL between ranks on one GPU goes through sockets; sync.transport: ipc is far faster"
         )
-    if device == "cuda" and colocated and 0 < counts["rollout"] * job.rollout.tensor < counts["trainer"]:
+    waiting = _waiting_gpus(counts, job.rollout.tensor) if device == "cuda" and colocated else 0
+    if waiting:
         warnings.append(
-            f"only {counts['rollout'] * job.rollout.tensor} of the trainer's {counts['trainer']} GPUs will "
-            "sample, while the others wait; raise rollout.replicas"
+            f"only {counts['trainer'] - waiting} of the trainer's {counts['trainer']} GPUs will sample, "
+            "while the others wait; see rollout.replicas and rollout.tensor"
         )
-    bundles, assignments = _assign_bundles(counts, job.rollout.tensor, device, colocated, _cpu_roles(job))
-    for role in counts:
-        pool = job.pools.rollout if role == "rollout" else job.pools.trainer
-        for assignment in assignments[role] if pool else ():
-            bundles[assignment.bundle][str(pool)] = _POOL_CLAIM
+    if device == "cuda" and has_trainer and counts["rollout"] > job.groups_in_flight:
+        warnings.append(
+            f"only {job.groups_in_flight} of the {counts['rollout']} replicas will sample, as each takes "
+            "whole groups; raise prompts_per_step"
+        )
+    # The widest bundles that the nodes can hold keep the most ranks on the fast links within a node.
+    widths = range(max(1, cluster.node_gpus), 0, -1) if device == "cuda" else [0]
+    ways = (_assign_bundles(job, counts, colocated, width, cluster.node_gpus) for width in widths)
+    widest = next(ways)
+    bundles, assignments = next((way for way in chain([widest], ways) if fits(way[0], cluster.nodes)), widest)
     return Layout(
-        device, precision, rollout_engine, colocated, transport, bundles, assignments, warnings, cluster_gpus
+        device, precision, rollout_engine, colocated, transport, bundles, assignments, warnings, waiting
     )
 
 
@@ -143,29 +173,20 @@ def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
     }
 
 
-def _is_colocated(job: JobSpec, counts: dict[Role, int], device: Device, cluster_gpus: float) -> bool:
-    if job.pools.are_apart:
-        return False
-    if device == "cpu":
-        return job.placement != "separate"
-    rollout_gpus = counts["rollout"] * job.rollout.tensor
-    # A colocated rollout engine reads its weights from the trainer rank on its own GPU.
-    can_share = rollout_gpus <= counts["trainer"]
-    if job.placement == "colocated" and not can_share:
+def _waiting_gpus(counts: dict[Role, int], tensor: int) -> int:
+    """A colocated rollout engine reads its weights from the trainer rank on its own GPU."""
+    sampling, training = counts["rollout"] * tensor, counts["trainer"]
+    if 0 < training < sampling:
         raise BadInput(
-            f"placement: colocated needs a trainer rank on each of the rollout engine's {rollout_gpus} GPUs, "
-            f"and trainer.parallel gives {counts['trainer']}"
+            f"placement: colocated needs a trainer rank on each of the rollout engine's {sampling} GPUs, "
+            f"and trainer.parallel gives {training}"
         )
-    if job.placement != "auto":
-        return job.placement == "colocated"
-    has_room_apart = cluster_gpus >= sum(counts.values()) - counts["rollout"] + rollout_gpus
-    return can_share and not (job.rollout.max_staleness and has_room_apart)
+    return training - sampling if sampling and training else 0
 
 
 def _choose_rollout_engine(
-    job: JobSpec, architecture: str, device: Device, assume_vllm: bool
+    job: JobSpec, architecture: str, device: Device, has_vllm: bool
 ) -> tuple[RolloutEngineName, list[str]]:
-    has_vllm = assume_vllm or importlib.util.find_spec("vllm") is not None
     if job.rollout.needs_vllm and not has_vllm:
         raise BadInput(f"the 'rollout' settings need vLLM, which is missing: {GET_VLLM}")
     if job.rollout.needs_vllm:  # This only warns, as a head node without a GPU may check a job for others.
@@ -206,42 +227,61 @@ def _choose_transport(job: JobSpec, device: Device, colocated: bool) -> Transpor
 
 
 def _assign_bundles(
-    counts: dict[Role, int], tensor: int, device: Device, colocated: bool, cpu_roles: dict[Role, bool]
+    job: JobSpec, counts: dict[Role, int], colocated: bool, width: int, node_gpus: int
 ) -> tuple[list[Resources], dict[Role, list[BundleAssignment]]]:
-    """A bundle lies on one node, so one that holds a replica is as wide as its tensor parallelism."""
+    """A bundle lies on one node, and Ray promises nothing more. So neighbouring ranks share a bundle.
+
+    It has up to `width` GPUs, or more if a tensor-parallel group needs them. On the CPU, `width` is 0.
+    """
     assignments: dict[Role, list[BundleAssignment]] = {role: [] for role in counts}
     gpus: list[int] = []  # per bundle
-    if device == "cuda" and colocated:
-        engines: dict[Role, int] = {role: count for role, count in counts.items() if role != "rollout"}
-        total = max(counts["rollout"] * tensor, *engines.values())
-        claim = min(SHARED_GPU, 1 / len(counts))
-        gpus = [min(tensor, total - first) for first in range(0, total, tensor)]
-        for role, count in engines.items():
+    spans = {role: job.rollout.tensor if role == "rollout" else 1 for role in counts}  # of one actor
+    groups: dict[Role, int] = {
+        role: spec.parallel.tensor
+        for role, spec in job.engines().items()
+        if spec.parallel.tensor <= node_gpus
+    }
+    for sharing in [list(counts)] if colocated else [[role] for role in counts]:
+        first, total = len(gpus), max(counts[role] * spans[role] for role in sharing)
+        if not width:
+            for role in sharing:
+                assignments[role] = [
+                    BundleAssignment(0 if colocated else first + i) for i in range(counts[role])
+                ]
+            gpus += [0] * (1 if colocated else counts[sharing[0]])
+            continue
+        group = math.lcm(*(groups.get(role, spans[role]) for role in sharing))
+        size = width if total <= width else max(group, width - width % group)
+        if sharing == ["rollout"]:  # A replica that is added later copies the bundle of one.
+            size = group
+        gpus += [min(size, total - start) for start in range(0, total, size)]
+        for role in sharing:
+            span = spans[role]
+            claim = min(SHARED_GPU, 1 / len(counts)) if colocated else span
+            places = (divmod(index * span, size) for index in range(counts[role]))
             assignments[role] = [
-                BundleAssignment(rank // tensor, claim, (rank % tensor,)) for rank in range(count)
+                BundleAssignment(first + bundle, claim, tuple(range(gpu, gpu + span)))
+                for bundle, gpu in places
             ]
-        assignments["rollout"] = [
-            BundleAssignment(replica, claim, tuple(range(tensor))) for replica in range(counts["rollout"])
-        ]
-    else:
-        for role, count in counts.items():
-            width = 0 if device == "cpu" else tensor if role == "rollout" else 1
-            assignments[role] = [
-                BundleAssignment(0 if colocated else len(gpus) + i, width, tuple(range(width)))
-                for i in range(count)
-            ]
-            gpus = [0] if colocated else gpus + [width] * count
+    cpu_roles = _cpu_roles(job)
     assignments |= {role: [BundleAssignment(len(gpus))] if runs else [] for role, runs in cpu_roles.items()}
     if any(cpu_roles.values()):
         gpus.append(0)
-    actors = Counter(
-        assignment.bundle for role_assignments in assignments.values() for assignment in role_assignments
-    )
-    bundles = [
-        {"CPU": round(ACTOR_CPUS * actors[index], 4)} | ({"GPU": width} if width else {})
-        for index, width in enumerate(gpus)
-    ]
-    return bundles, assignments
+    return _bundles(job, gpus, assignments), assignments
+
+
+def _bundles(
+    job: JobSpec, gpus: list[int], assignments: dict[Role, list[BundleAssignment]]
+) -> list[Resources]:
+    bundles: list[Resources] = [{"CPU": 0} | ({"GPU": width} if width else {}) for width in gpus]
+    pools = {"rollout": job.pools.rollout} | dict.fromkeys(_cpu_roles(job), job.pools.episodes)
+    for role, own in assignments.items():
+        for assignment in own:
+            bundle = bundles[assignment.bundle]
+            bundle["CPU"] = round(bundle["CPU"] + ACTOR_CPUS, 4)
+            if pool := pools.get(role, job.pools.trainer):
+                bundle[pool] = POOL_CLAIM
+    return bundles
 
 
 def _vllm_needs_a_gpu() -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from paceline.protocol.config.algorithms import PpoSpec
 from paceline.protocol.config.job import EngineRole, JobSpec
@@ -56,6 +57,7 @@ class Plan:
     code: UserCode = field(default_factory=UserCode)  # as it was when the job started
     datasets: dict[str, str] = field(default_factory=dict)  # Hub commits, by name and asked revision
     apply_changes: bool = False  # whether a resume may change what is learnt
+    layout_keys: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, until the job is laid out
 
     @property
     def trains_vision_encoder(self) -> bool:

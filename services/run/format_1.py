@@ -83,7 +83,9 @@ def with_saved_job(
         if dropout := json.loads(config.read_bytes()).get("lora_dropout"):
             kept["lora.dropout"] = dropout
     settings = job_settings(with_settings(job, kept))
-    return saved.model_copy(update={"job": settings, "history": History(kept_defaults=kept)})
+    layout_keys = job.layout_keys() | {"device": job.device, "placement": job.placement}
+    known = {"job": settings, "history": History(kept_defaults=kept), "layout_keys": layout_keys}
+    return saved.model_copy(update=known)
 
 
 def upgraded(saved: CheckpointManifest, folder: RunFolder, plan: Plan) -> CheckpointManifest:

@@ -46,6 +46,7 @@ def manifest_at(position: Position, plan: Plan) -> CheckpointManifest:
         else None,
         code=plan.code.digests(),
         history=read_history(RunFolder.of(plan.job)),
+        layout_keys=plan.layout_keys,
         file_sizes={},
         file_digests={},
     )

@@ -4,13 +4,32 @@ import faulthandler
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from paceline.workers.actors.capped_log import cap_output
+from paceline.workers.runtime.hardware import interface_of
 from paceline.workers.runtime.importing import resume_collection
 from paceline.workers.runtime.processes import STACK_SIGNAL, mark_as
+
+
+class Variables(NamedTuple):
+    """These come from the job's environment."""
+
+    secrets: dict[str, str]
+    defaults: dict[str, str]  # The node's own values win, as they may name its devices.
+
+
+def _take_variables(variables: Variables) -> None:
+    address = ray.util.get_node_ip_address()
+    defaults = variables.defaults | {"VLLM_HOST_IP": address}
+    # gloo would listen on the host name's address, which on Debian and Ubuntu is 127.0.1.1.
+    if interface := interface_of(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(variables.secrets)
 
 
 def _report_unless_exiting(unraisable: Any) -> None:
@@ -22,8 +41,9 @@ def _report_unless_exiting(unraisable: Any) -> None:
 class LoggingActor:
     """It sends all that it and its child processes print to the run folder, which outlives the cluster."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, variables: Variables | None = None) -> None:
         resume_collection()
+        _take_variables(variables or Variables({}, {}))
         if not log.parent.is_dir():
             raise OSError(
                 f"this node cannot see {log.parent}: every node needs the run folder at the same path"

@@ -15,7 +15,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.evaluation.held_out import Evaluation, Evaluator
 from paceline.services.controller.groups.faults import RestartBudget
-from paceline.services.controller.groups.placement import cluster_gpus, reserve
+from paceline.services.controller.groups.placement import lay_out, reserve
 from paceline.services.controller.groups.roles import start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.controller.rollout.model_folder import ModelFolder
@@ -26,8 +26,7 @@ from paceline.services.controller.scoring.group_scorer import (
     GroupScorer,
 )
 from paceline.services.controller.scoring.reward_failures import TracebackLog
-from paceline.services.plan.layout import make_layout
-from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.memory.budget import plan_memory
 from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import MANIFEST
@@ -88,19 +87,19 @@ def _plan_of_model(job: JobSpec) -> Plan:
 
 
 def evaluate(plan: Plan, checkpoint: Path | None, say: Callable[[str], None]) -> Evaluation:
-    with ray_cluster(), plan.code.shared():
-        return asyncio.run(_evaluate(plan, checkpoint, say))
+    with ray_cluster() as is_shared, plan.code.shared():
+        return asyncio.run(_evaluate(plan, checkpoint, say, is_shared))
 
 
-async def _evaluate(plan: Plan, checkpoint: Path | None, say: Callable[[str], None]) -> Evaluation:
+async def _evaluate(
+    plan: Plan, checkpoint: Path | None, say: Callable[[str], None], is_shared: bool
+) -> Evaluation:
     job = plan.job
     has_trainer = bool(checkpoint or (plan.lora and plan.lora.adapter))
-    layout = make_layout(
-        job, cluster_gpus(), architecture=plan.model.shape.architecture, has_trainer=has_trainer
-    )
+    plan, layout = await lay_out(plan, say, is_shared=is_shared, has_trainer=has_trainer)
     logs = _new_log_folder(job)
     async with reserve(layout.bundles, job.timeouts.start, say) as reservation:
-        memory = plan_memory(plan, layout, reservation.gpu_capacity)
+        memory = plan_memory(plan, layout, reservation.gpu_capacity, reservation.host_capacity)
         budget = RestartBudget(job.recovery)
         async with start_roles(
             plan, layout, memory, reservation, logs, budget, lambda *news: say(news[-1])

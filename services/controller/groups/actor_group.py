@@ -34,7 +34,10 @@ class ActorGroup:
         return len(self._actors)
 
     def add(self, rank: int, options: dict[str, Any]) -> None:
-        self._actors[rank] = self._remote.options(**options).remote(self.log(rank))
+        options, arguments = dict(options), [self.log(rank)]
+        if "variables" in options:  # Ray stores and shows an actor's options and arguments, but no object.
+            arguments.append(ray.put(options.pop("variables")))
+        self._actors[rank] = self._remote.options(**options).remote(*arguments)
 
     def remove(self, rank: int) -> None:
         if (actor := self._actors.pop(rank, None)) is not None:

@@ -1,30 +1,130 @@
-"""All of a job's resources are reserved at once, as one placement group."""
+"""A job is laid out for its cluster, and all of its resources are reserved as one placement group."""
 
 import asyncio
-import os
-from collections import Counter
+import math
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Any
 
 import ray
-from pydantic import Field, TypeAdapter, ValidationError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import Hardware
-from paceline.services.plan.layout import Resources
-from paceline.workers.runtime.hardware import inspect_gpus
+from paceline.services.cluster.nodes import declared_nodes, live_nodes, lost_nodes
+from paceline.services.plan.advice import plan_cluster
+from paceline.services.plan.cluster import (
+    Cluster,
+    Resources,
+    describe_resources,
+    describe_supply,
+    fits,
+    has_vllm,
+    this_machine,
+    total_gpus,
+)
+from paceline.services.plan.feasibility import check_gpu
+from paceline.services.plan.layout import ACTOR_CPUS, POOL_CLAIM, Layout, device_of, make_layout
+from paceline.services.plan.memory.inputs import MemoryInputs
+from paceline.services.plan.plan import Plan
+from paceline.services.plan.search import Search, layout_keys
+from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
+KEEP_VISIBLE_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _PATIENCE_SECONDS = 5  # before saying that the job waits
-AUTOSCALER_NODES = "PACELINE_AUTOSCALER_NODES"
-_NODES = TypeAdapter(list[dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]])
+
+
+async def lay_out(
+    plan: Plan,
+    on_wait: Callable[[str], None],
+    *,
+    is_shared: bool,
+    is_patient: bool = False,
+    has_trainer: bool = True,
+) -> tuple[Plan, Layout]:
+    """Return the plan with its derived keys filled in, and its layout on this cluster."""
+    job = plan.job
+    cluster = await _survey(plan, on_wait, is_patient) if is_shared else this_machine(job)
+    if device_of(job, cluster.gpus > 0) == "cpu":
+        layout = make_layout(
+            job, cluster, architecture=plan.model.shape.architecture, has_trainer=has_trainer
+        )
+    elif has_trainer:
+        job, layout, _ = await asyncio.to_thread(
+            plan_cluster, MemoryInputs.of(plan), cluster, plan.layout_keys
+        )
+    else:  # The advice is about layouts for training.
+        job, layout, _ = Search(MemoryInputs.of(plan), cluster, has_trainer=False).choose()
+    return replace(plan, job=job, layout_keys=layout_keys(job, layout)), layout
+
+
+async def _survey(plan: Plan, on_wait: Callable[[str], None], is_patient: bool) -> Cluster:
+    """A layout depends on the size of the GPUs, so this waits until a node can be asked."""
+    job, pool = plan.job, plan.job.pools.trainer
+    has_gpus = total_gpus([*_running_nodes(), *declared_nodes()]) or plan.layout_keys.get("device") == "cuda"
+    if device_of(job, bool(has_gpus)) == "cpu":
+        return Cluster(_running_nodes(), 0, is_shared=True, has_vllm=has_vllm())
+    if not (found := await _inspect_nodes(job)):
+        one_gpu = {"CPU": ACTOR_CPUS, "GPU": 1} | ({pool: POOL_CLAIM} if pool else {})
+        async with reserve([one_gpu], job.timeouts.start, on_wait, is_patient=is_patient):
+            found = await _inspect_nodes(job)
+    if not found:
+        raise JobFailed("no node with GPUs answered")
+    for hardware in found:
+        try:
+            check_gpu(job, hardware)
+        except BadInput as error:
+            raise BadInput(
+                f"on a node of the cluster, {error}; 'pools' keeps a job off other nodes"
+            ) from None
+    running = _running_nodes()
+    offers = ([node for node in nodes if _offers(node, job)] for nodes in (running, declared_nodes(0)))
+    return Cluster(
+        nodes=max(running, declared_nodes(), key=total_gpus),
+        offered_gpus=max(map(total_gpus, offers)),
+        gpu_bytes=min(hardware.gpu_bytes for hardware in found),
+        host_bytes=min(hardware.host_bytes for hardware in found),
+        is_shared=True,
+        has_vllm=has_vllm(),
+    )
+
+
+def _running_nodes() -> list[Resources]:
+    """A node that is being replaced still counts."""
+    return [*live_nodes().values(), *lost_nodes()]
+
+
+def _offers(node: Resources, job: JobSpec) -> bool:
+    pools = job.pools
+    return "GPU" in node and (not pools.trainer or pools.trainer in node or pools.rollout in node)
+
+
+async def _inspect_nodes(job: JobSpec) -> list[Hardware]:
+    """Other jobs may hold the GPUs, so these tasks claim none. A node that goes meanwhile is left out."""
+    task = ray.remote(lambda: inspect_gpus(visible_gpus(), when_idle=True))
+
+    async def inspect(node: str) -> Hardware | None:
+        options = {"num_cpus": 0, "runtime_env": {"env_vars": KEEP_VISIBLE_GPUS}}
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+        try:
+            async with asyncio.timeout(job.timeouts.start):
+                return await task.options(scheduling_strategy=strategy, **options).remote()
+        except ray.exceptions.RayTaskError as error:
+            raise JobFailed(f"a GPU node did not answer: {error.cause}") from error
+        except (ray.exceptions.RayError, TimeoutError):
+            return None
+
+    nodes = [node for node, resources in live_nodes().items() if _offers(resources, job)]
+    return [hardware for hardware in await asyncio.gather(*map(inspect, nodes)) if hardware]
 
 
 class Reservation:
-    def __init__(self, group: Any, bundles: list[Resources]) -> None:
-        self._group, self._bundles = group, bundles
-        self._nodes: dict[int, str] = {}  # by bundle, as are these:
+    def __init__(self, group: Any, bundles: list[Resources], is_patient: bool) -> None:
+        self._group, self._bundles, self._is_patient = group, bundles, is_patient
+        self._settling = asyncio.Lock()
+        self.nodes: dict[int, str] = {}  # by bundle, as are these:
         self.node_cpus: dict[int, int] = {}
         self.hardware: dict[int, Hardware] = {}  # for those with GPUs
 
@@ -33,6 +133,10 @@ class Reservation:
         """Return the free bytes of the fullest GPU, or None on the CPU."""
         return min((bundle.gpu_bytes for bundle in self.hardware.values()), default=None)
 
+    @property
+    def host_capacity(self) -> float:
+        return min((bundle.host_bytes for bundle in self.hardware.values()), default=math.inf)
+
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._group, bundle)
 
@@ -40,19 +144,23 @@ class Reservation:
         """Wait for these bundles, or all, to lie on live nodes. Ray moves those of a lost node by itself."""
         wanted = range(len(self._bundles)) if wanted is None else wanted
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(None if self._is_patient else seconds):
                 while True:
-                    cpus = {n["NodeID"]: int(n["Resources"].get("CPU", 1)) for n in ray.nodes() if n["Alive"]}
-                    homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-                    if all(homes[index] in cpus for index in wanted):
+                    nodes, homes = (
+                        live_nodes(),
+                        ray.util.placement_group_table(self._group)["bundles_to_node_id"],
+                    )
+                    if all(homes[index] in nodes for index in wanted):
                         break
                     await asyncio.sleep(0.5)
-                moved = [index for index in wanted if homes[index] != self._nodes.get(index)]
-                await asyncio.gather(*(self._inspect(i) for i in moved if "GPU" in self._bundles[i]))
-                self._nodes |= {index: homes[index] for index in moved}
-                self.node_cpus |= {index: cpus[homes[index]] for index in moved}
+                # An inspection needs all GPUs of its bundle, so none may follow an actor's start there.
+                async with self._settling:
+                    moved = [index for index in wanted if homes[index] != self.nodes.get(index)]
+                    await asyncio.gather(*(self._inspect(i) for i in moved if "GPU" in self._bundles[i]))
+                    self.nodes |= {index: homes[index] for index in moved}
+                    self.node_cpus |= {index: int(nodes[homes[index]].get("CPU", 1)) for index in moved}
         except TimeoutError:
-            need = _describe([self._bundles[index] for index in wanted])
+            need = describe_resources([self._bundles[index] for index in wanted])
             raise JobFailed(f"no live nodes held {need} within timeouts.start: {seconds:g} s") from None
 
     async def _inspect(self, index: int) -> None:
@@ -69,16 +177,22 @@ async def reserve(
     bundles: list[Resources], seconds: float, on_wait: Callable[[str], None], *, is_patient: bool = False
 ) -> AsyncIterator[Reservation]:
     """Ray would wait forever, and in silence, for bundles that no node can hold."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    situation = f"the job needs {_describe(bundles)}, and the cluster's nodes have {_describe(nodes)}"
-    if not fits(bundles, nodes) and not fits(bundles, _autoscaler_nodes(len(bundles))):
+    nodes, running = list(live_nodes().values()), _running_nodes()
+    situation = describe_supply(bundles, nodes)
+    if fits(bundles, nodes):
+        awaited = "other jobs"
+    elif fits(bundles, running):
+        awaited = "a lost node's replacement"
+    elif fits(bundles, declared_nodes()):
+        awaited = "the autoscaler"
+    else:
         raise BadInput(f"{situation}; each bracket of the job must fit on one node")
     group = ray.util.placement_group(bundles, strategy="PACK")
     try:
         ready = asyncio.ensure_future(group.ready())
         await asyncio.wait([ready], timeout=min(_PATIENCE_SECONDS, seconds))
         if not ready.done():
-            on_wait(f"waiting for {'other jobs' if fits(bundles, nodes) else 'the autoscaler'}: {situation}")
+            on_wait(f"waiting for {awaited}: {situation}")
         try:
             async with asyncio.timeout(None if is_patient else max(seconds - _PATIENCE_SECONDS, 0.1)):
                 await ready
@@ -86,48 +200,7 @@ async def reserve(
             raise JobFailed(
                 f"no resources came free within timeouts.start: {seconds:g} s; {situation}"
             ) from None
-        await (reservation := Reservation(group, bundles)).settle(seconds)
+        await (reservation := Reservation(group, bundles, is_patient)).settle(seconds)
         yield reservation
     finally:
         ray.util.remove_placement_group(group)
-
-
-def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
-    free = [dict(node) for node in nodes]
-    for bundle in sorted(bundles, key=lambda bundle: (-bundle.get("GPU", 0), -bundle["CPU"])):
-        homes = (
-            node for node in free if all(node.get(kind, 0) + 1e-6 >= need for kind, need in bundle.items())
-        )
-        if (home := next(homes, None)) is None:
-            return False
-        for kind, need in bundle.items():
-            home[kind] -= need
-    return True
-
-
-def cluster_gpus() -> float:
-    """GPUs that an autoscaler could add count too."""
-    possible = sum(node.get("GPU", 0) for node in _autoscaler_nodes(1024))
-    return max(ray.cluster_resources().get("GPU", 0), possible)
-
-
-def _autoscaler_nodes(enough: int) -> list[Resources]:
-    """Ray's own autoscaler, which KubeRay runs, does not report its node types. They must be named."""
-    config = ray._private.state.state.get_cluster_config()
-    try:
-        named = _NODES.validate_json(os.environ.get(AUTOSCALER_NODES) or "[]")
-    except ValidationError:
-        example = '[{"CPU": 8, "GPU": 1, "count": 4}]'
-        raise BadInput(f"{AUTOSCALER_NODES} must list each kind of node, as in {example}") from None
-    kinds = [(dict(kind.resources), kind.max_count) for kind in (config.node_group_configs if config else [])]
-    kinds += [(node, int(node.pop("count", -1))) for node in named]
-    return [node for node, most in kinds for _ in range(enough if most < 0 else min(most, enough))]
-
-
-def _describe(parts: list[Resources]) -> str:
-    def bracket(part: Resources) -> str:
-        rays_own = ("CPU", "GPU", "memory", "object_store_memory", "node:", "accelerator_type:", "bundle_")
-        pools = "".join(f", pool '{name}'" for name in sorted(part) if not name.startswith(rays_own))
-        return f"[{part.get('CPU', 0):g} CPU, {part.get('GPU', 0):g} GPU{pools}]"
-
-    return " + ".join(f"{count} x {kind}" for kind, count in Counter(map(bracket, parts)).items())

@@ -36,7 +36,7 @@ from paceline.services.controller.rollout.gateway.server import GatewayActor
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.episodes import environment_setup
 from paceline.services.plan.layout import Layout, Role, compiles
-from paceline.services.plan.memory import MemoryPlan
+from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.rewards import reward_setup
 from paceline.services.run.folder import RunFolder

@@ -26,7 +26,7 @@ from paceline.services.controller.groups.diagnosis import examine, explained, me
 from paceline.services.controller.groups.faults import ActorDied, ActorTimeout, CallFailed
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.layout import Layout
-from paceline.services.plan.memory import MemoryPlan
+from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
 from paceline.workers.actors.rollout_actor import RolloutActor

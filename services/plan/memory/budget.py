@@ -5,6 +5,7 @@ KV cache is then too small, the optimizer's moments and next the weights wait on
 If the trainer's rows are too short, it recomputes whole blocks.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,12 +14,14 @@ from typing import Any
 
 from paceline.protocol.config.algorithms import DistillSpec
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
-from paceline.protocol.config.job import EngineRole
+from paceline.protocol.config.job import EngineRole, JobSpec, Precision
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.layout import Layout, Role, compiles
+from paceline.services.plan.cluster import GIB
+from paceline.services.plan.layout import Layout, Role, compiles, precision_of
 from paceline.services.plan.memory.engine_estimate import EngineEstimate, value_bytes
-from paceline.services.plan.memory.inputs import GIB, MemoryInputs
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
+from paceline.services.plan.plan import Plan
 
 GPU_BUDGET, _CPU_BUDGET = 16384, 2048  # Longer rows are no faster,
 LINEAR_ATTENTION_BUDGET = 32768  # but for layers whose many small kernels leave the GPU waiting for the host.
@@ -29,10 +32,14 @@ _GOOD_CACHE_SHARE = 0.25  # of the GPU; a smaller KV cache is worth a sleep or a
 _CPU_CACHE = 2 * GIB
 _PROCESS = 0.8 * GIB  # a CUDA context with its libraries
 _NCCL = 0.5 * GIB  # the buffers of a rank that has peers
+_BESIDE_ENGINE = 4 * GIB  # about what the processes and buckets take on an engine's GPU
+_HOST_PER_GPU = 4 * GIB  # what the processes of a GPU take of the host's memory
 
 
 class DoesNotFit(BadInput):
-    pass
+    def __init__(self, message: str, peak_bytes: float = math.inf) -> None:
+        super().__init__(message)
+        self.peak_bytes = peak_bytes  # on the fullest GPU, where that is the cause
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class MemoryPlan:
     gpu_bytes: dict[Role, int] = field(default_factory=dict)  # each role's peak, with its CUDA context
     peak_bytes: int = 0  # on the fullest GPU
     trainer_tensor_bytes: int = 0  # what a step's `peak_memory_gib` measures
+    shortages: int = 0  # one for short micro-batches, and one for a small KV cache
 
     @property
     def offloading(self) -> Offload:
@@ -81,7 +89,36 @@ def usable(gpu_capacity: int) -> float:
     return 0.98 * gpu_capacity - GIB
 
 
-def budget_host(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
+def plan_memory(
+    plan: Plan, layout: Layout, gpu_capacity: int | None, host_capacity: float = math.inf
+) -> MemoryPlan:
+    """The capacities are what is free now. `gpu_capacity` is None on the CPU."""
+    inputs = MemoryInputs.of(plan)
+    if gpu_capacity is None:
+        return _budget_cpu(inputs, layout)
+    try:
+        return budget_gpu(inputs, layout, gpu_capacity, host_capacity)
+    except DoesNotFit as error:
+        raise DoesNotFit(
+            f"{error}. Other processes may hold memory: end them, or choose GPUs by CUDA_VISIBLE_DEVICES"
+        ) from None
+
+
+def shortfall(inputs: MemoryInputs, spec: EngineSpec, gpu_capacity: int) -> float:
+    """Estimate quickly what an engine would lack on GPUs of its own, with micro-batches of a fair length."""
+    estimate = EngineEstimate(inputs, spec, precision_of(inputs.job, "cuda"))
+    tokens = _tokens(inputs, spec, _FAIR_BUDGET)
+    need = estimate.training(tokens, "full") if isinstance(spec, LearnerSpec) else estimate.scoring(tokens)
+    return max(0, need + _BESIDE_ENGINE - usable(gpu_capacity))
+
+
+def holds_rollout(inputs: MemoryInputs, gpu_capacity: int) -> bool:
+    """Tell quickly whether a replica could fit GPUs of its own."""
+    estimate = RolloutEstimate(inputs, precision_of(inputs.job, "cuda"))
+    return estimate.awake + estimate.least_cache < usable(gpu_capacity)
+
+
+def _budget_cpu(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
     job, rollout = inputs.job, RolloutEstimate(inputs, layout.precision)
     usual = max(_CPU_BUDGET, inputs.longest_trained)
     return MemoryPlan(
@@ -96,10 +133,26 @@ def budget_host(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
     )
 
 
-def budget_gpu(inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> MemoryPlan:
-    job, gpu = inputs.job, _GpuBudget(inputs, layout, gpu_capacity)
+def budget_gpu(
+    inputs: MemoryInputs, layout: Layout, gpu_capacity: int, host_capacity: float = math.inf
+) -> MemoryPlan:
+    job = inputs.job
     if not layout.assignments["trainer"]:
-        return gpu.plan_without_trainer()
+        return _GpuBudget(inputs, layout, gpu_capacity, []).plan_without_trainer()
+    # The fullest node holds this share of what is offloaded.
+    share = layout.widest_bundle / max(spec.parallel.ranks for spec in job.engines().values())
+    needs = {each: min(1, share) * host_bytes(inputs, layout.precision, each) for each in _offloads(job)}
+    host_room = max(0, host_capacity - _HOST_PER_GPU * layout.widest_bundle)
+    offloads = [each for each, need in needs.items() if need <= host_room]
+    host = ""
+    if too_large := [need for need in needs.values() if need > host_room]:
+        host = (
+            f"offloading needs {too_large[0] / GIB:,.1f} GiB of host memory on one node, "
+            f"and {host_room / GIB:,.1f} are usable"
+        )
+    if not offloads:
+        raise DoesNotFit(host)
+    gpu = _GpuBudget(inputs, layout, gpu_capacity, offloads)
     # What the other roles get, the most first.
     choices: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
     if job.has_critic:
@@ -107,7 +160,7 @@ def budget_gpu(inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> Memor
         choices = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
     plans = [gpu.plan(own, *choice) for own in _checkpointings(inputs, layout) for choice in choices]
     if fitting := [plan for plan in plans if plan.peak_bytes <= usable(gpu_capacity)]:
-        fair = gpu.budget(job.trainer, _FAIR_BUDGET)
+        fair = _tokens(inputs, job.trainer, _FAIR_BUDGET)
         return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
     least = plans[-1]
     roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in least.gpu_bytes.items())
@@ -115,26 +168,48 @@ def budget_gpu(inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> Memor
         f"the job does not fit {gpu_capacity / GIB:.3g} GiB of free GPU memory, of which "
         f"{max(0, usable(gpu_capacity)) / GIB:.1f} are usable: with {least.trainer_budget:,} tokens per "
         f"micro-batch and trainer.parallel at {job.trainer.parallel.describe()}, its fullest GPU needs "
-        f"{least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles})"
+        f"{least.peak_bytes / GIB:.1f} GiB (each role's peak: {roles}){host and f'; {host}'}",
+        least.peak_bytes,
     )
 
 
-def host_bytes(inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) -> int:
+def host_bytes(inputs: MemoryInputs, precision: Precision, offload: Offload) -> int:
     """Add up all offloaded state. LoRA's base, like a reference, is one frozen copy of the model."""
-    total = 0
+    total = 0.0
     for role, spec in inputs.job.engines().items():
         own = inputs.of_role(role)
-        frozen = value_bytes(layout.precision) * own.shape.parameters
-        size = spec.cpu_offload * frozen
-        if isinstance(spec, LearnerSpec):
-            moved = {"none": 0, "optimizer": 8, "all": 12}[memory.offloading] if role == "trainer" else 0
-            per_trained = 16 if spec.cpu_offload else moved
-            size = (
-                per_trained * own.parameter_counts.trained
-                + (own.parameter_counts.is_adapted and per_trained > 8) * frozen
-            )
+        trained = own.parameter_counts.trained if isinstance(spec, LearnerSpec) else 0
+        has_frozen = not trained or own.parameter_counts.is_adapted
+        frozen = value_bytes(precision) * own.shape.parameters if has_frozen else 0
+        if spec.cpu_offload:  # FSDP pins the weights and their gradients, but not the moments.
+            size = _pinning(own, spec) * (8 * trained + frozen) + 8 * trained
+        elif role == "trainer":
+            size = {"none": 0, "optimizer": 8 * trained, "all": 12 * trained + frozen}[offload]
+        else:
+            size = 0
         total += spec.parallel.replicate * size
-    return total
+    return int(total)
+
+
+def _pinning(inputs: MemoryInputs, spec: EngineSpec) -> float:
+    """FSDP pins each shard by itself, and torch rounds a pinned block up to a power of two."""
+    ranks = spec.parallel.ranks // (spec.parallel.replicate * spec.parallel.pipeline)
+    shards = [math.ceil(math.prod(dims) / ranks) for dims in inputs.shape.shapes.values()]
+    return sum(1 << (size - 1).bit_length() for size in shards) / sum(shards)
+
+
+def _offloads(job: JobSpec) -> list[Offload]:
+    """List what the trainer may move to the host while a rollout engine samples, the least first."""
+    if job.trainer.idle_offload != "auto":
+        return [job.trainer.idle_offload]
+    if job.trainer.cpu_offload or job.rollout.max_staleness or not job.algorithm.is_online:
+        return ["none"]
+    return ["none", "optimizer"] if job.trainer_scores_during_rollout else ["none", "optimizer", "all"]
+
+
+def _tokens(inputs: MemoryInputs, spec: EngineSpec, tokens: int) -> int:
+    """Give each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
+    return spec.token_budget or max(tokens * spec.parallel.context, inputs.longest_trained)
 
 
 def _checkpointings(
@@ -171,7 +246,10 @@ def _teacher_values(inputs: MemoryInputs) -> float:
 
 
 class _GpuBudget:
-    def __init__(self, inputs: MemoryInputs, layout: Layout, gpu_capacity: int) -> None:
+    def __init__(
+        self, inputs: MemoryInputs, layout: Layout, gpu_capacity: int, offloads: list[Offload]
+    ) -> None:
+        self._offloads = offloads
         self._inputs, self._layout, self._room = inputs, layout, usable(gpu_capacity)
         self._job = job = inputs.job
         self._trainer = EngineEstimate(inputs, job.trainer, layout.precision)
@@ -195,8 +273,7 @@ class _GpuBudget:
         self._asleep = rollout_base + rollout.asleep
 
     def budget(self, spec: EngineSpec, tokens: int) -> int:
-        """Give each rank `tokens` of a row, unless the job or its longest sample says otherwise."""
-        return spec.token_budget or max(tokens * spec.parallel.context, self._inputs.longest_trained)
+        return _tokens(self._inputs, spec, tokens)
 
     def plan(
         self, checkpointing: Checkpointing, others_tokens: int, critic_checkpointing: Checkpointing
@@ -207,7 +284,7 @@ class _GpuBudget:
         room = self._room - shared * sum(others.values())
         sleep = shared and self._sleeps(checkpointing, room)
         frees_memory = sleep and self._layout.rollout_engine == "vllm"
-        offloads = self._offloads(sleep)
+        offloads = self._offloads if sleep else self._offloads[:1]
 
         def overflows(budget: int) -> bool:
             is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The KV cache then comes first.
@@ -255,6 +332,7 @@ class _GpuBudget:
             gpu_bytes={role: int(size) for role, size in roles.items() if size},
             peak_bytes=int(peak),
             trainer_tensor_bytes=int(training - self._trainer_base + self._buckets),
+            shortages=(budget < self.budget(job.trainer, _FAIR_BUDGET)) + (cache < int(self._good_cache)),
         )
 
     def plan_without_trainer(self) -> MemoryPlan:
@@ -265,8 +343,9 @@ class _GpuBudget:
         if (peak := max([fixed + cache, *others.values()])) > self._room:
             raise DoesNotFit(
                 f"the evaluation needs {peak / GIB:.1f} GiB on its fullest GPU, and "
-                f"{max(0, self._room) / GIB:.1f} are usable; raise rollout.tensor or a reward model's "
-                "parallel.fsdp, or lower rollout.max_new_tokens"
+                f"{max(0, self._room) / GIB:.1f} are usable; raise 'gpus' or rollout.tensor, "
+                "or lower rollout.max_new_tokens",
+                peak,
             )
         return MemoryPlan(
             trainer_budget=0,
@@ -298,17 +377,6 @@ class _GpuBudget:
         least, most = (self.budget(self._job.trainer, tokens) for tokens in (0, _ample_budget(self._inputs)))
         budgets = [least, *range(least // _BUDGET_STEP * _BUDGET_STEP + _BUDGET_STEP, most + 1, _BUDGET_STEP)]
         return budgets[max(0, bisect_left(budgets, True, key=overflows) - 1)]
-
-    def _offloads(self, sleep: bool) -> list[Offload]:
-        """The least offloading comes first."""
-        job = self._job
-        if job.trainer.idle_offload != "auto":
-            return [job.trainer.idle_offload]
-        if not sleep or job.trainer.cpu_offload:
-            return ["none"]
-        return (
-            ["none", "optimizer"] if self._job.trainer_scores_during_rollout else ["none", "optimizer", "all"]
-        )
 
     def _suffices(self, offload: Offload, budget: int, room: float) -> bool:
         return self._waiting(offload, budget) + self._awake + self._good_cache <= room

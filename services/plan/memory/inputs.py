@@ -13,8 +13,6 @@ from paceline.services.plan.plan import Plan
 from paceline.workers.hf.lora_tensors import adapted_weights, learned_shapes
 from paceline.workers.hf.shape import ModelShape
 
-GIB = 2**30
-
 
 class Kind(NamedTuple):
     split: Literal["whole", "tensor", "expert"]  # by which parallelism, other than FSDP

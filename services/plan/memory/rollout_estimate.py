@@ -4,8 +4,9 @@ import math
 
 from paceline.protocol.config.job import Precision
 from paceline.protocol.errors import BadInput
+from paceline.services.plan.cluster import GIB
 from paceline.services.plan.memory.engine_estimate import value_bytes
-from paceline.services.plan.memory.inputs import GIB, MemoryInputs
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.workers.rollout.engine import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
@@ -22,7 +23,7 @@ class RolloutEstimate:
             self._states = self.least_cache = self.full_cache = self.asleep = self.weights = self.awake = 0.0
             return
         rollout, held_out = job.rollout, inputs.held_out_prompts
-        groups = math.ceil(job.prompts_per_step * (rollout.max_staleness + 1) / rollout.replicas)
+        groups = math.ceil(job.groups_in_flight / rollout.replicas)
         in_flight = groups * job.algorithm.samples_per_prompt
         # Rollout batches that all run at once also end together, and steps then come in bunches. With room
         # for half of them, the newer fill the rows that the older leave.

@@ -5,8 +5,10 @@ import pytest
 import ray
 
 from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.cluster.nodes import AUTOSCALER_NODES, declared_nodes
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.placement import AUTOSCALER_NODES, cluster_gpus, fits, reserve
+from paceline.services.controller.groups.placement import reserve
+from paceline.services.plan.cluster import fits, total_gpus
 from tests.services.jobs import live_actors, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -17,7 +19,7 @@ def live_groups():
 
 
 def test_a_bundle_that_fits_no_node_is_refused_with_need_and_supply(tmp_path, tiny):
-    need_and_supply = r"needs 1 x \[0.4 CPU, 1 GPU\] \+ .* nodes have 1 x \[4 CPU, 0 GPU\]"
+    need_and_supply = r"needs 1 x \[0.2 CPU, 1 GPU\], .* nodes have 1 x \[4 CPU, 0 GPU\]"
     with pytest.raises(BadInput, match=need_and_supply):
         run_job(tiny_job(tmp_path, tiny(), device="cuda"))
     assert not live_groups()
@@ -46,7 +48,7 @@ def test_a_job_behind_another_says_that_it_waits_and_gives_up_at_its_deadline():
 
 def test_a_job_waits_for_nodes_that_an_autoscaler_can_add_and_says_so(monkeypatch):
     monkeypatch.setenv(AUTOSCALER_NODES, '[{"CPU": 8, "GPU": 1, "count": 3}]')
-    assert cluster_gpus() == 3
+    assert total_gpus(declared_nodes()) == 3
     messages = []
 
     async def ask(gpus):
@@ -60,7 +62,7 @@ def test_a_job_waits_for_nodes_that_an_autoscaler_can_add_and_says_so(monkeypatc
         asyncio.run(ask(2))
     monkeypatch.setenv(AUTOSCALER_NODES, "{GPU: 1}")
     with pytest.raises(BadInput, match="must list each kind of node"):
-        cluster_gpus()
+        declared_nodes()
 
 
 def test_a_missed_deadline_names_the_role_the_rank_and_the_call(tmp_path):

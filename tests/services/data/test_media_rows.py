@@ -13,6 +13,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import _prompt_lines
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.plan import data as data_plan
+from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.plan import make_plan
 from paceline.workers.hf.vision.positions import sample_positions
@@ -213,7 +214,7 @@ def test_a_video_that_vllm_would_misplace_is_refused_before_the_job_starts(plan)
 )
 def test_left_to_choose_a_job_samples_such_a_video_with_transformers(plan, model, files, engine):
     made = plan({"prompt": "?"} | files, model=model, device="auto")
-    assert make_layout(made.job, 1, assume_vllm=True).rollout_engine == engine
+    assert make_layout(made.job, Cluster.of(1)).rollout_engine == engine
     assert any("other positions" in warning for warning in made.warnings) == (engine == "transformers")
 
 

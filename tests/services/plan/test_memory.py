@@ -13,12 +13,14 @@ from benchmarks import layouts
 from benchmarks.shapes import demand_of, qwen3
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
-from paceline.services.cli import summary
 from paceline.services.cli.main import app
+from paceline.services.plan import cluster
+from paceline.services.plan.advice import plan_cluster
+from paceline.services.plan.cluster import GIB, H100_GIB, Cluster
 from paceline.services.plan.layout import make_layout
-from paceline.services.plan.memory import GIB, H100_GIB, MemoryInputs, plan_cluster, plan_memory
-from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu
+from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu, plan_memory
 from paceline.services.plan.memory.engine_estimate import EngineEstimate
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 from paceline.services.plan.plan import make_plan
 from tests.services.jobs import tiny_job
@@ -27,8 +29,12 @@ from tests.tiny import FAMILIES, STRANGERS
 KL = {"algorithm": {"kl_coef": 0.1}}
 
 
+def cluster_of(gpus, gpu_gib=H100_GIB):
+    return replace(Cluster.of(gpus), gpu_bytes=int(gpu_gib * GIB))
+
+
 def planned(name, gpu_gib=H100_GIB, gpus=1, **settings):
-    return plan_cluster(demand_of(qwen3(name), 128, **settings), gpus, int(gpu_gib * GIB))[1]
+    return plan_cluster(demand_of(qwen3(name), 128, **settings), cluster_of(gpus, gpu_gib)).memory
 
 
 def training_gib(name, checkpointing="selective", **trainer):
@@ -65,12 +71,12 @@ def test_the_kv_cache_grows_by_what_a_real_model_stores_for_a_token(tmp_path, ti
 def test_without_a_trainer_a_gpu_holds_a_model_that_it_could_not_train():
     inputs, capacity = demand_of(qwen3("8B"), 128), 24 * GIB
     with pytest.raises(DoesNotFit):
-        budget_gpu(inputs, make_layout(inputs.job, 1, assume_vllm=True), capacity)
-    layout = make_layout(inputs.job, 1, assume_vllm=True, has_trainer=False)
+        budget_gpu(inputs, make_layout(inputs.job, Cluster.of(1)), capacity)
+    layout = make_layout(inputs.job, Cluster.of(1), has_trainer=False)
     memory = budget_gpu(inputs, layout, capacity)
     assert (layout.gpus, layout.assignments["trainer"]) == (1, [])
     assert 2 * inputs.shape.parameters + memory.cache_bytes < memory.peak_bytes < capacity
-    with pytest.raises(DoesNotFit, match=r"raise rollout\.tensor"):
+    with pytest.raises(DoesNotFit, match=r"raise 'gpus' or rollout\.tensor"):
         budget_gpu(inputs, layout, 16 * GIB)
 
 
@@ -127,7 +133,7 @@ def test_experts_that_no_axis_divides_evenly_are_counted_on_the_fullest_rank():
 def test_every_architecture_gets_a_plan(architecture):
     config = AutoConfig.for_model(architecture, num_hidden_layers=4)
     memory_inputs = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")
-    _, memory = plan_cluster(memory_inputs, 65, 1000 * GIB)
+    memory = plan_cluster(memory_inputs, cluster_of(65, 1000)).memory
     assert memory.gpu_bytes["rollout"] > 2 * memory_inputs.shape.parameters
     assert memory.gpu_bytes["trainer"] > 16 * memory_inputs.shape.parameters / 64
 
@@ -135,23 +141,28 @@ def test_every_architecture_gets_a_plan(architecture):
 @pytest.mark.parametrize(
     ("name", "gpus", "settings", "message"),
     [
-        ("8B", 1, {}, "does not fit 79.1 GiB .* needs 14.* 2 GPUs with .* 1 GPU and 122 GiB of host memory"),
-        ("4B", 8, KL, "reference 10.* 2 GPUs with `trainer.parallel.fsdp=2 reference.parallel.fsdp=2`$"),
-        ("8B", 8, {"trainer": {"parallel": {"fsdp": 16}}}, "GPUs is 8, and the job needs 16"),
-        ("0.6B", 1, {"trainer": {"token_budget": 900_000}}, "1 GPU with `trainer.token_budget=null`$"),
-        ("235B-A22B", 8, {}, "trainer.parallel.expert=8 rollout.tensor=8"),
+        (
+            "8B",
+            1,
+            {},
+            r"does not fit 79.1 GiB .* needs 14.* 2 GPUs with `gpus=2`, or 1 GPU and \d+ GiB of host",
+        ),
+        ("4B", 8, KL | {"gpus": 1}, "reference 10.* 2 GPUs with `gpus=2`$"),
+        ("8B", 8, {"trainer": {"parallel": {"fsdp": 16}}}, "GPUs is 8, and the job needs 16.*fsdp=null`$"),
+        ("0.6B", 1, {"trainer": {"token_budget": 900_000}}, "1 GPU with `gpus=1 trainer.token_budget=null`$"),
+        ("235B-A22B", 8, {}, r"It would fit (\d\d) GPUs with `gpus=\1`"),
     ],
 )
 def test_a_refusal_gives_overrides_that_fit(tmp_path, name, gpus, settings, message):
-    memory_inputs, capacity = demand_of(qwen3(name), 128, **settings), int(H100_GIB * GIB)
+    memory_inputs = demand_of(qwen3(name), 128, **settings)
     with pytest.raises(BadInput, match=message) as refusal:
-        plan_cluster(memory_inputs, gpus, capacity)
+        plan_cluster(memory_inputs, Cluster.of(gpus))
     (tmp_path / "job.yaml").write_text(dump_job(memory_inputs.job))
     options = re.findall(r"(\d+) GPUs? [^`]*`([^`]+)`", str(refusal.value).partition("It would fit")[2])
     assert options
     for count, overrides in options:
         job = load_job(tmp_path / "job.yaml", overrides.split())
-        assert plan_cluster(replace(memory_inputs, job=job), int(count), capacity)[0].gpus == int(count)
+        assert plan_cluster(replace(memory_inputs, job=job), Cluster.of(int(count))).layout.gpus == int(count)
 
 
 def test_a_job_that_nothing_fits_is_told_so():
@@ -161,15 +172,15 @@ def test_a_job_that_nothing_fits_is_told_so():
 
 def test_a_run_plans_for_its_own_device(tmp_path, tiny):
     plan = make_plan(tiny_job(tmp_path, tiny(), device="auto", lora={"rank": 4}))
-    on_cpu = plan_memory(plan, make_layout(plan.job, 0), None)
+    on_cpu = plan_memory(plan, make_layout(plan.job, Cluster.of(0)), None)
     assert (on_cpu.checkpointing, on_cpu.offloading, on_cpu.gpu_bytes) == ("none", "none", {})
-    with pytest.raises(BadInput, match=r"does not fit 3 GiB .* It would fit 2 GPUs"):
-        plan_memory(plan, make_layout(plan.job, 1), 3 * GIB)
+    with pytest.raises(BadInput, match=r"does not fit 3 GiB .* Other processes may hold memory"):
+        plan_memory(plan, make_layout(plan.job, Cluster.of(1)), 3 * GIB)
 
 
 @pytest.fixture
 def check(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(summary, "visible_gpus", list)
+    monkeypatch.setattr(cluster, "visible_gpus", list)
     (tmp_path / "job.yaml").write_text(dump_job(tiny_job(tmp_path, tiny(), device="auto", **KL)))
 
     def run(*arguments):
@@ -180,8 +191,9 @@ def check(tmp_path, tiny, monkeypatch):
 
 
 def test_check_prints_each_role_s_memory_on_a_cluster(check):
-    printed = check("--gpus", "4", "--gpu-gib", "40", "trainer.parallel.fsdp=4")
+    printed = check("--gpus", "4", "--gpu-gib", "40", "prompts_per_step=4")
     assert "on the cluster 4 GPUs, colocated" in printed
+    assert "4 trainer (fsdp 4), 4 reference (fsdp 4), 4 rollout" in printed
     for role in ("trainer", "reference", "rollout"):
         assert re.search(rf"{role} memory \d+\.\d GiB per GPU", printed)
     assert "of 40.0 GiB" in printed
@@ -225,7 +237,7 @@ def test_the_manual_s_table_is_the_calculated_one(pytestconfig):
 def test_the_cache_holds_the_states_of_every_sequence_that_vllm_may_run(cache_gib, sequences):
     config = AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256)
     rollout = {"max_new_tokens": 4, "cache_gib": cache_gib}
-    _, memory = plan_cluster(demand_of(config, 16, prompts_per_step=32, rollout=rollout), 1, 79 * GIB)
+    memory = plan_cluster(demand_of(config, 16, prompts_per_step=32, rollout=rollout), Cluster.of(1)).memory
     state = 4 * config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
     assert memory.max_sequences == sequences
     assert memory.cache_bytes > sequences * 2 * config.layer_types.count("linear_attention") * state
@@ -235,8 +247,8 @@ def test_linear_attention_gets_longer_rows_where_they_fit():
     memory_inputs = demand_of(
         AutoConfig.for_model("qwen3_5_text", hidden_size=256, intermediate_size=256), 128
     )
-    assert plan_cluster(memory_inputs, 1, 139 * GIB)[1].trainer_budget == 32_768
-    assert plan_cluster(memory_inputs, 1, 24 * GIB)[1].trainer_budget < 16_384
+    assert plan_cluster(memory_inputs, cluster_of(1, 139)).memory.trainer_budget == 32_768
+    assert plan_cluster(memory_inputs, cluster_of(1, 24)).memory.trainer_budget < 16_384
 
 
 @pytest.mark.parametrize(
@@ -246,4 +258,4 @@ def test_rollouts_that_run_ahead_queue_behind_a_full_batch(prompts, staleness, s
     memory_inputs = demand_of(
         qwen3("0.6B"), 16, prompts_per_step=prompts, rollout={"max_staleness": staleness}
     )
-    assert plan_cluster(memory_inputs, 1, 79 * GIB)[1].max_sequences == sequences
+    assert plan_cluster(memory_inputs, cluster_of(1, 79)).memory.max_sequences == sequences

@@ -13,15 +13,14 @@ from paceline.protocol.config.algorithms import ALGORITHMS
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import plan_summary
+from paceline.services.plan.advice import plan_cluster
+from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
-from paceline.services.plan.memory import GIB, H100_GIB, plan_cluster
 from paceline.services.plan.memory.inputs import ParameterCounts
 from paceline.services.plan.plan import make_plan
 from paceline.workers.hf.shape import ModelShape
 from tests.services.jobs import offline_job, tiny_job
 from tests.tiny import make_tokenizer, save_model
-
-CARD = int(H100_GIB * GIB)
 
 
 @pytest.fixture
@@ -111,14 +110,17 @@ def test_kl_in_the_loss_is_never_k1_unless_asked_for(tiny, tmp_path):
 
 def test_five_roles_share_one_gpu_and_an_offline_job_gets_no_rollout_engine(tiny, tmp_path):
     ppo = {"algorithm": {"name": "ppo", "kl_coef": 0.1}, "reward": "org/judge", "device": "auto"}
-    layout = make_layout(tiny_job(tmp_path, tiny(), **ppo), 1)
+    layout = make_layout(tiny_job(tmp_path, tiny(), **ppo), Cluster.of(1))
     claims = [
         assignment.gpu_claim for assignments in layout.assignments.values() for assignment in assignments
     ]
     assert (len(claims), layout.gpus) == (5, 1) and sum(claims) <= 1
-    assert make_layout(tiny_job(tmp_path, tiny(), **ppo, placement="separate"), 8).gpus == 5
-    offline = make_layout(offline_job(tmp_path, tiny(), "dpo", device="auto"), 1)
-    assert offline.describe() == "1 GPU, colocated, bfloat16; actors: 1 trainer, 1 reference"
+    assert make_layout(tiny_job(tmp_path, tiny(), **ppo, placement="separate"), Cluster.of(8)).gpus == 5
+    offline = offline_job(tmp_path, tiny(), "dpo", device="auto")
+    assert (
+        make_layout(offline, Cluster.of(1)).describe(offline)
+        == "1 GPU, colocated, bfloat16; actors: 1 trainer, 1 reference"
+    )
 
 
 def with_role(memory_inputs, role, name, **head):
@@ -130,12 +132,12 @@ def test_memory_is_planned_for_a_critic_and_a_teacher_and_not_for_a_missing_roll
     def ppo(name):
         return with_role(demand_of(qwen3(name), 128, algorithm="ppo"), "critic", name, scalar_head=True)
 
-    assert plan_cluster(ppo("0.6B"), 1, CARD)[1].gpu_bytes["critic"] > 18 * 0.59e9
-    with pytest.raises(BadInput, match=r"critic \d+.*It would fit 2 GPUs with .*critic\.parallel"):
-        plan_cluster(ppo("4B"), 1, CARD)
+    assert plan_cluster(ppo("0.6B"), Cluster.of(1)).memory.gpu_bytes["critic"] > 18 * 0.59e9
+    with pytest.raises(BadInput, match=r"critic \d+.*It would fit 2 GPUs with `gpus=2`"):
+        plan_cluster(ppo("4B"), Cluster.of(1))
 
     student = demand_of(qwen3("0.6B"), 128, algorithm={"name": "distill", "teacher": "t"}, reward=[])
-    memory = plan_cluster(with_role(student, "reference", "8B"), 1, CARD)[1]
+    memory = plan_cluster(with_role(student, "reference", "8B"), Cluster.of(1)).memory
     assert memory.gpu_bytes.keys() == {"trainer", "reference"}
     assert memory.gpu_bytes["reference"] > 2 * 8.1e9 and not memory.cache_bytes
 

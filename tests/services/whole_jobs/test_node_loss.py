@@ -1,35 +1,18 @@
 """A cluster of real Ray nodes on this machine, one of which goes."""
 
-import os
-import secrets
-
 import pytest
 import ray
-from ray._private import ray_constants
-from ray.cluster_utils import Cluster
 
-from paceline.services.cluster.connection import make_private_home, private_environment, ray_cluster
+from paceline.services.cluster.connection import ray_cluster
+from tests.services.cluster.ray_nodes import SMALL, ray_nodes
 from tests.services.faults import messages, survive
 from tests.services.jobs import records, tiny_job
 
-SMALL = {"object_store_memory": 2**27, "dashboard_agent_listen_port": 0}
-
 
 @pytest.fixture
-def nodes(tmp_path_factory, monkeypatch):
-    make_private_home(home := tmp_path_factory.mktemp("home"))
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once per process.
-    for name, value in (private_environment() | {"HOME": str(home)}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
-    cluster = Cluster(
-        initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False} | SMALL
-    )
-    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
-    try:
+def nodes(tmp_path_factory):
+    with ray_nodes(tmp_path_factory.mktemp("home"), head_cpus=2) as cluster:
         yield cluster
-    finally:
-        cluster.shutdown()
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from paceline.services.controller import job as job_module
-from paceline.services.plan.memory import plan_memory
+from paceline.services.plan.memory.budget import plan_memory
 from tests.services.jobs import records, run_job, send, tiny_job, trainer_state
 from tests.warm_python import warm_python, warm_ray
 

@@ -7,6 +7,25 @@ from torch.distributed.tensor import DTensor
 
 from paceline.workers.engine.parallel.shards import local
 
+_ALIGNMENT = 64
+
+
+def host_buffers(sizes: list[int], *, is_pinned: bool) -> list[torch.Tensor]:
+    """torch rounds each pinned block up to a power of two, so the buffers share blocks of such sizes.
+
+    `sizes` are in bytes, the largest first.
+    """
+    padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    left, buffers, tails = sum(padded), [], list[torch.Tensor]()
+    for size, room in zip(sizes, padded, strict=True):
+        index = next((index for index, tail in enumerate(tails) if len(tail) >= room), len(tails))
+        if index == len(tails):
+            block = max(1 << (left.bit_length() - 1), 1 << (room - 1).bit_length())
+            tails.append(torch.empty(block, dtype=torch.uint8, pin_memory=is_pinned))
+        buffers.append(torch.from_numpy(tails[index][:size].numpy()))  # It gets a storage of its own size.
+        tails[index], left = tails[index][room:], left - room
+    return buffers
+
 
 class Offload:
     def __init__(self) -> None:
@@ -14,15 +33,14 @@ class Offload:
 
     def move_out(self, tensors: Iterable[torch.Tensor]) -> None:
         """Until `move_back`, they may be reached through `view` only."""
-        for tensor in tensors:
-            storage = local(tensor).untyped_storage()
-            if storage.nbytes():
-                copy = torch.empty(
-                    storage.nbytes(), dtype=torch.uint8, pin_memory=storage.device.type == "cuda"
-                )
-                copy.untyped_storage().copy_(storage)
-                self._copies[storage] = copy
-                storage.resize_(0)
+        storages = {local(tensor).untyped_storage() for tensor in tensors}
+        filled = sorted((each for each in storages if each.nbytes()), key=lambda each: -each.nbytes())
+        is_pinned = any(storage.device.type == "cuda" for storage in filled)
+        copies = host_buffers([storage.nbytes() for storage in filled], is_pinned=is_pinned)
+        for storage, copy in zip(filled, copies, strict=True):
+            copy.untyped_storage().copy_(storage)
+            self._copies[storage] = copy
+            storage.resize_(0)
 
     def move_back(self) -> None:
         while self._copies:
