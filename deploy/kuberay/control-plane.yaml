@@ -40,6 +40,8 @@ spec:
             - name: PACELINE_TOKEN
               valueFrom:
                 secretKeyRef: {name: paceline-tokens, key: paceline_token}
+          envFrom:  # The server hides these in the logs that it serves.
+            - secretRef: {name: paceline-job-secrets, optional: true}
           ports:
             - {name: http, containerPort: 8700}
           startupProbe:

@@ -31,6 +31,13 @@ spec:
               capabilities: {drop: [ALL]}
             lifecycle: &save-first
               preStop: {exec: {command: [paceline, pre-stop]}}
+            env:
+              # Jobs wait for these nodes while their pods start. Keep it in step with the groups below.
+              - name: PACELINE_AUTOSCALER_NODES
+                value: >-
+                  [{"CPU": 64, "GPU": 8, "trainer": 1, "count": 1}, {"CPU": 64, "GPU": 8, "rollout": 1, "count": 1}]
+            envFrom:  # Each job passes on to its actors what they need of these.
+              - secretRef: {name: paceline-job-secrets, optional: true}
             resources:  # About 2 GiB for each job's controller, besides Ray's own.
               requests: {cpu: "4", memory: 16Gi}
               limits: {memory: 16Gi}
@@ -40,6 +47,7 @@ spec:
         volumes:
           - &shared {name: shared, persistentVolumeClaim: {claimName: paceline-shared}}
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+  # A pod takes all GPUs of a node: NCCL uses NVLink only within a pod. A job without `pools` uses both groups.
   workerGroupSpecs:
     - groupName: trainer
       replicas: 1
@@ -62,13 +70,13 @@ spec:
               image: paceline
               securityContext: *container-security
               lifecycle: *save-first
-              resources:
-                limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+              resources: &whole-node  # For InfiniBand or RoCE, add your device plugin's resource.
+                limits: {cpu: "64", memory: 900Gi, nvidia.com/gpu: "8"}
               volumeMounts: *mounts
           volumes:
             - *shared
             # NCCL and vLLM use it too. What it holds counts against the memory limit.
-            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 64Gi}}
     - groupName: rollout
       replicas: 1
       minReplicas: 0
@@ -88,9 +96,8 @@ spec:
               image: paceline
               securityContext: *container-security
               lifecycle: *save-first
-              resources:
-                limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
+              resources: *whole-node
               volumeMounts: *mounts
           volumes:
             - *shared
-            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 64Gi}}

@@ -1,5 +1,6 @@
 import functools
 import gzip
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,9 @@ import pytest
 import yaml
 
 from paceline.protocol.config.job_file import load_job
+from paceline.services.cluster.nodes import AUTOSCALER_NODES
 from tests.deploy.sources import (
+    MANUAL,
     ROOT,
     container_of,
     dockerfile,
@@ -146,13 +149,34 @@ def test_every_pod_of_a_job_has_time_to_save_it(pod):
 
 def test_tokens_come_from_the_secret_that_the_manual_makes():
     assert "Secret" not in {each["kind"] for each in manifests()}
-    line = documented("kubectl -n paceline create secret generic")
+    line = documented("kubectl -n paceline create secret generic paceline-tokens")
     name = re.search(r"generic (\S+)", line)[1]
     assert spec_of("RayCluster")["authOptions"] == {"mode": "token", "secretName": name}
     variables = {each["name"]: each for each in container_of("control-plane")["env"]}
     for variable, key in (("RAY_AUTH_TOKEN", "auth_token"), ("PACELINE_TOKEN", "paceline_token")):
         assert variables[variable]["valueFrom"] == {"secretKeyRef": {"name": name, "key": key}}
         assert f"--from-literal={key}=" in line
+
+
+def test_jobs_and_the_server_get_the_secrets_that_the_manual_stores():
+    name = re.search(r"secret generic (\S+-job-secrets)", MANUAL.read_text())[1]
+    for pod in ("head", "control-plane"):
+        assert container_of(pod)["envFrom"] == [{"secretRef": {"name": name, "optional": True}}]
+
+
+def test_the_head_declares_the_worker_groups_which_take_whole_nodes():
+    [declared] = [each["value"] for each in container_of("head")["env"] if each["name"] == AUTOSCALER_NODES]
+    limits = {pod: container_of(pod)["resources"]["limits"] for pod in ("trainer", "rollout")}
+    assert json.loads(declared) == [
+        {"CPU": int(own["cpu"]), "GPU": 8, pod: 1, "count": ray_groups()[pod]["replicas"]}
+        for pod, own in limits.items()
+    ]
+    assert {own["nvidia.com/gpu"] for own in limits.values()} == {"8"}
+
+
+def test_the_image_has_what_rdma_and_s3_need():
+    words = {word for kind, rest in dockerfile() if kind == "RUN" for word in rest.split()}
+    assert {"libibverbs1", "ibverbs-providers", "s3"} <= words
 
 
 def test_the_parts_name_each_other():
