@@ -4,6 +4,7 @@ Both are deterministic, so their weights, samples and metrics must agree bit for
 """
 
 import argparse
+import os
 import random
 import tempfile
 import threading
@@ -24,7 +25,7 @@ from tests.services.faults import outcome
 from tests.services.jobs import inbox, run_job, tiny_job
 from tests.tiny import save_model
 
-STEPS_PER_KILL = 12
+STEPS_PER_KILL = 6
 SETTINGS = {
     "algorithm": {"kl_coef": 0.02},
     "rollout": {"replicas": 2},
@@ -69,7 +70,11 @@ class Monkey(Observer):
     def _strike(self):
         actors = ray.get(inbox(self._id).presence.remote()).actors
         known = [(actor.role, ray._private.state.actors(actor.actor_id)) for actor in actors]
-        role, victim = self._random.choice([(role, each) for role, each in known if each["State"] == "ALIVE"])
+        alive = [(role, each) for role, each in known if each["State"] == "ALIVE"]
+        fewest = min(len(self.costs.get(role, ())) for role, _ in alive)  # Every role gets its turn.
+        role, victim = self._random.choice(
+            [each for each in alive if len(self.costs.get(each[0], ())) == fewest]
+        )
         psutil.Process(victim["Pid"]).kill()
         self.left, self._repeats = self.left - 1, 0
         self._struck, self._is_aiming = (role, time.monotonic(), self._furthest), False
@@ -81,6 +86,7 @@ def main():
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Idle threads would spin on the shared cores.
     print_setting("ray")
     with tempfile.TemporaryDirectory() as scratch, ray_cluster(num_cpus=4, num_gpus=0):
         model, folders = save_model(Path(scratch, "model"), "llama-tied"), [Path(scratch, n) for n in "ab"]
