@@ -14,14 +14,13 @@ from paceline.services.controller.batch_source import BatchSource, Stopwatch, Tr
 from paceline.services.controller.dataset_source import DatasetSource
 from paceline.services.controller.evaluation.figures import missing_figure
 from paceline.services.controller.groups.faults import CallFailed
-from paceline.services.controller.groups.roles import Roles
+from paceline.services.controller.groups.roles import TRAINED_ROLES, Roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic, Update
 from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
 from paceline.services.controller.reports.alarms import Alarms
 from paceline.services.controller.reports.samples import sample_records
 from paceline.services.controller.reports.step_metrics import step_metrics
 from paceline.services.controller.rollout.service import RolloutService
-from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.controller.rollout_source import RolloutSource
 from paceline.services.controller.saver import Saver
 from paceline.services.plan.plan import Plan
@@ -37,14 +36,13 @@ class Loop:
         plan: Plan,
         roles: Roles,
         rollout: RolloutService,
-        update_group: WeightUpdateGroup,
         alarms: Alarms,
         inbox: Inbox,
         journal: Journal,
         start: Position,
     ) -> None:
         self._plan, self._job, self._replicas = plan, plan.job, roles.replicas
-        self._rollout, self._update_group = rollout, update_group
+        self._rollout = rollout
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
         self._trainers = PolicyAndCritic(plan, roles)
         self._saver = Saver(plan, self._trainers, journal, start)
@@ -72,7 +70,7 @@ class Loop:
             return self._done.step == self._plan.steps
         except (Exception, asyncio.CancelledError) as error:
             # The steps since the last checkpoint are lost only with a trained role, or during an update.
-            has_lost_state = isinstance(error, CallFailed) and error.role in ("trainer", "critic")
+            has_lost_state = isinstance(error, CallFailed) and error.role in TRAINED_ROLES
             if self._inbox.is_evicted or (isinstance(error, Exception) and not has_lost_state):
                 await self._save_before_leaving()
             raise
@@ -97,7 +95,7 @@ class Loop:
 
     async def _train(self, step: int, batch: TrainBatch, clock: Stopwatch) -> Update:
         with clock("train"):
-            await self._update_group.sleep_replicas()
+            await self._replicas.sleep()
             self._is_mid_update = True
             return await self._trainers.train(step, batch.batch, self._journal.folder.traces)
 

@@ -111,10 +111,10 @@ class Supervisor(Observer):
         first = [step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)]
         alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
         record_precision(journal.folder, layout.precision)
-        loop = Loop(plan, roles, rollout, update_group, alarms, self._inbox, journal, resume.position)
+        loop = Loop(plan, roles, rollout, alarms, self._inbox, journal, resume.position)
         if not await loop.run():
             return False
-        await update_group.sleep_replicas()  # Offloaded weights come back for the export.
+        await roles.replicas.sleep()  # Offloaded weights come back for the export.
         await self._export(roles)
         return True
 

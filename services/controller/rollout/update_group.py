@@ -55,15 +55,12 @@ class WeightUpdateGroup:
         await self._offload_weights()  # The replacement starts with its KV cache awake.
         return {}
 
-    async def sleep_replicas(self) -> None:
-        await self._replicas.sleep()
-
     async def _send(self, version: int) -> dict[str, Verification]:
         moves_weights = self._memory.offload_weights
         while not self._joined or self._joined != self._replicas.started_ids():
             await self._connect()
             if moves_weights:  # The transfer brings the trainer's weights back.
-                await self.sleep_replicas()
+                await self._replicas.sleep()
         if self._memory.offload:
             await self._trainer.call(TrainerActor.offload_optimizer)
         if self._memory.sleep:
