@@ -38,6 +38,7 @@ class TurnBatcher:
         self._most_samples, self._pads = most_samples, pads
         self._waiting: list[_Turn] = []
         self._running: list[_Turn] = []
+        self._decoding: Decoding  # of the running turns
         self._task: asyncio.Task[None] | None = None
 
     async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
@@ -86,7 +87,8 @@ class TurnBatcher:
         first = (self._running or self._waiting)[0]
         if self._running and not (self._pads and self._are_alike(first, self._waiting[0])):
             return []
-        turns, samples, prompt, reply = [], 0, 0, 0
+        turns: list[_Turn] = []
+        samples = prompt = reply = 0
         for turn in self._running + [each for each in self._waiting if self._are_alike(first, each)]:
             samples += len(turn.group.seeds)
             prompt = max(prompt, len(turn.group.prompt_ids))

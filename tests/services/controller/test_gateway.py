@@ -36,11 +36,13 @@ def user(text):
 class World:
     """It runs the agent as a task, where a job would give it a process."""
 
+    ip = LOOPBACK
+
     def __init__(self, agent):
         self._agent = agent
 
     async def node_ip(self):
-        return LOOPBACK
+        return self.ip
 
     async def play(self, start):
         http = httpx.AsyncClient(verify=False)  # Loading certificates would take most of each test.
@@ -69,10 +71,12 @@ class Model(ScriptedModel):
         super().__init__(self._next)
         self.replies, self.turns, self.may_reply = list(replies), [], asyncio.Event()
         self.may_reply.set()
+        self.sizes = []
 
-    async def generate(self, *arguments):
+    async def generate(self, request, *arguments):
+        self.sizes.append(len(request.groups))
         await self.may_reply.wait()
-        await super().generate(*arguments)
+        await super().generate(request, *arguments)
 
     def _next(self, turn):
         self.turns.append(turn)
@@ -80,8 +84,9 @@ class Model(ScriptedModel):
         return ids_of(CHAT.tokenizer, reply + END) if isinstance(reply, str) else reply
 
 
-def play(agent, model, episodes=1, **limits):
-    job = JobSpec(model="m", data={"train": "rows.jsonl"}, rollout={"agent": "agent.py:agent", **limits})
+def play(agent, model, episodes=1, deterministic=False, **limits):
+    rollout = {"agent": "agent.py:agent", **limits}
+    job = JobSpec(model="m", data={"train": "rows.jsonl"}, rollout=rollout, deterministic=deterministic)
     sampling, played = Sampling(max_new_tokens=job.rollout.max_new_tokens, temperature=1), []
 
     async def run():
@@ -287,6 +292,43 @@ def test_only_the_allowed_episodes_are_in_flight_and_none_waits_for_another():
 
     assert len(play(agent, Model("a"), episodes=6, max_episodes=2)) == 6
     assert (max(most), ended[-1]) == (2, 0)
+
+
+def test_a_deterministic_job_samples_in_rounds_however_slow_an_agent_is():
+    delays = [0, 0.05, 0.1]
+
+    async def agent(api):
+        delay = delays.pop()
+        for _ in range(2):
+            await asyncio.sleep(delay)
+            await api.ask(user("1"))
+
+    play(agent, model := Model("a"), episodes=3, deterministic=True, max_episodes=2)
+    assert model.sizes == [2, 2, 1, 1]
+
+
+def test_a_flood_ends_its_episode_as_a_failure():
+    async def agent(api):
+        while True:
+            await api.http.post("/v1/chat/completions", json={"messages": [user("Again.")]})
+
+    trajectory = play(agent, Model("a"), max_turns=2)
+    assert len(trajectory.episode.calls) == 2
+    assert "flooded" in trajectory.episode.own_reward().error
+
+
+def test_it_listens_beyond_loopback_only_for_an_agent_on_another_node(monkeypatch):
+    monkeypatch.setattr(Gateway, "_node_ip", "127.0.0.2")
+    hosts = []
+
+    async def agent(api):
+        await api.ask(user("1"))
+        hosts.append(api.sdk.base_url.host)
+
+    for agents_node in ("127.0.0.2", "127.0.0.3"):
+        monkeypatch.setattr(World, "ip", agents_node)
+        play(agent, Model("a"))
+    assert hosts == [LOOPBACK, "127.0.0.2"]
 
 
 def test_a_failure_of_the_rollout_service_is_not_blamed_on_the_agent():

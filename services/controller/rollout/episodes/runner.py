@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Any
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import EpisodeStart
@@ -75,7 +76,8 @@ class EpisodeRunner:
 
         groups = asyncio.gather(*map(group, range(len(draws))))
         try:
-            await asyncio.wait([groups, queue.failure], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [groups, queue.failure]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if queue.failure.done():
                 raise queue.failure.result()
             groups.result()

@@ -53,8 +53,10 @@ class TurnQueue:
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        for each in (*self._requests, *self._replies.values()):
-            each.cancel()
+        for request in self._requests:
+            request.cancel()
+        for reply in self._replies.values():
+            reply.cancel()
 
     def _send_if_due(self) -> None:
         needed = min(self._unfinished, self._lockstep) if self._lockstep else 1
