@@ -136,6 +136,7 @@ class RewardSetup(Message):
     scoring: ScoringSpec = ScoringSpec()
     steps: int = 1
     max_new_tokens: int | None = None
+    has_environment: bool = False
     start_seconds: float = 1800  # for a process to load the rewards
 
 
@@ -213,6 +214,7 @@ class RewardRequest(Message):
     # The answer part of each parsed reply; None where its reasoning never closed.
     answers: list[str | None] | None = None
     turns: list[list[dict[str, Any]]] | None = None  # all after the prompt, where episodes have several
+    attributes: list[dict[str, Any] | None] | None = None  # of each episode's environment
     step: int = 0  # steps done by the weights that sampled
 
 

@@ -24,6 +24,7 @@ def reward_setup(job: JobSpec, steps: int | None = None) -> RewardSetup:
         scoring=job.scoring,
         steps=steps or job.steps or 1,
         max_new_tokens=job.rollout.max_new_tokens,
+        has_environment=bool(job.rollout.environment),
         start_seconds=job.timeouts.start,
     )
 
@@ -67,14 +68,16 @@ def check_rows(functions: Sequence[RewardFunction], rows: Sequence[tuple[str, Ro
 
 def trial_call(job: JobSpec, row: Row, completion: str, completion_ids: list[int]) -> list[tuple[str, str]]:
     """Scores one sample as the job would, and returns each reward function's label and value as text."""
-    if not job.function_rewards:
+    setup = reward_setup(job)
+    functions = load_rewards(setup.rewards, context_of(setup))
+    if not functions or (setup.has_environment and any(each.reads("environments") for each in functions)):
         return []
     request = RewardRequest(
         row=row, completions=[completion], completion_ids=[completion_ids], truncated=[False]
     )
 
     async def score() -> list[Reward]:
-        async with RewardPool(reward_setup(job)) as pool:
+        async with RewardPool(setup) as pool:
             return await pool.score(request)
 
     (reward,) = asyncio.run(score())

@@ -14,6 +14,7 @@ class Context(NamedTuple):
     steps: int = 1
     max_new_tokens: int | None = None
     seconds: float = 60
+    has_environment: bool = False
 
 
 class Sample(NamedTuple):
@@ -22,6 +23,7 @@ class Sample(NamedTuple):
     truncated: bool
     turns: Turns | None = None
     answer_part: str = ""  # of the completion; it is empty where the reasoning never closed
+    attributes: Mapping[str, Any] | None = None  # of its environment, as the episode left it
 
     def as_turns(self) -> Turns:
         return [{"role": "assistant", "content": self.completion}] if self.turns is None else self.turns

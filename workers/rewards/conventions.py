@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 from paceline.protocol.config.rewards import DEFAULT_FUNCTION
@@ -111,6 +112,8 @@ class Trl(Convention):
             prompt = [{"role": "user", "content": prompt}]  # as the model saw it
         if "ground_truth" in self._signature.required:
             fields = _ground_truth(group) | fields
+        if self._context.has_environment:  # The instance itself stays in its episode's process.
+            fields["environments"] = SimpleNamespace(**sample.attributes or {})
         fields.pop("completion", None)
         return fields | {
             "prompts": prompt,
@@ -178,6 +181,7 @@ def convention_of(signature: Signature, name: str) -> type[Convention]:
         "completions": Trl,
         "prompts": Trl,
         "turns": OneSample,
+        "environments": Trl,
     }
     if parameter := next((each for each in by_parameter if each in signature.named), None):
         return by_parameter[parameter]

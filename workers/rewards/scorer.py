@@ -10,7 +10,7 @@ from paceline.workers.rewards.calls import Context, Outcome, RewardGroup, Sample
 
 
 def context_of(setup: RewardSetup) -> Context:
-    return Context(setup.steps, setup.max_new_tokens, setup.scoring.seconds)
+    return Context(setup.steps, setup.max_new_tokens, setup.scoring.seconds, setup.has_environment)
 
 
 def without_samples(row: Row) -> RewardGroup:
@@ -21,7 +21,16 @@ def group_of(request: RewardRequest) -> RewardGroup:
     no_turns: Sequence[Turns | None] = [None] * len(request.completions)
     turns = request.turns or no_turns
     answers = [each or "" for each in request.answers or map(answer_part, request.completions)]
-    samples = zip(request.completions, request.completion_ids, request.truncated, turns, answers, strict=True)
+    attributes = request.attributes or [None for _ in answers]
+    samples = zip(
+        request.completions,
+        request.completion_ids,
+        request.truncated,
+        turns,
+        answers,
+        attributes,
+        strict=True,
+    )
     return without_samples(request.row)._replace(
         samples=[Sample(*each) for each in samples], step=request.step
     )

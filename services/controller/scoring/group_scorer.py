@@ -102,6 +102,7 @@ class GroupScorer:
             truncated=batch.truncated.tolist(),
             answers=answers,
             turns=turns,
+            attributes=[each.attributes for each in episodes] or None,
             step=int(batch.tokens.policy_version.max()),
         )
 
