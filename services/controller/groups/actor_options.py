@@ -8,10 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import huggingface_hub
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.protocol.config.job import Device, Precision
 from paceline.protocol.config.secret_options import named_variables
 from paceline.services.cluster.connection import USER_HOME
+from paceline.services.cluster.nodes import live_nodes
 from paceline.services.controller.groups.faults import EventReporter
 from paceline.services.controller.groups.placement import KEEP_VISIBLE_GPUS, Reservation, reserve
 from paceline.services.plan.layout import ACTOR_CPUS, BundleAssignment, Layout, Role
@@ -84,6 +86,27 @@ def _values(names: set[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
+def role_options(role: Role, plan: Plan, layout: Layout, reservation: Reservation) -> list[dict[str, Any]]:
+    """Return the options of each rank. Beyond its bundle, `world` gets a rank on each node for episodes."""
+    assignments = layout.assignments.get(role, ())
+    options = [actor_options(role, each, plan, layout, reservation) for each in assignments]
+    if role == "world" and assignments:
+        home = reservation.nodes[assignments[0].bundle]
+        for node in sorted(_episode_nodes(plan.job.pools.episodes, layout, reservation) - {home}):
+            strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+            options.append(options[0] | {"num_cpus": 0, "scheduling_strategy": strategy})
+    return options
+
+
+def _episode_nodes(pool: str | None, layout: Layout, reservation: Reservation) -> set[str]:
+    """Nodes that only hold replicas are left out: their loss would otherwise restart every episode."""
+    nodes = live_nodes()
+    if pool:
+        return {node for node, resources in nodes.items() if pool in resources}
+    assignments = (each for role, own in layout.assignments.items() if role != "rollout" for each in own)
+    return {reservation.nodes[each.bundle] for each in assignments} & nodes.keys()
+
+
 def actor_options(
     role: Role, assignment: BundleAssignment, plan: Plan, layout: Layout, reservation: Reservation
 ) -> dict[str, Any]:
@@ -92,6 +115,8 @@ def actor_options(
     if role in ("trainer", "critic"):  # These two have their turns together.
         ranks = len(layout.assignments["trainer"]) + len(layout.assignments.get("critic", ()))
     threads = max(1, reservation.node_cpus[assignment.bundle] // ranks)
+    if role == "world":  # Its episodes share the cores, and OpenMP's threads would not survive their forks.
+        threads = 1
     gpu_ids = [reservation.hardware[assignment.bundle].gpu_ids[gpu] for gpu in assignment.gpus]
     environment = {
         "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),

@@ -20,7 +20,7 @@ from paceline.protocol.messages import (
     TrainerSetup,
 )
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.actor_options import actor_options, replica_options
+from paceline.services.controller.groups.actor_options import replica_options, role_options
 from paceline.services.controller.groups.diagnosis import Member, diagnosed, end_processes, members
 from paceline.services.controller.groups.faults import (
     ActorDied,
@@ -158,11 +158,8 @@ class Roles:
             self._remove_teacher_files()
 
     def _create(self, role: Role) -> ActorGroup:
-        plan, layout = self._plan, self._layout
-        options = [
-            actor_options(role, each, plan, layout, self._reservation)
-            for each in layout.assignments.get(role, ())
-        ]
+        plan = self._plan
+        options = role_options(role, plan, self._layout, self._reservation)
         self._groups[role] = ActorGroup(role, _ACTORS[role], options, self._logs, plan.job.timeouts.start)
         self._on_created(list(self._groups.values()))
         return self._groups[role]
