@@ -202,7 +202,9 @@ def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
             gpu_capacity = free.gpu_bytes
             memory = plan_memory(replace(plan, job=job), layout, gpu_capacity, free.host_bytes)
     except BadInput as error:
-        return [("on this machine", "it cannot run")], [f"on this machine, {error}"]
+        return [("on this machine", "it cannot run")], [
+            f"on this machine, {error}; --gpus N checks it for a cluster"
+        ]
     return _lines("on this machine", plan, Choice(job, layout, memory), gpu_capacity), layout.warnings
 
 

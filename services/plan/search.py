@@ -47,7 +47,8 @@ class _Option(NamedTuple):
 def layout_keys(job: JobSpec, layout: Layout) -> dict[str, Any]:
     """A checkpoint records these, so that a resume can keep its layout."""
     placement = "colocated" if layout.colocated else "separate"
-    return job.layout_keys() | {"device": layout.device, "placement": placement}
+    overlaps = job.rollout.max_staleness > 0
+    return job.layout_keys() | {"device": layout.device, "placement": placement, "overlaps": overlaps}
 
 
 class Search:
@@ -83,12 +84,15 @@ class Search:
         # A job that gives the trainer's size has said how many GPUs it wants.
         if not cluster.is_shared and not job.is_set("trainer.parallel.fsdp"):
             return list(range(cluster.gpus, 0, -1))
-        counts = {*GPU_COUNTS, cluster.gpus, *map(self._gpus_as_written, (True, False))}
+        counts = {*GPU_COUNTS, min(cluster.gpus, GPU_COUNTS[-1]), *map(self._gpus_as_written, (True, False))}
         return sorted(gpus for gpus in counts if gpus <= cluster.gpus)
 
     def _kept(self, recorded: Mapping[str, Any]) -> Choice | None:
         job, own = self._job, self._job.layout_keys()
         if own.keys() - recorded.keys() or any(job.is_set(key) and own[key] != recorded[key] for key in own):
+            return None
+        overlaps = job.rollout.max_staleness > 0
+        if recorded.get("overlaps", overlaps) != overlaps:  # Another placement may now be better.
             return None
         parallels = {
             role: _derived(spec.parallel, **{a: recorded[f"{role}.parallel.{a}"] for a, _ in spec.parallel})

@@ -20,6 +20,9 @@ from paceline.protocol.config.job_file import load_job
 from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
 from paceline.services.api.store import open_store
 from paceline.services.jobs import plan_job, run_job
+from paceline.services.plan.advice import plan_cluster
+from paceline.services.plan.cluster import Cluster
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import read_manifest
 from paceline.services.run.files import read_lines
@@ -80,9 +83,18 @@ def test_a_run_resumes_as_that_release_would_have_gone_on(jobs):
     assert run_job(load_job(resumed / "job.yaml", ["steps=4"])).state == "succeeded"
     after = records(resumed, "metrics")
     assert after[:2] == before
+    assert read_manifest(resumed / "checkpoints/step-000004").layout_keys["rollout.replicas"] == 1
     for key in ("grad_norm", "reward_mean", "entropy"):
         expected = [step[key] for step in records(unbroken, "metrics")]
         assert [step[key] for step in after] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_run_keeps_its_one_gpu_on_a_machine_with_eight(project):
+    for stored in (project / "runs/gspo").glob("*.yaml"):
+        stored.write_text(stored.read_text().replace("device: cpu", "device: auto"))
+    plan = plan_job(load_job(project / "gspo.yaml", ["device=auto", "steps=4"]))
+    inputs, eight = MemoryInputs.of(plan), Cluster.of(8)
+    assert [plan_cluster(inputs, eight, keys).layout.gpus for keys in (plan.layout_keys, {})] == [1, 8]
 
 
 def test_a_checkpoint_exports_the_weights_that_its_release_did(paceline, project):

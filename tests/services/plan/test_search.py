@@ -167,6 +167,7 @@ def test_a_resume_keeps_its_layout_until_the_job_or_the_cluster_rules_it_out():
     assert "takes 4 of the 8 GPUs, as it did before" in kept.warnings[0]
     assert laid_out("8B", EIGHT, recorded, gpus="all")[1].gpus == 8
     assert laid_out("8B", EIGHT, recorded, gpus=6)[1].gpus == 6
+    assert not laid_out("8B", EIGHT, recorded, **OVERLAPPED)[1].colocated
     assert laid_out("8B", Cluster.of(3), recorded)[1].gpus == 3
     assert laid_out("8B", EIGHT, recorded, gpus=4, rollout={"tensor": 1})[0].endswith("4 rollout")
 
