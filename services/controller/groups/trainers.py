@@ -68,7 +68,7 @@ class PolicyAndCritic:
 
     async def until_saved(self) -> dict[str, str]:
         """Return the digests of the ranks' files, by their paths in the checkpoint."""
-        digests = {}
+        digests: dict[str, str] = {}
         for group in (self._policy, self._critic):
             for files in await self._poll(group, TrainerActor.saved_files, "save"):
                 digests |= {f"{group.role}/{name}": digest for name, digest in files.items()}
