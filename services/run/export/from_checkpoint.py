@@ -77,7 +77,7 @@ def _opened(saved: CheckpointManifest, job: JobSpec, now: JobSpec, warn: Callabl
         job = with_settings(job, {"lora.adapter": start.name})
     if job.chat_template:
         job = job.model_copy(update={"chat_template": _place(job.chat_template, now.chat_template)})
-    policy = RoleModel(model, lora_setup(job, model, saved.adapter and saved.adapter.revision))
+    policy = RoleModel(model, lora_setup(job, model, saved.adapter.revision if saved.adapter else None))
     pinned = format_1.policy_of(saved, policy)
     if differs(pinned, policy.pinned()):
         what = f"{model.source.name} or its starting adapter" if saved.adapter else model.source.name
