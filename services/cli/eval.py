@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
@@ -23,15 +23,16 @@ _AFTER_PASS_RATES = ("reward_mean", "truncated_share", "unparsed", "failed", "un
 
 
 def evaluate(
+    context: typer.Context,
     job: JobFile,
     overrides: Overrides = None,
-    samples: Annotated[int | None, typer.Option(min=1, max=1024, help="Per row.")] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1024, help="Per row.")] = 1,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Draw only from the likeliest tokens.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="The longest completion.")] = None,
     by: Annotated[str | None, typer.Option(help="A column to break the figures down by.")] = None,
     right: Annotated[str | None, typer.Option(help="The reward that says what is right.")] = None,
-    threshold: Annotated[float | None, typer.Option(help="Its least value that counts as right.")] = None,
+    threshold: Annotated[float, typer.Option(help="Its least value that counts as right.")] = 1.0,
     checkpoint: Annotated[
         Path | None, typer.Option(help="A checkpoint of this job, in place of its model.")
     ] = None,
@@ -40,19 +41,10 @@ def evaluate(
 ) -> None:
     """Sample and score a job's held-out rows, or else its training rows. model=... evaluates any model.
 
-    An option that is unset takes its value from the job's eval section.
+    An option that is not given takes its value from the job's eval section.
     """
     errors = Console(stderr=True)
-    spec = _with_options(
-        load_job(job, overrides or ()),
-        samples=samples,
-        temperature=temperature,
-        top_p=top_p,
-        max_new_tokens=max_new_tokens,
-        by=by,
-        right=right,
-        threshold=threshold,
-    )
+    spec = _with_options(load_job(job, overrides or ()), context)
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
     from paceline.services.controller.evaluation import standalone
@@ -82,9 +74,10 @@ def evaluate(
         Console().print(_table(record))
 
 
-def _with_options(job: JobSpec, **options: Any) -> JobSpec:
+def _with_options(job: JobSpec, context: typer.Context) -> JobSpec:
     """Unlike overrides, the options also apply to a job without held-out rows."""
-    given = {key: value for key, value in options.items() if value is not None}
+    sources = {key: context.get_parameter_source(key) for key in EvalSpec.model_fields}
+    given = {key: context.params[key] for key, each in sources.items() if each and each.name != "DEFAULT"}
     try:
         job = job.model_copy(update={"eval": EvalSpec.model_validate(job.eval.model_dump() | given)})
     except ValidationError as error:
