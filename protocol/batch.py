@@ -21,6 +21,29 @@ class Completion(NamedTuple):
     logprobs: list[float]
     versions: list[int]
     truncated: bool
+    sampling_masks: list[np.ndarray] | None = None  # under top-k or top-p, the ids that it was drawn from
+
+
+class SamplingMasks(TensorClass):
+    """These are the ids that top-k and top-p left for each token to be drawn from, end to end."""
+
+    sizes: torch.Tensor  # [T]; 0 for a token that was not sampled
+    ids: torch.Tensor
+
+    @classmethod
+    def of(cls, masks: Sequence[np.ndarray]) -> Self:
+        ids = np.concatenate(masks, dtype=np.int32, casting="same_kind")
+        return cls(sizes=torch.tensor([len(mask) for mask in masks]), ids=torch.from_numpy(ids))
+
+    def by_token(self) -> list[np.ndarray]:
+        return np.split(self.ids.numpy(), self.sizes.numpy().cumsum()[:-1])
+
+    def padded(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return one row for each of `tokens` [N], filled up with -1."""
+        sizes, ends = self.sizes[tokens], self.sizes.cumsum(0)[tokens]
+        places = (ends - sizes)[:, None] + torch.arange(max(sizes.tolist(), default=0))
+        is_inside = places < ends[:, None]
+        return self.ids[places * is_inside].where(is_inside, -1)
 
 
 class Tokens(TensorClass):
@@ -105,6 +128,7 @@ class Batch(TensorClass):
     teacher_outputs: TeacherOutputs | None = None
     group_visuals: GroupVisuals | None = None
     prefix_tree: PrefixTree | None = None
+    sampling_masks: SamplingMasks | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -112,6 +136,7 @@ class Batch(TensorClass):
             return torch.from_numpy(np.concatenate([np.array(values, dtype) for values in lists]))
 
         ids = joined([completion.ids for completion in completions], np.int64)
+        masks = [mask for completion in completions for mask in completion.sampling_masks or ()]
         return cls(
             prompt_ids=joined([prompt], np.int64),
             prompt_lengths=torch.tensor([len(prompt)]),
@@ -125,6 +150,7 @@ class Batch(TensorClass):
                 policy_version=joined([completion.versions for completion in completions], np.int32),
                 batch_size=ids.shape,
             ),
+            sampling_masks=SamplingMasks.of(masks) if masks else None,
         )
 
     @classmethod
@@ -149,6 +175,7 @@ class Batch(TensorClass):
             else TeacherOutputs.joined([batch.teacher_outputs for batch in batches]),
             group_visuals=GroupVisuals(tuple(visuals)) if any(visuals) else None,
             prefix_tree=PrefixTree.joined([batch.spans() for batch in batches]) if has_tree else None,
+            sampling_masks=_joined_masks(batches),
         )
 
     def attach_visuals(self, visuals: Sequence[Visual]) -> None:
@@ -243,3 +270,17 @@ class Batch(TensorClass):
         """Return each sample's ids in the loss mask."""
         mask = self.tokens.loss_mask
         return [ids.tolist() for ids in self.tokens.ids[mask].split(self.per_sample(mask.long()).tolist())]
+
+
+def _joined_masks(batches: Sequence[Batch]) -> SamplingMasks | None:
+    """A group has none if all its episodes failed before their first turn."""
+    masks = [batch.sampling_masks for batch in batches]
+    if all(each is None for each in masks):
+        return None
+    sizes = [
+        torch.zeros_like(batch.tokens.ids) if each is None else each.sizes
+        for batch, each in zip(batches, masks, strict=True)
+    ]
+    return SamplingMasks(
+        sizes=torch.cat(sizes), ids=torch.cat([each.ids for each in masks if each is not None])
+    )

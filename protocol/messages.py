@@ -129,6 +129,7 @@ class RolloutSetup(Message):
     stop_strings: list[str] = []  # A sample ends, untruncated, with the token that completes one.
     banned_ids: list[int] = []  # their logits are lowered by `BAN`
     largest_visual: int = 0  # in placeholders
+    returns_sampling_masks: bool = False  # Then every request that is not greedy has a `top_k`.
 
 
 class RewardSetup(Message):
@@ -155,7 +156,8 @@ class GroupRequest(Message):
 class Sampling(Message):
     max_new_tokens: int
     temperature: float  # 0 is greedy
-    top_p: float = 1.0  # Only evaluation lowers it: the trainer scores the whole distribution.
+    top_p: float = 1.0
+    top_k: int = 0  # Above 0, each token comes with its sampling mask, which the trainer needs.
 
     def request(self, groups: list[GroupRequest]) -> "SampleRequest":
         return SampleRequest(groups=groups, **dict(self))

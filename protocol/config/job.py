@@ -51,7 +51,8 @@ _LAYOUT_KEYS = (
     *("rollout.replicas", "rollout.tensor"),
 )
 # Peers' recipes spell out these values, which truncate nothing.
-_UNTRUNCATED = {"top_k": ("-1", "0"), "top_p": ("1", "1.0"), "min_p": ("0", "0.0")}
+_UNTRUNCATED = {"top_k": ("-1", "0"), "min_p": ("0", "0.0")}
+MAX_TOP_K = 1024
 
 
 class AgentSpec(Spec):
@@ -89,6 +90,10 @@ class RolloutSpec(Spec):
     """The longest completion. In an episode, all turns and observations together."""
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Rollout engine, trainer and reference all divide their logits by it. The bounds are vLLM's."""
+    top_k: int | None = Field(None, ge=2, le=MAX_TOP_K)
+    """Draw only from this many of the likeliest tokens. -1 and 0 mean all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw only from the likeliest tokens whose probabilities reach this, among the top 1,024 or `top_k`."""
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
     """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
     max_staleness: int = Field(0, ge=0, le=64)
@@ -124,6 +129,11 @@ class RolloutSpec(Spec):
     @property
     def has_episodes(self) -> bool:
         return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def kept_tokens(self) -> int:
+        """This bounds each token's sampling mask. It is 0 where tokens are drawn from all."""
+        return self.top_k or (MAX_TOP_K if self.top_p < 1 else 0)
 
     @property
     def rewards_itself(self) -> bool:
@@ -177,7 +187,7 @@ class RolloutSpec(Spec):
             return (
                 f"'{key}' is not allowed, except as {_UNTRUNCATED[key][0]}: samples would come from another "
                 "distribution than the one that the trainer scores, which biases the gradient; "
-                "lower 'temperature' instead"
+                "use 'top_p' or 'top_k' instead"
             )
         return super().explain_unknown(key)
 
@@ -548,6 +558,8 @@ class JobSpec(Spec):
             raise ValueError(
                 "kto needs prompts_per_step above 1: its baseline swaps completions between rows"
             )
+        if self.teacher and self.rollout.kept_tokens:
+            raise ValueError("distill compares whole distributions, so it takes no rollout.top_k or top_p")
         ramp = algorithm.overlong_tokens if isinstance(algorithm, PolicyGradientSpec) else None
         if ramp and ramp > self.rollout.max_new_tokens:
             raise ValueError("algorithm.overlong_tokens cannot exceed rollout.max_new_tokens")

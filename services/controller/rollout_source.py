@@ -106,7 +106,10 @@ class RolloutSource:
                 job.seed, self._prompts_requested, job.prompts_per_step, job.algorithm.samples_per_prompt
             )
             sampling = Sampling(
-                max_new_tokens=job.rollout.max_new_tokens, temperature=job.rollout.temperature
+                max_new_tokens=job.rollout.max_new_tokens,
+                temperature=job.rollout.temperature,
+                top_p=job.rollout.top_p,
+                top_k=job.rollout.kept_tokens,
             )
             self._pending.append(
                 self._generator.start(self._plan.train.prompts, drawn, sampling, trains=True)

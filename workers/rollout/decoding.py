@@ -20,6 +20,12 @@ def tolerates_padding(model: Any) -> bool:
     return not model._is_stateful or all(linear.bias is None for linear in linears)
 
 
+def _top_k(logprobs: torch.Tensor, count: int) -> torch.Tensor:
+    """Keeps the `count` likeliest tokens of each row, and any that tie with the last, as vLLM does."""
+    least = logprobs.topk(min(count, logprobs.shape[1])).values[:, -1:]
+    return logprobs.masked_fill(logprobs < least, -torch.inf).log_softmax(1)
+
+
 def _nucleus(logprobs: torch.Tensor, top_p: float) -> torch.Tensor:
     """Keeps the fewest likeliest tokens of each row whose probabilities reach `top_p`."""
     ordered, order = logprobs.exp().sort(dim=1, descending=True, stable=True)
@@ -49,7 +55,7 @@ class Decoding:
         ]
         # A sample draws from its own generator, so it does not depend on its neighbours in the batch.
         self._generators = [np.random.default_rng(seed) for group in request.groups for seed in group.seeds]
-        self.completions = [Completion([], [], [], truncated=True) for _ in self._prompts]
+        self.completions = [Completion([], [], [], True, []) for _ in self._prompts]
         self.unfinished = list(range(len(self._prompts)))
         self._cache: Any = None
         self._has_attention = "cache_params" not in inspect.signature(model.forward).parameters
@@ -68,10 +74,14 @@ class Decoding:
         logits = self._decode() if version == self._cache_version else self._prefill()
         self._cache_version = version
         continuing = []
-        for place, (sample, token, logprob) in enumerate(
-            zip(self.unfinished, *self._draw(logits), strict=True)
-        ):
+        tokens, logprobs = self._draw(logits)
+        drawn = zip(
+            self.unfinished, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True
+        )
+        for place, (sample, token, logprob) in enumerate(drawn):
             completion = self.completions[sample]
+            if self._request.top_k and self._request.temperature and completion.sampling_masks is not None:
+                completion.sampling_masks.append(logprobs[place].isfinite().nonzero()[:, 0].cpu().numpy())
             stops = token in self._stop_ids or self._stop_strings[sample].end(completion.ids, [token])
             completion.ids.append(token)
             completion.logprobs.append(logprob)
@@ -125,18 +135,21 @@ class Decoding:
         self._cache = output.past_key_values if self._has_attention else output.cache_params
         return output.logits[:, -1].float()
 
-    def _draw(self, logits: torch.Tensor) -> tuple[list[int], list[float]]:
+    def _draw(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the tokens [B, 1], and the log-probs [B, V] that they were drawn by."""
         logits[:, self._banned_ids] += BAN
         logprobs = (logits / (self._request.temperature or 1.0)).log_softmax(1)
         if self._request.temperature == 0:
             tokens = logprobs.argmax(1, keepdim=True)
         else:
+            if self._request.top_k:
+                logprobs = _top_k(logprobs, self._request.top_k)
             if self._request.top_p < 1:
                 logprobs = _nucleus(logprobs, self._request.top_p)
             cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
             draws = cumulative.new_tensor([[self._generators[sample].random()] for sample in self.unfinished])
             tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
-        return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+        return tokens, logprobs
 
     def _keep(self, rows: list[int]) -> None:
         self._cache.reorder_cache(self._tensor(rows))  # the one selection that recurrent states follow too

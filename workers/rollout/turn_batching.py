@@ -101,9 +101,9 @@ class TurnBatcher:
     def _are_alike(self, one: _Turn, other: _Turn) -> bool:
         if not self._pads and len(one.group.prompt_ids) != len(other.group.prompt_ids):
             return False
-        return (one.request.temperature, one.request.top_p) == (
-            other.request.temperature,
-            other.request.top_p,
+        return all(
+            getattr(one.request, key) == getattr(other.request, key)
+            for key in ("temperature", "top_k", "top_p")
         )
 
     def _return_finished(self) -> None:

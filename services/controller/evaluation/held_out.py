@@ -65,7 +65,10 @@ class Evaluator:
     async def _sample(self, step: int) -> list[ScoredGroup]:
         job, prompts, groups = self._job, self._plan.evaluated.prompts, list[ScoredGroup]()
         sampling = Sampling(
-            max_new_tokens=job.eval_new_tokens, temperature=job.eval_temperature, top_p=job.eval.top_p
+            max_new_tokens=job.eval_new_tokens,
+            temperature=job.eval_temperature,
+            top_p=min(job.eval.top_p, job.rollout.top_p),
+            top_k=job.rollout.kept_tokens,
         )
         size = _SAMPLES_AT_ONCE // job.eval.samples
         if self._plan.multimodal:

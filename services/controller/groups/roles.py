@@ -321,6 +321,7 @@ def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetu
         stop_strings=plan.job.rollout.stop,
         banned_ids=plan.banned_ids,
         largest_visual=plan.largest_visual,
+        returns_sampling_masks=plan.job.rollout.kept_tokens > 0,
     )
 
 

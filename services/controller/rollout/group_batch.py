@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.protocol.batch import Batch, PrefixTree, Tokens
+from paceline.protocol.batch import Batch, PrefixTree, SamplingMasks, Tokens
 from paceline.services.controller.rollout.trajectory import Branch, Trajectory
 from paceline.services.data.tokenized_examples import shared_length
 
@@ -79,7 +79,7 @@ class _TreeBuilder:
                     )
                 self.spans.append(span)
                 self._next_place += span.length
-                parts.append(_sliced(branch, span.position, done[index]))
+                parts.append(branch.sliced(span.position, done[index]))
         sample = Branch.joined([], parts)
         if sample.loss_mask.any():  # A token that was not sampled must never count as the stalest.
             sample.versions[~sample.loss_mask] = sample.versions[sample.loss_mask].min()
@@ -140,11 +140,6 @@ def _from_start(branch: Branch) -> Branch:
     return Branch.joined([], [Branch.of_given([], branch.prompt_ids), branch])
 
 
-def _sliced(branch: Branch, start: int, end: int) -> Branch:
-    arrays = (branch.ids, branch.logprobs, branch.versions, branch.loss_mask)
-    return Branch([], *(array[start:end] for array in arrays))
-
-
 def _batch(prompt: list[int], samples: list[Branch], trajectories: Sequence[Trajectory]) -> Batch:
     whole = Branch.joined([], samples)
     return Batch(
@@ -160,4 +155,5 @@ def _batch(prompt: list[int], samples: list[Branch], trajectories: Sequence[Traj
             policy_version=torch.from_numpy(whole.versions),
             batch_size=whole.ids.shape,
         ),
+        sampling_masks=SamplingMasks.of(whole.sampling_masks) if whole.sampling_masks else None,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from paceline.protocol.messages import Reward, Row
 from paceline.services.data.rows.turns import as_turns
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+_NO_IDS = np.zeros(0, np.int32)
 
 
 class Call(NamedTuple):
@@ -95,13 +97,14 @@ class Episode:
 
 @dataclass
 class Branch:
-    """A branch is one sequence of tokens. The four arrays have one entry for each token after the prompt."""
+    """A branch is one sequence of tokens. Its other fields have an entry for each token after the prompt."""
 
     prompt_ids: list[int]  # the context of its first trained call
     ids: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
     loss_mask: np.ndarray  # true where the model sampled
+    sampling_masks: list[np.ndarray] | None = None  # see `Completion`
 
     @classmethod
     def of_given(cls, prompt_ids: list[int], ids: Sequence[int]) -> Self:
@@ -112,21 +115,36 @@ class Branch:
     @classmethod
     def of_sampled(cls, completion: Completion) -> Self:
         ids, logprobs = np.array(completion.ids, np.int64), np.array(completion.logprobs, np.float32)
-        return cls([], ids, logprobs, np.array(completion.versions, np.int32), np.ones(len(ids), bool))
+        versions = np.array(completion.versions, np.int32)
+        return cls([], ids, logprobs, versions, np.ones(len(ids), bool), completion.sampling_masks)
 
     def as_completion(self, truncated: bool) -> Completion:
-        return Completion(self.ids.tolist(), self.logprobs.tolist(), self.versions.tolist(), truncated)
+        return Completion(
+            self.ids.tolist(), self.logprobs.tolist(), self.versions.tolist(), truncated, self.sampling_masks
+        )
 
     @classmethod
     def joined(cls, prompt_ids: list[int], parts: Sequence["Branch"]) -> Self:
         """Lay the parts' arrays end to end. Their own prompts are left out."""
+        masks = None
+        if any(part.sampling_masks for part in parts):
+            masks = [mask for part in parts for mask in part.sampling_masks or [_NO_IDS] * len(part.ids)]
         return cls(
             prompt_ids,
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.logprobs for part in parts]),
             np.concatenate([part.versions for part in parts]),
             np.concatenate([part.loss_mask for part in parts]),
+            masks,
         )
+
+    def sliced(self, start: int, end: int) -> "Branch":
+        """The result keeps the prompt."""
+        ids, logprobs, versions, loss_mask = (
+            array[start:end] for array in (self.ids, self.logprobs, self.versions, self.loss_mask)
+        )
+        masks = self.sampling_masks and self.sampling_masks[start:end]
+        return Branch(self.prompt_ids, ids, logprobs, versions, loss_mask, masks)
 
 
 @dataclass
@@ -140,15 +158,16 @@ class Trajectory:
 
 def trajectories_of(group: Batch) -> list[Trajectory]:
     """A replica sends each group as one batch, with its prompt stored once."""
-    prompt_ids, tokens = group.prompt_ids.tolist(), group.tokens
-    starts = group.completion_lengths.numpy().cumsum()[:-1]
-    fields = (tokens.ids, tokens.sampler_logprob, tokens.policy_version, tokens.loss_mask)
-    ids, logprobs, versions, masks = (np.split(each.numpy(), starts) for each in fields)
+    tokens = group.tokens
+    ids, logprobs, versions, loss_mask = (
+        each.numpy() for each in (tokens.ids, tokens.sampler_logprob, tokens.policy_version, tokens.loss_mask)
+    )
+    masks = None if group.sampling_masks is None else group.sampling_masks.by_token()
+    whole = Branch(group.prompt_ids.tolist(), ids, logprobs, versions, loss_mask, masks)
+    bounds = pairwise([0, *group.completion_lengths.cumsum(0).tolist()])
     return [
-        Trajectory(
-            [Branch(prompt_ids, ids[index], logprobs[index], versions[index], masks[index])], truncated
-        )
-        for index, truncated in enumerate(group.truncated.tolist())
+        Trajectory([whole.sliced(start, end)], truncated)
+        for (start, end), truncated in zip(bounds, group.truncated.tolist(), strict=True)
     ]
 
 

@@ -37,7 +37,7 @@ def upload(server, content):
         {"steps": "0"},
         {"data": "rows.jsonl"},
         {"data": {}},
-        {"rollout": {"top_p": "0.9"}, "optimizer": {"lr": "fast"}},
+        {"rollout": {"min_p": "0.1"}, "optimizer": {"lr": "fast"}},
     ],
 )
 def test_an_invalid_job_gets_the_message_of_the_command_line(server, tmp_path, changes):

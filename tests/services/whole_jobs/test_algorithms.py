@@ -135,3 +135,11 @@ def test_a_reward_model_learns_and_its_export_trains_a_policy(tiny, tmp_path):
     with torch.no_grad():
         expected = 2 * judge(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0]
     assert [sample["reward"] for sample in samples] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_under_top_p_the_trainer_and_the_reference_score_what_was_sampled(tiny, tmp_path):
+    settings = {"rollout": {"top_p": 0.9}, "algorithm": {"kl_coef": 0.01}, "eval": {"samples": 2}, "steps": 3}
+    run_job(tiny_job(tmp_path, tiny(), **settings))
+    steps = records(tmp_path / "run", "metrics")
+    assert max(step["logprob_gap"] for step in steps) < 1e-4
+    assert abs(steps[0]["kl"]) < 1e-6 < steps[-1]["kl"]

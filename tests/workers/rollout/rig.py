@@ -35,6 +35,7 @@ class Rig:
     stop_strings = ()
     banned_ids = ()
     engine_options = None
+    returns_sampling_masks = False
 
     def __init__(self, folder, load=reference.load):
         self.folder, self.version = folder, 0
@@ -58,6 +59,7 @@ class Rig:
             stop_ids=self.stop_ids,
             stop_strings=self.stop_strings,
             banned_ids=self.banned_ids,
+            returns_sampling_masks=self.returns_sampling_masks,
         )
         _store, address = open_store("127.0.0.1")
         link = UpdateGroupSetup(
@@ -105,12 +107,17 @@ class Rig:
         return self.replica.verify(await self.receive())
 
     async def sample(
-        self, prompts, seeds=(1, 2), tokens=6, temperature=1.0, stop=(), are_turns=False, top_p=1.0
+        self, prompts, seeds=(1, 2), tokens=6, temperature=1.0, stop=(), are_turns=False, top_p=1.0, top_k=0
     ):
         own = {"seeds": list(seeds), "stop": stop, "max_new_tokens": tokens if are_turns else None}
         groups = [GroupRequest(key=key, prompt_ids=ids, **own) for key, ids in enumerate(prompts)]
         request = SampleRequest(
-            groups=groups, max_new_tokens=tokens, temperature=temperature, are_turns=are_turns, top_p=top_p
+            groups=groups,
+            max_new_tokens=tokens,
+            temperature=temperature,
+            are_turns=are_turns,
+            top_p=top_p,
+            top_k=top_k,
         )
         finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
         return [finished[key] for key in range(len(prompts))]

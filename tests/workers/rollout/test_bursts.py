@@ -181,3 +181,16 @@ def test_the_start_up_check_forgives_a_rare_divergence_but_not_other_noise_or_lo
     assert "other tokens" in sample_disagreement(samples([1, 1, 2, 3]), ordinary, 0.1)
     assert "differ" in sample_disagreement(samples([19] * 4, -1.2), ordinary, 0.1)
     assert "differ" in sample_disagreement(samples([19] * 4, float("nan")), ordinary, 0.1)
+
+
+@pytest.mark.full
+def test_under_top_k_and_top_p_the_ordinary_step_returns_each_tokens_sampling_mask(run, tiny, device):
+    rig = BurstRig(tiny("qwen3-tied"))
+    rig.returns_sampling_masks = True
+    with rig.serving(run, device):
+        assert "rollout.top_k or top_p" in rig.replica.engine.decoding
+        (batch,) = run(rig.sample([PROMPT[:9]], seeds=range(3), tokens=5, top_k=20, top_p=0.7))
+        (greedy,) = run(rig.sample([PROMPT[:9]], seeds=[0], tokens=2, temperature=0))
+    assert gap(batch, rig.policy).max() < TOLERANCE
+    assert 1 < batch.sampling_masks.sizes.max() < 20
+    assert greedy.tokens.ids[0] == rig.policy(torch.tensor([PROMPT[:9]])).logits[0, -1].argmax()

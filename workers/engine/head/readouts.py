@@ -3,12 +3,13 @@
 The teacher's and the student's readouts are in `distillation`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import torch
 
 from paceline.workers.engine.head.chunked import Head
+from paceline.workers.engine.head.softmax import TruncatedSoftmax
 from paceline.workers.engine.loss import Loss
 from paceline.workers.engine.packing.micro_batches import MicroBatch
 
@@ -36,7 +37,10 @@ class LogprobReadout:
     def __call__(
         self, micro: MicroBatch, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> HeadOutput:
-        head, loss, total = self.head, self.loss, None
+        head, loss, targets, total = self.head, self.loss, micro.targets, None
+        if micro.sampling_masks is not None:
+            head = replace(head, softmax=TruncatedSoftmax(whole=head.softmax))
+            targets = TruncatedSoftmax.columns(targets, micro.sampling_masks)
 
         def chunk_loss(part: slice, logprob: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
             assert loss is not None
@@ -45,10 +49,10 @@ class LogprobReadout:
         # A row with nothing to train takes the first way too: it gives zero gradients without the loss.
         if loss is not None and (loss.level == "token" or not len(hidden)):
             total, logprob, entropy = head.loss(
-                hidden, weight, bias, micro.targets, chunk_loss, trains_entropy=loss.trains_entropy
+                hidden, weight, bias, targets, chunk_loss, trains_entropy=loss.trains_entropy
             )
         else:
-            logprob, entropy = head.scores(hidden, weight, bias, micro.targets)
+            logprob, entropy = head.scores(hidden, weight, bias, targets)
             if loss is not None:
                 total = chunk_loss(slice(None), logprob, entropy)
         return HeadOutput(total, {"logprob": logprob.detach(), "entropy": entropy.detach()})

@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 import torch
 import torch.distributed as dist
 
+_NEVER = -1e9  # This logit has no probability. Minus infinity would make the entropy NaN.
+
 
 class Statistics(NamedTuple):
     logprob: torch.Tensor  # of the target
@@ -116,3 +118,53 @@ class SplitSoftmax(Softmax):
         shifted = targets - self.group.rank() * self.width
         columns = shifted.clamp(0, logits.shape[1] - 1)
         return columns, columns == shifted
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruncatedSoftmax(Softmax):
+    """It covers only the ids that each token was drawn from, so the policy is the one that sampled.
+
+    Its `targets` are [N, K], as `columns` makes them.
+    """
+
+    whole: Softmax
+
+    @staticmethod
+    def columns(targets: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
+        """Puts each target first, and the rest of its mask after it. -1 stands for no id."""
+        return torch.cat([targets[:, None].int(), masks.where(masks != targets[:, None], -1)], 1)
+
+    def widest(self, columns: int) -> int:
+        return self.whole.widest(columns)
+
+    def statistics(self, logits: torch.Tensor, targets: torch.Tensor) -> Statistics:
+        inputs, _ = self._inputs(logits, targets)
+        return Softmax().statistics(inputs, targets.new_zeros(len(targets), dtype=torch.long))
+
+    def gradient_(
+        self,
+        logits: torch.Tensor,
+        targets: torch.Tensor,
+        statistics: Statistics,
+        d_logprob: torch.Tensor,
+        d_all_logprobs: torch.Tensor,
+        d_entropy: torch.Tensor | None,
+    ) -> None:
+        gradient, derivative = self._inputs(logits, targets)
+        first = targets.new_zeros(len(targets), dtype=torch.long)
+        Softmax().gradient_(gradient, first, statistics, d_logprob, d_all_logprobs, d_entropy)
+        columns, is_local = self._local(logits, targets)
+        logits.zero_().scatter_add_(1, columns, (gradient * derivative * is_local).to(logits.dtype))
+
+    def _inputs(self, logits: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        columns, is_local = self._local(logits, ids)
+        kept = logits.gather(1, columns).float() * is_local
+        if isinstance(self.whole, SplitSoftmax):
+            dist.all_reduce(kept, group=self.whole.group)
+        inputs, derivative = self.whole.transform(kept)
+        return inputs.masked_fill_(ids < 0, _NEVER), derivative
+
+    def _local(self, logits: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if isinstance(self.whole, SplitSoftmax):
+            return self.whole._columns(logits, ids.long())
+        return ids.long().clamp(min=0), ids >= 0

@@ -33,6 +33,7 @@ class MicroBatch:
     tokens: Tokens
     teacher_outputs: TeacherOutputs | None = None
     group_visuals: Sequence[tuple[Visual, ...]] = ()  # by root segment; on the host too
+    sampling_masks: torch.Tensor | None = None  # [N, K] for each target, filled up with -1
 
 
 def splits_loss(batch: Batch, mask: torch.Tensor, setup: EngineSetup, *, packs: bool, level: Level) -> bool:
@@ -81,6 +82,7 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
         else:
             teacher_outputs = batch.teacher_outputs[among_trained]
         teacher_outputs = teacher_outputs.apply(send)
+    masks = None if setup.scalar_head else batch.sampling_masks
     return MicroBatch(
         row=row,
         ids=send(row.ids),
@@ -91,6 +93,7 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
         tokens=batch.tokens[row.token_indices].apply(send),
         teacher_outputs=teacher_outputs,
         group_visuals=[group_visuals[group] for group in row.groups],
+        sampling_masks=None if masks is None else send(masks.padded(row.token_indices)),
     )
 
 

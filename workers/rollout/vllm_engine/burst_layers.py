@@ -36,6 +36,8 @@ def why_not_in_bursts(runner: Any) -> str | None:
     config = runner.vllm_config
     if not config.use_v2_model_runner:
         return "vLLM runs this model on its older model runner"
+    if config.model_config.return_sampling_mask:
+        return "bursts draw from all tokens, and the job sets rollout.top_k or top_p"
     if runner.supports_mm_inputs or config.additional_config["bans_tokens"]:
         return "the model takes images"
     for group in runner.kv_cache_config.kv_cache_groups:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import (
@@ -54,6 +55,7 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     own: dict[str, Any] = {
         "scheduler_cls": f"{__package__}.scheduler.RolloutScheduler",
         "worker_extension_cls": f"{__package__}.weight_loader.WeightLoader",
+        "return_sampling_mask": setup.returns_sampling_masks,
         "additional_config": {
             "stop_ids": setup.stop_ids,
             "stop_strings": setup.stop_strings,
@@ -129,10 +131,10 @@ def _as_in_transformers(config: Any) -> Any:
 def sampling_parameters(
     request: SampleRequest, seed: int, setup: RolloutSetup, in_bursts: bool, stop: tuple[str, ...] = ()
 ) -> SamplingParams:
+    drawn = {"temperature": request.temperature, "top_p": request.top_p, "top_k": request.top_k}
     return SamplingParams(
         max_tokens=request.max_new_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
+        **(drawn if request.temperature else _greedy(setup)),
         seed=seed,
         stop_token_ids=setup.stop_ids,
         logit_bias=dict.fromkeys(setup.banned_ids, BAN) or None,
@@ -143,8 +145,13 @@ def sampling_parameters(
         skip_clone=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
         # A burst draws from all tokens.
-        extra_args={IN_BURSTS: in_bursts and request.top_p == 1, STOP_STRINGS: stop},
+        extra_args={IN_BURSTS: in_bursts and request.top_p == 1 and not request.top_k, STOP_STRINGS: stop},
     )
+
+
+def _greedy(setup: RolloutSetup) -> dict[str, Any]:
+    """An engine that returns sampling masks refuses a temperature of 0."""
+    return {"temperature": 1, "top_k": 1} if setup.returns_sampling_masks else {"temperature": 0}
 
 
 class VllmEngine:
@@ -215,7 +222,7 @@ class VllmEngine:
             await self._resume()
 
     async def probe(self, ids: list[int]) -> list[float]:
-        parameters = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, **_greedy(self._setup))
         output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         prefilled = [logprobs[token].logprob for token, logprobs in scored]
@@ -307,4 +314,9 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length") or output.logprobs.token_ids != ids:
             raise RuntimeError(f"vLLM ended a request with '{output.finish_reason}', or left out log-probs")
         versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
-        return Completion(ids, output.logprobs.logprobs, versions, truncated=output.finish_reason == "length")
+        masks = None
+        if self._setup.returns_sampling_masks:
+            masks = [np.array(mask, np.int32) for mask in output.sampling_mask.token_ids]
+            if len(masks) != len(ids):
+                raise RuntimeError(f"vLLM gave {len(masks)} sampling masks for {len(ids)} tokens")
+        return Completion(ids, output.logprobs.logprobs, versions, output.finish_reason == "length", masks)

@@ -209,7 +209,7 @@ def _until_stop(completion: Completion, stop_ids: frozenset[int]) -> Completion:
     end = next((count for count, token in enumerate(completion.ids, 1) if token in stop_ids), None)
     if end is None:
         return completion
-    return Completion(completion.ids[:end], completion.logprobs[:end], completion.versions[:end], False)
+    return Branch.of_sampled(completion).sliced(0, end).as_completion(truncated=False)
 
 
 def _turn_seed(seed: int, turn: int) -> int:

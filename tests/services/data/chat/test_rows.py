@@ -279,10 +279,10 @@ def test_under_lora_a_stop_token_that_a_frozen_head_cannot_single_out_is_refused
     check_stop_tokens(blank(lora={"train_in_full": "lm_head"}))
 
 
-def test_only_values_of_top_k_and_top_p_that_change_nothing_are_accepted():
+def test_the_values_that_peers_write_for_no_truncation_are_accepted():
     assert RolloutSpec(top_p=1, top_k=-1) == RolloutSpec(top_p="1.0", top_k="0", min_p=None) == RolloutSpec()
-    with pytest.raises(ValueError, match="'top_p' is not allowed, except as 1"):
-        RolloutSpec(top_p=0.9)
+    with pytest.raises(ValueError, match="'min_p' is not allowed, except as 0"):
+        RolloutSpec(min_p=0.1)
 
 
 @pytest.mark.parametrize(
