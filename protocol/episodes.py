@@ -23,7 +23,8 @@ class EnvironmentSetup(Message):
 
     @property
     def functions(self) -> list[str]:
-        return list(filter(None, (*self.tools, self.environment, self.agent and self.agent.function)))
+        agent = self.agent.function if self.agent else None
+        return list(filter(None, (*self.tools, self.environment, agent)))
 
 
 class EpisodeStart(Message):

@@ -49,7 +49,7 @@ class Caller:
                 with suppress(psutil.Error):
                     process.kill()
             late = OutOfTime(f"no result within {self._seconds:g} s")
-            raise late.with_traceback(failure and failure.__traceback__)
+            raise late.with_traceback(failure.__traceback__ if failure else None)
         if failure is None:
             return result
         if isinstance(failure, Exception):

@@ -24,6 +24,7 @@ from paceline.protocol.episodes import (
     EpisodeStart,
     StepResult,
     ToolCall,
+    Turn,
 )
 from paceline.protocol.errors import BadInput
 from paceline.workers.episodes.caller import INTERRUPT
@@ -119,7 +120,7 @@ class EpisodePool:
         if len(calls) > MAX_CALLS:
             excess = ToolCall(problem=f"a turn may hold {MAX_CALLS} calls, and the others were not run")
             calls = [*calls[:MAX_CALLS], excess]
-        turns, failed = [], 0
+        turns, failed = list[Turn](), 0
         for call in calls:
             result = await self._use_tool(episode, call)
             if episode.ending.done():

@@ -45,7 +45,7 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         """Returns it as chat templates take it."""
         try:
-            described = _described(self._function) | {"name": self.name}
+            described = _described(self._function)
         except (PydanticUserError, NameError) as error:
             raise _not_json(self.name, error) from None
         parameters = described["parameters"]
@@ -53,7 +53,7 @@ class Tool:
             parameters["properties"].pop(name, None)
             if name in parameters.get("required", ()):
                 parameters["required"].remove(name)
-        return {"type": "function", "function": described}
+        return {"type": "function", "function": described | {"name": self.name}}
 
 
 def as_observation(result: Any) -> str:

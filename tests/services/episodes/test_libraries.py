@@ -48,7 +48,7 @@ agent, keys = Agent(f"openai-chat:{os.environ['OPENAI_MODEL']}"), []
 @agent.tool_plain
 def find(key: str) -> int:
     keys.append(key)
-    return ord(key[0]) * 7 % 10
+    return sum(map(ord, key)) * 7 % 10
 
 agent.run_sync(json.load(sys.stdin)["prompt"])
 print(json.dumps({"score": len(keys)}))
@@ -94,7 +94,7 @@ def test_an_agent_on_pydantic_ai_trains(tmp_path, tool_user):
     imports = ["-c", "import pydantic_ai.models.openai, openai.resources"]
     python = interpreter_with("pydantic-ai-slim[openai]==2.85.0", tmp_path, imports)
     rollout = {"agent": {"command": [python, "./agent.py"]}, "max_new_tokens": 80, "max_turns": 8}
-    for sample in trained(tmp_path, tool_user, rollout, algorithm={"group_size": 6}):
+    for sample in trained(tmp_path, tool_user, rollout, algorithm={"group_size": 8}):
         assert sample["reward"] == len(said(sample, "tool"))
 
 
@@ -113,10 +113,15 @@ def test_a_verifiers_environment_trains(tmp_path, tool_user, route):
         *script,
         *route,
     ]
-    rollout = {"agent": {"command": command}, "max_new_tokens": 120, "max_turn_tokens": 12}
+    rollout = {
+        "agent": {"command": command},
+        "max_new_tokens": 120,
+        "max_turn_tokens": 12,
+        "temperature": 1.5,
+    }
     data = {"train": str(EXAMPLES / "verifiers/tasks.jsonl")}
     for sample in trained(tmp_path, tool_user, rollout, data=data):
-        word, (_, last) = sample["prompt"].removeprefix("Remember: "), said(sample, "assistant")
+        word, last = sample["prompt"].removeprefix("Remember: "), sample["completion"]
         assert sample["reward"] == pytest.approx(SequenceMatcher(None, last.strip(), word).ratio())
 
 
