@@ -21,7 +21,7 @@ from paceline.services.plan.cluster import Cluster, Resources, count_gpus, fits,
 from paceline.services.plan.feasibility import BEYOND_VLLM, check_offload
 from paceline.workers.hf.shape import ModelShape
 
-Role = Literal[EngineRole, "rollout", "reward", "world", "gateway"]
+Role = Literal[EngineRole, "rollout", "reward", "environment", "gateway"]
 # A claim, not a limit: roles mostly take turns, and each then uses all of its node's cores.
 ACTOR_CPUS = 0.2
 SHARED_GPU = 0.25
@@ -168,7 +168,7 @@ def _cpu_roles(job: JobSpec) -> dict[Role, bool]:
     """These roles run a user's code, or serve it."""
     return {
         "reward": bool(job.function_rewards),
-        "world": job.rollout.has_episodes,
+        "environment": job.rollout.has_episodes,
         "gateway": bool(job.rollout.agent),
     }
 

@@ -37,7 +37,7 @@ _VLLM_ON_GPUS = {
     # Tensor-parallel ranks cannot share expandable segments, which many machines turn on for all programs.
     **dict.fromkeys(_GPU_ALLOCATOR, "expandable_segments:False"),
 }
-_USER_CODE_ROLES = ("reward", "world")
+_USER_CODE_ROLES = ("reward", "environment")
 _ASYNC_ROLES = ("rollout", "gateway", *_USER_CODE_ROLES)  # The others are engines.
 _STORAGE = ("AWS_", "AZURE_STORAGE_", "FSSPEC_", "GOOGLE_APPLICATION_CREDENTIALS")
 _QUOTED_NAME = re.compile(rb"""["']([A-Z][A-Z0-9_]+)["']""")
@@ -87,10 +87,10 @@ def _values(names: set[str]) -> dict[str, str]:
 
 
 def role_options(role: Role, plan: Plan, layout: Layout, reservation: Reservation) -> list[dict[str, Any]]:
-    """Return the options of each rank. Beyond its bundle, `world` gets a rank on each node for episodes."""
+    """Return the options of each rank. The role `environment` gets one on each node that plays episodes."""
     assignments = layout.assignments.get(role, ())
     options = [actor_options(role, each, plan, layout, reservation) for each in assignments]
-    if role == "world" and assignments:
+    if role == "environment" and assignments:
         home = reservation.nodes[assignments[0].bundle]
         for node in sorted(_episode_nodes(plan.job.pools.episodes, layout, reservation) - {home}):
             strategy = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -115,7 +115,7 @@ def actor_options(
     if role in ("trainer", "critic"):  # These two have their turns together.
         ranks = len(layout.assignments["trainer"]) + len(layout.assignments.get("critic", ()))
     threads = max(1, reservation.node_cpus[assignment.bundle] // ranks)
-    if role == "world":  # Its episodes share the cores, and OpenMP's threads would not survive their forks.
+    if role == "environment":  # Episodes share the cores, and OpenMP's threads would not survive a fork.
         threads = 1
     gpu_ids = [reservation.hardware[assignment.bundle].gpu_ids[gpu] for gpu in assignment.gpus]
     environment = {

@@ -52,11 +52,11 @@ _ACTORS: dict[Role, Any] = {
     "reward_model": ReferenceActor,
     "rollout": RolloutActor,
     "reward": RewardActor,
-    "world": EnvironmentActor,
+    "environment": EnvironmentActor,
     "gateway": GatewayActor,
 }
 TRAINED_ROLES: tuple[Role, ...] = ("trainer", "critic")  # Steps are lost with them.
-_EPISODE_ROLES: tuple[Role, ...] = ("world", "gateway")  # They hold the episodes under way.
+_EPISODE_ROLES: tuple[Role, ...] = ("environment", "gateway")  # They hold the episodes under way.
 _CLOSE_SECONDS = 5
 
 
@@ -110,7 +110,7 @@ class Roles:
     @property
     def environment(self) -> StatelessRole:
         """It also runs the tools."""
-        return self._handles["world"]
+        return self._handles["environment"]
 
     @property
     def gateway(self) -> StatelessRole:
@@ -187,7 +187,7 @@ class Roles:
             await self.replicas.start()
         elif role == "reward":
             await group.call(RewardActor.start, reward_setup(plan.job, plan.steps))
-        elif role == "world":
+        elif role == "environment":
             await group.call(EnvironmentActor.start, environment_setup(plan.job))
         elif role == "gateway":
             await group.call(

@@ -59,7 +59,7 @@ class Alarms:
         if self._rings("tool_failures", (metrics.tool_failure_share or 0) > 0.5, after=_FAILING_TOOL_STEPS):
             yield (
                 "tool_failures",
-                f"{metrics.tool_failure_share:.0%} of the tool calls fail (see logs/world-0.log)",
+                f"{metrics.tool_failure_share:.0%} of the tool calls fail (see logs/environment-0.log)",
             )
         yield from self._trends(metrics)
         if self._rings("reward_error", bool(reward_errors)):

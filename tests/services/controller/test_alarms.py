@@ -21,7 +21,7 @@ def test_tool_calls_that_mostly_fail_warn_in_the_third_step():
     raised = [
         warnings(alarms, tool_failure_share=share).get("tool_failures") for share in (1, 0.5, 1, 1, 0.75)
     ]
-    assert raised == [None] * 4 + ["75% of the tool calls fail (see logs/world-0.log)"]
+    assert raised == [None] * 4 + ["75% of the tool calls fail (see logs/environment-0.log)"]
 
 
 def test_one_group_with_signal_restarts_the_count():

@@ -33,7 +33,7 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-class World:
+class AgentHost:
     """It runs the agent as a task, where a job would give it a process."""
 
     ip = LOOPBACK
@@ -92,7 +92,7 @@ def play(agent, model, episodes=1, deterministic=False, **limits):
     async def run():
         gateway, encoder = Gateway(), ObservationEncoder(CHAT, [], has_environment=True)
         await gateway.start(GatewaySetup(CHAT, job.model, len(CHAT.tokenizer)))
-        runner = EpisodeRunner(job, encoder, InProcess(World(agent)), InProcess(gateway), model)
+        runner = EpisodeRunner(job, encoder, InProcess(AgentHost(agent)), InProcess(gateway), model)
         prompt, draw = Prompt(Row(prompt="Go."), np.arange(10)), Draw(0, 0, list(range(episodes)))
         try:
             async with asyncio.timeout(60):
@@ -326,7 +326,7 @@ def test_it_listens_beyond_loopback_only_for_an_agent_on_another_node(monkeypatc
         hosts.append(api.sdk.base_url.host)
 
     for agents_node in ("127.0.0.2", "127.0.0.3"):
-        monkeypatch.setattr(World, "ip", agents_node)
+        monkeypatch.setattr(AgentHost, "ip", agents_node)
         play(agent, Model("a"))
     assert hosts == [LOOPBACK, "127.0.0.2"]
 

@@ -36,7 +36,7 @@ def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost
         with ray_cluster():
             actors = survive(job, [], on_step=remove_node)
     assert (actors["trainer"], len(messages(tmp_path / "run", "role_ready"))) == (1, 1)
-    logs = sorted((tmp_path / "run/logs").glob("world-*.log"))
+    logs = sorted((tmp_path / "run/logs").glob("environment-*.log"))
     assert ["an episode began" in log.read_text() for log in logs] == [True, True]
     assert [(step["turns"], step["failed"]) for step in records(tmp_path / "run", "metrics")] == [(2, 0)] * 3
     assert not alive(noted_pids(tmp_path))

@@ -105,7 +105,7 @@ def test_a_streaming_agent_with_tools_learns_ahead_of_the_trainer_and_through_a_
     rollout = {"tools": [], "agent": f"{AGENTS}:look_up", "max_staleness": 1, "max_episodes": 16}
     job = lookup_job(tmp_path, tool_user, rollout | {"max_new_tokens": 80}, steps=14)
     actors = survive(job, [Blow(2, "sampling", KILL, "gateway")])
-    assert (actors["gateway"], actors["trainer"], actors["world"]) == (2, 1, 1)
+    assert (actors["gateway"], actors["trainer"], actors["environment"]) == (2, 1, 1)
     before, after = (record["reward_mean"] for record in records(tmp_path / "run", "evals"))
     assert before < 0.4 < 0.8 < after
     steps = records(tmp_path / "run", "metrics")

@@ -71,7 +71,7 @@ def test_eval_of_a_model_repeats_the_jobs_first_without_a_trainer(run):
     (figures,) = evaluation(run).values()
     assert figures["accuracy"] == pytest.approx(records(run, "evals")[0]["reward_mean"])
     started = {log.name for log in set(run.glob("logs/eval/*/*")) - earlier}
-    assert started == {"rollout-0.log", "reward-0.log", "world-0.log"}
+    assert started == {"rollout-0.log", "reward-0.log", "environment-0.log"}
 
 
 @pytest.mark.parametrize(

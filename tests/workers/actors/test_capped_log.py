@@ -17,7 +17,7 @@ os._exit(copier.wait())
 
 
 def test_a_childs_endless_line_takes_little_memory_and_a_second_actor_adds_nothing(tmp_path, pytestconfig):
-    log, sizes = tmp_path / "world-0.log", set()
+    log, sizes = tmp_path / "environment-0.log", set()
     for _ in range(2):
         subprocess.run([sys.executable, "-c", FLOOD, log], cwd=pytestconfig.rootpath, check=True)
         sizes.add(log.stat().st_size)

@@ -54,9 +54,9 @@ class EpisodeTask(NamedTuple):
     limits: Limits
     seed: int  # of its samples
     sample: Sampler
-    world: Actors
+    environment: Actors
     rank: int
 
     async def call(self, method: Callable[..., Any], *args: Any) -> Any:
         """Call the actor that runs the episode's user code."""
-        return await self.world.call_one(self.rank, method, *args)
+        return await self.environment.call_one(self.rank, method, *args)

@@ -1,4 +1,4 @@
-"""Episodes run side by side, each on one rank of the role `world`, and none waits for another."""
+"""Episodes run side by side, each on one rank of the role `environment`, and none waits for another."""
 
 import asyncio
 import uuid
@@ -30,12 +30,13 @@ class EpisodeRunner:
         self,
         job: JobSpec,
         encoder: ObservationEncoder,
-        world: RoleHandle,
+        environment: RoleHandle,
         gateway: RoleHandle,
         rollout: TurnSource,
     ) -> None:
         self._spec, self._is_deterministic, self._encoder = job.rollout, job.deterministic, encoder
-        self._world, self._gateway, self._rollout, self._model = world, gateway, rollout, job.model
+        self._environment, self._gateway = environment, gateway
+        self._rollout, self._model = rollout, job.model
         self._links: dict[Actors, GatewayLink] = {}  # A gateway that is started again gets a new one.
         self._slots = asyncio.Semaphore(job.rollout.max_episodes)
         self._in_flight = Counter[int]()  # by rank
@@ -46,11 +47,13 @@ class EpisodeRunner:
         """There is one prompt for each draw. After a loss, a deterministic job gets every group again."""
         play_all = partial(self._play_all, prompts, draws, sampling, on_group)
         if not self._is_deterministic:
-            await play_all(self._world, self._gateway)
+            await play_all(self._environment, self._gateway)
             return
         # Its turns must be sampled in the same rounds as without the loss, so all episodes start again.
         await self._gateway.run(
-            lambda gateway: self._world.run(lambda world: play_all(SameActors(world), SameActors(gateway)))
+            lambda gateway: self._environment.run(
+                lambda environment: play_all(SameActors(environment), SameActors(gateway))
+            )
         )
 
     async def _play_all(
@@ -59,14 +62,16 @@ class EpisodeRunner:
         draws: Sequence[Draw],
         sampling: Sampling,
         on_group: OnGroup,
-        world: RoleHandle,
+        environment: RoleHandle,
         gateway: RoleHandle,
     ) -> None:
         size = len(draws[0].seeds)
         lockstep = self._spec.max_episodes if self._is_deterministic else None
         queue = TurnQueue(self._rollout, sampling, size, size * len(draws), lockstep)
         episodes = [
-            asyncio.create_task(self._episode(world, gateway, queue, key * size + index, prompt, draw, index))
+            asyncio.create_task(
+                self._episode(environment, gateway, queue, key * size + index, prompt, draw, index)
+            )
             for key, (prompt, draw) in enumerate(zip(prompts, draws, strict=True))
             for index in range(size)
         ]
@@ -90,7 +95,7 @@ class EpisodeRunner:
 
     async def _episode(
         self,
-        world: RoleHandle,
+        environment: RoleHandle,
         gateway: RoleHandle,
         queue: TurnQueue,
         number: int,
@@ -98,11 +103,11 @@ class EpisodeRunner:
         draw: Draw,
         index: int,
     ) -> Trajectory:
-        """If the gateway or the world is lost, the episode is played again with the same seeds."""
+        """If the gateway or an environment actor is lost, the episode is played again with the same seeds."""
         spec = self._spec
         limits = Limits(len(prompt.ids) + queue.sampling.max_new_tokens, spec.max_turns, spec.max_turn_tokens)
 
-        def in_world(player: Player, actors: Actors) -> Awaitable[Trajectory]:
+        def on_a_rank(player: Player, actors: Actors) -> Awaitable[Trajectory]:
             start = EpisodeStart(episode=uuid.uuid4().hex, row=prompt.row, seed=draw.seeds[0] % 2**32)
             rank = min(range(len(actors)), key=self._in_flight.__getitem__)
             sample = partial(queue.sample, number)
@@ -113,13 +118,13 @@ class EpisodeRunner:
         def through_gateway(actors: Actors) -> Awaitable[Trajectory]:
             if actors not in self._links:
                 self._links[actors] = GatewayLink(actors, self._model)
-            return world.run(partial(in_world, self._links[actors].play))
+            return environment.run(partial(on_a_rank, self._links[actors].play))
 
         async with self._slots:
             if spec.agent:
                 trajectory = await gateway.run(through_gateway)
             else:
-                trajectory = await world.run(partial(in_world, self._play_with_tools))
+                trajectory = await environment.run(partial(on_a_rank, self._play_with_tools))
         queue.end_episode()
         if not trajectory.branches:  # A sample has at least one token.
             trajectory.branches = [Branch.of_given(prompt.ids.tolist(), prompt.ids[-1:].tolist())]

@@ -70,9 +70,9 @@ class GatewayLink:
             del self._agents[key]
 
     async def _node_ip(self, task: EpisodeTask) -> str:
-        if (task.world, task.rank) not in self._node_ips:
-            self._node_ips[task.world, task.rank] = await task.call(EnvironmentActor.node_ip)
-        return self._node_ips[task.world, task.rank]
+        if (task.environment, task.rank) not in self._node_ips:
+            self._node_ips[task.environment, task.rank] = await task.call(EnvironmentActor.node_ip)
+        return self._node_ips[task.environment, task.rank]
 
     async def _fetch_turns(self) -> None:
         while self._agents:
