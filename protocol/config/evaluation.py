@@ -32,9 +32,8 @@ class EvalSpec(Spec):
     """Completions per row. They give pass@k for this number and each power of 2 below it."""
     temperature: float | None = Field(None, ge=0, le=2)
     """0 is greedy. Unset, one sample is greedy, and several are drawn at `rollout.temperature`."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Draw only from the likeliest tokens whose probabilities reach this. Below 1, vLLM evaluates without
-    burst decoding, which is slower."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Unset, `rollout.top_p`. Below 1, vLLM evaluates without burst decoding, which is slower."""
     max_new_tokens: int | None = Field(None, ge=1)
     """Unset, `rollout.max_new_tokens`."""
     by: Text | None = None
@@ -60,6 +59,6 @@ class EvalSpec(Spec):
             raise ValueError("temperature must be 0, which is greedy, or at least 0.01")
         if self.is_greedy and self.samples > 1:
             raise ValueError("at temperature 0 all samples of a row are the same; take one, or raise it")
-        if self.is_greedy and self.top_p < 1:
+        if self.is_greedy and (self.top_p or 1) < 1:
             raise ValueError("top_p has no effect on a greedy sample; set temperature or samples too")
         return self

@@ -15,9 +15,9 @@ from paceline.services.controller.evaluation.figures import Slice
 from paceline.services.controller.evaluation.held_out import EVAL_ROWS, Evaluation, eval_record
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.scoring.scoring_queue import ReferenceQueue
+from paceline.services.data.held_out import slices_of
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.data.prompt_set import Prompt
-from paceline.services.plan.held_out import slices_of
 from paceline.services.plan.plan import Plan
 from paceline.workers.actors.model_actors import TrainerActor
 

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.held_out import check_evaluation, reached_rows
 from paceline.services.data.large_sets import encode_large
 from paceline.services.data.media.encoder import MediaEncoder
 from paceline.services.data.media.processor import MultimodalProcessor
@@ -19,7 +20,6 @@ from paceline.services.data.prompts import Encoder, PromptEncoder
 from paceline.services.data.rows.mapping import misspelt_names
 from paceline.services.data.rows.store import Placed, RowStore
 from paceline.services.data.tokenized_examples import OfflineEncoder
-from paceline.services.plan.held_out import check_evaluation, reached_rows
 from paceline.services.plan.rewards import check_rewards
 
 # Up to this many rows are all tokenized, and shown to the rewards, before the job starts. It decides which

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.protocol.batch import Batch
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import EvalResult, Sampling
 from paceline.protocol.records import EvalRecord, SampleRecord
 from paceline.services.controller.evaluation.figures import Slice, figures_of
@@ -18,9 +19,9 @@ from paceline.services.controller.scoring.group_scorer import (
     rewards_of,
 )
 from paceline.services.controller.scoring.reward_failures import TracebackLog
+from paceline.services.data.held_out import slices_of
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
-from paceline.services.plan.held_out import slices_of
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.user_code import source_digest
 from paceline.services.run.manifest import digest_of, job_settings
@@ -64,19 +65,13 @@ class Evaluator:
 
     async def _sample(self, step: int) -> list[ScoredGroup]:
         job, prompts, groups = self._job, self._plan.evaluated.prompts, list[ScoredGroup]()
-        sampling = Sampling(
-            max_new_tokens=job.eval_new_tokens,
-            temperature=job.eval_temperature,
-            top_p=min(job.eval.top_p, job.rollout.top_p),
-            top_k=job.rollout.kept_tokens,
-        )
         size = _SAMPLES_AT_ONCE // job.eval.samples
         if self._plan.multimodal:
             size = min(size, _MULTIMODAL_ROWS)
         for first in range(0, len(prompts), size):
             rows = range(len(prompts))[first : first + size]
             drawn = [_draw(job.seed, row, job.eval.samples) for row in rows]
-            groups += await self._generate(prompts, drawn, sampling)
+            groups += await self._generate(prompts, drawn, _sampling(job))
             # Later on, a failed evaluation is not worth the steps since the last checkpoint.
             if step == first == 0 and all(reward.error for reward in rewards_of(groups)):
                 self._tracebacks.add(step, rewards_of(groups))
@@ -89,6 +84,15 @@ class Evaluator:
             batch = Batch.joined([group.batch for group in groups[first : first + size]])
             results.append((await self._trainer.call(TrainerActor.evaluate, batch))[0])
         return results
+
+
+def _sampling(job: JobSpec) -> Sampling:
+    return Sampling(
+        max_new_tokens=job.eval_new_tokens,
+        temperature=job.eval_temperature,
+        top_p=job.eval.top_p or job.rollout.top_p,
+        top_k=job.rollout.kept_tokens,
+    )
 
 
 def _draw(seed: int, row: int, samples: int) -> Draw:
@@ -124,8 +128,8 @@ def _fingerprint(plan: Plan) -> str:
     return digest_of(
         [
             plan.held_out.fingerprints,
-            job.eval.model_dump(include={"samples", "top_p", "right", "threshold"}),
-            (job.eval_temperature, job.eval_new_tokens),
+            job.eval.model_dump(include={"samples", "right", "threshold"}),
+            _sampling(job).model_dump(),
             rewards,
             loss,
             sorted(map(source_digest, plan.code.sources.values())),

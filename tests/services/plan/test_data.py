@@ -12,9 +12,9 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.records import JobStatus
 from paceline.services.cli.summary import plan_summary
 from paceline.services.data import large_sets
+from paceline.services.data.held_out import slices_of
 from paceline.services.data.rows.store import RowStore
 from paceline.services.plan import data as data_plan
-from paceline.services.plan.held_out import slices_of
 from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import saving
 from paceline.services.run.folder import RunFolder
