@@ -85,4 +85,4 @@ def test_a_reward_model_trains_a_policy(tmp_path, tiny):
 
 def test_smollm2_learns_to_keep_notes_through_the_example_agent(tmp_path):
     before, after = held_out(load_job(EXAMPLE, [f"output={tmp_path}", "device=cuda", "rollout.engine=vllm"]))
-    assert before["rewards"]["agent/recalled"] < 0.3 < 0.7 < after["rewards"]["agent/recalled"]
+    assert before["rewards"]["agent/recalled"] < 0.5 < 0.8 < after["rewards"]["agent/recalled"]

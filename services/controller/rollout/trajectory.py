@@ -51,10 +51,6 @@ class Episode:
         return self.failure.error if self.failure else None
 
     @property
-    def dropped_calls(self) -> int:
-        return sum(call.branch is None for call in self.calls)
-
-    @property
     def is_one_reply(self) -> bool:
         return [call.finish_reason for call in self.calls] == ["stop"]
 

@@ -188,7 +188,7 @@ def test_retries_are_dropped_but_choices_and_votes_are_trained():
     assert [text.replace(END, "") for text in trained(trajectory)] == [
         *("kept", "cleanend", "vote1", "vote2", "n", "n", "again")
     ]
-    assert trajectory.episode.dropped_calls == 3
+    assert sum(call.branch is None for call in trajectory.episode.calls) == 3
     assert len({seed for turn in model.turns for seed in turn.seeds}) == 11
 
 

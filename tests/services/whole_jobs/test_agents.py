@@ -131,4 +131,4 @@ def test_check_plays_an_episode_and_refuses_an_agent_that_cannot_start(tmp_path,
 def test_smollm2_learns_to_keep_notes_through_the_example_agent(tmp_path):
     run_job(load_job(EXAMPLE, [f"output={tmp_path}", "device=cpu"]))
     first, *_, last = (record["rewards"]["agent/recalled"] for record in records(tmp_path, "evals"))
-    assert first < 0.3 < 0.7 < last
+    assert first < 0.5 < 0.8 < last

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import uuid
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.protocol.batch import Completion
@@ -29,7 +30,7 @@ class _Agent(NamedTuple):
 
 class GatewayLink:
     def __init__(self, gateway: Actors, model: str) -> None:
-        self._gateway, self._model, self._name = gateway, model, uuid.uuid4().hex
+        self._call, self._model, self._name = partial(gateway.call_one, 0), model, uuid.uuid4().hex
         self._agents: dict[str, _Agent] = {}  # by key
         self._node_ips: dict[tuple[Actors, int], str] = {}
         self._samples: dict[int, list[Completion] | None] = {}  # that are yet to be sent
@@ -96,9 +97,6 @@ class GatewayLink:
     async def _send_samples(self) -> None:
         samples, self._samples = self._samples, {}
         await self._call(Gateway.answer, samples)
-
-    async def _call(self, method: Any, *args: Any) -> Any:
-        return await self._gateway.call_one(0, method, *args)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
