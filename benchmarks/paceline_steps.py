@@ -15,12 +15,18 @@ from paceline.services.run.journal import Observer
 class Clock(Observer):
     def __init__(self, steps):
         self.steps, self.evaluations, self._wanted = [], {}, steps
+        self._calls = {}
 
     def on_event(self, event):
         print(event.message)
 
     def on_eval(self, record):
         self.evaluations[record.step] = record.reward_mean
+
+    def on_samples(self, samples):
+        if samples[0].calls is not None:
+            lengths = [[(call.prompt_tokens, call.sampled_tokens) for call in each.calls] for each in samples]
+            self._calls = {"calls": lengths}
 
     def on_metrics(self, metrics):
         self.steps.append(
@@ -31,6 +37,7 @@ class Clock(Observer):
                 "trainer": metrics.trainer_seconds,
             }
             | {"mfu": metrics.mfu, "peak": metrics.peak_memory_gib, "gap": metrics.logprob_gap}
+            | self._calls
         )
         if len(self.steps) == self._wanted:
             raise KeyboardInterrupt

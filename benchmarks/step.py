@@ -14,7 +14,7 @@ from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 STEPS = 4  # The first is a warm-up.
 # Samples per micro-batch and 64 GiB of the GPU: what fits beside vLLM's KV cache at 0.6B.
-TRL_MICRO_BATCH = {"math": 16, "long-prompt": 8, "miniature": 8}
+TRL_MICRO_BATCH = {"math": 16, "long-prompt": 8, "miniature": 8, "agents": 8, "agents-miniature": 8}
 
 
 def write_job(workload, size):

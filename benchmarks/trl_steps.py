@@ -14,10 +14,12 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.measuring import SCRATCH, report
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.messages import RewardRequest, Row
+from paceline.services.data.rows.turns import as_turns
 from paceline.services.plan.data import read_job_rows
 from paceline.workers.rewards.calls import Context
 from paceline.workers.rewards.function import load_rewards
 from paceline.workers.rewards.scorer import group_of
+from paceline.workers.runtime.plugins import load_function
 
 
 class Clock(TrainerCallback):
@@ -41,6 +43,16 @@ class Clock(TrainerCallback):
 
         return timed
 
+    def counting_tokens(self, tool_loop):
+        """Tools' results are among a completion's ids, but were not sampled."""
+
+        def counted(*args):
+            masks, *others = tool_loop(*args)
+            self.steps[-1]["tokens"] = sum(map(sum, masks))
+            return masks, *others
+
+        return counted
+
 
 def scores_of(function, prompts, completions, completion_ids, answers):
     """The job's reward function is called in this process, as TRL calls its own."""
@@ -61,6 +73,8 @@ def as_dataset(job, rows):
         return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
 
     render = text if job.data.chat else str
+    if job.rollout.tools:
+        render = as_turns
     return Dataset.from_list([{"prompt": render(row.prompt), "answer": row.answer} for _, row in rows])
 
 
@@ -68,7 +82,9 @@ def make_trainer(job, settings, clock):
     (function,) = load_rewards(job.reward, Context())
 
     def reward(prompts, completions, completion_ids, answer, **_):
-        clock.steps[-1]["tokens"] = sum(map(len, completion_ids))
+        clock.steps[-1].setdefault("tokens", sum(map(len, completion_ids)))
+        if job.rollout.tools:
+            completions = [turns[-1].get("content") or "" for turns in completions]
         return scores_of(function, prompts, completions, completion_ids, answer)
 
     if settings.get("use_vllm"):
@@ -96,7 +112,9 @@ def make_trainer(job, settings, clock):
         **settings,
     )
     rows = as_dataset(job, read_job_rows(job).train)
-    trainer = GRPOTrainer(job.model, reward, config, train_dataset=rows, callbacks=[clock])
+    tools = [load_function(reference) for reference in job.rollout.tools] or None
+    trainer = GRPOTrainer(job.model, reward, config, train_dataset=rows, callbacks=[clock], tools=tools)
+    trainer._tool_call_loop = clock.counting_tokens(trainer._tool_call_loop)
     if config.use_vllm:
         trainer.vllm_generation.generate = clock.as_sampling(trainer.vllm_generation.generate)
     else:

@@ -22,7 +22,7 @@ def test_every_benchmark_imports(pytestconfig):
 
 @pytest.mark.parametrize(
     ("name", "last_row"),
-    [("overhead", "| All |"), ("step", "| Ratio per token |")],
+    [("overhead", "| All |"), ("step", "| Ratio per token |"), ("agents", "| TRL's tool loop |")],
 )
 def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
