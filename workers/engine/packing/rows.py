@@ -111,22 +111,21 @@ class Packer:
         sources, samples, token_indices = [nothing], [nothing], [nothing]
         segments: list[Segment] = []
         groups, size = [], 0
+        in_row = np.empty(len(forest.ids), np.int32)  # by place; only those of the current tree are read
         for tree in trees:
-            first_segment, nodes = len(segments), forest.nodes(tree)
-            for node in nodes:
+            first_segment = len(segments)
+            for node in forest.nodes(tree):
                 parent = None if node.parent is None else first_segment + node.parent
                 segments.append(Segment(size, size + node.length, parent))
                 ids.append(forest.ids[node.place : node.place + node.length])
                 positions.append(np.arange(node.position, node.position + node.length))
+                in_row[node.place : node.place + node.length] = np.arange(size, size + node.length)
                 size += node.length
                 if parent is None:
                     groups.append(tree.group)
-            by_place = sorted(zip(nodes, segments[first_segment:], strict=True))
-            places, starts = np.array([(node.place, segment.start) for node, segment in by_place]).T
             for span in sorted(tree.spans):
                 indices, source_places = forest.trained_tokens(span)
-                holders = places.searchsorted(source_places, "right") - 1
-                sources.append(source_places + (starts - places)[holders])
+                sources.append(in_row[source_places])
                 samples.append(np.full(len(indices), forest.samples[span]))
                 token_indices.append(indices)
         if padding := -size % multiple if size else multiple:

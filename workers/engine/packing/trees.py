@@ -82,8 +82,10 @@ class Forest:
     def trained_tokens(self, span: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns their indices in the batch's tokens, and their sources' places."""
         indices = self._trained[self._trained_bounds[span] : self._trained_bounds[span + 1]]
-        offsets = indices - self._first_indices[span]
-        return indices, np.where(offsets > 0, self._computed_at[span] + offsets - 1, self._span_parents[span])
+        sources = indices + (self._computed_at[span] - self._first_indices[span] - 1)
+        if indices[0] == self._first_indices[span]:
+            sources[0] = self._span_parents[span]
+        return indices, sources
 
     def branch(self, span: int) -> Tree:
         """Returns the one sequence that ends at the source of the span's last trained token."""
