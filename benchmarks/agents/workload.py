@@ -17,10 +17,11 @@ WORKLOAD, CACHE_GIB = Workload("agents", 32, 128, 64, 2048), 40
 if DEVICE == "cpu":
     WORKLOAD, CACHE_GIB, STEPS = Workload("agents-miniature", 1, 8, 8, 1024), 1, 2
 FOLDER = SCRATCH / WORKLOAD.name
-START, CALL = 2, 3  # They open a turn, and spell a whole tool call.
+START, REPLY, CALL = 2, 3, 4  # They open a turn, open the model's turn, and spell a whole tool call.
 _WORDS = {
     EOS: "<|im_end|>",
     START: "<|im_start|>",
+    REPLY: "<|im_start|>assistant\n",  # TRL finds the last reply by this text, and would repeat older calls.
     CALL: '<tool_call>{"name":"look","arguments":{}}</tool_call>',
 }
 
@@ -81,7 +82,7 @@ def _chat_tokenizer():
     words = {_WORDS.get(token, f"w{token}"): token for token in range(CONFIG.vocab_size)}
     core = Tokenizer(models.WordLevel(words, unk_token="w1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    core.add_special_tokens([_WORDS[EOS], _WORDS[START]])
+    core.add_special_tokens([_WORDS[EOS], _WORDS[START], _WORDS[REPLY]])
     template = (files("trl") / "chat_templates" / "qwen2_5.jinja").read_text()
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token=_WORDS[EOS], pad_token=_WORDS[EOS], chat_template=template
