@@ -47,9 +47,9 @@ class Clock(TrainerCallback):
         """Tools' results are among a completion's ids, but were not sampled."""
 
         def counted(*args):
-            masks, *others = tool_loop(*args)
-            self.steps[-1]["tokens"] = sum(map(sum, masks))
-            return masks, *others
+            masks, *_, calls, _failures, _images = result = tool_loop(*args)
+            self.steps[-1] |= {"tokens": sum(map(sum, masks)), "tool_calls": calls / len(masks)}
+            return result
 
         return counted
 

@@ -57,8 +57,11 @@ def steps():
         "max_tool_calling_iterations": TURNS - 1,
         "vllm_max_model_length": _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap,
     }
+    if DEVICE == "cpu":  # Most CPUs take minutes over these contexts in bfloat16.
+        settings |= {"bf16": False, "model_init_kwargs": {"dtype": "float32"}}
     job = write_job(with_agent=False)
     sides["TRL's tool loop"] = trl = means(in_own_process("benchmarks.trl_steps", job, json.dumps(settings)))
+    assert TURNS - 2 < trl["tool_calls"] < TURNS, trl  # It must do the same work.
     rows = [
         [
             name,

@@ -16,7 +16,7 @@ from paceline.services.data.order import draws
 from paceline.services.plan.plan import make_plan
 
 PROMPTS = 2
-REPLY = [*range(200, 262), CALL, EOS]
+_REPLY = [*range(200, 262), CALL, EOS]
 
 
 async def cpu_seconds(plan, turns):
@@ -30,7 +30,7 @@ async def cpu_seconds(plan, turns):
         played.extend(trajectories)
 
     async with local_runner(
-        job, plan.observations, CONFIG.vocab_size, ScriptedModel(lambda _: REPLY)
+        job, plan.observations, CONFIG.vocab_size, ScriptedModel(lambda _: _REPLY)
     ) as runner:
         started = time.process_time()
         await runner.generate(prompts, draws(0, PROMPTS, 0, PROMPTS, GROUP_SIZE), sampling, on_group)
@@ -42,7 +42,7 @@ async def cpu_seconds(plan, turns):
 
 
 def turn_costs():
-    """Returns seconds per episode of one turn, and per further turn at the usual and the tenfold count."""
+    """Returns seconds for an episode of one turn, and for each further turn in episodes of 8 and of 80."""
     plan = make_plan(load_job(write_job(with_agent=True), []))
     _warm_up, single, usual, tenfold = (
         asyncio.run(cpu_seconds(plan, turns)) / (PROMPTS * GROUP_SIZE) for turns in (2, 1, TURNS, 10 * TURNS)
