@@ -67,7 +67,7 @@ def random_episodes(seed, groups=2, size=3, calls=5):
 
 def branch_of(ids, mask):
     first = mask.index(True)
-    branch = Branch.of_given(ids[:first], ids[first:])
+    branch = Branch.untrained(ids[:first], ids[first:])
     branch.loss_mask = np.array(mask[first:])
     return branch
 

@@ -137,7 +137,7 @@ def _length(branch: Branch) -> int:
 
 
 def _from_start(branch: Branch) -> Branch:
-    return Branch.joined([], [Branch.of_given([], branch.prompt_ids), branch])
+    return Branch.joined([], [Branch.untrained([], branch.prompt_ids), branch])
 
 
 def _batch(prompt: list[int], samples: list[Branch], trajectories: Sequence[Trajectory]) -> Batch:

@@ -103,7 +103,7 @@ class Branch:
     sampling_masks: list[np.ndarray] | None = None  # see `Completion`
 
     @classmethod
-    def of_given(cls, prompt_ids: list[int], ids: Sequence[int]) -> Self:
+    def untrained(cls, prompt_ids: list[int], ids: Sequence[int]) -> Self:
         """The model sampled none of these tokens."""
         zeros = np.zeros(len(ids), np.int32)
         return cls(prompt_ids, np.array(ids, np.int64), zeros.astype(np.float32), zeros, zeros.astype(bool))

@@ -149,7 +149,7 @@ class Recorder:
                     prompts.append(context.all_ids())
                     parts.append([])
                 else:
-                    parts[branch].append(Branch.of_given([], context.added_ids))
+                    parts[branch].append(Branch.untrained([], context.added_ids))
                 parts[branch].append(Branch.of_sampled(each.completion))
                 tips[each] = branch
             call = Call(

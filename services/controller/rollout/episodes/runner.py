@@ -127,7 +127,7 @@ class EpisodeRunner:
                 trajectory = await environment.run(partial(on_a_rank, self._play_with_tools))
         queue.end_episode()
         if not trajectory.branches:  # A sample has at least one token.
-            trajectory.branches = [Branch.of_given(prompt.ids.tolist(), prompt.ids[-1:].tolist())]
+            trajectory.branches = [Branch.untrained(prompt.ids.tolist(), prompt.ids[-1:].tolist())]
         return trajectory
 
     async def _play(self, player: Player, task: EpisodeTask) -> Trajectory:
