@@ -13,7 +13,7 @@ from paceline.workers.engine.packing.micro_batches import MicroBatch
 from paceline.workers.hf.shape import ModelShape, blocks_of
 from paceline.workers.hf.vision.architectures import VlmArchitecture
 from paceline.workers.hf.vision.inputs import MultimodalInputs, last_states
-from paceline.workers.hf.vision.positions import TokenPositions
+from paceline.workers.hf.vision.positions import TokenPositions, require_all_used
 
 
 class VisionDecoder(TransformersDecoder):
@@ -31,11 +31,15 @@ class VisionDecoder(TransformersDecoder):
         ids, group_visuals = micro.row.ids.numpy(), iter(micro.group_visuals)
         runs: list[tuple[int, TokenPositions]] = []
         rest: dict[int, list] = {}  # by segment, the visuals that come after it
+        parents = {segment.parent for segment in micro.row.segments}
         for index, (start, end, parent) in enumerate(micro.row.segments):
             remaining = iter(next(group_visuals, ()) if parent is None else rest[parent])
             first = 0 if parent is None else runs[parent][1].next_position
             runs.append((start, TokenPositions.of(self._architecture, ids[start:end], remaining, first)))
-            rest[index] = list(remaining)
+            if parent is None or index in parents:
+                rest[index] = list(remaining)
+            else:
+                require_all_used(remaining)
         return super().layout_of(micro)._replace(multimodal_inputs=MultimodalInputs.of(runs, micro.ids[None]))
 
     def forward(

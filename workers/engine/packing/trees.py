@@ -74,6 +74,11 @@ class Forest:
         trained_bounds = self._trained.searchsorted(span_bounds)
         self._trained_bounds: list[int] = trained_bounds.tolist()
         self.trained_spans: list[int] = np.flatnonzero(np.diff(trained_bounds)).tolist()
+        # A sample with visuals is computed to its end, so that each of them must find its placeholders.
+        last_trained = self._trained[trained_bounds[1:] - 1] if self.trained_spans else span_bounds
+        self._last_indices: list[int] = (
+            span_bounds[1:] - 1 if batch.group_visuals else last_trained
+        ).tolist()
         # These are by run, with the prompts first.
         self._starts: list[int] = [*prompt_bounds[:-1].tolist(), *(prompt_bounds[-1] + span_bounds).tolist()]
         self._parents = [-1] * len(prompt_lengths) + self._span_parents
@@ -89,7 +94,7 @@ class Forest:
 
     def branch(self, span: int) -> Tree:
         """Returns the one sequence that ends at the source of the span's last trained token."""
-        offset = int(self._trained[self._trained_bounds[span + 1] - 1]) - self._first_indices[span]
+        offset = self._last_indices[span] - self._first_indices[span]
         place = self._computed_at[span] + offset - 1 if offset else self._span_parents[span]
         lengths = {}
         while place >= 0:

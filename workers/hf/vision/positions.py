@@ -50,11 +50,15 @@ def sample_positions(
 ) -> TokenPositions:
     remaining = iter(visuals)
     positions = TokenPositions.of(architecture, np.array(ids), remaining)
+    require_all_used(remaining)
+    return positions
+
+
+def require_all_used(remaining: Iterator[Visual]) -> None:
     if visual := next(remaining, None):
         raise ValueError(
             f"a sample has no placeholders for the {visual.tokens} features of one {visual.kind}"
         )
-    return positions
 
 
 def _spans(architecture: VlmArchitecture, ids: np.ndarray, visuals: Iterator[Visual]) -> list[Span]:
