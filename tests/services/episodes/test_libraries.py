@@ -121,8 +121,8 @@ def test_a_verifiers_environment_trains(tmp_path, tool_user, route):
     }
     data = {"train": str(EXAMPLES / "verifiers/tasks.jsonl")}
     for sample in trained(tmp_path, tool_user, rollout, data=data):
-        word, last = sample["prompt"].removeprefix("Remember: "), sample["completion"]
-        assert sample["reward"] == pytest.approx(SequenceMatcher(None, last.strip(), word).ratio())
+        code, last = sample["prompt"].removeprefix("Remember: "), sample["completion"]
+        assert sample["reward"] == pytest.approx(SequenceMatcher(None, last.strip(), code).ratio())
 
 
 @pytest.mark.full

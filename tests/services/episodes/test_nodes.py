@@ -22,7 +22,7 @@ class Letters:
 
 
 @pytest.mark.full
-def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost(tmp_path, tiny):
+def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost(tmp_path, tool_user):
     def remove_node(job_id, step, assault):
         if step == 1:
             cluster.remove_node(pool[0], allow_graceful=False)
@@ -30,7 +30,7 @@ def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost
     (tmp_path / "game.py").write_text(GAME)
     (home := tmp_path / "home").mkdir()
     rollout = {"environment": "game.py:Letters", "max_turns": 2, "max_turn_tokens": 4, "max_new_tokens": 64}
-    job = tiny_job(tmp_path, tiny(), steps=3, reward=[], rollout=rollout, pools={"episodes": "players"})
+    job = tiny_job(tmp_path, tool_user, steps=3, reward=[], rollout=rollout, pools={"episodes": "players"})
     with ray_nodes(home, head_cpus=2) as cluster:
         pool = [cluster.add_node(num_cpus=1, resources={"players": 1}, **SMALL) for _ in range(2)]
         with ray_cluster():
@@ -38,5 +38,5 @@ def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost
     assert (actors["trainer"], len(messages(tmp_path / "run", "role_ready"))) == (1, 1)
     logs = sorted((tmp_path / "run/logs").glob("environment-*.log"))
     assert ["an episode began" in log.read_text() for log in logs] == [True, True]
-    assert [(step["turns"], step["failed"]) for step in records(tmp_path / "run", "metrics")] == [(2, 0)] * 3
+    assert [step["unscored"] + step["failed"] for step in records(tmp_path / "run", "metrics")] == [0] * 3
     assert not alive(noted_pids(tmp_path))
