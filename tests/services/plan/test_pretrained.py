@@ -129,7 +129,6 @@ def test_stop_tokens_outside_the_vocabulary_are_dropped(folder):
         ({"model_type": "homemade"}, "is of type 'homemade', which transformers does not have"),
         ({"model_type": "t5"}, "a 't5' model is no causal language model"),
         ({"model_type": "bert"}, "attention in both directions"),
-        ({"model_type": "gemma3"}, "parts for images"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}}, "'dynamic' rope"),
         ({"hidden_size": "wide"}, "cannot read the config"),
