@@ -24,6 +24,7 @@ def write_job(workload, size):
         "data": {"train": "prompts.jsonl"},
         "reward": f"{Path(__file__).with_name('rewards.py')}:parity",
         "algorithm": {"group_size": GROUP_SIZE},
+        "gpus": 1 if DEVICE == "cuda" else "auto",  # as TRL has
         "steps": STEPS,
         "prompts_per_step": workload.prompts,
         "rollout": {"engine": "vllm", "max_new_tokens": workload.cap},

@@ -80,7 +80,9 @@ class Search:
     def _counts(self) -> list[int]:
         job, cluster = self._job, self._cluster
         if job.gpus != "auto":
-            return [cluster.offered_gpus if job.gpus == "all" else job.gpus]
+            gpus = cluster.offered_gpus if job.gpus == "all" else job.gpus
+            # The number was chosen for training, so an evaluation may take fewer.
+            return [gpus] if self._has_trainer else list(range(gpus, 0, -1))
         # A job that gives the trainer's size has said how many GPUs it wants.
         if not cluster.is_shared and not job.is_set("trainer.parallel.fsdp"):
             return list(range(cluster.gpus, 0, -1))
@@ -99,6 +101,8 @@ class Search:
             for role, spec in self._engines.items()
         }
         sizes = {key: recorded.get(f"rollout.{key}", 1) for key in ("replicas", "tensor")}
+        if sizes["tensor"] not in self._rollout_widths():
+            return None
         for colocated in placements(job):
             if recorded["placement"] == ("separate" if colocated else "colocated"):
                 continue
@@ -212,9 +216,8 @@ class Search:
         job, rollout = self._job, self._job.rollout
         if not job.algorithm.is_online:
             return [rollout]
-        may_use_vllm = self._cluster.has_vllm and rollout.engine != "transformers" and not job.deterministic
-        widths, found = self._degrees if may_use_vllm else [1], []
-        for tensor in [rollout.tensor] if job.is_set("rollout.tensor") else widths:
+        found = []
+        for tensor in self._rollout_widths():
             replicas = rollout.replicas if job.is_set("rollout.replicas") else gpus // tensor
             try:
                 check_rollout_tensor(tensor, self._inputs.shape)
@@ -231,6 +234,15 @@ class Search:
         return sorted(
             holding or found[-1:], key=lambda own: -min(own.replicas, job.groups_in_flight) * own.tensor
         )
+
+    def _rollout_widths(self) -> list[int]:
+        job = self._job
+        if job.is_set("rollout.tensor"):
+            return [job.rollout.tensor]
+        may_use_vllm = (
+            self._cluster.has_vllm and job.rollout.engine != "transformers" and not job.deterministic
+        )
+        return self._degrees if may_use_vllm else [1]
 
     def _find_options(self, role: EngineRole, ranks: int) -> list[_Option]:
         """Those with room come first. If none can fit, the smallest stays, for a refusal's numbers."""

@@ -168,8 +168,20 @@ def test_a_resume_keeps_its_layout_until_the_job_or_the_cluster_rules_it_out():
     assert laid_out("8B", EIGHT, recorded, gpus="all")[1].gpus == 8
     assert laid_out("8B", EIGHT, recorded, gpus=6)[1].gpus == 6
     assert not laid_out("8B", EIGHT, recorded, **OVERLAPPED)[1].colocated
+    assert laid_out("8B", EIGHT, recorded, deterministic=True)[1].rollout_engine == "transformers"
     assert laid_out("8B", Cluster.of(3), recorded)[1].gpus == 3
     assert laid_out("8B", EIGHT, recorded, gpus=4, rollout={"tensor": 1})[0].endswith("4 rollout")
+
+
+def test_an_evaluation_takes_at_most_the_job_s_gpus():
+    def taken(cluster, **settings):
+        return Search(inputs_of("8B", gpus=8, **settings), cluster, has_trainer=False).choose().layout.gpus
+
+    assert (taken(SHARED), taken(Cluster.of(1)), taken(EIGHT, rollout={"replicas": 4, "tensor": 1})) == (
+        8,
+        1,
+        4,
+    )
 
 
 def test_a_stored_or_submitted_job_holds_only_the_layout_keys_that_were_set(tmp_path):
