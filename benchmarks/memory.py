@@ -121,8 +121,8 @@ def measure(name, gpu_capacity):
     from benchmarks.shapes import demand_of
     from benchmarks.workloads import DEVICE, SCRATCH
     from paceline.protocol.messages import Rendezvous
-    from paceline.services.plan.advice import plan_cluster
     from paceline.services.plan.cluster import GIB, Cluster
+    from paceline.services.plan.search.advice import plan_cluster
     from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
     settings = {"lora": LORA[name], "trainer": {"token_budget": None if gpu_capacity else 256}}

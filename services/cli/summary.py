@@ -14,7 +14,6 @@ from paceline.services.cli.text import plain
 from paceline.services.controller.rollout.episodes.scripted import trial_episode
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
-from paceline.services.plan.advice import plan_cluster
 from paceline.services.plan.cluster import GIB, H100_GIB, Cluster, this_machine
 from paceline.services.plan.layout import device_of, make_layout
 from paceline.services.plan.memory.budget import host_bytes, plan_memory
@@ -23,7 +22,8 @@ from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained
 from paceline.services.plan.rewards import trial_call
-from paceline.services.plan.search import Choice
+from paceline.services.plan.search.advice import plan_cluster
+from paceline.services.plan.search.layouts import Choice
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.resume import find_resume
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus

@@ -14,7 +14,6 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import Hardware
 from paceline.services.cluster.nodes import declared_nodes, live_nodes, lost_nodes
-from paceline.services.plan.advice import plan_cluster
 from paceline.services.plan.cluster import (
     Cluster,
     Resources,
@@ -29,7 +28,8 @@ from paceline.services.plan.feasibility import check_gpu
 from paceline.services.plan.layout import ACTOR_CPUS, POOL_CLAIM, Layout, device_of, make_layout
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.plan import Plan
-from paceline.services.plan.search import Search, layout_keys
+from paceline.services.plan.search.advice import plan_cluster
+from paceline.services.plan.search.layouts import Search, layout_keys
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 KEEP_VISIBLE_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}

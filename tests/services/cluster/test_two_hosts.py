@@ -108,7 +108,7 @@ def test_weights_travel_between_two_hosts_and_actors_get_the_job_s_key(hosts, tm
         "def keyed(completion, key):\n    return len(key) + len(set(completion))\n"
     )
     reward = {"name": "keyed.py:keyed", "options": {"key": "${env:GRADER}"}}
-    job = tiny_job(tmp_path, tiny(), steps=2, reward=reward, pools={"trainer": "near", "rollout": "far"})
+    job = tiny_job(tmp_path, tiny(), steps=2, reward=[reward], pools={"trainer": "near", "rollout": "far"})
     (tmp_path / "job.yaml").write_text(dump_job(job))
     alpha.run(f"GRADER={'k' * 100} RAY_ADDRESS={head} {python} -m paceline run {tmp_path}/job.yaml")
     steps = records(tmp_path / "run", "metrics")

@@ -15,7 +15,6 @@ from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.main import app
 from paceline.services.plan import cluster
-from paceline.services.plan.advice import plan_cluster
 from paceline.services.plan.cluster import GIB, H100_GIB, Cluster
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu, plan_memory
@@ -23,6 +22,7 @@ from paceline.services.plan.memory.engine_estimate import EngineEstimate
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 from paceline.services.plan.plan import make_plan
+from paceline.services.plan.search.advice import plan_cluster
 from tests.services.jobs import tiny_job
 from tests.tiny import FAMILIES, STRANGERS
 

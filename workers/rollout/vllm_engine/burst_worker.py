@@ -24,7 +24,7 @@ def hide_flashinfer() -> None:
     for name in ["flashinfer", *(name for name in sys.modules if name.startswith("flashinfer."))]:
         sys.modules[name] = None  # type: ignore[assignment]
     for probe in vars(flashinfer).values():  # vLLM has asked for it while it was imported.
-        if hasattr(probe, "cache_clear"):
+        if hasattr(type(probe), "cache_clear"):
             probe.cache_clear()
 
 

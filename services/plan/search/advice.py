@@ -12,7 +12,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.plan.cluster import GIB, Cluster, count_gpus
 from paceline.services.plan.memory.budget import DoesNotFit, host_bytes
 from paceline.services.plan.memory.inputs import MemoryInputs
-from paceline.services.plan.search import GPU_COUNTS, Choice, Search
+from paceline.services.plan.search.layouts import GPU_COUNTS, Choice, Search
 
 Changes = dict[str, Any]  # by dotted key; None unsets it
 _MEMORY_KEYS = {"token_budget": None, "activation_checkpointing": "auto", "reshard_after_forward": None}
