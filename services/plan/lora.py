@@ -200,8 +200,9 @@ def _adaptable(shape: ModelShape) -> list[str]:
 def _shortest_names(targets: list[str], shape: ModelShape) -> list[str]:
     """Writes `q_proj` where that means just these layers, as people and other tools expect."""
     short = sorted({_last(target) for target in targets})
-    # PEFT would take the short names to mean routed experts too.
-    return short if not shape.experts and _matching(short, shape.linears) == targets else targets
+    if shape.experts or shape.has_unused_parts:  # PEFT would take the short names to mean those too.
+        return targets
+    return short if _matching(short, shape.linears) == targets else targets
 
 
 def _untied(modules: Iterable[str], shape: ModelShape) -> list[str]:

@@ -45,6 +45,7 @@ class ModelShape:
         str, ...
     ] = ()  # the modules that hold a stack of gated experts in transformers' form
     has_transposed_experts: bool = False  # Their matrices are [experts, inputs, outputs].
+    has_unused_parts: bool = False  # of a multimodal model that reads text alone; nothing here lists them
     convolution: int = 0  # the width of Qwen3.5's, in its layers of linear attention
     convolved_values: int = 0  # one token's queries, keys and values in such a layer
     state_values: int = 0  # numbers that one such layer keeps of a sequence
@@ -97,6 +98,7 @@ class ModelShape:
             linears=tuple(name for module, name in paths.items() if _is_plain_linear(module)),
             buffers=frozenset(shapes.keys() - parameters.keys()),
             shapes=shapes,
+            has_unused_parts=not (is_text_only or vision),
             routed_experts=tuple(paths[module] for module in routed),
             has_transposed_experts=any(module.is_transposed for module in routed),
             **(_linear_attention(config) if architecture.startswith("qwen3_5") else {}),
