@@ -15,6 +15,7 @@ from paceline.protocol.config.job import (
 )
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
+from paceline.protocol.config.vllm import VllmSpec
 from paceline.protocol.visuals import Kind, Visual
 
 BAN = -100.0  # the strongest bias that vLLM puts on a logit
@@ -50,6 +51,7 @@ class ModelSource(Message):
     name: str  # a folder or a Hub id
     revision: str | None = None  # the Hub commit, so that every node and every resume reads the same weights
     files: dict[str, FileDigest] = {}  # as the job found them; every load checks them
+    overrides: dict[str, Any] = {}  # of keys in its config.json
 
 
 class Rendezvous(Message):
@@ -130,6 +132,7 @@ class RolloutSetup(Message):
     banned_ids: list[int] = []  # their logits are lowered by `BAN`
     largest_visual: int = 0  # in placeholders
     returns_sampling_masks: bool = False  # Then every request that is not greedy has a `top_k`.
+    vllm: VllmSpec = VllmSpec()
 
 
 class RewardSetup(Message):

@@ -94,6 +94,11 @@ class Trainer:
     def save(self, folder: Path) -> None:
         self.background.save(self._state(), folder)
 
+    def save_weights(self, folder: Path) -> None:
+        """Writes what is trained under its own names, for the reference to load."""
+        view = self._offloaded_weights.view
+        storage.save_state({name: view(each) for name, each in self.engine.parameters.items()}, folder)
+
     def begin_save(self, folder: Path) -> None:
         self.background.begin(self._state(), folder)
 

@@ -65,6 +65,7 @@ def _path_or_section(given: Any, _: Any) -> Any:
 Template = Annotated[
     str | list[TurnTemplate], WrapValidator(_text_or_turns), AfterValidator(_checked_template)
 ]
+SystemPrompt = Annotated[str, Field(pattern=r"\S")]
 ColumnMapping = dict[Text, Text | None]
 
 
@@ -83,6 +84,8 @@ class SourceSpec(Spec):
     """In place of `data.columns`."""
     template: Template | None = None
     """In place of `data.template`."""
+    system: SystemPrompt | None = None
+    """In place of `data.system`."""
 
     @classmethod
     def of(cls, source: "str | SourceSpec") -> "SourceSpec":
@@ -111,6 +114,10 @@ class DataSpec(Spec):
     """Which of the data's columns holds each of ours, as in `{prompt: problem}`. Null removes a column."""
     template: Template | None = None
     """Makes each prompt from its row's columns, as in `"Solve: {problem}"`. Text, or a list of turns."""
+    system: SystemPrompt | None = None
+    """A system prompt for every row that has none of its own."""
+    shuffle: bool = True
+    """Without it, every epoch takes the rows as they are written, as a curriculum needs."""
     chat: bool | None = None
     """Whether a text prompt goes through the chat template, as one user turn. Unset, a `question`, a
     `problem` and a row with a `system` column do, and a `prompt` does not. Conversations always do."""
@@ -125,12 +132,13 @@ class DataSpec(Spec):
     """What to do with a longer row. Dropped rows are counted. No row is ever truncated."""
 
     def sources(self, *, held_out: bool = False) -> list[SourceSpec]:
-        """Returns each source with the column mapping and the template that apply to it."""
+        """Returns each source with the column mapping, template and system prompt that apply to it."""
         return [
             source.model_copy(
                 update={
                     "columns": self.columns if source.columns is None else source.columns,
                     "template": source.template or self.template,
+                    "system": source.system or self.system,
                 }
             )
             for source in map(SourceSpec.of, self.eval if held_out else self.train)

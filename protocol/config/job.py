@@ -34,6 +34,7 @@ from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.spec import Options, Spec, Text, as_list
 from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.config.vllm import VllmSpec
 from paceline.protocol.errors import suggestion
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
@@ -100,6 +101,7 @@ class RolloutSpec(Spec):
     """How many steps older than the trained weights a token may be. Above 0, rollout overlaps training."""
     cache_gib: float | None = Field(None, gt=0)
     """vLLM's KV cache per rank. Unset, it is derived from the model and the GPU's memory."""
+    vllm: VllmSpec = VllmSpec()
     tools: Annotated[list[OwnFunction], BeforeValidator(as_list)] = Field(
         default_factory=list, max_length=128
     )
@@ -179,7 +181,9 @@ class RolloutSpec(Spec):
 
     @property
     def needs_vllm(self) -> bool:
-        return self.engine == "vllm" or self.tensor > 1 or self.cache_gib is not None
+        return (
+            self.engine == "vllm" or self.tensor > 1 or self.cache_gib is not None or self.vllm != VllmSpec()
+        )
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -292,6 +296,10 @@ class JobSpec(Spec):
     """A label for the run. In a job file it defaults to the file's name."""
     model: Text
     """A Hugging Face Hub id or a folder, with safetensors weights."""
+    model_revision: Text | None = None
+    """The branch, tag or commit of a Hub model. Unset, `main`. A run keeps the commit that it began with."""
+    model_overrides: Options = Field(default_factory=dict)
+    """Values in place of those in the model's `config.json`, for every role and for the export."""
     chat_template: Text | None = None
     """A Jinja file to use in place of the model's chat template. The export carries it."""
     data: DataSpec
@@ -348,6 +356,13 @@ class JobSpec(Spec):
     def is_own_reference(self) -> bool:
         """Under LoRA, the trainer's ranks serve as the reference, unless that is a teacher."""
         return self.needs_reference and self.lora is not None and not self.teacher
+
+    @property
+    def reference_every(self) -> int | None:
+        return getattr(self.algorithm, "reference_every", None)
+
+    def refreshes_reference_after(self, step: int) -> bool:
+        return self.reference_every is not None and step > 0 and step % self.reference_every == 0
 
     @property
     def trainer_scores_during_rollout(self) -> bool:
@@ -594,7 +609,9 @@ class JobSpec(Spec):
                 "deterministic needs the transformers rollout engine and rollout.max_staleness: 0"
             )
         if self.rollout.needs_vllm and (self.rollout.engine == "transformers" or self.deterministic):
-            raise ValueError("rollout.tensor and rollout.cache_gib need vLLM as the rollout engine")
+            raise ValueError(
+                "rollout.vllm, rollout.tensor and rollout.cache_gib need vLLM as the rollout engine"
+            )
         if self.rollout.has_episodes and self.model_reward:
             raise ValueError("a reward model reads one reply, so it cannot score episodes of several turns")
         if self.pools.are_apart and self.placement == "colocated":

@@ -1,6 +1,7 @@
 """The base of every section of a job file."""
 
 import json
+import re
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -8,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from paceline.protocol.errors import suggestion
 
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,99})")
+_DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 # What verl and TRL call some of our keys.
 _OUR_NAMES = {
     "learning_rate": "optimizer.lr",
@@ -27,6 +30,11 @@ _OUR_NAMES = {
     "lora_alpha": "lora.alpha",
     "target_modules": "lora.targets",
     "output_dir": "output",
+    "override_config": "model_overrides",
+    "hf_overrides": "model_overrides",
+    "system_prompt": "data.system",
+    "shuffle_dataset": "data.shuffle",
+    "engine_kwargs": "rollout.vllm",
 }
 
 
@@ -46,6 +54,21 @@ def _as_text(value: Any) -> Any:
 
 # A job file's scalars are read as text, so only with options as text does a stored job equal the one given.
 Options = Annotated[dict[str, Any], AfterValidator(_as_text)]
+
+
+def guessed(text: Any) -> Any:
+    """Gives the text of `Options` the type that it looks like."""
+    if isinstance(text, dict):
+        return {key: guessed(item) for key, item in text.items()}
+    if isinstance(text, list):
+        return [guessed(item) for item in text]
+    if text is None:
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 class Spec(BaseModel):

@@ -28,11 +28,14 @@ class DatasetSource:
         self._reference = ReferenceQueue(roles, is_teacher=bool(plan.job.teacher))
         self._prompts_requested = prompts_taken
         self._ahead: deque[asyncio.Task[Batch]] = deque()
-        self._held_out: dict[int, Batch] = {}  # by first row; the reference's log-probs never change
+        self._held_out: dict[int, Batch] = {}  # by first row; they hold the reference's log-probs
 
     async def generate(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, rows = self._job, self._plan.train.prompts
-        while len(self._ahead) <= min(bool(job.reference_ranks), self._plan.steps - step):
+        works_ahead = bool(job.reference_ranks) and not job.refreshes_reference_after(step)
+        if job.refreshes_reference_after(step - 1):
+            self._held_out.clear()
+        while len(self._ahead) <= min(works_ahead, self._plan.steps - step):
             drawn = self._plan.train.draws(job.seed, self._prompts_requested, job.prompts_per_step, 0)
             self._ahead.append(asyncio.create_task(self._batch([rows[draw.row] for draw in drawn])))
             self._prompts_requested += job.prompts_per_step

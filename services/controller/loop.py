@@ -14,6 +14,7 @@ from paceline.services.controller.batch_source import BatchSource, Stopwatch, Tr
 from paceline.services.controller.dataset_source import DatasetSource
 from paceline.services.controller.evaluation.figures import missing_figure
 from paceline.services.controller.groups.faults import CallFailed
+from paceline.services.controller.groups.reference import ReferenceWeights
 from paceline.services.controller.groups.roles import TRAINED_ROLES, Roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic, Update
 from paceline.services.controller.inbox import BEAT_SECONDS, Inbox
@@ -45,7 +46,8 @@ class Loop:
         self._rollout = rollout
         self._alarms, self._inbox, self._journal = alarms, inbox, journal
         self._trainers = PolicyAndCritic(plan, roles)
-        self._saver = Saver(plan, self._trainers, journal, start)
+        self._reference = ReferenceWeights(plan.job, roles, journal.folder)
+        self._saver = Saver(plan, self._trainers, self._reference, journal, start)
         taken = start.prompts_taken
         self._source: BatchSource = (
             RolloutSource(plan, roles, rollout, taken)
@@ -57,6 +59,7 @@ class Loop:
     async def run(self) -> bool:
         """Return true after the last step, and false if a command cancelled the job."""
         try:
+            await self._reference.restore(self._done.step)
             if self._done.step == 0:
                 await self._evaluate(0)
             while self._done.step < self._plan.steps and await self._handle_commands():
@@ -77,9 +80,13 @@ class Loop:
         finally:
             self._source.cancel()
             await self._saver.abandon()
+            self._reference.discard()
 
     async def _step(self, step: int) -> None:
         clock = Stopwatch()
+        if self._job.refreshes_reference_after(step - 1):
+            with clock("sync"), self._inbox.uninterrupted():
+                await self._reference.refresh(step - 1)
         batch = await self._source.generate(step, clock)
         async with self._uninterrupted_update():
             update = await self._train(step, batch, clock)

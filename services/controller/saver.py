@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from paceline.services.controller.groups.faults import CallFailed
+from paceline.services.controller.groups.reference import ReferenceWeights
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of, saving
@@ -18,8 +19,16 @@ Result = TypeVar("Result")
 
 
 class Saver:
-    def __init__(self, plan: Plan, trainers: PolicyAndCritic, journal: Journal, saved: Position) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        trainers: PolicyAndCritic,
+        reference: ReferenceWeights,
+        journal: Journal,
+        saved: Position,
+    ) -> None:
         self._plan, self._trainers, self._journal, self._saved = plan, trainers, journal, saved
+        self._reference = reference
         self._mirror = Mirror.of(plan.job, journal.folder)
         self._task: asyncio.Task[None] | None = None
         self._saved_at = time.monotonic()
@@ -43,6 +52,7 @@ class Saver:
             root, self._digests = self._journal.folder.checkpoints, {}
             folder = stack.enter_context(saving(root, manifest, spec.keep, self._digests))
             await (self._trainers.begin_save if spec.background else self._trainers.save)(folder)
+            await self._reference.add_to(folder)
             stall = time.perf_counter() - started
             self._task = asyncio.create_task(self._commit(stack.pop_all(), position.step, started, stall))
         self._saved, self._saved_at = position, time.monotonic()

@@ -19,12 +19,15 @@ class Draw(NamedTuple):
     seeds: list[int]  # one per sample
 
 
-def draws(seed: int, rows: int, start: int, count: int, group_size: int) -> list[Draw]:
+def draws(
+    seed: int, rows: int, start: int, count: int, group_size: int, *, shuffles: bool = True
+) -> list[Draw]:
     """Each epoch is its own shuffle, and a step may reach from one into the next."""
     taken = []
     for position in range(start, start + count):
         epoch, place = divmod(position, rows)
-        taken.append(_draw(seed, epoch, int(_shuffle(seed, epoch, rows)[place]), group_size))
+        row = int(_shuffle(seed, epoch, rows)[place]) if shuffles else place
+        taken.append(_draw(seed, epoch, row, group_size))
     return taken
 
 
@@ -41,7 +44,9 @@ class Mixture:
         self._first_rows = list(accumulate(sizes, initial=0))
         self._latest: dict[int, tuple[tuple[int, int], np.ndarray]] = {}  # each source's shuffle
 
-    def draws(self, seed: int, start: int, count: int, group_size: int) -> list[Draw]:
+    def draws(
+        self, seed: int, start: int, count: int, group_size: int, *, shuffles: bool = True
+    ) -> list[Draw]:
         phases = [Fraction(int(raw), 2**64) for raw in _raw(seed, (_MIXTURE,), len(self.sizes))]
         time = max(0, start - len(self.sizes))  # At most `start` turns come before it.
         turns = [math.ceil(time * share - phase) for share, phase in zip(self.shares, phases, strict=True)]
@@ -51,8 +56,9 @@ class Mixture:
             due, source = queue[0]
             if position >= start:
                 epoch, place = divmod(turns[source], self.sizes[source])
-                row = self._first_rows[source] + int(self._shuffle(seed, epoch, source)[place])
-                taken.append(_draw(seed, epoch, row, group_size))
+                if shuffles:
+                    place = int(self._shuffle(seed, epoch, source)[place])
+                taken.append(_draw(seed, epoch, self._first_rows[source] + place, group_size))
             turns[source] += 1
             heapq.heapreplace(queue, (due + 1 / self.shares[source], source))
         return taken

@@ -84,6 +84,7 @@ class PromptSet:
     sources: list[SourceRows] = field(default_factory=list)
     duplicates: int = 0  # rows whose text an earlier one has
     mixture: Mixture | None = None
+    shuffles: bool = True
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -102,8 +103,8 @@ class PromptSet:
     def draws(self, seed: int, start: int, count: int, group_size: int) -> list[Draw]:
         """Returns the `count` rows that follow the first `start` in the seeded order."""
         if self.mixture:
-            return self.mixture.draws(seed, start, count, group_size)
-        return draws(seed, len(self.prompts), start, count, group_size)
+            return self.mixture.draws(seed, start, count, group_size, shuffles=self.shuffles)
+        return draws(seed, len(self.prompts), start, count, group_size, shuffles=self.shuffles)
 
     @cached_property
     def fingerprints(self) -> Fingerprints:

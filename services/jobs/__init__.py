@@ -24,6 +24,7 @@ from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.plan.stop_tokens import check_stop_tokens
 from paceline.services.run.journal import Observer
 from paceline.services.run.pins import (
+    model_commit,
     revision_of,
     saved_manifest,
     with_dataset_commits,
@@ -114,7 +115,7 @@ def _plan(job: JobSpec, *, with_weights: bool, apply_changes: bool, asks_url: bo
     else:
         job = with_kept_exports(with_kept_defaults(job, saved), saved, apply_changes=apply_changes)
         revisions = (
-            revision_of(saved.model, job.model),
+            model_commit(saved, job),
             revision_of(saved.adapter, job.lora.adapter if job.lora else None),
         )
         plan = make_plan(job, *revisions, with_weights=with_weights, pins=saved.others)

@@ -119,7 +119,8 @@ def _parts_of_class(kind: type) -> list[Any]:
     own = {
         name: value
         for name, value in sorted(vars(kind).items())
-        if isinstance(value, FunctionType) or not name.startswith(("__", "_abc_"))
+        if isinstance(value, FunctionType | staticmethod | classmethod)
+        or not name.startswith(("__", "_abc_"))
     }
     defaults = [field.default for field in vars(kind).get("__pydantic_fields__", {}).values()]
     return [kind.__name__, kind.__bases__, inspect.get_annotations(kind), defaults, own]

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.protocol.config.algorithms import PpoSpec
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput, suggestion
-from paceline.protocol.messages import DistillationSetup, LoraSetup, ModelSource, Row
+from paceline.protocol.messages import DistillationSetup, LoraSetup, Row
 from paceline.protocol.records import PinnedModel
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import ObservationEncoder
@@ -26,7 +26,7 @@ from paceline.services.plan.episodes import check_episodes, tool_schemas
 from paceline.services.plan.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.models import RoleModel, distillation_setup, open_others
-from paceline.services.plan.pretrained import Pretrained, open_pretrained
+from paceline.services.plan.pretrained import Pretrained, open_pretrained, policy_source
 from paceline.services.plan.user_code import UserCode, read_code, with_users_files
 from paceline.services.plan.vision import (
     check_encoder_is_frozen,
@@ -138,7 +138,7 @@ def make_plan(
     rows = read_job_rows(job, trains=trains)
     _check_columns(job, rows)
 
-    source, scalar_head = ModelSource(name=job.model, revision=revision), job.algorithm.trains_scalar_head
+    source, scalar_head = policy_source(job, revision), job.algorithm.trains_scalar_head
     model = open_pretrained(source, with_weights=with_weights, scalar_head=scalar_head)
     others = open_others(job, model, pins or {}, with_weights=with_weights)
     check_layouts(job, model.shape, {role: other.pretrained.shape for role, other in others.items()})
@@ -162,6 +162,7 @@ def make_plan(
     if multimodal:
         job, notes = with_engine_for_media(job, multimodal)
         warnings += notes
+    train.shuffles = job.data.shuffle
     steps = job.steps or math.ceil((job.data.epochs or 1) * len(train.prompts) / job.prompts_per_step)
     plan = Plan(
         job,
@@ -231,6 +232,8 @@ def _check_chat(plan: Plan) -> Iterator[str]:
             plan.chat.check_turn_end()
         if job.is_rewarded:
             plan.chat.parser.check_reasoning()
+    elif any(source.system for source in job.data.sources()):
+        raise BadInput("data.system has no effect on prompts that are plain text; it needs a chat template")
     elif job.data.chat_options:
         raise BadInput("data.chat_options has no effect on prompts that are plain text; set data.chat: true")
     elif job.chat_template:

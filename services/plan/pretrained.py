@@ -7,14 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.protocol.errors import BadInput
+import xxhash
+
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.spec import guessed
+from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.messages import ModelSource
+from paceline.workers.hf.config import ROPE_KEYS, config_json, read_config
 from paceline.workers.hf.file_digests import file_digests, sum_of
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, loaded_files, model_folder
 from paceline.workers.hf.shape import SCORE, ModelShape
 from paceline.workers.hf.stored_tensors import Stored, first_rows, stored_tensors
 
 _COMPARED_ROWS = 4  # of a tied head
+_ROPE_SETTINGS = (
+    *("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "truncate"),
+    *("mscale", "mscale_all_dim", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+)
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates/*", "generation_config.json", "*processor_config.json"),
@@ -39,6 +48,14 @@ class Pretrained:
         return fingerprint_of(self.source)
 
 
+def policy_source(job: JobSpec, commit: str | None) -> ModelSource:
+    """`commit` is the one that a run began with."""
+    if job.model_revision and Path(job.model).is_absolute():
+        raise BadInput(f"model_revision has no effect, as '{job.model}' is a folder; null removes it")
+    overrides = guessed(job.model_overrides)
+    return ModelSource(name=job.model, revision=commit or job.model_revision, overrides=overrides)
+
+
 def open_pretrained(
     source: ModelSource, *, with_weights: bool = True, scalar_head: bool = False
 ) -> Pretrained:
@@ -46,7 +63,7 @@ def open_pretrained(
     known, source = source.files, source.model_copy(update={"files": {}})
     # The settings come first: an unsupported model should not cost its download.
     name, folder = source.name, fetch("model", source, "config.json", with_weights=False)
-    config, shape, tokenizer, stop_ids = _read_settings(name, folder, scalar_head)
+    config, shape, tokenizer, stop_ids = _read_settings(source, folder, scalar_head)
     source = _at_commit(source, folder)
     paths = (
         folder / "config.json",
@@ -54,6 +71,7 @@ def open_pretrained(
         *folder.glob("*processor_config.json"),
     )
     settings = {path.name: path.read_bytes() for path in paths if path.exists()}
+    settings["config.json"] = config_json(source, folder)
     if not with_weights:
         return Pretrained(source, folder, shape, tokenizer, stop_ids, settings)
     folder = fetch("model", source, "config.json", with_weights=True)
@@ -78,7 +96,10 @@ def open_pretrained(
 def fingerprint_of(source: ModelSource) -> str:
     """Covers all weights and, for a model, its whole config. It is empty if those were not read."""
     names = [name for name in source.files if name == "config.json" or name.endswith(".safetensors")]
-    return sum_of([source.files[name].digest for name in names]) if names else ""
+    digests = [source.files[name].digest for name in names]
+    if source.overrides:
+        digests.append(xxhash.xxh3_128_hexdigest(json.dumps(source.overrides, sort_keys=True).encode()))
+    return sum_of(digests) if names else ""
 
 
 def pinned(adapter: ModelSource, folder: Path) -> ModelSource:
@@ -88,7 +109,7 @@ def pinned(adapter: ModelSource, folder: Path) -> ModelSource:
 
 
 def _at_commit(source: ModelSource, folder: Path) -> ModelSource:
-    return source if Path(source.name).is_absolute() else ModelSource(name=source.name, revision=folder.name)
+    return source if Path(source.name).is_absolute() else source.model_copy(update={"revision": folder.name})
 
 
 def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) -> Path:
@@ -111,9 +132,12 @@ def fetch(kind: str, source: ModelSource, settings: str, *, with_weights: bool) 
     return folder
 
 
-def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, ModelShape, Any, list[int]]:
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
+def _read_settings(
+    source: ModelSource, folder: Path, scalar_head: bool
+) -> tuple[Any, ModelShape, Any, list[int]]:
+    from transformers import CONFIG_MAPPING, AutoTokenizer
 
+    name = source.name
     logging.getLogger("transformers.configuration_utils").addFilter(_concerns_the_model)
     try:
         architecture = json.loads((folder / "config.json").read_bytes()).get("model_type")
@@ -124,7 +148,8 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
             )
         if not any(folder.glob("tokenizer*")):  # transformers would make an empty one without a word.
             raise BadInput(f"model '{name}' has no tokenizer files")
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(source, folder)
+        _check_overrides(source, config, folder)
         shape, tokenizer = (
             ModelShape.of(config, scalar_head=scalar_head),
             # With vLLM installed, a folder with tekken.json would get a tokenizer without its chat template.
@@ -135,7 +160,10 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
     except BadInput:
         raise
     except Exception as error:  # So do transformers and tokenizers.
-        raise BadInput(f"cannot read the config or tokenizer of model '{name}': {error}") from None
+        overridden = " under model_overrides" if source.overrides else ""
+        raise BadInput(
+            f"cannot read the config or tokenizer of model '{name}'{overridden}: {error}"
+        ) from None
     if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
         raise BadInput(f"model '{name}' has a tokenizer without a vocabulary; is tokenizer.json missing?")
     if len(tokenizer) > shape.vocabulary:
@@ -145,6 +173,40 @@ def _read_settings(name: str, folder: Path, scalar_head: bool) -> tuple[Any, Mod
     # transformers allows ids outside the vocabulary, and vLLM refuses every request that names one.
     known = (token for token in stop_ids if token is not None and 0 <= token < shape.vocabulary)
     return config, shape, tokenizer, sorted(known)
+
+
+def _check_overrides(source: ModelSource, config: Any, folder: Path) -> None:
+    if not source.overrides:
+        return
+    if "model_type" in source.overrides:
+        raise BadInput("model_overrides cannot change 'model_type'")
+    _refuse_unknown(source.overrides, read_config(ModelSource(name=source.name), folder), "model_overrides")
+    text = config.get_text_config()
+    if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn":
+        reach = int(rope["factor"] * rope["original_max_position_embeddings"])
+        if reach < text.max_position_embeddings:  # vLLM's table of angles ends there.
+            raise BadInput(
+                f"model_overrides: YaRN reaches {reach:,} positions, its factor times the original length; "
+                f"set max_position_embeddings to that, as it is {text.max_position_embeddings:,}"
+            )
+    elif rope.get("rope_type") == "default" and "factor" in rope:
+        raise BadInput("model_overrides: RoPE's 'factor' has no effect without a 'rope_type', such as yarn")
+
+
+def _refuse_unknown(overrides: dict[str, Any], config: Any, place: str) -> None:
+    """transformers keeps any key, so a misspelt one would change nothing."""
+    known = {*config.to_dict(), *config.attribute_map}
+    if "rope_parameters" in known:
+        known.update(ROPE_KEYS)
+    for key, value in overrides.items():
+        if key not in known:
+            raise BadInput(f"{place}: the model's config has no key '{key}'; {suggestion(key, known):.400}")
+        if key in config.sub_configs and isinstance(value, dict):
+            _refuse_unknown(value, getattr(config, key), f"{place}.{key}")
+        if key in ROPE_KEYS and isinstance(value, dict):
+            names = {"type", *_ROPE_SETTINGS, *config.rope_parameters}
+            if unknown := min(value.keys() - names, default=None):
+                raise BadInput(f"{place}.{key}: RoPE has no key '{unknown}'; {suggestion(unknown, names)}")
 
 
 def _concerns_the_model(record: logging.LogRecord) -> bool:

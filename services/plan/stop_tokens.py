@@ -7,6 +7,7 @@ from safetensors import safe_open
 
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.plan import Plan
+from paceline.workers.hf.config import read_config
 from paceline.workers.hf.lora_tensors import trained_shapes
 from paceline.workers.hf.stored_tensors import stored_tensors
 
@@ -46,13 +47,11 @@ def _trained_stop_ids(plan: Plan) -> list[int]:
 
 def _near_rows(plan: Plan, head: str, tokens: list[int]) -> dict[int, int]:
     """Counts, for each token, the head's rows of other than stop tokens that lie too near its own."""
-    from transformers import AutoConfig
-
     if not tokens:
         return {}
     folder = plan.model.folder
     stored = next(
-        each for each in stored_tensors(folder, AutoConfig.from_pretrained(folder)) if each.tensor == head
+        each for each in stored_tensors(folder, read_config(plan.model.source, folder)) if each.tensor == head
     )
     distances, norms = [], []
     with safe_open(stored.file, "pt") as file:

@@ -9,6 +9,7 @@ from paceline.protocol.messages import LoraSetup
 from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.plan.models import TITLES, RoleModel
 from paceline.services.plan.pretrained import Pretrained
+from paceline.workers.hf.config import read_config
 from paceline.workers.hf.vision.architectures import OTHER_POSITIONS, VlmArchitecture, vlm_architecture_of
 
 _PATCH_SETTINGS = ("patch_size", "temporal_patch_size", "spatial_merge_size", "image_size")
@@ -62,10 +63,8 @@ def with_engine_for_media(job: JobSpec, multimodal: MultimodalProcessor) -> tupl
 
 
 def _architecture(model: Pretrained) -> VlmArchitecture | None:
-    from transformers import AutoConfig
-
     return (
-        vlm_architecture_of(AutoConfig.from_pretrained(model.folder)) if model.shape.vision_encoder else None
+        vlm_architecture_of(read_config(model.source, model.folder)) if model.shape.vision_encoder else None
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from paceline.protocol.config.algorithms import ALGORITHMS
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.config.spec import guessed
 from paceline.protocol.records import Change, CheckpointManifest, Effect, PinnedModel
 from paceline.services.plan.models import TITLES
 from paceline.services.plan.plan import Plan
@@ -46,6 +47,7 @@ _EFFECTS: dict[Effect, tuple[str, ...]] = {
 _KNOWN_BY_CONTENT = (
     *("output", "model", "chat_template", "algorithm.teacher", "critic.model", "lora.adapter"),
     *("critic.lora.adapter", "data.train", "data.eval", "data.columns", "data.template"),
+    *("model_revision", "model_overrides", "data.system"),
 )
 _FUNCTIONS = ("algorithm.loss", "algorithm.advantage", "rollout.environment", "rollout.agent.function")
 _SUMMARIES = {
@@ -70,6 +72,7 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
         other = "another algorithm.source" if algorithm.name == old.name else algorithm.name
         return [f"the algorithm {old.name}, which {other} cannot go on from (name its export as 'model')"]
     trained_vision_encoder = saved.job["vision"]["train_tower"] is not False
+    was_shuffled = saved.job["data"].get("shuffle", True)
     found = {
         "another model, by its config or weights": now.model_fingerprint not in (saved.model_fingerprint, ""),
         "another critic.model or critic.lora": "critic" in now.others
@@ -80,6 +83,8 @@ def conflicts(saved: CheckpointManifest, now: CheckpointManifest, plan: Plan) ->
         and not plan.lora
         and trained_vision_encoder != plan.trains_vision_encoder,
         f"{saved.rows or 0:,} rows in data.train, not {now.rows:,}": saved.rows not in (now.rows, None),
+        "other model_overrides": guessed(saved.job.get("model_overrides", {})) != now.model.overrides,
+        f"data.shuffle: {json.dumps(was_shuffled)}": was_shuffled != plan.job.data.shuffle,
         f"seed: {saved.seed}": saved.seed != now.seed,
         f"{saved.step} steps done, more than steps: {plan.steps}": saved.step > plan.steps,
     }

@@ -48,10 +48,11 @@ def check_disk_space(plan: Plan, folder: RunFolder, done: int) -> None:
 
 
 def checkpoint_bytes(plan: Plan) -> int:
-    trainers = [plan.model_of(role) for role in plan.job.engines() if role in ("trainer", "critic")]
-    return _STATE_BYTES * sum(
-        math.prod(dims)
-        for model in trainers
+    sizes = {"trainer": _STATE_BYTES + (4 if plan.job.reference_every else 0), "critic": _STATE_BYTES}
+    trainers = [(plan.model_of(role), sizes[role]) for role in plan.job.engines() if role in sizes]
+    return sum(
+        size * math.prod(dims)
+        for model, size in trainers
         for dims in learned_shapes(model.pretrained.shape, model.lora, plan.trains_vision_encoder).values()
     )
 

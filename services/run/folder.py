@@ -44,6 +44,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.shipped = path / "files"  # what came with a submission
         self.inputs = path / "inputs"  # the callables and rows that a Python program gave
+        self.reference = path / ".reference"  # its weights while the job runs, if they are refreshed
         self.traces = path / "traces"
         self.secrets = path / ".secrets.sh"  # only where job.yaml was the one copy of a secret
 

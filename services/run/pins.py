@@ -53,6 +53,13 @@ def revision_of(source: ModelSource | None, name: str | None) -> str | None:
     return source.revision if source and source.name == name else None
 
 
+def model_commit(saved: CheckpointManifest, job: JobSpec) -> str | None:
+    """Under another `model_revision` the Hub is asked again, and the weights then decide."""
+    return (
+        revision_of(saved.model, job.model) if saved.job.get("model_revision") == job.model_revision else None
+    )
+
+
 def with_kept_defaults(job: JobSpec, saved: CheckpointManifest) -> JobSpec:
     """Where a default has changed since the run began, a job that leaves the key unset keeps its value."""
     applies = {

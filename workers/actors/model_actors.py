@@ -62,6 +62,12 @@ class RankActor(LoggingActor):
     def _reference_scores(self, batch: Batch) -> TokenScores:
         raise NotImplementedError
 
+    def load_reference(self, request: StateRequest) -> None:
+        self._reference_engine().store.load_reference(request.folder)
+
+    def _reference_engine(self) -> Engine:
+        raise NotImplementedError
+
     def release_memory(self) -> None:
         """Hand the allocator's spare blocks to the other roles on this GPU."""
         torch.cuda.empty_cache()
@@ -73,6 +79,9 @@ class ReferenceActor(RankActor):
 
     def _reference_scores(self, batch: Batch) -> TokenScores:
         return self._engine.score(batch)
+
+    def _reference_engine(self) -> Engine:
+        return self._engine
 
     def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
         if (outputs := self._engine.score_as_teacher(batch)) is None:
@@ -95,6 +104,9 @@ class TrainerActor(RankActor):
     def _reference_scores(self, batch: Batch) -> TokenScores:
         """Under LoRA, these ranks stand in for the reference's."""
         return self._trainer.score_as_reference(batch)
+
+    def _reference_engine(self) -> Engine:
+        return self._trainer.engine
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         result = self._trainer.train(request, batch)
@@ -140,6 +152,9 @@ class TrainerActor(RankActor):
 
     def save(self, request: StateRequest) -> None:
         self._trainer.save(request.folder)
+
+    def save_weights(self, request: StateRequest) -> None:
+        self._trainer.save_weights(request.folder)
 
     def begin_save(self, request: StateRequest) -> None:
         self._trainer.begin_save(request.folder)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from transformers import AutoConfig
 
 from paceline.protocol.batch import Batch, TeacherHead, TeacherOutputs, TokenScores, filled
 from paceline.protocol.messages import BAN, EngineSetup
@@ -36,6 +35,7 @@ from paceline.workers.engine.packing.micro_batches import MicroBatch, local_rows
 from paceline.workers.engine.parallel.mesh import Mesh, make_mesh
 from paceline.workers.engine.parallel.pipeline import Pipeline
 from paceline.workers.engine.state.weights import Weights
+from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.lora_tensors import learned_shapes
 from paceline.workers.hf.shape import ModelShape
@@ -77,7 +77,7 @@ class Engine:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             torch.use_deterministic_algorithms(True)
         folder = model_folder(setup.model)
-        self.config = config = AutoConfig.from_pretrained(folder)
+        self.config = config = read_config(setup.model, folder)
         self.shape = shape = ModelShape.of(config, scalar_head=setup.scalar_head)
         self.stored = stored = stored_tensors(folder, config, scalar_head=setup.scalar_head)
         self._mesh = mesh = Mesh()

@@ -1,18 +1,15 @@
 """The signature of a user's function says which fields and options it takes."""
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from paceline.protocol.config.spec import guessed
 from paceline.protocol.errors import BadInput, suggestion
 from paceline.protocol.redaction import redact
-
-_INTEGER = re.compile(r"[-+]?(?:0|[1-9]\d{0,99})")
-_DECIMAL = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -64,30 +61,16 @@ class Signature:
 
 def _typed(text: Any, parameter: inspect.Parameter | None) -> Any:
     if parameter is None or text is None:
-        return _guessed(text)
+        return guessed(text)
     kind = parameter.annotation
     if kind in (parameter.empty, Any) or isinstance(kind, str):
-        return text if isinstance(parameter.default, str) else _guessed(text)
+        return text if isinstance(parameter.default, str) else guessed(text)
     try:
         adapter = TypeAdapter(kind)
         adapter.rebuild()
     except (PydanticUserError, NameError):
-        return _guessed(text)
+        return guessed(text)
     try:  # First, so that a bare `dict` or `list` holds numbers.
-        return adapter.validate_python(_guessed(text))
+        return adapter.validate_python(guessed(text))
     except ValidationError:
         return adapter.validate_python(text)
-
-
-def _guessed(text: Any) -> Any:
-    if isinstance(text, dict):
-        return {key: _guessed(item) for key, item in text.items()}
-    if isinstance(text, list):
-        return [_guessed(item) for item in text]
-    if text is None:
-        return None
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _DECIMAL.fullmatch(text):
-        return float(text)
-    return {"true": True, "false": False}.get(text.lower(), text)

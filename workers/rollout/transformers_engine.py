@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoConfig
 from transformers.initialization import no_init_weights
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, JoinSync, RolloutSetup, SampleRequest, ShardChecksum
+from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.modeling import from_config
 from paceline.workers.hf.shape import ModelShape
@@ -50,7 +50,7 @@ class TransformersEngine:
         self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.precision)
         folder = model_folder(setup.model)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(setup.model, folder)
         self._shape = ModelShape.of(config)
         self._stored = stored_tensors(folder, config)
         self.model = blank_model(config, self._dtype, setup.device)

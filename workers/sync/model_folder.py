@@ -6,6 +6,7 @@ import torch
 
 from paceline.protocol.config.job import Precision
 from paceline.protocol.messages import Checksum, FolderWeights, ModelSource, TensorSpec
+from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.stored_tensors import TensorReader, file_tensors, stored_tensors
@@ -36,10 +37,8 @@ def describe_folder(
     model: ModelSource, precision: Precision, probe_ids: list[int]
 ) -> tuple[FolderWeights, dict[str, Checksum]]:
     """The checksums come from a read of their own, so a fault on the way into the engine cannot hide."""
-    from transformers import AutoConfig  # It is slow to import, and few users of this module need it.
-
     folder = model_folder(model)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(model, folder)
     stored, shape = stored_tensors(folder, config), ModelShape.of(config)
     weights = FolderWeights(
         tensors=[TensorSpec(name=s.name, shape=s.shape, keeps_float32=s.keeps_float32) for s in stored],

@@ -12,6 +12,14 @@ Weight = Annotated[float, Field(ge=0)]
 RowKind = Literal["completion", "pair", "labelled"]
 
 
+ReferenceEvery = Annotated[
+    int | None,
+    Field(
+        ge=1, description="Steps after which the reference takes the policy's weights. Unset, it never does."
+    ),
+]
+
+
 class Algorithm(Spec):
     name: str
     """The algorithm."""

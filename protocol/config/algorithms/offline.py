@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from paceline.protocol.config.algorithms.base import Algorithm, RowKind, Weight
+from paceline.protocol.config.algorithms.base import Algorithm, ReferenceEvery, RowKind, Weight
 from paceline.protocol.config.functions import OwnFunction
 from paceline.protocol.config.spec import Text
 from paceline.protocol.errors import suggestion
@@ -48,6 +48,7 @@ class DpoSpec(PreferenceSpec):
     name: Literal["dpo"] = "dpo"
     loss: Text = "sigmoid"
     """`sigmoid`, `hinge`, `ipo`, or your own `file.py:function`."""
+    reference_every: ReferenceEvery = None
 
     @property
     def needs_reference(self) -> bool:
@@ -102,6 +103,7 @@ class KtoSpec(Algorithm):
     """Weight of rows whose label is true."""
     undesirable_weight: Weight = 1.0
     """Weight of rows whose label is false."""
+    reference_every: ReferenceEvery = None
 
     @property
     def row_kind(self) -> RowKind:

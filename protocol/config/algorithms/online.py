@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from paceline.protocol.config.algorithms.base import Aggregation, Algorithm, Weight
+from paceline.protocol.config.algorithms.base import Aggregation, Algorithm, ReferenceEvery, Weight
 from paceline.protocol.config.functions import OwnFunction
 
 Clip = Annotated[float, Field(gt=0, lt=1)]
@@ -24,11 +24,12 @@ class PolicyGradientSpec(Algorithm):
     """The mean over an update's tokens, the mean of its samples' means, or the sum divided by samples x
     `rollout.max_new_tokens`."""
     kl_coef: Weight = 0.0
-    """Weight of the KL divergence from the step-0 policy. At 0, no reference starts."""
+    """Weight of the KL divergence from the reference, the step-0 policy. At 0, no reference starts."""
     kl_estimator: Estimator = "k3"
     """With `d` the reference's log-prob minus the policy's: `-d`, `d^2 / 2`, or `exp(d) - d - 1`."""
     kl_in: KlPlace = "loss"
     """Whether it is a term of the loss, or comes off the reward."""
+    reference_every: ReferenceEvery = None
     entropy_coef: Weight = 0.0
     """Weight of the entropy bonus."""
     clip: Clip = 0.2
@@ -89,7 +90,12 @@ class PolicyGradientSpec(Algorithm):
         if self.sampler_correction == "stale" and not has_stale_tokens:
             self._refuse_idle("while rollout.max_staleness is 0", "importance_cap")
         if not self.kl_coef:
-            self._refuse_idle("while algorithm.kl_coef is 0", "kl_in", "kl_estimator")
+            self._refuse_idle("while algorithm.kl_coef is 0", "kl_in", "kl_estimator", "reference_every")
+        if has_stale_tokens and self.reference_every:
+            raise ValueError(
+                "algorithm.reference_every needs rollout.max_staleness: 0, "
+                "as samples that run ahead would be scored by the former reference"
+            )
         if not self.overlong_penalty:
             self._refuse_idle("while algorithm.overlong_penalty is 0", "overlong_tokens")
 

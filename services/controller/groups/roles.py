@@ -322,6 +322,7 @@ def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetu
         banned_ids=plan.banned_ids,
         largest_visual=plan.largest_visual,
         returns_sampling_masks=plan.job.rollout.kept_tokens > 0,
+        vllm=plan.job.rollout.vllm,
     )
 
 

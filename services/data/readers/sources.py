@@ -32,7 +32,7 @@ def read_blocks(source: SourceSpec, *, held_out: bool) -> Blocks:
     for name, blocks in _parts(source, mapping.names, held_out):
         block = None
         for block in blocks:
-            if source.columns or source.template:
+            if source.columns or source.template or source.system:
                 yield from map(ParsedBlock, chunks(starmap(mapping.applied, block.records()), len(block)))
             else:
                 yield block

@@ -1,4 +1,4 @@
-"""A source's column mapping and prompt template."""
+"""A source's column mapping, prompt template and system prompt."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,14 @@ from typing import Any
 from paceline.protocol.config.data import SourceSpec, template_columns, template_parts
 from paceline.protocol.errors import BadInput, suggestion
 from paceline.services.data.media.markers import COLUMNS
-from paceline.services.data.readers.columns import as_text, find_column, is_scalar, remove_column, set_column
+from paceline.services.data.readers.columns import (
+    as_text,
+    find_column,
+    get_column,
+    is_scalar,
+    remove_column,
+    set_column,
+)
 from paceline.services.data.readers.records import Record
 from paceline.services.data.readers.written_values import decoded
 from paceline.services.data.rows.turns import is_plain_turn
@@ -32,7 +39,7 @@ class Mapping:
         self._text = template_parts(template) if isinstance(template, str) else None
         turns = [] if isinstance(template, str) else template
         self._turns = [(turn.role, template_parts(turn.content)) for turn in turns]
-        self._in_template = template_columns(template)
+        self._in_template, self._system = template_columns(template), source.system
 
     @property
     def names(self) -> set[str]:
@@ -51,6 +58,8 @@ class Mapping:
         record.update(values)
         if self._in_template:
             set_column(record, "prompt", self._prompt(record, where))
+        if self._system and not get_column(record, "system", where):
+            set_column(record, "system", self._system)
         return where, record
 
     def _prompt(self, record: Record, where: str) -> str | list[dict[str, str]]:

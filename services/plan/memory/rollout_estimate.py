@@ -52,7 +52,8 @@ class RolloutEstimate:
         logits = self.max_sequences * shape.vocabulary
         self.asleep = _GRAPHS + (4 + value) * logits
         # A prefill's activations, and a full batch's logits with their float32 copies.
-        prefill = 2 * max(PREFILL_TOKENS, inputs.largest_visual) * value * inputs.block_values
+        prefill_tokens = rollout.vllm.max_num_batched_tokens or PREFILL_TOKENS
+        prefill = 2 * max(prefill_tokens, inputs.largest_visual) * value * inputs.block_values
         self.weights = shape.parameters * value / rollout.tensor
         self.awake = self.asleep + self.weights + prefill + (12 - value) * logits
 

@@ -12,7 +12,7 @@ from tests.services.api.servers import TOKEN, UNCHECKED_JOB, make_home, tiny_job
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("example", "last_line"), [(0, "succeeded"), (1, "[0.0, 0.0]")])
+@pytest.mark.parametrize(("example", "last_line"), [(1, "succeeded"), (2, "[0.0, 0.0]")])
 def test_the_manuals_examples_run(server, tiny, tmp_path, monkeypatch, capsys, example, last_line):
     monkeypatch.chdir(make_home(tmp_path))
     monkeypatch.setenv("PACELINE_TOKEN", TOKEN)

@@ -63,7 +63,7 @@ def test_so_does_one_with_an_output_while_a_loaded_one_keeps_its_hub_id(plan, ti
     with pytest.raises(BadInput, match="'own' is no folder, and the Hugging Face Hub says"):
         plan_job(loaded.model_copy(update={"model": "own"}))
     with pytest.raises(BadInput, match="cannot read the job file"):
-        plan_job("job.yaml")
+        plan_job("absent.yaml")
 
 
 def test_fewer_rows_than_one_step_needs_wrap_around_and_say_so(plan):

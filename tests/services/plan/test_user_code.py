@@ -10,6 +10,7 @@ import pytest
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import resolve_paths
 from paceline.protocol.errors import BadInput
+from paceline.services.client import shipping
 from paceline.services.plan.user_code import WRITTEN_BY_THE_JOB, read_code
 
 
@@ -166,3 +167,16 @@ def test_a_package_is_fixed_with_its_relative_imports(tmp_path, monkeypatch, rew
             f"from paceline.workers.runtime.plugins import *; print(load_function({job.reward[0].name!r})())"
         )
         assert subprocess.check_output([sys.executable, "-c", program], env=variables) == b"3\n"
+
+
+def test_a_package_is_shipped_whole_under_its_own_name(tmp_path, monkeypatch):
+    files = ["kit/__init__.py", "kit/parts/__init__.py", "kit/parts/rewards.py", "kit/shared.py"]
+    (tmp_path / "kit" / "parts").mkdir(parents=True)
+    for name in files:
+        (tmp_path / name).touch()
+    monkeypatch.setattr(shipping, "_upload", lambda file, server: "digest")
+    rewards = ["kit.parts.rewards:f", "trl.rewards:accuracy_reward"]
+    job = resolve_paths(JobSpec(model="m", data={"train": "builtin:ages/train"}, reward=rewards), tmp_path)
+    request = shipping.shipped(job, tmp_path, [], None, print)
+    assert sorted(request["files"]) == files
+    assert [each["name"] for each in request["reward"]] == ["./kit/parts/rewards.py:f", rewards[1]]

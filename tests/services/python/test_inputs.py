@@ -148,6 +148,7 @@ def test_a_bad_value_is_bad_input(keys, tmp_path, wrong, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.full
 def test_a_moved_run_resumes_without_its_program_and_notices_other_inputs(keys, tmp_path, warm_cluster):
     (tmp_path / "beside_the_program.py").write_text("def size(text): return len(text)")
     sys.path.append(str(tmp_path))
@@ -171,3 +172,29 @@ def test_a_moved_run_resumes_without_its_program_and_notices_other_inputs(keys, 
     (tmp_path / "beside_the_program.py").write_text("def size(text): return 0")
     with pytest.raises(BadInput, match=r"other code in beside_the_program\.py"):
         run_job(load_job(moved / "job.yaml", ["steps=3"]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["agent", "tools"])
+def test_closures_serve_as_agents_and_tools(keys, tool_user, tmp_path, warm_cluster, kind):
+    secret = "7"
+
+    def agent(base_url, api_key, model, messages):
+        from openai import OpenAI
+
+        OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(model=model, messages=messages)
+        return int(secret)
+
+    def find(key: str) -> str:
+        return secret
+
+    rollout = {"max_new_tokens": 40, kind: agent if kind == "agent" else [find]}
+    data = {"train": [{"prompt": key} for key in "abcd"]}
+    run_job(keys, model=tool_user, data=data, rollout=rollout, steps=1, prompts_per_step=4)
+    samples = records(tmp_path / "runs" / "job", "samples")
+    if kind == "agent":
+        assert {each["rewards"]["agent"] for each in samples} == {7}
+    else:
+        assert secret in [
+            turn["content"] for each in samples for turn in each["turns"] if turn["role"] == "tool"
+        ]

@@ -4,14 +4,14 @@ import asyncio
 import re
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests.manual import ROOT
 from tests.services.jobs import records
-from tests.tiny import TEMPLATE, make_tokenizer, save_model
 from tests.warm_python import hook_variables
 
-STEPS = 25
+STEPS = 10
 EDITED = 'digits.add("x")'
 
 
@@ -41,29 +41,30 @@ def executed(folder, model, *, is_interrupted=False):
     ]
 
 
-def test_a_notebook_trains_saves_when_interrupted_and_resumes_in_a_new_kernel(
-    tmp_path, monkeypatch, warm_executable
-):
+@pytest.fixture(autouse=True)
+def warm_workers(monkeypatch, warm_executable):
     for name, value in (hook_variables(warm_executable) | {"CUDA_VISIBLE_DEVICES": ""}).items():
         monkeypatch.setenv(name, value)
-    model, run = save_model(tmp_path / "model", "llama-tied", 0), tmp_path / "runs" / "digits"
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(model)
 
-    trained, edited = executed(tmp_path, model, is_interrupted=True)
+
+def test_a_notebook_trains_with_a_lambda_on_rows_in_memory(tmp_path, tiny):
+    trained, _ = executed(tmp_path, tiny())
+    assert re.search(rf"100%.* {STEPS}/{STEPS} .*reward=", trained), trained
+    assert trained.endswith("succeeded\n")
+    first, *_, last = records(tmp_path / "runs" / "digits", "metrics")
+    assert first["reward_mean"] < 0.3 < 0.8 < last["reward_mean"]
+
+
+@pytest.mark.full
+def test_an_interrupt_saves_and_a_new_kernel_resumes_unless_the_reward_has_changed(tmp_path, tiny):
+    trained, edited = executed(tmp_path, tiny(), is_interrupted=True)
     assert "KeyboardInterrupt" in trained, trained
     saved = int(re.search(r"resumes after step (\d+)", trained)[1])
     assert 1 <= saved < STEPS
-    assert re.search(r"BadInput: .*would change what it learns:\s+other code in functions.pkl", edited), (
-        edited
-    )
+    assert re.search(r"BadInput: .*what it learns:\s+other code in functions.pkl", edited), edited
 
-    trained, _ = executed(tmp_path, model)
+    trained, _ = executed(tmp_path, tiny())
     assert f"resuming after step {saved}" in trained, trained
-    assert re.search(rf"100%.* {STEPS}/{STEPS} .*reward=", trained)
-    assert trained.endswith("succeeded\n")
+    run = tmp_path / "runs" / "digits"
     assert [each["step"] for each in records(run, "metrics")] == list(range(1, STEPS + 1))
-    rewards = [each["reward_mean"] for each in records(run, "metrics")]
-    assert sum(rewards[-3:]) > 2 * sum(rewards[:3]) > 0
     assert len(list((run / "inputs").iterdir())) == 3  # The refused function has left nothing.

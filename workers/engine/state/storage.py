@@ -57,6 +57,10 @@ def load_state(state: Mapping[str, torch.Tensor], folder: Path) -> None:
         dcp.load(dict(state), checkpoint_id=folder)
 
 
+def saved_names(folder: Path) -> set[str]:
+    return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+
+
 def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
     """Writes the files that transformers and vLLM load, holding one file's worth at a time."""
     files: dict[str, str] = {}

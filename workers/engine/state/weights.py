@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -87,7 +88,7 @@ class Weights:
 
     @contextmanager
     def initial_weights(self) -> Iterator[None]:
-        """Swaps in the weights of step 0. Under LoRA, what is trained is small enough to keep twice."""
+        """Swaps in the reference's weights. Under LoRA, what is trained is small enough to keep twice."""
         assert self._lora is not None
         live = [shards.local(tensor).detach() for tensor in self.trained.values()]
         current = [tensor.clone() for tensor in live]
@@ -96,6 +97,16 @@ class Weights:
             yield
         finally:
             _copy(live, current)
+
+    def load_reference(self, folder: Path) -> None:
+        """Takes a policy's trained weights as the reference's. All ranks must call it together."""
+        if self._lora is None:
+            names = storage.saved_names(folder) & self._full_precision.keys()
+            storage.load_state({name: self._full_precision[name] for name in sorted(names)}, folder)
+            return
+        with self.initial_weights():
+            storage.load_state(self.trained, folder)
+            _copy(self._initial, [shards.local(tensor).detach() for tensor in self.trained.values()])
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Yields each stored tensor, with any adapter merged in. All ranks must iterate together."""

@@ -4,11 +4,11 @@ import asyncio
 import os
 import uuid
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -30,6 +30,7 @@ from paceline.protocol.messages import (
     SampleRequest,
     ShardChecksum,
 )
+from paceline.workers.hf.config import config_folder, read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.modeling import is_language_model_only
 from paceline.workers.hf.quantization import CONFIG_KEY
@@ -62,17 +63,23 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
             "bans_tokens": bool(setup.banned_ids),
         },
     }
-    if setup.device == "cuda":
+    if setup.device == "cuda" and not setup.vllm.against_bursts:
         own["worker_cls"] = f"{__package__}.burst_worker.BurstWorker"
-    return stock_engine_arguments(setup) | own
+    given = setup.vllm.model_dump(exclude_none=True, exclude={"max_num_seqs", "max_num_batched_tokens"})
+    if setup.device == "cpu":
+        given.pop("enforce_eager", None)  # A CPU has no graphs to turn on.
+    return stock_engine_arguments(setup) | given | own
 
 
 def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
     """Returns the arguments that need none of our classes, so that stock vLLM can take them too."""
     folder = model_folder(setup.model, with_weights=False)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_config(setup.model, folder)
+    sequences = min(setup.max_sequences, setup.vllm.max_num_seqs or setup.max_sequences)
+    prefill = setup.vllm.max_num_batched_tokens or PREFILL_TOKENS
     common = {
         "model": str(folder),
+        "hf_config_path": config_folder(setup.model, folder),
         "config_format": "hf",  # Mistral's folders hold a second config, for other tensor names.
         "hf_overrides": _as_in_transformers,
         "language_model_only": is_language_model_only(config),
@@ -84,9 +91,9 @@ def stock_engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
         "tensor_parallel_size": setup.tensor,
         "distributed_executor_backend": "uni" if setup.tensor == 1 else "mp",
         "max_model_len": setup.max_length,
-        "max_num_seqs": setup.max_sequences,
+        "max_num_seqs": sequences,
         # It also sizes the encoder's cache, which must hold any one image or video.
-        "max_num_batched_tokens": max(PREFILL_TOKENS, setup.max_sequences, setup.largest_visual),
+        "max_num_batched_tokens": max(prefill, sequences, setup.largest_visual),
         "kv_cache_memory_bytes": setup.cache_bytes,
         "gpu_memory_utilization": 0.01,  # With the cache's size given, this is only a start-up check.
         "enable_prefix_caching": True,
@@ -165,12 +172,14 @@ class VllmEngine:
             self.llm = AsyncLLM.from_engine_args(arguments)
         except Exception as error:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
-        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
+        config = read_config(setup.model, Path(arguments.model))
         self._architecture = vlm_architecture_of(config)
         self._may_flip_experts = setup.precision == "bfloat16" and bool(ModelShape.of(config).experts)
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
         self._why_no_bursts = None if "worker_cls" in options else "bursts need a GPU"
+        if setup.device == "cuda" and (key := setup.vllm.against_bursts):
+            self._why_no_bursts = f"rollout.vllm.{key} is set"
         self._has_checked_bursts = False
 
     @property
