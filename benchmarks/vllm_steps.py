@@ -10,7 +10,7 @@ from vllm import LLM, SamplingParams
 from benchmarks.measuring import report
 from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.groups.actor_options import vllm_environment
-from paceline.services.controller.groups.roles import rollout_setup
+from paceline.services.controller.groups.setups import rollout_setup
 from paceline.services.data.order import draws
 from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout

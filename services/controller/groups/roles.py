@@ -8,16 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paceline.protocol.config.engines import EngineSpec, LearnerSpec
-from paceline.protocol.config.job import Device, EngineRole, JobSpec
+from paceline.protocol.config.job import Device, JobSpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import (
-    DistillationSetup,
-    EngineSetup,
     Message,
     Rendezvous,
-    RolloutSetup,
-    TrainerSetup,
 )
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.actor_options import replica_options, role_options
@@ -30,16 +25,16 @@ from paceline.services.controller.groups.faults import (
     RestartBudget,
 )
 from paceline.services.controller.groups.placement import Reservation
+from paceline.services.controller.groups.setups import role_setup, rollout_setup, teacher_folder
 from paceline.services.controller.groups.stateless_role import StatelessRole
 from paceline.services.controller.rollout.gateway.app import GatewaySetup
 from paceline.services.controller.rollout.gateway.server import GatewayActor
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.episodes import environment_setup
-from paceline.services.plan.layout import Layout, Role, compiles
+from paceline.services.plan.layout import Layout, Role
 from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.rewards import reward_setup
-from paceline.services.run.folder import RunFolder
 from paceline.workers.actors.environment_actor import EnvironmentActor
 from paceline.workers.actors.model_actors import RankActor, ReferenceActor, TrainerActor
 from paceline.workers.actors.reward_actor import RewardActor
@@ -176,7 +171,7 @@ class Roles:
                 self._handles[role] = StatelessRole(self._groups[role], replace, self._budget, self._report)
         if distillation := self._plan.distillation:
             self._remove_teacher_files()
-            _teacher_folder(self._plan).mkdir(exist_ok=True)
+            teacher_folder(self._plan).mkdir(exist_ok=True)
             if distillation.top_k is None:
                 await self.reference.call(ReferenceActor.write_teacher_head)
                 await self.trainer.call(TrainerActor.read_teacher_head)
@@ -194,7 +189,7 @@ class Roles:
                 GatewayActor.start, GatewaySetup(plan.chat, plan.job.model, plan.model.shape.vocabulary)
             )
         elif group:
-            setup = _role_setup(plan, self._layout, self._memory, role)
+            setup = role_setup(plan, self._layout, self._memory, role)
             await _start_ranks(group, setup, self._layout.device, plan.job)
         if role == "trainer" and self._memory.offload:
             await group.call(TrainerActor.offload_optimizer)
@@ -220,7 +215,7 @@ class Roles:
     def _remove_teacher_files(self) -> None:
         """Those of batches that were never trained on are left."""
         if self._plan.distillation:
-            shutil.rmtree(_teacher_folder(self._plan), ignore_errors=True)
+            shutil.rmtree(teacher_folder(self._plan), ignore_errors=True)
 
     def _kill(self, role: Role) -> list[Member]:
         """Ray would print an alarm for each process that ends without its knowledge, so this comes first."""
@@ -251,79 +246,6 @@ async def start_roles(
         raise diagnosis from error.__cause__
     finally:
         await roles.close()
-
-
-def _role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole) -> Message:
-    job, spec = plan.job, plan.job.engines()[role]
-    engine = engine_setup(plan, layout, spec, memory.budget_of(role), role)
-    if not isinstance(spec, LearnerSpec):
-        return engine
-    own = {
-        "checkpointing": memory.checkpointing if role == "trainer" else memory.critic_checkpointing,
-        "reshard_after_forward": spec.reshard_after_forward,
-    }
-    return TrainerSetup(
-        engine=engine.model_copy(update=own),
-        algorithm=job.algorithm,
-        optimizer=job.optimizer if role == "trainer" else job.critic.optimizer,
-        max_new_tokens=job.rollout.max_new_tokens,
-    )
-
-
-def engine_setup(
-    plan: Plan, layout: Layout, spec: EngineSpec, token_budget: int, role: EngineRole = "reference"
-) -> EngineSetup:
-    on_gpu, model = layout.device == "cuda", plan.model_of(role)
-    return EngineSetup(
-        model=model.pretrained.source,
-        parallel=spec.parallel,
-        device=layout.device,
-        precision=layout.precision,
-        token_budget=token_budget,
-        stretches_budget=role == "reward_model",
-        temperature=plan.job.rollout.temperature,
-        share_prompts=spec.share_prompts,
-        compile=compiles(spec, model.pretrained.shape, layout.device),
-        cpu_offload=spec.cpu_offload,
-        lora=model.lora,
-        scalar_head=model.pretrained.shape.scalar_head,
-        distillation=None if role == "reward_model" else _distillation_setup(plan),
-        trains_vision_encoder=plan.trains_vision_encoder,
-        banned_ids=[] if role == "reward_model" else plan.banned_ids,
-        seed=plan.job.seed,
-        kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
-        deterministic=plan.job.deterministic,
-    )
-
-
-def _distillation_setup(plan: Plan) -> DistillationSetup | None:
-    return (
-        plan.distillation.model_copy(update={"folder": _teacher_folder(plan)}) if plan.distillation else None
-    )
-
-
-def _teacher_folder(plan: Plan) -> Path:
-    return RunFolder.of(plan.job).path / ".teacher"
-
-
-def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetup:
-    return RolloutSetup(
-        model=plan.model.source,
-        engine=layout.rollout_engine,
-        device=layout.device,
-        precision=layout.precision,
-        tensor=plan.job.rollout.tensor,
-        max_length=memory.max_length,
-        max_sequences=memory.max_sequences,
-        cache_bytes=memory.cache_bytes,
-        can_sleep=memory.sleep,
-        stop_ids=plan.chat.stop_ids,
-        stop_strings=plan.job.rollout.stop,
-        banned_ids=plan.banned_ids,
-        largest_visual=plan.largest_visual,
-        returns_sampling_masks=plan.job.rollout.kept_tokens > 0,
-        vllm=plan.job.rollout.vllm,
-    )
 
 
 async def _start_ranks(group: ActorGroup, setup: Message, device: Device, job: JobSpec) -> None:
