@@ -95,14 +95,9 @@ def test_a_fork_goes_on_with_its_parents_files_and_a_new_reward(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "new.py").write_text("def short(completion):\n    return -len(completion)\n")
-    fork = client.fork(
-        finished, ["reward=new.py:short", "seed=7", "logging=null"], step=10, extras=["new.py"]
-    )
-    assert (fork.name, fork.step, fork.parent.id) == (
-        "sums-from-10_reward-short_seed-7_logging-null",
-        10,
-        finished,
-    )
+    overrides = ["reward=new.py:short", "seed=7", "logging=null", "name=offshoot"]
+    fork = client.fork(finished, overrides, step=10, extras=["new.py"])
+    assert (fork.name, fork.step, fork.parent.id) == ("offshoot", 10, finished)
     client.wait(fork.name)
     steps = list(client.metrics(fork.id))
     assert steps[:10] == list(client.metrics(finished))[:10]

@@ -93,8 +93,8 @@ def rig(request, run, tiny, two_ranks, device):
 def test_top_p_draws_from_the_tokens_that_transformers_keeps_and_no_others(run, rig):
     prompt = torch.tensor([[5, 6, 7]])
     with torch.no_grad():
-        kept = TopPLogitsWarper(0.3)(prompt, rig.policy(prompt).logits[:, -1] / 0.5)[0].isfinite()
-    (batch,) = run(rig.sample(prompt.tolist(), seeds=range(128), tokens=1, temperature=0.5, top_p=0.3))
+        kept = TopPLogitsWarper(0.4)(prompt, rig.policy(prompt).logits[:, -1] / 2)[0].isfinite()
+    (batch,) = run(rig.sample(prompt.tolist(), seeds=range(384), tokens=1, temperature=2, top_p=0.4))
     drawn = {ids[0] for ids in batch.completion_ids()}
     assert 1 < len(drawn) < len(kept) / 2
     assert drawn == set(kept.nonzero()[:, 0].tolist())
