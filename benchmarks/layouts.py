@@ -1,7 +1,7 @@
 """The layouts and memory that `paceline check` gives for large models on 80 GB GPUs. All is calculated."""
 
 from benchmarks.shapes import demand_of, qwen3
-from paceline.services.plan.cluster import GIB, Cluster
+from paceline.services.plan.limits.cluster import GIB, Cluster
 from paceline.services.plan.search.advice import plan_cluster
 
 PROMPT_TOKENS, NEW_TOKENS = 1024, 4096

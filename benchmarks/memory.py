@@ -121,7 +121,7 @@ def measure(name, gpu_capacity):
     from benchmarks.shapes import demand_of
     from benchmarks.workloads import DEVICE, SCRATCH
     from paceline.protocol.messages import Rendezvous
-    from paceline.services.plan.cluster import GIB, Cluster
+    from paceline.services.plan.limits.cluster import GIB, Cluster
     from paceline.services.plan.search.advice import plan_cluster
     from paceline.workers.runtime.rendezvous import join_process_group, open_store
 

@@ -3,7 +3,7 @@
 from transformers import AutoConfig
 
 from paceline.protocol.config.job import JobSpec
-from paceline.services.plan.feasibility import check_layouts
+from paceline.services.plan.limits.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.memory.inputs import MemoryInputs, ParameterCounts
 from paceline.workers.hf.shape import ModelShape

@@ -12,8 +12,8 @@ from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.services.controller.groups.setups import rollout_setup
 from paceline.services.data.order import draws
-from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
+from paceline.services.plan.limits.cluster import Cluster
 from paceline.services.plan.memory.budget import plan_memory
 from paceline.services.plan.plan import make_plan
 from paceline.workers.rollout.vllm_engine.engine import stock_engine_arguments

@@ -14,8 +14,8 @@ from paceline.services.cli.text import plain
 from paceline.services.controller.rollout.episodes.scripted import trial_episode
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
-from paceline.services.plan.cluster import GIB, H100_GIB, Cluster, this_machine
 from paceline.services.plan.layout import device_of, make_layout
+from paceline.services.plan.limits.cluster import GIB, H100_GIB, Cluster, this_machine
 from paceline.services.plan.memory.budget import host_bytes, plan_memory
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.models import TITLES

@@ -8,7 +8,7 @@ import ray
 from pydantic import Field, TypeAdapter, ValidationError
 
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import Resources
+from paceline.services.plan.limits.cluster import Resources
 
 AUTOSCALER_NODES = "PACELINE_AUTOSCALER_NODES"
 REPLACEMENT_SECONDS = 3600  # For this long, a node that was lost is expected back.

@@ -17,8 +17,8 @@ from paceline.protocol.config.job import (
     Transport,
 )
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import Cluster, Resources, count_gpus, fits, total_gpus
-from paceline.services.plan.feasibility import BEYOND_VLLM, check_offload
+from paceline.services.plan.limits.cluster import Cluster, Resources, count_gpus, fits, total_gpus
+from paceline.services.plan.limits.feasibility import BEYOND_VLLM, check_offload
 from paceline.workers.hf.shape import ModelShape
 
 Role = Literal[EngineRole, "rollout", "reward", "environment", "gateway"]

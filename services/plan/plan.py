@@ -23,7 +23,7 @@ from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, Overlong
 from paceline.services.plan.data import Rows, encode_job_rows, read_job_rows
 from paceline.services.plan.episodes import check_episodes, tool_schemas
-from paceline.services.plan.feasibility import check_layouts
+from paceline.services.plan.limits.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
 from paceline.services.plan.models import RoleModel, distillation_setup, open_others
 from paceline.services.plan.pretrained import Pretrained, open_pretrained, policy_source

@@ -20,7 +20,7 @@ from paceline.protocol.config.job_file import load_job
 from paceline.protocol.records import EvalRecord, Event, SampleRecord, StepMetrics
 from paceline.services.api.store import open_store
 from paceline.services.jobs import plan_job, run_job
-from paceline.services.plan.cluster import Cluster
+from paceline.services.plan.limits.cluster import Cluster
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.search.advice import plan_cluster
 from paceline.services.run.changes import is_of_model

@@ -14,7 +14,8 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import Hardware
 from paceline.services.cluster.nodes import declared_nodes, live_nodes, lost_nodes
-from paceline.services.plan.cluster import (
+from paceline.services.plan.layout import ACTOR_CPUS, POOL_CLAIM, Layout, device_of, make_layout
+from paceline.services.plan.limits.cluster import (
     Cluster,
     Resources,
     describe_resources,
@@ -24,8 +25,7 @@ from paceline.services.plan.cluster import (
     this_machine,
     total_gpus,
 )
-from paceline.services.plan.feasibility import check_gpu
-from paceline.services.plan.layout import ACTOR_CPUS, POOL_CLAIM, Layout, device_of, make_layout
+from paceline.services.plan.limits.feasibility import check_gpu
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.search.advice import plan_cluster

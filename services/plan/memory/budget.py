@@ -16,8 +16,8 @@ from paceline.protocol.config.algorithms import DistillSpec
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
 from paceline.protocol.config.job import EngineRole, JobSpec, Precision
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import GIB
 from paceline.services.plan.layout import Layout, Role, compiles, precision_of
+from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.engine_estimate import EngineEstimate, value_bytes
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.memory.rollout_estimate import RolloutEstimate

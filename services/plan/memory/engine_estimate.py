@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
 from paceline.protocol.config.job import Precision
-from paceline.services.plan.cluster import GIB
 from paceline.services.plan.layout import compiles
+from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.inputs import Counts, MemoryInputs
 from paceline.workers.engine.head.chunked import CHUNK_BYTES
 from paceline.workers.engine.head.distillation import SLICE_LOGITS

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.messages import LoraSetup
-from paceline.services.plan.feasibility import has_dense_layers
+from paceline.services.plan.limits.feasibility import has_dense_layers
 from paceline.services.plan.plan import Plan
 from paceline.workers.hf.lora_tensors import adapted_weights, learned_shapes
 from paceline.workers.hf.shape import ModelShape

@@ -4,7 +4,7 @@ import math
 
 from paceline.protocol.config.job import Precision
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import GIB
+from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.engine_estimate import value_bytes
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.workers.rollout.engine import PREFILL_TOKENS

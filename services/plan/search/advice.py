@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import GIB, Cluster, count_gpus
+from paceline.services.plan.limits.cluster import GIB, Cluster, count_gpus
 from paceline.services.plan.memory.budget import DoesNotFit, host_bytes
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.search.layouts import GPU_COUNTS, Choice, Search

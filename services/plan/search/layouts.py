@@ -17,9 +17,9 @@ from paceline.protocol.config.engines import MAX_RANKS, ParallelSpec
 from paceline.protocol.config.job import MAX_REPLICAS, EngineRole, JobSpec, RolloutSpec
 from paceline.protocol.config.spec import Spec
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.cluster import Cluster, count_gpus, describe_supply, fits
-from paceline.services.plan.feasibility import check_engine, check_rollout_tensor
 from paceline.services.plan.layout import Layout, make_layout, placements
+from paceline.services.plan.limits.cluster import Cluster, count_gpus, describe_supply, fits
+from paceline.services.plan.limits.feasibility import check_engine, check_rollout_tensor
 from paceline.services.plan.memory.budget import DoesNotFit, MemoryPlan, budget_gpu, holds_rollout, shortfall
 from paceline.services.plan.memory.inputs import MemoryInputs
 

@@ -8,7 +8,7 @@ from paceline.protocol.errors import BadInput, JobFailed
 from paceline.services.cluster.nodes import AUTOSCALER_NODES, declared_nodes
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.placement import reserve
-from paceline.services.plan.cluster import fits, total_gpus
+from paceline.services.plan.limits.cluster import fits, total_gpus
 from tests.services.jobs import live_actors, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")

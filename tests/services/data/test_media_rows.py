@@ -13,8 +13,8 @@ from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import _prompt_lines
 from paceline.services.data.offline_batches import offline_batch
 from paceline.services.plan import data as data_plan
-from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
+from paceline.services.plan.limits.cluster import Cluster
 from paceline.services.plan.plan import make_plan
 from paceline.workers.hf.vision.positions import sample_positions
 from tests.services.jobs import offline_job, tiny_job

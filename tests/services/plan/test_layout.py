@@ -9,8 +9,8 @@ from paceline.protocol.config.engines import EngineSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.controller.groups.actor_options import actor_options
 from paceline.services.plan import layout as layout_module
-from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import compiles, make_layout
+from paceline.services.plan.limits.cluster import Cluster
 from paceline.services.plan.user_code import UserCode
 from tests.services.jobs import tiny_job
 

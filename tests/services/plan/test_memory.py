@@ -14,9 +14,9 @@ from benchmarks.shapes import demand_of, qwen3
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.main import app
-from paceline.services.plan import cluster
-from paceline.services.plan.cluster import GIB, H100_GIB, Cluster
 from paceline.services.plan.layout import make_layout
+from paceline.services.plan.limits import cluster
+from paceline.services.plan.limits.cluster import GIB, H100_GIB, Cluster
 from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu, plan_memory
 from paceline.services.plan.memory.engine_estimate import EngineEstimate
 from paceline.services.plan.memory.inputs import MemoryInputs

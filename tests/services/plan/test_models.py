@@ -13,8 +13,8 @@ from paceline.protocol.config.algorithms import ALGORITHMS
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.summary import plan_summary
-from paceline.services.plan.cluster import Cluster
 from paceline.services.plan.layout import make_layout
+from paceline.services.plan.limits.cluster import Cluster
 from paceline.services.plan.memory.inputs import ParameterCounts
 from paceline.services.plan.plan import make_plan
 from paceline.services.plan.search.advice import plan_cluster

@@ -12,8 +12,8 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.client.shipping import as_request
-from paceline.services.plan.cluster import GIB, Cluster
-from paceline.services.plan.feasibility import check_layouts
+from paceline.services.plan.limits.cluster import GIB, Cluster
+from paceline.services.plan.limits.feasibility import check_layouts
 from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu
 from paceline.services.plan.search.advice import plan_cluster
 from paceline.services.plan.search.layouts import Search, layout_keys

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, MambaConfig
 
 from paceline.protocol.messages import ExpectedWeights
-from paceline.services.plan.feasibility import BEYOND_VLLM
+from paceline.services.plan.limits.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
 from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model

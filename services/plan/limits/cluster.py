@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from paceline.protocol.config.job import JobSpec, PoolSpec
-from paceline.services.plan.feasibility import check_gpu
+from paceline.services.plan.limits.feasibility import check_gpu
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 Resources = dict[str, float]
