@@ -51,7 +51,7 @@ def shipped(
     if not (files := _bounded(file for files in found.values() for file in files)):
         return as_request(job)
     packages = [file.parent for file in files if file.name == "__init__.py"]  # Each must keep its name.
-    root = Path(os.path.commonpath([Path(each).parent for each in (*files, *found, *packages)]))
+    root = Path(os.path.commonpath([each.parent for each in (*files, *map(Path, found), *packages)]))
 
     def relative(name: str) -> str:
         return f"./{Path(name).relative_to(root).as_posix()}" if name in found else name

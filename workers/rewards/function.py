@@ -140,7 +140,8 @@ class BySourceFunction(RewardFunction):
     def check_rows(self, rows: Sequence[tuple[str, RewardGroup]]) -> None:
         for function in dict.fromkeys(self._own_for(row) for _, row in rows):
             share = [(where, row) for where, row in rows if self._own_for(row) is function]
-            (function or super()).check_rows(share)
+            check = function.check_rows if function else super().check_rows
+            check(share)
 
     def reads(self, field: str) -> bool:
         return any(each.reads(field) for each in self._own.values())
