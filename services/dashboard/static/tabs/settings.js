@@ -19,7 +19,7 @@ export async function settingsOf(id) {
 
 // A learning rate reads as 3e-6, and not as 0.000003.
 export function settingText(value) {
-  const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-3;
+  const isTiny = typeof value === "number" && value !== 0 && Math.abs(value) < 1e-2;
   return isTiny ? value.toExponential() : plain(value ?? "null");
 }
 

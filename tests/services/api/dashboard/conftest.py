@@ -2,7 +2,7 @@ import json
 import os
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.programs import program
 from tests.services.api.dashboard.stored_runs import serving_folders
@@ -20,6 +20,7 @@ QUIET_BROWSER = [
 @pytest.fixture(scope="module")
 def browser():
     path = program("chromium")
+    expect.set_options(timeout=30_000)  # Other tests may keep the machine busy.
     with sync_playwright() as playwright:
         # Playwright adds --no-sandbox unless it is asked for the sandbox, which root cannot have.
         sandbox = os.geteuid() != 0
@@ -34,7 +35,6 @@ def browser():
 def visit(browser):
     """Opens an address. Any console error but the `expected`, or request to another place, fails the test."""
     context = browser.new_context(viewport={"width": 1280, "height": 800})
-    context.set_default_timeout(15_000)
     page, problems, requests, places, allowed = context.new_page(), [], [], [], []
     page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))

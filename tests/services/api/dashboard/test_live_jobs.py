@@ -145,7 +145,7 @@ def test_refusals_pending_commands_and_a_lost_server_show(visit, held):
     button(page, "Resume").click()
     expect(page.get_by_text("Could not resume: the server is unreachable")).to_be_visible()
     page.unroute("**/v1/**")
-    expect(page.get_by_text("unreachable")).to_have_count(0, timeout=20_000)
+    expect(page.get_by_text("unreachable")).to_have_count(0)
     recovering = held.get(job_id) | {"state": "recovering", "pending": ["pause"]}
     dead = {"groups": [{"role": "rollout", "actors": [{"rank": 1, "state": "dead"}]}]}
     page.route(f"**/v1/jobs/{job_id}", lambda route: route.fulfill(json=recovering))

@@ -4,6 +4,7 @@ import time
 
 from playwright.sync_api import expect
 
+from paceline.services.run.checkpoints import MANIFEST, path_of
 from tests.services.api.dashboard.pages import button, chart, column, open_tab, overflows, plot
 from tests.services.api.dashboard.stored_runs import serving_folders
 from tests.services.api.servers import TOKEN
@@ -54,6 +55,20 @@ def test_settings_name_no_secret_and_the_filter_finds_ids_and_accents(visit, sto
     page.get_by_label("Show defaults too").check()
     expect(rows.filter(has_text="optimizer.lr")).not_to_have_count(0)
     assert "0123456789" not in page.content()
+
+
+def test_after_a_refusal_resume_asks_before_it_applies_changes(visit, stored):
+    folder = stored.add()
+    (checkpoint := path_of(folder.checkpoints, 4)).mkdir(parents=True)
+    (checkpoint / MANIFEST).write_text("{}")
+    stored.change(folder, state="failed", error="kl_coef has changed", was_refused=True)
+    page = visit(stored.address(folder))
+    button(page, "Resume").click()
+    expect(page.get_by_role("dialog")).to_contain_text("kl_coef has changed")
+    button(page, "Apply changes and resume").click()
+    expect(page.locator(".heading .state")).to_have_text("queued")
+    entry = stored.store.catalog.find(folder.path.name)
+    assert (entry.applies_changes, entry.was_refused) == (True, False)
 
 
 def test_the_clock_stands_still_in_the_queue(stored):
