@@ -91,5 +91,6 @@ def test_every_path_and_benchmark_that_is_named_exists(page):
     text = page.read_text()
     paths = re.findall(r"`((?:protocol|workers|services|tests|deploy|docs|examples)/[\w./-]*)`", text)
     modules = re.findall(r"python -m ((?:benchmarks|tests|docs)\.[\w.]*\w)", text)
-    paths += [f"{module.replace('.', '/')}.py" for module in modules]
+    for module in (module.replace(".", "/") for module in modules):
+        paths.append(f"{module}/__main__.py" if (ROOT / module).is_dir() else f"{module}.py")
     assert [path for path in paths if not (ROOT / path).exists()] == []
