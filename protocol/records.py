@@ -209,7 +209,7 @@ class EvalFigures(Record):
 
     prompts: int
     reward_mean: float | None = None
-    reward_stderr: float | None = None  # over the prompts' means, as one prompt's samples are not independent
+    reward_stderr: float | None = None  # clustered by prompt, as one prompt's samples are not independent
     rewards: dict[str, float | None] = {}  # the mean of each by name, before weighting
     pass_at: dict[int, float] = {}  # by k; pass@1 is the accuracy
     accuracy_stderr: float | None = None  # of pass@1

@@ -15,7 +15,7 @@ algorithm:
   minibatches: 16
   clip: 0.2
   clip_high: 0.28
-  dual_clip: 3
+  dual_clip: 10
   refill_tries: 29
   overlong_penalty: 1
   overlong_tokens: 4096
@@ -27,5 +27,5 @@ rollout:
   vllm: {max_num_batched_tokens: 22528}
 trainer: {parallel: {fsdp: 16, context: 8}}
 placement: colocated
-eval: {every: 5, temperature: 1}
+eval: {every: 5, temperature: 1, top_p: 0.7}
 checkpoint: {every: 5}

@@ -28,7 +28,9 @@ def sweep_jobs(file: Path, sweeps: Sequence[str], overrides: Sequence[str] = ())
     jobs = []
     for choice in choices:
         own = [f"{key}={json.dumps(axes[key][index])}" for key, index in zip(axes, choice, strict=True)]
-        jobs.append(load_job(file, [*overrides, *own]))
+        # A section such as `algorithm=dapo` goes first, as it would replace the keys that were set within it.
+        outermost_first = sorted([*overrides, *own], key=lambda each: each.partition("=")[0].count("."))
+        jobs.append(load_job(file, outermost_first))
     secrets = [secret for job in jobs for secret in spelt_out_secrets(job).values()]
     labels = [_labels(key, values, list(axes), secrets) for key, values in axes.items()]
     endings = ["".join(own[index] for own, index in zip(labels, choice, strict=True)) for choice in choices]

@@ -62,11 +62,23 @@ def chosen_checkpoint(folder: RunFolder, step: StepChoice) -> Path:
 
 
 def _best_of(folder: RunFolder, steps: list[int], figure: str | None) -> int:
-    """Without `checkpoint.best`, the held-out reward decides, or else the held-out loss."""
+    """Without `checkpoint.best`, the held-out reward decides, or else the held-out loss.
+
+    Steps that are gone compete too, so that the best of what is left never passes for the run's best.
+    """
+    parent = folder.parent()
+    trained = range(parent.step if parent else 1, max(steps) + 1)
     for name in [figure] if figure else ["reward_mean", "loss"]:
-        if step := best_step(folder, name, steps):
-            return step
-    raise BadInput(f"no kept step of {folder.path} has a held-out {figure or 'result'}: {_listed(steps)}")
+        if (step := best_step(folder, name, trained)) is None:
+            continue
+        if step not in steps:
+            remedy = "checkpoint.url may have it" if figure else "checkpoint.best would have kept it"
+            raise BadInput(
+                f"step {step} has the best held-out {name}, but {folder.path} has no checkpoint of it "
+                f"({remedy}); choose among {_listed(steps)}"
+            )
+        return step
+    raise BadInput(f"{folder.path} has no held-out {figure or 'result'}; choose among {_listed(steps)}")
 
 
 def _listed(steps: list[int]) -> str:

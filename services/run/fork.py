@@ -1,5 +1,6 @@
 """A fork is a new run folder that starts with another run's checkpoint. Its job then simply resumes."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,8 +46,12 @@ def lay_out_fork(
 def _job_of_fork(
     run: RunFolder, fork: RunFolder, original: JobSpec, overrides: Sequence[str], base: Path, step: int
 ) -> JobSpec:
-    # Two runs at one URL would prune each other's checkpoints.
-    job = load_job(run.job, ["checkpoint.url=null", *overrides], base=base)
+    resets = ["checkpoint.url=null"]  # Two runs at one URL would prune each other's checkpoints.
+    if any(override.startswith("algorithm.name=") for override in overrides):
+        # The parent's job file spells out its algorithm's defaults, which would hide those of the new one.
+        own = original.algorithm.model_dump(mode="json", exclude_defaults=True)
+        resets.append(f"algorithm={json.dumps(own)}")
+    job = load_job(run.job, [*resets, *overrides], base=base)
     if job.output != original.output:
         raise BadInput("a fork takes no override of 'output'; name its folder with --out")
     if job.checkpoint.url and job.checkpoint.url.rstrip("/") == (original.checkpoint.url or "").rstrip("/"):

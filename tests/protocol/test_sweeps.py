@@ -24,6 +24,13 @@ def test_each_combination_is_a_job_named_by_what_differs_with_its_own_url(file):
     assert name_of_fork(jobs[0], 20, ["seed=3"]) == "job_lr-1e-6_algorithm-grpo-from-20_seed-3"
 
 
+def test_a_swept_section_keeps_the_keys_that_are_set_within_it(file):
+    jobs = sweep_jobs(file, ["algorithm.kl_coef=0,0.1", "algorithm=grpo,rloo"], ["algorithm.group_size=4"])
+    assert [(job.algorithm.kl_coef, job.algorithm.name, job.algorithm.group_size) for job in jobs] == [
+        (kl_coef, name, 4) for kl_coef in (0, 0.1) for name in ("grpo", "rloo")
+    ]
+
+
 def test_a_list_is_swept_only_where_asked_and_no_secret_becomes_a_name(file):
     jobs = sweep_jobs(file, ["lora.targets=[q_proj],[q_proj,v_proj]"], ["rollout.stop=[a,b]"])
     assert [(job.name, job.lora.targets, job.rollout.stop) for job in jobs] == [

@@ -1,8 +1,9 @@
 """Held-out samples and losses are summed up here."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from paceline.protocol.config.job import JobSpec
@@ -16,7 +17,8 @@ class Slice(NamedTuple):
     """It holds what was measured on some of the held-out rows."""
 
     prompts: int
-    groups: Sequence[Sequence[SampleRecord]] = ()  # each prompt's samples
+    groups: Sequence[Sequence[SampleRecord]] = ()  # each row's samples
+    problems: Sequence[int] = ()  # each row's; rows that repeat a problem share its number
     losses: Sequence[EvalResult] = ()
 
 
@@ -25,6 +27,7 @@ def figures_of(slices: dict[str, Slice], job: JobSpec) -> tuple[EvalFigures, dic
     whole = Slice(
         sum(each.prompts for each in slices.values()),
         [group for each in slices.values() for group in each.groups],
+        [problem for each in slices.values() for problem in each.problems],
         [loss for each in slices.values() for loss in each.losses],
     )
     floor = floor_of(sample.reward for group in whole.groups for sample in group)
@@ -33,9 +36,9 @@ def figures_of(slices: dict[str, Slice], job: JobSpec) -> tuple[EvalFigures, dic
     def figures(part: Slice) -> EvalFigures:
         fields = _of_losses(part.losses)
         if part.groups:
-            fields |= _of_samples(part.groups, floor)
+            fields |= _of_samples(part, floor)
         if has_right:
-            fields |= _of_correctness(part.groups, job)
+            fields |= _of_correctness(part, job)
         return EvalFigures(prompts=part.prompts, **fields)
 
     return figures(whole), {name: figures(each) for name, each in slices.items()}
@@ -67,15 +70,15 @@ def missing_figure(record: EvalRecord, job: JobSpec) -> str | None:
     return None
 
 
-def _of_samples(groups: Sequence[Sequence[SampleRecord]], floor: float) -> dict[str, Any]:
+def _of_samples(part: Slice, floor: float) -> dict[str, Any]:
     """An unscored sample counts as `floor`."""
-    samples = [sample for group in groups for sample in group]
+    samples = [sample for group in part.groups for sample in group]
     mean = mean_over_all([sample.reward for sample in samples], floor)
-    means = (fmean(floor if each.reward is None else each.reward for each in group) for group in groups)
+    means = [fmean(floor if each.reward is None else each.reward for each in group) for group in part.groups]
     names = dict.fromkeys(name for sample in samples for name in sample.rewards)
     return {
         "reward_mean": mean,
-        "reward_stderr": None if mean is None else _standard_error(means),
+        "reward_stderr": None if mean is None else _standard_error(means, part.problems),
         "rewards": {name: mean_of_present(sample.rewards.get(name) for sample in samples) for name in names},
         "completion_length": fmean(sample.tokens for sample in samples),
         "truncated_share": fmean(sample.truncated for sample in samples),
@@ -85,20 +88,25 @@ def _of_samples(groups: Sequence[Sequence[SampleRecord]], floor: float) -> dict[
     }
 
 
-def _of_correctness(groups: Sequence[Sequence[SampleRecord]], job: JobSpec) -> dict[str, Any]:
+def _of_correctness(part: Slice, job: JobSpec) -> dict[str, Any]:
     """A sample without a value of the deciding reward counts as wrong."""
     spec = job.eval
-    values = ([sample.rewards.get(job.right_reward) for sample in group] for group in groups)
+    values = ([sample.rewards.get(job.right_reward) for sample in group] for group in part.groups)
     counts = [sum(value is not None and value >= spec.threshold for value in own) for own in values]
     return {
         "pass_at": {k: fmean(pass_at(k, spec.samples, right) for right in counts) for k in spec.ks},
-        "accuracy_stderr": _standard_error(right / spec.samples for right in counts),
+        "accuracy_stderr": _standard_error([right / spec.samples for right in counts], part.problems),
     }
 
 
-def _standard_error(of_prompts: Iterable[float]) -> float | None:
-    values = list(of_prompts)
-    return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+def _standard_error(of_rows: list[float], problems: Sequence[int]) -> float | None:
+    """It is clustered by problem, as files such as DAPO's AIME repeat each one to get several samples."""
+    mean, residuals = fmean(of_rows), defaultdict[int, float](float)
+    for problem, value in zip(problems, of_rows, strict=True):
+        residuals[problem] += value - mean
+    if (count := len(residuals)) == 1:
+        return None
+    return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(of_rows)
 
 
 def _of_losses(results: Sequence[EvalResult]) -> dict[str, Any]:

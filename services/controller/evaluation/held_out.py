@@ -30,6 +30,8 @@ from paceline.workers.actors.model_actors import TrainerActor
 EVAL_ROWS = 64  # held-out rows or samples that the trainer gets at once
 _SAMPLES_AT_ONCE = 4096
 _MULTIMODAL_ROWS = 128  # whose pixels are in memory at once
+# Besides the sampling and users' code, these keys of `rollout` decide where a sample ends and what it meets.
+_SHAPE_SAMPLES = ("stop", "options", "max_turns", "max_turn_tokens", "max_observation_tokens")
 Generate = Callable[[Sequence[Prompt], list[Draw], Sampling], Awaitable[list[ScoredGroup]]]
 
 
@@ -55,13 +57,21 @@ class Evaluator:
         slices = {}
         for name, rows in slices_of(self._plan.evaluated, job.eval.by).items():
             losses = await self._losses([groups[row] for row in rows]) if job.teacher else []
-            slices[name] = Slice(len(rows), [records[row] for row in rows], losses)
+            problems = [self._problem_of(row) for row in rows]
+            slices[name] = Slice(len(rows), [records[row] for row in rows], problems, losses)
         record = eval_record(step, self._plan, slices)
         for name in record.slices:
             for sample in (sample for group in slices[name].groups for sample in group):
                 sample.slice = name
         samples = [sample for group in records for sample in group]
         return Evaluation(record, samples, groups, reward_errors(groups, must_score=False))
+
+    def _problem_of(self, row: int) -> int:
+        """An environment or an agent may make another task of each row, whatever its prompt."""
+        if self._job.rollout.rewards_itself:
+            return row
+        prompt = self._plan.evaluated.prompts[row]
+        return hash((prompt.as_bytes(), repr(prompt.row.answer)))
 
     async def _sample(self, step: int) -> list[ScoredGroup]:
         job, prompts, groups = self._job, self._plan.evaluated.prompts, list[ScoredGroup]()
@@ -130,7 +140,9 @@ def _fingerprint(plan: Plan) -> str:
             plan.held_out.fingerprints,
             job.eval.model_dump(include={"samples", "right", "threshold"}),
             _sampling(job).model_dump(),
+            [settings["rollout"][key] for key in _SHAPE_SAMPLES],
             rewards,
+            job.scoring.on_failure,
             loss,
             sorted(map(source_digest, plan.code.sources.values())),
         ]

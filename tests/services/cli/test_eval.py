@@ -29,7 +29,7 @@ def test_figures_are_by_prompt_and_slice_and_unscored_samples_count_as_wrong():
         return [sample(reward=r and r - 0.1, rewards={"exact": r}) for r in rewards]
 
     job = JobSpec(model="m", data={"train": "a", "eval": "b"}, reward="exact", eval={"samples": 2})
-    slices = {"9": Slice(1, [group(None, 0)]), "10": Slice(2, [group(1, 0.5), group(1, 1)])}
+    slices = {"9": Slice(1, [group(None, 0)], [0]), "10": Slice(2, [group(1, 0.5), group(1, 1)], [1, 2])}
     whole, parts = figures_of(slices, job)
     figures = [*parts.values(), whole]
     assert [(each.pass_at, each.unscored) for each in figures] == [
@@ -42,6 +42,15 @@ def test_figures_are_by_prompt_and_slice_and_unscored_samples_count_as_wrong():
     assert whole.reward_stderr == pytest.approx(np.std([0, 0.65, 0.9], ddof=1) / 3**0.5)
     assert whole.accuracy_stderr == pytest.approx(np.std([0, 0.5, 1], ddof=1) / 3**0.5)
     assert parts["9"].reward_stderr is None
+
+
+def test_rows_that_repeat_a_problem_give_the_standard_error_of_its_samples():
+    table = np.random.default_rng(0).random((5, 8)) < np.linspace(0, 1, 5)[:, None]
+    job = JobSpec(model="m", data={"train": "a", "eval": "b"}, reward="exact")
+    rows = [[sample(reward=right, rewards={"exact": right})] for right in table.astype(float).flat]
+    whole, _ = figures_of({"all": Slice(40, rows, np.arange(5).repeat(8).tolist())}, job)
+    expected = pytest.approx(table.mean(1).std(ddof=1) / 5**0.5)
+    assert (whole.reward_stderr, whole.accuracy_stderr) == (expected, expected)
 
 
 @pytest.mark.parametrize(

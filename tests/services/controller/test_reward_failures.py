@@ -110,7 +110,7 @@ def test_a_held_out_figure_covers_all_its_rows(graded, on_failure, completions, 
     groups = penalized_as_one([group(graded(each)) for each in completions], job, trains=False)
     rewards = [each.rewards[0] for each in groups]
     samples = [[sample(reward=each.total, rewards=each.parts, error=each.error)] for each in rewards]
-    record, _ = figures_of({"all": Slice(len(samples), samples)}, job)
+    record, _ = figures_of({"all": Slice(len(samples), samples, range(len(samples)))}, job)
     assert (record.reward_mean, record.failed) == (mean, sum(each in ("x", "nan") for each in completions))
 
 

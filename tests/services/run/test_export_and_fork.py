@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.protocol.config.job_file import dump_job
+from paceline.protocol.config.job_file import dump_job, load_job
+from paceline.protocol.errors import BadInput
 from paceline.protocol.records import CheckpointManifest, EvalRecord
 from paceline.services.run.checkpoints import chosen_checkpoint, saved_steps, saving
 from paceline.services.run.files import append_records
 from paceline.services.run.folder import RunFolder
+from paceline.services.run.fork import lay_out_fork
 from paceline.services.run.mirror import Mirror
 from tests.services.commands import paceline as paceline
 from tests.services.jobs import offline_job, records, run_job, tiny_job, trainer_state
@@ -113,6 +115,13 @@ def test_a_fork_without_changes_equals_its_parent_and_leaves_it_alone(run, pacel
     assert "Forked from: job, at step 2" in (fork / "model/README.md").read_text()
 
 
+def test_a_fork_to_another_algorithm_takes_its_defaults_and_keeps_what_the_user_set(run, tmp_path):
+    parent, overrides = RunFolder(run), ["algorithm.name=dr_grpo"]
+    fork = lay_out_fork(parent, chosen_checkpoint(parent, 2), RunFolder(tmp_path), overrides, base=tmp_path)
+    its_own = {"name": "dr_grpo", "aggregation": "constant", "scale_rewards": False}
+    assert fork.algorithm.model_dump() == load_job(parent.job).algorithm.model_dump() | its_own
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -165,7 +174,7 @@ def test_the_last_checkpoint_exports_as_the_job_did(tiny, paceline, tmp_path, va
     [
         (1, "reward_mean", [2, 5, 6], 5),
         (2, "loss", [1, 4, 5, 6], 4),
-        (1, None, [6], 6),
+        (1, None, [6], None),
         ("all", None, [1, 2, 3, 4, 5, 6], 5),
     ],
 )
@@ -185,4 +194,8 @@ def test_the_best_of_each_way_to_evaluate_is_kept_here_and_at_the_url(tmp_path, 
         mirror.upload(chosen_checkpoint(folder, step), keep)
     assert saved_steps(folder) == kept
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("store/step-*")) == kept
-    assert chosen_checkpoint(folder, "best") == chosen_checkpoint(folder, chosen)
+    if chosen:
+        assert chosen_checkpoint(folder, "best") == chosen_checkpoint(folder, chosen)
+    else:
+        with pytest.raises(BadInput, match=r"step 5 has the best held-out reward_mean, but .* among 6"):
+            chosen_checkpoint(folder, "best")
