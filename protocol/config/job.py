@@ -594,6 +594,8 @@ class JobSpec(Spec):
         is_online = self.algorithm.is_online
         if not self.data.eval:
             return "data.eval names no held-out rows"
+        if self.reference_every and not is_online and name != "nll":
+            return f"under algorithm.reference_every, each {name} is measured against another reference"
         if name in (*LOWER_IS_BETTER, "reward_margin") or (name == "accuracy" and not is_online):
             has_loss = not is_online or self.teacher
             return None if has_loss else f"{self.algorithm.name} has no held-out {name}; try reward_mean"

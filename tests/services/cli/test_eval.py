@@ -73,6 +73,12 @@ def test_an_evaluation_that_cannot_be_had_is_refused_by_the_plan(tiny, tmp_path,
         make_plan(tiny_job(tmp_path, tiny(), **settings))
 
 
+def test_losses_against_a_moving_reference_rank_no_checkpoints():
+    algorithm, data = {"name": "dpo", "reference_every": 5}, {"train": "a", "eval": "b"}
+    with pytest.raises(ValueError, match="each loss is measured against another reference"):
+        JobSpec(model="m", data=data, algorithm=algorithm, checkpoint={"best": "loss"})
+
+
 @pytest.mark.parametrize("name", ["model", "model-step-000002"])
 def test_an_export_does_not_get_the_starting_adapter_a_second_time(tiny, tmp_path, name):
     base, lora = AutoModelForCausalLM.from_pretrained(tiny()), {"adapter": str(tmp_path / "adapter")}
