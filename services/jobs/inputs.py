@@ -47,9 +47,18 @@ class Inputs:
         """Returns the settings as a job file would hold them, with a name for each callable and dataset."""
         if len(keys) > MAX_NESTING:
             raise BadInput(f"{'.'.join(keys[:3])} is past the limit of {MAX_NESTING} levels")
-        if keys[:2] in (("data", "train"), ("data", "eval")) and _is_rows(value, keys):
-            self._rows[name := f"{_UNWRITTEN}/{'.'.join(keys)}"] = value
-            return name
+        if keys == ("data",) and _is_rows(value):
+            raise BadInput('data: say what the rows are for, as in data={"train": rows, "eval": held_out}')
+        if _takes_source(keys):
+            if _is_rows(value):
+                self._rows[name := f"{_UNWRITTEN}/{'.'.join(keys)}"] = value
+                return name
+            # pydantic would take it for a list of files, and read a stream to its end.
+            if not isinstance(value, str | os.PathLike | Mapping | list | tuple | SourceSpec | None):
+                raise BadInput(
+                    f"{'.'.join(keys)}: rows are a list of dicts or a datasets.Dataset, "
+                    f"not a {type(value).__name__}"
+                )
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
         if isinstance(value, Mapping):
@@ -163,11 +172,14 @@ def _is_dataset(value: Any) -> bool:
     return datasets is not None and isinstance(value, datasets.Dataset | datasets.DatasetDict)
 
 
-def _is_rows(value: Any, keys: tuple[str, ...]) -> bool:
-    """A list of dicts may also be a list of sources, each `{path, weight, ...}`."""
-    is_source = len(keys) == 2 or keys[-1] == "path" or (len(keys) == 3 and keys[-1].isdecimal())
-    if not is_source:
+def _takes_source(keys: tuple[str, ...]) -> bool:
+    if keys[:2] not in (("data", "train"), ("data", "eval")):
         return False
+    return len(keys) == 2 or keys[-1] == "path" or (len(keys) == 3 and keys[-1].isdecimal())
+
+
+def _is_rows(value: Any) -> bool:
+    """A list of dicts may also be a list of sources, each `{path, weight, ...}`."""
     if not (isinstance(value, list | tuple) and value and isinstance(first := value[0], Mapping)):
         return _is_dataset(value)
     return not (_is_dataset(first) or ("path" in first and first.keys() <= SourceSpec.model_fields.keys()))
@@ -197,6 +209,8 @@ def _save_dataset(dataset: Any, key: str, folder: Path) -> None:
     for split in dataset.values() if isinstance(dataset, Mapping) else [dataset]:
         if split.format["type"] == "custom":
             raise BadInput(f"{key}: a dataset's transform cannot be saved with the run; apply it with .map")
+        if not len(split):  # `datasets` cannot load it again.
+            raise BadInput(f"{key}: the dataset, or one of its splits, has no rows")
     dataset.with_format(None).save_to_disk(str(folder))
 
 

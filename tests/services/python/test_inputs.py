@@ -1,5 +1,6 @@
 """Callables and rows that a program gives to `run_job`."""
 
+import itertools
 import json
 import os
 import shutil
@@ -138,7 +139,9 @@ LOCK = threading.Lock()
         ({"reward": {"name": "mine.py:f", "options": {"words": {"a"}}}}, "functools.partial"),
         ({"data": {"train": [ROWS[0], "text"]}}, r"data.train\[1\]: a row is a dict"),
         ({"data": {"train": [{"prompt": {1, 2}}]}}, r"data.train\[0\]: a row holds text"),
-        ({"data": {"train": iter(ROWS)}}, "data.train: input should be|data.train.0"),
+        ({"data": {"train": itertools.cycle(ROWS)}}, "data.train: rows are a list of dicts .* not a cycle"),
+        ({"data": {"train": datasets.Dataset.from_list([])}}, "has no rows"),
+        ({"data": ROWS}, "say what the rows are for"),
         ({"data": {"train": datasets.Dataset.from_list(ROWS).with_transform(dict)}}, "apply it with .map"),
     ],
 )
