@@ -2,17 +2,19 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
 import pytest
 
+from paceline.protocol.messages import ModelSource, RolloutSetup
 from paceline.services.controller.groups.actor_options import vllm_environment
 
 ASK_VLLM = """
 import json
 import torch
-from paceline.workers.rollout.vllm_engine.burst_worker import hide_flashinfer
+from paceline.workers.rollout.vllm_engine.gpu_worker import hide_flashinfer
 
 hide_flashinfer()
 
@@ -50,3 +52,27 @@ def test_a_gpu_worker_takes_no_path_through_flashinfer_and_no_expandable_segment
     printed = subprocess.check_output([sys.executable, "-c", ASK_VLLM], env=environment, text=True)
     expected = {"found": False, "asked for": False, "expandable": False, "backends": ["TRITON_ATTN"]}
     assert json.loads(printed.splitlines()[-1]) == expected
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("arguments", "is_hidden"),
+    [({}, True), ({"enforce_eager": True}, True), ({"attention_backend": "FLASHINFER"}, False)],
+)
+def test_flashinfer_is_hidden_with_or_without_bursts_unless_the_job_names_it(
+    tiny, monkeypatch, arguments, is_hidden
+):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from paceline.workers.rollout.vllm_engine import gpu_worker
+    from paceline.workers.rollout.vllm_engine.engine import engine_arguments
+
+    calls, sizes = [], {"max_length": 64, "max_sequences": 1, "cache_bytes": 2**20, "stop_ids": []}
+    model = ModelSource(name=str(tiny()))
+    setup = RolloutSetup(
+        model=model, engine="vllm", device="cuda", precision="bfloat16", vllm=arguments, **sizes
+    )
+    monkeypatch.setattr(gpu_worker, "hide_flashinfer", lambda: calls.append("hide"))
+    monkeypatch.setattr(Worker, "__init__", lambda worker: calls.append("start"))
+    pkgutil.resolve_name(engine_arguments(setup).get("worker_cls", f"{Worker.__module__}.Worker"))()
+    assert calls == (["hide", "start"] if is_hidden else ["start"])

@@ -1,41 +1,27 @@
 """vLLM's GPU worker, which hands the scheduler's bursts to a `BurstDecoder`."""
 
-import sys
 from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.logger import init_logger
-from vllm.utils import flashinfer, torch_utils
+from vllm.utils import torch_utils
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
-from vllm.v1.worker.gpu_worker import Worker
 
 from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
 from paceline.workers.rollout.vllm_engine.burst_layers import why_not_in_bursts
 from paceline.workers.rollout.vllm_engine.draw_kernels import Rows
+from paceline.workers.rollout.vllm_engine.gpu_worker import GpuWorker
 from paceline.workers.rollout.vllm_engine.scheduler import BurstOutput
 
 logger = init_logger("vllm.paceline")  # vLLM prints only its own loggers.
 
 
-def hide_flashinfer() -> None:
-    """Its kernels need nvcc or NVIDIA's servers. vLLM passes over every backend that it cannot import."""
-    for name in ["flashinfer", *(name for name in sys.modules if name.startswith("flashinfer."))]:
-        sys.modules[name] = None  # type: ignore[assignment]
-    for probe in vars(flashinfer).values():  # vLLM has asked for it while it was imported.
-        if hasattr(type(probe), "cache_clear"):
-            probe.cache_clear()
-
-
-class BurstWorker(Worker):
+class BurstWorker(GpuWorker):
     """vLLM's own decoding graphs would go unused, so they are captured only once bursts are ruled out."""
 
     _scheduled: BurstOutput | None = None
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        hide_flashinfer()
-        super().__init__(*arguments, **options)
 
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner

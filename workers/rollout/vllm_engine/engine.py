@@ -63,8 +63,9 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
             "bans_tokens": bool(setup.banned_ids),
         },
     }
-    if setup.device == "cuda" and not setup.vllm.against_bursts:
-        own["worker_cls"] = f"{__package__}.burst_worker.BurstWorker"
+    if setup.device == "cuda" and "FLASHINFER" not in (setup.vllm.attention_backend or ""):
+        worker = "gpu_worker.GpuWorker" if setup.vllm.against_bursts else "burst_worker.BurstWorker"
+        own["worker_cls"] = f"{__package__}.{worker}"
     given = setup.vllm.model_dump(exclude_none=True, exclude={"max_num_seqs", "max_num_batched_tokens"})
     if setup.device == "cpu":
         given.pop("enforce_eager", None)  # A CPU has no graphs to turn on.
