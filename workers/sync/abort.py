@@ -5,7 +5,8 @@ controller notices it first, and sets the abort flag in the group's store.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -30,7 +31,7 @@ class AbortFlag:
 
     def until(self, is_done: Callable[[], object]) -> None:
         began = checked = time.monotonic()
-        try:
+        with _aborting_without_store():
             while not is_done():
                 now = time.monotonic()
                 time.sleep(min(0.01, max(1e-4, (now - began) / 50)))  # which adds 2% to a wait at most
@@ -38,13 +39,26 @@ class AbortFlag:
                     checked = now
                     if self.store.check([_ABORT_KEY]) or now - began > self._timeout:
                         raise SyncAborted("another member of the weight-update group was lost")
-        except dist.DistError as error:
-            raise SyncAborted(f"the weight-update group's store is gone: {error}") from error
 
     def get(self, key: str) -> bytes:
         self.until(lambda: self.store.check([key]))
-        return self.store.get(key)
+        with _aborting_without_store():
+            return self.store.get(key)
+
+    def push(self, queue: str) -> None:
+        with _aborting_without_store():
+            self.store.queue_push(queue, "1")
 
     def pop(self, queue: str) -> None:
         self.until(lambda: self.store.queue_len(queue))
-        self.store.queue_pop(queue)
+        with _aborting_without_store():
+            self.store.queue_pop(queue)
+
+
+@contextmanager
+def _aborting_without_store() -> Iterator[None]:
+    """The store dies with the trainer, and the rollout engines must outlive that."""
+    try:
+        yield
+    except dist.DistError as error:
+        raise SyncAborted(f"the weight-update group's store is gone: {error}") from error

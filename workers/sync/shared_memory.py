@@ -24,7 +24,7 @@ class IpcSender:
     def __init__(self, setup: UpdateGroupSetup, plan: BucketPlan, device: torch.device, rank: int) -> None:
         self._plan, self._device = plan, device
         self._abort_flag = abort_flag = AbortFlag(setup)
-        self._store = store = abort_flag.store
+        store = abort_flag.store
         here = _identity(device)
         # Of several ranks on one device, the first to claim it serves it.
         is_first = store.compare_set(f"sender/{here}", "", str(rank)).decode() == str(rank)
@@ -51,7 +51,7 @@ class IpcSender:
             yield self._buffers[index % 2, :size]
             synchronize(self._device)
             for receiver in self.receivers:
-                self._store.queue_push(f"filled/{receiver}", "1")
+                self._abort_flag.push(f"filled/{receiver}")
         for _ in self._plan.sizes[:2]:
             self._await_release()
 
@@ -66,14 +66,14 @@ class IpcReceiver:
     ) -> None:
         self._plan, self._device, self._receiver = plan, device, receiver
         self._abort_flag = AbortFlag(setup)
-        self._store = self._abort_flag.store
-        self._store.set(f"device/{receiver}", _identity(device))
+        store = self._abort_flag.store
+        store.set(f"device/{receiver}", _identity(device))
         handle = self._abort_flag.get(f"buffers/{receiver}")
         if device.type == "cuda":
             self._buffers = _import_cuda(device, handle)
         else:
             self._buffers = _mapped_buffers(plan, handle.decode())
-            self._store.set(f"mapped/{receiver}", "1")
+            store.set(f"mapped/{receiver}", "1")
 
     def incoming(self) -> Iterator[torch.Tensor]:
         """Yields filled buckets. Each is valid until the next is asked for."""
@@ -81,7 +81,7 @@ class IpcReceiver:
             self._abort_flag.pop(f"filled/{self._receiver}")
             yield self._buffers[index % 2, :size]
             synchronize(self._device)
-            self._store.queue_push(f"released/{self._receiver}", "1")
+            self._abort_flag.push(f"released/{self._receiver}")
 
 
 def _identity(device: torch.device) -> str:

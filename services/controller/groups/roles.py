@@ -122,10 +122,10 @@ class Roles:
         return ended
 
     async def restart(self, ended: list[Role]) -> None:
-        await self.replicas.sleep()  # The trainer starts in the memory that it trains in.
-        for role in ended:
-            self._create(role)
         try:
+            await self.replicas.sleep()  # The trainer starts in the memory that it trains in.
+            for role in ended:
+                self._create(role)
             await self._start_in_order(ended)
         except ActorError as error:  # They may lack memory, which starting all roles in order cures.
             raise ActorDied(str(error), error.role, error.rank) from error

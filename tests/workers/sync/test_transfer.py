@@ -5,6 +5,7 @@ import torch
 
 from paceline.protocol.messages import TensorSpec, UpdateGroupSetup
 from paceline.workers.runtime.rendezvous import open_store
+from paceline.workers.sync.abort import AbortFlag, SyncAborted
 from paceline.workers.sync.buckets import BucketPlan
 from paceline.workers.sync.transfer import SyncError, WeightReceiver, WeightSender
 
@@ -95,3 +96,15 @@ def test_a_generator_that_skips_a_tensor_raises(update_group):
         sender, _ = connect(update_group, threads)
     with pytest.raises(SyncError, match=r"expected embedding \(50, 16\), got experts\.0"):
         sender.send(list(weights(0))[1:])
+
+
+def test_releasing_a_bucket_to_a_lost_trainer_is_an_abort_and_no_error(update_group):
+    def release_until_the_loss_shows():
+        for _ in range(1000):
+            flag.push("released/0")
+
+    store, address = open_store("127.0.0.1")
+    flag = AbortFlag(update_group.model_copy(update={"address": address}))
+    del store
+    with pytest.raises(SyncAborted, match="store is gone"):
+        release_until_the_loss_shows()
