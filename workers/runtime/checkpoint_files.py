@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import fsspec.config
 import xxhash
 
 
@@ -15,4 +16,6 @@ def file_digest(path: Path) -> str:
 
 def open_url(url: str) -> tuple[Any, str]:
     """Returns the file system and the path in it. Nothing is cached, as other processes write there too."""
+    # fsspec read its variables at import, before an actor got the job's. They may name the endpoint.
+    fsspec.config.set_conf_env(fsspec.config.conf)
     return fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)

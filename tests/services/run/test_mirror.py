@@ -133,6 +133,15 @@ def test_a_policy_that_allows_only_the_prefix_is_enough(tmp_path, bucket):
             joined(tmp_path / "third", f"{bucket}/other")
 
 
+def test_a_rank_takes_fsspec_s_variables_that_came_after_its_imports(tmp_path, monkeypatch):
+    (tmp_path / "weights").write_text("a shard")
+    monkeypatch.setattr(fsspec.config, "conf", {})
+    monkeypatch.setenv("FSSPEC_FILE", '{"auto_mkdir": true}')
+    request = UploadRequest(folder=tmp_path, url=(tmp_path / "store").as_uri(), target="trainer")
+    assert ShardUpload(request, ["weights"])._sending.result() == ["weights"]
+    assert (tmp_path / "store/trainer/weights").read_text() == "a shard"
+
+
 def test_a_mistyped_bucket_is_refused_and_not_created(tmp_path, s3):
     with pytest.raises(BadInput, match=r"cannot use s3://bukcet/run: .*bucket does not exist"):
         joined(tmp_path / "run", "s3://bukcet/run")
