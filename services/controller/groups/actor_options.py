@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.protocol.config.job import Device, Precision
 from paceline.protocol.config.secret_options import named_variables
+from paceline.protocol.redaction import remember_secret
 from paceline.services.cluster.connection import USER_HOME
 from paceline.services.cluster.nodes import live_nodes
 from paceline.services.controller.groups.faults import EventReporter
@@ -79,6 +80,7 @@ def passed_variables(role: Role, plan: Plan) -> Variables:
     variables = Variables(_values(secrets), _values(defaults - {"NCCL_HOSTID"}))
     if token := huggingface_hub.get_token():  # It may come from `hf auth login`.
         variables.secrets["HF_TOKEN"] = token
+        remember_secret(token)  # A tool may now print it into a sample.
     return variables
 
 

@@ -7,14 +7,16 @@ import shutil
 import time
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import ray
 
 from paceline.protocol.errors import BadInput
+from paceline.protocol.redaction import redact
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.cluster.nodes import live_nodes, lost_nodes
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.actor_options import actor_options
+from paceline.services.controller.groups.actor_options import actor_options, passed_variables
 from paceline.services.controller.groups.placement import lay_out, reserve
 from paceline.services.plan.plan import make_plan
 from paceline.workers.actors.logging_actor import LoggingActor
@@ -149,6 +151,13 @@ def test_actors_get_what_they_need_of_the_job_s_environment_and_ray_stores_no_se
     stored += [path.read_bytes() for path in (session / "logs").rglob("*") if path.is_file()]
     assert any(b"OMP_NUM_THREADS" in each for each in stored)
     assert not any(b"the-value-of-" in each for each in stored)
+
+
+def test_the_token_of_a_login_is_hidden_once_actors_have_it(job, tmp_path, monkeypatch):
+    plan, token = make_plan(job(tmp_path)), "hf_the_token_of_a_login"
+    monkeypatch.setattr(huggingface_hub, "get_token", lambda: token)
+    assert passed_variables("environment", plan).secrets == {"HF_TOKEN": token}
+    assert token not in redact(f"a tool printed {token}")
 
 
 @pytest.mark.full
