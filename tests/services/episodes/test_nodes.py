@@ -30,9 +30,11 @@ def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost
     (tmp_path / "game.py").write_text(GAME)
     (home := tmp_path / "home").mkdir()
     rollout = {"environment": "game.py:Letters", "max_turns": 2, "max_turn_tokens": 4, "max_new_tokens": 64}
-    job = tiny_job(tmp_path, tool_user, steps=3, reward=[], rollout=rollout, pools={"episodes": "players"})
+    pools = {"episodes": "players", "trainer": "trainers"}  # Ray would pack the trainer onto a player's node.
+    job = tiny_job(tmp_path, tool_user, steps=3, reward=[], rollout=rollout, pools=pools)
     with ray_nodes(home, head_cpus=2) as cluster:
         pool = [cluster.add_node(num_cpus=1, resources={"players": 1}, **SMALL) for _ in range(2)]
+        cluster.add_node(num_cpus=1, resources={"trainers": 1}, **SMALL)
         with ray_cluster():
             actors = survive(job, [], on_step=remove_node)
     assert (actors["trainer"], len(messages(tmp_path / "run", "role_ready"))) == (1, 1)
