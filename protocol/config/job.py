@@ -124,7 +124,7 @@ class RolloutSpec(Spec):
     """For one call of a tool or of the environment."""
     episode_seconds: float = Field(600, gt=0, le=1e6)
     """Once its tools and environment have taken this long, an episode's next turn is its last. An agent is
-    stopped this long after its start."""
+    stopped after this long, not counting its waits for the model."""
     episode_memory_gib: float = Field(4, gt=0, le=1e5)
     """Memory of one episode's process with all that it starts, beyond what loading your code takes."""
 

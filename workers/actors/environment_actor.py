@@ -29,6 +29,9 @@ class EnvironmentActor(UserCodeActor):
     async def play(self, start: AgentStart) -> AgentResult:
         return await self._pool.play(start)
 
+    async def extend(self, episode: str, seconds: float) -> None:
+        await self._pool.extend(episode, seconds)
+
     async def begin(self, start: EpisodeStart) -> StepResult:
         return await self._pool.begin(start)
 

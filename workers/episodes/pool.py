@@ -50,6 +50,7 @@ class _Fork(NamedTuple):
 class _Episode:
     fork: _Fork | None = None  # from its first call on
     work: asyncio.Task[Any] | None = None
+    extension: float = 0.0  # seconds that its call has yet to be given
     ending: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
@@ -80,6 +81,11 @@ class EpisodePool:
             return await _as_work_of(episode, self._call(episode, start))
         except ProcessLost as lost:
             return AgentResult(**_failure("the agent", lost))
+
+    async def extend(self, name: str, seconds: float) -> None:
+        """Gives an agent back the time that it has waited for the model."""
+        if episode := self._episodes.get(name):
+            episode.extension += seconds
 
     async def begin(self, start: EpisodeStart) -> StepResult:
         self._episodes[start.episode] = episode = _Episode()
@@ -156,7 +162,10 @@ class EpisodePool:
         fork = episode.fork = episode.fork or await self._idle_fork()
         reply = asyncio.create_task(fork.process.call(request, math.inf))
         calls = 2 if type(request) is EpisodeStart else 1  # The constructor comes before `reset`.
-        await _wait_until_due([reply, episode.ending], fork.handle, calls * seconds)
+        allowed = calls * seconds
+        while allowed:
+            await _wait_until_due([reply, episode.ending], fork.handle, allowed)
+            allowed, episode.extension = episode.extension, 0.0
         deadline = time.monotonic() + _GRACE_SECONDS
         while not reply.done() and time.monotonic() < deadline:
             with suppress(psutil.Error):

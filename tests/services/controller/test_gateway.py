@@ -15,7 +15,7 @@ from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Row, Sampling
 from paceline.services.controller.rollout.episodes.hosts import InProcess
 from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
-from paceline.services.controller.rollout.episodes.scripted import ScriptedModel
+from paceline.services.controller.rollout.episodes.scripted import ScriptedModel, local_runner
 from paceline.services.controller.rollout.gateway.app import MAX_BODY_BYTES, GatewaySetup
 from paceline.services.controller.rollout.gateway.server import LOOPBACK, Gateway
 from paceline.services.data.chat.observations import ObservationEncoder
@@ -27,6 +27,18 @@ END = "<|im_end|>"
 CALL = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name":"double","arguments":{"n":21}}\n</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "double", "parameters": {"type": "object"}}}]
 CHAT = chat_of("qwen3")
+HANGS_OR_ASKS = """
+import json, time
+from urllib.request import Request, urlopen
+
+def agent(base_url, api_key, messages, prompt):
+    if prompt == "hang":
+        time.sleep(600)
+    body = json.dumps({"messages": messages}).encode()
+    urlopen(Request(f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"}))
+    time.sleep(0.3)
+    return 1
+"""
 
 
 def user(text):
@@ -73,10 +85,15 @@ class Model(ScriptedModel):
         self.may_reply.set()
         self.sizes = []
 
-    async def generate(self, request, *arguments):
+    async def generate(self, request, on_group, affinity):
         self.sizes.append(len(request.groups))
         await self.may_reply.wait()
-        await super().generate(request, *arguments)
+        for turn in request.groups:
+            choices = []
+            for seed in turn.seeds:  # Each gets a reply of its own.
+                alone = request.model_copy(update={"groups": [turn.model_copy(update={"seeds": [seed]})]})
+                await super().generate(alone, lambda _, own, into=choices: into.extend(own), affinity)
+            on_group(turn.key, choices)
 
     def _next(self, turn):
         self.turns.append(turn)
@@ -166,7 +183,7 @@ def test_rewriting_history_starts_a_branch_and_each_reply_is_trained_once():
 
 
 def test_retries_are_dropped_but_choices_and_votes_are_trained():
-    model = Model("lost", "kept", "garbled", "clean", "end", "vote1", "vote2", "n", "unsure", "again")
+    model = Model("lost", "kept", "garbled", "clean", "end", "vote1", "vote2", "n", "n", "unsure", "again")
 
     async def agent(api):
         model.may_reply.clear()
@@ -190,6 +207,35 @@ def test_retries_are_dropped_but_choices_and_votes_are_trained():
     ]
     assert sum(call.branch is None for call in trajectory.episode.calls) == 3
     assert len({seed for turn in model.turns for seed in turn.seeds}) == 11
+
+
+def test_a_fresh_attempt_at_the_same_prompt_is_trained_and_is_the_reply_that_is_scored():
+    async def agent(api):
+        plan = (await api.ask(user("Solve."))).choices[0].message
+        await api.ask(user("Solve."), plan, user("Go on."))
+        await api.ask(user("Solve."))
+
+    trajectory = play(agent, Model("plan", "wrong", "right"))
+    assert trained(trajectory) == [f"plan{END}wrong{END}", f"right{END}"]
+    assert trajectory.episode.answer == "right"
+
+
+def test_replies_that_differ_only_in_their_reasoning_are_told_apart():
+    async def agent(api):
+        for choice in (await api.ask(user("1"), tools=TOOLS, n=2)).choices:
+            (call,) = choice.message.tool_calls
+            result = {"role": "tool", "tool_call_id": call.id, "content": "42"}
+            await api.ask(
+                user("1"), {"role": "assistant", "tool_calls": [call.to_dict()]}, result, tools=TOOLS
+            )
+        replies = [choice.message.to_dict() for choice in (await api.ask(user("2"), n=2)).choices]
+        for reply in (*replies, replies[0] | {"reasoning_content": "Edited."}):
+            await api.ask(user("2"), reply, user("Go on."))
+
+    answers = [f"<think>\n{thought}\n</think>\n\nYes." for thought in ("One.", "Two.")]
+    model = Model(CALL, CALL.replace("Hm.", "Ah."), "a", "b", *answers, "c")
+    calls = play(agent, model, max_turns=9, max_new_tokens=2000).episode.calls
+    assert [call.parent for call in calls] == [None, None, 0, 1, None, None, 4, 5, None]
 
 
 def test_options_are_honoured_or_ignored_as_the_manual_says():
@@ -305,6 +351,25 @@ def test_a_deterministic_job_samples_in_rounds_however_slow_an_agent_is():
 
     play(agent, model := Model("a"), episodes=3, deterministic=True, max_episodes=2)
     assert model.sizes == [2, 2, 1, 1]
+
+
+def test_waits_for_the_model_do_not_count_against_an_agents_time(tmp_path):
+    """In a deterministic job, the agent that hangs holds up the other's turn until it is stopped."""
+    (file := tmp_path / "agent.py").write_text(HANGS_OR_ASKS)
+    rollout = {"agent": f"{file}:agent", "episode_seconds": 2}
+    job = JobSpec(model="m", data={"train": "rows.jsonl"}, rollout=rollout, deterministic=True)
+    prompts, episodes = [Prompt(Row(prompt=text), np.arange(10)) for text in ("hang", "ask")], {}
+
+    async def run():
+        encoder = ObservationEncoder(CHAT, [], has_environment=True)
+        async with local_runner(job, encoder, len(CHAT.tokenizer), Model("a")) as runner:
+            draws, sampling = [Draw(0, 0, [0]), Draw(0, 1, [1])], Sampling(max_new_tokens=99, temperature=1)
+            await runner.generate(prompts, draws, sampling, episodes.__setitem__)
+
+    asyncio.run(run())
+    hung, waited = (episodes[key][0].episode for key in range(2))
+    assert "no result within 2 s" in hung.error
+    assert (waited.error, waited.own_reward().total) == (None, 1)
 
 
 def test_a_flood_ends_its_episode_as_a_failure():

@@ -120,9 +120,10 @@ def test_check_plays_an_episode_and_refuses_an_agent_that_cannot_start(tmp_path,
         (file := tmp_path / "job.yaml").write_text(
             dump_job(agent_job(tmp_path, tool_user, "compact_and_retry", agent))
         )
-        return " ".join(CliRunner().invoke(app, ["check", str(file)], catch_exceptions=False).stdout.split())
+        return " ".join(CliRunner().invoke(app, ["check", str(file)], catch_exceptions=False).output.split())
 
     assert "turns 7, branches 3" in check(max_new_tokens=200)
+    assert "never called the gateway" in check(agent={"command": ["echo", "1"]}, options={})
     with pytest.raises(BadInput, match="before its first reply"):
         check(agent={"command": ["false"]}, options={})
 

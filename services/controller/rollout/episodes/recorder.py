@@ -73,6 +73,7 @@ class Sampled:
     reply: Reply
     length: int  # with its context
     request: int  # It counts up as requests come, and the choices of one share it.
+    choice: int
     is_retry: bool
     is_received: bool = True
 
@@ -123,11 +124,11 @@ class Recorder:
             stop=options.stop,
         )
         choices = []
-        for whole in await self._sample(turn):
+        for choice, whole in enumerate(await self._sample(turn)):
             completion = _until_stop(whole, options.stop_ids)
             reply = self._parse(completion, turn.prompt_ids, context.messages[-1:], options)
             length = context.length + len(completion.ids)
-            choices.append(Sampled(context, completion, reply, length, request, options.is_retry))
+            choices.append(Sampled(context, completion, reply, length, request, choice, options.is_retry))
         self.sampled += choices
         # A reply that the caller itself kept short is whole.
         self._was_cut = any(each.completion.truncated for each in choices) and (
@@ -180,19 +181,20 @@ class Recorder:
         return reply
 
     def _dropped(self) -> set[Sampled]:
-        """A reply is dropped if its caller never got it, or repeated the request and took the other reply."""
-        extended = {each.context.parent for each in self.sampled}
+        """A reply is dropped if its caller never got it, or repeated the request and took the other reply.
+
+        A repeat that comes after the caller went on from the other reply is a new attempt, and no retry.
+        """
+        went_on = {each.context.parent: each.request for each in self.sampled}  # by the reply that it extends
         repeats: dict[tuple, list[Sampled]] = defaultdict(list)
         for each in self.sampled:
             repeats[each.context.parent, *each.context.added_ids].append(each)
         dropped = {each for each in self.sampled if not each.is_received}
         for alike in repeats.values():
-            taken = {each.request for each in alike if each in extended}
-            last_retry = max((each.request for each in alike if each.is_retry), default=-1)
-            for each in alike:
-                if each.request not in taken and (taken or each.request < last_retry):
-                    dropped.add(each)
-        return dropped - extended
+            taken = {each.request for each in alike if each in went_on}
+            settled = max(went_on.get(each, each.request if each.is_retry else -1) for each in alike)
+            dropped |= {each for each in alike if each.request < settled and each.request not in taken}
+        return dropped - went_on.keys()
 
 
 def _conversation(last: Sampled) -> list[Turn]:

@@ -117,7 +117,7 @@ class EpisodeRunner:
 
         def through_gateway(actors: Actors) -> Awaitable[Trajectory]:
             if actors not in self._links:
-                self._links[actors] = GatewayLink(actors, self._model)
+                self._links[actors] = GatewayLink(actors, self._model, spec.episode_seconds)
             return environment.run(partial(on_a_rank, self._links[actors].play))
 
         async with self._slots:

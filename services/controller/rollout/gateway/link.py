@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
+import time
 import uuid
 from collections.abc import Coroutine
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline.protocol.batch import Completion
 from paceline.protocol.episodes import AgentResult, AgentStart
@@ -23,14 +24,37 @@ _FLOODED = AgentResult(
 )
 
 
-class _Agent(NamedTuple):
-    sample: Sampler
-    has_flooded: asyncio.Future[None]
+class _Agent:
+    """It adds up the time in which the agent waits for any turn."""
+
+    def __init__(self, sample: Sampler) -> None:
+        self.has_flooded: asyncio.Future[None] = asyncio.Future()
+        self._sample, self._open_turns = sample, 0
+        self._waited, self._counted_at = 0.0, 0.0
+
+    async def sample(self, turn: GroupRequest) -> list[Completion]:
+        self._count(1)
+        try:
+            return await self._sample(turn)
+        finally:
+            self._count(-1)
+
+    def take_waited_seconds(self) -> float:
+        self._count(0)
+        seconds, self._waited = self._waited, 0.0
+        return seconds
+
+    def _count(self, change: int) -> None:
+        now = time.monotonic()
+        if self._open_turns:
+            self._waited += now - self._counted_at
+        self._open_turns, self._counted_at = self._open_turns + change, now
 
 
 class GatewayLink:
-    def __init__(self, gateway: Actors, model: str) -> None:
+    def __init__(self, gateway: Actors, model: str, episode_seconds: float) -> None:
         self._call, self._model, self._name = partial(gateway.call_one, 0), model, uuid.uuid4().hex
+        self._report_seconds = episode_seconds / 10  # Most episodes end before their first report of waits.
         self._agents: dict[str, _Agent] = {}  # by key
         self._node_ips: dict[tuple[Actors, int], str] = {}
         self._samples: dict[int, list[Completion] | None] = {}  # that are yet to be sent
@@ -43,7 +67,7 @@ class GatewayLink:
         options = template_options(task.prompt.row.columns)
         start = SessionStart(key, self._name, task.limits, task.seed, options, await self._node_ip(task))
         url = await self._call(Gateway.open, start)
-        self._agents[key] = agent = _Agent(task.sample, asyncio.Future())
+        self._agents[key] = agent = _Agent(task.sample)
         if not self._is_fetching:
             self._is_fetching = True
             self._spawn(self._fetch_turns())
@@ -51,7 +75,11 @@ class GatewayLink:
         playing = asyncio.create_task(task.call(EnvironmentActor.play, agent_start))
         try:
             ends: list[asyncio.Future[Any]] = [playing, agent.has_flooded, self._failure]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            # An agent must not be penalized for a queue, a lost replica, or a round that another holds up.
+            while not any(end.done() for end in ends):
+                if waited := agent.take_waited_seconds():
+                    await task.call(EnvironmentActor.extend, task.start.episode, waited)
+                await asyncio.wait(ends, timeout=self._report_seconds, return_when=asyncio.FIRST_COMPLETED)
             result = playing.result() if playing.done() else _FLOODED
         finally:
             playing.cancel()

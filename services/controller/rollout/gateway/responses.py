@@ -9,6 +9,7 @@ from typing import Any
 from paceline.protocol.reasoning import END_THINK, THINK
 from paceline.services.controller.rollout.episodes.recorder import Sampled
 from paceline.services.controller.rollout.gateway.requests import ChatRequest
+from paceline.services.data.chat.replies import Reply
 from paceline.services.data.chat.template import call_id
 
 Json = dict[str, Any]
@@ -25,10 +26,9 @@ def chat_completion(request: ChatRequest, choices: list[Sampled], model: str, to
         "usage": _usage(choices),
     }
     for index, sampled in enumerate(choices):
-        message = _message(sampled, sampled.request + index)
         choice = {
             "index": index,
-            "message": message,
+            "message": _message(sampled),
             "logprobs": None,
             "finish_reason": sampled.finish_reason,
         }
@@ -66,16 +66,25 @@ def generated_ids(choices: list[Sampled]) -> Json:
     }
 
 
-def _message(sampled: Sampled, turn: int) -> Json:
+def reasoning_of(reply: Reply) -> str:
+    in_tags = reply.text.removesuffix(reply.answer or "").strip()
+    return in_tags.removeprefix(THINK).removesuffix(END_THINK).strip()
+
+
+def tool_call_id(sampled: Sampled, place: int) -> str:
+    return call_id((sampled.request + sampled.choice) * _IDS_PER_TURN + place)
+
+
+def _message(sampled: Sampled) -> Json:
     reply = sampled.reply
     answer = reply.answer or ""
     message: Json = {"role": "assistant", "content": answer if answer or not reply.calls else None}
-    if reasoning := reply.text.removesuffix(answer).strip():
-        message["reasoning_content"] = reasoning.removeprefix(THINK).removesuffix(END_THINK).strip()
+    if reasoning := reasoning_of(reply):
+        message["reasoning_content"] = reasoning
     if reply.calls:
         message["tool_calls"] = [
             {
-                "id": call_id(turn * _IDS_PER_TURN + place),
+                "id": tool_call_id(sampled, place),
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
             }

@@ -21,6 +21,7 @@ from paceline.services.controller.rollout.episodes.recorder import (
 )
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
+from paceline.services.controller.rollout.gateway.responses import reasoning_of, tool_call_id
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import MAX_TOKEN_CHARACTERS, ObservationEncoder
@@ -151,13 +152,19 @@ class Session:
         return Context(parent, added, await asyncio.to_thread(encode) if is_long else encode())
 
     def _extended_by_messages(self, asked: _Asked) -> Sampled | None:
-        """Find the longest call whose messages and reply begin these. Of equal ones, the latest wins."""
+        """Find the longest call whose messages and reply begin these.
+
+        Equal replies may differ in their reasoning. The one whose tool call is answered wins, or the latest.
+        """
         turns = asked.turns
         if turns[-1]["role"] == "assistant":  # The model is to continue that turn.
             return None
-        for sampled in sorted(self._asked, key=lambda each: (len(self._asked[each].turns), each.request))[
-            ::-1
-        ]:
+        answered = {turn.get("tool_call_id") for turn in turns}
+
+        def rank(each: Sampled) -> tuple[int, bool, int]:
+            return len(self._asked[each].turns), tool_call_id(each, 0) in answered, each.request
+
+        for sampled in sorted(self._asked, key=rank, reverse=True):
             earlier = self._asked[sampled]
             end = len(earlier.turns)
             if (
@@ -189,5 +196,6 @@ def _repeats(turn: Turn, sampled: Sampled) -> bool:
     return (
         turn["role"] == "assistant"
         and turn["content"].strip() == (reply.answer or "").strip()
+        and turn.get("reasoning_content", "").strip() in ("", reasoning_of(reply))
         and calls == [call.as_message()["function"] for call in reply.calls]
     )
