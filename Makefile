@@ -15,7 +15,6 @@ PRODUCT := --editable '.[vllm]'
 endif
 
 QUICK_TESTS := tests/protocol tests/test_docs.py tests/released/test_surface.py \
-	tests/released/test_keys_are_read.py \
 	tests/workers/engine/test_packing.py tests/workers/engine/test_head.py tests/workers/sync/test_transfer.py \
 	tests/workers/algorithms/test_policy_losses.py tests/workers/algorithms/test_advantages.py \
 	tests/services/data/test_rows.py tests/services/plan/test_plan.py tests/services/run/test_run_folder.py
