@@ -13,6 +13,7 @@ from paceline.protocol.config.spec import Spec
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
 _TABLE = re.compile(r"(<!-- keys of (\w+)(?: - (\w+))?(?: in (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_HEADER = "| Key | Default | Values | Meaning |\n|---|---|---|---|\n"
 _BOUNDS = {"exclusiveMinimum": "above", "minimum": "from", "exclusiveMaximum": "below", "maximum": "up to"}
 
 
@@ -37,7 +38,8 @@ def values_of(schema):
     options = schema.get("anyOf", [schema])
     choices = [f"`{choice}`" for option in options for choice in option.get("enum", ())]
     bounds = [f"{word} {each[key]:,.10g}" for each in options for key, word in _BOUNDS.items() if key in each]
-    return ", ".join(choices + [bound for bound in bounds if "e+" not in bound])
+    listed = ", ".join(choices + [bound for bound in bounds if "e+" not in bound])
+    return re.sub(r"from (\S+), up to ", r"\1 to ", listed)
 
 
 def table(section, without, owner):
@@ -48,8 +50,7 @@ def table(section, without, owner):
         for name, field in owner.model_fields.items()
         if field.description and name in section.model_fields and name not in without.model_fields
     ]
-    header = ("Key", "Default", "Values", "Meaning"), ("---",) * 4
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in (*header, *rows))
+    return _HEADER + "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 
 def with_tables(text):

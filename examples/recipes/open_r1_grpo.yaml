@@ -1,5 +1,12 @@
 # open-r1's GRPO recipe for Qwen2.5-1.5B-Instruct, on 8 GPUs. It needs `pip install trl` for its first reward.
-# docs/moving.md lists what differs from the original.
+# Beside what docs/moving.md says, it differs in these ways:
+# - The system prompt and the format check are reworded, for the same tags. Your checkout's
+#   src/open_r1/rewards.py:format_reward loads as it is.
+# - Where a solution cannot be parsed, open-r1's accuracy reward gives 1. TRL's gives None, which leaves the format
+#   reward alone to count.
+# - open-r1 evaluates the loss on sampled groups. This evaluates the rewards on one greedy sample; see `eval.samples`.
+# - In open-r1, seven GPUs train and one generates. Here all eight take turns.
+# - open-r1 saves no checkpoint, and pushes the model to the Hub. This saves checkpoints, and exports to a folder.
 model: Qwen/Qwen2.5-1.5B-Instruct
 model_revision: main
 data:

@@ -1,4 +1,11 @@
-# verl's DAPO recipe for Qwen2.5-32B, on 128 GPUs. docs/moving.md lists what differs from the original.
+# verl's DAPO recipe for Qwen2.5-32B, on 128 GPUs. Beside what docs/moving.md says, it differs in these ways:
+# - verl compares normalized text after `Answer:`, in the last 300 characters. `math` compares values, anywhere in the
+#   answer. For the very same scores, name verl's math_dapo.py as the reward, with weight 1.
+# - verl generates 1,536 prompts at a time, and fails if ten such batches do not fill a step. This generates 512 at a
+#   time, up to the same total, and then trains on the groups that it has.
+# - verl ends after one pass over the rows, those that were filtered included. `data.epochs` sets the steps as if none
+#   were filtered, so this job may take rows again. Set `steps` to end sooner.
+# - verl decays all parameters and keeps every checkpoint. This decays only matrices, and keeps `checkpoint.keep`.
 model: Qwen/Qwen2.5-32B
 data:
   train: dapo-math-17k.parquet   # verl's own files, as they are
