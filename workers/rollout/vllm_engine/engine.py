@@ -131,6 +131,8 @@ def _as_in_transformers(config: Any) -> Any:
     if beta := rope.get("llama_4_scaling_beta"):  # For Ministral 3, vLLM reads this under Mistral's own name.
         start = rope["original_max_position_embeddings"]
         text.llama_4_scaling = {"beta": beta, "original_max_position_embeddings": start}
+    if config.model_type == "qwen3_vl_moe":
+        text.norm_topk_prob = True  # transformers always does so, and no longer saves the key.
     if config.model_type == "cohere2" and config.sliding_window:
         config.sliding_window -= 1  # vLLM widens this model's window by one.
     return config

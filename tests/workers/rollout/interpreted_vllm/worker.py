@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
@@ -36,3 +37,4 @@ def _attend(_, layer, query, key, value, cache, metadata, output, **__):
 
 CPUAttentionBackendImpl.do_kv_cache_update, CPUAttentionBackendImpl.forward = _store, _attend
 BurstDecoder._capture = lambda decoder: {size: partial(decoder._step, size) for size in decoder._sizes}
+topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run vLLM's kernel for top-k and top-p.
