@@ -11,7 +11,6 @@ from rich.table import Column, Table
 from paceline.protocol.config.engines import MAX_RANKS
 from paceline.protocol.errors import BadInput
 from paceline.services.cli.text import plain
-from paceline.services.controller.rollout.episodes.scripted import trial_episode
 from paceline.services.data.large_sets import LargePromptSet
 from paceline.services.data.prompt_set import PromptSet
 from paceline.services.plan.layout import device_of, make_layout
@@ -135,6 +134,8 @@ def _trial_episode(plan: Plan, *, is_for_this_machine: bool) -> tuple[Lines, lis
     job, prompt = plan.job, plan.train.prompts[0]
     if not plan.observations or job.pools.episodes:
         return [], []
+    from paceline.services.controller.rollout.episodes.scripted import trial_episode  # It imports Ray.
+
     reply = prompt.row.answer or _ANY_ANSWER
     episode = asyncio.run(trial_episode(job, plan.observations, plan.model.shape.vocabulary, prompt, reply))
     if episode.error and not episode.calls and job.rollout.agent and is_for_this_machine:
