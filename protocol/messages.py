@@ -307,7 +307,7 @@ class SyncOffer(Message):
 
 
 class JoinSync(Message):
-    link: UpdateGroupSetup | FolderWeights
+    source: UpdateGroupSetup | FolderWeights
     first_receiver: int  # the number of this replica's first rank among all receivers
 
 

@@ -72,7 +72,7 @@ VARIANTS = {
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 ROUTED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS}
 # These run on their transformers implementations.
-FAMILIES = {
+PACKED_MODELS = {
     "gemma": {},
     "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16}
     | WINDOWS,
@@ -94,9 +94,9 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
 HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 HYBRID_EXPERTS = {"num_experts": 4, "shared_expert_intermediate_size": 64} | EXPERTS
-FAMILIES |= {"qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | HYBRID_EXPERTS}
+PACKED_MODELS |= {"qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | HYBRID_EXPERTS}
 # Paceline has no code or list for these architectures.
-STRANGERS = {
+UNLISTED_MODELS = {
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
     | {"lm_head_multiplier": 0.7},
     "gpt2": {},
@@ -124,7 +124,7 @@ def make_tokenizer():
 
 
 def make_model(variant, seed=0, **changes):
-    own = VARIANTS.get(variant) or {"model_type": variant} | (FAMILIES | STRANGERS)[variant]
+    own = VARIANTS.get(variant) or {"model_type": variant} | (PACKED_MODELS | UNLISTED_MODELS)[variant]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SIZES | own | changes))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -43,8 +43,8 @@ class ControlPlane:
     max_upload_bytes: int
 
     def shown(self, entry: Entry) -> Job:
-        presence = self.scheduler.presence(entry.id) if entry.has_process else None
-        pending = [*(presence.pending if presence else ()), *entry.pending]
+        live_state = self.scheduler.live_state(entry.id) if entry.has_process else None
+        pending = [*(live_state.pending if live_state else ()), *entry.pending]
         if entry.is_cancelling and not {"cancel", "force_cancel"} & set(pending):
             pending.append("cancel")  # The loop has taken the command, and is saving.
         if entry.error:

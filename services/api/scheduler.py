@@ -13,8 +13,8 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
+from paceline.protocol.live_state import LiveState
 from paceline.protocol.messages import Command, CommandKind
-from paceline.protocol.presence import Presence
 from paceline.protocol.records import FINAL_STATES
 from paceline.protocol.redaction import redact
 from paceline.services.api.catalog import Entry
@@ -37,7 +37,7 @@ class Scheduler:
         self._catalog, self._ray_jobs, self._max_jobs = store.catalog, ray_jobs, max_jobs
         self._store = store
         self._inboxes = Inboxes()
-        self._presences: dict[str, tuple[Presence, float]] = {}  # the newest of each job, with its time
+        self._live_states: dict[str, tuple[LiveState, float]] = {}  # the newest of each job, with its time
         self._in_touch_at, self._last_error = time.monotonic(), ""
         self.stopping = threading.Event()
 
@@ -68,14 +68,14 @@ class Scheduler:
         return self._catalog.change(job_id, resumed)
 
     def scale(self, job_id: str, replicas: int) -> Entry:
-        return self._catalog.change(job_id, lambda entry: scaled(entry, self.presence(job_id), replicas))
+        return self._catalog.change(job_id, lambda entry: scaled(entry, self.live_state(job_id), replicas))
 
-    def presence(self, job_id: str) -> Presence | None:
-        if (known := self._presences.get(job_id)) is None:
+    def live_state(self, job_id: str) -> LiveState | None:
+        if (known := self._live_states.get(job_id)) is None:
             return None
-        presence, heard_at = known
-        silence = presence.silent_seconds + time.monotonic() - heard_at
-        return presence.model_copy(update={"silent_seconds": silence})
+        live_state, heard_at = known
+        silence = live_state.silent_seconds + time.monotonic() - heard_at
+        return live_state.model_copy(update={"silent_seconds": silence})
 
     def why_unready(self) -> str | None:
         if (seconds := time.monotonic() - self._in_touch_at) < _OUT_OF_TOUCH_SECONDS:
@@ -88,9 +88,9 @@ class Scheduler:
             with self._logging_errors():
                 found = self._inboxes.read()
                 self._in_touch_at = time.monotonic()
-                for presence in filter(None, found.values()):
+                for live_state in filter(None, found.values()):
                     with self._logging_errors():
-                        self._follow(presence)
+                        self._follow(live_state)
                 for entry in self._catalog.with_process():
                     if entry.id not in found:
                         with self._logging_errors():
@@ -109,12 +109,12 @@ class Scheduler:
                 _log.warning("will try again: %s", redact(message))
             self._last_error = message
 
-    def _follow(self, presence: Presence) -> None:
-        status = presence.status
-        self._presences[status.id] = presence, time.monotonic()
+    def _follow(self, live_state: LiveState) -> None:
+        status = live_state.status
+        self._live_states[status.id] = live_state, time.monotonic()
         if self._catalog.find(status.id) is None:
-            found = {"origin": "cluster", "folder": presence.folder, "submitted_at": datetime.now(UTC)}
-            parent = RunFolder(Path(presence.folder)).parent()
+            found = {"origin": "cluster", "folder": live_state.folder, "submitted_at": datetime.now(UTC)}
+            parent = RunFolder(Path(live_state.folder)).parent()
             self._catalog.add(Entry.model_validate(dict(status) | found | {"parent": parent}))
 
         def heard(entry: Entry) -> Changes:
@@ -122,26 +122,26 @@ class Scheduler:
             state = status.state
             if state in FINAL_STATES:
                 state = "running" if entry.state in FINAL_STATES else entry.state
-            is_placed = entry.is_placed or bool(presence.actors)
+            is_placed = entry.is_placed or bool(live_state.actors)
             changes = dict(status) | {"state": state, "has_process": True, "is_placed": is_placed}
-            if presence.actors:  # The run folder now holds the changes.
+            if live_state.actors:  # The run folder now holds the changes.
                 changes["applies_changes"] = False
-            own_folder = entry.folder if entry.origin == "api" else presence.folder
+            own_folder = entry.folder if entry.origin == "api" else live_state.folder
             return changes | progress(entry, status) | {"finished_at": None, "folder": own_folder}
 
         entry = self._catalog.change(status.id, heard)
         if (
             entry.is_ours
-            and "force_cancel" in presence.pending
-            and presence.silent_seconds > _FINAL_STATUS_SECONDS
+            and "force_cancel" in live_state.pending
+            and live_state.silent_seconds > _FINAL_STATUS_SECONDS
         ):
             self._ray_jobs.kill(str(entry.ray_job))  # The controller hangs.
         for kind in entry.pending:
             command = Command(kind=kind, replicas=entry.wanted_replicas if kind == "scale" else None)
             if not self._inboxes.send(status.id, command):
                 break
-            presence = presence.model_copy(update={"pending": [*presence.pending, kind]})
-            self._presences[status.id] = presence, time.monotonic()
+            live_state = live_state.model_copy(update={"pending": [*live_state.pending, kind]})
+            self._live_states[status.id] = live_state, time.monotonic()
             self._catalog.change(status.id, lambda entry: {"pending": entry.pending[1:]})
 
     def _look_for_end(self, entry: Entry) -> None:
@@ -153,17 +153,22 @@ class Scheduler:
             return
         if folder.is_claimed():
             return
-        presence = self.presence(entry.id)
+        live_state = self.live_state(entry.id)
         status = stored_status(folder)
-        if status is None and presence and presence.status.state in FINAL_STATES:
-            status = presence.status
+        if status is None and live_state and live_state.status.state in FINAL_STATES:
+            status = live_state.status
         is_silent = status is None or status.state not in FINAL_STATES
-        if is_silent and not entry.is_ours and presence and presence.silent_seconds < _FINAL_STATUS_SECONDS:
+        if (
+            is_silent
+            and not entry.is_ours
+            and live_state
+            and live_state.silent_seconds < _FINAL_STATUS_SECONDS
+        ):
             return
         self._catalog.change(
             entry.id, lambda entry: self._with_status_written(entry, handle_exit(entry, ray_job, status))
         )
-        self._presences.pop(entry.id, None)
+        self._live_states.pop(entry.id, None)
 
     def _start_next(self) -> None:
         ours = [entry for entry in self._catalog.with_process() if entry.is_ours]

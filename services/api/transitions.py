@@ -5,8 +5,8 @@ from typing import Any
 
 from fastapi import HTTPException
 
+from paceline.protocol.live_state import LiveState
 from paceline.protocol.messages import CommandKind
-from paceline.protocol.presence import Presence
 from paceline.protocol.records import FINAL_STATES, JobState
 from paceline.services.api.catalog import Entry
 
@@ -35,14 +35,16 @@ def commanded(entry: Entry, kind: CommandKind) -> Changes:
     return waiting("queued") | {"revivals": 0}
 
 
-def scaled(entry: Entry, presence: Presence | None, replicas: int) -> Changes:
-    if not entry.has_process or presence is None or not presence.actors:
+def scaled(entry: Entry, live_state: LiveState | None, replicas: int) -> Changes:
+    if not entry.has_process or live_state is None or not live_state.actors:
         raise HTTPException(409, "the job has no actors now")
-    if not presence.most_replicas:
+    if not live_state.most_replicas:
         raise HTTPException(409, "an offline job has no replicas, and a deterministic one must keep its own")
-    if replicas > presence.most_replicas:
+    if replicas > live_state.most_replicas:
         reason = "they share the trainer's devices; 'placement: separate' lifts that"
-        raise HTTPException(409, f"this job can have {presence.most_replicas} replicas at most, as {reason}")
+        raise HTTPException(
+            409, f"this job can have {live_state.most_replicas} replicas at most, as {reason}"
+        )
     return commanded(entry, "scale") | {
         "pending": [*entry.pending, "scale"][-_MOST_PENDING:],
         "wanted_replicas": replicas,

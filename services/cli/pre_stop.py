@@ -12,8 +12,8 @@ _POLL_SECONDS = 0.5
 
 def pre_stop() -> None:
     """Have every running job on this Ray cluster save, and wait until each has."""
+    from paceline.protocol.live_state import LiveState
     from paceline.protocol.messages import Command
-    from paceline.protocol.presence import Presence
     from paceline.services.cluster.connection import ray_cluster
     from paceline.services.cluster.inboxes import Inboxes
     from paceline.services.run.checkpoints import saved_steps
@@ -21,11 +21,11 @@ def pre_stop() -> None:
 
     wanted: dict[str, int] = {}  # the step that each job had done when it was asked
 
-    def is_safe(job_id: str, presence: Presence | None) -> bool:
-        if presence is None:  # Its inbox is slow to answer.
+    def is_safe(job_id: str, live_state: LiveState | None) -> bool:
+        if live_state is None:  # Its inbox is slow to answer.
             return False
-        step, folder = wanted.get(job_id, presence.status.step), RunFolder(Path(presence.folder))
-        if presence.status.state != "running" or max(saved_steps(folder), default=0) >= step:
+        step, folder = wanted.get(job_id, live_state.status.step), RunFolder(Path(live_state.folder))
+        if live_state.status.state != "running" or max(saved_steps(folder), default=0) >= step:
             return True
         if job_id not in wanted and inboxes.send(job_id, Command(kind="checkpoint")):
             wanted[job_id] = step
@@ -33,5 +33,5 @@ def pre_stop() -> None:
 
     with ray_cluster():
         inboxes = Inboxes()
-        while [job_id for job_id, presence in inboxes.read().items() if not is_safe(job_id, presence)]:
+        while [job_id for job_id, live_state in inboxes.read().items() if not is_safe(job_id, live_state)]:
             time.sleep(_POLL_SECONDS)

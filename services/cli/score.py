@@ -26,7 +26,7 @@ from paceline.services.cli.terminal import redacted_output
 from paceline.services.cli.text import plain
 
 if TYPE_CHECKING:
-    from paceline.services.data.rows.scored_rows import Given
+    from paceline.services.data.rows.scored_rows import CompletionRow
     from paceline.workers.rewards.function import RewardFunction
     from paceline.workers.rewards.pool import RewardPool
 
@@ -59,7 +59,7 @@ def score(
     """Score rows that hold a completion. Prints one JSON object a line, with 'reward'."""
     import asyncio
 
-    from paceline.services.data.rows.scored_rows import read_given, tokenized
+    from paceline.services.data.rows.scored_rows import read_completions, tokenized
     from paceline.services.plan.rewards import load_checked
 
     limits = {
@@ -75,7 +75,7 @@ def score(
         problem = error.errors()[0]
         raise BadInput(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg'].lower()}") from None
     setup = RewardSetup(rewards=[with_secret_values(_reward_spec(text)) for text in reward], scoring=scoring)
-    given = read_given(source_of(file, column), chat=chat)
+    given = read_completions(source_of(file, column), chat=chat)
     if tokenizer is not None:
         given = tokenized(given, tokenizer)
     chunks = _chunks(given)
@@ -90,9 +90,9 @@ def score(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _chunks(given: Iterator["Given"]) -> Iterator[list["Given"]]:
+def _chunks(given: Iterator["CompletionRow"]) -> Iterator[list["CompletionRow"]]:
     """Each chunk ends with a group, whose samples a reward may compare, unless that group is very large."""
-    chunk: list[Given] = []
+    chunk: list[CompletionRow] = []
     for each in given:
         if len(chunk) >= _LARGEST_GROUP + _ROWS_AT_ONCE or (
             len(chunk) >= _ROWS_AT_ONCE and each.row != chunk[-1].row
@@ -119,7 +119,7 @@ def _reward_spec(text: str) -> RewardSpec:
     return spec.with_functions(partial(with_place, file=absolute, module=partial(module_within, Path())))
 
 
-def _check_tokens(functions: list["RewardFunction"], given: list["Given"]) -> None:
+def _check_tokens(functions: list["RewardFunction"], given: list["CompletionRow"]) -> None:
     if lacking := next((each for each in given if each.ids is None), None):
         for function in functions:
             if function.reads("completion_ids"):
@@ -130,7 +130,7 @@ def _check_tokens(functions: list["RewardFunction"], given: list["Given"]) -> No
 
 
 async def _score_all(
-    setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list["Given"]]
+    setup: RewardSetup, functions: list["RewardFunction"], chunks: Iterator[list["CompletionRow"]]
 ) -> None:
     from paceline.services.controller.scoring.reward_failures import NO_VALUE, WINDOW, failure
     from paceline.services.plan.rewards import check_rows
@@ -158,7 +158,9 @@ async def _score_all(
     _warn(f"{summary}: {example.error}")
 
 
-async def _score_chunk(pool: "RewardPool", chunk: list["Given"], scoring: ScoringSpec) -> list[Reward]:
+async def _score_chunk(
+    pool: "RewardPool", chunk: list["CompletionRow"], scoring: ScoringSpec
+) -> list[Reward]:
     """Neighbours that differ only in their completions are a group, as in a job."""
     import asyncio
 

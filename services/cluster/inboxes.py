@@ -7,8 +7,8 @@ from typing import Any, Literal
 import ray
 from ray.exceptions import RayError
 
+from paceline.protocol.live_state import Activity, LiveState
 from paceline.protocol.messages import Command
-from paceline.protocol.presence import Activity, Presence
 from paceline.protocol.rest import ActorGroupState, ActorState
 from paceline.workers.actors.inbox_actor import INBOX_PREFIX, NAMESPACE, inbox_name
 
@@ -24,13 +24,13 @@ class Inboxes:
     def __init__(self) -> None:
         self._asked: dict[str, Any] = {}  # An inbox that is slow to answer is not asked twice.
 
-    def read(self) -> dict[str, Presence | None]:
+    def read(self) -> dict[str, LiveState | None]:
         """A job maps to None if its inbox exists, but has not answered yet."""
-        found: dict[str, Presence | None] = dict.fromkeys(ids_on_cluster())
+        found: dict[str, LiveState | None] = dict.fromkeys(ids_on_cluster())
         self._asked = {job_id: reply for job_id, reply in self._asked.items() if job_id in found}
         for job_id in found.keys() - self._asked.keys():
             with suppress(ValueError, AttributeError):  # It has just ended, or is somebody else's actor.
-                self._asked[job_id] = _actor(job_id).presence.remote()
+                self._asked[job_id] = _actor(job_id).live_state.remote()
         replies = list(self._asked.values())
         ready = ray.wait(replies, num_returns=len(replies), timeout=_ANSWER_SECONDS)[0] if replies else []
         for job_id in [job_id for job_id, reply in self._asked.items() if reply in ready]:
@@ -45,10 +45,10 @@ class Inboxes:
         return False
 
 
-def actor_groups(presence: Presence) -> list[ActorGroupState]:
+def actor_groups(live_state: LiveState) -> list[ActorGroupState]:
     return [
         ActorGroupState(role=role, actors=list(map(_actor_state, members)))
-        for role, members in groupby(presence.actors, key=lambda actor: actor.role)
+        for role, members in groupby(live_state.actors, key=lambda actor: actor.role)
     ]
 
 

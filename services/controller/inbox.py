@@ -10,8 +10,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.protocol.errors import JobFailed
+from paceline.protocol.live_state import LiveState
 from paceline.protocol.messages import Command, CommandKind
-from paceline.protocol.presence import Presence
 from paceline.protocol.records import JobStatus
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.stop_signals import StopSignals
@@ -25,26 +25,26 @@ _LONGEST_DEADLINE = 120  # seconds; the inbox computes nothing, so it gets less 
 
 class Inbox(Observer):
     def __init__(
-        self, actor: Any, presence: Presence, deadline: float, signals: StopSignals, journal: Journal
+        self, actor: Any, live_state: LiveState, deadline: float, signals: StopSignals, journal: Journal
     ) -> None:
-        self._actor, self._presence, self._deadline = actor, presence, min(deadline, _LONGEST_DEADLINE)
+        self._actor, self._live_state, self._deadline = actor, live_state, min(deadline, _LONGEST_DEADLINE)
         self._signals, self._journal = signals, journal
         self._groups: list[ActorGroup] = []
         self.is_paused = self.is_cancelled = self._is_uninterrupted = self.is_forced = False
 
     def on_status(self, status: JobStatus) -> None:
-        self._presence = self._presence.model_copy(update={"status": status})
+        self._live_state = self._live_state.model_copy(update={"status": status})
         self._show()
 
     def show_actors(self, groups: list[ActorGroup]) -> None:
         self._groups = groups
 
     def show_replicas(self, wanted: int, most: int) -> None:
-        self._presence = self._presence.model_copy(update={"replicas": wanted, "most_replicas": most})
+        self._live_state = self._live_state.model_copy(update={"replicas": wanted, "most_replicas": most})
 
     @property
     def replicas(self) -> int:
-        return self._presence.replicas
+        return self._live_state.replicas
 
     @property
     def is_evicted(self) -> bool:
@@ -66,7 +66,7 @@ class Inbox(Observer):
         for command in commands:
             if command.kind in ("pause", "resume"):
                 self.is_paused = command.kind == "pause"
-            if command.replicas and (most := self._presence.most_replicas):
+            if command.replicas and (most := self._live_state.most_replicas):
                 self.show_replicas(min(command.replicas, most), most)
         kinds = {command.kind for command in commands}
         self.is_cancelled |= bool(self._signals.first or kinds & {"cancel", "force_cancel"})
@@ -110,7 +110,7 @@ class Inbox(Observer):
         return self.is_forced or self._signals.is_repeated
 
     def _has_steps_to_save(self) -> bool:
-        return self._presence.status.state in ("running", "paused")
+        return self._live_state.status.state in ("running", "paused")
 
     def _announce_stop(self) -> None:
         if self._has_steps_to_save():
@@ -121,7 +121,7 @@ class Inbox(Observer):
 
     def _show(self) -> Awaitable[list[Command]]:
         actors = [activity for group in self._groups for activity in group.activities()]
-        return self._actor.show.remote(self._presence.model_copy(update={"actors": actors}))
+        return self._actor.show.remote(self._live_state.model_copy(update={"actors": actors}))
 
     async def _answer(self, reply: Awaitable[list[Command]]) -> list[Command]:
         """Training does not need the inbox, so one that dies or hangs is only started again."""
@@ -137,9 +137,9 @@ class Inbox(Observer):
 @contextmanager
 def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
     """The inbox is outside the placement group, so that it answers while the job waits for resources."""
-    presence = Presence(status=journal.status, folder=str(journal.folder.path))
+    live_state = LiveState(status=journal.status, folder=str(journal.folder.path))
     options = {
-        "name": inbox_name(presence.status.id),
+        "name": inbox_name(live_state.status.id),
         "namespace": NAMESPACE,
         "num_cpus": 0,
         "max_restarts": -1,
@@ -147,13 +147,13 @@ def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Itera
         "scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False),
     }
     try:
-        actor = ray.remote(InboxActor).options(**options).remote(presence)
+        actor = ray.remote(InboxActor).options(**options).remote(live_state)
     except ray.exceptions.ActorAlreadyExistsError:
         raise JobFailed(
-            f"job {presence.status.id} already runs on this cluster, from a copy of this run folder"
+            f"job {live_state.status.id} already runs on this cluster, from a copy of this run folder"
         ) from None
     try:
-        with journal.watched_by(inbox := Inbox(actor, presence, deadline, signals, journal)):
+        with journal.watched_by(inbox := Inbox(actor, live_state, deadline, signals, journal)):
             yield inbox
     finally:
         ray.kill(actor)

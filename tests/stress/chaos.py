@@ -68,7 +68,7 @@ class Monkey(Observer):
             threading.Timer(self._random.uniform(0, metrics.step_seconds), self._strike).start()
 
     def _strike(self):
-        actors = ray.get(inbox(self._id).presence.remote()).actors
+        actors = ray.get(inbox(self._id).live_state.remote()).actors
         known = [(actor.role, ray._private.state.actors(actor.actor_id)) for actor in actors]
         alive = [(role, each) for role, each in known if each["State"] == "ALIVE"]
         fewest = min(len(self.costs.get(role, ())) for role, _ in alive)  # Every role gets its turn.

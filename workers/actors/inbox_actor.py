@@ -2,8 +2,8 @@
 
 import time
 
+from paceline.protocol.live_state import LiveState
 from paceline.protocol.messages import Command
-from paceline.protocol.presence import Presence
 from paceline.protocol.records import JobStatus
 
 NAMESPACE = "paceline"
@@ -15,17 +15,17 @@ def inbox_name(job_id: str) -> str:
 
 
 class InboxActor:
-    def __init__(self, presence: Presence) -> None:
+    def __init__(self, live_state: LiveState) -> None:
         self._commands: list[Command] = []
-        self.show(presence)
+        self.show(live_state)
 
     def status(self) -> JobStatus:
-        return self._presence.status
+        return self._live_state.status
 
-    def presence(self) -> Presence:
+    def live_state(self) -> LiveState:
         pending = [command.kind for command in self._commands]
         silence = time.monotonic() - self._shown_at
-        return self._presence.model_copy(update={"pending": pending, "silent_seconds": silence})
+        return self._live_state.model_copy(update={"pending": pending, "silent_seconds": silence})
 
     def send(self, command: Command) -> None:
         if self._commands[-1:] != [command]:
@@ -33,9 +33,9 @@ class InboxActor:
 
     # The controller's calls
 
-    def show(self, presence: Presence) -> list[Command]:
+    def show(self, live_state: LiveState) -> list[Command]:
         """Return the commands that wait, and keep them."""
-        self._presence, self._shown_at = presence, time.monotonic()
+        self._live_state, self._shown_at = live_state, time.monotonic()
         return self._commands
 
     def take(self) -> list[Command]:

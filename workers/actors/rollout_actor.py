@@ -60,7 +60,7 @@ class RolloutActor(LoggingActor):
     async def load_model_folder(self, version: int, probe_ids: list[int]) -> Verification:
         setup = self._setup
         weights, checksums = await asyncio.to_thread(describe_folder, setup.model, setup.precision, probe_ids)
-        await self._replica.join_sync(JoinSync(link=weights, first_receiver=0))
+        await self._replica.join_sync(JoinSync(source=weights, first_receiver=0))
         await self._replica.receive_weights(version)
         return self._replica.verify(ExpectedWeights(version=version, checksums=checksums, probe_logprobs=[]))
 

@@ -48,7 +48,7 @@ class Replica:
             yield groups
 
     async def join_sync(self, join: JoinSync) -> None:
-        self._sync_setup = join.link
+        self._sync_setup = join.source
         await self.engine.join_sync(join)
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> None:

@@ -82,7 +82,7 @@ class TransformersEngine:
         if self._receiver:
             self._receiver.close()
         self._receiver = await self._run(
-            lambda: WeightReceiver(join.link, self.model.device, join.first_receiver, names)
+            lambda: WeightReceiver(join.source, self.model.device, join.first_receiver, names)
         )
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:

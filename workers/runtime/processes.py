@@ -23,7 +23,7 @@ _FRAMES = 6
 _IDLE = re.compile(r"/ray/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
 
 
-class Finding(NamedTuple):
+class ProcessReport(NamedTuple):
     state: Literal["running", "stopped", "gone", "unreachable"]
     stack: str = ""  # the innermost frames; the log has those of every thread
 
@@ -35,7 +35,7 @@ def mark_as(actor_id: str) -> None:
         process.rlimit(psutil.RLIMIT_LOCKS, (_mark(actor_id), psutil.RLIM_INFINITY))
 
 
-def examine(actors: list[tuple[int, str, Path]]) -> list[Finding]:
+def examine(actors: list[tuple[int, str, Path]]) -> list[ProcessReport]:
     """Each is given by its process id, its actor id and its log."""
     return [_examine(*actor) for actor in actors]
 
@@ -51,15 +51,15 @@ def end(actor_ids: list[str]) -> None:
         time.sleep(0.05)
 
 
-def _examine(pid: int, actor_id: str, log: Path) -> Finding:
+def _examine(pid: int, actor_id: str, log: Path) -> ProcessReport:
     marked = {process.pid: process for process in _marked_processes(actor_id)}
     if pid not in marked:  # It may still be importing, with no mark and no handler for the signal.
         with suppress(psutil.NoSuchProcess):
             if status := _status(psutil.Process(pid)):
-                return Finding("stopped" if status == psutil.STATUS_STOPPED else "running")
-        return Finding("gone")
+                return ProcessReport("stopped" if status == psutil.STATUS_STOPPED else "running")
+        return ProcessReport("gone")
     if psutil.STATUS_STOPPED in map(_status, marked.values()):
-        return Finding("stopped")
+        return ProcessReport("stopped")
     size, deadline = log.stat().st_size, time.monotonic() + _DUMP_SECONDS
     with suppress(psutil.NoSuchProcess):
         marked[pid].send_signal(STACK_SIGNAL)
@@ -68,7 +68,7 @@ def _examine(pid: int, actor_id: str, log: Path) -> Finding:
     time.sleep(0.05)
     with log.open("rb") as file:
         file.seek(size)
-        return Finding("running", _busiest_stack(file.read().decode(errors="replace")))
+        return ProcessReport("running", _busiest_stack(file.read().decode(errors="replace")))
 
 
 def _busiest_stack(dump: str) -> str:

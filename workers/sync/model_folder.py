@@ -16,7 +16,7 @@ from paceline.workers.sync.checksums import whole_checksums
 _BUCKET_BYTES = 2**27
 
 
-class FolderInlet:
+class FolderReceiver:
     """It fills the buckets that a trainer would send, so the engine loads both kinds in one way."""
 
     def __init__(self, weights: FolderWeights, plan: BucketPlan, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.broadcast import Broadcast
 from paceline.workers.sync.buckets import BucketPlan, Slot
 from paceline.workers.sync.checksums import whole_checksums
-from paceline.workers.sync.model_folder import FolderInlet
+from paceline.workers.sync.model_folder import FolderReceiver
 from paceline.workers.sync.shared_memory import IpcReceiver, IpcSender
 
 NamedTensor = tuple[str, torch.Tensor]
@@ -92,9 +92,9 @@ class WeightReceiver:
         if missing := wanted - offered:
             raise SyncError(f"the trainer does not send {list_names(missing)}")
         self._plan = BucketPlan(setup)
-        self._transport: Broadcast | IpcReceiver | FolderInlet
+        self._transport: Broadcast | IpcReceiver | FolderReceiver
         if isinstance(setup, FolderWeights):
-            self._transport = FolderInlet(setup, self._plan, device)
+            self._transport = FolderReceiver(setup, self._plan, device)
         elif setup.transport == "ipc":
             self._transport = IpcReceiver(setup, self._plan, device, receiver)
         else:

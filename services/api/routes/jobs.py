@@ -69,9 +69,11 @@ def get_job(entry: Known, plane: Plane) -> Job:
 
 @router.get("/jobs/{id}/actors", responses=refusals(404))
 def get_actors(entry: Known, plane: Plane) -> ActorGroupList:
-    if (presence := plane.scheduler.presence(entry.id)) is None:
+    if (live_state := plane.scheduler.live_state(entry.id)) is None:
         return ActorGroupList(groups=[], controller_silent_seconds=None)
-    return ActorGroupList(groups=actor_groups(presence), controller_silent_seconds=presence.silent_seconds)
+    return ActorGroupList(
+        groups=actor_groups(live_state), controller_silent_seconds=live_state.silent_seconds
+    )
 
 
 @router.post("/jobs/{id}/cancel", **_COMMAND)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, UnserializableException
 
-from paceline.protocol.presence import Activity
+from paceline.protocol.live_state import Activity
 from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
 from paceline.services.plan.layout import Role
 

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
 from paceline.workers.runtime import processes
-from paceline.workers.runtime.processes import Finding
+from paceline.workers.runtime.processes import ProcessReport
 
 _NODE_SECONDS = 90
 _MOST_STACKS = 16  # in a message; the logs have all
@@ -34,14 +34,14 @@ def members(group: ActorGroup, ranks: Iterable[int] | None = None) -> list[Membe
     ]
 
 
-async def examine(suspects: list[Member]) -> dict[Member, Finding]:
+async def examine(suspects: list[Member]) -> dict[Member, ProcessReport]:
     """Actors that never had a process are left out."""
 
-    async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, Finding]]:
+    async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, ProcessReport]]:
         found = await _on_node(
             node, processes.examine, [(pid, each.actor_id, each.log) for each, pid in pids.items()]
         )
-        return list(zip(pids, found or [Finding("unreachable")] * len(pids), strict=True))
+        return list(zip(pids, found or [ProcessReport("unreachable")] * len(pids), strict=True))
 
     by_node = await asyncio.gather(*(on(node, pids) for node, pids in _by_node(suspects).items()))
     return dict(sorted(pair for pairs in by_node for pair in pairs))
@@ -56,7 +56,7 @@ async def end_processes(actors: list[Member]) -> None:
     await asyncio.gather(*ends)
 
 
-def explained(error: CallFailed, findings: dict[Member, Finding]) -> CallFailed:
+def explained(error: CallFailed, findings: dict[Member, ProcessReport]) -> CallFailed:
     """A dead peer makes collectives raise and a stopped one makes them hang, so that one is named first."""
     lost = [(each, found) for each, found in findings.items() if found.state in _STATES]
     if not lost and isinstance(error, ActorError):

@@ -45,27 +45,29 @@ class Alarms:
         has_stalled = not metrics.updates or (
             metrics.value_mean is not None and metrics.value_grad_norm is None
         )
-        if self._rings("stalled", bool(reason) and has_stalled, after=MAX_SKIPPED_STEPS):
+        if self._should_warn("stalled", bool(reason) and has_stalled, after=MAX_SKIPPED_STEPS):
             problem = f"{MAX_SKIPPED_STEPS} steps in a row have skipped their update: {reason}"
             if metrics.no_signal_share == 1 and metrics.reward_mean is not None:
                 problem += f". If the model has learnt all that it can, steps={metrics.step} exports it"
             raise JobFailed(problem)
-        if self._rings("repeated_skips", metrics.skipped in _SKIP_REASONS, after=_SKIPPED_STEPS):
+        if self._should_warn("repeated_skips", metrics.skipped in _SKIP_REASONS, after=_SKIPPED_STEPS):
             yield "repeated_skips", f"{self._streaks['repeated_skips']} steps in a row have skipped an update"
         is_cut = (metrics.truncated_share or 0) > 0.5 and self._max_new_tokens >= _SHORTEST_FREE_LENGTH
-        if self._rings("truncation", is_cut, after=_TRUNCATED_STEPS):
+        if self._should_warn("truncation", is_cut, after=_TRUNCATED_STEPS):
             limit_text = f"rollout.max_new_tokens: {self._max_new_tokens}"
             yield "truncation", f"{metrics.truncated_share:.0%} of the samples are cut off, at {limit_text}"
-        if self._rings("tool_failures", (metrics.tool_failure_share or 0) > 0.5, after=_FAILING_TOOL_STEPS):
+        if self._should_warn(
+            "tool_failures", (metrics.tool_failure_share or 0) > 0.5, after=_FAILING_TOOL_STEPS
+        ):
             yield (
                 "tool_failures",
                 f"{metrics.tool_failure_share:.0%} of the tool calls fail (see logs/environment-0.log)",
             )
         yield from self._trends(metrics)
-        if self._rings("reward_error", bool(reward_errors)):
+        if self._should_warn("reward_error", bool(reward_errors)):
             summary = f"{len(reward_errors)} samples failed to score (see logs/{TRACEBACK_LOG})"
             yield "reward_error", f"{summary}: {reward_errors[0]}"
-        if self._rings("no_signal", metrics.no_signal_share == 1, after=NO_SIGNAL_STEPS):
+        if self._should_warn("no_signal", metrics.no_signal_share == 1, after=NO_SIGNAL_STEPS):
             steps = self._streaks["no_signal"]
             yield (
                 "no_signal",
@@ -76,7 +78,7 @@ class Alarms:
             is_idle = metrics.probe_gap is None or metrics.skipped in ("no_tokens", "critic_warmup")
             gap = 0.0 if is_idle else math.inf
         limit = STALE_GAP_LIMIT if metrics.staleness else self._gap_limit
-        if self._rings("logprob_gap", gap > limit):
+        if self._should_warn("logprob_gap", gap > limit):
             weights = (
                 f"weights up to {metrics.staleness} steps apart" if metrics.staleness else "equal weights"
             )
@@ -90,14 +92,14 @@ class Alarms:
         if len(self._newest) < BASELINE_STEPS or metrics.probe_gap is None:  # It is None offline.
             return
         then, now = self._means("entropy")
-        if self._rings("entropy_collapse", now < min(then / 10, 0.1)):
+        if self._should_warn("entropy_collapse", now < min(then / 10, 0.1)):
             yield (
                 "entropy_collapse",
                 f"entropy has fallen from {then:.3g} to {now:.3g} nats; samples hardly differ",
             )
         then, now = self._means("logprob_gap")
         noise = (STALE_GAP_LIMIT if metrics.staleness else self._gap_limit) / 5
-        if self._rings("growing_gap", now > max(3 * then, noise)):
+        if self._should_warn("growing_gap", now > max(3 * then, noise)):
             yield (
                 "growing_gap",
                 f"the log-prob gap between rollout and trainer has grown from {then:.3g} to {now:.3g}",
@@ -108,7 +110,7 @@ class Alarms:
         values = ([getattr(step, key) for step in steps] for steps in (self._first, self._newest))
         return [fmean([value for value in each if value is not None] or [math.nan]) for each in values]
 
-    def _rings(self, kind: str, holds: bool, after: int = 1) -> bool:
-        """An alarm rings when it has held for `after` steps in a row, and now and then while it goes on."""
+    def _should_warn(self, kind: str, holds: bool, after: int = 1) -> bool:
+        """An alarm warns when it has held for `after` steps in a row, and now and then while it goes on."""
         self._streaks[kind] = self._streaks[kind] + 1 if holds else 0
         return self._streaks[kind] >= after and (self._streaks[kind] - after) % _REPEAT_STEPS == 0

@@ -94,7 +94,9 @@ class WeightUpdateGroup:
         )
         joins = {
             rank: self._replicas.group.call_one(
-                rank, RolloutActor.join_sync, JoinSync(link=setup, first_receiver=place * job.rollout.tensor)
+                rank,
+                RolloutActor.join_sync,
+                JoinSync(source=setup, first_receiver=place * job.rollout.tensor),
             )
             for place, rank in enumerate(started)
         }

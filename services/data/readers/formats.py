@@ -12,14 +12,14 @@ from paceline.protocol.text_files import as_text
 from paceline.services.data.readers.blocks import Blocks
 from paceline.services.data.readers.json_files import read_json, read_json_lines
 from paceline.services.data.readers.tables import read_table
-from paceline.services.data.readers.unpacking import Allowance, open_gzip
+from paceline.services.data.readers.unpacking import UnpackingBudget, open_gzip
 
 MAX_ROW_CHARACTERS = 2**24
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES))
 
 
-def read_file(path: Path, wanted: Collection[str], allowance: Allowance) -> Blocks:
+def read_file(path: Path, wanted: Collection[str], budget: UnpackingBudget) -> Blocks:
     """`wanted` are further names, in lower case, by which a table's header is known."""
     if not (name := path.name.lower()).endswith(SUFFIXES):
         raise BadInput(
@@ -30,9 +30,9 @@ def read_file(path: Path, wanted: Collection[str], allowance: Allowance) -> Bloc
         if name.endswith(".parquet"):
             from paceline.services.data.readers.parquet import read_parquet  # pyarrow is slow to import.
 
-            yield from read_parquet(path, MAX_ROW_CHARACTERS, allowance)
+            yield from read_parquet(path, MAX_ROW_CHARACTERS, budget)
         else:
-            with open_gzip(path, allowance) if name.endswith(".gz") else path.open("rb") as file:
+            with open_gzip(path, budget) if name.endswith(".gz") else path.open("rb") as file:
                 suffix = name.removesuffix(".gz").rpartition(".")[2]
                 yield from _read_text(as_text(file), str(path), suffix, wanted)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

@@ -13,18 +13,18 @@ from paceline.protocol.errors import BadInput
 from paceline.services.data.readers.arrow import ARROW_FAULTS, BATCH_ROWS, read_batches, without_dictionaries
 from paceline.services.data.readers.blocks import Blocks
 from paceline.services.data.readers.records import too_long
-from paceline.services.data.readers.unpacking import PARQUET_RATIO, Allowance
+from paceline.services.data.readers.unpacking import PARQUET_RATIO, UnpackingBudget
 
 _BATCH_BYTES = 2**27
 _VALUE_BYTES = 8  # A value takes about this much in memory, even if a run of them takes nothing in the file.
 
 
-def read_parquet(path: Path, longest: int, allowance: Allowance) -> Blocks:
+def read_parquet(path: Path, longest: int, budget: UnpackingBudget) -> Blocks:
     try:
         with path.open("rb") as file:
             reader = _Reader(file, path)
             reader.check_declared_sizes(longest)
-            yield from read_batches(reader.batches(reader.batch_rows(longest), allowance), str(path), longest)
+            yield from read_batches(reader.batches(reader.batch_rows(longest), budget), str(path), longest)
     except ARROW_FAULTS as error:
         raise BadInput(f"{path} is not a readable parquet file: {error}") from None
 
@@ -39,12 +39,12 @@ class _Reader:
 
     def check_declared_sizes(self, longest: int) -> None:
         """A page is unpacked whole, so these must be checked before one is read."""
-        allowance, first = Allowance(), 1
+        budget, first = UnpackingBudget(), 1
         for group in self._groups:
             chunks = _chunks(group)
             packed = sum(chunk.total_compressed_size for chunk in chunks)
             unpacked = group.total_byte_size + _VALUE_BYTES * sum(chunk.num_values for chunk in chunks)
-            allowance.charge(self._path, PARQUET_RATIO, packed=packed, unpacked=unpacked, rows=group.num_rows)
+            budget.charge(self._path, PARQUET_RATIO, packed=packed, unpacked=unpacked, rows=group.num_rows)
             if unpacked > max(_BATCH_BYTES, longest * group.num_rows):
                 raise too_long(f"{self._path}, from row {first}", longest, "bytes")
             first += group.num_rows
@@ -63,13 +63,13 @@ class _Reader:
             )
         # The bound is loose, and small batches are slow. So they are kept only if rows are that large.
         most = _BATCH_BYTES // math.ceil(usual / safe)
-        return safe if any(batch.nbytes > most for batch in self.batches(safe, Allowance())) else usual
+        return safe if any(batch.nbytes > most for batch in self.batches(safe, UnpackingBudget())) else usual
 
-    def batches(self, rows: int, allowance: Allowance) -> Iterator[pyarrow.RecordBatch]:
+    def batches(self, rows: int, budget: UnpackingBudget) -> Iterator[pyarrow.RecordBatch]:
         row_bytes = self._path.stat().st_size / max(1, self._parquet.metadata.num_rows)
         for batch in map(without_dictionaries, self._parquet.iter_batches(rows, use_threads=False)):
             packed = row_bytes * len(batch)
-            allowance.charge(self._path, PARQUET_RATIO, packed=packed, unpacked=batch.nbytes, rows=len(batch))
+            budget.charge(self._path, PARQUET_RATIO, packed=packed, unpacked=batch.nbytes, rows=len(batch))
             yield batch
 
     def _repeated_bytes(self, index: int) -> int:

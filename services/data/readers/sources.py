@@ -13,7 +13,7 @@ from paceline.services.data.readers.formats import MAX_ROW_CHARACTERS, SUFFIXES,
 from paceline.services.data.readers.records import Records
 from paceline.services.data.readers.splits import files_of_split
 from paceline.services.data.readers.tasks import builtin_rows
-from paceline.services.data.readers.unpacking import Allowance
+from paceline.services.data.readers.unpacking import UnpackingBudget
 from paceline.services.data.rows.mapping import Mapping
 
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")  # They lie beside a dataset's rows.
@@ -52,18 +52,18 @@ def _parts(source: SourceSpec, wanted: Collection[str], held_out: bool) -> Itera
         _refuse_idle(source, ("split",), "a Hub dataset or a folder")
         yield name, in_blocks(_builtin_records(name))
         return
-    allowance = Allowance()  # Many small files share one, or each could be a bomb of its own.
+    budget = UnpackingBudget()  # Many small files share one, or each could be a bomb of its own.
     for path in _paths(name):
         if not path.is_dir():
             _refuse_idle(source, ("split",), "a Hub dataset or a folder")
-            yield str(path), read_file(path, wanted, allowance)
+            yield str(path), read_file(path, wanted, budget)
         elif _is_saved_dataset(path):
             from paceline.services.data.readers.hub import read_saved
 
             yield str(path), read_saved(source, path, MAX_ROW_CHARACTERS, held_out=held_out)
         else:
             for file in files_of_split(source, path, _files_in(path), held_out=held_out):
-                yield str(file), read_file(file, wanted, allowance)
+                yield str(file), read_file(file, wanted, budget)
 
 
 def _refuse_idle(source: SourceSpec, keys: Sequence[str], needed: str) -> None:

@@ -16,7 +16,7 @@ _ROW_BYTES = 64  # A job keeps about this much of each row in memory, however sh
 _READ_AHEAD_BYTES = 2**23
 
 
-class Allowance:
+class UnpackingBudget:
     """This token bucket lets any stretch of a source unpack to a multiple of its size, plus 64 MiB."""
 
     def __init__(self) -> None:
@@ -32,22 +32,20 @@ class Allowance:
 
 
 @contextmanager
-def open_gzip(path: Path, allowance: Allowance) -> Iterator[gzip.GzipFile]:
+def open_gzip(path: Path, budget: UnpackingBudget) -> Iterator[gzip.GzipFile]:
     with path.open("rb", buffering=0) as ahead:
-        checked = _CheckedFile(path, _checked_offsets(ahead, path, allowance))
+        checked = _CheckedFile(path, _checked_offsets(ahead, path, budget))
         with checked, gzip.GzipFile(fileobj=checked) as file:
             yield file
 
 
-def _checked_offsets(packed: io.FileIO, path: Path, allowance: Allowance) -> Iterator[int]:
+def _checked_offsets(packed: io.FileIO, path: Path, budget: UnpackingBudget) -> Iterator[int]:
     """It unpacks the file and keeps nothing, which is many times faster than reading its rows."""
     with gzip.GzipFile(fileobj=packed) as file:
         start = 0
         while piece := file.read(2**20):
             end = packed.tell()
-            allowance.charge(
-                path, GZIP_RATIO, packed=end - start, unpacked=len(piece), rows=piece.count(b"\n")
-            )
+            budget.charge(path, GZIP_RATIO, packed=end - start, unpacked=len(piece), rows=piece.count(b"\n"))
             yield (start := end)
 
 

@@ -13,7 +13,7 @@ from paceline.services.data.rows.prompt_rows import row_fields, to_row, unprompt
 from paceline.services.data.rows.turns import checked_turns
 
 
-class Given(NamedTuple):
+class CompletionRow(NamedTuple):
     where: str
     row: Row  # without the fields below
     completion: str
@@ -22,7 +22,7 @@ class Given(NamedTuple):
     turns: list[dict[str, Any]] | None
 
 
-def read_given(source: DataSource, *, chat: bool = False) -> Iterator[Given]:
+def read_completions(source: DataSource, *, chat: bool = False) -> Iterator[CompletionRow]:
     for where, row in _rows(source):
         columns, turns = dict(row.columns), None
         completion, ids, truncated = (
@@ -40,10 +40,10 @@ def read_given(source: DataSource, *, chat: bool = False) -> Iterator[Given]:
             raise BadInput(f"{where}: 'completion_ids' is a list of integers, not {ids!r:.60}")
         row = row.model_copy(update={"columns": columns, "chat": chat or row.chat})
         is_cut = str(truncated).lower() in ("true", "1")
-        yield Given(where, row, as_text(completion, where) or "", ids, is_cut, turns)
+        yield CompletionRow(where, row, as_text(completion, where) or "", ids, is_cut, turns)
 
 
-def tokenized(given: Iterator[Given], model: str) -> Iterator[Given]:
+def tokenized(given: Iterator[CompletionRow], model: str) -> Iterator[CompletionRow]:
     from transformers import AutoTokenizer
 
     try:

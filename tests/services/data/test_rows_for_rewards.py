@@ -7,7 +7,7 @@ import pytest
 from paceline.protocol.config.data import SourceSpec
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import RewardRequest
-from paceline.services.data.rows.scored_rows import read_given
+from paceline.services.data.rows.scored_rows import read_completions
 from paceline.services.data.rows.store import RowStore
 from paceline.workers.rewards.builtin.registry import MATCHES
 from tests.services.data_files import read_rows
@@ -32,7 +32,7 @@ def test_trls_rewards_get_question_and_answer_as_the_file_has_them(tmp_path, ans
 
 def test_verls_json_text_is_decoded_for_scoring_without_a_prompt(tmp_path):
     row = {"completion": "4", "reward_model": '{"ground_truth": 4}', "extra_info": '{"index": 1}'}
-    (given,) = read_given(written(tmp_path, row))
+    (given,) = read_completions(written(tmp_path, row))
     assert (given.row.answer, given.row.columns["extra_info"]) == ("4", {"index": 1})
 
 

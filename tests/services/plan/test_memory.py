@@ -24,7 +24,7 @@ from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 from paceline.services.plan.plan import make_plan
 from paceline.services.plan.search.advice import plan_cluster
 from tests.services.jobs import tiny_job
-from tests.tiny import FAMILIES, STRANGERS
+from tests.tiny import PACKED_MODELS, UNLISTED_MODELS
 
 KL = {"algorithm": {"kl_coef": 0.1}}
 
@@ -129,7 +129,7 @@ def test_experts_that_no_axis_divides_evenly_are_counted_on_the_fullest_rank():
     assert resting(24) == pytest.approx(resting(8), rel=0.03)
 
 
-@pytest.mark.parametrize("architecture", [*FAMILIES, *STRANGERS])
+@pytest.mark.parametrize("architecture", [*PACKED_MODELS, *UNLISTED_MODELS])
 def test_every_architecture_gets_a_plan(architecture):
     config = AutoConfig.for_model(architecture, num_hidden_layers=4)
     memory_inputs = demand_of(config, 128, trainer={"parallel": {"fsdp": 64}}, placement="separate")

@@ -18,7 +18,7 @@ from paceline.services.plan.pretrained import open_pretrained
 from paceline.services.run import format_1
 from paceline.workers.hf import file_digests
 from paceline.workers.hf.files import model_folder
-from tests.tiny import EOS, FAMILIES, STRANGERS, VARIANTS, make_model
+from tests.tiny import EOS, PACKED_MODELS, UNLISTED_MODELS, VARIANTS, make_model
 
 NORM = "model.norm.weight"
 
@@ -41,7 +41,7 @@ def change_weights(folder, changes):
     save_file({k: v.clone() for k, v in weights.items() if v is not None}, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, *FAMILIES, *STRANGERS])
+@pytest.mark.parametrize("variant", [*VARIANTS, *PACKED_MODELS, *UNLISTED_MODELS])
 def test_every_supported_variant_opens_with_its_true_size(tiny, variant):
     model = opened(tiny(variant))
     assert (model.shape.parameters, model.stop_ids) == (make_model(variant).num_parameters(), [EOS])

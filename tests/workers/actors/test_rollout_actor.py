@@ -10,7 +10,7 @@ import torch
 from paceline.protocol.messages import GroupRequest, ModelSource, RolloutSetup, SampleRequest
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.workers.actors.rollout_actor import RolloutActor
-from paceline.workers.sync.model_folder import FolderInlet
+from paceline.workers.sync.model_folder import FolderReceiver
 from paceline.workers.sync.transfer import SyncError
 from tests.workers import reference
 
@@ -65,7 +65,7 @@ def test_a_model_folder_samples_as_transformers_scores_it(tiny, monkeypatch, eng
 
 
 def test_weights_that_differ_from_the_folder_never_serve(tiny, monkeypatch):
-    incoming = FolderInlet.incoming
+    incoming = FolderReceiver.incoming
 
     def with_a_wrong_bit(receiver):
         for bucket in incoming(receiver):
@@ -80,7 +80,7 @@ def test_weights_that_differ_from_the_folder_never_serve(tiny, monkeypatch):
             await asyncio.wait_for(anext(actor.sample(REQUEST)), 0.5)
         await actor.close()
 
-    monkeypatch.setattr(FolderInlet, "incoming", with_a_wrong_bit)
+    monkeypatch.setattr(FolderReceiver, "incoming", with_a_wrong_bit)
     asyncio.run(load())
 
 

@@ -23,7 +23,7 @@ from paceline.workers.engine.models.probing import PACKED_ARCHITECTURES
 from paceline.workers.engine.models.transformers_decoder import RowMetadata, _apply_liger
 from paceline.workers.engine.packing.rows import Segment
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
-from tests.tiny import FAMILIES, STRANGERS, VARIANTS, make_model, save_model
+from tests.tiny import PACKED_MODELS, UNLISTED_MODELS, VARIANTS, make_model, save_model
 from tests.tiny_published import MULTIMODAL
 from tests.tiny_vision import VLMS
 from tests.workers import reference
@@ -32,7 +32,7 @@ from tests.workers.engine.test_layouts import SPEC, assert_matches_transformers,
 from tests.workers.engine.test_trainer import batch_at, make_trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
-LISTED = [*TORCHTITAN_ARCHITECTURES, *FAMILIES]
+LISTED = [*TORCHTITAN_ARCHITECTURES, *PACKED_MODELS]
 LOSS = PolicyGradientLoss(SPEC, 0)
 
 
@@ -45,7 +45,7 @@ def exported(folder, target, precision="float32", settings=None):
     return trainer.engine.score(batch_at(2)).logprob
 
 
-@pytest.mark.parametrize("architecture", [*LISTED, *STRANGERS])
+@pytest.mark.parametrize("architecture", [*LISTED, *UNLISTED_MODELS])
 def test_logprobs_and_gradients_match_on_one_rank_and_under_fsdp(tiny, two_ranks, architecture):
     folder, batch = tiny(architecture), random_batch(groups=3)
     alone = passes(folder, batch, LOSS, {"token_budget": 64}, ParallelSpec())
@@ -54,7 +54,7 @@ def test_logprobs_and_gradients_match_on_one_rank_and_under_fsdp(tiny, two_ranks
     assert_matches_transformers([alone, *shared, *copied], folder, batch)
 
 
-@pytest.mark.parametrize("architecture", [*LISTED, *STRANGERS])
+@pytest.mark.parametrize("architecture", [*LISTED, *UNLISTED_MODELS])
 def test_the_export_has_the_checkpoints_names_and_loads_as_the_trained_model(tiny, tmp_path, architecture):
     scores = exported(tiny(architecture), tmp_path)
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny(architecture), tmp_path))
@@ -119,7 +119,7 @@ def test_an_unlisted_architecture_is_packed_only_if_the_probe_allows(tiny, archi
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("architecture", [*FAMILIES, *VLMS])
+@pytest.mark.parametrize("architecture", [*PACKED_MODELS, *VLMS])
 def test_a_listed_architecture_passes_the_probe(tiny, architecture, precision):
     assert Engine(engine_setup(tiny(architecture), precision=precision), trainable=False).why_unpacked is None
 
@@ -175,7 +175,7 @@ def test_the_adapter_raises_on_what_it_does_not_compute(changes, reason):
 
 
 def test_an_architecture_that_loses_its_causal_mask_under_fused_attention_runs_eagerly(tmp_path, monkeypatch):
-    monkeypatch.setitem(STRANGERS, "doge", {"head_dim": 16})
+    monkeypatch.setitem(UNLISTED_MODELS, "doge", {"head_dim": 16})
     folder, batch = save_model(tmp_path, "doge"), random_batch(groups=1)
     expected, _ = reference.scores(reference.load(folder), batch)
     scores = Engine(engine_setup(folder), trainable=False).score(batch)
@@ -183,7 +183,7 @@ def test_an_architecture_that_loses_its_causal_mask_under_fused_attention_runs_e
 
 
 def test_an_architecture_that_attends_to_later_tokens_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(STRANGERS, "cpmant", {"dim_head": 16, "dim_ff": 96})
+    monkeypatch.setitem(UNLISTED_MODELS, "cpmant", {"dim_head": 16, "dim_ff": 96})
     with pytest.raises(BadInput, match="'cpmant' model attends to later tokens"):
         Engine(engine_setup(save_model(tmp_path, "cpmant")), trainable=False)
 
@@ -278,7 +278,7 @@ def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
     }
     assert listed == {
         "torchtitan": set(TORCHTITAN_ARCHITECTURES),
-        "transformers": {*FAMILIES, *VLMS, *STRANGERS, *(each[0] for each in MULTIMODAL.values())},
+        "transformers": {*PACKED_MODELS, *VLMS, *UNLISTED_MODELS, *(each[0] for each in MULTIMODAL.values())},
     }
-    assert set(PACKED_ARCHITECTURES) == {*FAMILIES, *VLMS, "gemma3", "mistral3"}
+    assert set(PACKED_ARCHITECTURES) == {*PACKED_MODELS, *VLMS, "gemma3", "mistral3"}
     assert {settings["model_type"] for settings in VARIANTS.values()} == set(TORCHTITAN_ARCHITECTURES)

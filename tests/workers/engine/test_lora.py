@@ -18,7 +18,7 @@ from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLos
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.lora_tensors import peft_names, to_peft
 from paceline.workers.hf.shape import TORCHTITAN_ARCHITECTURES, ModelShape
-from tests.tiny import FAMILIES
+from tests.tiny import PACKED_MODELS
 from tests.tiny_published import save_published
 from tests.workers import reference
 from tests.workers.batches import engine_setup, random_batch
@@ -144,7 +144,8 @@ def test_the_adapter_of_a_multimodal_models_language_model_loads_on_the_whole(on
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
 @pytest.mark.parametrize(
-    "architecture", [*TORCHTITAN_ARCHITECTURES, *FAMILIES, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"]
+    "architecture",
+    [*TORCHTITAN_ARCHITECTURES, *PACKED_MODELS, "falcon_h1", "phi", "gpt_neox", "stablelm", "gptj"],
 )
 def test_the_reference_stays_the_base_and_both_exports_are_the_policy(on, tiny, tmp_path, architecture):
     folder = tiny(architecture)

@@ -62,7 +62,7 @@ class Rig:
             returns_sampling_masks=self.returns_sampling_masks,
         )
         _store, address = open_store("127.0.0.1")
-        link = UpdateGroupSetup(
+        update_group = UpdateGroupSetup(
             address=address,
             transport="ipc" if shared else {"cpu": "gloo", "cuda": "nccl"}[device],
             receivers=tensor,
@@ -80,7 +80,8 @@ class Rig:
 
         async def join():
             await asyncio.gather(
-                self.connect(link), self.replica.join_sync(JoinSync(link=link, first_receiver=0))
+                self.connect(update_group),
+                self.replica.join_sync(JoinSync(source=update_group, first_receiver=0)),
             )
             await self.sync()
 

@@ -11,7 +11,7 @@ from paceline.protocol.messages import ExpectedWeights
 from paceline.services.plan.limits.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
-from tests.tiny import FAMILIES, STRANGERS, VOCABULARY, YARN_ROPE, save_model
+from tests.tiny import PACKED_MODELS, UNLISTED_MODELS, VOCABULARY, YARN_ROPE, save_model
 from tests.tiny_published import MULTIMODAL, load_widened, save_published
 from tests.workers import reference
 from tests.workers.rollout.rig import Rig, gap
@@ -36,7 +36,7 @@ FOR_VLLM = {
     "qwen2": {"use_sliding_window": False, "hidden_size": 128},  # It refuses a window on only some layers.
 }
 # vLLM's linear attention needs bfloat16, in which the tests of vision hold it.
-IN_FLOAT32 = [architecture for architecture in FAMILIES if not architecture.startswith("qwen3_5")]
+IN_FLOAT32 = [architecture for architecture in PACKED_MODELS if not architecture.startswith("qwen3_5")]
 
 
 class PlainRig(Rig):
@@ -58,9 +58,9 @@ class PlainRig(Rig):
         for tensor in self.policy.state_dict().values():
             tensor += 0.03 * torch.randn(tensor.shape, generator=generator)
 
-    async def connect(self, link):
-        self._probe = torch.tensor(link.probe_ids)
-        self._sender = await asyncio.to_thread(WeightSender, link, self._device, 0)
+    async def connect(self, update_group):
+        self._probe = torch.tensor(update_group.probe_ids)
+        self._sender = await asyncio.to_thread(WeightSender, update_group, self._device, 0)
 
     async def publish(self):
         state = self.policy.state_dict()
@@ -91,7 +91,7 @@ def follows_changed_weights(run, rig, tolerance, over_tokens=torch.max):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["mistral", "qwen2", "qwen3_moe", "qwen3_moe-mixed", *FAMILIES, *STRANGERS]
+    "architecture", ["mistral", "qwen2", "qwen3_moe", "qwen3_moe-mixed", *PACKED_MODELS, *UNLISTED_MODELS]
 )
 def test_the_transformers_sampler_matches_eager_attention(run, tiny, device, architecture):
     with PlainRig(tiny(architecture)).serving(run, "transformers", device) as rig:

@@ -143,9 +143,9 @@ def test_bursts_that_go_wrong_later_fail_the_sync(run, rig):
 @pytest.mark.full
 def test_bursts_that_are_wrong_from_the_start_give_way_to_the_ordinary_step(run, tiny, device):
     class Faulty(BurstRig):
-        async def connect(self, link):
+        async def connect(self, update_group):
             await self.replica.engine.llm.collective_rpc("shift_burst_plans", args=(True,))
-            await super().connect(link)
+            await super().connect(update_group)
 
     with Faulty(tiny("llama")).serving(run, device) as rig:
         assert "one step at a time, because log-probs in bursts differ" in rig.replica.engine.decoding

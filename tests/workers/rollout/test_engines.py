@@ -24,9 +24,9 @@ TOLERANCE = 1e-4
 _rank = {}  # the state of a trainer process
 
 
-def _start_trainer(folder, parallel, link):
+def _start_trainer(folder, parallel, update_group):
     _rank["trainer"] = make_trainer(folder, optimizer=OptimizerSpec(), parallel=parallel)
-    _rank["source"] = WeightSource(_rank["trainer"].engine, link, dist.get_rank())
+    _rank["source"] = WeightSource(_rank["trainer"].engine, update_group, dist.get_rank())
 
 
 def _train(step, lr):
@@ -44,8 +44,8 @@ class TrainerRig(Rig):
         self._ranks, self._parallel = ranks, parallel
         self.base = reference.load(folder)
 
-    async def connect(self, link):
-        await self._on_trainer(_start_trainer, self.folder, self._parallel, link)
+    async def connect(self, update_group):
+        await self._on_trainer(_start_trainer, self.folder, self._parallel, update_group)
 
     async def publish(self):
         return await self._on_trainer(_publish, self.version)

@@ -208,7 +208,7 @@ class VllmEngine:
                 task.cancel()
 
     async def join_sync(self, join: JoinSync) -> None:
-        self._probe_ids = join.link.probe_ids
+        self._probe_ids = join.source.probe_ids
         await self.llm.collective_rpc("exit_with_process", args=(os.getpid(),))
         if not self._why_no_bursts:
             self._why_no_bursts = next(filter(None, await self.llm.collective_rpc("burst_refusal")), None)

@@ -57,7 +57,7 @@ class WeightLoader:
         configs = self.model_config.hf_config, self.model_config.hf_text_config
         tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         if "_live_model" not in vars(self):  # It reads the weights, which may be asleep at a later join.
-            self._live_model = LiveModel(model, join.link.tensors, tied)
+            self._live_model = LiveModel(model, join.source.tensors, tied)
             if self.device.type == "cpu" and not self.use_v2_model_runner:
                 _never_rewind_generators(self.model_runner)
         self._has_loaded = False
@@ -65,7 +65,7 @@ class WeightLoader:
             earlier.close()
         try:
             self._weight_receiver = WeightReceiver(
-                join.link, self.device, join.first_receiver + self.rank, self._live_model.names
+                join.source, self.device, join.first_receiver + self.rank, self._live_model.names
             )
         except (SyncError, SyncAborted) as error:
             return str(error)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from paceline.protocol.episodes import EpisodeStart
-from paceline.services.controller.rollout.episodes.recorder import Limits, Sampler
+from paceline.services.controller.rollout.episodes.recorder import Limits, SampleTurn
 from paceline.services.data.prompt_set import Prompt
 
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ class EpisodeTask(NamedTuple):
     start: EpisodeStart
     limits: Limits
     seed: int  # of its samples
-    sample: Sampler
+    sample: SampleTurn
     environment: Actors
     rank: int
 

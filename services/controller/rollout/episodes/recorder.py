@@ -20,7 +20,7 @@ from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.replies import Reply
 from paceline.services.data.rows.turns import Tools
 
-Sampler = Callable[[GroupRequest], Awaitable[list[Completion]]]
+SampleTurn = Callable[[GroupRequest], Awaitable[list[Completion]]]
 
 
 class Limits(NamedTuple):
@@ -85,7 +85,7 @@ class Sampled:
 
 
 class Recorder:
-    def __init__(self, chat: ChatFormat, limits: Limits, seed: int, sample: Sampler) -> None:
+    def __init__(self, chat: ChatFormat, limits: Limits, seed: int, sample: SampleTurn) -> None:
         self._chat, self.limits, self._seed, self._sample = chat, limits, seed, sample
         self.sampled: list[Sampled] = []  # in the order of their ends
         self.turns_left = limits.turns

@@ -14,7 +14,7 @@ from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeT
 from paceline.services.controller.rollout.episodes.recorder import Limits
 from paceline.services.controller.rollout.episodes.tool_loop import ToolLoop
 from paceline.services.controller.rollout.episodes.turn_queue import TurnQueue, TurnSource
-from paceline.services.controller.rollout.gateway.link import GatewayLink
+from paceline.services.controller.rollout.gateway.agent_runner import AgentRunner
 from paceline.services.controller.rollout.service import OnGroup
 from paceline.services.controller.rollout.trajectory import Branch, Trajectory
 from paceline.services.data.chat.observations import ObservationEncoder
@@ -37,7 +37,7 @@ class EpisodeRunner:
         self._spec, self._is_deterministic, self._encoder = job.rollout, job.deterministic, encoder
         self._environment, self._gateway = environment, gateway
         self._rollout, self._model = rollout, job.model
-        self._links: dict[Actors, GatewayLink] = {}  # A gateway that is started again gets a new one.
+        self._agent_runners: dict[Actors, AgentRunner] = {}  # A gateway that is started again gets a new one.
         self._slots = asyncio.Semaphore(job.rollout.max_episodes)
         self._in_flight = Counter[int]()  # by rank
 
@@ -116,9 +116,9 @@ class EpisodeRunner:
             )
 
         def through_gateway(actors: Actors) -> Awaitable[Trajectory]:
-            if actors not in self._links:
-                self._links[actors] = GatewayLink(actors, self._model, spec.episode_seconds)
-            return environment.run(partial(on_a_rank, self._links[actors].play))
+            if actors not in self._agent_runners:
+                self._agent_runners[actors] = AgentRunner(actors, self._model, spec.episode_seconds)
+            return environment.run(partial(on_a_rank, self._agent_runners[actors].play))
 
         async with self._slots:
             if spec.agent:

@@ -31,7 +31,7 @@ _FETCH_SECONDS = 1
 _KEEP_ALIVE_SECONDS = 3600  # Longer than any client's, so that none sends on a connection that is closing.
 
 
-class News(NamedTuple):
+class SessionEvent(NamedTuple):
     key: str  # the episode's
     number: int = 0
     turn: GroupRequest | None = None  # Without one, the episode has flooded the gateway.
@@ -52,7 +52,7 @@ class Gateway:
         self._sessions: dict[str, Session] = {}  # by key
         self._app = make_app(setup, self._sessions)
         self._encoder_for = lru_cache(maxsize=64)(self._new_encoder)
-        self._news: dict[str, asyncio.Queue[News]] = defaultdict(asyncio.Queue)  # by link
+        self._events: dict[str, asyncio.Queue[SessionEvent]] = defaultdict(asyncio.Queue)  # by runner
         self._replies: dict[int, asyncio.Future[list[Completion] | None]] = {}
         self._numbers = count()
         self._urls: dict[str, str] = {}  # by host
@@ -60,8 +60,9 @@ class Gateway:
 
     async def open(self, start: SessionStart) -> str:
         """Return the episode's base URL. It lies beyond loopback only for an agent on another node."""
-        news = self._news[start.link]
-        sample, on_flood = partial(self._sample, news, start.key), partial(news.put_nowait, News(start.key))
+        events = self._events[start.runner]
+        sample = partial(self._sample, events, start.key)
+        on_flood = partial(events.put_nowait, SessionEvent(start.key))
         self._sessions[start.key] = Session(start, self._setup.chat, self._encoder_for, sample, on_flood)
         host = LOOPBACK if start.agent_ip == self._node_ip else self._node_ip
         if host not in self._urls:
@@ -71,13 +72,13 @@ class Gateway:
     async def close(self, key: str) -> Trajectory:
         return await self._sessions.pop(key).close()
 
-    async def fetch(self, link: str) -> list[News]:
+    async def fetch(self, runner: str) -> list[SessionEvent]:
         """The list is empty if nothing has happened for a while."""
-        queue, news = self._news[link], []
+        queue, events = self._events[runner], []
         with suppress(TimeoutError):
             async with asyncio.timeout(_FETCH_SECONDS):
-                news.append(await queue.get())
-        return news + [queue.get_nowait() for _ in range(queue.qsize())]
+                events.append(await queue.get())
+        return events + [queue.get_nowait() for _ in range(queue.qsize())]
 
     async def answer(self, samples: dict[int, list[Completion] | None]) -> None:
         """A turn gets None if its rollout batch was given up."""
@@ -89,9 +90,11 @@ class Gateway:
             listener.should_exit = listener.force_exit = True
         await asyncio.gather(*self._listeners.values())
 
-    async def _sample(self, news: asyncio.Queue[News], key: str, turn: GroupRequest) -> list[Completion]:
+    async def _sample(
+        self, events: asyncio.Queue[SessionEvent], key: str, turn: GroupRequest
+    ) -> list[Completion]:
         self._replies[number := next(self._numbers)] = reply = asyncio.get_running_loop().create_future()
-        news.put_nowait(News(key, number, turn))
+        events.put_nowait(SessionEvent(key, number, turn))
         if (completions := await reply) is None:
             raise Refusal(503, "The job has given up this episode.")
         return completions

@@ -17,7 +17,7 @@ from paceline.services.controller.rollout.episodes.recorder import (
     Limits,
     Recorder,
     Sampled,
-    Sampler,
+    SampleTurn,
 )
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
@@ -33,14 +33,14 @@ _LONG_TEXT = 2**15  # characters, which take long enough to tokenize that other 
 
 class SessionStart(NamedTuple):
     key: str
-    link: str  # that samples its turns
+    runner: str  # that samples its turns
     limits: Limits
     seed: int
     template_options: dict[str, Any] | None  # the row's
     agent_ip: str
 
 
-class _Asked(NamedTuple):
+class _ChatInputs(NamedTuple):
     """This is what a chat request held, for later ones to be compared with."""
 
     turns: list[Turn]
@@ -54,7 +54,7 @@ class Session:
         start: SessionStart,
         chat: ChatFormat,
         encoder_for: Callable[[str], ObservationEncoder],
-        sample: Sampler,
+        sample: SampleTurn,
         on_flood: Callable[[], None],
     ) -> None:
         """`encoder_for` takes a request's tools as JSON."""
@@ -62,7 +62,7 @@ class Session:
         self._recorder, self.limits = Recorder(chat, start.limits, start.seed, sample), start.limits
         self._on_flood, self.is_open = on_flood, True
         self.open_requests = self._unsampled_requests = 0
-        self._asked: dict[Sampled, _Asked] = {}
+        self._asked: dict[Sampled, _ChatInputs] = {}
         self._latest_messages: list[Any] = []  # as they were sent
         self._latest_turns: list[Turn] = []  # and as they were read
         self._sampling: set[asyncio.Task[list[Sampled]]] = set()
@@ -76,7 +76,7 @@ class Session:
             for key, value in request.chat_template_kwargs.items()
             if self._chat.template.reads(key)
         }
-        asked = _Asked(self._read(request.messages), encoder, self._options | own)
+        asked = _ChatInputs(self._read(request.messages), encoder, self._options | own)
         options = CallOptions(
             tools=None if request.tool_choice == "none" else encoder.tools,
             choices=request.n,
@@ -137,7 +137,7 @@ class Session:
         self._latest_messages, self._latest_turns = messages, turns
         return turns
 
-    async def _context_of(self, asked: _Asked) -> Context:
+    async def _context_of(self, asked: _ChatInputs) -> Context:
         encoder = asked.encoder
         if parent := self._extended_by_messages(asked):
             added = asked.turns[len(self._asked[parent].turns) + 1 :]
@@ -151,7 +151,7 @@ class Session:
         is_long = characters > _LONG_TEXT or any(turn["role"] == "assistant" for turn in added)
         return Context(parent, added, await asyncio.to_thread(encode) if is_long else encode())
 
-    def _extended_by_messages(self, asked: _Asked) -> Sampled | None:
+    def _extended_by_messages(self, asked: _ChatInputs) -> Sampled | None:
         """Find the longest call whose messages and reply begin these.
 
         Equal replies may differ in their reasoning. The one whose tool call is answered wins, or the latest.

@@ -12,7 +12,7 @@ from paceline.protocol.batch import Completion
 from paceline.protocol.episodes import AgentResult, AgentStart
 from paceline.protocol.messages import GroupRequest
 from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask
-from paceline.services.controller.rollout.episodes.recorder import Sampler
+from paceline.services.controller.rollout.episodes.recorder import SampleTurn
 from paceline.services.controller.rollout.gateway.server import Gateway
 from paceline.services.controller.rollout.gateway.session import MAX_UNSAMPLED_REQUESTS, SessionStart
 from paceline.services.controller.rollout.trajectory import Trajectory
@@ -27,7 +27,7 @@ _FLOODED = AgentResult(
 class _Agent:
     """It adds up the time in which the agent waits for any turn."""
 
-    def __init__(self, sample: Sampler) -> None:
+    def __init__(self, sample: SampleTurn) -> None:
         self.has_flooded: asyncio.Future[None] = asyncio.Future()
         self._sample, self._open_turns = sample, 0
         self._waited, self._counted_at = 0.0, 0.0
@@ -51,7 +51,7 @@ class _Agent:
         self._open_turns, self._counted_at = self._open_turns + change, now
 
 
-class GatewayLink:
+class AgentRunner:
     def __init__(self, gateway: Actors, model: str, episode_seconds: float) -> None:
         self._call, self._model, self._name = partial(gateway.call_one, 0), model, uuid.uuid4().hex
         self._report_seconds = episode_seconds / 10  # Most episodes end before their first report of waits.

@@ -14,7 +14,7 @@ class Activity(Message):
     seconds: float | None
 
 
-class Presence(Message):
+class LiveState(Message):
     status: JobStatus
     folder: str
     actors: list[Activity] = Field(default_factory=list)  # none until the job has its resources
