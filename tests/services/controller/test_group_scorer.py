@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Row
 from paceline.services.controller.scoring.group_scorer import GroupScorer
@@ -20,7 +21,8 @@ def scored(template, sampled, answer, reward):
     prompt, ids = (ids_of(chat.tokenizer, t) for t in (chat.render_prompt(QUESTION, "", None, None), sampled))
     batch = Batch.of_group(prompt, [Completion(ids, [0.0] * len(ids), [0] * len(ids), False)])
     row = Row(prompt=QUESTION, answer=answer)
-    request = GroupScorer._reward_request(SimpleNamespace(_chat=chat), row, batch, ())
+    scorer = SimpleNamespace(_chat=chat, _job=SimpleNamespace(rollout=RolloutSpec()))
+    request = GroupScorer._reward_request(scorer, row, batch, ())
     return Scorer([RewardSpec(name=reward), FORMAT]).score(request)[0]
 
 
