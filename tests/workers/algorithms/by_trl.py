@@ -57,7 +57,7 @@ def kto(folder, anchor, spec, batch):
         reference.load(folder),
         {"prompt": "a", "completion": "b", "label": True},
         {"ref_model": reference.load(anchor)},
-        **spec.model_dump(exclude={"name"}),
+        **spec.model_dump(exclude={"name", "reference_every"}),
     )
     labels = (batch.per_sample(batch.tokens.is_desirable.long())[::2] > 0).tolist()
     rows = [
