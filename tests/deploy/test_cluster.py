@@ -103,6 +103,7 @@ def test_the_documented_submission_runs_on_two_nodes_and_can_be_steered(pods, ti
     assert list((folder / "runs" / "ages" / "model").glob("*.safetensors"))
 
 
+@pytest.mark.full
 def test_the_rayjobs_entrypoint_trains_and_saves_before_a_pod_stops(pods, tiny):
     endless = "steps=100000 checkpoint.every=100000"
     entrypoint = f"{pods.here(spec_of('RayJob')['entrypoint'])} {shrunk(tiny)} {endless}"

@@ -144,6 +144,7 @@ def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_can
     assert server.command(second, "cancel")["state"] == "cancelled"
 
 
+@pytest.mark.full
 def test_ray_job_stop_leaves_time_to_save_and_a_hung_controller_is_still_forced_out(server, tiny):
     slow = "import time\ndef length(completion):\n    time.sleep(0.2)\n    return len(set(completion))\n"
     (server.home / "steady.py").write_text(slow)

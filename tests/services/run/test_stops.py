@@ -115,6 +115,7 @@ def test_time_saves_too_and_a_second_ctrl_c_leaves_a_save_that_hangs(start, tmp_
     assert not survivors(family)
 
 
+@pytest.mark.full
 def test_a_failed_start_of_ray_is_tried_again_and_a_signal_to_the_group_saves(start, tmp_path, tiny):
     job = offline_job(tmp_path, tiny(), "sft", **ENDLESS)
     with start(job, stdout=subprocess.DEVNULL) as run:

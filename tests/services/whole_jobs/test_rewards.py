@@ -181,6 +181,7 @@ def test_the_command_reports_all_held_out_rows_and_caps_what_a_reward_prints(pac
     assert ("the key is *************" in printed, "mock-key" in printed + errors + output) == (True, False)
 
 
+@pytest.mark.full
 def test_an_evaluation_that_fails_leaves_another_of_the_same_job_alone(paceline, tmp_path):
     (tmp_path / "waiting.py").write_text(
         "import pathlib, time, graders\n"

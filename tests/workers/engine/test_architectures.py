@@ -268,7 +268,7 @@ def test_what_a_checkpoint_keeps_in_float32_is_exported_so(
 
 def test_the_manuals_table_lists_what_these_tests_cover(pytestconfig):
     rows = re.findall(
-        r"^\| (`.*?`) \| (torchtitan|transformers) \|",
+        r"^\| (`.*?`) \| (torchtitan|transformers)\b",
         (pytestconfig.rootpath / "docs/models.md").read_text(),
         re.M,
     )

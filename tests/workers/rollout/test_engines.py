@@ -218,6 +218,9 @@ def test_a_request_that_vllm_fails_names_the_cause():
         raise EngineGenerateError from KeyError("pixels")
 
     engine = object.__new__(VllmEngine)
-    engine.llm = SimpleNamespace(generate=generate)
+    engine.llm, engine._setup = (
+        SimpleNamespace(generate=generate),
+        SimpleNamespace(returns_sampling_masks=False),
+    )
     with pytest.raises(RuntimeError, match=r"KeyError\('pixels'\)"):
         asyncio.run(engine.probe([1, 2]))

@@ -45,6 +45,7 @@ def sweep(server, tiny, tmp_path):
     return [server.reach(job_id, "succeeded")["id"] for job_id in ids]
 
 
+@pytest.mark.full
 def test_from_a_sweep_to_its_best_run_its_samples_an_export_and_a_fork(visit, server, sweep):
     results = {job_id: server.get(f"{job_id}/evals")["evals"][-1]["reward_mean"] for job_id in sweep}
     best = max(results, key=results.get)
