@@ -31,7 +31,7 @@ _MAX_DATA_BYTES = 2**26
 class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict, repr=False)  # The files that the job names lead.
     folder: Path | None = None  # where every node finds the copy while the job runs
-    data_digests: dict[str, str] = field(default_factory=dict)  # of the files that the code read as it loaded
+    data_digests: dict[str, str] = field(default_factory=dict)  # of files that are compared, but not copied
 
     @property
     def environment(self) -> dict[str, str]:
@@ -88,8 +88,9 @@ def named_functions(job: JobSpec) -> list[str]:
 
 
 def read_code(job: JobSpec) -> UserCode:
+    script_digests = _digests_of(_scripts_of(job))
     if not (functions := named_functions(job)):
-        return UserCode()
+        return UserCode(data_digests=script_digests)
     files = [Path(name.rpartition(":")[0]) for name in functions]
     sources = {_normal(file): read_source(file) for file in files}
     data_files: set[Path] = set()
@@ -97,7 +98,7 @@ def read_code(job: JobSpec) -> UserCode:
         with _opened_files().recorded_for(file) as opened:
             load_function(name)
         data_files |= {path for path in opened if _is_data_file(path, _normal(file).parent, job)}
-    data_digests = {str(path): source_digest(path.read_bytes()) for path in sorted(data_files)}
+    data_digests = _digests_of(sorted(data_files)) | script_digests
     origins: dict[str, Path] = {}
     for file in dict.fromkeys(files):
         for module, path in _imported_by(file, sources):
@@ -107,6 +108,16 @@ def read_code(job: JobSpec) -> UserCode:
                     "rename one"
                 )
     return UserCode(sources, Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}", data_digests)
+
+
+def _scripts_of(job: JobSpec) -> list[Path]:
+    """Another interpreter runs an agent's scripts, so they cannot be copied. A resume still compares them."""
+    words = map(Path, job.rollout.agent.command or ()) if job.rollout.agent else ()
+    return [word for word in words if word.is_absolute() and word.suffix == ".py" and word.is_file()]
+
+
+def _digests_of(files: list[Path]) -> dict[str, str]:
+    return {str(path): source_digest(path.read_bytes()) for path in files}
 
 
 class _OpenedFiles:

@@ -45,6 +45,7 @@ class Episode:
     agent_result: AgentResult | None = None
     attributes: dict[str, Any] | None = None  # that a class without `step` has at its end
     was_refused: bool = False  # The agent's last call met a limit on turns or tokens.
+    unenforced_keys: set[str] = field(default_factory=set)  # by which the agent tried to constrain a reply
 
     @property
     def error(self) -> str | None:

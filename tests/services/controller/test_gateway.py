@@ -252,7 +252,7 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
         assert CHAT.tokenizer.decode(first.prompt_token_ids).endswith("</think>\n\n")
         assert "".join(each.token for each in choice.logprobs.content) == "Act.\nSeen:"
         await api.ask(user("1"), choice.message, user([{"type": "text", "text": "2"}]), extra_body=extras)
-        malformed = (await api.ask(user("3"), tools=TOOLS)).choices[0].message
+        malformed = (await api.ask(user("3"), tools=TOOLS, tool_choice="required")).choices[0].message
         assert (malformed.content, malformed.tool_calls) == ("<tool_call>{</tool_call>", None)
         assert (await api.ask(user("4"), max_tokens=10**6)).usage.completion_tokens == 30
         short = (await api.ask(user("5"), max_completion_tokens=2)).choices[0]
@@ -264,6 +264,7 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
     assert trained(trajectory)[0] == f"Act.\nSeen:b{END}"
     assert CHAT.tokenizer.decode(first.ids[~first.loss_mask]).startswith(END)  # The model did not write it.
     assert not trajectory.truncated  # The agent itself kept the last reply short.
+    assert trajectory.episode.unenforced_keys == {"tool_choice"}
 
 
 def test_ids_in_and_out_extend_by_their_prefix():

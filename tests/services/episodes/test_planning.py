@@ -8,6 +8,7 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.plan.episodes import check_episodes, environment_setup
 from paceline.services.plan.rewards import check_rewards
+from paceline.services.plan.user_code import read_code
 from tests.services.jobs import tiny_job
 
 CODE = """
@@ -59,6 +60,7 @@ def test_a_commands_paths_are_from_the_job_file_and_its_script_is_shipped(job, t
     assert resolved.rollout.agent.command == words
     renamed = with_paths(resolved, source=str, code=lambda name: "shipped", model=str)
     assert renamed.rollout.agent.command == [words[0], "shipped", *words[2:]]
+    assert list(read_code(resolved).digests()) == [words[1]]  # A resume compares these.
 
 
 def test_secrets_among_the_options_reach_the_code_and_are_not_stored(job, monkeypatch):

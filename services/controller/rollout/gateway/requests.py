@@ -59,6 +59,15 @@ class ChatRequest(_Sampling):
     logprobs: bool = False
     return_token_ids: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    response_format: Any = {"type": "text"}
+
+    def unenforced_keys(self) -> set[str]:
+        """An agent may rely on these to constrain the reply."""
+        is_set = {
+            "response_format": self.response_format != {"type": "text"},
+            "tool_choice": self.tool_choice not in ("auto", "none"),
+        }
+        return {key for key in is_set if is_set[key]}
 
 
 class _SamplingParams(_Sampling):

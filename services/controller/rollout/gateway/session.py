@@ -62,12 +62,14 @@ class Session:
         self._recorder, self.limits = Recorder(chat, start.limits, start.seed, sample), start.limits
         self._on_flood, self.is_open = on_flood, True
         self.open_requests = self._unsampled_requests = 0
+        self._episode = Episode()
         self._asked: dict[Sampled, _ChatInputs] = {}
         self._latest_messages: list[Any] = []  # as they were sent
         self._latest_turns: list[Turn] = []  # and as they were read
         self._sampling: set[asyncio.Task[list[Sampled]]] = set()
 
     async def chat(self, request: ChatRequest, *, is_retry: bool) -> list[Sampled]:
+        self._episode.unenforced_keys |= request.unenforced_keys()
         tools = json.dumps([tool.model_dump() for tool in request.tools])
         self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS)
         encoder = self._encoder_for(tools)
@@ -116,7 +118,7 @@ class Session:
         """It waits for turns under way, since a rollout engine must not be put to sleep with any."""
         self.is_open = False
         await asyncio.gather(*self._sampling, return_exceptions=True)
-        return self._recorder.trajectory(Episode())
+        return self._recorder.trajectory(self._episode)
 
     async def _call(self, context: Context, options: CallOptions) -> list[Sampled]:
         if not self.is_open:  # The episode ended while the request was read.
