@@ -36,11 +36,14 @@ class ProcessLost(Exception):
 
 class UserProcess:
     def __init__(self, launch: Callable[[int, int], subprocess.Popen[bytes] | None]) -> None:
-        """`launch` hands the other ends of the channel and the lifeline to a watchdog."""
-        (self._socket, channel), (self._lifeline, lifeline) = socket.socketpair(), socket.socketpair()
-        self._lifeline.setblocking(False)
-        with channel, lifeline:
-            self._launcher = launch(channel.fileno(), lifeline.fileno())
+        """`launch` hands the other ends of the channel and the status socket to a watchdog."""
+        (self._socket, channel), (self._status_socket, status_socket) = (
+            socket.socketpair(),
+            socket.socketpair(),
+        )
+        self._status_socket.setblocking(False)
+        with channel, status_socket:
+            self._launcher = launch(channel.fileno(), status_socket.fileno())
         self._keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._writer: asyncio.StreamWriter | None = None
@@ -51,12 +54,12 @@ class UserProcess:
     def spawn(cls, server: str, memory_gib: float) -> Self:
         """Starts a new interpreter. `server` is the module whose `serve` runs in it."""
 
-        def launch(channel: int, lifeline: int) -> subprocess.Popen[bytes]:
-            arguments = json.dumps([channel, lifeline, server, memory_gib, sys.path])
+        def launch(channel: int, status_socket: int) -> subprocess.Popen[bytes]:
+            arguments = json.dumps([channel, status_socket, server, memory_gib, sys.path])
             return subprocess.Popen(
                 [sys.executable, "-P", "-u", _WATCHDOG, arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[channel, lifeline],
+                pass_fds=[channel, status_socket],
                 start_new_session=True,  # Ctrl-C is for the pool's owner.
             )
 
@@ -65,8 +68,8 @@ class UserProcess:
     def fork(self) -> "UserProcess":
         """Asks this process for a copy of itself. It must be a fork server that has loaded."""
 
-        def launch(channel: int, lifeline: int) -> None:
-            socket.send_fds(self._socket, [b"f"], [channel, lifeline])
+        def launch(channel: int, status_socket: int) -> None:
+            socket.send_fds(self._socket, [b"f"], [channel, status_socket])
 
         return UserProcess(launch)
 
@@ -125,9 +128,9 @@ class UserProcess:
 
     async def _end(self) -> Outcome:
         report = b""
-        with self._lifeline, suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_WR)
-            while part := await asyncio.get_running_loop().sock_recv(self._lifeline, 2**16):
+        with self._status_socket, suppress(OSError):
+            self._status_socket.shutdown(socket.SHUT_WR)
+            while part := await asyncio.get_running_loop().sock_recv(self._status_socket, 2**16):
                 report += part
         if self._launcher:
             await asyncio.to_thread(self._launcher.wait)

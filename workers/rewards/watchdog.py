@@ -1,7 +1,7 @@
 """A watchdog starts processes for users' code, watches their memory, and leaves nothing of them behind.
 
-It makes no call to that code, so it can act when the code holds the interpreter. Each worker has a lifeline,
-a socket to its owner. When that closes, as it does when the owner dies, the worker is killed with all that it
+It makes no call to that code, so it can act when the code holds the interpreter. Each worker has a status
+socket to its owner. When that closes, as it does when the owner dies, the worker is killed with all that it
 started. The owner then reads from it the worker's last stack, and one line on how it ended.
 
 As a script, this file starts one worker. The chain of processes is then owner, launcher, watchdog and worker.
@@ -34,7 +34,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 Serve = Callable[[socket.socket], None]
 
 
-def main(channel: int, lifeline: int, server: str, memory_gib: float, import_path: list[str]) -> None:
+def main(channel: int, status_socket: int, server: str, memory_gib: float, import_path: list[str]) -> None:
     """`server` is the module whose `serve` answers on the channel."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A thread of Ray's may have passed on its own.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -45,7 +45,7 @@ def main(channel: int, lifeline: int, server: str, memory_gib: float, import_pat
     os.dup2(2, 1)  # What users' code prints belongs in the log.
     sys.path[:], sys.argv[1:] = import_path, []
     watchdog = Watchdog(memory_gib, "scoring.memory_gib")
-    watchdog.start(lambda own: importlib.import_module(server).serve(own), channel, lifeline)
+    watchdog.start(lambda own: importlib.import_module(server).serve(own), channel, status_socket)
     watchdog.watch()
 
 
@@ -63,26 +63,28 @@ class Watchdog:
         self._too_large = f"used more than {memory_gib:g} GiB of memory ({key})"
         self._process = psutil.Process()
         self._spared = {child.pid for child in self._process.children()}
-        self._lifelines: dict[int, int] = {}  # by worker, as are these:
+        self._status_sockets: dict[int, int] = {}  # by worker, as are these:
         self._exit_codes: dict[int, int] = {}
         self._trees: dict[int, list[psutil.Process]] = {}
         self._listed_at = self._measured_at = -math.inf
 
-    def start(self, serve: Serve, channel: int, lifeline: int) -> None:
+    def start(self, serve: Serve, channel: int, status_socket: int) -> None:
         if not (worker := os.fork()):
-            for other in self._lifelines.values():
+            for other in self._status_sockets.values():
                 os.close(other)
-            _become_worker(serve, channel, lifeline)
+            _become_worker(serve, channel, status_socket)
         os.close(channel)
-        self._lifelines[worker] = lifeline
+        self._status_sockets[worker] = status_socket
 
     def watch(self, requests: int | None = None) -> None:
         """Returns when `requests` can be read. Without that, it returns when no worker is left."""
-        while self._lifelines or requests is not None:
-            seconds = max(_POLL_SECONDS, _POLL_SECONDS_PER_WORKER * len(self._lifelines))
-            readable = _readable([*self._lifelines.values(), *([requests] if requests else [])], seconds)
+        while self._status_sockets or requests is not None:
+            seconds = max(_POLL_SECONDS, _POLL_SECONDS_PER_WORKER * len(self._status_sockets))
+            readable = _readable([*self._status_sockets.values(), *([requests] if requests else [])], seconds)
             self._reap()
-            cut = {worker for worker, lifeline in self._lifelines.items() if lifeline in readable}
+            cut = {
+                worker for worker, status_socket in self._status_sockets.items() if status_socket in readable
+            }
             if ending := cut | self._exit_codes.keys():
                 self._end(ending, grace_seconds=2)
             is_due = self._limit < math.inf and time.monotonic() - self._measured_at >= seconds
@@ -101,12 +103,14 @@ class Watchdog:
             self._listed_at, self._trees = self._measured_at, self._descendants()
         # Several workers each adopt their own orphans, so those that come here are a lone worker's.
         orphans = (
-            _without(self._trees, {*self._lifelines, *self._spared}) if len(self._lifelines) == 1 else []
+            _without(self._trees, {*self._status_sockets, *self._spared})
+            if len(self._status_sockets) == 1
+            else []
         )
         sizes = (_resident, _proportional, _proportional)
         return [
             worker
-            for worker in self._lifelines
+            for worker in self._status_sockets
             if all(_total(size, self._trees.get(worker, []) + orphans) > self._limit for size in sizes)
         ]
 
@@ -122,11 +126,11 @@ class Watchdog:
     def _reap(self) -> None:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in self._lifelines:
+                if ended[0] in self._status_sockets:
                     self._exit_codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
 
     def _end(self, workers: Collection[int], grace_seconds: float, reason: str | None = None) -> None:
-        others = self._spared | (self._lifelines.keys() - workers)
+        others = self._spared | (self._status_sockets.keys() - workers)
         doomed = _without(self._descendants(), others)
         for worker in set(workers) - self._exit_codes.keys():
             os.kill(worker, _SHOW_STACK_AND_END)
@@ -147,10 +151,10 @@ class Watchdog:
                 break
             time.sleep(0.002)
         for worker in workers:
-            lifeline, code = self._lifelines.pop(worker), self._exit_codes.pop(worker, 0)
+            status_socket, code = self._status_sockets.pop(worker), self._exit_codes.pop(worker, 0)
             with suppress(ConnectionError):
-                os.write(lifeline, f"\n{reason or describe_exit(code)}".encode())
-            os.close(lifeline)
+                os.write(status_socket, f"\n{reason or describe_exit(code)}".encode())
+            os.close(status_socket)
 
 
 def describe_exit(code: int) -> str:
@@ -159,13 +163,13 @@ def describe_exit(code: int) -> str:
     return f"ended its process with exit status {code}"
 
 
-def _become_worker(serve: Serve, channel: int, lifeline: int) -> NoReturn:
+def _become_worker(serve: Serve, channel: int, status_socket: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(channel, False)
-        os.set_inheritable(lifeline, False)
-        faulthandler.enable(lifeline, all_threads=False)
-        faulthandler.register(_SHOW_STACK_AND_END, lifeline, all_threads=False, chain=True)
+        os.set_inheritable(status_socket, False)
+        faulthandler.enable(status_socket, all_threads=False)
+        faulthandler.register(_SHOW_STACK_AND_END, status_socket, all_threads=False, chain=True)
         with suppress(EOFError, ConnectionError):
             serve(socket.socket(fileno=channel))
     except BaseException:
