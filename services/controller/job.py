@@ -5,6 +5,7 @@ import contextvars
 import signal
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import Any
 
 from paceline.protocol.config.secret_options import remember_secrets_of
@@ -49,15 +50,17 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         with (
             tracking(plan.job, journal),
             journal.recording(),
+            ExitStack() as until_ray_has_ended,
             ray_cluster() as is_shared,
-            signals.caught(),  # Ray's start sets a handler of its own.
-            open_inbox(journal, plan.job.timeouts.call, signals) as inbox,
         ):
-            for news in fetched:
-                journal.event("warning", "fetched", news)
-            _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient, is_shared)))
-            if journal.status.state != "succeeded":
-                _finish_cancelled(journal, signals)
+            # Ray's start sets a handler of its own. A signal that cut its end short would leave its agents.
+            until_ray_has_ended.enter_context(signals.caught())
+            with open_inbox(journal, plan.job.timeouts.call, signals) as inbox:
+                for news in fetched:
+                    journal.event("warning", "fetched", news)
+                _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient, is_shared)))
+                if journal.status.state != "succeeded":
+                    _finish_cancelled(journal, signals)
     signals.pass_on()
     return journal.status
 
