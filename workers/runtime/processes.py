@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ import psutil
 
 STACK_SIGNAL = signal.SIGUSR2
 _DUMP_SECONDS = 2
+_LEAVE_SECONDS = 10
 _EXIT_SECONDS = 60
 _FRAMES = 6
 _IDLE = re.compile(r"/ray/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
@@ -40,15 +42,20 @@ def examine(actors: list[tuple[int, str, Path]]) -> list[ProcessReport]:
     return [_examine(*actor) for actor in actors]
 
 
-def end(actor_ids: list[str]) -> None:
-    """Returns once their memory is free."""
-    marked = [process for actor_id in actor_ids for process in _marked_processes(actor_id)]
+def end(actors: list[tuple[int, str]]) -> None:
+    """Each is given by its process id and its actor id. This returns once their memory is free.
+
+    Ray has told them to exit. It prints an alarm for one that is killed before it has said so.
+    """
+    leaving = [each for pid, actor_id in actors for each in _marked_processes(actor_id) if each.pid == pid]
+    _wait_while(
+        lambda: any(_status(each) not in (None, psutil.STATUS_STOPPED) for each in leaving), _LEAVE_SECONDS
+    )
+    marked = [process for _, actor_id in actors for process in _marked_processes(actor_id)]
     for process in marked:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while any(_status(process) for process in marked) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    _wait_while(lambda: any(map(_status, marked)), _EXIT_SECONDS)
 
 
 def _examine(pid: int, actor_id: str, log: Path) -> ProcessReport:
@@ -60,15 +67,20 @@ def _examine(pid: int, actor_id: str, log: Path) -> ProcessReport:
         return ProcessReport("gone")
     if psutil.STATUS_STOPPED in map(_status, marked.values()):
         return ProcessReport("stopped")
-    size, deadline = log.stat().st_size, time.monotonic() + _DUMP_SECONDS
+    size = log.stat().st_size
     with suppress(psutil.NoSuchProcess):
         marked[pid].send_signal(STACK_SIGNAL)
-    while log.stat().st_size == size and time.monotonic() < deadline:
-        time.sleep(0.02)
+    _wait_while(lambda: log.stat().st_size == size, _DUMP_SECONDS)
     time.sleep(0.05)
     with log.open("rb") as file:
         file.seek(size)
         return ProcessReport("running", _busiest_stack(file.read().decode(errors="replace")))
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def _busiest_stack(dump: str) -> str:

@@ -50,7 +50,7 @@ async def examine(suspects: list[Member]) -> dict[Member, ProcessReport]:
 async def end_processes(actors: list[Member]) -> None:
     """Ray's kill asks an actor to exit, leaves its children, and returns before its GPU is free."""
     ends = (
-        _on_node(node, processes.end, [each.actor_id for each in own])
+        _on_node(node, processes.end, [(pid, each.actor_id) for each, pid in own.items()])
         for node, own in _by_node(actors).items()
     )
     await asyncio.gather(*ends)

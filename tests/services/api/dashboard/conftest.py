@@ -32,15 +32,17 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser):
+def visit(browser, request):
     """Opens an address. Any console error but the `expected`, or request to another place, fails the test."""
     context = browser.new_context(viewport={"width": 1280, "height": 800})
     page, problems, requests, places, allowed = context.new_page(), [], [], [], []
     page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
-    context.on("request", lambda request: requests.append(request.url))
+    context.on("request", lambda sent: requests.append(sent.url))
 
     def visit(address, token=None, expected=()):
+        # Added last, this runs first: a page that outlived its server would poll it in vain.
+        request.node.addfinalizer(context.close)
         places.append(address.partition("#")[0])
         allowed.extend(expected)
         if token:

@@ -98,3 +98,4 @@ def test_a_new_tab_gets_the_token_from_an_open_one_and_all_forget_it_together(vi
         button(other, "Forget token").click()
         for each in (page, other):
             expect(each.get_by_label("Token", exact=True)).to_be_visible()
+        page.context.close()  # Its pages would poll the ended server.
