@@ -9,7 +9,7 @@ from benchmarks.measuring import report
 from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.job import run_plan
 from paceline.services.plan.plan import make_plan
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 
 
 class Clock(Observer):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from paceline.protocol.config.job import AgentSpec
+from paceline.protocol.config.rollout import AgentSpec
 from paceline.protocol.messages import Message, Row
 
 Turn = dict[str, Any]  # as chat templates take it

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.messages import ModelSource
 
 FORMAT_VERSION = 2

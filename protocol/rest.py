@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from paceline.protocol.config.job import MAX_REPLICAS, JobSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.rollout import MAX_REPLICAS
 from paceline.protocol.messages import CommandKind
 from paceline.protocol.records import EvalRecord, Event, JobStatus, Parent, SampleRecord, StepMetrics
 
@@ -82,7 +83,7 @@ class Scale(BaseModel):
     replicas: int = Field(ge=1, le=MAX_REPLICAS)
 
 
-class Reply(BaseModel):
+class ResponseBody(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
@@ -118,7 +119,7 @@ class Job(JobStatus):
     """Finished steps after that one. Queuing the job again drops their records, and trains them anew."""
 
 
-class JobList(Reply):
+class JobList(ResponseBody):
     jobs: list[Job]
     """Newest first."""
     total: int
@@ -127,31 +128,31 @@ class JobList(Reply):
     """The `cursor` of the next page, if there is one."""
 
 
-class Validation(Reply):
+class Validation(ResponseBody):
     valid: Literal[True] = True
     plan: str | None = None
     """With `full`, what `paceline check` printed."""
 
 
-class StoredFile(Reply):
+class StoredFile(ResponseBody):
     sha256: str
     bytes: int
 
 
-class MetricsList(Reply):
+class MetricsList(ResponseBody):
     metrics: list[StepMetrics]
     """One for each finished step, in order."""
     next: int | None
     """The `after` of the next page, if there is one."""
 
 
-class EvalList(Reply):
+class EvalList(ResponseBody):
     evals: list[EvalRecord]
     next: int | None
     """The `after` of the next page, if there is one."""
 
 
-class SampleGroup(Reply):
+class SampleGroup(ResponseBody):
     samples: list[SampleRecord]
     """Of one prompt."""
     size: int = 0
@@ -160,7 +161,7 @@ class SampleGroup(Reply):
     """All its rewards are equal."""
 
 
-class SampleList(Reply):
+class SampleList(ResponseBody):
     step: int | None
     """Null while there are no samples."""
     last_step: int | None
@@ -179,7 +180,7 @@ class SampleList(Reply):
     """How many of all the step's samples have each flag."""
 
 
-class EventList(Reply):
+class EventList(ResponseBody):
     events: list[Event]
     """Oldest first."""
     next: int
@@ -190,39 +191,39 @@ class EventList(Reply):
 ExportKind = Literal["model", "adapter"]
 
 
-class ExportedFile(Reply):
+class ExportedFile(ResponseBody):
     name: str
     """Its path within the export."""
     bytes: int
     modified_at: datetime
 
 
-class Export(Reply):
+class Export(ResponseBody):
     files: list[ExportedFile] = Field(min_length=1)
 
 
-class ExportProgress(Reply):
+class ExportProgress(ResponseBody):
     step: int
     is_ready: bool
 
 
-class LogFile(Reply):
+class LogFile(ResponseBody):
     name: str
     bytes: int
 
 
-class LogList(Reply):
+class LogList(ResponseBody):
     logs: list[LogFile]
 
 
-class LogText(Reply):
+class LogText(ResponseBody):
     text: str
     next: int
     """The `offset` of what follows, now or later."""
     more: bool
 
 
-class Checkpoint(Reply):
+class Checkpoint(ResponseBody):
     step: int
     path: str
     bytes: int
@@ -231,12 +232,12 @@ class Checkpoint(Reply):
     """By the job's `checkpoint.best`."""
 
 
-class CheckpointList(Reply):
+class CheckpointList(ResponseBody):
     checkpoints: list[Checkpoint]
     """Oldest first."""
 
 
-class ActorState(Reply):
+class ActorState(ResponseBody):
     rank: int
     state: Literal["starting", "alive", "dead"]
     node: str | None
@@ -248,23 +249,23 @@ class ActorState(Reply):
     call_seconds: float | None
 
 
-class ActorGroupState(Reply):
+class ActorGroupState(ResponseBody):
     role: str
     actors: list[ActorState]
 
 
-class ActorGroupList(Reply):
+class ActorGroupList(ResponseBody):
     groups: list[ActorGroupState]
     """Empty unless the job holds resources."""
     controller_silent_seconds: float | None
     """Since the controller last reported, which it does twice a second; null if none runs."""
 
 
-class Health(Reply):
+class Health(ResponseBody):
     status: Literal["ok"] = "ok"
 
 
-class Problem(Reply):
+class Problem(ResponseBody):
     """Every refusal has this body."""
 
     detail: str

@@ -1,7 +1,6 @@
 """The job spec: everything that a user can say about a run."""
 
 from functools import reduce
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -19,276 +18,39 @@ from pydantic_core import PydanticKnownError
 
 from paceline.protocol.config.algorithms import AlgorithmSpec, DistillSpec, GrpoSpec, KtoSpec, PpoSpec
 from paceline.protocol.config.algorithms.online import PolicyGradientSpec
-from paceline.protocol.config.data import DataSpec
+from paceline.protocol.config.data import DataSpec, VisionSpec
 from paceline.protocol.config.engines import (
     MAX_RANKS,
     CriticSpec,
     EngineSpec,
     LoraSpec,
     ParallelSpec,
+    Precision,
     TrainerSpec,
 )
-from paceline.protocol.config.evaluation import LOWER_IS_BETTER, EvalSpec, Figure
-from paceline.protocol.config.functions import OwnFunction
+from paceline.protocol.config.evaluation import LOWER_IS_BETTER, EvalSpec
+from paceline.protocol.config.operations import (
+    CheckpointSpec,
+    LoggingSpec,
+    PoolSpec,
+    RecoverySpec,
+    TimeoutSpec,
+)
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
+from paceline.protocol.config.rollout import RolloutSpec, SyncSpec
 from paceline.protocol.config.spec import Options, Spec, Text, as_list
-from paceline.protocol.config.vision import VisionSpec
-from paceline.protocol.config.vllm import VllmSpec
 from paceline.protocol.errors import suggestion
 
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
 AGENT_REWARD = "agent"
-MAX_REPLICAS = 1024
 Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
-Precision = Literal["float32", "bfloat16"]
-RolloutEngineName = Literal["vllm", "transformers"]
-Transport = Literal["nccl", "ipc", "gloo"]
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
 _LAYOUT_KEYS = (
     *(f"{role}.parallel.{axis}" for role in get_args(EngineRole) for axis in ParallelSpec.model_fields),
     *("rollout.replicas", "rollout.tensor"),
 )
-# Peers' recipes spell out these values, which truncate nothing.
-_UNTRUNCATED = {"top_k": ("-1", "0"), "min_p": ("0", "0.0")}
-MAX_TOP_K = 1024
-
-
-class AgentSpec(Spec):
-    function: OwnFunction | None = None
-    """A `file.py:function`, plain or async. `agent: file.py:function` is short for this."""
-    command: list[Text] | None = Field(None, min_length=1, max_length=256)
-    """A program and its arguments. No shell reads them. A word that begins with `./` or `../` is a path from
-    the job file's folder."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"function": given} if isinstance(given, str) else given
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.function is None) == (self.command is None):
-            raise ValueError("write it as file.py:function, or as {command: [program, argument, ...]}")
-        return self
-
-    @property
-    def name(self) -> str:
-        """It leaves out folders, and arguments that may hold a key."""
-        return Path(self.function or (self.command or [""])[0]).name
-
-
-class RolloutSpec(Spec):
-    engine: Literal["auto", RolloutEngineName] = "auto"
-    """`auto` takes vLLM on a GPU where it is installed, and transformers otherwise."""
-    replicas: int = Field(1, ge=1, le=MAX_REPLICAS)
-    """Data-parallel copies of the rollout engine. On GPUs, it is derived from `gpus` unless you set it."""
-    tensor: int = Field(1, ge=1, le=64)
-    """Tensor-parallel ranks of each vLLM replica. It is derived as `replicas` is."""
-    max_new_tokens: int = Field(512, ge=1)
-    """The longest completion. In an episode, all turns and observations together."""
-    temperature: float = Field(1.0, ge=0.01, le=2)
-    """Rollout engine, trainer and reference all divide their logits by it. The bounds are vLLM's."""
-    top_k: int | None = Field(None, ge=2, le=MAX_TOP_K)
-    """Draw only from this many of the likeliest tokens. -1 and 0 mean all."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    """Draw only from the likeliest tokens whose probabilities reach this, among the top 1,024 or `top_k`."""
-    stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
-    """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
-    max_staleness: int = Field(0, ge=0, le=64)
-    """How many steps older than the trained weights a token may be. Above 0, rollout overlaps training."""
-    cache_gib: float | None = Field(None, gt=0)
-    """vLLM's KV cache per rank. Unset, it is derived from the model and the GPU's memory."""
-    vllm: VllmSpec = VllmSpec()
-    tools: Annotated[list[OwnFunction], BeforeValidator(as_list)] = Field(
-        default_factory=list, max_length=128
-    )
-    """Typed functions that the model may call, each named as `file.py:function`."""
-    environment: OwnFunction | None = None
-    """A `file.py:Class` with `reset`, and either `step` or methods that serve as tools."""
-    agent: AgentSpec | None = None
-    """A `file.py:function` or a `{command: [...]}` that plays each episode through an OpenAI API."""
-    options: Options = Field(default_factory=dict)
-    """Keyword arguments for the agent, the environment's constructor, and the tools that name them."""
-    max_turns: int = Field(8, ge=1, le=1000)
-    """The model's turns in one episode. Each reply to an agent is one."""
-    max_turn_tokens: int | None = Field(None, ge=1)
-    """The longest turn of the model's. Unset, one may take all that is left of `max_new_tokens`."""
-    max_episodes: int = Field(256, ge=1, le=10**5)
-    """Episodes in flight at once. The others wait, oldest first."""
-    max_observation_tokens: int = Field(512, ge=1)
-    """A longer tool result or observation is truncated, and marked so."""
-    call_seconds: float = Field(30, gt=0, le=1e5)
-    """For one call of a tool or of the environment."""
-    episode_seconds: float = Field(600, gt=0, le=1e6)
-    """Once its tools and environment have taken this long, an episode's next turn is its last. An agent is
-    stopped after this long, not counting its waits for the model."""
-    episode_memory_gib: float = Field(4, gt=0, le=1e5)
-    """Memory of one episode's process with all that it starts, beyond what loading your code takes."""
-
-    @property
-    def has_episodes(self) -> bool:
-        return bool(self.tools or self.environment or self.agent)
-
-    @property
-    def kept_tokens(self) -> int:
-        """This bounds each token's sampling mask. It is 0 where tokens are drawn from all."""
-        return self.top_k or (MAX_TOP_K if self.top_p < 1 else 0)
-
-    @property
-    def rewards_itself(self) -> bool:
-        return bool(self.environment or self.agent)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_untruncated(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            key: value
-            for key, value in given.items()
-            if key not in _UNTRUNCATED or (value is not None and str(value) not in _UNTRUNCATED[key])
-        }
-
-    @model_validator(mode="after")
-    def _check_episodes(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True)
-        for key in (
-            "max_turns",
-            "max_turn_tokens",
-            "max_episodes",
-            "episode_seconds",
-            "episode_memory_gib",
-            "options",
-        ):
-            if key in changed and not self.has_episodes:
-                raise ValueError(f"{key} has no effect without tools, an environment or an agent")
-        for key in ("max_observation_tokens", "call_seconds"):
-            if key in changed and not (self.tools or self.environment):
-                raise ValueError(f"{key} has no effect without tools or an environment")
-        if self.agent and (self.tools or self.environment):
-            raise ValueError("an agent runs its own loop, so it takes neither 'tools' nor an 'environment'")
-        if self.agent and self.agent.command and self.options:
-            raise ValueError("options have no effect on a command; add arguments to it")
-        most, default = self.max_observation_tokens, type(self).model_fields["max_observation_tokens"].default
-        if most != default and most >= self.max_new_tokens:
-            raise ValueError("max_observation_tokens has no effect unless it is below max_new_tokens")
-        if (self.max_turn_tokens or 0) >= self.max_new_tokens:
-            raise ValueError("max_turn_tokens has no effect unless it is below max_new_tokens")
-        return self
-
-    @property
-    def needs_vllm(self) -> bool:
-        return (
-            self.engine == "vllm" or self.tensor > 1 or self.cache_gib is not None or self.vllm != VllmSpec()
-        )
-
-    @classmethod
-    def explain_unknown(cls, key: str) -> str:
-        if key in _UNTRUNCATED:
-            return (
-                f"'{key}' is not allowed, except as {_UNTRUNCATED[key][0]}: samples would come from another "
-                "distribution than the one that the trainer scores, which biases the gradient; "
-                "use 'top_p' or 'top_k' instead"
-            )
-        return super().explain_unknown(key)
-
-
-class SyncSpec(Spec):
-    transport: Literal["auto", Transport] = "auto"
-    """`auto` takes NCCL between GPUs, CUDA IPC on shared ones and gloo on the CPU. There, `ipc` is shared
-    memory, and needs room for two buckets in `/dev/shm`."""
-    bucket_mib: float = Field(256, gt=0, le=8192)
-    """Weights travel in buckets of this size, or of the largest tensor's. Each side holds two."""
-
-
-class CheckpointSpec(Spec):
-    every: int = Field(50, ge=1)
-    """Steps between checkpoints. The last step is always saved."""
-    minutes: float | None = Field(30, gt=0, le=1e6)
-    """Also save after the first step that ends this long after the last save. `null` turns that off."""
-    keep: Annotated[int, Field(ge=1)] | Literal["all"] = 2
-    """How many of the newest to keep."""
-    best: Figure | None = None
-    """Also save and keep the evaluated step with the highest `reward_mean`, `rewards/NAME`, `accuracy`,
-    `pass@K` or `reward_margin`, or with the lowest `loss`, `nll` or `divergence`."""
-    background: bool = True
-    """Write while training goes on. Each rank keeps a copy of its state in host memory, if that has room."""
-    url: Annotated[str, Field(max_length=1024, pattern=r"^[a-z][a-z0-9]*://[^\x00@?#*\[]+$")] | None = None
-    """Also copy each to this fsspec URL, such as `s3://bucket/run`. A job without a checkpoint of its own
-    resumes from there."""
-    export_precision: Literal["auto", Precision] = "auto"
-    """The exported model's weights. `auto` takes `precision`, which gives the very policy that sampled."""
-
-    @field_validator("keep", mode="wrap")
-    @classmethod
-    def _word_keep(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return validate(given)
-        except ValidationError:
-            if given is None:  # An override of `null` restores the default.
-                raise PydanticKnownError("int_type") from None
-            raise ValueError(f"use a number from 1, or all, not {given!r:.80}") from None
-
-
-class TimeoutSpec(Spec):
-    start: float = Field(1800, gt=0, le=1e6)
-    """Seconds to wait for resources, and for each actor to load its model."""
-    call: float = Field(3600, gt=0, le=1e6)
-    """Seconds to wait for any later call to an actor. A hang costs this long, so set it to a few times your
-    slowest phase."""
-
-    @property
-    def collective(self) -> float:
-        """Process groups time out after the actor calls do, because those give better messages."""
-        return 2 * max(self.start, self.call)
-
-
-class RecoverySpec(Spec):
-    restarts: int = Field(3, ge=0, le=1000)
-    """How often the roles, or one replica, may start again before the job reaches a new step."""
-    backoff_seconds: float = Field(5, ge=0, le=300)
-    """The first restart is at once; the next wait 1, 3, 7 and so on times this, up to 300 seconds."""
-
-
-class LoggingSpec(Spec):
-    tensorboard: bool = False
-    """Also write the metrics to `tensorboard/` in the run folder."""
-    wandb: bool = False
-    """Also send them to Weights & Biases, under the job's id. The key comes from `WANDB_API_KEY` or
-    `wandb login` on the controller's node. Steps that run again after a fault show twice there."""
-    wandb_project: str = Field("paceline", pattern=r"^[\w .+-]{1,128}$")
-    """The project that the run is filed under."""
-    wandb_entity: Text | None = None
-    """Unset, the key's default team."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.wandb and (self.wandb_entity or self.wandb_project != "paceline"):
-            raise ValueError("wandb_project and wandb_entity have no effect without wandb: true")
-        return self
-
-
-class PoolSpec(Spec):
-    trainer: Text | None = None
-    """A custom Ray resource that marks the nodes for the trainer and the other engines."""
-    rollout: Text | None = None
-    """A custom Ray resource that marks the nodes for the rollout engines."""
-    episodes: Text | None = None
-    """A custom Ray resource that marks the nodes for agents, tools and environments. Rewards run on one."""
-
-    @property
-    def are_apart(self) -> bool:
-        return self.rollout not in (None, self.trainer)
-
-    @field_validator("trainer", "rollout", "episodes")
-    @classmethod
-    def _refuse_built_in(cls, name: str | None) -> str | None:
-        if name in ("CPU", "GPU", "memory", "object_store_memory", "bundle"):
-            raise ValueError(f"'{name}' is Ray's own resource; name one that `ray start --resources` gives")
-        return name
 
 
 class JobSpec(Spec):

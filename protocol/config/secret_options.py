@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from paceline.protocol.config.job import JobSpec, RolloutSpec
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.rewards import BUILTIN_OPTIONS, RewardSpec
+from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.credentials import (
     SHORTEST_SECRET,
     embedded_secrets,

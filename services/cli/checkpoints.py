@@ -8,7 +8,7 @@ from typing import Annotated, cast, get_args
 import typer
 from rich.console import Console
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.config.moved_runs import RUN_INFO
 from paceline.protocol.errors import BadInput
 from paceline.protocol.rest import LOCAL_SERVER, StepChoice

@@ -16,7 +16,7 @@ from paceline.services.cli.arguments import Columns, source_of
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
-class Kind(StrEnum):
+class RowKind(StrEnum):
     AUTO = "auto"
     PROMPT = "prompt"
     COMPLETION = "completion"
@@ -30,11 +30,11 @@ def data(
     ],
     limit: Annotated[int | None, typer.Option(min=0, max=10**12, help="Print only the first rows.")] = None,
     kind: Annotated[
-        Kind,
+        RowKind,
         typer.Option(
             help="prompt for online algorithms, completion for sft, pair for dpo, labelled for kto."
         ),
-    ] = Kind.AUTO,
+    ] = RowKind.AUTO,
     column: Columns = None,
     template: Annotated[str | None, typer.Option(help="Makes each prompt, as in 'Solve: {problem}'.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Make turns of text, as data.chat does.")] = False,

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from paceline.protocol.records import CallRecord, EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
 from paceline.services.cli.text import plain
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 
 TABLE_EVERY = 10
 _GROUPS = 3

@@ -27,7 +27,7 @@ from paceline.protocol.rest import Job
 from paceline.services.client.tokens import TOKEN_VARIABLE, given_token, stored_token
 from paceline.services.cluster.connection import is_loopback
 
-Reply = TypeVar("Reply", bound=BaseModel)
+Body = TypeVar("Body", bound=BaseModel)
 _UPDATES: dict[str, type[Job | Event | StepMetrics]] = {"status": Job, "event": Event, "metrics": StepMetrics}
 _RECONNECT_SECONDS = 120  # long enough for a server to restart
 _START_SECONDS = 10  # for one that was just started to take its port
@@ -109,10 +109,10 @@ class Connection:
         with suppress(httpx.TransportError):
             until_listening(self._http.get, "/healthz")
 
-    def get(self, kind: type[Reply], path: str, **query: Any) -> Reply:
+    def get(self, kind: type[Body], path: str, **query: Any) -> Body:
         return self.call(kind, "GET", path, params={k: v for k, v in query.items() if v is not None})
 
-    def call(self, kind: type[Reply], method: str, path: str, **options: Any) -> Reply:
+    def call(self, kind: type[Body], method: str, path: str, **options: Any) -> Body:
         with self._reaching():
             reply = self._accepted(self._http.request(method, path, **options))
         try:

@@ -15,7 +15,7 @@ from paceline.protocol.messages import Command, CommandKind
 from paceline.protocol.records import JobStatus
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.stop_signals import StopSignals
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.workers.actors.inbox_actor import NAMESPACE, InboxActor, inbox_name
 
 BEAT_SECONDS = 0.5
@@ -25,10 +25,10 @@ _LONGEST_DEADLINE = 120  # seconds; the inbox computes nothing, so it gets less 
 
 class Inbox(Observer):
     def __init__(
-        self, actor: Any, live_state: LiveState, deadline: float, signals: StopSignals, journal: Journal
+        self, actor: Any, live_state: LiveState, deadline: float, signals: StopSignals, logger: RunLogger
     ) -> None:
         self._actor, self._live_state, self._deadline = actor, live_state, min(deadline, _LONGEST_DEADLINE)
-        self._signals, self._journal = signals, journal
+        self._signals, self._logger = signals, logger
         self._groups: list[ActorGroup] = []
         self.is_paused = self.is_cancelled = self._is_uninterrupted = self.is_forced = False
 
@@ -117,7 +117,7 @@ class Inbox(Observer):
             message = (
                 f"got {self._signals.name}, and saving the last finished step; Ctrl-C again leaves at once"
             )
-            self._journal.event("info", "stopping", message)
+            self._logger.event("info", "stopping", message)
 
     def _show(self) -> Awaitable[list[Command]]:
         actors = [activity for group in self._groups for activity in group.activities()]
@@ -135,9 +135,9 @@ class Inbox(Observer):
 
 
 @contextmanager
-def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
+def open_inbox(logger: RunLogger, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
     """The inbox is outside the placement group, so that it answers while the job waits for resources."""
-    live_state = LiveState(status=journal.status, folder=str(journal.folder.path))
+    live_state = LiveState(status=logger.status, folder=str(logger.folder.path))
     options = {
         "name": inbox_name(live_state.status.id),
         "namespace": NAMESPACE,
@@ -153,7 +153,7 @@ def open_inbox(journal: Journal, deadline: float, signals: StopSignals) -> Itera
             f"job {live_state.status.id} already runs on this cluster, from a copy of this run folder"
         ) from None
     try:
-        with journal.watched_by(inbox := Inbox(actor, live_state, deadline, signals, journal)):
+        with logger.watched_by(inbox := Inbox(actor, live_state, deadline, signals, logger)):
             yield inbox
     finally:
         ray.kill(actor)

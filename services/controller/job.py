@@ -23,8 +23,8 @@ from paceline.services.run.checkpoints import path_of
 from paceline.services.run.disk import check_disk_space, refuse_temporary_output
 from paceline.services.run.export.written import exported_files
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
-from paceline.services.run.mirror import Mirror, UploadFailed
+from paceline.services.run.logger import Observer, RunLogger
+from paceline.services.run.remote_store import RemoteStore, UploadFailed
 from paceline.services.run.resume import Resume, find_resume
 from paceline.services.run.trackers import tracking
 
@@ -42,27 +42,27 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         status = JobStatus(
             id=info.id, name=plan.job.name, state="starting", step=resume.position.step, steps=plan.steps
         )
-        journal = Journal(folder, status, observer or Observer())
+        logger = RunLogger(folder, status, observer or Observer())
         if resume.is_finished:
             ways = f"raise 'steps' to go on with {folder.path}, or choose another output for a new run"
-            journal.finish("succeeded", f"all {plan.steps} steps are done; {ways}")
-            return journal.status
+            logger.finish("succeeded", f"all {plan.steps} steps are done; {ways}")
+            return logger.status
         with (
-            tracking(plan.job, journal),
-            journal.recording(),
+            tracking(plan.job, logger),
+            logger.recording(),
             ExitStack() as until_ray_has_ended,
             ray_cluster() as is_shared,
         ):
             # Ray's start sets a handler of its own. A signal that cut its end short would leave its agents.
             until_ray_has_ended.enter_context(signals.caught())
-            with open_inbox(journal, plan.job.timeouts.call, signals) as inbox:
+            with open_inbox(logger, plan.job.timeouts.call, signals) as inbox:
                 for news in fetched:
-                    journal.event("warning", "fetched", news)
-                _run_to_the_end(inbox.attend(_run(plan, resume, inbox, journal, is_patient, is_shared)))
-                if journal.status.state != "succeeded":
-                    _finish_cancelled(journal, signals)
+                    logger.event("warning", "fetched", news)
+                _run_to_the_end(inbox.attend(_run(plan, resume, inbox, logger, is_patient, is_shared)))
+                if logger.status.state != "succeeded":
+                    _finish_cancelled(logger, signals)
     signals.pass_on()
-    return journal.status
+    return logger.status
 
 
 def _run_to_the_end(work: Coroutine[Any, Any, None]) -> None:
@@ -80,8 +80,8 @@ def _run_to_the_end(work: Coroutine[Any, Any, None]) -> None:
 
 def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume, list[str]]:
     """A job that is refused must not take `checkpoint.url` from the run that writes there."""
-    mirror = Mirror.of(plan.job, folder)
-    fetched = mirror.fetch(job_id) if mirror else []
+    remote = RemoteStore.of(plan.job, folder)
+    fetched = remote.fetch(job_id) if remote else []
     try:
         resume = find_resume(folder, plan)
     except BadInput as error:
@@ -90,54 +90,54 @@ def _starting_point(plan: Plan, folder: RunFolder, job_id: str) -> tuple[Resume,
         raise BadInput(f"{error}. A new run also needs another checkpoint.url ({fetched[-1]})") from error
     if not resume.is_finished:
         check_disk_space(plan, folder, resume.position.step)
-    if mirror:
-        mirror.own(job_id)
+    if remote:
+        remote.own(job_id)
     return resume, fetched
 
 
-def _finish_cancelled(journal: Journal, signals: StopSignals) -> None:
+def _finish_cancelled(logger: RunLogger, signals: StopSignals) -> None:
     # The control plane queues an evicted job again.
     error = EVICTED if signals.first == signal.SIGTERM and not signals.is_repeated else None
-    journal.finish_cancelled(f"cancelled by {signals.name}" if signals.first else "cancelled", error)
+    logger.finish_cancelled(f"cancelled by {signals.name}" if signals.first else "cancelled", error)
 
 
 async def _run(
-    plan: Plan, resume: Resume, inbox: Inbox, journal: Journal, is_patient: bool, is_shared: bool
+    plan: Plan, resume: Resume, inbox: Inbox, logger: RunLogger, is_patient: bool, is_shared: bool
 ) -> None:
     def on_wait(message: str) -> None:
-        journal.set_status(state="queued")
-        journal.event("warning", "waiting", message)
+        logger.set_status(state="queued")
+        logger.event("warning", "waiting", message)
 
     plan, layout = await lay_out(plan, on_wait, is_shared=is_shared, is_patient=is_patient)
     job = plan.job
     inbox.show_replicas(len(layout.assignments["rollout"]), most_replicas(job, layout))
     async with reserve(layout.bundles, job.timeouts.start, on_wait, is_patient=is_patient) as reservation:
         memory = plan_memory(plan, layout, reservation.gpu_capacity, reservation.host_capacity)
-        journal.set_status(state="starting")
-        resume.apply(journal, plan)
+        logger.set_status(state="starting")
+        resume.apply(logger, plan)
         for warning in (*plan.warnings, *layout.warnings):
-            journal.event("warning", "plan", warning)
-        journal.event("info", "layout", f"{layout.describe(job)}; {memory.describe()}")
-        if not await Supervisor(plan, layout, memory, reservation, inbox, journal).run(resume):
+            logger.event("warning", "plan", warning)
+        logger.event("info", "layout", f"{layout.describe(job)}; {memory.describe()}")
+        if not await Supervisor(plan, layout, memory, reservation, inbox, logger).run(resume):
             return
-    if mirror := Mirror.of(job, journal.folder):
-        await _upload_results(mirror, plan, journal)
-    adapter = f", and its adapter in {journal.folder.adapter}" if plan.lora else ""
-    journal.finish("succeeded", f"finished; the model is in {journal.folder.model}{adapter}")
+    if remote := RemoteStore.of(job, logger.folder):
+        await _upload_results(remote, plan, logger)
+    adapter = f", and its adapter in {logger.folder.adapter}" if plan.lora else ""
+    logger.finish("succeeded", f"finished; the model is in {logger.folder.model}{adapter}")
 
 
-async def _upload_results(mirror: Mirror, plan: Plan, journal: Journal) -> None:
+async def _upload_results(remote: RemoteStore, plan: Plan, logger: RunLogger) -> None:
     """The run folder may go with its machine, so a job whose results are only there has not succeeded."""
-    job, folder = plan.job, journal.folder
+    job, folder = plan.job, logger.folder
     checkpoint = path_of(folder.checkpoints, plan.steps)
     files = exported_files(folder)
     try:
-        await mirror.in_background(
-            lambda: mirror.upload_results(checkpoint, job.checkpoint.keep, files), job.timeouts.call
+        await remote.in_background(
+            lambda: remote.upload_results(checkpoint, job.checkpoint.keep, files), job.timeouts.call
         )
     except UploadFailed as error:
         raise JobFailed(
-            f"all steps are done and the model is in {folder.model}, but the upload to {mirror.url} failed: "
+            f"all steps are done and the model is in {folder.model}, but the upload to {remote.url} failed: "
             f"{error}; the same command (if submitted, `paceline resume`) uploads again"
         ) from error
-    journal.event("info", "upload", f"copied the export to {mirror.export_url(checkpoint)}")
+    logger.event("info", "upload", f"copied the export to {remote.export_url(checkpoint)}")

@@ -26,7 +26,7 @@ from paceline.services.controller.rollout_source import RolloutSource
 from paceline.services.controller.saver import Saver
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import saved_steps
-from paceline.services.run.journal import Journal
+from paceline.services.run.logger import RunLogger
 from paceline.services.run.manifest import Position
 from paceline.services.run.retention import best_step
 
@@ -39,15 +39,15 @@ class Loop:
         rollout: RolloutService,
         alarms: Alarms,
         inbox: Inbox,
-        journal: Journal,
+        logger: RunLogger,
         start: Position,
     ) -> None:
         self._plan, self._job, self._replicas = plan, plan.job, roles.replicas
         self._rollout = rollout
-        self._alarms, self._inbox, self._journal = alarms, inbox, journal
+        self._alarms, self._inbox, self._logger = alarms, inbox, logger
         self._trainers = PolicyAndCritic(plan, roles)
-        self._reference = ReferenceWeights(plan.job, roles, journal.folder)
-        self._saver = Saver(plan, self._trainers, self._reference, journal, start)
+        self._reference = ReferenceWeights(plan.job, roles, logger.folder)
+        self._saver = Saver(plan, self._trainers, self._reference, logger, start)
         taken = start.prompts_taken
         self._source: BatchSource = (
             RolloutSource(plan, roles, rollout, taken)
@@ -64,7 +64,7 @@ class Loop:
                 await self._evaluate(0)
             while self._done.step < self._plan.steps and await self._handle_commands():
                 await self._step(self._done.step + 1)
-                self._journal.set_status(step=self._done.step)
+                self._logger.set_status(step=self._done.step)
                 if self._should_save(self._done.step):
                     await self._save()
             if self._inbox.is_forced:
@@ -104,7 +104,7 @@ class Loop:
         with clock("train"):
             await self._replicas.sleep()
             self._is_mid_update = True
-            return await self._trainers.train(step, batch.batch, self._journal.folder.traces)
+            return await self._trainers.train(step, batch.batch, self._logger.folder.traces)
 
     async def _update_weights(self, step: int, clock: Stopwatch) -> float | None:
         if not self._replicas:
@@ -117,15 +117,15 @@ class Loop:
     ) -> None:
         with self._inbox.uninterrupted():  # A step can be saved only once its records are written.
             if batch.groups:
-                self._journal.pictures(each for group in batch.groups for each in group.thumbnails)
-                self._journal.samples(sample_records(step, batch.groups, self._job.show_columns))
+                self._logger.pictures(each for group in batch.groups for each in group.thumbnails)
+                self._logger.samples(sample_records(step, batch.groups, self._job.show_columns))
             with clock("eval"):
                 evaluation = await self._evaluate(step)
             metrics = step_metrics(self._job, step, batch, update, probe_gap, evaluation, clock)
-            self._journal.metrics(metrics)
+            self._logger.metrics(metrics)
             self._done, self._is_mid_update = self._done.after_step(batch.prompts_taken), False
         for kind, message in (*self._alarms.check(metrics, batch.reward_errors), *update.warnings):
-            self._journal.event("warning", kind, message, step)
+            self._logger.event("warning", kind, message, step)
 
     async def _handle_commands(self) -> bool:
         """Return true when the next step may start, or false if none should."""
@@ -138,7 +138,7 @@ class Loop:
                 await self._save(to_the_end=self._inbox.is_paused)
             if "scale" in kinds or self._inbox.replicas != len(self._replicas):
                 await self._replicas.resize(self._inbox.replicas)
-            self._journal.set_paused(self._inbox.is_paused)
+            self._logger.set_paused(self._inbox.is_paused)
             if not self._inbox.is_paused:
                 return True
             await asyncio.sleep(BEAT_SECONDS)
@@ -150,12 +150,12 @@ class Loop:
         if problem := missing_figure(record, self._job):
             if step == 0:
                 raise BadInput(problem)
-            self._journal.event("warning", "plan", problem, step)
+            self._logger.event("warning", "plan", problem, step)
         if errors:
             message = f"{len(errors)} held-out samples failed to score: {errors[0]}"
-            self._journal.event("warning", "reward_error", message, step)
-        self._journal.pictures(each for group in groups for each in group.thumbnails)
-        self._journal.evaluation(record, samples)
+            self._logger.event("warning", "reward_error", message, step)
+        self._logger.pictures(each for group in groups for each in group.thumbnails)
+        self._logger.evaluation(record, samples)
         return record
 
     async def _save(self, *, to_the_end: bool = False) -> None:
@@ -169,10 +169,10 @@ class Loop:
         try:
             await (self._saver.finish() if self._is_mid_update else self._save(to_the_end=True))
         except (JobFailed, OSError) as error:
-            self._journal.event("warning", "save_failed", f"step {self._done.step} is not saved: {error}")
+            self._logger.event("warning", "save_failed", f"step {self._done.step} is not saved: {error}")
 
     def _should_save(self, step: int) -> bool:
-        spec, folder = self._job.checkpoint, self._journal.folder
+        spec, folder = self._job.checkpoint, self._logger.folder
         if self._is_due(spec.every, step) or self._saver.is_overdue:
             return True
         is_evaluated = self._is_due(self._job.eval.every, step)

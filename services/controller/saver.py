@@ -11,9 +11,9 @@ from paceline.services.controller.groups.reference import ReferenceWeights
 from paceline.services.controller.groups.trainers import PolicyAndCritic
 from paceline.services.plan.plan import Plan
 from paceline.services.run.checkpoints import path_of, saving
-from paceline.services.run.journal import Journal
+from paceline.services.run.logger import RunLogger
 from paceline.services.run.manifest import Position, manifest_at
-from paceline.services.run.mirror import Mirror, UploadFailed
+from paceline.services.run.remote_store import RemoteStore, UploadFailed
 
 Result = TypeVar("Result")
 
@@ -24,12 +24,12 @@ class Saver:
         plan: Plan,
         trainers: PolicyAndCritic,
         reference: ReferenceWeights,
-        journal: Journal,
+        logger: RunLogger,
         saved: Position,
     ) -> None:
-        self._plan, self._trainers, self._journal, self._saved = plan, trainers, journal, saved
+        self._plan, self._trainers, self._logger, self._saved = plan, trainers, logger, saved
         self._reference = reference
-        self._mirror = Mirror.of(plan.job, journal.folder)
+        self._remote = RemoteStore.of(plan.job, logger.folder)
         self._task: asyncio.Task[None] | None = None
         self._saved_at = time.monotonic()
         self._digests: dict[str, str] = {}  # of the ranks' files in the latest save
@@ -49,7 +49,7 @@ class Saver:
         await self.finish()
         with ExitStack() as stack:
             manifest = manifest_at(position, self._plan)
-            root, self._digests = self._journal.folder.checkpoints, {}
+            root, self._digests = self._logger.folder.checkpoints, {}
             folder = stack.enter_context(saving(root, manifest, spec.keep, self._digests))
             await (self._trainers.begin_save if spec.background else self._trainers.save)(folder)
             await self._reference.add_to(folder)
@@ -77,38 +77,38 @@ class Saver:
     async def _commit(self, staged: ExitStack, step: int, started: float, stall: float) -> None:
         with staged:
             self._digests.update(await self._trainers.until_saved())
-            await _in_thread(self._journal.flush)  # A checkpoint must not outlive the records before it.
+            await _in_thread(self._logger.flush)  # A checkpoint must not outlive the records before it.
             await _in_thread(staged.close)
         message = f"saved step {step} in {time.perf_counter() - started:.1f} s; training waited {stall:.2f} s"
-        self._journal.event("info", "checkpoint", message, step)
-        if self._mirror:
-            await self._upload(self._mirror, step)
+        self._logger.event("info", "checkpoint", message, step)
+        if self._remote:
+            await self._upload(self._remote, step)
 
-    async def _upload(self, mirror: Mirror, step: int) -> None:
+    async def _upload(self, remote: RemoteStore, step: int) -> None:
         """A failure is not worth the run: the next checkpoint goes up, or else the job's end says so."""
-        job, checkpoint = self._plan.job, path_of(self._journal.folder.checkpoints, step)
+        job, checkpoint = self._plan.job, path_of(self._logger.folder.checkpoints, step)
         loop = asyncio.get_running_loop()
 
         def by_ranks() -> list[str]:
-            return asyncio.run_coroutine_threadsafe(self._upload_by_ranks(mirror, step), loop).result()
+            return asyncio.run_coroutine_threadsafe(self._upload_by_ranks(remote, step), loop).result()
 
         try:
-            await mirror.in_background(
-                lambda: mirror.upload(checkpoint, job.checkpoint.keep, by_ranks), job.timeouts.call
+            await remote.in_background(
+                lambda: remote.upload(checkpoint, job.checkpoint.keep, by_ranks), job.timeouts.call
             )
         except UploadFailed as error:
             message = f"step {step} is only in the run folder: {error}"
-            self._journal.event("warning", "upload_failed", message, step)
+            self._logger.event("warning", "upload_failed", message, step)
         else:
-            self._journal.event("info", "upload", f"copied step {step} to {mirror.url}", step)
+            self._logger.event("info", "upload", f"copied step {step} to {remote.url}", step)
 
-    async def _upload_by_ranks(self, mirror: Mirror, step: int) -> list[str]:
+    async def _upload_by_ranks(self, remote: RemoteStore, step: int) -> list[str]:
         """Their nodes may lack the controller's credentials or mounts, and a rank may be lost meanwhile."""
         try:
-            return await self._trainers.upload(path_of(self._journal.folder.checkpoints, step), mirror.url)
+            return await self._trainers.upload(path_of(self._logger.folder.checkpoints, step), remote.url)
         except CallFailed as error:
             message = f"the controller uploads step {step} alone, which is slower, as {error}"
-            self._journal.event("warning", "upload", message, step)
+            self._logger.event("warning", "upload", message, step)
             return []
 
 

@@ -10,7 +10,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import cast
 
-from paceline.protocol.config.job import EngineRole, Precision
+from paceline.protocol.config.engines import Precision
+from paceline.protocol.config.job import EngineRole
 from paceline.protocol.records import StepMetrics
 from paceline.services.controller.groups.diagnosis import diagnosed, members
 from paceline.services.controller.groups.faults import ActorDied, ActorError, CallFailed, RestartBudget
@@ -27,9 +28,9 @@ from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import read_lines
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.services.run.manifest import record_precision
-from paceline.services.run.mirror import repair_checkpoints
+from paceline.services.run.remote_store import repair_checkpoints
 from paceline.services.run.resume import Resume, find_resume, require_an_update
 from paceline.workers.actors.model_actors import TrainerActor
 
@@ -42,10 +43,10 @@ class Supervisor(Observer):
         memory: MemoryPlan,
         reservation: Reservation,
         inbox: Inbox,
-        journal: Journal,
+        logger: RunLogger,
     ) -> None:
         self._plan, self._layout, self._memory, self._reservation = plan, layout, memory, reservation
-        self._inbox, self._journal = inbox, journal
+        self._inbox, self._logger = inbox, logger
         self._budget = RestartBudget(plan.job.recovery)
         self._broke_at: float | None = None
 
@@ -55,7 +56,7 @@ class Supervisor(Observer):
     async def run(self, resume: Resume) -> bool:
         """Return true once the model is exported, and false if a command cancelled the job."""
         self._budget.reach(resume.position.step)
-        with self._plan.code.shared(), self._journal.watched_by(self):
+        with self._plan.code.shared(), self._logger.watched_by(self):
             while True:
                 try:
                     return await self._run_on_new_roles(resume)
@@ -70,9 +71,9 @@ class Supervisor(Observer):
             self._layout,
             self._memory,
             self._reservation,
-            self._journal.folder.logs,
+            self._logger.folder.logs,
             self._budget,
-            self._journal.event,
+            self._logger.event,
             self._inbox.show_actors,
         ) as roles:
             while True:
@@ -90,10 +91,10 @@ class Supervisor(Observer):
                 await roles.restart(ended)
 
     async def _train(self, roles: Roles, resume: Resume) -> bool:
-        plan, layout, memory, journal = self._plan, self._layout, self._memory, self._journal
+        plan, layout, memory, logger = self._plan, self._layout, self._memory, self._logger
         if not self._broke_at and (reason := await roles.trainer.call_one(0, TrainerActor.why_unpacked)):
             message = f"'{plan.model.shape.architecture}' runs one sequence to a row, which is slower"
-            journal.event("warning", "unpacked", f"{message}: {reason}")
+            logger.event("warning", "unpacked", f"{message}: {reason}")
         if resume.checkpoint:
             await PolicyAndCritic(plan, roles).load(resume.checkpoint)
         update_group = WeightUpdateGroup(plan, layout, memory, roles.trainer, roles.replicas)
@@ -102,16 +103,16 @@ class Supervisor(Observer):
             await rollout.update_weights(resume.position.step)
         if self._broke_at:
             seconds, self._broke_at = time.monotonic() - self._broke_at, None
-            journal.event(
+            logger.event(
                 "info", "recovered", f"going on from step {resume.position.step}, {seconds:.0f} s later"
             )
         elif (done := resume.position.step) < plan.steps:
-            journal.event("info", "started", f"all roles are ready for steps {done + 1} to {plan.steps}")
-        journal.set_status(state="running")
-        first = [step for step, _ in islice(read_lines(journal.folder.metrics, StepMetrics), BASELINE_STEPS)]
+            logger.event("info", "started", f"all roles are ready for steps {done + 1} to {plan.steps}")
+        logger.set_status(state="running")
+        first = [step for step, _ in islice(read_lines(logger.folder.metrics, StepMetrics), BASELINE_STEPS)]
         alarms = Alarms(layout.precision, plan.job.rollout.max_new_tokens, first)
-        record_precision(journal.folder, layout.precision)
-        loop = Loop(plan, roles, rollout, alarms, self._inbox, journal, resume.position)
+        record_precision(logger.folder, layout.precision)
+        loop = Loop(plan, roles, rollout, alarms, self._inbox, logger, resume.position)
         if not await loop.run():
             return False
         await roles.replicas.sleep()  # Offloaded weights come back for the export.
@@ -121,22 +122,22 @@ class Supervisor(Observer):
     def _note_fault(self, fault: CallFailed, cure: str) -> float:
         """Return the seconds to wait before the restart."""
         wait = self._budget.spend("the job", fault)
-        self._journal.event("warning", "recovering", f"{fault}\n{cure}")
-        self._journal.set_status(state="recovering")
+        self._logger.event("warning", "recovering", f"{fault}\n{cure}")
+        self._logger.set_status(state="recovering")
         self._broke_at = self._broke_at or time.monotonic()
         return wait
 
     async def _rewind(self, wait: float) -> Resume:
         """Bring the run folder back to its newest sound checkpoint."""
-        journal = self._journal
+        logger = self._logger
         await asyncio.sleep(wait)
         await self._reservation.settle(self._plan.job.timeouts.start)
-        await asyncio.to_thread(repair_checkpoints, self._plan.job, journal)
+        await asyncio.to_thread(repair_checkpoints, self._plan.job, logger)
         # The plan is the one that was accepted, even against an older checkpoint than it started from.
         accepted = replace(self._plan, apply_changes=True)
-        resume = await asyncio.to_thread(find_resume, journal.folder, accepted)
-        journal.set_status(step=resume.position.step)
-        resume.apply(journal, self._plan)
+        resume = await asyncio.to_thread(find_resume, logger.folder, accepted)
+        logger.set_status(step=resume.position.step)
+        resume.apply(logger, self._plan)
         return resume
 
     def _shrink_micro_batches(self, error: ActorError) -> str:
@@ -155,9 +156,9 @@ class Supervisor(Observer):
         return f", with {role}.token_budget: {budget}"
 
     async def _export(self, roles: Roles) -> None:
-        plan, folder = self._plan, self._journal.folder
+        plan, folder = self._plan, self._logger.folder
         require_an_update(folder)
         wanted = plan.job.checkpoint.export_precision
         precision: Precision = self._layout.precision if wanted == "auto" else wanted
-        with exporting(plan, precision, self._journal) as request:
+        with exporting(plan, precision, self._logger) as request:
             await roles.trainer.call(TrainerActor.export, request)

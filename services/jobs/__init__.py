@@ -22,7 +22,7 @@ from paceline.services.jobs.inputs import Inputs
 from paceline.services.jobs.progress import ProgressBar, default_observer
 from paceline.services.plan.plan import Plan, make_plan
 from paceline.services.plan.stop_tokens import check_stop_tokens
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 from paceline.services.run.pins import (
     model_commit,
     revision_of,

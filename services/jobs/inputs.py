@@ -29,7 +29,7 @@ from paceline.protocol.errors import BadInput
 from paceline.services.jobs.fingerprint import Fingerprint, importable_name
 from paceline.services.run.folder import RunFolder
 from paceline.workers.runtime.code_copy import is_users_module
-from paceline.workers.runtime.pickled import PYTHON, Header, dump_functions
+from paceline.workers.runtime.pickled import PYTHON, PickleHeader, dump_functions
 
 MAX_PICKLE_BYTES = 2**28  # Every process that scores or runs a tool loads its own copy.
 _UNWRITTEN = "/(in memory)"  # The run folder is known only once the job is valid, so this stands in for it.
@@ -130,7 +130,9 @@ def _write_functions(functions: dict[str, Any], staging: Path) -> Path:
         cells = {name: linecache.getlines(name) for name in sorted(found.files) if not Path(name).exists()}
         folders = [str(Path(each).absolute()) for each in sys.path]
         own = [folder for folder in folders if is_users_module(Path(folder, "module.py"))]
-        content = dump_functions(functions, Header(found.digest, PYTHON, sorted(found.modules), own, cells))
+        content = dump_functions(
+            functions, PickleHeader(found.digest, PYTHON, sorted(found.modules), own, cells)
+        )
     except Exception as error:  # An object may refuse in any way.
         raise BadInput(
             f"{_culprit(functions)} cannot be sent to the job's processes ({type(error).__name__}: {error}); "

@@ -6,7 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 from paceline.protocol.records import FINAL_STATES, EvalRecord, Event, JobStatus, StepMetrics
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 
 
 class ProgressBar(Observer):

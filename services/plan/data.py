@@ -28,7 +28,7 @@ SMALL_ROWS = 10_000
 _CHECKED_ROWS = 2000  # of a larger set
 
 
-class Rows(NamedTuple):
+class JobRows(NamedTuple):
     """Each row comes with its place. For an offline algorithm, rows are examples."""
 
     train: RowStore
@@ -52,7 +52,7 @@ class _Encoded(NamedTuple):
     marks: np.ndarray
 
 
-def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
+def read_job_rows(job: JobSpec, *, trains: bool = True) -> JobRows:
     """It needs no model, so it comes first. Unless the job `trains`, held-out rows stand for all."""
     kind, data = job.algorithm.row_kind, job.data
     read_held_out = partial(RowStore, data.sources(held_out=True), kind, chat=data.chat, held_out=True)
@@ -84,7 +84,7 @@ def read_job_rows(job: JobSpec, *, trains: bool = True) -> Rows:
     is_sample = len(checked) < len(train) + len(held_out)
     scope = f" (in a sample of {len(checked):,} rows)" if is_sample else ""
     warnings += [warning + scope for warning in check_rewards(job, checked)]
-    return Rows(train, held_out, checked, warnings, is_reached & ~is_leaked, not training_sources, trains)
+    return JobRows(train, held_out, checked, warnings, is_reached & ~is_leaked, not training_sources, trains)
 
 
 def _leaks(train: RowStore, held_out: RowStore, job: JobSpec) -> tuple[np.ndarray, list[str]]:
@@ -121,7 +121,7 @@ def _rows_to_check(store: RowStore, seed: int) -> list[Placed]:
 
 def encode_job_rows(
     job: JobSpec,
-    rows: Rows,
+    rows: JobRows,
     chat: ChatFormat,
     context: int,
     tools: list[dict[str, Any]] | None = None,

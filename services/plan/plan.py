@@ -21,7 +21,7 @@ from paceline.services.data.media.warnings import multimodal_warnings
 from paceline.services.data.prompt_set import Lengths, PromptSet
 from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, Overlong
-from paceline.services.plan.data import Rows, encode_job_rows, read_job_rows
+from paceline.services.plan.data import JobRows, encode_job_rows, read_job_rows
 from paceline.services.plan.episodes import check_episodes, tool_schemas
 from paceline.services.plan.limits.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
@@ -273,7 +273,7 @@ def _check_sizes(plan: Plan) -> None:
         raise BadInput("trainer.profile_step lies within algorithm.critic_warmup, where the policy rests")
 
 
-def _check_columns(job: JobSpec, rows: Rows) -> None:
+def _check_columns(job: JobSpec, rows: JobRows) -> None:
     check_episodes(job, rows.checked)
     where, row = rows.train[0]
     for name in job.show_columns:
@@ -283,7 +283,7 @@ def _check_columns(job: JobSpec, rows: Rows) -> None:
             )
 
 
-def _check_reward_model(plan: Plan, rows: Rows) -> list[str]:
+def _check_reward_model(plan: Plan, rows: JobRows) -> list[str]:
     if not (judge := plan.others.get("reward_model")):
         return []
     context, checked = judge.pretrained.shape.context, rows.checked

@@ -20,7 +20,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import with_paths
 from paceline.protocol.errors import BadInput
 from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
-from paceline.workers.runtime.pickled import Header
+from paceline.workers.runtime.pickled import PickleHeader
 from paceline.workers.runtime.plugins import load_function, packages_around, read_source
 
 WRITTEN_BY_THE_JOB = "written by the job"  # stands for the digest of a file that is the job's output
@@ -59,7 +59,7 @@ class UserCode:
 
 
 def source_digest(source: bytes) -> str:
-    header = Header.of(source)
+    header = PickleHeader.of(source)
     return header.digest if header else xxhash.xxh3_128_hexdigest(source)
 
 
@@ -178,7 +178,7 @@ def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str |
 
 def _imported_names(source: bytes) -> Iterator[tuple[int, str]]:
     """Yields each name after the number of its leading dots."""
-    if header := Header.of(source):
+    if header := PickleHeader.of(source):
         yield from ((0, name) for name in header.modules)
         return
     with suppress(SyntaxError, ValueError):  # Its import says so, if it ever comes to that.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from paceline.protocol.config.data import VisionSpec
 from paceline.protocol.config.job import EngineRole, JobSpec
-from paceline.protocol.config.vision import VisionSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import LoraSetup
 from paceline.services.data.media.processor import MultimodalProcessor

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from paceline.protocol.config.job import JobSpec, Precision
+from paceline.protocol.config.engines import Precision
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.secret_options import without_secrets
 from paceline.protocol.records import CheckpointManifest, History
 from paceline.services.data.large_sets import LargePromptSet

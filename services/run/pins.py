@@ -15,7 +15,7 @@ from paceline.services.run.checkpoints import MANIFEST, newest_usable, read_mani
 from paceline.services.run.files import NewerFormat, parse_record
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.manifest import with_settings
-from paceline.services.run.mirror import Mirror
+from paceline.services.run.remote_store import RemoteStore
 from paceline.workers.hf.files import KEPT_EXPORT, model_folder
 
 
@@ -39,13 +39,13 @@ def saved_at(checkpoint: Path, job: JobSpec) -> CheckpointManifest:
 
 
 def _manifest_at_url(job: JobSpec, folder: RunFolder) -> CheckpointManifest | None:
-    if not (mirror := Mirror.of(job, folder)) or not (text := mirror.read_newest(MANIFEST)):
+    if not (remote := RemoteStore.of(job, folder)) or not (text := remote.read_newest(MANIFEST)):
         return None
     try:
         saved = parse_record(text, CheckpointManifest, MANIFEST)
     except BadInput:  # The fetch says so, and looks for an earlier one.
         return None
-    return format_1.with_saved_job(saved, lambda: mirror.read_newest(folder.applied_job.name), job)
+    return format_1.with_saved_job(saved, lambda: remote.read_newest(folder.applied_job.name), job)
 
 
 def revision_of(source: ModelSource | None, name: str | None) -> str | None:

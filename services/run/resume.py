@@ -29,7 +29,7 @@ from paceline.services.run.files import (
     set_aside,
 )
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal
+from paceline.services.run.logger import RunLogger
 from paceline.services.run.manifest import Position, manifest_at, read_history
 
 _NEW_RUN = "choose another output for a new run"
@@ -48,36 +48,36 @@ class Resume:
     def changes(self) -> list[str]:
         return [change.message for change in self.history.changes if change.step > self.position.step]
 
-    def apply(self, journal: Journal, plan: Plan) -> None:
+    def apply(self, logger: RunLogger, plan: Plan) -> None:
         """Brings the folder to the starting point. Until this, nothing of an earlier run has been touched."""
-        folder, step = journal.folder, self.position.step
-        _keep_secrets(journal)
+        folder, step = logger.folder, self.position.step
+        _keep_secrets(logger)
         format_1.upgrade_folder(folder, self.format_version)
         if (info := folder.check()) and info.format_version < FORMAT_VERSION:
             folder.create(info.id)
         for path, problem in self.damaged.items():
             aside = set_aside(path, f"damaged-{int(time.time())}")
-            journal.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
+            logger.event("warning", "damaged_checkpoint", f"set {aside} aside: {problem}")
         if not self.checkpoint and (lost := last_step(folder.metrics)):
-            journal.event("info", "started_over", f"starting over, as none of {lost} earlier steps was saved")
-        journal.rewind(step)
+            logger.event("info", "started_over", f"starting over, as none of {lost} earlier steps was saved")
+        logger.rewind(step)
         if self.checkpoint:
-            journal.event("info", "resumed", f"resuming after step {step}")
-        self._record_changes(journal)
+            logger.event("info", "resumed", f"resuming after step {step}")
+        self._record_changes(logger)
         _write_job(folder, dump_job(plan.job))
 
-    def _record_changes(self, journal: Journal) -> None:
-        step, earlier = self.position.step, read_history(journal.folder).changes
+    def _record_changes(self, logger: RunLogger) -> None:
+        step, earlier = self.position.step, read_history(logger.folder).changes
         for change in earlier:
             if change not in self.history.changes and change.effect != "operation":
                 message = f"no longer applying {change.message}, as no step under it was kept"
-                journal.event("warning", "changed_setting", message)
+                logger.event("warning", "changed_setting", message)
         for change in self.history.changes:
             if change.step > step and change not in earlier:
-                journal.event(
+                logger.event(
                     "warning", "changed_setting", f"from step {change.step}, applying {change.message}"
                 )
-        replace_text(journal.folder.history, self.history.model_dump_json(indent=2))
+        replace_text(logger.folder.history, self.history.model_dump_json(indent=2))
 
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:
@@ -165,9 +165,9 @@ def _has_ended(folder: RunFolder, saved: CheckpointManifest) -> bool:
     return export is not None and export.step == saved.step and is_exported(folder, export)
 
 
-def _keep_secrets(journal: Journal) -> None:
+def _keep_secrets(logger: RunLogger) -> None:
     """job.yaml is about to name the secrets that it spells out, and may be their only copy."""
-    folder = journal.folder
+    folder = logger.folder
     secrets = {
         name: text for name, text in folder.spelt_out_secrets().items() if os.environ.get(name) != text
     }
@@ -177,7 +177,7 @@ def _keep_secrets(journal: Journal) -> None:
             f"{folder.job} now names {', '.join(secrets)} in place of the values; these are in "
             f"{folder.secrets}, which only you can read. Source that file before you resume"
         )
-        journal.event("warning", "plan", message)
+        logger.event("warning", "plan", message)
 
 
 def _write_job(folder: RunFolder, text: str) -> None:

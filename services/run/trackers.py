@@ -10,17 +10,17 @@ from paceline.protocol.config.secret_options import with_secret_names
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import EvalRecord, Record, StepMetrics
 from paceline.protocol.redaction import redact
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 
 
 @contextmanager
-def tracking(job: JobSpec, journal: Journal) -> Iterator[None]:
+def tracking(job: JobSpec, logger: RunLogger) -> Iterator[None]:
     with ExitStack() as stack:
         for is_wanted, kind in ((job.logging.tensorboard, _TensorBoard), (job.logging.wandb, _Wandb)):
             if is_wanted:
-                tracker = kind(job, journal)
+                tracker = kind(job, logger)
                 stack.callback(tracker.close)
-                stack.enter_context(journal.watched_by(tracker))
+                stack.enter_context(logger.watched_by(tracker))
         yield
 
 
@@ -35,8 +35,8 @@ def scalars(record: Record) -> dict[str, float]:
 class _Tracker(Observer):
     name: str
 
-    def __init__(self, job: JobSpec, journal: Journal) -> None:
-        self._journal, self._has_warned = journal, False
+    def __init__(self, job: JobSpec, logger: RunLogger) -> None:
+        self._logger, self._has_warned = logger, False
 
     def on_metrics(self, metrics: StepMetrics) -> None:
         with self._warning_on_failure():
@@ -66,7 +66,7 @@ class _Tracker(Observer):
         except Exception as error:
             if not self._has_warned:
                 self._has_warned = True
-                self._journal.event("warning", "logging", f"{self.name} is missing metrics: {error}")
+                self._logger.event("warning", "logging", f"{self.name} is missing metrics: {error}")
 
 
 class _TensorBoard(_Tracker):
@@ -79,7 +79,7 @@ class _TensorBoard(_Tracker):
         with self._warning_on_failure():
             self._close()
             # TensorBoard hides what earlier files hold from `purge_step` on.
-            self._writer = SummaryWriter(str(self._journal.folder.tensorboard), purge_step=step and step + 1)
+            self._writer = SummaryWriter(str(self._logger.folder.tensorboard), purge_step=step and step + 1)
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -95,15 +95,15 @@ class _Wandb(_Tracker):
     name = "Weights & Biases"
     _outage: str | None = None
 
-    def __init__(self, job: JobSpec, journal: Journal) -> None:
+    def __init__(self, job: JobSpec, logger: RunLogger) -> None:
         import wandb
 
-        super().__init__(job, journal)
+        super().__init__(job, logger)
         try:
             self._open(job)
         except wandb.Error as error:
             wandb.teardown()  # Its service would keep the run's id in use.
-            if not journal.folder.applied_job.exists():  # At a first start, a wrong key is the likely cause.
+            if not logger.folder.applied_job.exists():  # At a first start, a wrong key is the likely cause.
                 raise BadInput(f"logging.wandb: {error}; set WANDB_API_KEY, or WANDB_MODE=offline") from None
             self._open(job, mode="offline")
             advice = f"`wandb sync {Path(self._run.dir).parent}` sends them later"
@@ -111,9 +111,9 @@ class _Wandb(_Tracker):
             self._outage = f"{self.name} gets no metrics from this start: {cause}; {advice}"
 
     def on_rewind(self, step: int) -> None:
-        """The journal takes events only from here on."""
+        """The logger takes events only from here on."""
         if self._outage:
-            self._journal.event("warning", "logging", self._outage)
+            self._logger.event("warning", "logging", self._outage)
             self._outage = None
 
     def _open(self, job: JobSpec, mode: Literal["offline"] | None = None) -> None:
@@ -123,10 +123,10 @@ class _Wandb(_Tracker):
             project=job.logging.wandb_project,
             entity=job.logging.wandb_entity,
             name=job.name,
-            id=self._journal.status.id,
+            id=self._logger.status.id,
             resume="allow",
             mode=mode,
-            dir=self._journal.folder.path,
+            dir=self._logger.folder.path,
             config=redact(with_secret_names(job).model_dump(mode="json")),
             # Its metadata would hold the command line, whose overrides may spell out a secret.
             settings=wandb.Settings(
@@ -145,4 +145,4 @@ class _Wandb(_Tracker):
         self._run.log(values | {"step": step})
 
     def _close(self) -> None:
-        self._run.finish(exit_code=int(self._journal.status.state == "failed"))
+        self._run.finish(exit_code=int(self._logger.status.state == "failed"))

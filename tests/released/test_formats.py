@@ -27,7 +27,7 @@ from paceline.services.run.changes import is_of_model
 from paceline.services.run.checkpoints import read_manifest
 from paceline.services.run.files import read_lines
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.mirror import Mirror
+from paceline.services.run.remote_store import RemoteStore
 from tests.services.commands import paceline as paceline
 from tests.services.faults import messages
 from tests.services.jobs import records
@@ -137,7 +137,7 @@ def test_a_run_keeps_the_defaults_that_it_was_saved_with_on_every_resume(pacelin
 @pytest.mark.usefixtures("warm_cluster")
 def test_a_run_that_only_its_url_has_keeps_them_too(paceline, project):
     url, run = f"file://{project}/store", project / "runs/gspo"
-    Mirror(url, RunFolder(run)).upload(run / "checkpoints/step-000002", keep=1)
+    RemoteStore(url, RunFolder(run)).upload(run / "checkpoints/step-000002", keep=1)
     shutil.rmtree(run)
     assert paceline("run", project / "gspo.yaml", "steps=3", f"checkpoint.url={url}")[0] == 0
     expected = records(project / "runs/unbroken", "metrics")[2]["grad_norm"]

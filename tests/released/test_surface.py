@@ -1,6 +1,6 @@
 """What has been released stays."""
 
-from paceline.protocol.config.job import RolloutSpec
+from paceline.protocol.config.rollout import RolloutSpec
 from tests.released import surface
 
 

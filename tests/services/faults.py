@@ -14,7 +14,7 @@ from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.job import run_plan
 from paceline.services.controller.loop import Loop
 from paceline.services.plan.plan import make_plan
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 from tests.services.jobs import records
 
 KILL, STOP = signal.SIGKILL, signal.SIGSTOP

@@ -14,7 +14,7 @@ from paceline.protocol.config.job_file import resolve_paths
 from paceline.protocol.messages import Command
 from paceline.services.controller.job import run_plan
 from paceline.services.plan.plan import make_plan
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 from paceline.workers.actors.inbox_actor import NAMESPACE, inbox_name
 
 # vLLM takes a minute to start on a CPU, and test_job_on_vllm.py has a whole job on it.

@@ -20,7 +20,7 @@ from benchmarks.measuring import print_setting, print_table
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.job import run_plan
 from paceline.services.plan.plan import make_plan
-from paceline.services.run.journal import Observer
+from paceline.services.run.logger import Observer
 from tests.services.faults import outcome
 from tests.services.jobs import inbox, run_job, tiny_job
 from tests.tiny import save_model

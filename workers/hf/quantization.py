@@ -20,7 +20,7 @@ _UNUSED_SCALES = re.compile(r"[._](input_scale(_ub)?|activation_scale|(q|k|v|kv)
 _MXFP4_GROUP = 32  # values that share a scale, in 16 bytes
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     shape: Shape
     dtype: str  # as safetensors names it
     file: Path
@@ -57,7 +57,7 @@ def without_scheme(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def widened_headers(headers: dict[str, Header], folder: Path) -> dict[str, Header]:
+def widened_headers(headers: dict[str, TensorHeader], folder: Path) -> dict[str, TensorHeader]:
     """Returns the headers that the same checkpoint would have in bfloat16."""
     config = json.loads((folder / "config.json").read_bytes())
     settings = config.get(CONFIG_KEY) or (config.get("text_config") or {}).get(CONFIG_KEY)
@@ -113,7 +113,7 @@ def _declared_blocks(settings: dict[str, Any]) -> list[Block]:
     return [(size[0], size[1]) for size in sizes if size]
 
 
-def _fp8_header(name: str, headers: dict[str, Header], declared: list[Block]) -> Header:
+def _fp8_header(name: str, headers: dict[str, TensorHeader], declared: list[Block]) -> TensorHeader:
     scales = next((each for each in (f"{name}_scale_inv", f"{name}_scale") if each in headers), None)
     if scales is None:
         raise BadInput(f"stores {name} in FP8, but has no scales for it")
@@ -128,11 +128,11 @@ def _fp8_header(name: str, headers: dict[str, Header], declared: list[Block]) ->
     raise BadInput(f"has scales of shape {grid} for {name}, which fit no block size in its config")
 
 
-def _mxfp4_header(name: str, headers: dict[str, Header]) -> Header:
+def _mxfp4_header(name: str, headers: dict[str, TensorHeader]) -> TensorHeader:
     """GPT-OSS stores [experts, outputs, groups, 16], which widens to [experts, inputs, outputs]."""
     header, scales = headers[name], name.removesuffix("blocks") + "scales"
     if len(header.shape) != 4 or scales not in headers or headers[scales].shape != header.shape[:3]:
         raise BadInput(f"stores {name} in MXFP4, but has no scales that fit it")
     experts, outputs, groups, _ = header.shape
     quantized = Quantized("mxfp4", name, scales, headers[scales].file, (1, _MXFP4_GROUP))
-    return Header((experts, groups * _MXFP4_GROUP, outputs), "BF16", header.file, quantized)
+    return TensorHeader((experts, groups * _MXFP4_GROUP, outputs), "BF16", header.file, quantized)

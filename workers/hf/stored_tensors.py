@@ -17,7 +17,7 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import ModelSource
 from paceline.workers.hf.files import model_folder, weight_files
 from paceline.workers.hf.modeling import is_language_model_only, skeleton
-from paceline.workers.hf.quantization import Header, Quantized, Shape, read_widened, widened_headers
+from paceline.workers.hf.quantization import Quantized, Shape, TensorHeader, read_widened, widened_headers
 from paceline.workers.hf.shape import SCORE
 
 # Older releases of transformers saved these caches.
@@ -136,13 +136,13 @@ def _opened(path: Path) -> Any:
         return safe_open(path, "pt", backend="pread")
 
 
-def _headers(folder: Path) -> Iterator[tuple[str, Header]]:
+def _headers(folder: Path) -> Iterator[tuple[str, TensorHeader]]:
     try:
         for path in weight_files(folder):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     tensor = file.get_slice(name)
-                    yield name, Header(tuple(tensor.get_shape()), tensor.get_dtype(), path)
+                    yield name, TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype(), path)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise BadInput(f"has no readable safetensors weights: {error}") from None
 

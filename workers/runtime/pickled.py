@@ -19,7 +19,7 @@ _FIRST_LINE = b"# Functions that Paceline pickled\n"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-class Header(NamedTuple):
+class PickleHeader(NamedTuple):
     digest: str  # of what the callables do. Their pickle differs from one process to the next.
     python: str  # Bytecode belongs to one version.
     modules: list[str]  # that they import or refer to
@@ -48,7 +48,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def dump_functions(functions: dict[str, Any], header: Header) -> bytes:
+def dump_functions(functions: dict[str, Any], header: PickleHeader) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
@@ -64,7 +64,7 @@ def dump_functions(functions: dict[str, Any], header: Header) -> bytes:
 
 
 def load_functions(content: bytes) -> dict[str, Any]:
-    if (header := Header.of(content)) is None:
+    if (header := PickleHeader.of(content)) is None:
         raise BadInput("it does not hold functions that run_job pickled")
     if header.python != PYTHON:
         raise BadInput(f"Python {header.python} wrote it, and this is {PYTHON}; run the job's program again")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.messages import Checksum, FolderWeights, ModelSource, TensorSpec
 from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder

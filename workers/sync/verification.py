@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.messages import ExpectedWeights, ShardChecksum, Verification
 from paceline.workers.sync.checksums import mismatches
 from paceline.workers.sync.transfer import SyncError, list_names

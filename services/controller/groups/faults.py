@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
-from paceline.protocol.config.job import RecoverySpec
+from paceline.protocol.config.operations import RecoverySpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import EventKind
 

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import EventKind, StepMetrics
 from paceline.services.controller.scoring.reward_failures import NO_VALUE, TRACEBACK_LOG

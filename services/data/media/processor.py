@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.config.data import VisionSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Media
 from paceline.protocol.visuals import Kind, Thumbnail, Visual

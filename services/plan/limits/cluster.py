@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
 
-from paceline.protocol.config.job import JobSpec, PoolSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.operations import PoolSpec
 from paceline.services.plan.limits.feasibility import check_gpu
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 

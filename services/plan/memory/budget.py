@@ -13,8 +13,8 @@ from itertools import product
 from typing import Any
 
 from paceline.protocol.config.algorithms import DistillSpec
-from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
-from paceline.protocol.config.job import EngineRole, JobSpec, Precision
+from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload, Precision
+from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.layout import Layout, Role, compiles, precision_of
 from paceline.services.plan.limits.cluster import GIB

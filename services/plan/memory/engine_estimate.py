@@ -5,8 +5,7 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
-from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload, Precision
 from paceline.services.plan.layout import compiles
 from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.inputs import Counts, MemoryInputs

@@ -14,12 +14,12 @@ from paceline.workers.hf.lora_tensors import adapted_weights, learned_shapes
 from paceline.workers.hf.shape import ModelShape
 
 
-class Kind(NamedTuple):
+class ParameterKind(NamedTuple):
     split: Literal["whole", "tensor", "expert"]  # by which parallelism, other than FSDP
     trained: bool
 
 
-Counts = Counter[Kind]  # of parameters
+Counts = Counter[ParameterKind]  # of parameters
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ParameterCounts:
         for name, size in sizes.items():
             block = blocks.match(name)
             part = block[0] if block else name if name in (shape.embedding, shape.head) else "rest"
-            parts[part][Kind(_split(shape, name), name in trained)] += size
+            parts[part][ParameterKind(_split(shape, name), name in trained)] += size
             if shape.is_expert(name):
                 met[part] += size * shape.active_experts // shape.experts
             elif "shared_expert" in name:

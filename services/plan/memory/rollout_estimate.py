@@ -2,7 +2,7 @@
 
 import math
 
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.engine_estimate import value_bytes

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from paceline.protocol.config.engines import MAX_RANKS, ParallelSpec
-from paceline.protocol.config.job import MAX_REPLICAS, EngineRole, JobSpec, RolloutSpec
+from paceline.protocol.config.job import EngineRole, JobSpec
+from paceline.protocol.config.rollout import MAX_REPLICAS, RolloutSpec
 from paceline.protocol.config.spec import Spec
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.layout import Layout, make_layout, placements

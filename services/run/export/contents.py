@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import yaml
 
-from paceline.protocol.config.job import JobSpec, Precision
+from paceline.protocol.config.engines import Precision
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import ExportRequest, LoraSetup, ModelSource
 from paceline.protocol.records import Change, EvalRecord, History, Parent
 from paceline.protocol.redaction import redact
@@ -25,7 +26,7 @@ from paceline.services.run import format_1
 from paceline.services.run.export.written import replacing_export
 from paceline.services.run.files import read_records
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal
+from paceline.services.run.logger import RunLogger
 from paceline.services.run.manifest import read_history
 from paceline.workers.hf.files import KEPT_EXPORT, model_folder
 from paceline.workers.hf.quantization import without_scheme
@@ -56,9 +57,9 @@ class Trained(NamedTuple):
 
 
 @contextmanager
-def exporting(plan: Plan, precision: Precision, journal: Journal) -> Iterator[ExportRequest]:
+def exporting(plan: Plan, precision: Precision, logger: RunLogger) -> Iterator[ExportRequest]:
     """The trainer carries out the request within the block."""
-    folder, trained = journal.folder, Trained.of(plan)
+    folder, trained = logger.folder, Trained.of(plan)
     with replacing_export(folder, plan.steps) as (staging, kept):
         write_model_settings(trained, precision, folder, model := staging / folder.model.name)
         adapter = staging / folder.adapter.name if plan.lora else None
@@ -66,7 +67,7 @@ def exporting(plan: Plan, precision: Precision, journal: Journal) -> Iterator[Ex
             write_adapter_settings(trained, adapter)
         yield ExportRequest(folder=model, precision=precision, adapter_folder=adapter)
     if kept:
-        journal.event("info", "kept_export", f"the earlier export is now in {' and '.join(map(str, kept))}")
+        logger.event("info", "kept_export", f"the earlier export is now in {' and '.join(map(str, kept))}")
 
 
 def write_model_settings(trained: Trained, precision: Precision, run: RunFolder, folder: Path) -> None:

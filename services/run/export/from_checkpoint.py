@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from paceline.protocol.config.job import JobSpec, Precision
+from paceline.protocol.config.engines import Precision
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import ModelSource

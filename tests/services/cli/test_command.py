@@ -21,7 +21,7 @@ from paceline.services.data.readers.tasks import builtin_rows
 from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.mirror import Mirror
+from paceline.services.run.remote_store import RemoteStore
 from paceline.services.run.resume import find_resume
 from tests.services.jobs import SAMPLERS, records, tiny_job
 from tests.warm_python import hook_variables
@@ -129,6 +129,6 @@ def test_sigterm_saves_the_last_step_and_a_lost_folder_comes_back_from_s3(
     assert JobStatus.model_validate_json(folder.status.read_text()).error == EVICTED
     shutil.rmtree(folder.path)
     with folder.claim() as info:
-        Mirror(bucket, folder).fetch(info.id)
+        RemoteStore(bucket, folder).fetch(info.id)
         assert find_resume(folder, make_plan(job)).position.step == metrics[-1]["step"]
     assert records(folder.path, "metrics") == metrics

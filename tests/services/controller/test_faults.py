@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from paceline.protocol.config.job import RecoverySpec
+from paceline.protocol.config.operations import RecoverySpec
 from paceline.protocol.errors import JobFailed
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.diagnosis import diagnosed, end_processes, members

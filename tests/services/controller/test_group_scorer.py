@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from paceline.protocol.batch import Batch, Completion
-from paceline.protocol.config.job import RolloutSpec
 from paceline.protocol.config.rewards import RewardSpec
+from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.messages import Row
 from paceline.services.controller.scoring.group_scorer import GroupScorer
 from tests.services.data.chat.templates import chat_of, ids_of

@@ -18,7 +18,7 @@ from paceline.services.plan import data as data_plan
 from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import saving
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.services.run.manifest import Position, manifest_at
 from paceline.services.run.resume import find_resume
 from tests.services.data_files import CALL, TOOL_TEMPLATE, TOOLS, assistant, user, verl_row, write
@@ -190,8 +190,8 @@ def save(made):
     """A run folder with a checkpoint at step 2."""
     folder = RunFolder.of(made.job)
     with folder.claim():
-        journal = Journal(folder, JobStatus(id="a", name="job", state="starting"), Observer())
-        find_resume(folder, made).apply(journal, made)
+        logger = RunLogger(folder, JobStatus(id="a", name="job", state="starting"), Observer())
+        find_resume(folder, made).apply(logger, made)
         with saving(folder.checkpoints, manifest_at(Position(2, 16), made), keep=1) as staging:
             (staging / "weights").write_text("weights")
     return folder

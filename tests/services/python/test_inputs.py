@@ -59,11 +59,11 @@ EDITS = [
 WRITER = """
 import json, pathlib, sys
 from paceline.services.jobs.fingerprint import Fingerprint
-from paceline.workers.runtime.pickled import PYTHON, Header, dump_functions, load_functions
+from paceline.workers.runtime.pickled import PYTHON, PickleHeader, dump_functions, load_functions
 
 for number, program in enumerate(json.loads(sys.argv[1])):
     exec(compile(program, f"<cell {sys.argv[2]}>", "exec"))
-    content = dump_functions(functions, Header("", PYTHON, [], [], {}))
+    content = dump_functions(functions, PickleHeader("", PYTHON, [], [], {}))
     print(Fingerprint(functions).digest)
     if number == 0:
         pathlib.Path("functions.pkl").write_bytes(content)

@@ -18,7 +18,7 @@ from paceline.services.run.checkpoints import chosen_checkpoint, saved_steps, sa
 from paceline.services.run.files import append_records
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.fork import lay_out_fork
-from paceline.services.run.mirror import Mirror
+from paceline.services.run.remote_store import RemoteStore
 from tests.services.commands import paceline as paceline
 from tests.services.jobs import offline_job, records, run_job, tiny_job, trainer_state
 
@@ -180,7 +180,7 @@ def test_the_last_checkpoint_exports_as_the_job_did(tiny, paceline, tmp_path, va
 )
 def test_the_best_of_each_way_to_evaluate_is_kept_here_and_at_the_url(tmp_path, keep, best, kept, chosen):
     folder = RunFolder(tmp_path / "run")
-    mirror = Mirror(f"file://{tmp_path}/store", folder)
+    remote = RemoteStore(f"file://{tmp_path}/store", folder)
     folder.create()
     fields = dict.fromkeys(("model_fingerprint", "data_fingerprint", "answers_fingerprint"), "")
     fields |= {"prompts_taken": 0, "seed": 0, "model": {"name": "m"}, "file_sizes": {}, "file_digests": {}}
@@ -191,7 +191,7 @@ def test_the_best_of_each_way_to_evaluate_is_kept_here_and_at_the_url(tmp_path, 
         manifest = CheckpointManifest(step=step, job={"checkpoint": {"best": best}}, **fields)
         with saving(folder.checkpoints, manifest, keep) as staging:
             (staging / "weights").write_text("weights")
-        mirror.upload(chosen_checkpoint(folder, step), keep)
+        remote.upload(chosen_checkpoint(folder, step), keep)
     assert saved_steps(folder) == kept
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("store/step-*")) == kept
     if chosen:

@@ -22,10 +22,10 @@ from paceline.services.run.checkpoints import saving
 from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import append_records, read_record, read_records, replace_text
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.services.run.manifest import Position, manifest_at
-from paceline.services.run.mirror import Mirror
 from paceline.services.run.pins import revision_of, saved_manifest
+from paceline.services.run.remote_store import RemoteStore
 from paceline.services.run.resume import find_resume
 from tests.services.pictures import saved, shade
 from tests.services.records import metrics, sample
@@ -46,30 +46,30 @@ def plan(tiny, tmp_path):
     return lambda *overrides, **flags: plan_job(load_job(tmp_path / "job.yaml", overrides), **flags)
 
 
-def journal_in(folder):
-    return Journal(folder, JobStatus(id="a", name="job", state="starting"), Observer())
+def logger_in(folder):
+    return RunLogger(folder, JobStatus(id="a", name="job", state="starting"), Observer())
 
 
 def run(plan, stop_after=None):
     """Does to a folder what the controller does, with a checkpoint at every second step."""
     folder = RunFolder.of(plan.job)
     with folder.claim():
-        resume, journal = find_resume(folder, plan), journal_in(folder)
-        with journal.recording():
-            resume.apply(journal, plan)
+        resume, logger = find_resume(folder, plan), logger_in(folder)
+        with logger.recording():
+            resume.apply(logger, plan)
             position = resume.position
             while position.step < (stop_after or plan.steps):
                 position = position.after_step(plan.job.prompts_per_step)
-                journal.samples([sample(position.step)])
-                journal.metrics(metrics(position.step, updates=1, probe_gap=math.nan))
+                logger.samples([sample(position.step)])
+                logger.metrics(metrics(position.step, updates=1, probe_gap=math.nan))
                 if position.step % 2 == 0:
                     with saving(folder.checkpoints, manifest_at(position, plan), keep=2) as staging:
                         (staging / "weights").write_text("weights")
             if not stop_after:
-                with exporting(plan, "bfloat16", journal) as request:
+                with exporting(plan, "bfloat16", logger) as request:
                     shutil.copy(plan.model.folder / "model.safetensors", request.folder)
-                journal.set_status(step=position.step)
-                journal.finish("succeeded", "finished")
+                logger.set_status(step=position.step)
+                logger.finish("succeeded", "finished")
     return resume
 
 
@@ -129,7 +129,7 @@ def test_after_a_resume_each_step_is_recorded_once(plan, folder):
 )
 def test_an_interrupt_says_what_the_next_start_then_does(plan, folder, steps_done, promise, kind):
     run(plan(), stop_after=steps_done)
-    with folder.claim(), pytest.raises(KeyboardInterrupt), journal_in(folder).recording():
+    with folder.claim(), pytest.raises(KeyboardInterrupt), logger_in(folder).recording():
         raise KeyboardInterrupt
     assert messages(folder, "cancelled") == [
         f"interrupted; the same command (if submitted, `paceline resume`) {promise}"
@@ -349,30 +349,30 @@ def test_a_folder_with_only_damaged_checkpoints_is_left_to_its_url(plan, folder,
 def test_a_job_that_cannot_go_on_from_a_url_leaves_it_to_its_run(plan, folder, tmp_path):
     url = f"file://{tmp_path}/store"
     run(plan(f"checkpoint.url={url}"), stop_after=2)
-    mirror = Mirror(url, folder)
-    mirror.own(folder.check().id)
-    mirror.upload(folder.checkpoints / "step-000002", keep=2)
+    remote = RemoteStore(url, folder)
+    remote.own(folder.check().id)
+    remote.upload(folder.checkpoints / "step-000002", keep=2)
     with pytest.raises(BadInput, match=r"holds a run with seed: 0.*another checkpoint.url"):
         run_plan(plan(f"checkpoint.url={url}", "output=other", "seed=1"))
-    mirror.upload(folder.checkpoints / "step-000002", keep=2)
+    remote.upload(folder.checkpoints / "step-000002", keep=2)
 
     corrected = RunFolder(tmp_path / "other")
-    Mirror(url, corrected).fetch(corrected.check().id)
-    Mirror(url, corrected).own(corrected.check().id)
+    RemoteStore(url, corrected).fetch(corrected.check().id)
+    RemoteStore(url, corrected).own(corrected.check().id)
     with pytest.raises(BadInput, match="has taken over"):
-        mirror.upload(folder.checkpoints / "step-000002", keep=2)
+        remote.upload(folder.checkpoints / "step-000002", keep=2)
 
 
 def test_a_folder_from_a_backup_catches_up_with_its_url(plan, folder, tmp_path):
     run(plan("steps=6"), stop_after=2)
     backup = shutil.copytree(folder.path, tmp_path / "backup")
     run(plan("steps=6"), stop_after=4)
-    mirror = Mirror(f"file://{tmp_path}/store", folder)
-    mirror.own(job_id := folder.check().id)
-    mirror.upload(folder.checkpoints / "step-000004", keep=2)
+    remote = RemoteStore(f"file://{tmp_path}/store", folder)
+    remote.own(job_id := folder.check().id)
+    remote.upload(folder.checkpoints / "step-000004", keep=2)
     shutil.rmtree(folder.path)
     backup.rename(folder.path)
-    assert mirror.fetch(job_id) == [f"fetched step-000004 from {mirror.url}"]
+    assert remote.fetch(job_id) == [f"fetched step-000004 from {remote.url}"]
     assert run(plan("steps=6")).position.step == 4
     assert [step.step for step in read_records(folder.metrics, StepMetrics)] == [1, 2, 3, 4, 5, 6]
 
@@ -393,7 +393,7 @@ def test_no_two_writers_share_a_folder_of_checkpoints(plan, folder, tmp_path):
         pass
     for writer, path in ((folder, tmp_path / "big-disk"), (RunFolder(tmp_path / "new"), folder.checkpoints)):
         with pytest.raises(BadInput, match="where a run keeps its own checkpoints"):
-            Mirror(f"file://{path}", writer)
+            RemoteStore(f"file://{path}", writer)
 
 
 def test_a_secret_that_only_the_folders_job_file_holds_is_not_lost(plan, folder, tmp_path):
@@ -460,7 +460,7 @@ def test_a_resume_reads_the_hub_commit_that_the_run_began_from_also_at_its_url(p
     model = dataclasses.replace(made.model, source=ModelSource(name="org/model", revision="abc"))
     assert saved_manifest(job, asks_url=True) is None
     run(dataclasses.replace(made, job=job, model=model), stop_after=2)
-    Mirror.of(job, folder).upload(folder.checkpoints / "step-000002", keep=2)
+    RemoteStore.of(job, folder).upload(folder.checkpoints / "step-000002", keep=2)
     saved = saved_manifest(job)
     assert (revision_of(saved.model, job.model), revision_of(saved.model, made.job.model)) == ("abc", None)
     shutil.rmtree(folder.path)
@@ -483,7 +483,7 @@ def test_a_folder_called_adapter_is_in_the_way_of_lora_only(plan, folder):
     ],
 )
 def test_the_status_says_how_a_job_ended(folder, error, state, text):
-    with folder.claim(), pytest.raises(type(error)), journal_in(folder).recording():
+    with folder.claim(), pytest.raises(type(error)), logger_in(folder).recording():
         raise error
     status = read_record(folder.status, JobStatus)
     assert (status.state, status.error) == (state, text)
@@ -530,6 +530,6 @@ def test_an_export_has_its_tokenizer_template_and_a_card_without_paths(plan, fol
 
 def test_a_failed_export_keeps_the_earlier_model(plan, folder):
     run(made := plan())
-    with pytest.raises(JobFailed), exporting(made, "float32", journal_in(folder)):
+    with pytest.raises(JobFailed), exporting(made, "float32", logger_in(folder)):
         raise JobFailed("the trainer died")
     assert list(folder.path.glob("model*/model.safetensors")) == [folder.model / "model.safetensors"]

@@ -24,7 +24,7 @@ from paceline.services.plan.plan import make_plan
 from paceline.services.run.checkpoints import read_manifest, saved_steps
 from paceline.services.run.disk import checkpoint_bytes, export_bytes
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.workers.engine.state.storage import save_state
 from tests.services.api.servers import PACELINE, running, wait_until
 from tests.services.cli.test_command import survivors
@@ -205,11 +205,11 @@ def test_a_full_disk_says_so_under_a_checkpoint_and_under_the_records(tmp_path):
         save_state({"weight": torch.ones(100_000)}, tmp_path)
 
     folder = RunFolder(tmp_path / "run")
-    journal = Journal(folder, JobStatus(id="1", name="job", state="running"), Observer())
+    logger = RunLogger(folder, JobStatus(id="1", name="job", state="running"), Observer())
     with (
         folder.claim(),
         pytest.raises(JobFailed, match=f"the disk of {folder.path} is full"),
-        journal.recording(),
+        logger.recording(),
     ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert json.loads(folder.status.read_text())["state"] == "failed"

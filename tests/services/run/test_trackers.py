@@ -10,7 +10,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import JobStatus
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
+from paceline.services.run.logger import Observer, RunLogger
 from paceline.services.run.trackers import tracking
 from tests.services.faults import messages
 
@@ -38,12 +38,12 @@ def outage(monkeypatch, tmp_path):
 def test_an_outage_refuses_a_first_start_but_not_a_resume(tmp_path):
     settings = {"model": "m", "data": {"train": "rows.jsonl"}, "reward": "exact", "logging": {"wandb": True}}
     job, folder = JobSpec.model_validate(settings), RunFolder(tmp_path / "run")
-    journal = Journal(folder, JobStatus(id=folder.create().id, name="job", state="starting"), Observer())
-    with pytest.raises(BadInput, match=r"logging\.wandb"), tracking(job, journal):
+    logger = RunLogger(folder, JobStatus(id=folder.create().id, name="job", state="starting"), Observer())
+    with pytest.raises(BadInput, match=r"logging\.wandb"), tracking(job, logger):
         pass
     folder.applied_job.touch()
-    with tracking(job, journal), journal.recording():
-        journal.rewind(0)
+    with tracking(job, logger), logger.recording():
+        logger.rewind(0)
     [warning] = messages(folder.path, "logging")
     [kept] = folder.path.glob("wandb/offline-run-*")
     assert f"`wandb sync {kept}` sends them later" in warning

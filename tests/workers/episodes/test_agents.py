@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from paceline.protocol.config.job import AgentSpec
+from paceline.protocol.config.rollout import AgentSpec
 from paceline.protocol.episodes import AgentStart, EnvironmentSetup
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row

@@ -59,7 +59,7 @@ def rotated(heads, cos_sin, norm):
 )
 def test_attention_equals_the_reference_and_only_live_rows_write(device, queries, window, rotation):
     torch.manual_seed(0)
-    # Rows 0 to 3 share five blocks. Row 0 has ended, row 3 fills a block, and row 5 is padding.
+    # BurstState 0 to 3 share five blocks. Row 0 has ended, row 3 fills a block, and row 5 is padding.
     positions, remaining = torch.tensor([90, 80, 230, 143, 0, 0]), torch.tensor([0, 3, 1, 8, 2, 0])
     tables = torch.randperm(6 * 15).view(6, 15).int()
     tables[:4, :5] = tables[0, :5]
@@ -134,7 +134,7 @@ def rows_of(kernels, device, count, **given):
     }
     state = {name: torch.as_tensor(values).expand(count).clone() for name, values in (fields | given).items()}
     state |= {"ids": torch.zeros(count, 2, dtype=torch.int64), "logprobs": torch.zeros(count, 2)}
-    return kernels.Rows(**{name: values.to(device) for name, values in state.items()})
+    return kernels.BurstState(**{name: values.to(device) for name, values in state.items()})
 
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])

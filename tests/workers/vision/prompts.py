@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoProcessor
 
 from paceline.protocol.batch import Batch
-from paceline.protocol.config.vision import VisionSpec
+from paceline.protocol.config.data import VisionSpec
 from paceline.protocol.messages import Media
 from paceline.services.data.media.markers import expanded
 from paceline.services.data.media.processor import MultimodalProcessor

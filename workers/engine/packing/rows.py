@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from paceline.protocol.batch import Batch
-from paceline.workers.engine.packing.trees import Forest, Tree
+from paceline.workers.engine.packing.trees import PrefixTrees, Tree
 
 
 class Segment(NamedTuple):
@@ -71,9 +71,9 @@ class Packer:
     """
 
     def __init__(self, batch: Batch, mask: torch.Tensor, *, whole_groups: bool = False) -> None:
-        self._forest = forest = Forest(batch, mask)
-        owners = forest.groups if whole_groups else forest.samples
-        self._units = [list(spans) for _, spans in groupby(forest.trained_spans, owners.__getitem__)]
+        self._prefixes = prefixes = PrefixTrees(batch, mask)
+        owners = prefixes.groups if whole_groups else prefixes.samples
+        self._units = [list(spans) for _, spans in groupby(prefixes.trained_spans, owners.__getitem__)]
 
     def splits(self, budget: int, *, share_prompts: bool) -> bool:
         """Says whether any sample, or with `whole_groups` any group, is parted over several trees."""
@@ -106,27 +106,27 @@ class Packer:
 
     def row(self, trees: list[Tree], multiple: int = 1) -> PackedRow:
         """Lay `trees` out, padded to a multiple of `multiple` tokens, and never to none."""
-        forest, nothing = self._forest, np.zeros(0, np.int64)
+        prefixes, nothing = self._prefixes, np.zeros(0, np.int64)
         ids, positions = [nothing], [nothing]
         sources, samples, token_indices = [nothing], [nothing], [nothing]
         segments: list[Segment] = []
         groups, size = [], 0
-        in_row = np.empty(len(forest.ids), np.int32)  # by place; only those of the current tree are read
+        in_row = np.empty(len(prefixes.ids), np.int32)  # by place; only those of the current tree are read
         for tree in trees:
             first_segment = len(segments)
-            for node in forest.nodes(tree):
+            for node in prefixes.nodes(tree):
                 parent = None if node.parent is None else first_segment + node.parent
                 segments.append(Segment(size, size + node.length, parent))
-                ids.append(forest.ids[node.place : node.place + node.length])
+                ids.append(prefixes.ids[node.place : node.place + node.length])
                 positions.append(np.arange(node.position, node.position + node.length))
                 in_row[node.place : node.place + node.length] = np.arange(size, size + node.length)
                 size += node.length
                 if parent is None:
                     groups.append(tree.group)
             for span in sorted(tree.spans):
-                indices, source_places = forest.trained_tokens(span)
+                indices, source_places = prefixes.trained_tokens(span)
                 sources.append(in_row[source_places])
-                samples.append(np.full(len(indices), forest.samples[span]))
+                samples.append(np.full(len(indices), prefixes.samples[span]))
                 token_indices.append(indices)
         if padding := -size % multiple if size else multiple:
             segments.append(Segment(size, size + padding, None))
@@ -140,7 +140,7 @@ class Packer:
             padding=padding,
             groups=groups,
             sources=torch.from_numpy(np.concatenate(sources)),
-            targets=torch.from_numpy(forest.token_ids[indices]),
+            targets=torch.from_numpy(prefixes.token_ids[indices]),
             samples=torch.from_numpy(np.concatenate(samples)),
             token_indices=torch.from_numpy(indices),
         )
@@ -159,7 +159,7 @@ class Packer:
     def _parts(self, spans: list[int], budget: int, share: bool) -> list[Tree]:
         """Returns one tree for `spans` if they fit in it. Without `share`, each tree is one sequence."""
         parts: list[Tree] = []
-        for branch in sorted(map(self._forest.branch, spans), key=lambda branch: -branch.size):
+        for branch in sorted(map(self._prefixes.branch, spans), key=lambda branch: -branch.size):
             if branch.size > budget:
                 raise ValueError(f"a sample of {branch.size} tokens exceeds the budget of {budget}")
             fitting = [part for part in parts if part.size_with(branch) <= (budget if share else part.size)]

@@ -44,7 +44,7 @@ class Node(NamedTuple):
     parent: int | None  # among the tree's nodes
 
 
-class Forest:
+class PrefixTrees:
     """It holds all of a batch's groups. The tokens in `mask` ([T]) are the trained ones."""
 
     def __init__(self, batch: Batch, mask: torch.Tensor) -> None:

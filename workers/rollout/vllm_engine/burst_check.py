@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from paceline.protocol.batch import Completion
-from paceline.protocol.config.job import Precision
+from paceline.protocol.config.engines import Precision
 from paceline.workers.sync.verification import mean_gap, trimmed_gap
 
 # The largest mean difference of log-probs at which bursts are used.

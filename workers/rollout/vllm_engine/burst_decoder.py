@@ -18,7 +18,7 @@ from vllm.v1.worker.workspace import lock_workspace
 from paceline.workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
 from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention, layers_of
-from paceline.workers.rollout.vllm_engine.draw_kernels import Rows, draw_and_advance
+from paceline.workers.rollout.vllm_engine.draw_kernels import BurstState, draw_and_advance
 from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, Burst
 
 # A batch is padded to the next of these sizes, and each size has its graph.
@@ -28,7 +28,7 @@ _BATCH_SIZES = (1, 2, 4, *range(8, 32, 8), *range(32, 128, 16), *range(128, 512,
 class _LayerGroup:
     """Attention layers that have the same block tables and window, and so share one plan."""
 
-    def __init__(self, runner: Any, cache_group: int, layers: list[Any], rows: Rows) -> None:
+    def __init__(self, runner: Any, cache_group: int, layers: list[Any], rows: BurstState) -> None:
         self.layers = layers
         self.cache_group, self.block_size = cache_group, layers[0].kv_cache.shape[2]
         self.request_tables = runner.block_tables.block_tables[cache_group].gpu  # [request slots, blocks]
@@ -66,7 +66,7 @@ class BurstDecoder:
         zeros = partial(torch.zeros, device=runner.device)
         self._integers = zeros(6, most, dtype=torch.int64)  # One upload fills them all.
         temperatures, ids = zeros(most), zeros(most, BURST_TOKENS, dtype=torch.int64)
-        self._rows = Rows._make([*self._integers, temperatures, ids, zeros(most, BURST_TOKENS)])
+        self._rows = BurstState._make([*self._integers, temperatures, ids, zeros(most, BURST_TOKENS)])
         self._is_stop = zeros(runner.vocab_size, dtype=torch.bool)
         self._is_stop[list(stop_ids)] = True
 
@@ -85,7 +85,7 @@ class BurstDecoder:
         tokens: torch.Tensor,
         seeds: np.ndarray,
         temperatures: np.ndarray,
-    ) -> Rows:
+    ) -> BurstState:
         """Queues the burst on the GPU. `tokens` are the requests' last, which the host has yet to see."""
         rows = self._load(burst, seeds=seeds, temperatures=temperatures)
         rows.tokens.copy_(tokens)
@@ -119,9 +119,16 @@ class BurstDecoder:
             logprobs += rows.logprobs[:, 0].tolist()
         return logprobs
 
-    def _load(self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1) -> Rows:
+    def _load(self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1) -> BurstState:
         count, integers = len(burst.positions), np.zeros(self._integers.shape, np.int64)
-        fields: list[Any] = [0, burst.positions, burst.lengths, 0, seeds, forced]  # in the order of `Rows`
+        fields: list[Any] = [
+            0,
+            burst.positions,
+            burst.lengths,
+            0,
+            seeds,
+            forced,
+        ]  # in the order of `BurstState`
         for index, values in enumerate(fields):
             integers[index, :count] = values
         _upload(integers, self._integers)

@@ -11,7 +11,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOu
 
 from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
 from paceline.workers.rollout.vllm_engine.burst_layers import why_not_in_bursts
-from paceline.workers.rollout.vllm_engine.draw_kernels import Rows
+from paceline.workers.rollout.vllm_engine.draw_kernels import BurstState
 from paceline.workers.rollout.vllm_engine.gpu_worker import GpuWorker
 from paceline.workers.rollout.vllm_engine.scheduler import BurstOutput
 
@@ -87,7 +87,7 @@ class BurstWorker(GpuWorker):
 class _BurstResult(AsyncModelRunnerOutput):
     """Its copies are queued at once, before the next burst overwrites the rows."""
 
-    def __init__(self, request_ids: list[str], rows: Rows) -> None:
+    def __init__(self, request_ids: list[str], rows: BurstState) -> None:
         self._request_ids = request_ids
         self._copies = [
             each.to("cpu", non_blocking=True, copy=True) for each in (rows.ids, rows.logprobs, rows.drawn)

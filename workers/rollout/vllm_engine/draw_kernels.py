@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_noised_argmax
 CHUNK = 2048  # logits for one program
 
 
-class Rows(NamedTuple):
+class BurstState(NamedTuple):
     """The state of a burst on the GPU. Each is [rows], unless it says otherwise."""
 
     tokens: torch.Tensor  # the input of the next step
@@ -28,11 +28,11 @@ class Rows(NamedTuple):
     ids: torch.Tensor  # [rows, steps]
     logprobs: torch.Tensor  # [rows, steps]
 
-    def first(self, count: int) -> "Rows":
-        return Rows(*(field[:count] for field in self))
+    def first(self, count: int) -> "BurstState":
+        return BurstState(*(field[:count] for field in self))
 
 
-def draw_and_advance(logits: torch.Tensor, rows: Rows, is_stop: torch.Tensor) -> None:
+def draw_and_advance(logits: torch.Tensor, rows: BurstState, is_stop: torch.Tensor) -> None:
     """`logits` is [rows, vocabulary], and `is_stop` is [vocabulary]."""
     count, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, CHUNK)

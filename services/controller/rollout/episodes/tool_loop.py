@@ -1,6 +1,6 @@
 """With tools or an environment, Paceline is the agent: it samples a turn, has it answered, and goes on."""
 
-from paceline.protocol.config.job import RolloutSpec
+from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.episodes import Action, StepResult, Turn
 from paceline.protocol.errors import BadInput
 from paceline.services.controller.rollout.episodes.hosts import EpisodeTask

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
-from paceline.protocol.config.job import StopString
+from paceline.protocol.config.rollout import StopString
 from paceline.protocol.config.spec import as_list
 from paceline.protocol.episodes import ToolCall, Turn
 from paceline.services.controller.rollout.gateway.errors import Refusal

@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from paceline.protocol.config.job import JobSpec, RolloutSpec
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import resolve_paths
+from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.services.plan.plan import make_plan

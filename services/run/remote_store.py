@@ -32,7 +32,7 @@ from paceline.services.run.checkpoints import (
 )
 from paceline.services.run.files import NewerFormat, parse_record, replace_text, replacing_folder, set_aside
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal
+from paceline.services.run.logger import RunLogger
 from paceline.services.run.retention import Keep, kept_steps, ranking_figure
 from paceline.workers.runtime.checkpoint_files import open_url
 
@@ -48,7 +48,7 @@ class UploadFailed(JobFailed):
     pass
 
 
-class Mirror:
+class RemoteStore:
     def __init__(self, url: str, folder: RunFolder) -> None:
         self.url, self._folder = url, folder
         try:
@@ -275,12 +275,12 @@ def _is_in_checkpoints(root: Path, folder: RunFolder) -> bool:
     return any(root.resolve().is_relative_to(run.checkpoints.resolve()) for run in runs if run.info.exists())
 
 
-def repair_checkpoints(job: JobSpec, journal: Journal) -> None:
+def repair_checkpoints(job: JobSpec, logger: RunLogger) -> None:
     """Fetches a damaged checkpoint again before a recovery, if the URL has a sound copy."""
-    if mirror := Mirror.of(job, journal.folder):
+    if remote := RemoteStore.of(job, logger.folder):
         try:
-            messages = mirror.fetch(journal.status.id)
+            messages = remote.fetch(logger.status.id)
         except BadInput as error:  # The folder may still hold an older checkpoint.
             messages = [str(error)]
         for each in messages:
-            journal.event("warning", "fetched", each)
+            logger.event("warning", "fetched", each)

@@ -49,7 +49,7 @@ class Observer:
         """The records after this step are dropped. It comes before the first record, too."""
 
 
-class Journal:
+class RunLogger:
     def __init__(self, folder: RunFolder, status: JobStatus, observer: Observer) -> None:
         self.folder, self.status, self._observers = folder, status, [observer]
 

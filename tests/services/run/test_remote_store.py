@@ -3,14 +3,15 @@
 import fsspec
 import pytest
 
-from paceline.protocol.config.job import CheckpointSpec, JobSpec
+from paceline.protocol.config.job import JobSpec
+from paceline.protocol.config.operations import CheckpointSpec
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import UploadRequest
 from paceline.protocol.records import JobStatus
 from paceline.services.run.checkpoints import MANIFEST
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.journal import Journal, Observer
-from paceline.services.run.mirror import Mirror, repair_checkpoints
+from paceline.services.run.logger import Observer, RunLogger
+from paceline.services.run.remote_store import RemoteStore, repair_checkpoints
 from paceline.workers.engine.state.shard_upload import ShardUpload
 from tests.services.run.test_checkpoints import newest_weights, save
 from tests.services.s3_server import prefix_policy
@@ -18,22 +19,22 @@ from tests.services.s3_server import prefix_policy
 
 def joined(path, url):
     folder = RunFolder(path)
-    mirror = Mirror(url, folder)
+    remote = RemoteStore(url, folder)
     job_id = (folder.check() or folder.create()).id
-    news = mirror.fetch(job_id)
-    mirror.own(job_id)
-    return folder, mirror, news
+    news = remote.fetch(job_id)
+    remote.own(job_id)
+    return folder, remote, news
 
 
 @pytest.fixture
 def stored(tmp_path, bucket):
     """This run has uploaded three steps and keeps two."""
-    folder, mirror, news = joined(tmp_path / "first", bucket)
+    folder, remote, news = joined(tmp_path / "first", bucket)
     assert news == []
     for step in (1, 2, 3):
         folder.metrics.write_text("a step\n" * step)
-        mirror.upload(save(folder.checkpoints, step), keep=2)
-    return folder, mirror
+        remote.upload(save(folder.checkpoints, step), keep=2)
+    return folder, remote
 
 
 def rewrite(url, text):
@@ -72,20 +73,20 @@ def test_a_damaged_checkpoint_is_fetched_again_also_within_a_job(stored, bucket)
     folder, _ = stored
     (folder.checkpoints / "step-000003/trainer/weights").write_text("step ?")
     assert newest_weights(folder.checkpoints) == "step 2"
-    journal = Journal(folder, JobStatus(id=folder.check().id, name="job", state="recovering"), Observer())
+    logger = RunLogger(folder, JobStatus(id=folder.check().id, name="job", state="recovering"), Observer())
     job = {"model": "m", "data": {"train": "rows.jsonl"}, "reward": "exact", "checkpoint": {"url": bucket}}
-    repair_checkpoints(JobSpec.model_validate(job), journal)
+    repair_checkpoints(JobSpec.model_validate(job), logger)
     assert newest_weights(folder.checkpoints) == "step 3"
     assert f"fetched step-000003 from {bucket}" in folder.events.read_text()
 
 
 def test_the_last_upload_is_made_up_for_and_only_our_own_files_are_pruned(stored, bucket):
-    folder, mirror = stored
+    folder, remote = stored
     rewrite(f"{bucket}/step-000002/notes.txt", "mine")
     folder.model.mkdir()
     for shard in ("old", "new"):
         (folder.model / shard).write_text(shard)
-        mirror.upload_results(save(folder.checkpoints, 4), 1, [folder.model / shard])
+        remote.upload_results(save(folder.checkpoints, 4), 1, [folder.model / shard])
     files, root = fsspec.url_to_fs(bucket, skip_instance_cache=True)
     assert [name.removeprefix(f"{root}/") for name in files.find(root) if ".jsonl" not in name] == [
         f"exports/step-000004/{MANIFEST}",
@@ -98,10 +99,10 @@ def test_the_last_upload_is_made_up_for_and_only_our_own_files_are_pruned(stored
 
 
 def test_a_failed_upload_prunes_nothing(stored, tmp_path, bucket, monkeypatch):
-    folder, mirror = stored
+    folder, remote = stored
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(mirror._files, "put_file", None)
-        mirror.upload(save(folder.checkpoints, 4), keep=1)
+        patch.setattr(remote._files, "put_file", None)
+        remote.upload(save(folder.checkpoints, 4), keep=1)
     assert newest_weights(joined(tmp_path / "second", bucket)[0].checkpoints) == "step 3"
 
 
@@ -120,13 +121,13 @@ def test_a_policy_that_allows_only_the_prefix_is_enough(tmp_path, bucket):
         return [f"trainer/{name}" for name in ShardUpload(request, ["weights"])._sending.result()]
 
     with prefix_policy(url := f"{bucket}/runs/ages") as denied:
-        folder, mirror, _ = joined(tmp_path / "first", url)
+        folder, remote, _ = joined(tmp_path / "first", url)
         for step in (1, 2):
-            mirror.upload(checkpoint := save(folder.checkpoints, step), 1, by_a_rank)
+            remote.upload(checkpoint := save(folder.checkpoints, step), 1, by_a_rank)
         folder.model.mkdir()
         (folder.model / "shard").write_text("weights")
-        mirror.upload_results(save(folder.checkpoints, 3), 1, [folder.model / "shard"])
-        assert mirror._names(committed=False) == ["step-000003"]
+        remote.upload_results(save(folder.checkpoints, 3), 1, [folder.model / "shard"])
+        assert remote._names(committed=False) == ["step-000003"]
         assert newest_weights(joined(tmp_path / "second", url)[0].checkpoints) == "step 3"
         assert all(request.startswith("GET /bucket?") for request in denied)  # s3fs looks at a parent.
         with pytest.raises(BadInput, match=r"cannot use .*/other: PermissionError"):
@@ -149,6 +150,6 @@ def test_a_mistyped_bucket_is_refused_and_not_created(tmp_path, s3):
 
 
 def test_a_shard_that_a_rank_has_sent_elsewhere_is_made_up_for(stored, tmp_path, bucket):
-    folder, mirror = stored
-    mirror.upload(save(folder.checkpoints, 4), 1, lambda: ["trainer/weights"])
+    folder, remote = stored
+    remote.upload(save(folder.checkpoints, 4), 1, lambda: ["trainer/weights"])
     assert newest_weights(joined(tmp_path / "second", bucket)[0].checkpoints) == "step 4"
