@@ -22,6 +22,7 @@ _VENDOR_KEY = re.compile(
     r"(?<![\w-])(?:sk[-_]|hf_|gsk_|xai-|gh[pousr]_|glpat-|xox[abp]-|AIza|AKIA)[\w-]{12,}"
 )
 _HEADER_VALUE = re.compile(r"\b(?:Bearer|Basic) +([\w.~+/=-]{8,})", re.IGNORECASE)
+_FLAG = re.compile(r"""(?<![\w-])--([\w-]{1,64}) +["']?(?=([^\s"']{8,1024}))""")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})["']? ?[=:] ?["']?(?=([^\s"'&;,]{8,1024}))""")
 
 
@@ -49,9 +50,9 @@ def may_be_secret_option(keys: Sequence[str], text: str) -> bool:
 
 
 def embedded_secrets(text: str) -> list[str]:
-    """Finds credentials within a URL, a header, JSON or a connection string, and vendors' keys anywhere."""
+    """Finds credentials in a URL, header, JSON, connection string or command, and vendors' keys anywhere."""
     found = [*_HEADER_VALUE.findall(text), *_VENDOR_KEY.findall(text)]
-    for name, value in _ASSIGNMENT.findall(text):
+    for name, value in _ASSIGNMENT.findall(text) + _FLAG.findall(text):
         if is_secret_option([name], value) or may_be_secret_option([name], value):
             found.append(value)
     # Prose such as "Basic arithmetic" and names such as `hf_transformers` have one case and no digit.

@@ -14,9 +14,10 @@ Turn = dict[str, Any]  # as chat templates take it
 class EnvironmentSetup(Message):
     tools: list[str] = Field(default_factory=list)
     environment: str | None = None
-    agent: AgentSpec | None = None
+    agent: AgentSpec | None = Field(None, repr=False)
+    program_digests: dict[str, str] = Field(default_factory=dict)  # of its command's files, at the start
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
-    secrets: list[str] = Field(default_factory=list, repr=False)  # among the options
+    secrets: list[str] = Field(default_factory=list, repr=False)  # among the options and arguments
     seconds: float  # for each call of a tool, the environment or the agent
     memory_gib: float = 4
     start_seconds: float = 1800  # for a process to load them
@@ -45,6 +46,7 @@ class AgentResult(Message):
     error: str | None = None
     traceback: str | None = None
     is_at_fault: bool = True
+    changed_file: str | None = None  # of its program, since the job started
 
 
 class ToolCall(Message):

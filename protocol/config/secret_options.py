@@ -1,6 +1,7 @@
-"""Secrets among the options of users' code. A job names one as `${env:NAME}`, and only that is stored.
+"""Secrets among the options of users' code, and among the arguments of an agent's command.
 
-A secret that a job spells out still works. It is stored under a name that is made from its place.
+A job names one as `${env:NAME}`, and only that is stored. A secret that a job spells out still works. It is
+stored under a name that is made from its place.
 """
 
 import hashlib
@@ -25,6 +26,7 @@ from paceline.protocol.errors import BadInput
 from paceline.protocol.redaction import known_secrets, remember_secret
 
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
+_NAMED_ARGUMENT = re.compile(r"([\w-]+)=([^=].*)", re.DOTALL)  # The padding of base64 names nothing.
 _MASK = "*" * SHORTEST_SECRET
 # A variable such as SORT_KEY may hold a column's name or a path, which an option may hold too.
 _CREDENTIAL = re.compile(r"(?![a-z_.]+\d?$|\.?/.*\.\w+$)[\w.~+/=:-]{12,}", re.ASCII)
@@ -33,7 +35,7 @@ Section = TypeVar("Section", RewardSpec, RolloutSpec)
 
 class _Option(NamedTuple):
     variable: str  # stands for it in a stored job, such as REWARD_GRADE_API_KEY
-    keys: tuple[str, ...]  # lead to it from `options`
+    keys: tuple[str, ...]  # lead to it from `options`, or are an argument's place and name
     text: str
 
 
@@ -43,9 +45,7 @@ def with_secret_values(section: Section) -> Section:
 
     def read(reference: re.Match[str]) -> str:
         if not (value := os.environ.get(reference[1])):
-            raise BadInput(
-                f"{title}: its options name the environment variable {reference[1]}, which is not set"
-            )
+            raise BadInput(f"{title} names the environment variable {reference[1]}, which is not set")
         return value
 
     remember_secrets_in(section)
@@ -151,6 +151,18 @@ def _changed(section: Section, change: Callable[[_Option], str]) -> Section:
         variable = re.sub(r"[^A-Z0-9]", "_", "_".join([owner, *keys]).upper())
         return value if value is None else change(_Option(variable, keys, value))
 
+    def argument(words: list[str], place: int) -> str:
+        """A value is named as in `--api-key=VALUE`, `API_KEY=VALUE` or `--api-key VALUE`."""
+        word, before = words[place], words[place - 1] if place else ""
+        follows_flag = before.startswith("-") and "=" not in before and not word.startswith("-")
+        flag = [before.lstrip("-")] if follows_flag else []
+        if (named := _NAMED_ARGUMENT.fullmatch(word)) and not is_secret_option(flag, word):
+            return f"{named[1]}={walk(named[2], 'command', str(place), named[1].lstrip('-'))}"
+        return walk(word, "command", str(place), *flag)
+
     if isinstance(section, RewardSpec) and section.name in BUILTIN_OPTIONS:
         return section  # The judge has `key_variable`, and no other takes a secret.
+    if isinstance(section, RolloutSpec) and (agent := section.agent) and (words := agent.command):
+        command = [argument(words, place) for place in range(len(words))]
+        return section.model_copy(update={"agent": agent.model_copy(update={"command": command})})
     return section.model_copy(update={"options": walk(section.options)})

@@ -15,13 +15,14 @@ from paceline.workers.episodes.agents import AgentFunction
 from paceline.workers.episodes.loading import EpisodeCode
 
 
-def environment_setup(job: JobSpec) -> EnvironmentSetup:
+def environment_setup(job: JobSpec, program_digests: dict[str, str] | None = None) -> EnvironmentSetup:
     rollout = with_secret_values(job.rollout)
-    options = json.dumps(rollout.options)
+    options = json.dumps([rollout.options, rollout.agent and rollout.agent.command])
     return EnvironmentSetup(
         tools=rollout.tools,
         environment=rollout.environment,
         agent=rollout.agent,
+        program_digests=program_digests or {},
         options=rollout.options,
         secrets=[secret for secret in known_secrets() if json.dumps(secret)[1:-1] in options],
         seconds=rollout.episode_seconds if rollout.agent else rollout.call_seconds,

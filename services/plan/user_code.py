@@ -1,13 +1,12 @@
 """A job's rewards, tools, environment, agent and losses, with the user's modules that they import."""
 
-import ast
 import importlib.util
 import os
 import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -18,10 +17,12 @@ import xxhash
 from paceline.protocol.config.functions import is_module_name
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.job_file import with_paths
+from paceline.protocol.config.secret_options import with_secret_values
 from paceline.protocol.errors import BadInput
+from paceline.workers.episodes.program_files import program_digests
 from paceline.workers.runtime.code_copy import CODE_COPY, CodeCopy, is_users_module
 from paceline.workers.runtime.pickled import PickleHeader
-from paceline.workers.runtime.plugins import load_function, packages_around, read_source
+from paceline.workers.runtime.plugins import imported_names, load_function, packages_around, read_source
 
 WRITTEN_BY_THE_JOB = "written by the job"  # stands for the digest of a file that is the job's output
 _MAX_DATA_BYTES = 2**26
@@ -32,6 +33,7 @@ class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict, repr=False)  # The files that the job names lead.
     folder: Path | None = None  # where every node finds the copy while the job runs
     data_digests: dict[str, str] = field(default_factory=dict)  # of files that are compared, but not copied
+    program_digests: dict[str, str] = field(default_factory=dict)  # of an agent that is a command
 
     @property
     def environment(self) -> dict[str, str]:
@@ -53,7 +55,8 @@ class UserCode:
     def digests(self) -> dict[str, str]:
         """Returns digests by path, including the modules that have joined the copy since the start."""
         sources = self.sources | (CodeCopy(self.folder).sources() if self.folder else {})
-        digests = {str(path): source_digest(source) for path, source in sources.items()} | self.data_digests
+        digests = {str(path): source_digest(source) for path, source in sources.items()}
+        digests |= self.data_digests | self.program_digests
         overwritten = CodeCopy(self.folder).overwritten() if self.folder else []
         return digests | dict.fromkeys(map(str, overwritten), WRITTEN_BY_THE_JOB)
 
@@ -88,9 +91,11 @@ def named_functions(job: JobSpec) -> list[str]:
 
 
 def read_code(job: JobSpec) -> UserCode:
-    script_digests = _digests_of(_scripts_of(job))
+    is_program = job.rollout.agent and job.rollout.agent.command
+    agent = with_secret_values(job.rollout).agent if is_program else None
+    program = program_digests(agent.command) if agent and agent.command else {}
     if not (functions := named_functions(job)):
-        return UserCode(data_digests=script_digests)
+        return UserCode(program_digests=program)
     files = [Path(name.rpartition(":")[0]) for name in functions]
     sources = {_normal(file): read_source(file) for file in files}
     data_files: set[Path] = set()
@@ -98,7 +103,7 @@ def read_code(job: JobSpec) -> UserCode:
         with _opened_files().recorded_for(file) as opened:
             load_function(name)
         data_files |= {path for path in opened if _is_data_file(path, _normal(file).parent, job)}
-    data_digests = _digests_of(sorted(data_files)) | script_digests
+    data_digests = {str(path): source_digest(path.read_bytes()) for path in sorted(data_files)}
     origins: dict[str, Path] = {}
     for file in dict.fromkeys(files):
         for module, path in _imported_by(file, sources):
@@ -107,17 +112,8 @@ def read_code(job: JobSpec) -> UserCode:
                     f"{other} and {path} are both imported as '{module}', so one would hide the other; "
                     "rename one"
                 )
-    return UserCode(sources, Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}", data_digests)
-
-
-def _scripts_of(job: JobSpec) -> list[Path]:
-    """Another interpreter runs an agent's scripts, so they cannot be copied. A resume still compares them."""
-    words = map(Path, job.rollout.agent.command or ()) if job.rollout.agent else ()
-    return [word for word in words if word.is_absolute() and word.suffix == ".py" and word.is_file()]
-
-
-def _digests_of(files: list[Path]) -> dict[str, str]:
-    return {str(path): source_digest(path.read_bytes()) for path in files}
+    folder = Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}"
+    return UserCode(sources, folder, data_digests, program)
 
 
 class _OpenedFiles:
@@ -166,7 +162,7 @@ def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str |
     waiting, seen = [_normal(file)], set[tuple[str | None, Path]]()
     while waiting:
         path = waiting.pop()
-        for level, name in _imported_names(sources[path]):
+        for level, name in imported_names(sources[path]):
             for module, origin in _files_beside(path, level, name) if level else _files_of(name, homes):
                 if (module, origin) not in seen:
                     seen.add((module, origin))
@@ -174,20 +170,6 @@ def _imported_by(file: Path, sources: dict[Path, bytes]) -> Iterator[tuple[str |
                         sources[origin] = read_source(origin)
                     waiting.append(origin)
                     yield module, origin
-
-
-def _imported_names(source: bytes) -> Iterator[tuple[int, str]]:
-    """Yields each name after the number of its leading dots."""
-    if header := PickleHeader.of(source):
-        yield from ((0, name) for name in header.modules)
-        return
-    with suppress(SyntaxError, ValueError):  # Its import says so, if it ever comes to that.
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                yield from ((0, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                for alias in node.names:
-                    yield node.level, ".".join(filter(None, (node.module, alias.name)))
 
 
 def _files_beside(importer: Path, level: int, name: str) -> Iterator[tuple[None, Path]]:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -28,6 +29,7 @@ from paceline.protocol.episodes import (
 )
 from paceline.protocol.errors import BadInput
 from paceline.workers.episodes.caller import INTERRUPT
+from paceline.workers.episodes.program_files import digest_now, program_digests
 from paceline.workers.episodes.worker import Request, tool_failure
 from paceline.workers.rewards.calls import Outcome
 from paceline.workers.rewards.function import printable
@@ -60,6 +62,10 @@ class EpisodePool:
         self._episodes: dict[str, _Episode] = {}
         self._server: UserProcess | None = None
         self._idle: list[_Fork] = []
+        command = setup.agent.command if setup.agent else None
+        # This node may have other files of the program than the one on which the job was planned.
+        planned = {file: digest for file, digest in setup.program_digests.items() if Path(file).exists()}
+        self._program_digests = program_digests(command or []) | planned
         self._starting_server, self._starts = asyncio.Lock(), asyncio.Semaphore(_STARTS_AT_ONCE)
 
     async def start(self) -> None:
@@ -76,11 +82,15 @@ class EpisodePool:
             await self._server.end()
 
     async def play(self, start: AgentStart) -> AgentResult:
+        if changed := self._changed_file():
+            return AgentResult(changed_file=changed)
         self._episodes[start.episode] = episode = _Episode()
         try:
-            return await _as_work_of(episode, self._call(episode, start))
+            result = await _as_work_of(episode, self._call(episode, start))
         except ProcessLost as lost:
-            return AgentResult(**_failure("the agent", lost))
+            result = AgentResult(**_failure("the agent", lost))
+        # A program may load a file at any time.
+        return result.model_copy(update={"changed_file": self._changed_file()})
 
     async def extend(self, name: str, seconds: float) -> None:
         """Gives an agent back the time that it has waited for the model."""
@@ -120,6 +130,10 @@ class EpisodePool:
                 return result
         await fork.process.end()
         return result
+
+    def _changed_file(self) -> str | None:
+        digests = self._program_digests
+        return next((file for file in digests if digest_now(Path(file)) != digests[file]), None)
 
     async def _use_tools(self, episode: _Episode, calls: list[ToolCall]) -> StepResult:
         """They run in order, as one may build on another."""

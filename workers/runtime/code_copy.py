@@ -4,6 +4,7 @@ A module keeps its own path as `__file__`, so it still finds the files beside it
 programs and import them, so a file that the job itself writes, or reloads, is read from the disk.
 """
 
+import io
 import linecache
 import os
 import sys
@@ -15,6 +16,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import IO
 
 CODE_COPY = "PACELINE_CODE_COPY"  # In an actor's environment, it names the copy's folder.
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).absolute().parents[2])
@@ -66,16 +68,24 @@ class CodeCopy(MetaPathFinder):
             return
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._note_writes)
-        from_disk = SourceFileLoader.get_code
+        code_from_disk, open_from_disk = SourceFileLoader.get_code, io.open_code
+
+        def copy_at(path: str) -> bytes | None:
+            file = Path(os.fsdecode(path))
+            return self.read(file) if is_users_module(file) else None
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             """A module that is loaded by its path, as with `spec_from_file_location`, passes no finder."""
-            path = Path(os.fsdecode(loader.path))
-            if is_users_module(path) and (source := self.read(path)) is not None:
-                return _FixedLoader(name, str(path), source).get_code(name)
-            return from_disk(loader, name)
+            if (source := copy_at(loader.path)) is None:
+                return code_from_disk(loader, name)
+            return _FixedLoader(name, os.fsdecode(loader.path), source).get_code(name)
+
+        def open_code(path: str) -> IO[bytes]:
+            """`runpy.run_path` reads its file with this, and passes no loader."""
+            return open_from_disk(path) if (source := copy_at(path)) is None else io.BytesIO(source)
 
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+        io.open_code = open_code
 
     def _note_writes(self, event: str, arguments: tuple) -> None:
         if event == "os.rename":

@@ -8,7 +8,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,7 @@ from typing import Any
 from paceline.protocol.config.functions import PICKLED, is_module_name
 from paceline.protocol.errors import BadInput, suggestion
 from paceline.workers.runtime.code_copy import CodeCopy, is_users_module, spec_of_source
-from paceline.workers.runtime.pickled import load_functions
+from paceline.workers.runtime.pickled import PickleHeader, load_functions
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -65,6 +66,20 @@ def packages_around(file: Path) -> list[Path]:
             break
         folders.insert(0, folder)
     return folders
+
+
+def imported_names(source: bytes) -> Iterator[tuple[int, str]]:
+    """Yields each name after the number of its leading dots."""
+    if header := PickleHeader.of(source):
+        yield from ((0, name) for name in header.modules)
+        return
+    with suppress(SyntaxError, ValueError):  # Its import says so, if it ever comes to that.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from ((0, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    yield node.level, ".".join(filter(None, (node.module, alias.name)))
 
 
 def describe_failure(error: BaseException, file: str) -> str:

@@ -183,7 +183,7 @@ class Roles:
         elif role == "reward":
             await group.call(RewardActor.start, reward_setup(plan.job, plan.steps))
         elif role == "environment":
-            await group.call(EnvironmentActor.start, environment_setup(plan.job))
+            await group.call(EnvironmentActor.start, environment_setup(plan.job, plan.code.program_digests))
         elif role == "gateway":
             await group.call(
                 GatewayActor.start, GatewaySetup(plan.chat, plan.job.model, plan.model.shape.vocabulary)

@@ -127,19 +127,21 @@ def f():
         assert (code.digests()[f"{tmp_path}/candidate.py"] == WRITTEN_BY_THE_JOB) == is_seen
 
 
-def test_a_module_that_is_loaded_by_its_path_is_fixed_too(code_of, tmp_path):
+def test_a_module_that_is_loaded_or_run_by_its_path_is_fixed_too(code_of, tmp_path):
     source = """
-import importlib.util, pathlib
+import importlib.util, pathlib, runpy
 
 spec = importlib.util.spec_from_file_location("grader", pathlib.Path(__file__).with_name("grader.py"))
 spec.loader.exec_module(grader := importlib.util.module_from_spec(spec))
 
 def f():
-    return grader.X
+    return grader.X * runpy.run_path(pathlib.Path(__file__).with_name("scale.py"))["X"]
 """
-    with (code := code_of({"mine.py": source, "grader.py": "X = 1"}, "mine.py:f")).shared():
+    files = {"mine.py": source, "grader.py": "X = 1", "scale.py": "X = 1"}
+    with (code := code_of(files, "mine.py:f")).shared():
         assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "1"
         (tmp_path / "grader.py").write_text("X = 100")
+        (tmp_path / "scale.py").write_text("X = 7")
         assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "1"
         assert f"{tmp_path}/grader.py" in code.digests()
 

@@ -10,6 +10,7 @@ from paceline.protocol.episodes import AgentStart, EnvironmentSetup
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
 from paceline.workers.episodes.loading import EpisodeCode
+from paceline.workers.episodes.program_files import program_digests
 from tests.workers.episodes.rig import in_pool, setup_of
 from tests.workers.rewards.rig import STUCK, alive, noted_pids
 
@@ -123,3 +124,20 @@ def test_a_command_that_prints_no_reward_or_cannot_run_says_so():
     assert "as its last line, not 'All done.'" in in_pool(setup, lambda pool: play(pool, "1")).error
     with pytest.raises(BadInput, match="there is no program 'not-installed'"):
         EpisodeCode(EnvironmentSetup(agent=AgentSpec(command=["not-installed"]), seconds=60))
+
+
+def test_an_episode_says_if_its_program_has_changed_since_the_job_or_its_node_started(tmp_path):
+    (script := tmp_path / "play.sh").write_text("echo 1")
+    agent = AgentSpec(command=["sh", str(script)])
+    planned = program_digests(agent.command)
+
+    async def edit(pool):
+        changed = []
+        for text in ("echo 1", "echo 22"):
+            script.write_text(text)
+            changed.append((await play(pool, "1")).changed_file)
+        return changed
+
+    assert in_pool(EnvironmentSetup(agent=agent, seconds=60), edit) == [None, str(script)]
+    restarted = EnvironmentSetup(agent=agent, seconds=60, program_digests=planned)
+    assert in_pool(restarted, lambda pool: play(pool, "1")).changed_file == str(script)

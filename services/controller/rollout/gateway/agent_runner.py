@@ -10,6 +10,7 @@ from typing import Any
 
 from paceline.protocol.batch import Completion
 from paceline.protocol.episodes import AgentResult, AgentStart
+from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import GroupRequest
 from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask
 from paceline.services.controller.rollout.episodes.recorder import SampleTurn
@@ -84,6 +85,11 @@ class AgentRunner:
         finally:
             playing.cancel()
             trajectory = await self._close(key)
+        if result.changed_file:
+            raise JobFailed(
+                f"the agent's file {result.changed_file} has changed since the job started, and nothing was "
+                "trained on the change; restore it and resume, or resume with --apply-changes"
+            )
         assert trajectory.episode
         if agent.has_flooded.done():  # This is a failure, also if it began at a limit.
             result, trajectory.episode.was_refused = _FLOODED, False
