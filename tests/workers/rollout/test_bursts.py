@@ -81,7 +81,7 @@ def assert_whole(rig, batch, tokens):
         assert (len(ids), truncated) == (min(ends, default=tokens), not ends)
 
 
-def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
+def assert_exact_under_preemption(run, rig):
     async def scenario():
         early = asyncio.create_task(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
         await rig.sample([[5]], seeds=[0], tokens=2)
@@ -95,16 +95,16 @@ def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
     assert gap(greedy, rig.policy).max() < TOLERANCE
     assert_whole(rig, batch, 30)
     assert_whole(rig, greedy, 20)
-    assert 0 < batch.truncated.sum() < 4
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rig.replica.engine, "_why_no_bursts", "a test")
         (ordinary,) = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
     assert run(rig.counts())[0] == 0
     assert batch.completion_ids() == ordinary.completion_ids()
+    return batch
 
 
-def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig, device):
+def assert_exact_across_a_sync(run, rig):
     old = reference.load(rig.folder)
     old.load_state_dict(rig.policy.state_dict())
 
@@ -120,6 +120,25 @@ def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig, devic
     assert batch.tokens.policy_version.unique().tolist() == [rig.version - 1, rig.version]
     assert gap(batch, rig.policy, 0.3)[is_new].max() < 5 * TOLERANCE
     assert gap(batch, old, 0.3)[~is_new].max() < 5 * TOLERANCE
+
+
+def test_preempted_and_late_samples_are_those_of_the_ordinary_step(run, rig):
+    assert 0 < assert_exact_under_preemption(run, rig).truncated.sum() < 4
+
+
+def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig):
+    assert_exact_across_a_sync(run, rig)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe"])
+def test_other_architectures_stay_exact_under_preemption_and_across_a_sync(run, tmp_path, device, variant):
+    rig = BurstRig(save_model(tmp_path, variant, **FOR_VLLM.get(variant, {})), blocks=7)
+    rig.stop_ids, rig.stop_strings = (), ()  # Samples then last until the cache is full, and until the sync.
+    with rig.serving(run, device):
+        assert rig.replica.engine.decoding == IN_BURSTS
+        assert_exact_under_preemption(run, rig)
+        assert_exact_across_a_sync(run, rig)
 
 
 def test_bursts_follow_the_weights_through_sleep(run, rig):

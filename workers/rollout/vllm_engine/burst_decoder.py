@@ -121,14 +121,7 @@ class BurstDecoder:
 
     def _load(self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1) -> BurstState:
         count, integers = len(burst.positions), np.zeros(self._integers.shape, np.int64)
-        fields: list[Any] = [
-            0,
-            burst.positions,
-            burst.lengths,
-            0,
-            seeds,
-            forced,
-        ]  # in the order of `BurstState`
+        fields: list[Any] = [0, burst.positions, burst.lengths, 0, seeds, forced]  # in `BurstState`'s order
         for index, values in enumerate(fields):
             integers[index, :count] = values
         _upload(integers, self._integers)
