@@ -205,15 +205,15 @@ def _write_rows(rows: Any, key: str, staging: Path) -> Path:
 
 
 def _save_dataset(dataset: Any, key: str, folder: Path) -> None:
-    import datasets
+    from paceline.services.data.readers.hub import without_progress_bars  # `datasets` is slow to import.
 
-    datasets.disable_progress_bars()
     for split in dataset.values() if isinstance(dataset, Mapping) else [dataset]:
         if split.format["type"] == "custom":
             raise BadInput(f"{key}: a dataset's transform cannot be saved with the run; apply it with .map")
         if not len(split):  # `datasets` cannot load it again.
             raise BadInput(f"{key}: the dataset, or one of its splits, has no rows")
-    dataset.with_format(None).save_to_disk(str(folder))
+    with without_progress_bars():
+        dataset.with_format(None).save_to_disk(str(folder))
 
 
 def _save_list(rows: Any, key: str, path: Path) -> None:

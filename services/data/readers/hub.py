@@ -1,6 +1,8 @@
 """Datasets of the Hugging Face Hub, and those that `datasets` saved to disk."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,22 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_SECONDS = 30
 
 
-def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Blocks:
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The switch is the whole process's, which may be a user's notebook."""
+    were_shown = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
-        loaded = datasets.load_from_disk(str(folder), keep_in_memory=False)
+        yield
+    finally:
+        if were_shown:
+            datasets.enable_progress_bars()
+
+
+def read_saved(source: SourceSpec, folder: Path, longest: int, *, held_out: bool) -> Blocks:
+    try:
+        with without_progress_bars():
+            loaded = datasets.load_from_disk(str(folder), keep_in_memory=False)
     except Exception as error:  # It raises many unrelated kinds.
         raise BadInput(f"{folder} is not a readable saved dataset: {_cause(error)}") from None
     if isinstance(loaded, datasets.DatasetDict):
@@ -52,12 +66,12 @@ def _hub_id(source: SourceSpec) -> str:
 
 
 def read_hub(source: SourceSpec, longest: int, *, held_out: bool) -> Blocks:
-    datasets.disable_progress_bars()
     name = _hub_id(source)
     if Path(name).exists():  # `datasets` would read it in place of the Hub's.
         raise BadInput(f"'{name}' is both a Hub dataset's id and a path here; name the path as ./{name}")
     try:
-        loaded = datasets.load_dataset(name, source.config, revision=source.revision)
+        with without_progress_bars():
+            loaded = datasets.load_dataset(name, source.config, revision=source.revision)
     except Exception as error:
         raise BadInput(
             f"data '{name}' is no file or folder, and the Hugging Face Hub says: {_cause(error)}"

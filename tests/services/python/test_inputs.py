@@ -110,7 +110,9 @@ def test_rows_come_as_lists_and_datasets_and_a_plan_leaves_no_file(keys, tmp_pat
     table = datasets.Dataset.from_list(ROWS).select([4, 1]).with_format("numpy")
     pictured = [{"prompt": "seen", "extra": Image.new("RGB", (2, 2))}]
     data = {"train": [{"path": ROWS[2:4], "weight": 3}, table], "eval": pictured}
+    datasets.enable_progress_bars()
     plan = plan_job(keys, data=data)
+    assert not datasets.are_progress_bars_disabled()
     rows = [(each.row.prompt, each.row.columns["level"]) for each in plan.train.prompts]
     assert rows == [(f"row {number}:", number) for number in (2, 3, 4, 1)]
     assert list(plan.train.mixture.shares) == [0.75, 0.25]
