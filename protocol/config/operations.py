@@ -24,7 +24,7 @@ class CheckpointSpec(Spec):
     minutes: float | None = Field(30, gt=0, le=1e6)
     """Also save after the first step that ends this long after the last save. `null` turns that off."""
     keep: Annotated[int, Field(ge=1)] | Literal["all"] = 2
-    """How many of the newest to keep."""
+    """How many of the newest to keep, or `all`."""
     best: Figure | None = None
     """Also save and keep the evaluated step with the highest `reward_mean`, `rewards/NAME`, `accuracy`,
     `pass@K` or `reward_margin`, or with the lowest `loss`, `nll` or `divergence`."""

@@ -20,7 +20,7 @@ from paceline.services.run.files import (
     set_aside,
 )
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.retention import Keep, best_step, kept_steps, ranking_figure
+from paceline.services.run.retention import Keep, best_of_run, kept_steps, ranking_figure
 from paceline.workers.runtime.checkpoint_files import file_digest
 
 MANIFEST = "manifest.json"
@@ -62,14 +62,9 @@ def chosen_checkpoint(folder: RunFolder, step: StepChoice) -> Path:
 
 
 def _best_of(folder: RunFolder, steps: list[int], figure: str | None) -> int:
-    """Without `checkpoint.best`, the held-out reward decides, or else the held-out loss.
-
-    Steps that are gone compete too, so that the best of what is left never passes for the run's best.
-    """
-    parent = folder.parent()
-    trained = range(parent.step if parent else 1, max(steps) + 1)
+    """Without `checkpoint.best`, the held-out reward decides, or else the held-out loss."""
     for name in [figure] if figure else ["reward_mean", "loss"]:
-        if (step := best_step(folder, name, trained)) is None:
+        if (step := best_of_run(folder, name, max(steps))) is None:
             continue
         if step not in steps:
             remedy = "checkpoint.url may have it" if figure else "checkpoint.best would have kept it"

@@ -35,6 +35,12 @@ def best_step(folder: RunFolder, figure: str | None, steps: Collection[int]) -> 
     return found[-1] if found else None
 
 
+def best_of_run(folder: RunFolder, figure: str | None, last: int) -> int | None:
+    """Steps that are gone compete too, so that the best of what is left never passes for the run's best."""
+    parent = folder.parent()
+    return best_step(folder, figure, range(parent.step if parent else 1, last + 1))
+
+
 def kept_steps(folder: RunFolder, steps: list[int], keep: Keep, figure: str | None) -> set[int]:
     """`steps` are those of the checkpoints, oldest first."""
     if keep == "all":

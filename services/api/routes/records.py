@@ -30,7 +30,7 @@ from paceline.services.dashboard.samples import Selection, sample_page
 from paceline.services.run.checkpoints import MANIFEST, list_checkpoints, read_manifest
 from paceline.services.run.files import records_after, records_from
 from paceline.services.run.folder import RunFolder
-from paceline.services.run.retention import best_step, ranking_figure
+from paceline.services.run.retention import best_of_run, ranking_figure
 
 router = v1_router(404)
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="Only later steps.")]
@@ -139,7 +139,7 @@ def get_checkpoints(folder: Folder) -> CheckpointList:
             size = sum(manifest.file_sizes.values())
             found.append(Checkpoint(step=manifest.step, path=str(path), bytes=size, saved_at=saved_at))
             figure = ranking_figure(manifest)
-    best = best_step(folder, figure, [each.step for each in found])
+    best = best_of_run(folder, figure, found[-1].step) if found else None
     for each in found:
         each.is_best = each.step == best
     return CheckpointList(checkpoints=found)

@@ -14,6 +14,7 @@ import torch
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import CheckpointManifest, EvalRecord
+from paceline.services.api.routes.records import get_checkpoints
 from paceline.services.run.checkpoints import chosen_checkpoint, saved_steps, saving
 from paceline.services.run.files import append_records
 from paceline.services.run.folder import RunFolder
@@ -196,6 +197,10 @@ def test_the_best_of_each_way_to_evaluate_is_kept_here_and_at_the_url(tmp_path, 
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("store/step-*")) == kept
     if chosen:
         assert chosen_checkpoint(folder, "best") == chosen_checkpoint(folder, chosen)
+        marked = [each.step for each in get_checkpoints(folder).checkpoints if each.is_best]
+        assert marked == ([chosen] if best else [])
+        shutil.rmtree(chosen_checkpoint(folder, chosen))  # A folder that came from its URL lacks it.
+        assert not any(each.is_best for each in get_checkpoints(folder).checkpoints)
     else:
         with pytest.raises(BadInput, match=r"step 5 has the best held-out reward_mean, but .* among 6"):
             chosen_checkpoint(folder, "best")
