@@ -150,8 +150,7 @@ def _trial_episode(plan: Plan, *, is_for_this_machine: bool) -> tuple[Lines, lis
     warnings = [f"in the trial episode, {episode.error}"] if episode.error else []
     if not (episode.calls or episode.error):
         warnings.append("the agent never called the gateway, so nothing would be trained; check its base URL")
-    for key in sorted(episode.unenforced_keys):
-        warnings.append(f"the agent's {key} is not enforced, so its prompt must ask for that form of reply")
+    warnings += sorted(episode.warnings)
     return [("trial episode", f"{text}, for a model that always says {reply!r:.80}")], warnings
 
 

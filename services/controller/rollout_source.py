@@ -126,6 +126,7 @@ class GroupGenerator:
 
     def __init__(self, plan: Plan, roles: Roles, rollout: RolloutService, scorer: GroupScorer) -> None:
         self._job, self._multimodal, self._rollout, self._scorer = plan.job, plan.multimodal, rollout, scorer
+        self._report, self._warnings = roles.report, set[str]()
         self._episodes: EpisodeRunner | None = None
         if plan.observations:
             self._episodes = EpisodeRunner(
@@ -145,6 +146,11 @@ class GroupGenerator:
             if visuals and (trains or self._job.teacher):
                 batch.attach_visuals(visuals[key])
             episodes = [each.episode for each in trajectories if each.episode]
+            for warning in sorted(
+                {each for episode in episodes for each in episode.warnings} - self._warnings
+            ):
+                self._warnings.add(warning)
+                self._report("warning", "plan", warning)
             scoring[key] = asyncio.create_task(scored(key, batch, episodes))
 
         async def scored(key: int, batch: Batch, episodes: list[Episode]) -> ScoredGroup:

@@ -8,7 +8,7 @@ import torch
 
 from paceline.protocol.batch import Batch
 from paceline.services.controller.rollout.group_batch import MIN_SHARED_TOKENS, group_batch
-from paceline.services.controller.rollout.trajectory import Branch, Call, Episode, Trajectory
+from paceline.services.controller.rollout.trajectory import Branch, CallRecord, Episode, Trajectory
 from tests.tiny import SPECIAL, VOCABULARY
 
 LONG = MIN_SHARED_TOKENS + 4
@@ -51,7 +51,7 @@ def random_episodes(seed, groups=2, size=3, calls=5):
             context = sequences[index] + added
             sequences[index] = context + reply
             masks[index] += [False] * len(added) + [True] * len(reply)
-            records.append(Call(None, [], {}, len(context), len(reply), "stop", index))
+            records.append(CallRecord(None, [], {}, len(context), len(reply), "stop", index))
             sampled.append(Sampled(sample, context, reply))
         return Trajectory(list(map(branch_of, sequences, masks)), episode=Episode(calls=records))
 

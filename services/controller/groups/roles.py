@@ -70,7 +70,7 @@ class Roles:
         on_created: Callable[[list[ActorGroup]], None],
     ) -> None:
         self._plan, self._layout, self._memory, self._reservation = plan, layout, memory, reservation
-        self._logs, self._budget, self._report, self._on_created = logs, budget, report, on_created
+        self._logs, self._budget, self.report, self._on_created = logs, budget, report, on_created
         self._groups: dict[Role, ActorGroup] = {}  # the current actors
         self._handles: dict[Role, StatelessRole] = {}
         for role in _ACTORS:
@@ -168,7 +168,7 @@ class Roles:
         for role in roles:
             if role not in (*TRAINED_ROLES, "rollout"):
                 replace = partial(self._replace, role)
-                self._handles[role] = StatelessRole(self._groups[role], replace, self._budget, self._report)
+                self._handles[role] = StatelessRole(self._groups[role], replace, self._budget, self.report)
         if distillation := self._plan.distillation:
             self._remove_teacher_files()
             teacher_folder(self._plan).mkdir(exist_ok=True)

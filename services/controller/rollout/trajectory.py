@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 _NO_IDS = np.zeros(0, np.int32)
 
 
-class Call(NamedTuple):
+class CallRecord(NamedTuple):
     """This records one reply of the model, and what it was asked."""
 
     parent: int | None  # the call that this one extends
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 class Episode:
     """An episode records what happened between the model and its tools, environment or agent."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallRecord] = field(default_factory=list)
     opening: list[Turn] = field(default_factory=list)  # what the environment added to the prompt
     turns: list[Turn] = field(default_factory=list)  # after the prompt, as the last call saw and ended them
     answer: str | None = None  # the last reply without its reasoning
@@ -45,7 +45,7 @@ class Episode:
     agent_result: AgentResult | None = None
     attributes: dict[str, Any] | None = None  # that a class without `step` has at its end
     was_refused: bool = False  # The agent's last call met a limit on turns or tokens.
-    unenforced_keys: set[str] = field(default_factory=set)  # by which the agent tried to constrain a reply
+    warnings: set[str] = field(default_factory=set)  # of what the agent asked for, and did not get in full
 
     @property
     def error(self) -> str | None:

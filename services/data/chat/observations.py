@@ -35,7 +35,7 @@ class ObservationEncoder:
             raise BadInput(
                 "episodes need a chat template, and the model has none; name a Jinja file as chat_template"
             )
-        self._writes_calls = SAID in chat.template.probe([QUESTION, CALL], self.tools)
+        self.writes_calls = SAID in chat.template.probe([QUESTION, CALL], self.tools)
         if tools:
             opening = chat.template.render([QUESTION], _WHERE, tools, None, add_generation_prompt=True)
             if any(tool["function"]["name"] not in opening for tool in tools):
@@ -68,7 +68,7 @@ class ObservationEncoder:
             names = [
                 self._as_text(turn.get("name", "")[:128]).replace(SAID, "") or "tool" for turn in results
             ]
-            said = call_turn(*names) if self._writes_calls else ANSWER
+            said = call_turn(*names) if self.writes_calls else ANSWER
             shown[: len(results)] = [
                 turn | {"name": name, "tool_call_id": call_id(place)}
                 for place, (turn, name) in enumerate(zip(results, names, strict=True))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import openai
+import pydantic
 import pytest
 
 from paceline.protocol.config.job import JobSpec
@@ -244,7 +245,11 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
     async def agent(api):
         (card,) = (await api.sdk.models.list()).data
         assert (card.id, card.max_model_len) == ("m", 10 + 900)
-        extras = {"return_token_ids": True, "top_k": 1, "chat_template_kwargs": {"enable_thinking": False}}
+        extras = {
+            "return_token_ids": True,
+            "guided_regex": "a",
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
         first = await api.ask(user("1"), stop="\nSeen:", logprobs=True, temperature=0, extra_body=extras)
         (choice,) = first.choices
         assert (choice.message.content, choice.finish_reason, choice.token_ids) == ("Act.", "stop", stopped)
@@ -252,7 +257,7 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
         assert CHAT.tokenizer.decode(first.prompt_token_ids).endswith("</think>\n\n")
         assert "".join(each.token for each in choice.logprobs.content) == "Act.\nSeen:"
         await api.ask(user("1"), choice.message, user([{"type": "text", "text": "2"}]), extra_body=extras)
-        malformed = (await api.ask(user("3"), tools=TOOLS, tool_choice="required")).choices[0].message
+        malformed = (await api.ask(user("3"), tools=TOOLS)).choices[0].message
         assert (malformed.content, malformed.tool_calls) == ("<tool_call>{</tool_call>", None)
         assert (await api.ask(user("4"), max_tokens=10**6)).usage.completion_tokens == 30
         short = (await api.ask(user("5"), max_completion_tokens=2)).choices[0]
@@ -264,7 +269,64 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
     assert trained(trajectory)[0] == f"Act.\nSeen:b{END}"
     assert CHAT.tokenizer.decode(first.ids[~first.loss_mask]).startswith(END)  # The model did not write it.
     assert not trajectory.truncated  # The agent itself kept the last reply short.
-    assert trajectory.episode.unenforced_keys == {"tool_choice"}
+    assert trajectory.episode.warnings == {"the agent's guided_regex is ignored"}
+
+
+def test_a_forced_call_is_an_opening_that_is_not_trained():
+    tools = [*TOOLS, {"type": "function", "function": {"name": "halve"}}]
+    named = {"type": "function", "function": {"name": "halve"}}
+
+    async def agent(api):
+        messages = [user("21")]
+        for choice, name in (("required", "double"), (named, "halve")):
+            reply = await api.ask(*messages, tools=tools, tool_choice=choice, parallel_tool_calls=False)
+            (call,) = (message := reply.choices[0].message).tool_calls
+            assert (message.content, call.function.name, call.function.arguments) == (None, name, '{"n": 21}')
+            messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "42"}]
+        for wrong in (
+            {"tool_choice": "required"},
+            {"tool_choice": named, "tools": TOOLS},
+            {"functions": [{}]},
+        ):
+            with pytest.raises(openai.BadRequestError, match=next(iter(wrong))):
+                await api.ask(user("?"), **wrong)
+
+    rest = '"n": 21}}\n</tool_call>'
+    replies = [f'double", "arguments": {{{rest}', f'{rest}\n<tool_call>{{"name": "double"}}</tool_call>']
+    trajectory = play(agent, model := Model(*replies), max_new_tokens=2000)
+    assert trajectory.episode.error is None
+    assert trained(trajectory) == [END.join(replies) + END]
+    first, second = (CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns)
+    assert first.endswith('assistant\n<think>\n\n</think>\n\n<tool_call>\n{"name": "')
+    assert second.startswith(first + replies[0])
+    assert second.endswith('{"name": "halve", "arguments": {')
+    assert ["tool_choice" in each for each in trajectory.episode.warnings] == [True]
+
+
+def test_a_response_format_is_shown_once_and_opens_a_reply_that_may_only_be_json():
+    class Sum(pydantic.BaseModel):
+        total: int
+
+    async def agent(api):
+        async def parse(*messages, thinks=False, **options):
+            options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": thinks}}
+            reply = await api.sdk.chat.completions.parse(
+                model="any", messages=messages, response_format=Sum, **options
+            )
+            assert reply.choices[0].message.parsed == Sum(total=42)
+            return {"role": "assistant", "content": reply.choices[0].message.content}
+
+        await parse(user("1"), await parse(user("1")), user("2"))
+        await parse(user("3"), thinks=True)
+        await parse(user("4"), tools=[openai.pydantic_function_tool(Sum)])
+
+    rest = 'total": 42}'
+    model = Model(rest, rest, f'<think>\nHm.\n</think>\n\n{{"{rest}', f'{{"{rest}')
+    trajectory = play(agent, model, max_new_tokens=2000)
+    assert (trajectory.episode.error, trained(trajectory)[0]) == (None, 2 * (rest + END))
+    prompts = [CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns]
+    assert [prompt.count('this schema:\n{"properties": {"total"') for prompt in prompts] == [1] * 4
+    assert [prompt.endswith('{"') for prompt in prompts] == [True, True, False, False]
 
 
 def test_ids_in_and_out_extend_by_their_prefix():

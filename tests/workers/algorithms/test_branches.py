@@ -5,7 +5,7 @@ import torch
 
 from paceline.protocol.config.algorithms import DistillSpec, DrGrpoSpec, GrpoSpec, GspoSpec, PpoSpec
 from paceline.services.controller.rollout.group_batch import group_batch
-from paceline.services.controller.rollout.trajectory import Call, Episode, Trajectory
+from paceline.services.controller.rollout.trajectory import CallRecord, Episode, Trajectory
 from paceline.workers.algorithms.advantages import sample_advantages, set_advantages
 from tests.tiny import VOCABULARY
 from tests.workers import reference
@@ -111,7 +111,8 @@ def interleaved():
     main = branch_of([5, 6, 10, 11, 7, 30, 31], [False, False, True, True, False, True, True])
     aside = branch_of([8, 9, 9, 20], [False, False, False, True])
     calls = [
-        Call(None, [], {}, *sizes, "stop", branch) for *sizes, branch in ((2, 2, 0), (3, 1, 1), (5, 2, 0))
+        CallRecord(None, [], {}, *sizes, "stop", branch)
+        for *sizes, branch in ((2, 2, 0), (3, 1, 1), (5, 2, 0))
     ]
     return Trajectory([main, aside], episode=Episode(calls=calls))
 

@@ -21,7 +21,7 @@ class RoleHandle(Protocol):
         """`work` gets the role's `Actors`, and runs again from its start if they are lost."""
 
 
-class SameActors(NamedTuple):
+class NonRestartingHandle(NamedTuple):
     """With this handle, a loss of the actors goes to the caller."""
 
     actors: Actors

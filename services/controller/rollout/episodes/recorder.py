@@ -15,7 +15,13 @@ import numpy as np
 from paceline.protocol.batch import Completion
 from paceline.protocol.episodes import Turn
 from paceline.protocol.messages import GroupRequest, Row
-from paceline.services.controller.rollout.trajectory import Branch, Call, Episode, FinishReason, Trajectory
+from paceline.services.controller.rollout.trajectory import (
+    Branch,
+    CallRecord,
+    Episode,
+    FinishReason,
+    Trajectory,
+)
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.replies import Reply
 from paceline.services.data.rows.turns import Tools
@@ -37,12 +43,13 @@ class OutOfTurns(Exception):
     pass
 
 
-class Context(NamedTuple):
+class CallContext(NamedTuple):
     """A call's prompt is its parent's with that one's reply, and then these messages as these ids."""
 
     parent: "Sampled | None"
     messages: list[Turn]
     added_ids: list[int]
+    opening: int = 0  # The last so many of them begin the reply, and are not trained.
 
     @property
     def length(self) -> int:
@@ -58,6 +65,7 @@ class Context(NamedTuple):
 
 class CallOptions(NamedTuple):
     tools: Tools | None = None  # Without them, no call is read from a reply.
+    max_calls: int | None = None  # of tools, that are read from a reply
     choices: int = 1
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -68,7 +76,7 @@ class CallOptions(NamedTuple):
 
 @dataclass(eq=False)
 class Sampled:
-    context: Context
+    context: CallContext
     completion: Completion
     reply: Reply
     length: int  # with its context
@@ -104,7 +112,7 @@ class Recorder:
         """A turn that a stop string or a limit ended lacks its stop token."""
         return sampled.completion.ids[-1] in self._chat.stop_ids
 
-    async def call(self, context: Context, options: CallOptions) -> list[Sampled]:
+    async def call(self, context: CallContext, options: CallOptions) -> list[Sampled]:
         """Sample and record the replies. This raises `OutOfTurns` or `ContextFull` at a limit."""
         limits = self.limits
         if options.choices > self.turns_left:
@@ -126,7 +134,7 @@ class Recorder:
         choices = []
         for choice, whole in enumerate(await self._sample(turn)):
             completion = _until_stop(whole, options.stop_ids)
-            reply = self._parse(completion, turn.prompt_ids, context.messages[-1:], options)
+            reply = self._parse(completion, turn.prompt_ids, context, options)
             length = context.length + len(completion.ids)
             choices.append(Sampled(context, completion, reply, length, request, choice, options.is_retry))
         self.sampled += choices
@@ -153,7 +161,7 @@ class Recorder:
                     parts[branch].append(Branch.untrained([], context.added_ids))
                 parts[branch].append(Branch.of_sampled(each.completion))
                 tips[each] = branch
-            call = Call(
+            call = CallRecord(
                 parent=numbers[context.parent] if context.parent else None,
                 messages=context.messages,
                 reply=each.reply.as_turn(),
@@ -171,14 +179,15 @@ class Recorder:
         )
 
     def _parse(
-        self, completion: Completion, prompt: list[int], last: list[Turn], options: CallOptions
+        self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions
     ) -> Reply:
-        row = Row(prompt=last)
+        row, start = Row(prompt=context.messages[-1:]), len(prompt) - context.opening
+        ids, prompt = prompt[start:] + completion.ids, prompt[:start]
         tools = None if completion.truncated else options.tools  # A truncated turn calls nothing.
-        reply = self._chat.parse(completion.ids, prompt, row, tools, options.stop)
+        reply = self._chat.parse(ids, prompt, row, tools, options.stop)
         if any(call.problem for call in reply.calls) and not options.reports_malformed_calls:
-            return self._chat.parse(completion.ids, prompt, row, None, options.stop)
-        return reply
+            return self._chat.parse(ids, prompt, row, None, options.stop)
+        return reply._replace(calls=reply.calls[: options.max_calls])
 
     def _dropped(self) -> set[Sampled]:
         """A reply is dropped if its caller never got it, or repeated the request and took the other reply.

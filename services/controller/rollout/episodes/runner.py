@@ -10,7 +10,12 @@ from typing import Any
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import EpisodeStart
 from paceline.protocol.messages import Sampling
-from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask, RoleHandle, SameActors
+from paceline.services.controller.rollout.episodes.hosts import (
+    Actors,
+    EpisodeTask,
+    NonRestartingHandle,
+    RoleHandle,
+)
 from paceline.services.controller.rollout.episodes.recorder import Limits
 from paceline.services.controller.rollout.episodes.tool_loop import ToolLoop
 from paceline.services.controller.rollout.episodes.turn_queue import TurnQueue, TurnSource
@@ -52,7 +57,7 @@ class EpisodeRunner:
         # Its turns must be sampled in the same rounds as without the loss, so all episodes start again.
         await self._gateway.run(
             lambda gateway: self._environment.run(
-                lambda environment: play_all(SameActors(environment), SameActors(gateway))
+                lambda environment: play_all(NonRestartingHandle(environment), NonRestartingHandle(gateway))
             )
         )
 

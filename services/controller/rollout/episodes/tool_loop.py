@@ -4,7 +4,7 @@ from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.episodes import Action, StepResult, Turn
 from paceline.protocol.errors import BadInput
 from paceline.services.controller.rollout.episodes.hosts import EpisodeTask
-from paceline.services.controller.rollout.episodes.recorder import CallOptions, Context, Recorder, Sampled
+from paceline.services.controller.rollout.episodes.recorder import CallContext, CallOptions, Recorder, Sampled
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory, opened
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.rows.turns import as_turns, template_options
@@ -28,14 +28,14 @@ class ToolLoop:
         trajectory.truncated |= not is_whole
         return trajectory
 
-    async def _begin(self) -> Context | None:
+    async def _begin(self) -> CallContext | None:
         prompt, episode = self._task.prompt, self._episode
         began: StepResult = await self._task.call(EnvironmentActor.begin, self._task.start)
         episode.add(began)
         if began.error:
             return None
         if not began.turns:
-            return Context(None, as_turns(prompt.row.prompt), prompt.ids.tolist())
+            return CallContext(None, as_turns(prompt.row.prompt), prompt.ids.tolist())
         ids = self._encoder.prompt_ids(opened(prompt.row, self._encoder.escaped(began.turns)), self._options)
         if len(ids) >= self._task.limits.context:
             episode.add(
@@ -43,9 +43,9 @@ class ToolLoop:
             )
             return None
         episode.opening = began.turns
-        return Context(None, opened(prompt.row, began.turns), ids)
+        return CallContext(None, opened(prompt.row, began.turns), ids)
 
-    async def _converse(self, context: Context) -> bool:
+    async def _converse(self, context: CallContext) -> bool:
         """Return false if a limit ends the episode."""
         options = CallOptions(self._encoder.tools, reports_malformed_calls=True)
         while context.length < self._task.limits.context:
@@ -65,8 +65,8 @@ class ToolLoop:
             context = self._after(sampled, result.turns)
         return False
 
-    def _after(self, sampled: Sampled, observations: list[Turn]) -> Context:
+    def _after(self, sampled: Sampled, observations: list[Turn]) -> CallContext:
         encoder, most = self._encoder, self._spec.max_observation_tokens
         turns = [turn | {"content": encoder.shortened(turn["content"], most)} for turn in observations]
         ids = encoder.observation_ids(turns, self._options, is_closed=self._recorder.is_closed(sampled))
-        return Context(sampled, turns, ids)
+        return CallContext(sampled, turns, ids)

@@ -1,13 +1,14 @@
 """The bodies that the gateway takes.
 
-Keys that would change the sampling distribution, such as `temperature`, `top_p` and `response_format`, are
-ignored with all unknown ones: an agent must run unchanged, and the trainer scores the job's distribution.
+Keys that would change the sampling distribution, such as `temperature` and `top_p`, are ignored with all
+unknown ones: an agent must run unchanged, and the trainer scores the job's distribution.
 """
 
+import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from paceline.protocol.config.rollout import StopString
 from paceline.protocol.config.spec import as_list
@@ -15,6 +16,11 @@ from paceline.protocol.episodes import ToolCall, Turn
 from paceline.services.controller.rollout.gateway.errors import Refusal
 
 MAX_MESSAGES = 10_000
+# OpenAI's and vLLM's other ways to constrain a reply
+_IGNORED_CONSTRAINTS = (
+    *("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"),
+    *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
+)
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -39,6 +45,28 @@ class _Tool(_Body):
     function: _Function
 
 
+class _JsonSchema(_Body):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(_Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema = _JsonSchema()
+
+    @property
+    def is_object(self) -> bool:
+        return self.type != "text" and self.json_schema.definition.get("type", "object") == "object"
+
+    @property
+    def instruction(self) -> str:
+        """As with OpenAI, the model is shown the schema. For `json_object`, the agent's prompt asks."""
+        if not (schema := self.json_schema.definition):
+            return ""
+        return (
+            f"\n\nAnswer only with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+        )
+
+
 class _StreamOptions(_Body):
     include_usage: bool = False
 
@@ -50,24 +78,41 @@ class _Sampling(_Body):
 
 
 class ChatRequest(_Sampling):
+    model_config = ConfigDict(extra="allow")
+
     messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)  # Only new ones are read.
     tools: list[_Tool] = Field([], max_length=128)
-    tool_choice: str | dict[str, Any] = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     logprobs: bool = False
     return_token_ids: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    response_format: Any = {"type": "text"}
+    response_format: _ResponseFormat = _ResponseFormat()
+    functions: list[Any] = Field([], max_length=0)  # OpenAI's older form of `tools` must not go unseen.
 
-    def unenforced_keys(self) -> set[str]:
-        """An agent may rely on these to constrain the reply."""
-        is_set = {
-            "response_format": self.response_format != {"type": "text"},
-            "tool_choice": self.tool_choice not in ("auto", "none"),
-        }
-        return {key for key in is_set if is_set[key]}
+    def forced_tools(self) -> list[str]:
+        """The reply must call one of these, if there are any."""
+        if self.tool_choice in ("auto", "none"):
+            return []
+        names = [tool.function.name for tool in self.tools]
+        if isinstance(self.tool_choice, _Tool):
+            names = [name for name in names if name == self.tool_choice.function.name]
+        if not names:
+            raise Refusal(400, "tool_choice needs its tool among 'tools'.", "invalid_value", "tool_choice")
+        return names
+
+    def warnings(self) -> set[str]:
+        """Say where the agent asks for more than it gets."""
+        others = self.model_extra or {}
+        found = {f"the agent's {key} is ignored" for key in _IGNORED_CONSTRAINTS if others.get(key)}
+        if self.response_format.type != "text":
+            found.add("the agent's response_format guides the model, but a reply may still break it")
+        if self.tool_choice not in ("auto", "none"):
+            found.add("the agent's tool_choice begins a call, but the model may still write a malformed one")
+        return found
 
 
 class _SamplingParams(_Sampling):

@@ -6,20 +6,22 @@ so the work for a turn does not grow with the turns before it.
 
 import asyncio
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.protocol.episodes import Turn
 from paceline.services.controller.rollout.episodes.recorder import (
+    CallContext,
     CallOptions,
-    Context,
     Limits,
     Recorder,
     Sampled,
     SampleTurn,
 )
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
+from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
 from paceline.services.controller.rollout.gateway.responses import reasoning_of, tool_call_id
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory
@@ -46,6 +48,7 @@ class _ChatInputs(NamedTuple):
     turns: list[Turn]
     encoder: ObservationEncoder  # Other tools make another system prompt, as may other options.
     options: dict[str, Any]
+    instruction: str  # for its `response_format`
 
 
 class Session:
@@ -64,12 +67,13 @@ class Session:
         self.open_requests = self._unsampled_requests = 0
         self._episode = Episode()
         self._asked: dict[Sampled, _ChatInputs] = {}
+        self._by_turns: dict[int, list[Sampled]] = defaultdict(list)  # by how many turns each was asked
         self._latest_messages: list[Any] = []  # as they were sent
         self._latest_turns: list[Turn] = []  # and as they were read
         self._sampling: set[asyncio.Task[list[Sampled]]] = set()
 
     async def chat(self, request: ChatRequest, *, is_retry: bool) -> list[Sampled]:
-        self._episode.unenforced_keys |= request.unenforced_keys()
+        self._episode.warnings |= request.warnings()
         tools = json.dumps([tool.model_dump() for tool in request.tools])
         self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS)
         encoder = self._encoder_for(tools)
@@ -78,16 +82,20 @@ class Session:
             for key, value in request.chat_template_kwargs.items()
             if self._chat.template.reads(key)
         }
-        asked = _ChatInputs(self._read(request.messages), encoder, self._options | own)
+        asked = _ChatInputs(
+            self._read(request.messages), encoder, self._options | own, request.response_format.instruction
+        )
         options = CallOptions(
             tools=None if request.tool_choice == "none" else encoder.tools,
+            max_calls=None if request.parallel_tool_calls else 1,
             choices=request.n,
             max_tokens=request.max_completion_tokens or request.max_tokens,
             stop=tuple(request.stop),
             is_retry=is_retry,
         )
-        choices = await self._call(await self._context_of(asked), options)
+        choices = await self._call(await self._context_of(asked, _opening(request, asked)), options)
         self._asked |= dict.fromkeys(choices, asked)
+        self._by_turns[len(asked.turns)] += choices
         return choices
 
     async def generate(self, request: GenerateRequest, vocabulary: int, *, is_retry: bool) -> list[Sampled]:
@@ -105,7 +113,7 @@ class Session:
             stop_ids=frozenset(params.stop_token_ids),
             is_retry=is_retry,
         )
-        return await self._call(Context(parent, messages, added), options)
+        return await self._call(CallContext(parent, messages, added), options)
 
     def count_unsampled(self) -> None:
         """`rollout.max_turns` bounds the requests that are sampled, and this all others."""
@@ -120,14 +128,14 @@ class Session:
         await asyncio.gather(*self._sampling, return_exceptions=True)
         return self._recorder.trajectory(self._episode)
 
-    async def _call(self, context: Context, options: CallOptions) -> list[Sampled]:
+    async def _call(self, context: CallContext, options: CallOptions) -> list[Sampled]:
         if not self.is_open:  # The episode ended while the request was read.
             raise unknown_key()
         self._sampling.add(task := asyncio.create_task(self._record(context, options)))
         task.add_done_callback(self._sampling.discard)
         return await task
 
-    async def _record(self, context: Context, options: CallOptions) -> list[Sampled]:
+    async def _record(self, context: CallContext, options: CallOptions) -> list[Sampled]:
         choices = await self._recorder.call(context, options)
         for each in choices:
             each.is_received = self.is_open
@@ -139,19 +147,22 @@ class Session:
         self._latest_messages, self._latest_turns = messages, turns
         return turns
 
-    async def _context_of(self, asked: _ChatInputs) -> Context:
+    async def _context_of(self, asked: _ChatInputs, opening: list[int]) -> CallContext:
         encoder = asked.encoder
         if parent := self._extended_by_messages(asked):
             added = asked.turns[len(self._asked[parent].turns) + 1 :]
+            if asked.instruction != self._asked[parent].instruction:
+                added = _with_instruction(added, asked.instruction)
             is_closed = self._recorder.is_closed(parent)
             encode = partial(encoder.observation_ids, added, asked.options, is_closed=is_closed)
         else:
-            added = asked.turns
+            added = _with_instruction(asked.turns, asked.instruction)
             encode = partial(encoder.prompt_ids, encoder.escaped(added), asked.options)
         characters = sum(len(turn["content"]) for turn in added)
         self._recorder.check_room(characters // MAX_TOKEN_CHARACTERS)
         is_long = characters > _LONG_TEXT or any(turn["role"] == "assistant" for turn in added)
-        return Context(parent, added, await asyncio.to_thread(encode) if is_long else encode())
+        ids = await asyncio.to_thread(encode) if is_long else encode()
+        return CallContext(parent, added, ids + opening, len(opening))
 
     def _extended_by_messages(self, asked: _ChatInputs) -> Sampled | None:
         """Find the longest call whose messages and reply begin these.
@@ -161,23 +172,25 @@ class Session:
         turns = asked.turns
         if turns[-1]["role"] == "assistant":  # The model is to continue that turn.
             return None
-        answered = {turn.get("tool_call_id") for turn in turns}
-
-        def rank(each: Sampled) -> tuple[int, bool, int]:
-            return len(self._asked[each].turns), tool_call_id(each, 0) in answered, each.request
-
-        for sampled in sorted(self._asked, key=rank, reverse=True):
-            earlier = self._asked[sampled]
-            end = len(earlier.turns)
-            if (
-                end < len(turns)
-                and sampled.is_received
-                and _repeats(turns[end], sampled)
-                and earlier == asked._replace(turns=turns[:end])
-            ):
+        for end in reversed(range(len(turns))):
+            if end in self._by_turns and (repeated := self._repeated_at(end, asked)):
                 # A template may move a system message to the top, which no addition can do.
-                return None if any(turn["role"] == "system" for turn in turns[end:]) else sampled
+                if any(turn["role"] == "system" for turn in turns[end:]):
+                    return None
+                answered = {turn.get("tool_call_id") for turn in turns[end:]}
+                return max(repeated, key=lambda each: (tool_call_id(each, 0) in answered, each.request))
         return None
+
+    def _repeated_at(self, end: int, asked: _ChatInputs) -> list[Sampled]:
+        """List the replies that the turn at `end` repeats, and that were asked the turns before it."""
+        return [
+            sampled
+            for sampled in self._by_turns[end]
+            if sampled.is_received
+            and _repeats(asked.turns[end], sampled)
+            and (earlier := self._asked[sampled]).turns == asked.turns[:end]
+            and (earlier.encoder, earlier.options) == (asked.encoder, asked.options)
+        ]
 
     def _extended_by_ids(self, ids: list[int]) -> Sampled | None:
         for sampled in sorted(self._recorder.sampled, key=lambda each: (each.length, each.request))[::-1]:
@@ -189,6 +202,29 @@ class Session:
             ):
                 return sampled
         return None
+
+
+def _opening(request: ChatRequest, asked: _ChatInputs) -> list[int]:
+    is_begun = asked.turns[-1]["role"] == "assistant"
+    if names := request.forced_tools():
+        if is_begun:
+            problem = "tool_choice cannot force a call in a reply that the last message has begun."
+            raise Refusal(400, problem, "invalid_value", "tool_choice")
+        return call_opening(asked.encoder, names, asked.options)
+    may_call = request.tools and request.tool_choice == "auto"  # The format is for its final answer.
+    if request.response_format.is_object and not (is_begun or may_call):
+        return json_opening(asked.encoder, asked.options)
+    return []
+
+
+def _with_instruction(turns: list[Turn], instruction: str) -> list[Turn]:
+    """It ends the last turn that is not the model's, where no template moves or refuses it."""
+    turns = list(turns)
+    for place in reversed(range(len(turns))):
+        if turns[place]["role"] != "assistant":
+            turns[place] = turns[place] | {"content": turns[place]["content"] + instruction}
+            break
+    return turns
 
 
 def _repeats(turn: Turn, sampled: Sampled) -> bool:

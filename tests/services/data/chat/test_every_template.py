@@ -9,6 +9,8 @@ import pytest
 from paceline.protocol.episodes import ToolCall
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Row
+from paceline.services.controller.rollout.gateway.openings import call_opening
+from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.rows.examples import Example
 from paceline.services.data.tokenized_examples import ExampleEncoder
 from tests.manual import ROOT
@@ -107,3 +109,22 @@ def test_the_manual_says_how_many_are_supported():
     counts = {kind: sum(kind in supported(template) for template in ALL) for kind in ROWS}
     assert f"the {len(ALL)} templates" in page
     assert [int(count) for count in re.findall(r"^\| [^|]+ \| (\d+) \|$", page, re.M)] == [*counts.values()]
+
+
+@pytest.mark.full
+def test_a_forced_call_opens_as_each_template_writes_one():
+    opened = 0
+    for template in ALL:
+        chat, turn = chat_of(template), ROWS["tools"][0]
+        try:
+            encoder = ObservationEncoder(chat, TOOLS, has_environment=False)
+        except BadInput:
+            continue
+        opening = call_opening(encoder, ["tide"], {})
+        assert "tide" in chat.tokenizer.decode(opening), template
+        if encoder.writes_calls:
+            prompt, reply = next(trained_replies(chat, [turn], TOOLS))
+            assert reply[: len(opening)] == opening, template
+            assert chat.parse(reply, prompt, Row(prompt=[ASK]), TOOLS).calls == [CALL], template
+        opened += 1
+    assert opened > 20
