@@ -29,6 +29,8 @@ Parallels = dict[EngineRole, ParallelSpec]
 # Unless a job names a number of GPUs, it gets one of these.
 GPU_COUNTS = (*range(1, 9), *range(16, 81, 8), 96, 128, 192, 256, 384, 512)
 _DEGREES = (1, 2, 4, 8)
+# A rank reads this many parameters in a millisecond, which is about what a token's all-reduces take.
+_LEAST_ROLLOUT_SHARD = 2 * 10**9
 _SHORTER_ROWS_SAVE = 1 / 4  # of a GPU, at the very most
 _SMALL_STATE = 1 / 8  # of a GPU; state that is no larger is not worth sharding beyond a node
 
@@ -213,7 +215,10 @@ class Search:
         return self._engines[role].parallel
 
     def _rollouts(self, gpus: int) -> list[RolloutSpec]:
-        """Replicas are as narrow as they can be, but a group goes to one, so more than groups would idle."""
+        """Replicas are as narrow as they can be, but a group goes to one, so more than groups would idle.
+
+        They then get wider, unless the model is too small to decode any faster that way.
+        """
         job, rollout = self._job, self._job.rollout
         if not job.algorithm.is_online:
             return [rollout]
@@ -231,10 +236,13 @@ class Search:
             for own in found
             if holds_rollout(replace(self._inputs, job=_derived(job, rollout=own)), self._cluster.gpu_bytes)
         ]
+        useful_width = max(1, self._inputs.shape.parameters // _LEAST_ROLLOUT_SHARD)
+
+        def useful_gpus(own: RolloutSpec) -> int:
+            return min(own.replicas, job.groups_in_flight) * min(own.tensor, useful_width)
+
         # If none can fit, the widest stays, for a refusal's numbers.
-        return sorted(
-            holding or found[-1:], key=lambda own: -min(own.replicas, job.groups_in_flight) * own.tensor
-        )
+        return sorted(holding or found[-1:], key=useful_gpus, reverse=True)
 
     def _rollout_widths(self) -> list[int]:
         job = self._job

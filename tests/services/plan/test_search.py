@@ -117,6 +117,8 @@ def test_every_derived_layout_is_valid_fits_and_uses_every_gpu_or_is_refused_wit
         ("8B", EIGHT, OVERLAPPED, "4 trainer (fsdp 4), 4 rollout"),
         ("8B", EIGHT, KL | OVERLAPPED, "4 trainer (fsdp 4), 1 reference, 3 rollout"),
         ("8B", EIGHT, {"prompts_per_step": 4}, "8 trainer (fsdp 8), 4 rollout (tensor 2)"),
+        ("8B", EIGHT, {"prompts_per_step": 1}, "8 trainer (fsdp 8), 2 rollout (tensor 4)"),
+        ("0.6B", EIGHT, {"prompts_per_step": 2}, "8 trainer (fsdp 8), 8 rollout"),
         ("8B", EIGHT, {"gpus": "4"}, "4 trainer (fsdp 4), 4 rollout"),
         ("0.6B", SHARED, {"gpus": "all"}, "16 trainer (fsdp 8 x replicate 2), 16 rollout"),
         ("0.6B", SHARED, {}, "1 trainer, 1 rollout"),
@@ -140,7 +142,7 @@ def test_common_jobs_get_the_layout_that_a_user_would_write(name, cluster, setti
 def test_a_job_says_when_it_leaves_gpus_or_replicas_unused():
     assert "takes 1 of the 16 GPUs, the fewest that fit" in laid_out("0.6B", SHARED)[1].warnings[0]
     assert not laid_out("0.6B", EIGHT)[1].warnings
-    few = {"prompts_per_step": 2, "rollout": {"tensor": 1}}
+    few = {"prompts_per_step": 2}
     assert "only 2 of the 8 replicas will sample" in laid_out("0.6B", EIGHT, **few)[1].warnings[0]
 
 
