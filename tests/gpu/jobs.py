@@ -3,12 +3,18 @@
 from pathlib import Path
 
 from paceline.services.cluster.connection import ray_cluster
+from tests.services.faults import messages
 from tests.services.jobs import records, run_job, tiny_job
 
 
 def run_on_gpu(folder, model, **settings):
     job = tiny_job(folder, model, device="cuda", steps=6, algorithm={"kl_coef": 0.02}, **settings)
     return records(_succeeded(job), "metrics")
+
+
+def assert_decoded_in_bursts(folder):
+    """A job whose bursts fail their start-up check would still succeed."""
+    assert messages(folder / "run", "decoding") == ["vLLM decodes in bursts"]
 
 
 def held_out(job):

@@ -6,7 +6,7 @@ import torch
 from benchmarks.memory import random_model
 from paceline.protocol.config.job_file import load_job
 from paceline.services.cluster.connection import ray_cluster
-from tests.gpu.jobs import held_out, run_on_gpu
+from tests.gpu.jobs import assert_decoded_in_bursts, held_out, run_on_gpu
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.tool_user import lookup_job, save_tool_user
 from tests.services.whole_jobs.test_agents import EXAMPLE
@@ -40,6 +40,7 @@ def test_overlapped_sampling_over_nccl(tmp_path, tiny):
     metrics = run_on_gpu(tmp_path, tiny("llama"), rollout={"max_staleness": 1}, sync={"transport": "nccl"})
     assert {step["staleness"] for step in metrics} == {0, 1}
     assert max(step["probe_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
+    assert_decoded_in_bursts(tmp_path)
 
 
 def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):
@@ -51,6 +52,7 @@ def test_ppo_learns_with_lora_on_policy_and_critic(tmp_path, tiny):
         tiny_job(tmp_path, tiny(), device="cuda", steps=30, prompts_per_step=4, lora={}, **settings)
     )
     assert before["reward_mean"] < 0.8 < after["reward_mean"]
+    assert_decoded_in_bursts(tmp_path)
 
 
 def test_a_student_learns_from_its_own_samples(tmp_path, tiny):
@@ -72,6 +74,7 @@ def test_a_model_learns_to_use_its_tool(tmp_path):
     before, after = held_out(job)
     assert before["reward_mean"] < 0.4 < 0.8 < after["reward_mean"]
     assert max(step["logprob_gap"] for step in records(tmp_path / "run", "metrics")) < 0.05
+    assert_decoded_in_bursts(tmp_path)
 
 
 def test_a_reward_model_trains_a_policy(tmp_path, tiny):

@@ -5,13 +5,15 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
+import pynvml
 import pytest
 
 from paceline.services.cluster.connection import ray_cluster
 from paceline.services.controller.groups import roles
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.workers.actors.rollout_actor import RolloutActor
-from paceline.workers.runtime.hardware import visible_gpus
+from paceline.workers.runtime.hardware import _handle, visible_gpus
+from tests.gpu.jobs import assert_decoded_in_bursts
 from tests.services.jobs import records, run_job, tiny_job
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -43,7 +45,9 @@ def card_counted_twice(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as only_for_ray:
-            only_for_ray.setenv("CUDA_VISIBLE_DEVICES", f"{card},{card}")
+            # Ray would merge two equal names.
+            names = pynvml.nvmlDeviceGetIndex(handle := _handle(card)), pynvml.nvmlDeviceGetUUID(handle)
+            only_for_ray.setenv("CUDA_VISIBLE_DEVICES", "{},{}".format(*names))
             stack.enter_context(ray_cluster(num_cpus=4, num_gpus=2))
         yield
 
@@ -54,6 +58,7 @@ def trained(folder, model, **settings):
     assert run_job(job).state == "succeeded"
     metrics = records(folder / "run", "metrics")
     assert max(max(step["logprob_gap"], step["probe_gap"]) for step in metrics) < 0.05 < metrics[-1]["kl"]
+    assert_decoded_in_bursts(folder)
     (layout,) = (event["message"] for event in records(folder / "run", "events") if event["kind"] == "layout")
     return layout
 
