@@ -13,7 +13,8 @@ _ALIGNMENT = 64
 def host_buffers(sizes: list[int], *, is_pinned: bool) -> list[torch.Tensor]:
     """torch rounds each pinned block up to a power of two, so the buffers share blocks of such sizes.
 
-    `sizes` are in bytes, the largest first.
+    `sizes` are in bytes, the largest first. `pinned_max_round_threshold_mb` cannot stand in for this: torch
+    2.13 would then reuse a cached block for a larger request of the same power of two.
     """
     padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
     left, buffers, tails = sum(padded), [], list[torch.Tensor]()
