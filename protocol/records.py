@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.protocol.config.engines import Precision
+from paceline.protocol.config.job import Device
 from paceline.protocol.messages import ModelSource
 
 FORMAT_VERSION = 2
@@ -275,6 +276,7 @@ class History(Record):
     kept_defaults: dict[str, Any] = {}  # by dotted key: its values of keys whose defaults have changed since
     datasets: dict[str, str] = {}  # the Hub's commits, by the name and revision that were asked for
     precision: Precision | None = None  # that the run last computed in
+    device: Device | None = None  # that the run last started on
 
 
 class CheckpointManifest(Record):

@@ -24,6 +24,7 @@ from paceline.services.run.disk import check_disk_space, refuse_temporary_output
 from paceline.services.run.export.written import exported_files
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.logger import Observer, RunLogger
+from paceline.services.run.manifest import read_history
 from paceline.services.run.remote_store import RemoteStore, UploadFailed
 from paceline.services.run.resume import Resume, find_resume
 from paceline.services.run.trackers import tracking
@@ -108,7 +109,11 @@ async def _run(
         logger.set_status(state="queued")
         logger.event("warning", "waiting", message)
 
-    plan, layout = await lay_out(plan, on_wait, is_shared=is_shared, is_patient=is_patient)
+    # A run may have no checkpoint yet, and one that was fetched has nothing else.
+    was_on_gpus = "cuda" in (read_history(logger.folder).device, plan.layout_keys.get("device"))
+    plan, layout = await lay_out(
+        plan, on_wait, is_shared=is_shared, is_patient=is_patient, was_on_gpus=was_on_gpus
+    )
     job = plan.job
     inbox.show_replicas(len(layout.assignments["rollout"]), most_replicas(job, layout))
     async with reserve(layout.bundles, job.timeouts.start, on_wait, is_patient=is_patient) as reservation:

@@ -63,10 +63,12 @@ class Resume:
         logger.rewind(step)
         if self.checkpoint:
             logger.event("info", "resumed", f"resuming after step {step}")
-        self._record_changes(logger)
+        self._report_changes(logger)
+        history = self.history.model_copy(update={"device": plan.layout_keys.get("device")})
+        replace_text(folder.history, history.model_dump_json(indent=2))
         _write_job(folder, dump_job(plan.job))
 
-    def _record_changes(self, logger: RunLogger) -> None:
+    def _report_changes(self, logger: RunLogger) -> None:
         step, earlier = self.position.step, read_history(logger.folder).changes
         for change in earlier:
             if change not in self.history.changes and change.effect != "operation":
@@ -77,7 +79,6 @@ class Resume:
                 logger.event(
                     "warning", "changed_setting", f"from step {change.step}, applying {change.message}"
                 )
-        replace_text(logger.folder.history, self.history.model_dump_json(indent=2))
 
 
 def find_resume(folder: RunFolder, plan: Plan) -> Resume:

@@ -34,6 +34,7 @@ from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
 KEEP_VISIBLE_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _PATIENCE_SECONDS = 5  # before saying that the job waits
+_WAS_ON_GPUS = "and the run was on GPUs before (device: cpu would go on without them)"
 
 
 async def lay_out(
@@ -43,11 +44,14 @@ async def lay_out(
     is_shared: bool,
     is_patient: bool = False,
     has_trainer: bool = True,
+    was_on_gpus: bool = False,
 ) -> tuple[Plan, Layout]:
     """Return the plan with its derived keys filled in, and its layout on this cluster."""
     job = plan.job
-    cluster = await _survey(plan, on_wait, is_patient) if is_shared else this_machine(job)
+    cluster = await _survey(job, on_wait, is_patient, was_on_gpus) if is_shared else this_machine(job)
     if device_of(job, cluster.gpus > 0) == "cpu":
+        if was_on_gpus and job.device == "auto":
+            raise BadInput(f"this machine shows no GPU, {_WAS_ON_GPUS}")
         layout = make_layout(
             job, cluster, architecture=plan.model.shape.architecture, has_trainer=has_trainer
         )
@@ -60,15 +64,18 @@ async def lay_out(
     return replace(plan, job=job, layout_keys=layout_keys(job, layout)), layout
 
 
-async def _survey(plan: Plan, on_wait: Callable[[str], None], is_patient: bool) -> Cluster:
+async def _survey(
+    job: JobSpec, on_wait: Callable[[str], None], is_patient: bool, was_on_gpus: bool
+) -> Cluster:
     """A layout depends on the size of the GPUs, so this waits until a node can be asked."""
-    job, pool = plan.job, plan.job.pools.trainer
-    has_gpus = total_gpus([*_running_nodes(), *declared_nodes()]) or plan.layout_keys.get("device") == "cuda"
-    if device_of(job, bool(has_gpus)) == "cpu":
+    pool, has_gpus = job.pools.trainer, total_gpus([*_running_nodes(), *declared_nodes()]) > 0
+    if device_of(job, has_gpus or was_on_gpus) == "cpu":
         return Cluster(_running_nodes(), 0, is_shared=True, has_vllm=has_vllm())
     if not (found := await _inspect_nodes(job)):
         one_gpu = {"CPU": ACTOR_CPUS, "GPU": 1} | ({pool: POOL_CLAIM} if pool else {})
-        async with reserve([one_gpu], job.timeouts.start, on_wait, is_patient=is_patient):
+        # A head that has been replaced knows nothing of the nodes that have yet to join it again.
+        unknown = f"a GPU node, as none is known, {_WAS_ON_GPUS}" if was_on_gpus and not has_gpus else None
+        async with reserve([one_gpu], job.timeouts.start, on_wait, is_patient=is_patient, unknown=unknown):
             found = await _inspect_nodes(job)
     if not found:
         raise JobFailed("no node with GPUs answered")
@@ -164,7 +171,8 @@ class Reservation:
             raise JobFailed(f"no live nodes held {need} within timeouts.start: {seconds:g} s") from None
 
     async def _inspect(self, index: int) -> None:
-        task = ray.remote(lambda: inspect_gpus([str(gpu) for gpu in ray.get_gpu_ids()]))
+        # Ray lists them in any order, and tensor-parallel ranks should get neighbours.
+        task = ray.remote(lambda: inspect_gpus(sorted(map(str, ray.get_gpu_ids()))))
         options = {"num_gpus": self._bundles[index]["GPU"], "scheduling_strategy": self.strategy(index)}
         try:
             self.hardware[index] = await task.options(num_cpus=0, **options).remote()
@@ -174,9 +182,17 @@ class Reservation:
 
 @asynccontextmanager
 async def reserve(
-    bundles: list[Resources], seconds: float, on_wait: Callable[[str], None], *, is_patient: bool = False
+    bundles: list[Resources],
+    seconds: float,
+    on_wait: Callable[[str], None],
+    *,
+    is_patient: bool = False,
+    unknown: str | None = None,
 ) -> AsyncIterator[Reservation]:
-    """Ray would wait forever, and in silence, for bundles that no node can hold."""
+    """Ray would wait forever, and in silence, for bundles that no node can hold.
+
+    They are refused, unless `unknown` describes a node that is expected all the same.
+    """
     nodes, running = list(live_nodes().values()), _running_nodes()
     situation = describe_supply(bundles, nodes)
     if fits(bundles, nodes):
@@ -185,6 +201,8 @@ async def reserve(
         awaited = "a lost node's replacement"
     elif fits(bundles, declared_nodes()):
         awaited = "the autoscaler"
+    elif unknown:
+        awaited = unknown
     else:
         raise BadInput(f"{situation}; each bracket of the job must fit on one node")
     group = ray.util.placement_group(bundles, strategy="PACK")

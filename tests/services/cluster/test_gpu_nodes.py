@@ -99,6 +99,7 @@ def test_tensor_groups_and_engines_that_fit_a_node_lie_on_one(job, tmp_path):
     assert trainers != rollouts
     for own in apart.values():
         assert sorted(",".join(gpus for _, gpus in own).split(",")) == list("01234567")
+    assert [gpus for _, gpus in trainer[:8]] == list("01234567")
 
 
 @pytest.mark.usefixtures("nodes")

@@ -1,14 +1,21 @@
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 import ray
 
 from paceline.protocol.errors import BadInput, JobFailed
+from paceline.protocol.records import JobStatus
 from paceline.services.cluster.nodes import AUTOSCALER_NODES, declared_nodes
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.placement import reserve
+from paceline.services.controller.groups.placement import lay_out, reserve
 from paceline.services.plan.limits.cluster import fits, total_gpus
+from paceline.services.plan.plan import make_plan
+from paceline.services.run.folder import RunFolder
+from paceline.services.run.logger import Observer, RunLogger
+from paceline.services.run.resume import Resume
+from tests.services import faults
 from tests.services.jobs import live_actors, run_job, tiny_job
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -24,6 +31,26 @@ def test_a_bundle_that_fits_no_node_is_refused_with_need_and_supply(tmp_path, ti
         run_job(tiny_job(tmp_path, tiny(), device="cuda"))
     assert not live_groups()
     assert not [actor for actor in live_actors() if actor["ActorClassName"] != "InboxActor"]
+
+
+def test_a_run_that_was_on_gpus_waits_for_them_and_never_takes_the_cpu_unasked(tmp_path, tiny):
+    def device_alone(job):
+        return asyncio.run(lay_out(make_plan(job), print, is_shared=False, was_on_gpus=True))[1].device
+
+    job = tiny_job(tmp_path, tiny(), device="auto", timeouts={"start": 1})
+    plan, folder = replace(make_plan(job), layout_keys={"device": "cuda"}), RunFolder.of(job)
+    with folder.claim() as info:  # It started on GPUs, and saved no checkpoint.
+        status = JobStatus(id=info.id, name=job.name, state="starting", step=0, steps=plan.steps)
+        Resume().apply(RunLogger(folder, status, Observer()), plan)
+    with pytest.raises(JobFailed, match="no resources came free"):
+        run_job(job)
+    assert "waiting for a GPU node, as none is known" in faults.messages(folder.path, "waiting")[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        with pytest.raises(BadInput, match="shows no GPU, and the run was on GPUs before"):
+            device_alone(job)
+        assert device_alone(tiny_job(tmp_path, tiny(), device="cpu")) == "cpu"
 
 
 def test_resources_that_are_enough_only_in_sum_do_not_fit():
