@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from paceline.protocol.config.algorithms.base import RowKind
 from paceline.protocol.errors import BadInput, mapping_hint
+from paceline.protocol.reasoning import END_THINK
 from paceline.services.data.media.markers import media_keys
 from paceline.services.data.readers.columns import as_text, get_column, take_column
 from paceline.services.data.readers.records import Record, Turns, plain_values
@@ -15,9 +16,11 @@ from paceline.services.data.rows.turns import (
     checked_turns,
     is_trained,
     opened_by,
+    reasoning_of,
     template_options,
 )
 
+REASONING_COLUMN = "reasoning_content"
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _FORMS = {
     "completion": "'messages', 'text', or a 'prompt' with a 'completion' or an 'answer'",
@@ -87,6 +90,8 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
     if len({type(completion) for completion in completions}) > 1:
         raise BadInput(f"{where}: 'chosen' and 'rejected' must both be text, or both conversations")
     prompt, completions, *_ = with_prompt(prompt, completions, chat, where)
+    if reasoning := take_column(record, REASONING_COLUMN, where):
+        completions = [_with_reasoning(completions, reasoning, where)]
     prompt = opened_by(system := get_column(record, "system", where), prompt)
     has_tools = not isinstance(prompt, str) and are_tools(record.get("tools"))
     tools = plain_values(record.pop("tools")) if has_tools else None
@@ -95,6 +100,24 @@ def to_example(record: Record, kind: RowKind, chat: bool, where: str) -> Example
         shown["system"] = system
     options = None if isinstance(prompt, str) else template_options(record, where)
     return Example(prompt, completions, label, tools, shown or None, options)
+
+
+def _with_reasoning(completions: list[Any], reasoning: Any, where: str) -> Turns:
+    """A row's reasoning is its last reply's, unless that has its own."""
+    cure = f"or remove it with data.columns: {{{REASONING_COLUMN}: null}}"
+    if not isinstance(reasoning, str):
+        raise BadInput(f"{where}: '{REASONING_COLUMN}' is not text; make it so, {cure}")
+    if len(completions) > 1:
+        raise BadInput(
+            f"{where}: '{REASONING_COLUMN}' belongs to neither side; move it into its turn, {cure}"
+        )
+    if isinstance(completions[0], str):
+        raise BadInput(f"{where}: '{REASONING_COLUMN}' needs a conversation; set data.chat: true, {cure}")
+    turns = list(completions[0])
+    last = max(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
+    if not reasoning_of(turns[last]) and END_THINK not in turns[last]["content"]:
+        turns[last] = turns[last] | {"reasoning_content": reasoning}
+    return turns
 
 
 def with_prompt(prompt: str | Turns | None, completions: list[Any], chat: bool, where: str) -> Example:

@@ -16,7 +16,7 @@ from paceline.services.data.readers.blocks import Columns
 from paceline.services.data.readers.columns import spellings
 from paceline.services.data.readers.records import WrittenNumber
 from paceline.services.data.readers.written_values import any_looks_like_turns
-from paceline.services.data.rows.examples import Example, with_prompt
+from paceline.services.data.rows.examples import REASONING_COLUMN, Example, with_prompt
 
 _SCALARS = {str, int, bool, float, WrittenNumber, Decimal, NoneType}
 _CONVERSATIONAL = ("prompt", "question", "completion", "messages", "chosen", "rejected")
@@ -38,7 +38,7 @@ def regular_prompts(columns: Columns) -> list[Any] | None:
 
 
 def regular_examples(columns: Columns, kind: RowKind, *, chat: bool) -> list[Example] | None:
-    if (keys := _keys(columns)) is None or "reward_model" in keys:
+    if (keys := _keys(columns)) is None or keys.keys() & {"reward_model", REASONING_COLUMN}:
         return None
     names = _answering_names(set(keys), kind)
     found = {name: _regular(columns, keys[name]) for name in {*_CONVERSATIONAL, *names} if name in keys}

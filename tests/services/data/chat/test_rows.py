@@ -119,6 +119,22 @@ def test_openais_older_form_of_a_call_is_trained(plan):
     )
 
 
+def test_a_column_of_reasoning_is_trained_or_refused(plan):
+    thought = {"reasoning_content": "Six sevens make 42."}
+    text = {"prompt": "6 x 7?", "completion": "42"} | thought
+    for row in (
+        text | {"prompt": [user("6 x 7?")]},
+        {"messages": [user("6 x 7?"), assistant("42")]} | thought,
+        {"messages": [user("6 x 7?"), assistant(REASONED)]} | thought,
+    ):
+        assert trained(plan("qwen3", row)) == [f"{REASONED}<|im_end|>\n"]
+    assert trained(plan("qwen3", text, data={"columns": {"reasoning_content": None}})) == ["42</s>"]
+    with pytest.raises(BadInput, match="needs a conversation"):
+        plan("qwen3", text)
+    with pytest.raises(BadInput, match="belongs to neither side"):
+        plan("qwen3", {"prompt": [user("?")], "chosen": "42", "rejected": "41"} | thought, algorithm="dpo")
+
+
 def test_reasoning_is_trained_though_the_template_strips_it_or_reads_another_key(plan):
     end = chat_of("deepseek_r1_distill").template.probe(COLOUR).rpartition("Teal.")[2]
     sft = plan("deepseek_r1_distill", {"messages": [user("6 x 7?"), assistant(REASONED)]})
