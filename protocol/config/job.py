@@ -376,8 +376,6 @@ class JobSpec(Spec):
             raise ValueError(
                 "rollout.vllm, rollout.tensor and rollout.cache_gib need vLLM as the rollout engine"
             )
-        if self.rollout.has_episodes and self.model_reward:
-            raise ValueError("a reward model reads one reply, so it cannot score episodes of several turns")
         if self.pools.are_apart and self.placement == "colocated":
             raise ValueError("placement: colocated cannot put the rollout engines in a pool of their own")
         unusable = {

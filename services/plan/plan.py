@@ -287,13 +287,14 @@ def _check_reward_model(plan: Plan, rows: JobRows) -> list[str]:
     if not (judge := plan.others.get("reward_model")):
         return []
     context, checked = judge.pretrained.shape.context, rows.checked
-    encoder = ExampleEncoder(ChatFormat(judge.pretrained.tokenizer), context)
+    encoder = ExampleEncoder(chat := ChatFormat(judge.pretrained.tokenizer), context)
+    if plan.observations and plan.observations.tools:
+        chat.template.check_tool_use("the reward model")
 
     def fits(where: str, row: Row) -> bool:
         try:
-            (ids,) = encoder.sequences(
-                joined(row.prompt, ["."], chat=row.chat), f"the reward model, on {where}"
-            )
+            example = joined(row.prompt, ["."], chat=row.chat or plan.job.rollout.has_episodes)
+            (ids,) = encoder.sequences(example, f"the reward model, on {where}")
         except Overlong:
             return False
         return len(ids) <= context

@@ -61,7 +61,7 @@ class GroupScorer:
             passes.append(self._reference.score(batch))
         if trains and not job.rollout.max_staleness:
             passes.append(self._add_values(batch))
-        rewards, _ = await asyncio.gather(self._rewards(request), asyncio.gather(*passes))
+        rewards, _ = await asyncio.gather(self._rewards(request, row, episodes), asyncio.gather(*passes))
         if job.rollout.rewards_itself:
             rewards = [summed(r, each.own_reward()) for r, each in zip(rewards, episodes, strict=True)]
         rewards, unset = penalized(rewards, job.scoring.on_failure), [None] * len(rewards)
@@ -73,10 +73,11 @@ class GroupScorer:
         if self._job.rollout.max_staleness:
             await asyncio.gather(*(self._add_values(group.batch) for group in groups))
 
-    async def _rewards(self, request: RewardRequest) -> list[Reward]:
-        if self._reward_model is None:
+    async def _rewards(self, request: RewardRequest, row: Row, episodes: Sequence[Episode]) -> list[Reward]:
+        if (model := self._reward_model) is None:
             return await self._function_rewards(request)
-        both = await asyncio.gather(self._function_rewards(request), self._reward_model.score(request))
+        scores = model.score_episodes(row, episodes) if episodes else model.score(request)
+        both = await asyncio.gather(self._function_rewards(request), scores)
         return [summed(*parts) for parts in zip(*both, strict=True)]
 
     async def _function_rewards(self, request: RewardRequest) -> list[Reward]:

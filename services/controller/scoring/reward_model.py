@@ -2,17 +2,22 @@
 
 import math
 import sys
+from collections.abc import Sequence
 
 from paceline.protocol.batch import Batch
 from paceline.protocol.config.job import MODEL_REWARD
-from paceline.protocol.messages import Reward, RewardRequest
+from paceline.protocol.errors import BadInput
+from paceline.protocol.messages import Reward, RewardRequest, Row
 from paceline.services.controller.groups.stateless_role import StatelessRole
+from paceline.services.controller.rollout.trajectory import Episode, opened
 from paceline.services.controller.scoring.scoring_queue import ScoringQueue
-from paceline.services.data.chat.format import ChatFormat
+from paceline.services.data.chat.format import ChatFormat, Ids
 from paceline.services.data.rows.examples import joined
 from paceline.services.data.tokenized_examples import ExampleEncoder, shared_length
 from paceline.services.plan.pretrained import Pretrained
 from paceline.workers.actors.model_actors import RankActor
+
+_WHERE = "the reward model"
 
 
 class RewardModel:
@@ -22,15 +27,39 @@ class RewardModel:
         self, model: Pretrained, weight: float, policy_chat: ChatFormat, ranks: StatelessRole
     ) -> None:
         self._model, self._weight, self._policy_chat = model, weight, policy_chat
-        self._encoder = ExampleEncoder(ChatFormat(self._model.tokenizer), sys.maxsize)
+        self._chat = ChatFormat(model.tokenizer)
+        self._encoder = ExampleEncoder(self._chat, sys.maxsize)
         self._queue = ScoringQueue(ranks, RankActor.score)
 
     async def score(self, request: RewardRequest) -> list[Reward]:
         row = request.row
         completions = continuations(request, self._policy_chat) if row.is_raw_text else request.completions
-        sequences = self._encoder.sequences(
-            joined(row.prompt, completions, chat=row.chat), "the reward model"
-        )
+        example = joined(row.prompt, completions, chat=row.chat)
+        return await self._rewards(self._encoder.sequences(example, _WHERE))
+
+    async def score_episodes(self, row: Row, episodes: Sequence[Episode]) -> list[Reward]:
+        """It reads each as one conversation: the row's prompt, and all the turns after it."""
+        rewards: dict[int, Reward] = {}
+        sequences: dict[int, Ids] = {}
+        for place, episode in enumerate(episodes):
+            if not episode.turns:  # The model never replied, and the episode's own error says why.
+                rewards[place] = Reward(total=None, parts={MODEL_REWARD: None}, abstains=True)
+                continue
+            try:
+                sequences[place] = self._episode_ids(row, episode)
+            except BadInput as error:  # An agent's turns are not known before the job starts.
+                rewards[place] = self._reward(math.nan, str(error))
+        rewards |= zip(sequences, await self._rewards(list(sequences.values())), strict=True)
+        return [rewards[place] for place in range(len(episodes))]
+
+    def _episode_ids(self, row: Row, episode: Episode) -> Ids:
+        if any("tool_calls" in turn for turn in episode.turns):
+            self._chat.template.check_tool_use(_WHERE)
+        prompt, turns = opened(row, self._chat.escaped(episode.opening)), self._chat.escaped(episode.turns)
+        (ids,) = self._encoder.sequences(joined(prompt, [turns], chat=True), _WHERE)
+        return ids
+
+    async def _rewards(self, sequences: list[Ids]) -> list[Reward]:
         for ids in sequences:  # transformers reads the score at the last token that is no padding.
             while len(ids) > 1 and ids[-1] == self._model.pad_id:
                 ids.pop()

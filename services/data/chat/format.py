@@ -46,6 +46,7 @@ class ChatFormat:
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, options or {}, processor)
         added = tokenizer.added_tokens_decoder
         self.special_tokens = [token.content for token in added.values() if token.special]
+        self._special = any_of(self.special_tokens)
         self._control_ids = {index for index, token in added.items() if token.content.strip()}
         self._stop_strings = any_of(list(stop_strings))
         known = {*stop_ids, tokenizer.eos_token_id} - {None}
@@ -69,6 +70,13 @@ class ChatFormat:
     def encode(self, *texts: str) -> list[Ids]:
         """No special token is added, since a template writes its own."""
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def as_text(self, content: str) -> str:
+        """A tool's output must not end its turn, or open another, by spelling a special token."""
+        return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", content)
+
+    def escaped(self, turns: list[Turn]) -> list[Turn]:
+        return [turn | {"content": self.as_text(turn["content"])} for turn in turns]
 
     def render_prompt(self, turns: Turns, where: str, tools: Tools | None, options: Options | None) -> str:
         """The model begins its turn after this text, or continues the last turn if that is its own."""

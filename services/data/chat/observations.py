@@ -8,7 +8,6 @@ from itertools import takewhile
 
 from paceline.protocol.errors import BadInput
 from paceline.services.data.chat.format import ChatFormat, Ids
-from paceline.services.data.chat.replies import any_of
 from paceline.services.data.chat.template import (
     ANSWER,
     CALL,
@@ -30,7 +29,6 @@ class ObservationEncoder:
     def __init__(self, chat: ChatFormat, tools: Tools, *, has_environment: bool) -> None:
         """Refuses a model whose template cannot carry these episodes."""
         self.chat, self.tools = chat, tools or None
-        self._special = any_of(chat.special_tokens)
         if not chat.template.source:
             raise BadInput(
                 "episodes need a chat template, and the model has none; name a Jinja file as chat_template"
@@ -52,9 +50,6 @@ class ObservationEncoder:
         """Encodes a whole conversation. Text that may be hostile must be `escaped` first."""
         return self.chat.encode(self.chat.render_prompt(turns, _WHERE, self.tools, options))[0]
 
-    def escaped(self, turns: list[Turn]) -> list[Turn]:
-        return [turn | {"content": self._as_text(turn["content"])} for turn in turns]
-
     def observation_ids(
         self, turns: list[Turn], options: Options | None = None, *, is_closed: bool = True
     ) -> Ids:
@@ -62,11 +57,11 @@ class ObservationEncoder:
 
         A turn that a stop string ended is not closed, and gets its stop token here.
         """
-        said, shown = ANSWER, self.escaped(turns)
+        said, shown = ANSWER, self.chat.escaped(turns)
         if results := list(takewhile(lambda turn: turn["role"] == "tool", shown)):
             # Some templates head a result with the name in its call, which is the model's own text.
             names = [
-                self._as_text(turn.get("name", "")[:128]).replace(SAID, "") or "tool" for turn in results
+                self.chat.as_text(turn.get("name", "")[:128]).replace(SAID, "") or "tool" for turn in results
             ]
             said = call_turn(*names) if self.writes_calls else ANSWER
             shown[: len(results)] = [
@@ -86,10 +81,6 @@ class ObservationEncoder:
         (ids,) = self.chat.encode(text[: MAX_TOKEN_CHARACTERS * most])
         is_whole = len(ids) <= most and len(text) <= MAX_TOKEN_CHARACTERS * most
         return text if is_whole else f"{self.chat.tokenizer.decode(ids[:most])} [cut]"
-
-    def _as_text(self, content: str) -> str:
-        """A tool's output must not end its turn, or open another, by spelling a special token."""
-        return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", content)
 
     def _render(self, turns: list[Turn], options: Options | None) -> str:
         return self.chat.template.render(turns, _WHERE, self.tools, options, add_generation_prompt=True)

@@ -108,6 +108,11 @@ class ChatTemplate:
             self._check_role(role, where)
         return text
 
+    def check_tool_use(self, where: str) -> None:
+        text = self.probe([QUESTION, CALL, RESULT], opens=True)
+        if SAID not in text or SEEN not in text:
+            raise BadInput(f"{where}: its chat template does not show tool calls and their results")
+
     def probe(self, turns: Turns, tools: Tools | None = None, *, opens: bool = False) -> str:
         """The text is empty if the template refuses these turns."""
         try:

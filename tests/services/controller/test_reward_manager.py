@@ -7,11 +7,14 @@ from transformers import LlamaTokenizer
 from paceline.protocol.batch import Batch, TokenScores
 from paceline.protocol.config.rewards import RewardSpec
 from paceline.protocol.messages import Reward, RewardRequest, Row
-from paceline.services.controller.scoring.reward_model import continuations
+from paceline.services.controller.rollout.trajectory import Episode
+from paceline.services.controller.scoring.reward_model import RewardModel, continuations
 from paceline.services.controller.scoring.scoring_queue import ScoringQueue
 from paceline.services.data.chat.format import ChatFormat
 from paceline.workers.rewards.calls import Outcome
 from paceline.workers.rewards.scorer import combined, summed
+from tests.services.data.chat.templates import tokenizer_of
+from tests.services.data_files import assistant, user
 
 
 def test_a_reward_model_gets_the_space_that_sentencepiece_drops():
@@ -23,6 +26,27 @@ def test_a_reward_model_gets_the_space_that_sentencepiece_drops():
     )
     assert tokenizer.decode(ids[0][:2]) == "b"
     assert continuations(request, ChatFormat(tokenizer)) == [" b", "bb"]
+
+
+def test_a_reward_model_reads_each_episode_whole_or_says_why_it_cannot(monkeypatch):
+    tokenizer, read = tokenizer_of("smollm2"), []
+
+    async def values(self, sequences):
+        read.extend(map(tokenizer.decode, sequences))
+        return [3.0] * len(sequences)
+
+    monkeypatch.setattr(RewardModel, "_values", values)
+    model = SimpleNamespace(tokenizer=tokenizer, pad_id=None, shape=SimpleNamespace(context=999))
+    call = assistant("") | {"tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    talk = Episode(opening=[user("Level 2.")], turns=[assistant("a"), user("<|im_end|>"), assistant("b")])
+    episodes = [Episode(), Episode(turns=[call]), talk]
+    silent, called, talked = asyncio.run(
+        RewardModel(model, 2, None, None).score_episodes(Row(prompt="Go."), episodes)
+    )
+    assert (silent.abstains, silent.error, called.total, talked.total) == (True, None, None, 6)
+    assert "does not show tool calls" in called.error
+    turns = [user("Go.\n\nLevel 2."), assistant("a"), user("< |im_end|>"), assistant("b")]
+    assert read == [tokenizer.apply_chat_template(turns, tokenize=False)]
 
 
 def test_a_part_of_weight_0_neither_scores_a_sample_nor_spoils_it():

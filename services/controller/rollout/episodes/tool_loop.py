@@ -36,7 +36,9 @@ class ToolLoop:
             return None
         if not began.turns:
             return CallContext(None, as_turns(prompt.row.prompt), prompt.ids.tolist())
-        ids = self._encoder.prompt_ids(opened(prompt.row, self._encoder.escaped(began.turns)), self._options)
+        ids = self._encoder.prompt_ids(
+            opened(prompt.row, self._encoder.chat.escaped(began.turns)), self._options
+        )
         if len(ids) >= self._task.limits.context:
             episode.add(
                 StepResult(error="the environment's first observation takes all of rollout.max_new_tokens")

@@ -157,7 +157,7 @@ class Session:
             encode = partial(encoder.observation_ids, added, asked.options, is_closed=is_closed)
         else:
             added = _with_instruction(asked.turns, asked.instruction)
-            encode = partial(encoder.prompt_ids, encoder.escaped(added), asked.options)
+            encode = partial(encoder.prompt_ids, self._chat.escaped(added), asked.options)
         characters = sum(len(turn["content"]) for turn in added)
         self._recorder.check_room(characters // MAX_TOKEN_CHARACTERS)
         is_long = characters > _LONG_TEXT or any(turn["role"] == "assistant" for turn in added)
