@@ -11,7 +11,7 @@ from paceline.protocol.messages import ExpectedWeights
 from paceline.services.plan.limits.feasibility import BEYOND_VLLM
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.sync.transfer import SyncError, WeightSender
-from tests.tiny import PACKED_MODELS, UNLISTED_MODELS, VOCABULARY, YARN_ROPE, save_model
+from tests.tiny import PACKED_MODELS, UNLISTED_MODELS, VOCABULARY, YARN_ROPE, make_model, save_model
 from tests.tiny_published import MULTIMODAL, load_widened, save_published
 from tests.workers import reference
 from tests.workers.rollout.rig import Rig, gap
@@ -175,4 +175,13 @@ def test_a_quantized_or_multimodal_checkpoint_samples_as_its_language_model(
     run, tmp_path, device, engine, form
 ):
     with PlainRig(save_published(tmp_path, form), load_widened).serving(run, engine, device) as rig:
+        follows_changed_weights(run, rig, 1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.vllm
+def test_vllm_follows_a_checkpoint_whose_experts_are_stacked(run, tmp_path, device):
+    make_model("qwen3_moe").save_pretrained(tmp_path, save_original_format=False)
+    with PlainRig(tmp_path).serving(run, "vllm", device) as rig:
+        assert any(len(stored.shape) == 3 for stored in rig.stored)
         follows_changed_weights(run, rig, 1e-4)

@@ -61,6 +61,7 @@ class WeightLoader:
             if self.device.type == "cpu" and not self.use_v2_model_runner:
                 _never_rewind_generators(self.model_runner)
         self._has_loaded = False
+        self._has_stacked_experts = any(len(tensor.shape) > 2 for tensor in join.source.tensors)
         if earlier := vars(self).pop("_weight_receiver", None):
             earlier.close()
         try:
@@ -98,7 +99,10 @@ class WeightLoader:
         """vLLM's loader spends longer in Python than a small model's weights take to copy.
 
         It does nothing but copy for these architectures, and verifying the first sync has shown where to.
+        A stack of experts has no one place to be copied to.
         """
+        if self._has_stacked_experts:
+            return False
         is_plain = self.model_config.hf_config.model_type in TORCHTITAN_ARCHITECTURES
         return self._has_loaded and is_plain and self.parallel_config.tensor_parallel_size == 1
 
