@@ -37,6 +37,7 @@ from paceline.workers.rewards.process import ProcessLost, UserProcess
 
 MAX_CALLS = 16  # in one turn
 _GRACE_SECONDS = 5  # for an interrupted call to clean up
+_IDLE_LOOKS = 3  # One may fall into a moment's wait for a pipe or the disk.
 _STARTS_AT_ONCE = 16  # Each waits in the fork server's socket, whose buffer is small.
 _SERVER = "paceline.workers.episodes.fork_server"
 _WHAT = "the agent, tools or environment"
@@ -222,7 +223,7 @@ async def _as_work_of(episode: _Episode, work: Coroutine[Any, Any, Result]) -> R
 async def _wait_until_due(ends: list[asyncio.Future[Any]], process: psutil.Process, seconds: float) -> None:
     """A call is not to blame for sharing the CPUs. While it can run, it goes on until it has had its time."""
     with suppress(psutil.Error):
-        due, timeout = _cpu_seconds(process) + seconds, seconds
+        due, timeout, idle_looks = _cpu_seconds(process) + seconds, seconds, 0
         while not (await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
             is_running, tree = process.status() == psutil.STATUS_RUNNING, [process]
             if not is_running:
@@ -232,9 +233,10 @@ async def _wait_until_due(ends: list[asyncio.Future[Any]], process: psutil.Proce
                 with suppress(psutil.NoSuchProcess):
                     left -= _cpu_seconds(each)
                     is_running |= each.status() == psutil.STATUS_RUNNING
-            if left <= 0 or not is_running:
+            idle_looks = 0 if is_running else idle_looks + 1
+            if left <= 0 or idle_looks == _IDLE_LOOKS:
                 return
-            timeout = min(max(left, 0.1), 1)
+            timeout = min(max(left, 0.1), 1) if is_running else 0.05
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

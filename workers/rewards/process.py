@@ -110,13 +110,15 @@ class UserProcess:
         self._writer.write(framed((key, request)))
         reply = self._waiting[key] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(seconds + grace):
-                answer = await reply
-        except TimeoutError:
-            raise ProcessLost(Outcome.of_timeout(seconds, (await self.end()).traceback)) from None
+            # In two halves, so that one stall of this process cannot use the time up with the reply unread.
+            for _ in range(2):
+                if not reply.done():
+                    await asyncio.wait([reply], timeout=(seconds + grace) / 2)
         finally:
             del self._waiting[key]
-        if answer is None:
+        if not reply.done():
+            raise ProcessLost(Outcome.of_timeout(seconds, (await self.end()).traceback))
+        if (answer := reply.result()) is None:
             raise ProcessLost(await self.end())
         return answer
 

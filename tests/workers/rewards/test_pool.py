@@ -119,6 +119,19 @@ def test_an_async_call_that_only_waited_for_others_is_not_blamed(tmp_path):
     assert totals(rewards) == [1] * 4
 
 
+def test_a_stall_of_the_pool_is_not_blamed_on_a_sample(tmp_path):
+    async def score():
+        async with RewardPool(setup(own(tmp_path, "def f(completion): return 1"), seconds=60)) as pool:
+            loop, process = asyncio.get_running_loop(), pool._idle[0]
+            scoring, clock = asyncio.create_task(pool.score(request("a"))), loop.time
+            while process.is_idle:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            loop.time = lambda: clock() + 100
+            return await scoring
+
+    assert totals(asyncio.run(score())) == [1]
+
+
 def test_async_calls_overlap_up_to_the_limit(tmp_path):
     source = """
         import asyncio
