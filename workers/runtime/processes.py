@@ -18,10 +18,11 @@ from typing import Literal, NamedTuple
 import psutil
 
 STACK_SIGNAL = signal.SIGUSR2
-_DUMP_SECONDS = 2
+_DUMP_SECONDS = 5
 _LEAVE_SECONDS = 10
 _EXIT_SECONDS = 60
 _FRAMES = 6
+_DUMP_END = re.compile(r" in <module>\n|\n  \.\.\.\n")  # the main thread's oldest frame, or a cut
 _IDLE = re.compile(r"/ray/|/lib/python[\d.]+/(?!site-packages|dist-packages)")
 
 
@@ -67,14 +68,23 @@ def _examine(pid: int, actor_id: str, log: Path) -> ProcessReport:
         return ProcessReport("gone")
     if psutil.STATUS_STOPPED in map(_status, marked.values()):
         return ProcessReport("stopped")
+    return ProcessReport("running", _busiest_stack(_dump_stacks(marked[pid], log)))
+
+
+def _dump_stacks(process: psutil.Process, log: Path) -> str:
+    """They are written word by word, with the main thread last, and a busy machine may pause that."""
     size = log.stat().st_size
+
+    def written() -> str:
+        with log.open("rb") as file:
+            file.seek(size)
+            return file.read().decode(errors="replace")
+
     with suppress(psutil.NoSuchProcess):
-        marked[pid].send_signal(STACK_SIGNAL)
-    _wait_while(lambda: log.stat().st_size == size, _DUMP_SECONDS)
-    time.sleep(0.05)
-    with log.open("rb") as file:
-        file.seek(size)
-        return ProcessReport("running", _busiest_stack(file.read().decode(errors="replace")))
+        process.send_signal(STACK_SIGNAL)
+    _wait_while(lambda: bool(_status(process)) and not _DUMP_END.search(written()), _DUMP_SECONDS)
+    time.sleep(0.05)  # Another thread's stack may end alike.
+    return written()
 
 
 def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
