@@ -21,6 +21,9 @@ from paceline.services.cluster.connection import is_loopback, ray_cluster
 from paceline.services.cluster.own_cluster import OwnCluster, has_jobs
 
 _REQUEST_GRACE_SECONDS = 5  # A client that stalls must not keep the server from stopping.
+_KEEP_ALIVE_SECONDS = (
+    120  # Longer than clients' and proxies', so that none sends on a connection that closes.
+)
 
 
 def serve_api(
@@ -112,6 +115,7 @@ def _serve(
         log_level="warning",
         access_log=False,
         ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
     )
     server = _Server(config, scheduler.stopping)
