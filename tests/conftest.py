@@ -2,16 +2,21 @@ import functools
 import os
 import platform
 import signal
+import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from paceline.workers.runtime.hardware import visible_gpus
 from tests.kernels import interpret_kernels_without_a_gpu
 from tests.warm_python import warm_python, warm_ray
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("quick", derandomize=True, max_examples=60, database=None, **UNTIMED)
 settings.load_profile("quick")
+# It would also draw constants from whichever modules earlier tests imported. No setting turns that off.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_configure():
@@ -35,6 +40,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if torch := sys.modules.get("torch"):  # Which tests came before in this process differs from run to run.
+        torch.default_generator.manual_seed(0)
     if item.get_closest_marker("gpu") and not visible_gpus():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("vllm_cpu") and visible_gpus():

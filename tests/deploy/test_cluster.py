@@ -17,7 +17,7 @@ from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.folder import RunFolder
 from tests.deploy.pods import SECRET, Pods
 from tests.deploy.sources import ROOT, documented, spec_of, write_project
-from tests.services.api.servers import PATIENCE, survivors
+from tests.services.api.servers import PATIENCE, running
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +66,7 @@ def test_both_servers_need_their_token(pods):
 
 
 def test_the_control_planes_ray_node_lacks_the_servers_token(pods):
-    [raylet] = [
-        process for process in survivors(pods.processes("control-plane")) if process.name() == "raylet"
-    ]
+    [raylet] = running("raylet/raylet", pods.processes("control-plane"))
     assert SECRET["paceline_token"] not in raylet.environ().values()
 
 

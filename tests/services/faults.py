@@ -31,6 +31,7 @@ class Blow(NamedTuple):
     rank: int = 0
     child: str = ""  # part of a child process's name, to hit that one
     spares_save: bool = False  # It waits for a save in the background, which tiny steps can outrun.
+    hurries: bool = False  # Waits for its victim get a fortieth of their deadline, and all others keep it.
 
 
 class Assault(Observer):
@@ -39,7 +40,7 @@ class Assault(Observer):
     def __init__(self, blows, on_step, gap):
         self.gap = gap
         self.blows, self.victims, self._on_step = list(blows), [], on_step
-        self._groups, self._step = {}, 0
+        self._groups, self._step, self._hurried = {}, 0, set()
         self.actors = defaultdict(set)  # the ids of all that each role has had
 
     def on_status(self, status):
@@ -52,6 +53,12 @@ class Assault(Observer):
         ids = self._groups[role].actor_ids()
         return {rank: ray._private.state.actors(actor_id)["Pid"] for rank, actor_id in ids.items()}
 
+    def hurries(self, group, rank, call):
+        """A replica is asked to receive just before the blow of a sync falls."""
+        if self.blows and (blow := self.blows[0]).hurries and self._step >= blow.step:
+            return (blow.role, blow.rank, blow.phase, call) == (group.role, rank, "sync", "receive_weights")
+        return group.actor_ids().get(rank) in self._hurried
+
     def before(self, group, call):
         self._groups[group.role] = group
         self.actors[group.role].update(group.actor_ids().values())
@@ -62,6 +69,8 @@ class Assault(Observer):
             processes = [actor := psutil.Process(pid), *actor.children(recursive=True)]
             next(each for each in processes if blow.child in each.name()).send_signal(blow.signal)
             self.victims += processes
+            if blow.hurries:
+                self._hurried.add(self._groups[blow.role].actor_ids()[blow.rank])
             # A blow in a save may fall later than planned.
             self.blows = [
                 each._replace(step=max(each.step, self._step + self.gap)) for each in self.blows[1:]
@@ -71,6 +80,7 @@ class Assault(Observer):
 @contextmanager
 def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
     assault, submit, obey = Assault(blows, on_step, gap), ActorGroup._submit, Loop._handle_commands
+    wait = ActorGroup._within_deadline
 
     async def await_replicas_and_obey(loop):
         """Tiny steps would all be done before a new replica has started."""
@@ -84,7 +94,13 @@ def assaulted(blows, on_step=lambda job_id, step, assault: None, gap=0):
         assault.before(group, call)
         return submit(group, rank, call, args)
 
+    def hurry_and_wait(group, reply, rank, actor, call, deadline=None):
+        if assault.hurries(group, rank, call):
+            deadline = group.deadline / 40
+        return wait(group, reply, rank, actor, call, deadline)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ActorGroup, "_within_deadline", hurry_and_wait)
         patch.setattr(ActorGroup, "_submit", strike_and_submit)
         patch.setattr(Loop, "_handle_commands", await_replicas_and_obey)
         yield assault

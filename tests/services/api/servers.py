@@ -135,8 +135,9 @@ def serving(home, *arguments, **options):
                 server.cancel_all()
         server.process.terminate()
         server.process.wait(PATIENCE)
-        for process in survivors(started):
-            process.kill()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def wait_until(condition, seconds=PATIENCE):

@@ -121,9 +121,7 @@ def test_jobs_queue_for_resources_survive_their_controller_and_free_all_when_can
     holder.communicate("")
 
     wait_until(lambda: saved_steps(server, first))
-    [controller] = [
-        p for p in server.descendants() if p.cmdline()[-1:] == [f"{server.state}/{first}/job.yaml"]
-    ]
+    [controller] = running(f"--patient {server.state}/{first}/job.yaml", server.descendants())
     controller.kill()
     wait_until(lambda: "resumed" in server.kinds_of_events(first))
     warnings = server.get(f"{first}/events", level="warning")["events"]

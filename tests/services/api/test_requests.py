@@ -114,7 +114,7 @@ def test_the_schema_is_typed_and_no_page_needs_a_cdn(server):
     assert [server.client.get(page).status_code for page in ("/docs", "/redoc")] == [404, 404]
 
 
-@pytest.mark.parametrize("job_id", ["abc", "%2e%2e", "..%2fstate", "%00", "a" * 5000, "' OR 1 --"], ids=len)
+@pytest.mark.parametrize("job_id", ["xyz", "%2e%2e", "..%2fstate", "%00", "a" * 5000, "' OR 1 --"], ids=len)
 def test_an_id_is_only_ever_a_key(server, job_id):
     for path in (f"/v1/jobs/{job_id}", f"/v1/jobs/{job_id}/metrics"):
         assert server.client.get(path).status_code == 404

@@ -23,6 +23,7 @@ from paceline.services.run.checkpoints import saved_steps
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.remote_store import RemoteStore
 from paceline.services.run.resume import find_resume
+from tests.services.api import servers
 from tests.services.jobs import SAMPLERS, records, tiny_job
 from tests.warm_python import hook_variables
 
@@ -41,7 +42,14 @@ def is_raylet(process):
 
 def survivors(processes):
     _, alive = psutil.wait_procs(processes, timeout=10)
-    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    return servers.survivors(alive)
+
+
+def sockets_of(processes):
+    """Ray's idle workers come and go."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            yield from ((process.name(), socket) for socket in process.net_connections("inet"))
 
 
 @pytest.mark.parametrize("engine", SAMPLERS)
@@ -55,7 +63,7 @@ def test_a_running_job_stays_on_loopback_and_ctrl_c_saves_and_leaves_no_process(
         try:
             assert any(line.split()[:2] == ["step", "2"] for line in run.stdout)
             family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
-            sockets = [(each.name(), socket) for each in family for socket in each.net_connections("inet")]
+            sockets = list(sockets_of(family))
         finally:
             os.killpg(run.pid, signal.SIGINT)  # as a terminal does
         rest = run.stdout.read()

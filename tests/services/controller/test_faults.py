@@ -99,14 +99,22 @@ def test_a_failed_call_is_traced_to_the_rank_behind_it(tmp_path):
 @pytest.mark.usefixtures("cluster")
 def test_a_call_behind_one_that_waits_on_peers_has_its_whole_deadline(tmp_path):
     class Rank(LoggingActor):
-        def wait(self, seconds):
-            time.sleep(seconds)
-            return seconds
+        def wait_for(self, path):
+            while not path.exists():
+                time.sleep(0.05)
+            return path
+
+    async def held_past_its_deadline():
+        try:
+            await group.call_with_peers(Rank.wait_for, tmp_path / "peer")
+        finally:
+            group.deadline = 120
+            (tmp_path / "peer").touch()
 
     async def scenario():
-        await group.call(Rank.wait, 0)
-        group.deadline = 4
-        calls = group.call_with_peers(Rank.wait, 5), group.call(Rank.wait, 0)
+        await group.call(Rank.wait_for, tmp_path)
+        group.deadline = 1
+        calls = held_past_its_deadline(), group.call(Rank.wait_for, tmp_path)
         return await asyncio.gather(*calls, return_exceptions=True)
 
     group = ActorGroup("trainer", Rank, [{"num_cpus": 0}], tmp_path, deadline=120)
@@ -115,4 +123,4 @@ def test_a_call_behind_one_that_waits_on_peers_has_its_whole_deadline(tmp_path):
     finally:
         group.kill()
     assert isinstance(held_up, ActorTimeout)
-    assert later == [0]
+    assert later == [tmp_path]

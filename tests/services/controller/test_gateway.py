@@ -84,10 +84,11 @@ class Model(ScriptedModel):
         super().__init__(self._next)
         self.replies, self.turns, self.may_reply = list(replies), [], asyncio.Event()
         self.may_reply.set()
-        self.sizes = []
+        self.sizes, self.is_asked = [], asyncio.Event()
 
     async def generate(self, request, on_group, affinity):
         self.sizes.append(len(request.groups))
+        self.is_asked.set()
         await self.may_reply.wait()
         for turn in request.groups:
             choices = []
@@ -188,9 +189,11 @@ def test_retries_are_dropped_but_choices_and_votes_are_trained():
 
     async def agent(api):
         model.may_reply.clear()
-        with pytest.raises(openai.APITimeoutError):
-            await api.ask(user("times out"), timeout=0.3)
-        await asyncio.sleep(0.1)
+        asking = asyncio.create_task(api.ask(user("times out")))
+        await model.is_asked.wait()
+        asking.cancel()  # It hangs up, as after a timeout.
+        await asyncio.wait([asking])
+        await api.sdk.models.list()  # By its reply, the gateway has seen that.
         model.may_reply.set()
         await api.ask(user("times out"))
         await api.ask(user("asks again"))

@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+import uuid
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from traitlets.config import Config
 
 from tests.manual import ROOT
 from tests.services.jobs import records
@@ -20,8 +22,11 @@ def executed(folder, model, *, is_interrupted=False):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
     notebook.cells[1].source = f"MODEL, STEPS, RATE = {str(model)!r}, {STEPS}, 3e-3"
     notebook.cells.append(nbformat.v4.new_code_cell(f"{EDITED}\n{notebook.cells[-1].source}"))
+    # Jupyter chooses its TCP ports long before the kernel binds them, and another test may take one.
+    config = Config({"KernelManager": {"transport": "ipc", "ip": f"/tmp/kernel-{uuid.uuid4().hex}"}})
+    limits = {"timeout": 300, "startup_timeout": 300, "iopub_timeout": 300}
     client = NotebookClient(
-        notebook, allow_errors=True, timeout=300, resources={"metadata": {"path": folder}}
+        notebook, allow_errors=True, resources={"metadata": {"path": folder}}, config=config, **limits
     )
 
     async def interrupt():

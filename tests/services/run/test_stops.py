@@ -10,7 +10,7 @@ import signal
 import subprocess
 import termios
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import fsspec
 import psutil
@@ -106,9 +106,9 @@ def test_time_saves_too_and_a_second_ctrl_c_leaves_a_save_that_hangs(start, tmp_
             time.sleep(1)
             assert run.poll() is None
             os.killpg(run.pid, signal.SIGINT)
-            assert run.wait(30) == 1  # `timeouts.call` is 200 seconds.
+            assert run.wait(120) == 1  # `timeouts.call` is 200 seconds.
         finally:
-            if trainer.is_running():
+            with suppress(psutil.NoSuchProcess):
                 trainer.kill()
     assert status(job)["state"] == "cancelled"
     assert len(saved_steps(RunFolder.of(job))) < status(job)["step"]
@@ -143,7 +143,8 @@ def test_a_sigterm_to_every_process_still_saves(start, tmp_path, tiny):
     with start(job, is_warm=False, stdout=subprocess.DEVNULL) as run:
         family = reach(run, job, 3)
         for process in (run, *family):
-            process.terminate()
+            with suppress(psutil.NoSuchProcess):  # It may have ended with its parent.
+                process.terminate()
         assert run.wait(120) == 1
     assert saved_steps(RunFolder.of(job)) == [records(tmp_path / "run", "metrics")[-1]["step"]]
     assert not survivors(family)

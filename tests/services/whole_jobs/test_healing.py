@@ -20,8 +20,9 @@ from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages,
 from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")
-# A slow machine may miss these deadlines by itself, which only costs a further restart.
-HEALING = {"timeouts": {"call": 12}, "recovery": {"restarts": 20, "backoff_seconds": 0}}
+# A busy machine may miss this deadline by itself, which costs a further restart.
+IMPATIENT = {"timeouts": {"call": 12}}
+HEALING = {"recovery": {"restarts": 20, "backoff_seconds": 0}}
 REPEATABLE = HEALING | {"deterministic": True, "checkpoint": {"every": 3}, "eval": {"every": 5}}
 
 
@@ -39,7 +40,7 @@ class TestOneOfEachKind:
     def runs(cls, tmp_path_factory, tiny):
         blows = [
             Blow(1, "sync", KILL, "rollout"),
-            Blow(4, "training", STOP, "trainer", spares_save=True),
+            Blow(4, "training", STOP, "trainer", spares_save=True, hurries=True),
             Blow(7, "sampling", KILL, "reward"),
             Blow(10, "sampling", KILL, "reference"),
             Blow(13, "sync", KILL, "trainer", spares_save=True),
@@ -60,6 +61,7 @@ class TestOneOfEachKind:
     def test_events_name_the_process_and_the_call(self, runs):
         hang, death = messages(runs[1], "recovering")
         assert hang.startswith("trainer rank 0 is stopped, and trainer rank 0 did not answer")
+        assert "'train' within 5 s" in hang
         assert death.startswith("trainer rank 0 died in")
         reward, reference = messages(runs[1], "role_lost")
         assert reward.startswith("reward rank 0 died in 'score'")
@@ -115,7 +117,7 @@ def test_engines_that_share_a_gpu_sleep_while_the_trainer_starts_again(tmp_path,
 def test_every_signal_in_every_phase_changes_no_bit(tmp_path_factory, tiny, role, settings):
     cases = enumerate(itertools.product((KILL, STOP), PHASES))
     blows = [Blow(1 + 3 * place, phase, signal, role) for place, (signal, phase) in cases]
-    unbroken, broken, actors = pair_of_runs(tmp_path_factory, tiny(), blows, steps=42, **settings)
+    unbroken, broken, actors = pair_of_runs(tmp_path_factory, tiny(), blows, steps=42, **IMPATIENT | settings)
     assert outcome(broken) == outcome(unbroken)
     kind = {"rollout": "replica_lost", "trainer": "recovering", "critic": "recovering"}.get(role, "role_lost")
     assert len(messages(broken, kind)) >= len(blows)
@@ -131,7 +133,7 @@ def test_a_pool_that_grows_shrinks_and_loses_replicas_trains_on_each_prompt_once
             ray.get(inbox(job_id).send.remote(Command(kind="scale", replicas=2 if step == 1 else 1)))
 
     job = tiny_job(tmp_path, tiny(), rows=32, steps=16, rollout={"max_staleness": 2}, **HEALING)
-    with assaulted([Blow(6, "sync", STOP, "rollout")], scale) as assault:
+    with assaulted([Blow(6, "sync", STOP, "rollout", hurries=True)], scale) as assault:
         assert run_plan(make_plan(job), assault).state == "succeeded"
     run = tmp_path / "run"
     trained = [sample["row"] for sample in records(run, "samples") if sample["index"] == 0]
@@ -174,7 +176,7 @@ def test_a_replica_that_lives_but_hangs_in_a_sync_costs_no_step(tmp_path, tiny, 
             send("checkpoint")(job_id)
 
     run, settings = tmp_path / "run", {"rollout": {"replicas": 2}, "sync": {"bucket_mib": 0.01}}
-    survive(tiny_job(tmp_path, tiny(), steps=40, **HEALING | settings), [], on_step=jam)
+    survive(tiny_job(tmp_path, tiny(), steps=40, **HEALING | IMPATIENT | settings), [], on_step=jam)
     assert messages(run, "recovering") == []
     [message] = messages(run, "replica_lost")
     assert message.startswith("rollout rank 1 did not answer 'receive_weights'")

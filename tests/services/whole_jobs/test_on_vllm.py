@@ -106,4 +106,5 @@ def test_a_new_process_loads_the_export_in_transformers_and_vllm_alike(run):
 def test_nothing_of_the_job_is_left(run):
     assert not live_actors()
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
-    assert not [child for child in psutil.Process().children(recursive=True) if "VLLM" in child.name()]
+    children = set(psutil.Process().children(recursive=True))
+    assert not children & {each for each in psutil.process_iter(["name"]) if "VLLM" in each.info["name"]}

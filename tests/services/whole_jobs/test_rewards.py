@@ -82,9 +82,9 @@ def shares(model):
 @pytest.mark.usefixtures("warm_cluster")
 def test_wrong_answers_on_which_the_grader_times_out_fall_as_fast_as_other_wrong_ones(tmp_path, tiny):
     settings = {"steps": 12, "algorithm": {"group_size": 16}, "rollout": ONE_TOKEN, "deterministic": True}
-    settings |= {"data": {"eval": []}, "optimizer": {"lr": 1e-2}, "scoring": {"seconds": 1}}
-    for grader in ("looping", "plain"):
-        run_job(job_in(tmp_path / grader, tiny(), reward=f"graders.py:{grader}", **settings))
+    settings |= {"data": {"eval": []}, "optimizer": {"lr": 1e-2}}
+    for grader, scoring in (("looping", {"seconds": 1}), ("plain", {})):
+        run_job(job_in(tmp_path / grader, tiny(), reward=f"graders.py:{grader}", scoring=scoring, **settings))
     run, twin = tmp_path / "looping/run", tmp_path / "plain/run"
     timed_out = [sample for sample in records(run, "samples") if sample["error"]]
     assert len(timed_out) == sum(step["failed"] for step in records(run, "metrics")) >= 5

@@ -15,13 +15,13 @@ from paceline.services.api.plane import ControlPlane
 from paceline.services.api.scheduler import Scheduler
 from paceline.services.api.store import Store
 from paceline.services.run.folder import RunFolder
-from tests.services.api.servers import UNCHECKED_JOB
+from tests.services.api.servers import PATIENCE, UNCHECKED_JOB
 
 
 class StoredRuns:
     def __init__(self, store, url):
         self.store, self.url = store, url
-        self.client = httpx.Client(base_url=f"{url}/v1", trust_env=False)
+        self.client = httpx.Client(base_url=f"{url}/v1", timeout=PATIENCE, trust_env=False)
 
     def add(self, settings=None, **records):
         """Each keyword names one of the folder's files of records."""
