@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from paceline.workers.hf.modeling import auto_model
 from tests.tiny import SIZES, VOCABULARY, WINDOWS, YARN_ROPE, make_tokenizer, save_model
@@ -125,15 +126,22 @@ def in_fp8(tensors, scheme):
 
 
 def in_mxfp4(tensors):
-    """Its quantizer needs a GPU, but any bytes are valid values."""
-    generator, packed = torch.Generator().manual_seed(0), {}
-    for name, tensor in tensors.items():
+    """transformers' quantizer needs kernels from the Hub, so this is vLLM's, in GPT-OSS's layout."""
+    from compressed_tensors.compressors import MXFP4PackedCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme, packed = preset_name_to_scheme("MXFP4A16", []), dict(tensors)
+    for name in tensors:
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
-            groups = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
-            packed[f"{name}_blocks"] = torch.randint(256, (*groups, 16), generator=generator).byte()
-            packed[f"{name}_scales"] = torch.randint(121, 124, groups, generator=generator).byte()
-        else:
-            packed[name] = tensor
+            groups = packed.pop(name).mT.unflatten(2, (-1, 32))  # [experts, outputs, groups, 32]
+            rows = groups.reshape(-1, 32)
+            scales, _ = calculate_qparams(*rows.aminmax(dim=1, keepdim=True), scheme.weights)
+            stored = MXFP4PackedCompressor.compress({"weight": rows, "weight_scale": scales}, scheme)
+            blocks = packed[f"{name}_blocks"] = stored["weight_packed"].view(*groups.shape[:3], 16)
+            scales = packed[f"{name}_scales"] = stored["weight_scale"].view(groups.shape[:3])
+            error = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32) - tensors[name]
+            assert error.norm() < 0.15 * tensors[name].norm(), "the two libraries pack alike"
     return packed
 
 
