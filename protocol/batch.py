@@ -22,6 +22,45 @@ class Completion(NamedTuple):
     versions: list[int]
     truncated: bool
     sampling_masks: list[np.ndarray] | None = None  # under top-k or top-p, the ids that it was drawn from
+    routes: np.ndarray | None = None  # of the prompt's last tokens, and of all of `ids` but the last
+
+
+def split_routes(routes: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """Part a completion's routes into its prompt's and its own. Its last token never entered the model."""
+    prompt = len(routes) - (tokens - 1)
+    return routes[:prompt], joined_routes([routes[prompt:], None], [tokens - 1, 1])
+
+
+def joined_routes(parts: Sequence[Any], lengths: Sequence[int]) -> np.ndarray:
+    """Lay routes end to end. Each part that is None stands for as many unknown ones as its length says."""
+    known = next(np.asarray(part) for part in parts if part is not None)
+    filled_parts = [
+        np.full((length, *known.shape[1:]), -1, known.dtype) if part is None else part
+        for part, length in zip(parts, lengths, strict=True)
+    ]
+    return np.concatenate(filled_parts)
+
+
+class Routes(TensorClass):
+    """These are the K experts that the rollout engine sent each token to, in each layer that has experts.
+
+    They are -1 where unknown. A turn of an episode comes with only those from its `routes_from` on.
+    """
+
+    prompts: torch.Tensor  # [P, layers, K]
+    tokens: torch.Tensor  # [T, layers, K]
+
+    @classmethod
+    def of(cls, prompts: np.ndarray, tokens: np.ndarray) -> Self:
+        return cls(prompts=torch.tensor(prompts), tokens=torch.from_numpy(tokens))
+
+    def at(self, places: torch.Tensor) -> torch.Tensor:
+        """A place counts through the prompts and then through the tokens. Padding has the place -1."""
+        routes, prompts = self.tokens.new_full((len(places), *self.tokens.shape[1:]), -1), len(self.prompts)
+        in_prompts, in_tokens = (places >= 0) & (places < prompts), places >= prompts
+        routes[in_prompts] = self.prompts[places[in_prompts]]
+        routes[in_tokens] = self.tokens[places[in_tokens] - prompts]
+        return routes
 
 
 class SamplingMasks(TensorClass):
@@ -129,6 +168,7 @@ class Batch(TensorClass):
     group_visuals: GroupVisuals | None = None
     prefix_tree: PrefixTree | None = None
     sampling_masks: SamplingMasks | None = None
+    routes: Routes | None = None
 
     @classmethod
     def of_group(cls, prompt: Sequence[int], completions: Sequence[Completion]) -> Self:
@@ -151,6 +191,7 @@ class Batch(TensorClass):
                 batch_size=ids.shape,
             ),
             sampling_masks=SamplingMasks.of(masks) if masks else None,
+            routes=_routes_of_group(completions),
         )
 
     @classmethod
@@ -176,6 +217,7 @@ class Batch(TensorClass):
             group_visuals=GroupVisuals(tuple(visuals)) if any(visuals) else None,
             prefix_tree=PrefixTree.joined([batch.spans() for batch in batches]) if has_tree else None,
             sampling_masks=_joined_masks(batches),
+            routes=_routes_of_batches(batches),
         )
 
     def attach_visuals(self, visuals: Sequence[Visual]) -> None:
@@ -243,14 +285,17 @@ class Batch(TensorClass):
         return type(self)(**dict(self.items()) | changed)
 
     def as_sampled(self) -> Self:
-        """Drop what is filled in later, so that groups can be joined whatever each has got so far."""
+        """Drop what is filled in later, so that groups can be joined whatever each has got so far.
+
+        The routes go too: they are the policy's, and every other model chooses its own experts.
+        """
         kept = {
             name: self.tokens.get(name) for name in ("ids", "loss_mask", "sampler_logprob", "policy_version")
         }
         tokens = Tokens(**kept, batch_size=self.tokens.batch_size)
         return type(self)(
             **dict(self.items())
-            | {"tokens": tokens, "teacher_outputs": None, "group_visuals": self.group_visuals}
+            | {"tokens": tokens, "teacher_outputs": None, "routes": None, "group_visuals": self.group_visuals}
         )
 
     def with_clamped_ids(self, vocabulary: int) -> Self:
@@ -270,6 +315,24 @@ class Batch(TensorClass):
         """Return each sample's ids in the loss mask."""
         mask = self.tokens.loss_mask
         return [ids.tolist() for ids in self.tokens.ids[mask].split(self.per_sample(mask.long()).tolist())]
+
+
+def _routes_of_group(completions: Sequence[Completion]) -> Routes | None:
+    """The trainer computes the prompt once, with the first sample's routes."""
+    parts = [split_routes(each.routes, len(each.ids)) for each in completions if each.routes is not None]
+    return Routes.of(parts[0][0], np.concatenate([own for _, own in parts])) if parts else None
+
+
+def _routes_of_batches(batches: Sequence[Batch]) -> Routes | None:
+    routes = [batch.routes for batch in batches]
+    if all(each is None for each in routes):
+        return None
+    prompts = [None if each is None else each.prompts for each in routes]
+    tokens = [None if each is None else each.tokens for each in routes]
+    return Routes.of(
+        joined_routes(prompts, [len(batch.prompt_ids) for batch in batches]),
+        joined_routes(tokens, [len(batch.tokens) for batch in batches]),
+    )
 
 
 def _joined_masks(batches: Sequence[Batch]) -> SamplingMasks | None:

@@ -102,6 +102,7 @@ class EngineSetup(Message):
     distillation: DistillationSetup | None = None
     trains_vision_encoder: bool = True
     banned_ids: list[int] = []  # as the rollout engine has them
+    replays_routes: bool = False  # of a batch that has them
     seed: int = 0
     deterministic: bool = False
 
@@ -128,6 +129,7 @@ class RolloutSetup(Message):
     banned_ids: list[int] = []  # their logits are lowered by `BAN`
     largest_visual: int = 0  # in placeholders
     returns_sampling_masks: bool = False  # Then every request that is not greedy has a `top_k`.
+    returns_routes: bool = False  # to requests that want them
     vllm: VllmSpec = VllmSpec()
 
 
@@ -150,6 +152,7 @@ class GroupRequest(Message):
     visuals: list[InstanceOf[Visual]] = []
     max_new_tokens: int | None = None  # if fewer than the request's
     stop: tuple[str, ...] = ()  # beside the job's stop strings
+    routes_from: int = 0  # The caller has the routes of this many of the prompt's tokens.
 
 
 class Sampling(Message):
@@ -157,6 +160,7 @@ class Sampling(Message):
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # Above 0, each token comes with its sampling mask, which the trainer needs.
+    wants_routes: bool = False  # for routing replay, if the job has it
 
     def request(self, groups: list[GroupRequest]) -> "SampleRequest":
         return SampleRequest(groups=groups, **dict(self))

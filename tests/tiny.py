@@ -139,6 +139,17 @@ def make_model(variant, seed=0, **changes):
     return model.eval()
 
 
+def save_flipping(folder):
+    """Its routers score all experts nearly alike, so bfloat16's rounding decides between them."""
+    model = make_model("qwen3_moe")
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight.data
+        router.copy_(router[0] + 0.02 * router)
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def save_model(folder, variant="llama-tied", seed=0, **changes):
     make_model(variant, seed, **changes).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)

@@ -61,6 +61,8 @@ class RolloutSpec(Spec):
     """Draw only from this many of the likeliest tokens. -1 and 0 mean all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw only from the likeliest tokens whose probabilities reach this, among the top 1,024 or `top_k`."""
+    routing_replay: bool | None = None
+    """Train with [the experts that sampled](models.md#routing-replay). Unset, it is on wherever it can be."""
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field(default_factory=list, max_length=16)
     """Strings that end a sample, or an episode's turn, as a stop token does. The sample keeps the string."""
     max_staleness: int = Field(0, ge=0, le=64)

@@ -198,7 +198,10 @@ def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
     try:
         cluster = this_machine(job)
         if device_of(job, cluster.gpus > 0) == "cpu":
-            layout = make_layout(job, cluster, architecture=plan.model.shape.architecture)
+            shape = plan.model.shape
+            layout = make_layout(
+                job, cluster, architecture=shape.architecture, has_experts=bool(shape.experts)
+            )
             memory = plan_memory(plan, layout, None)
         else:
             job, layout, _ = plan_cluster(MemoryInputs.of(plan), cluster, plan.layout_keys)

@@ -110,6 +110,7 @@ class RolloutSource:
                 temperature=job.rollout.temperature,
                 top_p=job.rollout.top_p,
                 top_k=job.rollout.kept_tokens,
+                wants_routes=True,
             )
             self._pending.append(
                 self._generator.start(self._plan.train.prompts, drawn, sampling, trains=True)

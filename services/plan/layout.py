@@ -12,6 +12,7 @@ from paceline.protocol.config.rollout import MAX_REPLICAS, RolloutEngineName, Tr
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.limits.cluster import Cluster, Resources, count_gpus, fits, total_gpus
 from paceline.services.plan.limits.feasibility import BEYOND_VLLM, check_offload
+from paceline.workers.hf.routers import REPLAYED_ARCHITECTURES
 from paceline.workers.hf.shape import ModelShape
 
 Role = Literal[EngineRole, "rollout", "reward", "environment", "gateway"]
@@ -39,6 +40,7 @@ class Layout:
     assignments: dict[Role, list[BundleAssignment]]
     warnings: list[str]
     waiting_gpus: int = 0  # that only train, and so wait while the others sample
+    replays_routes: bool = False
 
     @property
     def gpus(self) -> int:
@@ -108,6 +110,7 @@ def make_layout(
     cluster: Cluster,
     *,
     architecture: str = "",
+    has_experts: bool = False,
     colocated: bool | None = None,
     has_trainer: bool = True,
 ) -> Layout:
@@ -131,6 +134,20 @@ def make_layout(
                 "set precision: bfloat16, or leave rollout.engine, tensor and cache_gib unset"
             )
         rollout_engine, warnings = "transformers", [f"sampling with transformers, as {reason}"]
+    if (rollout_engine, device) == ("vllm", "cpu") and job.rollout.kept_tokens:
+        raise BadInput(
+            "rollout.top_k and top_p need the ids that each token was drawn from, which vLLM reports only "
+            "on a GPU; leave rollout.engine, tensor, cache_gib and vllm unset"
+        )
+    replays = (
+        has_experts and has_trainer and job.algorithm.is_online and job.rollout.routing_replay is not False
+    )
+    if replays and (obstacle := _why_no_replay(job, architecture, rollout_engine, device)):
+        if job.rollout.routing_replay:
+            raise BadInput(f"rollout.routing_replay is set, but {obstacle}")
+        replays = False
+        if precision == "bfloat16":
+            warnings.append(f"the trainer may choose other experts than those that sampled, as {obstacle}")
     transport = _choose_transport(job, device, colocated)
     if transport == "nccl" and colocated:
         warnings.append(
@@ -153,7 +170,16 @@ def make_layout(
     widest = next(ways)
     bundles, assignments = next((way for way in chain([widest], ways) if fits(way[0], cluster.nodes)), widest)
     return Layout(
-        device, precision, rollout_engine, colocated, transport, bundles, assignments, warnings, waiting
+        device,
+        precision,
+        rollout_engine,
+        colocated,
+        transport,
+        bundles,
+        assignments,
+        warnings,
+        waiting,
+        replays,
     )
 
 
@@ -200,6 +226,16 @@ def _choose_rollout_engine(
     if has_vllm:
         return "vllm", []
     return "transformers", [f"sampling with transformers, as the far faster vLLM is missing: {GET_VLLM}"]
+
+
+def _why_no_replay(job: JobSpec, architecture: str, engine: RolloutEngineName, device: Device) -> str | None:
+    if architecture not in REPLAYED_ARCHITECTURES:
+        return f"the routers of '{architecture}' cannot be replayed"
+    if engine == "vllm" and device == "cpu":
+        return "vLLM reports no experts on a CPU"
+    if engine == "vllm" and job.rollout.vllm.enable_prefix_caching is False:
+        return "vLLM reports no experts without prefix caching"
+    return None
 
 
 def _vllm_lacks_float32(architecture: str, device: Device) -> bool:

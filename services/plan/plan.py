@@ -186,6 +186,7 @@ def make_plan(
         *_check_reward_model(plan, rows),
         *multimodal_warnings(job, rows.checked, multimodal),
         *_dropout_warnings(job),
+        *_top_p_warnings(job, model.shape.vocabulary),
     ]
     return plan
 
@@ -304,6 +305,15 @@ def _check_reward_model(plan: Plan, rows: JobRows) -> list[str]:
     if len(too_long) == len(checked):
         raise BadInput(f"all {problem}")
     return [f"{len(too_long):,} {problem}, first at {where}" for where in too_long[:1]]
+
+
+def _top_p_warnings(job: JobSpec, vocabulary: int) -> Iterator[str]:
+    """One rare token's nucleus may hold most of the vocabulary, so refusing it would end sound runs."""
+    if job.rollout.top_k is None and 0 < (most := job.rollout.kept_tokens) < vocabulary:
+        yield (
+            f"rollout.top_p is taken among the {most:,} likeliest tokens, the most that the trainer scores; "
+            f"set rollout.top_k to {most} or less to say so"
+        )
 
 
 def _dropout_warnings(job: JobSpec) -> Iterator[str]:

@@ -35,7 +35,7 @@ _EFFECTS: dict[Effect, tuple[str, ...]] = {
         "seed",  # Only a fork may change it.
         *("optimizer", "critic.optimizer", "lora", "critic.lora", "prompts_per_step", "eval", "vision"),
         *("rollout.max_new_tokens", "rollout.max_staleness", "rollout.temperature", "rollout.max_turns"),
-        *("rollout.top_k", "rollout.top_p"),
+        *("rollout.top_k", "rollout.top_p", "rollout.routing_replay"),
         *(
             "rollout.max_turn_tokens",
             "rollout.max_observation_tokens",

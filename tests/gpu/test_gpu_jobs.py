@@ -10,7 +10,7 @@ from tests.gpu.jobs import assert_decoded_in_bursts, held_out, run_on_gpu
 from tests.services.jobs import offline_job, records, run_job, tiny_job
 from tests.services.tool_user import lookup_job, save_tool_user
 from tests.services.whole_jobs.test_agents import EXAMPLE
-from tests.tiny import save_model
+from tests.tiny import save_flipping, save_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -19,6 +19,20 @@ def test_a_sampler_with_experts_sleeps_and_wakes_with_the_trained_weights(tmp_pa
     metrics = run_on_gpu(tmp_path, tiny("qwen3_moe"), trainer={"idle_offload": "all"})
     assert max(step["logprob_gap"] for step in metrics) < 0.05 < metrics[-1]["kl"]
     assert "fall asleep" in (tmp_path / "run/logs/rollout-0.log").read_text()
+
+
+@pytest.mark.parametrize("vllm", [{}, {"async_scheduling": True}], ids=["bursts", "ordinary"])
+def test_replay_brings_a_flipping_routers_gap_down_to_a_dense_models(tmp_path, tiny, vllm):
+    def gap(name, model, **rollout):
+        (folder := tmp_path / name).mkdir()
+        metrics = run_on_gpu(folder, model, rollout={"max_new_tokens": 32, "vllm": vllm} | rollout)
+        (decoding,) = (event for event in records(folder / "run", "events") if event["kind"] == "decoding")
+        assert ("in bursts" in decoding["message"]) == (not vllm)
+        return metrics[0]["logprob_gap"]  # Training moves the routers apart.
+
+    flipping = save_flipping(tmp_path / "model")
+    replayed, dense = gap("replayed", flipping), gap("dense", tiny("qwen3"))
+    assert replayed < 1.5 * dense < gap("own", flipping, routing_replay=False) / 2
 
 
 def test_on_a_card_that_is_really_full_roles_take_turns_by_themselves(tmp_path):

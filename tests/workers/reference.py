@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from contextlib import ExitStack
 
 import torch
 from transformers import AutoConfig
@@ -35,6 +36,37 @@ def scores(model, batch, temperature=1.0):
         logprobs.append(distribution.log_prob(torch.tensor(ids)))
         entropies.append(distribution.entropy())
     return torch.cat(logprobs), torch.cat(entropies)
+
+
+def routers(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("Router")]
+
+
+@torch.no_grad()
+def chosen_experts(model, ids):
+    """[tokens, layers, K], in ascending order."""
+    chosen = []
+    with ExitStack() as hooks:
+        for router in routers(model):
+            hooks.enter_context(router.register_forward_hook(lambda _, __, out: chosen.append(out[2])))
+        model(torch.tensor([ids]))
+    return torch.stack(chosen, 1).sort().values
+
+
+def routed_samples(batch):
+    """Yields each sample's ids and routes, both with those of its prompt."""
+    prompts, samples = batch.prompt_lengths.tolist(), batch.completion_lengths.tolist()
+    ids, routes = batch.prompt_ids.split(prompts), batch.routes.prompts.split(prompts)
+    for group, own_ids, own_routes in zip(
+        batch.group_of_samples(), batch.completion_ids(), batch.routes.tokens.split(samples), strict=True
+    ):
+        yield ids[group].tolist() + own_ids, torch.cat([routes[group], own_routes]).long()
+
+
+def assert_own_routes(batch, model):
+    for ids, routes in routed_samples(batch):
+        assert torch.equal(routes[:-1].sort().values, chosen_experts(model, ids[:-1]))
+        assert (routes[-1] == -1).all()
 
 
 def grpo_loss(model, batch, spec, old=None, mask=None, temperature=1.0):

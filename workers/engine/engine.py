@@ -24,6 +24,7 @@ from paceline.workers.engine.meters import row_work
 from paceline.workers.engine.models.assembly import assemble
 from paceline.workers.engine.models.lora import AdaptedLinear
 from paceline.workers.engine.models.probing import probe
+from paceline.workers.engine.models.routing_replay import RoutingReplay
 from paceline.workers.engine.models.transformers_decoder import TransformersDecoder
 from paceline.workers.engine.packing.gathering import (
     RowOutput,
@@ -90,6 +91,7 @@ class Engine:
         self._model = assemble(config, shape, mesh, setup, trained, float32_names)
         self._fsdp_units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
         self._adapters = [module for module in self._model.modules() if isinstance(module, AdaptedLinear)]
+        self._replay = RoutingReplay(self._model, shape, mesh) if setup.replays_routes else None
         self._pipeline = Pipeline(mesh, shape.hidden, self.dtype, self.device)
         self.store = Weights(self._model, shape, stored, mesh, setup, float32_names)
         self.parameters = self.store.trained  # what this rank trains and saves, by Hugging Face name
@@ -282,7 +284,9 @@ class Engine:
         level = "token" if loss is None else loss.level
         rows = local_rows(batch, mask, self.setup, mesh, packs=not self.why_unpacked, level=level)
         self._pipeline.run(
-            (micro_batch(batch, row, self.setup) for row in rows), stage, backward=loss is not None
+            (micro_batch(batch, row, self.setup) for row in rows),
+            self._replay.around(stage) if self._replay else stage,
+            backward=loss is not None,
         )
         self._reshard()
         return outputs

@@ -9,6 +9,7 @@ import torch
 
 from paceline.protocol.batch import Completion
 from paceline.protocol.messages import BAN, SampleRequest
+from paceline.workers.rollout.route_recorder import RouteRecorder
 from paceline.workers.rollout.stop_strings import StopStrings
 
 
@@ -57,6 +58,8 @@ class Decoding:
         self._generators = [np.random.default_rng(seed) for group in request.groups for seed in group.seeds]
         self.completions = [Completion([], [], [], True, []) for _ in self._prompts]
         self.unfinished = list(range(len(self._prompts)))
+        self._routes_from = [group.routes_from for group in request.groups for _ in group.seeds]
+        self._routes: list[list[np.ndarray]] = [[] for _ in self._prompts]  # by sample, in pieces
         self._cache: Any = None
         self._has_attention = "cache_params" not in inspect.signature(model.forward).parameters
         self._cache_version: int | None = None
@@ -66,13 +69,16 @@ class Decoding:
         for place, sample in enumerate(samples):
             self.completions[place] = earlier.completions[sample]
             self._generators[place] = earlier._generators[sample]
+            self._routes[place] = earlier._routes[sample]
             if sample not in earlier.unfinished:
                 self.unfinished.remove(place)
 
     @torch.no_grad()
-    def advance(self, version: int) -> None:
-        logits = self._decode() if version == self._cache_version else self._prefill()
+    def advance(self, version: int, recorder: RouteRecorder | None = None) -> None:
+        logits, rows = self._decode() if version == self._cache_version else self._prefill()
         self._cache_version = version
+        if recorder and self._request.wants_routes:
+            self._add_routes(recorder.latest(max(rows) + 1), rows)
         continuing = []
         tokens, logprobs = self._draw(logits)
         drawn = zip(
@@ -90,12 +96,24 @@ class Decoding:
                 self.completions[sample] = completion._replace(truncated=False)
             elif len(completion.ids) < self._limits[sample]:
                 continuing.append(place)
+                continue
+            if pieces := self._routes[sample]:
+                self.completions[sample] = self.completions[sample]._replace(routes=np.concatenate(pieces))
         if 0 < len(continuing) < len(self.unfinished):
             self._keep(continuing)
         self.unfinished = [self.unfinished[place] for place in continuing]
 
-    def _prefill(self) -> torch.Tensor:
-        """Computes each distinct sequence once, padded on the left, and copies its cache to its samples."""
+    def _add_routes(self, routes: np.ndarray, rows: list[int]) -> None:
+        """Where a cache is computed again, the earlier tokens keep the routes that they were sampled with."""
+        for sample, row in zip(self.unfinished, rows, strict=True):
+            new = 1 if self._routes[sample] else len(self._prompts[sample]) - self._routes_from[sample]
+            self._routes[sample].append(routes[row, -new:].copy())
+
+    def _prefill(self) -> tuple[torch.Tensor, list[int]]:
+        """Computes each distinct sequence once, padded on the left, and copies its cache to its samples.
+
+        Like `_decode`, it returns each unfinished sample's logits, and its row in the forward pass.
+        """
         distinct: dict[Hashable, tuple[int, int]] = {}  # its row, and a sample that has it
         rows = [
             distinct.setdefault(self._identity(each), (len(distinct), each))[0] for each in self.unfinished
@@ -108,7 +126,7 @@ class Decoding:
         self._cache = None
         logits = self._begin(ids, samples)
         self._keep(rows)
-        return logits[rows]
+        return logits[rows], rows
 
     def _tokens(self, sample: int) -> list[int]:
         return self._prompts[sample] + self.completions[sample].ids
@@ -120,9 +138,10 @@ class Decoding:
         """`samples` names one sample for each row of `ids`."""
         return self._forward(ids)
 
-    def _decode(self) -> torch.Tensor:
+    def _decode(self) -> tuple[torch.Tensor, list[int]]:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        return self._forward(self._tensor([self.completions[sample].ids[-1:] for sample in self.unfinished]))
+        ids = self._tensor([self.completions[sample].ids[-1:] for sample in self.unfinished])
+        return self._forward(ids), list(range(len(ids)))
 
     def _forward(self, ids: torch.Tensor) -> torch.Tensor:
         inputs: dict[str, Any]

@@ -19,6 +19,7 @@ from paceline.workers.hf.stored_tensors import stored_tensors
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from paceline.workers.rollout.decoding import Decoding, tolerates_padding
 from paceline.workers.rollout.engine import FinishedGroups
+from paceline.workers.rollout.route_recorder import RouteRecorder
 from paceline.workers.rollout.stop_strings import StopStrings
 from paceline.workers.rollout.turn_batching import TurnBatcher
 from paceline.workers.rollout.vision_decoding import VisionDecoding
@@ -54,6 +55,7 @@ class TransformersEngine:
         self._shape = ModelShape.of(config)
         self._stored = stored_tensors(folder, config)
         self.model = blank_model(config, self._dtype, setup.device)
+        self._recorder = RouteRecorder(self.model, self._shape) if setup.returns_routes else None
         self._architecture = architecture = vlm_architecture_of(config)
         self._pads = tolerates_padding(
             self.model.get_submodule(architecture.language_model if architecture else "")
@@ -128,7 +130,7 @@ class TransformersEngine:
     async def _advance(self, decoding: Decoding) -> None:
         while not self._is_whole.is_set():
             await self._is_whole.wait()
-        await self._run(lambda: decoding.advance(self._version))
+        await self._run(lambda: decoding.advance(self._version, self._recorder))
 
     async def _decode(self, request: SampleRequest) -> FinishedGroups:
         decoding = self._new_decoding(request)

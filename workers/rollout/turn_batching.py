@@ -103,7 +103,7 @@ class TurnBatcher:
             return False
         return all(
             getattr(one.request, key) == getattr(other.request, key)
-            for key in ("temperature", "top_k", "top_p")
+            for key in ("temperature", "top_k", "top_p", "wants_routes")
         )
 
     def _return_finished(self) -> None:

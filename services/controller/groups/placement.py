@@ -52,8 +52,13 @@ async def lay_out(
     if device_of(job, cluster.gpus > 0) == "cpu":
         if was_on_gpus and job.device == "auto":
             raise BadInput(f"this machine shows no GPU, {_WAS_ON_GPUS}")
+        shape = plan.model.shape
         layout = make_layout(
-            job, cluster, architecture=plan.model.shape.architecture, has_trainer=has_trainer
+            job,
+            cluster,
+            architecture=shape.architecture,
+            has_experts=bool(shape.experts),
+            has_trainer=has_trainer,
         )
     elif has_trainer:
         job, layout, _ = await asyncio.to_thread(

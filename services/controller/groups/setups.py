@@ -54,6 +54,7 @@ def engine_setup(
         distillation=None if role == "reward_model" else _distillation_setup(plan),
         trains_vision_encoder=plan.trains_vision_encoder,
         banned_ids=[] if role == "reward_model" else plan.banned_ids,
+        replays_routes=layout.replays_routes and role == "trainer",
         seed=plan.job.seed,
         kernels="triton" if on_gpu and spec.kernels == "auto" else "torch",
         deterministic=plan.job.deterministic,
@@ -86,5 +87,6 @@ def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetu
         banned_ids=plan.banned_ids,
         largest_visual=plan.largest_visual,
         returns_sampling_masks=plan.job.rollout.kept_tokens > 0,
+        returns_routes=layout.replays_routes,
         vllm=plan.job.rollout.vllm,
     )

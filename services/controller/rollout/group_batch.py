@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.protocol.batch import Batch, PrefixTree, SamplingMasks, Tokens
+from paceline.protocol.batch import Batch, PrefixTree, Routes, SamplingMasks, Tokens
 from paceline.services.controller.rollout.trajectory import Branch, Trajectory
 from paceline.services.data.tokenized_examples import shared_length
 
@@ -137,11 +137,16 @@ def _length(branch: Branch) -> int:
 
 
 def _from_start(branch: Branch) -> Branch:
-    return Branch.joined([], [Branch.untrained([], branch.prompt_ids), branch])
+    prompt = Branch.untrained([], branch.prompt_ids)
+    prompt.routes = branch.prompt_routes
+    return Branch.joined([], [prompt, branch])
 
 
 def _batch(prompt: list[int], samples: list[Branch], trajectories: Sequence[Trajectory]) -> Batch:
-    whole = Branch.joined([], samples)
+    whole, routes = Branch.joined([], samples), None
+    if whole.routes is not None:  # An episode that failed before its first turn has none.
+        prompts = (trajectory.branches[0].prompt_routes for trajectory in trajectories)
+        routes = Routes.of(next(each for each in prompts if each is not None)[: len(prompt)], whole.routes)
     return Batch(
         prompt_ids=torch.from_numpy(np.array(prompt, np.int64)),
         prompt_lengths=torch.tensor([len(prompt)]),
@@ -156,4 +161,5 @@ def _batch(prompt: list[int], samples: list[Branch], trajectories: Sequence[Traj
             batch_size=whole.ids.shape,
         ),
         sampling_masks=SamplingMasks.of(whole.sampling_masks) if whole.sampling_masks else None,
+        routes=routes,
     )

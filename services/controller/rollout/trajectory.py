@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.batch import Batch, Completion, joined_routes, split_routes
 from paceline.protocol.config.job import AGENT_REWARD, ENVIRONMENT_REWARD
 from paceline.protocol.episodes import AgentResult, StepResult, Turn
 from paceline.protocol.messages import Reward, Row
@@ -102,6 +102,8 @@ class Branch:
     versions: np.ndarray
     loss_mask: np.ndarray  # true where the model sampled
     sampling_masks: list[np.ndarray] | None = None  # see `Completion`
+    routes: np.ndarray | None = None  # see `Routes`
+    prompt_routes: np.ndarray | None = None
 
     @classmethod
     def untrained(cls, prompt_ids: list[int], ids: Sequence[int]) -> Self:
@@ -113,17 +115,22 @@ class Branch:
     def of_sampled(cls, completion: Completion) -> Self:
         ids, logprobs = np.array(completion.ids, np.int64), np.array(completion.logprobs, np.float32)
         versions = np.array(completion.versions, np.int32)
-        return cls([], ids, logprobs, versions, np.ones(len(ids), bool), completion.sampling_masks)
+        branch = cls([], ids, logprobs, versions, np.ones(len(ids), bool), completion.sampling_masks)
+        if completion.routes is not None:
+            branch.prompt_routes, branch.routes = split_routes(completion.routes, len(ids))
+        return branch
 
     def as_completion(self, truncated: bool) -> Completion:
-        return Completion(
-            self.ids.tolist(), self.logprobs.tolist(), self.versions.tolist(), truncated, self.sampling_masks
-        )
+        ids, logprobs, versions = (each.tolist() for each in (self.ids, self.logprobs, self.versions))
+        routes = None if self.routes is None else np.concatenate([self.prompt_routes, self.routes[:-1]])
+        return Completion(ids, logprobs, versions, truncated, self.sampling_masks, routes)
 
     @classmethod
     def joined(cls, prompt_ids: list[int], parts: Sequence["Branch"]) -> Self:
         """Lay the parts' arrays end to end. Their own prompts are left out."""
-        masks = None
+        masks = routes = None
+        if any(part.routes is not None for part in parts):
+            routes = joined_routes([part.routes for part in parts], [len(part.ids) for part in parts])
         if any(part.sampling_masks for part in parts):
             masks = [mask for part in parts for mask in part.sampling_masks or [_NO_IDS] * len(part.ids)]
         return cls(
@@ -133,6 +140,7 @@ class Branch:
             np.concatenate([part.versions for part in parts]),
             np.concatenate([part.loss_mask for part in parts]),
             masks,
+            routes,
         )
 
     def sliced(self, start: int, end: int) -> "Branch":
@@ -141,7 +149,8 @@ class Branch:
             array[start:end] for array in (self.ids, self.logprobs, self.versions, self.loss_mask)
         )
         masks = self.sampling_masks and self.sampling_masks[start:end]
-        return Branch(self.prompt_ids, ids, logprobs, versions, loss_mask, masks)
+        routes = None if self.routes is None else self.routes[start:end]
+        return Branch(self.prompt_ids, ids, logprobs, versions, loss_mask, masks, routes, self.prompt_routes)
 
 
 @dataclass
@@ -161,6 +170,8 @@ def trajectories_of(group: Batch) -> list[Trajectory]:
     )
     masks = None if group.sampling_masks is None else group.sampling_masks.by_token()
     whole = Branch(group.prompt_ids.tolist(), ids, logprobs, versions, loss_mask, masks)
+    if group.routes is not None:
+        whole.prompt_routes, whole.routes = group.routes.prompts.numpy(), group.routes.tokens.numpy()
     bounds = pairwise([0, *group.completion_lengths.cumsum(0).tolist()])
     return [
         Trajectory([whole.sliced(start, end)], truncated)

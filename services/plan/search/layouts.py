@@ -134,9 +134,14 @@ class Search:
         engines = {role: _derived(self._engines[role], parallel=own) for role, own in parallels.items()}
         job, cluster = _derived(self._job, rollout=rollout, **engines), self._cluster
         try:
-            architecture = self._inputs.shape.architecture
+            shape = self._inputs.shape
             layout = make_layout(
-                job, cluster, architecture=architecture, colocated=colocated, has_trainer=self._has_trainer
+                job,
+                cluster,
+                architecture=shape.architecture,
+                has_experts=bool(shape.experts),
+                colocated=colocated,
+                has_trainer=self._has_trainer,
             )
             if not fits(layout.bundles, cluster.nodes):
                 supply = describe_supply(layout.bundles, cluster.nodes)

@@ -86,6 +86,34 @@ def test_vllm_is_refused_for_qwen3_5_in_float32_on_a_cpu(job):
     assert make_layout(asking, Cluster.of(0), architecture="qwen3").rollout_engine == "vllm"
 
 
+def test_top_p_is_refused_on_vllm_without_a_gpu(job):
+    asking = job(rollout={"engine": "vllm", "top_p": 0.9})
+    with pytest.raises(BadInput, match="reports only on a GPU"):
+        make_layout(asking, Cluster.of(0))
+    assert make_layout(asking, Cluster.of(1)).rollout_engine == "vllm"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "architecture", "rollout", "reason"),
+    [
+        (1, "olmoe", {}, "cannot be replayed"),
+        (0, "mixtral", {"engine": "vllm"}, "no experts on a CPU"),
+        (1, "mixtral", {"vllm": {"enable_prefix_caching": False}}, "without prefix caching"),
+    ],
+)
+def test_routes_are_replayed_unless_the_job_is_told_why_not(job, gpus, architecture, rollout, reason):
+    def layout(architecture, **rollout):
+        spec = job(precision="bfloat16", rollout=rollout)
+        return make_layout(spec, Cluster.of(gpus), architecture=architecture, has_experts=True)
+
+    assert layout("qwen3_moe").replays_routes
+    assert not layout("qwen3_moe", routing_replay=False).replays_routes
+    without = layout(architecture, **rollout)
+    assert (without.replays_routes, reason in without.warnings[-1]) == (False, True)
+    with pytest.raises(BadInput, match=reason):
+        layout(architecture, **rollout, routing_replay=True)
+
+
 @pytest.mark.parametrize("architecture", ["qwen3_5", "deepseek_v3"])
 def test_on_a_gpu_float32_takes_transformers_where_vllm_has_no_kernel(job, architecture):
     layout = make_layout(job(precision="float32"), Cluster.of(1), architecture=architecture)

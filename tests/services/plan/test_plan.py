@@ -7,6 +7,7 @@ from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput
 from paceline.services.jobs import plan_job
 from paceline.services.plan.plan import make_plan
+from tests.tiny import save_model
 
 ROWS = [{"prompt": f"{n}+{n}=", "answer": 2 * n} for n in range(10)]
 
@@ -30,6 +31,17 @@ def test_steps_default_to_one_whole_pass(plan):
     made = plan()
     assert (made.steps, made.warnings, made.longest_prompt) == (3, [], 5)
     assert plan("steps=7").steps == 7
+
+
+def test_top_p_alone_says_that_it_keeps_at_most_1024_tokens_and_more_are_refused(plan, tmp_path):
+    large = f"model={save_model(tmp_path / 'large', vocab_size=1025)}"
+    assert "among the 1,024 likeliest" in plan(large, "rollout.top_p=0.9").warnings[-1]
+    for settings in ([large, "rollout.top_k=1024"], []):
+        assert not any("top_p" in each for each in plan("rollout.top_p=0.9", *settings).warnings)
+    with pytest.raises(BadInput, match="top_k"):
+        plan(large, "rollout.top_k=1025")
+    with pytest.raises(BadInput, match="no experts"):
+        plan("rollout.routing_replay=true")
 
 
 def test_epochs_give_the_steps(plan):

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from paceline.protocol.errors import BadInput
 from tests.services.jobs import SAMPLERS, live_actors, records, run_job, tiny_job, trainer_state
+from tests.services.tool_user import TEMPLATE
+from tests.tiny import save_flipping
 from tests.workers import reference
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")
@@ -69,6 +71,27 @@ def test_trainer_and_reference_take_their_own_layouts_of_a_model_with_experts(tm
     layouts = {"trainer": {"parallel": {"expert": 2}}, "reference": {"parallel": {"context": 2}}}
     actors = run_with_kl(tmp_path, tiny("qwen3_moe"), **layouts)
     assert (actors["TrainerActor"], actors["ReferenceActor"]) == (2, 2)
+
+
+@pytest.mark.full
+def test_routing_replay_closes_the_gap_of_stale_episodes_under_lora(tmp_path):
+    model = save_flipping(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    (tmp_path / "world.py").write_text(
+        "class Again:\n    def reset(self): pass\n    def step(self, reply): return 'again', 0, False\n"
+    )
+
+    def gap(name, **rollout):
+        rollout |= {"environment": f"{tmp_path}/world.py:Again", "max_new_tokens": 96, "max_turns": 3}
+        rollout |= {"max_staleness": 1, "stop": list("abcdefghij")}
+        settings = {"precision": "bfloat16", "lora": {}, "optimizer": {"lr": 1e-7}, "steps": 3}
+        (folder := tmp_path / name).mkdir()
+        run_job(tiny_job(folder, model, rollout=rollout, data={"chat": True}, **settings))
+        steps = records(folder / "run", "metrics")
+        assert max(step["staleness"] for step in steps) == 1
+        return max(step["logprob_gap"] for step in steps)
+
+    assert gap("replayed") < gap("own", routing_replay=False) / 3
 
 
 @pytest.mark.full

@@ -23,7 +23,7 @@ def test_both_sides_renormalize_over_the_two_likeliest_tokens(tiny):
     logits, group = torch.tensor([[2.0, 1.0, 0.0]]), GroupRequest(key=0, prompt_ids=[1], seeds=[0])
     request = SampleRequest(groups=[group], max_new_tokens=1, temperature=1, top_k=2)
     decoding = Decoding(reference.load(tiny()), request, (), StopStrings(tiny(), ()))
-    decoding._prefill = logits.clone
+    decoding._prefill = lambda: (logits.clone(), [0])
     decoding.advance(version=0)
     (sample,) = decoding.completions
     assert (sample.ids, sample.sampling_masks[0].tolist()) == ([0], [0, 1])

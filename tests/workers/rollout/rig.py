@@ -36,6 +36,7 @@ class Rig:
     banned_ids = ()
     engine_options = None
     returns_sampling_masks = False
+    returns_routes = False
 
     def __init__(self, folder, load=reference.load):
         self.folder, self.version = folder, 0
@@ -60,6 +61,7 @@ class Rig:
             stop_strings=self.stop_strings,
             banned_ids=self.banned_ids,
             returns_sampling_masks=self.returns_sampling_masks,
+            returns_routes=self.returns_routes,
         )
         _store, address = open_store("127.0.0.1")
         update_group = UpdateGroupSetup(
@@ -119,6 +121,7 @@ class Rig:
             are_turns=are_turns,
             top_p=top_p,
             top_k=top_k,
+            wants_routes=True,
         )
         finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
         return [finished[key] for key in range(len(prompts))]

@@ -5,11 +5,12 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from paceline.protocol.batch import Completion
-from paceline.workers.rollout.vllm_engine.burst_check import sample_disagreement
+from paceline.workers.rollout.vllm_engine.burst_check import route_disagreement, sample_disagreement
 from paceline.workers.sync.transfer import SyncError
 from tests.tiny import make_tokenizer, save_model
 from tests.workers import reference
@@ -200,6 +201,48 @@ def test_the_start_up_check_forgives_a_rare_divergence_but_not_other_noise_or_lo
     assert "other tokens" in sample_disagreement(samples([1, 1, 2, 3]), ordinary, 0.1)
     assert "differ" in sample_disagreement(samples([19] * 4, -1.2), ordinary, 0.1)
     assert "differ" in sample_disagreement(samples([19] * 4, float("nan")), ordinary, 0.1)
+
+
+def test_the_start_up_check_forgives_a_flipped_expert_but_not_stale_or_unwritten_routes():
+    routes = np.random.default_rng(0).random((20, 3, 16)).argsort()[..., :2]
+    flipped = routes[..., ::-1].copy()
+    flipped[::5, :, 0] += 1
+    assert route_disagreement(flipped, routes) is None
+    assert "other experts" in route_disagreement(np.roll(routes, 1, 0), routes)
+    assert "other experts" in route_disagreement(0 * routes, 0 * routes)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_routes_come_through_bursts_preemption_and_a_sync(run, tiny, device, tensor):
+    rig = BurstRig(tiny("qwen3_moe-mixed"), blocks=7)
+    rig.returns_routes = True
+    old = reference.load(rig.folder)
+
+    async def across_a_sync():
+        rig.change_every_tensor()
+        sampling = asyncio.create_task(rig.sample([PROMPT[:40]], seeds=range(2), tokens=48, temperature=0.3))
+        await rig.sample([[5]], seeds=[0], tokens=3)
+        await rig.sync()
+        return (await sampling)[0]
+
+    with rig.serving(run, device, tensor=tensor):
+        assert rig.replica.engine.decoding == IN_BURSTS
+        run(rig.counts())
+        batches = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
+        assert all(run(rig.counts()))
+        batches += run(rig.sample([PROMPT], tokens=1))  # Its prompt's routes come from vLLM's store.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(rig.replica.engine, "_why_no_bursts", "a test")
+            batches += run(rig.sample([PROMPT[:9]], tokens=5))
+        stale = run(across_a_sync())
+    for batch in batches:
+        reference.assert_own_routes(batch, old)
+    all_versions = stale.tokens.policy_version.split(stale.completion_lengths.tolist())
+    for (ids, routes), versions in zip(reference.routed_samples(stale), all_versions, strict=True):
+        before, after = (reference.chosen_experts(model, ids[:-1]) for model in (old, rig.policy))
+        is_new = torch.cat([torch.zeros(39), versions]) == 1  # A token's pass draws the next.
+        assert torch.equal(routes[:-1].sort().values, after.where(is_new[:, None, None], before))
 
 
 @pytest.mark.full

@@ -34,6 +34,7 @@ class MicroBatch:
     teacher_outputs: TeacherOutputs | None = None
     group_visuals: Sequence[tuple[Visual, ...]] = ()  # by root segment; on the host too
     sampling_masks: torch.Tensor | None = None  # [N, K] for each target, filled up with -1
+    routes: torch.Tensor | None = None  # [L, layers, K]
 
 
 def splits_loss(batch: Batch, mask: torch.Tensor, setup: EngineSetup, *, packs: bool, level: Level) -> bool:
@@ -83,6 +84,7 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
             teacher_outputs = batch.teacher_outputs[among_trained]
         teacher_outputs = teacher_outputs.apply(send)
     masks = None if setup.scalar_head else batch.sampling_masks
+    routes = batch.routes if setup.replays_routes else None
     return MicroBatch(
         row=row,
         ids=send(row.ids),
@@ -94,6 +96,7 @@ def micro_batch(batch: Batch, row: PackedRow, setup: EngineSetup) -> MicroBatch:
         teacher_outputs=teacher_outputs,
         group_visuals=[group_visuals[group] for group in row.groups],
         sampling_masks=None if masks is None else send(masks.padded(row.token_indices)),
+        routes=None if routes is None else send(routes.at(row.places)),
     )
 
 

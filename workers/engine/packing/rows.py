@@ -36,6 +36,7 @@ def subtree_ends(segments: list[Segment]) -> list[int]:
 class PackedRow:
     ids: torch.Tensor  # [L]
     positions: torch.Tensor  # [L] within the token's own sequence
+    places: torch.Tensor  # [L] among the batch's prompts and then its tokens; -1 for padding
     segments: list[Segment]  # they cover the row; padding is a segment of its own
     padding: int
     groups: list[int]  # of each root segment
@@ -107,7 +108,7 @@ class Packer:
     def row(self, trees: list[Tree], multiple: int = 1) -> PackedRow:
         """Lay `trees` out, padded to a multiple of `multiple` tokens, and never to none."""
         prefixes, nothing = self._prefixes, np.zeros(0, np.int64)
-        ids, positions = [nothing], [nothing]
+        places, positions = [nothing], [nothing]
         sources, samples, token_indices = [nothing], [nothing], [nothing]
         segments: list[Segment] = []
         groups, size = [], 0
@@ -117,7 +118,7 @@ class Packer:
             for node in prefixes.nodes(tree):
                 parent = None if node.parent is None else first_segment + node.parent
                 segments.append(Segment(size, size + node.length, parent))
-                ids.append(prefixes.ids[node.place : node.place + node.length])
+                places.append(np.arange(node.place, node.place + node.length))
                 positions.append(np.arange(node.position, node.position + node.length))
                 in_row[node.place : node.place + node.length] = np.arange(size, size + node.length)
                 size += node.length
@@ -130,12 +131,13 @@ class Packer:
                 token_indices.append(indices)
         if padding := -size % multiple if size else multiple:
             segments.append(Segment(size, size + padding, None))
-            ids.append(np.zeros(padding, np.int64))
+            places.append(np.full(padding, -1))
             positions.append(np.arange(padding))
-        indices = np.concatenate(token_indices)
+        indices, all_places = np.concatenate(token_indices), np.concatenate(places)
         return PackedRow(
-            ids=torch.from_numpy(np.concatenate(ids)),
+            ids=torch.from_numpy(np.where(all_places < 0, 0, prefixes.ids[all_places])),
             positions=torch.from_numpy(np.concatenate(positions)),
+            places=torch.from_numpy(all_places),
             segments=segments,
             padding=padding,
             groups=groups,

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from paceline.protocol.batch import Completion
 from paceline.protocol.config.engines import Precision
 from paceline.workers.sync.verification import mean_gap, trimmed_gap
@@ -10,6 +12,7 @@ from paceline.workers.sync.verification import mean_gap, trimmed_gap
 BURST_TOLERANCE: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.1}
 # Both draw with the same noise, so samples diverge only where rounding decides between two tokens.
 _MOST_DIVERGENCES = 0.25  # of the tokens compared
+_MOST_OTHER_EXPERTS = 0.4  # Rounding changes a few in a hundred. Another token's routes differ in most.
 
 
 def logprob_disagreement(
@@ -19,6 +22,15 @@ def logprob_disagreement(
     if gap <= tolerance:
         return None
     return f"log-probs in bursts differ from those of vLLM's ordinary step by {gap:.3g} (at most {tolerance})"
+
+
+def route_disagreement(decoded: np.ndarray, prefilled: np.ndarray) -> str | None:
+    """Compares the routes [tokens, layers, K] of the same tokens. A repeated expert counts once."""
+    ours = np.sort(decoded)
+    is_shared = (ours[..., None] == prefilled[..., None, :]).any(-1) & (np.diff(ours, prepend=-1) > 0)
+    if (others := int((~is_shared).sum())) <= _MOST_OTHER_EXPERTS * ours.size:
+        return None
+    return f"vLLM names other experts when it decodes than when it prefills, {others} of {ours.size}"
 
 
 def sample_disagreement(

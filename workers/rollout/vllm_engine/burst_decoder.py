@@ -85,6 +85,7 @@ class BurstDecoder:
         tokens: torch.Tensor,
         seeds: np.ndarray,
         temperatures: np.ndarray,
+        after_step: Callable[[], None],
     ) -> BurstState:
         """Queues the burst on the GPU. `tokens` are the requests' last, which the host has yet to see."""
         rows = self._load(burst, seeds=seeds, temperatures=temperatures)
@@ -92,7 +93,7 @@ class BurstDecoder:
         rows.remaining.masked_fill_(self._is_stop[tokens], 0)  # The scheduler is a step behind.
         for group in self._groups:
             torch.index_select(group.request_tables, 0, slots, out=group.block_tables[: len(slots)])
-        self._run(burst)
+        self._run(burst, after_step)
         return rows
 
     def score(self, ids: list[int]) -> list[float]:
@@ -128,12 +129,13 @@ class BurstDecoder:
         _upload(np.full(count, temperatures, np.float32), self._rows.temperatures[:count])
         return self._rows.first(count)
 
-    def _run(self, burst: Burst) -> None:
+    def _run(self, burst: Burst, after_step: Callable[[], None] = lambda: None) -> None:
         size = next(size for size in self._sizes if size >= len(burst.positions))
         for group in self._groups:
             group.plan(burst, size)
         for _ in range(max(burst.lengths)):
             self._steps[size]()
+            after_step()
 
     def _step(self, size: int) -> None:
         model, rows = self._runner.model, self._rows.first(size)

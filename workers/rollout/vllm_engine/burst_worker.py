@@ -11,6 +11,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOu
 
 from paceline.workers.rollout.vllm_engine.burst_decoder import BurstDecoder
 from paceline.workers.rollout.vllm_engine.burst_layers import why_not_in_bursts
+from paceline.workers.rollout.vllm_engine.burst_routes import BurstRoutes
 from paceline.workers.rollout.vllm_engine.draw_kernels import BurstState
 from paceline.workers.rollout.vllm_engine.gpu_worker import GpuWorker
 from paceline.workers.rollout.vllm_engine.scheduler import BurstOutput
@@ -57,17 +58,19 @@ class BurstWorker(GpuWorker):
         requests, sampling = runner.req_states, runner.sampler.sampling_states
         indices = np.array([requests.req_id_to_index[request_id] for request_id in request_ids])
         slots = torch_utils.async_tensor_h2d(indices, device=self.device)
+        routes = BurstRoutes(runner.aux_output_connector, request_ids, scheduled.burst)
         rows = self._decoder.decode(
             scheduled.burst,
             slots,
             requests.last_sampled_tokens[slots, 0],
             sampling.seeds.np[indices],
             sampling.temperature.np[indices],
+            routes.keep_step,
         )
         # The runner takes rejected tokens from its count of computed ones, so a negative number adds to it.
         drawn = rows.drawn.int()
         runner.postprocess_sampled(slots, rows.ids, num_sampled=drawn, num_rejected=-drawn)
-        return _BurstResult(request_ids, rows)
+        return _BurstResult(request_ids, rows, routes)
 
     def _capture_graphs(self) -> int:
         """Stands in for the runner's `capture_model`, whose result is only logged."""
@@ -87,8 +90,9 @@ class BurstWorker(GpuWorker):
 class _BurstResult(AsyncModelRunnerOutput):
     """Its copies are queued at once, before the next burst overwrites the rows."""
 
-    def __init__(self, request_ids: list[str], rows: BurstState) -> None:
-        self._request_ids = request_ids
+    def __init__(self, request_ids: list[str], rows: BurstState, routes: BurstRoutes) -> None:
+        self._request_ids, self._routes = request_ids, routes
+        routes.start_copy(rows.drawn)
         self._copies = [
             each.to("cpu", non_blocking=True, copy=True) for each in (rows.ids, rows.logprobs, rows.drawn)
         ]
@@ -105,4 +109,5 @@ class _BurstResult(AsyncModelRunnerOutput):
             req_id_to_index={request_id: row for row, request_id in enumerate(self._request_ids)},
             sampled_token_ids=[row[:count] for row, count in zip(ids.tolist(), drawn.tolist(), strict=True)],
             logprobs=LogprobsLists(ids.reshape(-1, 1), logprobs.reshape(-1, 1), ranks, starts),
+            aux_output_connector_output=self._routes.output(),
         )

@@ -34,12 +34,14 @@ from paceline.workers.hf.config import config_folder, read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.modeling import is_language_model_only
 from paceline.workers.hf.quantization import CONFIG_KEY
+from paceline.workers.hf.routers import routed_layers, routes_dtype
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.vision.architectures import vlm_architecture_of
 from paceline.workers.rollout.engine import PREFILL_TOKENS, FinishedGroups
 from paceline.workers.rollout.vllm_engine.burst_check import (
     BURST_TOLERANCE,
     logprob_disagreement,
+    route_disagreement,
     sample_disagreement,
 )
 from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, IN_BURSTS, STOP_STRINGS
@@ -50,6 +52,7 @@ from paceline.workers.sync.verification import PROBE_TOLERANCE
 
 # CUDA graphs for decoding, without vLLM's compiler.
 GPU_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+_NO_REPLAY = ". To train without routing replay, set `rollout.routing_replay: false`"
 
 
 def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
@@ -57,6 +60,7 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
         "scheduler_cls": f"{__package__}.scheduler.RolloutScheduler",
         "worker_extension_cls": f"{__package__}.weight_loader.WeightLoader",
         "return_sampling_mask": setup.returns_sampling_masks,
+        "enable_return_routed_experts": setup.returns_routes,
         "additional_config": {
             "stop_ids": setup.stop_ids,
             "stop_strings": setup.stop_strings,
@@ -177,13 +181,15 @@ class VllmEngine:
             raise RuntimeError(f"vLLM did not start: {str(error).rstrip('. ')}{self.advice}") from error
         config = read_config(setup.model, Path(arguments.model))
         self._architecture = vlm_architecture_of(config)
-        self._may_flip_experts = setup.precision == "bfloat16" and bool(ModelShape.of(config).experts)
+        shape = ModelShape.of(config)
+        self._may_flip_experts = setup.precision == "bfloat16" and bool(shape.experts)
+        self._routed_layers, self._routes_dtype = routed_layers(shape), routes_dtype(shape)
         self._in_flight, self._paused = 0, False
         self._asleep: set[str] = set()  # vLLM's tags
         self._why_no_bursts = None if "worker_cls" in options else "bursts need a GPU"
         if setup.device == "cuda" and (key := setup.vllm.against_bursts):
             self._why_no_bursts = f"rollout.vllm.{key} is set"
-        self._has_checked_bursts = False
+        self._has_checked_decoding = False
 
     @property
     def is_dead(self) -> bool:
@@ -238,8 +244,8 @@ class VllmEngine:
         output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         prefilled = [logprobs[token].logprob for token, logprobs in scored]
-        if not self._why_no_bursts and not self._has_checked_bursts:
-            await self._check_bursts(prefilled)
+        if not self._has_checked_decoding:
+            await self._check_decoding(prefilled)
         if self._why_no_bursts:
             return prefilled
         tolerance = PROBE_TOLERANCE[self._setup.precision]
@@ -274,24 +280,51 @@ class VllmEngine:
             await self.llm.resume_generation()
             self._paused = False
 
-    async def _check_bursts(self, prefilled_probe: list[float]) -> None:
+    async def _check_decoding(self, prefilled_probe: list[float]) -> None:
         """This is the start-up check. It needs real weights, as vLLM's dummy ones would hide a fault."""
-        setup, tolerance = self._setup, BURST_TOLERANCE[self._setup.precision]
+        if not self._why_no_bursts:
+            self._why_no_bursts = await self._burst_disagreement(prefilled_probe)
+            if self._why_no_bursts:
+                await self.llm.collective_rpc("give_up_bursts")
+        if self._why_no_bursts and (fault := await self._route_disagreement(in_bursts=False)):
+            raise SyncError(fault + _NO_REPLAY)
+        self._has_checked_decoding = True
+
+    async def _burst_disagreement(self, prefilled_probe: list[float]) -> str | None:
+        tolerance = BURST_TOLERANCE[self._setup.precision]
+
+        async def samples(in_bursts: bool) -> list[Completion]:
+            return [self._completion(each.outputs[0]) for each in await self._trial_group(in_bursts)]
+
+        return (
+            logprob_disagreement(self._burst_probe, prefilled_probe, tolerance)
+            or sample_disagreement(await samples(True), await samples(False), tolerance)
+            or await self._route_disagreement(in_bursts=True)
+        )
+
+    async def _route_disagreement(self, in_bursts: bool) -> str | None:
+        """Decoding runs in CUDA graphs, where a route that goes unrecorded would raise no error."""
+        if not self._setup.returns_routes:
+            return None
+        decoded, prefilled = [], []
+        for trial in await self._trial_group(in_bursts):
+            prompt, (sample,) = trial.prompt_token_ids, trial.outputs
+            ids = [*prompt, *sample.token_ids[:-1]]
+            parameters = SamplingParams(
+                max_tokens=1, detokenize=False, skip_reading_prefix_cache=True, **_greedy(self._setup)
+            )
+            (again,) = (await self._generate(tokens_input(ids), parameters)).outputs
+            decoded.append(self._routes(sample, len(prompt))[len(prompt) :])
+            prefilled.append(self._routes(again, len(ids))[len(prompt) :])
+        return route_disagreement(np.concatenate(decoded), np.concatenate(prefilled))
+
+    async def _trial_group(self, in_bursts: bool) -> list[Any]:
+        setup = self._setup
         prompt = self._probe_ids[: setup.max_length // 2]
         tokens = min(BURST_TOKENS + 4, setup.max_length - len(prompt))
         request = SampleRequest(groups=[], max_new_tokens=tokens, temperature=0.9)
-
-        async def sample_group(in_bursts: bool) -> list[Completion]:
-            group = [sampling_parameters(request, seed, setup, in_bursts) for seed in range(4)]
-            outputs = await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
-            return [self._completion(output.outputs[0]) for output in outputs]
-
-        self._why_no_bursts = logprob_disagreement(self._burst_probe, prefilled_probe, tolerance) or (
-            sample_disagreement(await sample_group(True), await sample_group(False), tolerance)
-        )
-        self._has_checked_bursts = True
-        if self._why_no_bursts:
-            await self.llm.collective_rpc("give_up_bursts")
+        group = [sampling_parameters(request, seed, setup, in_bursts) for seed in range(4)]
+        return await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
 
     async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
         if group.max_new_tokens:
@@ -302,16 +335,22 @@ class VllmEngine:
             dtype = getattr(torch, setup.precision)
             whole, bare = multimodal_prompts(self._architecture, group.prompt_ids, group.visuals, dtype)
 
-        async def sample(prompt: Any, seed: int) -> Any:
-            parameters = sampling_parameters(request, seed, setup, not self._why_no_bursts, group.stop)
-            output = await self._generate(prompt, parameters)
-            has_lost_pixels = prompt is not whole and output.outputs[0].finish_reason == "error"
-            return await sample(whole, seed) if has_lost_pixels else output
+        wants_routes = setup.returns_routes and request.wants_routes
 
-        outputs = await asyncio.gather(
-            *(sample(bare if i else whole, seed) for i, seed in enumerate(group.seeds))
+        async def sample(prompt: Any, seed: int, is_first: bool) -> Completion:
+            parameters = sampling_parameters(request, seed, setup, not self._why_no_bursts, group.stop)
+            routed = len(group.prompt_ids) - group.routes_from if wants_routes and is_first else 0
+            if setup.returns_routes:
+                parameters.routed_experts_prompt_start = len(group.prompt_ids) - routed
+            (output,) = (await self._generate(prompt, parameters)).outputs
+            if prompt is not whole and output.finish_reason == "error":  # vLLM has dropped the pixels.
+                return await sample(whole, seed, is_first)
+            completion = self._completion(output)
+            return completion._replace(routes=self._routes(output, routed)) if wants_routes else completion
+
+        completions = await asyncio.gather(
+            *(sample(bare if i else whole, seed, not i) for i, seed in enumerate(group.seeds))
         )
-        completions = [self._completion(output.outputs[0]) for output in outputs]
         return group.key, Batch.of_group(group.prompt_ids, completions)
 
     async def _generate(self, prompt: Any, parameters: SamplingParams, priority: int = 0) -> Any:
@@ -320,6 +359,13 @@ class VllmEngine:
             return [output async for output in outputs][-1]
         except EngineGenerateError as error:  # It has no text, and Ray does not carry an error's cause.
             raise RuntimeError(f"vLLM failed a request: {error.__cause__!r}") from error
+
+    def _routes(self, output: Any, prompt_tokens: int) -> np.ndarray:
+        """`prompt_tokens` is how many of the prompt's were asked for."""
+        routes, expected = output.routed_experts, prompt_tokens + len(output.token_ids) - 1
+        if (given := None if routes is None else len(routes)) != expected:
+            raise RuntimeError(f"vLLM gave the experts of {given} tokens, and not of {expected}{_NO_REPLAY}")
+        return routes.take(self._routed_layers, 1).astype(self._routes_dtype)
 
     def _completion(self, output: Any) -> Completion:
         ids = list(output.token_ids)

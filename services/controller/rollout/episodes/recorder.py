@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.protocol.batch import Completion
+from paceline.protocol.batch import Completion, split_routes
 from paceline.protocol.episodes import Turn
 from paceline.protocol.messages import GroupRequest, Row
 from paceline.services.controller.rollout.trajectory import (
@@ -130,6 +130,7 @@ class Recorder:
             seeds=[_turn_seed(self._seed, request + choice) for choice in range(options.choices)],
             max_new_tokens=min(allowed, options.max_tokens or allowed),
             stop=options.stop,
+            routes_from=context.parent.length - 1 if context.parent else 0,
         )
         choices = []
         for choice, whole in enumerate(await self._sample(turn)):
@@ -174,9 +175,12 @@ class Recorder:
         if last := next((each for each in reversed(self.sampled) if each not in dropped), None):
             episode.turns, episode.answer = _conversation(last), last.reply.answer
         episode.was_refused = self.was_refused
-        return Trajectory(
-            list(map(Branch.joined, prompts, parts)), self.was_refused or self._was_cut, episode
-        )
+        branches = list(map(Branch.joined, prompts, parts))
+        for tip, number in tips.items():
+            if tip and tip.completion.routes is not None:
+                own = branches[number]
+                own.prompt_routes, own.routes = split_routes(_routes_up_to(tip), len(own.ids))
+        return Trajectory(branches, self.was_refused or self._was_cut, episode)
 
     def _parse(
         self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions
@@ -213,6 +217,15 @@ def _conversation(last: Sampled) -> list[Turn]:
         parts += [last.context.messages, [parent.reply.as_turn()]]
         last = parent
     return list(chain.from_iterable(reversed(parts)))
+
+
+def _routes_up_to(last: Sampled) -> np.ndarray:
+    """Each call's routes begin at its parent's last token, which only then entered the model."""
+    parts: list = [last.completion.routes]
+    while parent := last.context.parent:
+        parts.append(parent.completion.routes)
+        last = parent
+    return np.concatenate(parts[::-1])
 
 
 def _until_stop(completion: Completion, stop_ids: frozenset[int]) -> Completion:
