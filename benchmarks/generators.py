@@ -1,14 +1,12 @@
-"""A contender of the generation benchmark: `python -m benchmarks.generators NAME MODEL WORKLOAD ...`."""
+"""The contenders of the generation benchmark."""
 
 import asyncio
 import os
-import sys
 import time
 
 from transformers import AutoConfig
 from vllm import LLM, SamplingParams
 
-from benchmarks.measuring import report
 from benchmarks.workloads import BY_NAME, DEVICE, GROUP_SIZE
 from paceline.protocol.messages import GroupRequest, ModelSource, RolloutSetup, SampleRequest
 from paceline.services.controller.groups.actor_options import vllm_environment
@@ -59,9 +57,6 @@ class Paceline:
     def forget(self):
         self.run(self.rollout.llm.reset_prefix_cache())
 
-    def close(self):
-        self.run(self.rollout.close())
-
 
 class Stock:
     def __init__(self, arguments):
@@ -79,9 +74,6 @@ class Stock:
 
     def forget(self):
         self.engine.reset_prefix_cache()
-
-    def close(self):
-        self.engine.llm_engine.engine_core.shutdown()
 
 
 def with_defaults(setup):
@@ -112,14 +104,9 @@ def seconds_for(contender, workload, cap=None):
     return seconds
 
 
-def main(name, model, *workloads):
+def timed(name, model, *workloads):
     os.environ.update(vllm_environment(DEVICE, "bfloat16"))
     contender = CONTENDERS[name](setup_for(model))
     for workload in workloads:
         seconds_for(contender, BY_NAME[workload], cap=32)  # a warm-up
-    report([seconds_for(contender, BY_NAME[workload]) for workload in workloads])
-    contender.close()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return [seconds_for(contender, BY_NAME[workload]) for workload in workloads]

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.measuring import SCRATCH, in_own_process, print_setting, print_table, report
+from benchmarks.jobs import paceline_steps
+from benchmarks.measuring import SCRATCH, in_own_process, print_setting, print_table
 
 QUESTIONS = 1319
 TRL_SETTINGS = {
@@ -44,22 +45,20 @@ def write_job(data, model="HuggingFaceTB/SmolLM2-360M-Instruct"):
 
 def on_paceline(path):
     """Step, seconds of training and accuracy, at each evaluation."""
-    from benchmarks.paceline_steps import timed
-
-    clock = timed(path)
-    seconds = [0, *accumulate(step["step"] for step in clock.steps)]
-    return [(step, seconds[step], accuracy) for step, accuracy in clock.evaluations.items()]
+    run = paceline_steps.timed(path)
+    seconds = [0, *accumulate(step["step"] for step in run.steps)]
+    return [(step, seconds[step], accuracy) for step, accuracy in run.evaluations.items()]
 
 
 def on_trl(path, seconds):
     """The same. It is evaluated after the step that passes each third of `seconds`."""
     from vllm import SamplingParams
 
-    from benchmarks import trl_steps
+    from benchmarks.jobs import trl_steps
     from paceline.protocol.config.job_file import load_job
     from paceline.services.plan.data import read_job_rows
 
-    job, curve = load_job(Path(path), ["steps=10000"]), []
+    job, curve = load_job(path, ["steps=10000"]), []
     held_out = trl_steps.as_dataset(job, read_job_rows(job).held_out)
     (function,) = trl_steps.load_rewards(job.reward, trl_steps.Context())
     prompts, answers = list(held_out["prompt"]), list(held_out["answer"])
@@ -76,11 +75,11 @@ def on_trl(path, seconds):
     class Evaluating(trl_steps.Clock):
         def on_step_end(self, _arguments, _state, control, **_):
             super().on_step_end()
-            if (spent := sum(step["step"] for step in self.steps)) >= float(seconds) * len(curve) / 3:
+            if (spent := sum(step["step"] for step in self.steps)) >= seconds * len(curve) / 3:
                 curve.append((len(self.steps), spent, accuracy()))
-                control.should_training_stop = spent >= float(seconds)
+                control.should_training_stop = spent >= seconds
 
-    trainer = trl_steps.make_trainer(job, TRL_SETTINGS, Evaluating())
+    trainer = trl_steps.grpo_trainer(job, TRL_SETTINGS, Evaluating())
     curve.append((0, 0, accuracy()))
     trainer.train()
     return curve
@@ -116,12 +115,9 @@ def show(curves, picture):
 def main(data, picture):
     print_setting("vllm", "trl")
     job = write_job(Path(data).resolve())
-    ours = in_own_process("benchmarks.gsm8k", "paceline", job)
-    show({"Paceline": ours, "TRL": in_own_process("benchmarks.gsm8k", "trl", job, ours[-1][1])}, picture)
+    ours = on_paceline(job)
+    show({"Paceline": ours, "TRL": in_own_process("benchmarks.gsm8k:on_trl", job, ours[-1][1])}, picture)
 
 
 if __name__ == "__main__":
-    if contender := {"paceline": on_paceline, "trl": on_trl}.get(sys.argv[1]):
-        report(contender(*sys.argv[2:]))
-    else:
-        main(*sys.argv[1:])
+    main(*sys.argv[1:])

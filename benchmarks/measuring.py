@@ -2,20 +2,22 @@
 
 import gc
 import importlib.metadata
-import json
+import multiprocessing
 import os
-import subprocess
+import pkgutil
 import sys
+import threading
 import time
-from statistics import median
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, suppress
+from statistics import fmean, median
 from typing import NamedTuple
 
 import psutil
 import torch
 
-from benchmarks.workloads import SCRATCH
+from benchmarks.workloads import DEVICE, SCRATCH
 
-RESULT = "RESULT "
 LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -49,22 +51,100 @@ def measure(work, repeats):
     return Cost(median(times), peak / 2**30, (peak - before) / 2**30)
 
 
-def in_own_process(module, *arguments):
-    """What `python -m module` hands to `report`. Whole systems do not share a process, or its GPU memory."""
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    log = SCRATCH / f"{module}-{time.strftime('%H%M%S')}.log"
-    print(f"running {module}; its log is {log}", file=sys.stderr, flush=True)
+def means(steps):
+    """The first step is a warm-up, unless it is the only one."""
+    timed = steps[1:] or steps
+    return {key: fmean(step[key] for step in timed) for key, value in timed[0].items() if value is not None}
+
+
+class PeakMemory:
+    """The most memory in use on the GPU or on the host, beyond what was in use before.
+
+    It counts all processes, with their caches, so the machine must be otherwise idle.
+    """
+
+    def __init__(self, device=DEVICE):
+        self._device = device
+
+    def __enter__(self):
+        self._before = self._most = self._in_use()
+        self._is_done, self._thread = threading.Event(), threading.Thread(target=self._watch)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_done.set()
+        self._thread.join()
+
+    @property
+    def gib(self):
+        return (self._most - self._before) / 2**30
+
+    def _watch(self):
+        while not self._is_done.wait(0.1):
+            self._most = max(self._most, self._in_use())
+
+    def _in_use(self):
+        if self._device == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            return total - free
+        host = psutil.virtual_memory()
+        return host.total - host.available
+
+
+class Contender:
+    """A process of its own: whole systems share neither a process nor its GPU memory."""
+
+    def __init__(self, name):
+        os.environ.update(LOOPBACK)
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pid = self._pool.submit(_print_to, new_log(name)).result()
+
+    def call(self, function, *arguments):
+        """`function` is named as `module:name`, so that only the contender imports it."""
+        return self._pool.submit(_call, function, *arguments).result()
+
+    def close(self):
+        kill_with_descendants(self._pid)
+        self._pool.shutdown()
+
+
+def _print_to(log):
     with log.open("w") as file:
-        subprocess.run(command, env=os.environ | LOOPBACK, stdout=file, stderr=subprocess.STDOUT, check=False)
-    output = log.read_text()
-    results = [line.partition(RESULT)[2] for line in output.splitlines() if RESULT in line]
-    if not results:
-        raise RuntimeError(f"{module} failed:\n{output[-6000:]}")
-    return json.loads(results[-1])
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.stdout.reconfigure(line_buffering=True)
+    return os.getpid()
 
 
-def report(result):
-    print(f"\n{RESULT}{json.dumps(result)}", flush=True)
+def _call(function, *arguments):
+    return pkgutil.resolve_name(function)(*arguments)
+
+
+def in_own_process(function, *arguments):
+    with closing(Contender(function.partition(":")[0])) as contender:
+        return contender.call(function, *arguments)
+
+
+def new_log(name):
+    SCRATCH.mkdir(exist_ok=True)
+    log = SCRATCH / f"{name}-{time.strftime('%H%M%S')}.log"
+    print(f"running {name}; its log is {log}", file=sys.stderr, flush=True)
+    return log
+
+
+def kill_with_descendants(pid):
+    """An orderly exit would save a checkpoint or wait for an engine. This returns once memory is free."""
+    processes = []
+    with suppress(psutil.NoSuchProcess):
+        processes = [root := psutil.Process(pid), *root.children(recursive=True)]
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                time.sleep(0.02)
 
 
 def print_table(header, rows):

@@ -32,12 +32,13 @@ def config_of(name, **changes):
 
 def random_model(name):
     """The folder of a model of that shape, with a tokenizer whose words are w1, w2 and so on."""
-    from benchmarks.workloads import DEVICE, SCRATCH, _word_tokenizer
+    from benchmarks.random_models import word_tokenizer
+    from benchmarks.workloads import CONFIG, DEVICE, SCRATCH
 
     folder = SCRATCH / f"random-{name}-{DEVICE}"
     if not (folder / "tokenizer.json").exists():
         write_model(config_of(name), folder)
-        _word_tokenizer().save_pretrained(folder)
+        word_tokenizer(CONFIG).save_pretrained(folder)
     return folder
 
 

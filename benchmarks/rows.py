@@ -17,7 +17,7 @@ import pyarrow
 import pyarrow.parquet
 from transformers import AutoTokenizer
 
-from benchmarks.measuring import SCRATCH, in_own_process, print_setting, print_table, report
+from benchmarks.measuring import SCRATCH, in_own_process, print_setting, print_table
 from paceline.protocol.config.job import JobSpec
 from paceline.services.plan.data import encode_job_rows, read_job_rows
 
@@ -80,7 +80,7 @@ def start(path):
     assert train.fingerprints.prompts
     assert all(len(train.prompts[draw.row].ids) for draw in train.draws(0, 0, job.prompts_per_step, 8))
     seconds, cpu = time.perf_counter() - started, cpu_seconds() - cpu
-    report([seconds, cpu, resident_mib("VmHWM") - before, resident_mib("VmRSS") - before])
+    return seconds, cpu, resident_mib("VmHWM") - before, resident_mib("VmRSS") - before
 
 
 def main(count):
@@ -95,7 +95,7 @@ def main(count):
     for title, name in files.items():
         with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
             write(path := Path(folder, name), count)
-            seconds, cpu, peak, kept = in_own_process("benchmarks.rows", "start", path)
+            seconds, cpu, peak, kept = in_own_process("benchmarks.rows:start", str(path))
             size = path.stat().st_size / 2**20
         lines.append([title, f"{size:.0f}", f"{seconds:.1f}", f"{cpu:.1f}", f"{peak:.0f}", f"{kept:.0f}"])
     print_setting("pyarrow", "tokenizers")
@@ -103,7 +103,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["start"]:
-        start(sys.argv[2])
-    else:
-        main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)
+    main(int(sys.argv[1]) if sys.argv[1:] else 1_000_000)

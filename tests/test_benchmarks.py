@@ -33,7 +33,7 @@ def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
 
 def test_both_sides_of_the_vision_benchmark_take_the_same_gradient(pytestconfig):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "benchmarks.vision"]
+    command = [sys.executable, "-m", "benchmarks.engine.vision"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     ours, theirs = map(float, done.stdout.split("|")[-2].split(","))

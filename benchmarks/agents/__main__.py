@@ -11,9 +11,11 @@ import sys
 
 from benchmarks.agents.turn_cost import turn_costs
 from benchmarks.agents.workload import FOLDER, TURNS, WORKLOAD, write_job
-from benchmarks.measuring import in_own_process, print_setting, print_table
-from benchmarks.step import means, trl_settings
+from benchmarks.jobs import paceline_steps
+from benchmarks.jobs.trl_settings import trl_settings
+from benchmarks.measuring import in_own_process, means, print_setting, print_table
 from benchmarks.workloads import DEVICE
+from paceline.protocol.config.job_file import load_job
 
 _TEMPLATE_TOKENS = 256  # The tool's description takes fewer.
 
@@ -21,14 +23,17 @@ _TEMPLATE_TOKENS = 256  # The tool's description takes fewer.
 @functools.cache
 def our_steps(*, with_agent):
     """Returns the steps' figures, and each episode's calls in the last one."""
-    steps = in_own_process("benchmarks.paceline_steps", write_job(with_agent=with_agent))
-    return steps, [step.pop("calls") for step in steps][-1]
+    run = paceline_steps.timed(write_job(with_agent=with_agent))
+    return run.steps, run.calls
 
 
 def engine():
     steps, episodes = our_steps(with_agent=True)
     (FOLDER / "calls.json").write_text(json.dumps(episodes))
-    straight, ours = in_own_process("benchmarks.agents.replay", FOLDER / "calls.json"), steps[-1]["sample"]
+    straight, ours = (
+        in_own_process("benchmarks.agents.replay:timed", FOLDER / "calls.json"),
+        steps[-1]["sample"],
+    )
     tokens = sum(sampled for calls in episodes for _, sampled in calls)
     rows = [
         ["Agents through the gateway", f"{ours:.2f}", f"{tokens / ours:,.0f}"],
@@ -53,14 +58,10 @@ def steps():
         "Paceline, agent": means(our_steps(with_agent=True)[0]),
         "Paceline, `rollout.tools`": means(our_steps(with_agent=False)[0]),
     }
-    settings = trl_settings(WORKLOAD, "0.6B") | {
-        "max_tool_calling_iterations": TURNS - 1,
-        "vllm_max_model_length": _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap,
-    }
-    if DEVICE == "cpu":  # Most CPUs take minutes over these contexts in bfloat16.
-        settings |= {"bf16": False, "model_init_kwargs": {"dtype": "float32"}}
-    job = write_job(with_agent=False)
-    sides["TRL's tool loop"] = trl = means(in_own_process("benchmarks.trl_steps", job, json.dumps(settings)))
+    job = load_job(write_job(with_agent=False))
+    settings = trl_settings(job, _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap)
+    settings |= {"max_tool_calling_iterations": TURNS - 1}
+    sides["TRL's tool loop"] = trl = means(in_own_process("benchmarks.jobs.trl_steps:timed", job, settings))
     assert TURNS - 2 < trl["tool_calls"] < TURNS, trl  # It must do the same work.
     rows = [
         [

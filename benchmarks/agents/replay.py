@@ -6,7 +6,6 @@ The file holds each episode's calls, as the lengths of their prompts and replies
 import asyncio
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from benchmarks.agents.workload import CACHE_GIB, CALL, FOLDER, WORKLOAD
 from benchmarks.generators import Paceline, setup_for
-from benchmarks.measuring import report
 from benchmarks.workloads import CONFIG, DEVICE, GROUP_SIZE
 from paceline.protocol.messages import GroupRequest, SampleRequest
 from paceline.services.controller.groups.actor_options import vllm_environment
@@ -38,7 +36,7 @@ async def replay(engine, episodes):
     await asyncio.gather(*(play(number, calls) for number, calls in enumerate(episodes)))
 
 
-def main(calls_file):
+def timed(calls_file):
     os.environ.update(vllm_environment(DEVICE, "bfloat16"))
     episodes = json.loads(Path(calls_file).read_text())
     sizes = {"max_length": 2 * WORKLOAD.prompt_tokens + WORKLOAD.cap, "cache_bytes": CACHE_GIB * 2**30}
@@ -47,9 +45,4 @@ def main(calls_file):
     contender.forget()
     started = time.perf_counter()
     contender.run(replay(contender.rollout, episodes))
-    report(time.perf_counter() - started)
-    contender.close()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return time.perf_counter() - started

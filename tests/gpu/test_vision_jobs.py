@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.vision_workloads import CONFIG
+from benchmarks.engine.vision_workloads import CONFIG
 from paceline.protocol.config.job_file import load_job
 from tests.gpu.jobs import held_out, run_on_gpu
 from tests.services.jobs import records

@@ -19,10 +19,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks.head import trl_logprobs
+from benchmarks.engine.head import trl_logprobs
+from benchmarks.engine.trainer import LOSS, engine_on, kernel_milliseconds
+from benchmarks.engine.vision_workloads import CONFIG, WORKLOADS, prepared
 from benchmarks.measuring import measure, print_setting, print_table
-from benchmarks.trainer import LOSS, engine_on, kernel_milliseconds
-from benchmarks.vision_workloads import CONFIG, WORKLOADS, prepared
 from benchmarks.workloads import DEVICE, EOS
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.messages import Rendezvous

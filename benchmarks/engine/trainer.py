@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from benchmarks.attention import flash_varlen, packed_rows
-from benchmarks.head import trl_logprobs
+from benchmarks.engine.attention import flash_varlen, packed_rows
+from benchmarks.engine.head import trl_logprobs
 from benchmarks.measuring import measure, print_setting, print_table
 from benchmarks.workloads import WORKLOADS, prepared
 from paceline.protocol.config.algorithms import GrpoSpec

@@ -1,0 +1,1 @@
+"""Parts of the training engine, each beside its peers in one process."""

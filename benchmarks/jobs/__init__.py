@@ -1,0 +1,1 @@
+"""Whole jobs and commands, run as users run them, beside their peers."""
