@@ -92,7 +92,7 @@ def _bias_eos(model, workload):
     ids = torch.randint(1, words, (1, workload.prompt_tokens + workload.median), device=DEVICE)
     hidden = decoder(ids).last_hidden_state[0, workload.prompt_tokens :]
     others, constant = (hidden @ head[1:].T).float().logsumexp(1).mean(), hidden[:, 0].float().mean()
-    never = -64 / constant
+    never = -64 / constant.item()
     chance = workload.stop_probability()
     head[EOS, 0] = (others + math.log(chance / (1 - chance))) / constant if chance else never
     head[list(_marks(model.config)), 0] = never  # TRL fails on a sampled placeholder.

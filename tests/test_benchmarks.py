@@ -12,7 +12,7 @@ pytestmark = pytest.mark.full
 def test_every_benchmark_imports(pytestconfig):
     names = [
         f"{package}.{path.stem}"
-        for package in ("benchmarks", "tests.stress")
+        for package in ("benchmarks", "benchmarks.engine", "benchmarks.jobs", "tests.stress")
         for path in (pytestconfig.rootpath / package.replace(".", "/")).glob("[a-z]*.py")
     ]
     command = [sys.executable, "-c", f"import {', '.join(names)}"]
@@ -21,13 +21,18 @@ def test_every_benchmark_imports(pytestconfig):
 
 
 @pytest.mark.parametrize(
-    ("name", "last_row"),
-    [("overhead", "| All |"), ("step", "| Ratio per token |"), ("agents", "| TRL's tool loop |")],
+    ("command", "last_row"),
+    [
+        ("overhead", "| All |"),
+        ("jobs dpo-200 grpo-kl", "| grpo-kl | TRL |"),
+        ("agents", "| TRL's tool loop |"),
+    ],
 )
-def test_a_benchmark_prints_its_table(pytestconfig, name, last_row):
+def test_a_benchmark_prints_its_table(pytestconfig, command, last_row):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", f"benchmarks.{name}"]
+    command = [sys.executable, "-m", *f"benchmarks.{command}".split()]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert last_row in done.stdout, done.stderr
 
 

@@ -15,9 +15,12 @@ SCALE = CONFIG.head_dim**-0.5
 compiled_flex = torch.compile(flex_attention, dynamic=False)
 
 
-def packed_rows(batch, budget=BUDGET):
+def packed_rows(batch, budget=BUDGET, *, of_one_length=False):
     packer = Packer(batch, batch.tokens.loss_mask)
-    return [packer.row(trees, 64) for trees in packer.plan(budget, ranks=1)[0]]
+    plan, multiple = packer.plan(budget, ranks=1)[0], 64
+    if of_one_length:
+        multiple = max(len(packer.row(trees, 128).ids) for trees in plan)
+    return [packer.row(trees, multiple) for trees in plan]
 
 
 def paceline(segments):
@@ -45,7 +48,7 @@ def flash_varlen(segments):
     return attend
 
 
-def flex(segments):
+def block_mask(segments):
     lengths = torch.tensor([segment.end - segment.start for segment in segments])
     owner = torch.repeat_interleave(lengths).cuda()
     parent = torch.tensor([-1 if segment.parent is None else segment.parent for segment in segments]).cuda()[
@@ -55,7 +58,11 @@ def flex(segments):
     def sees(_batch, _head, query, key):
         return (key <= query) & ((owner[key] == owner[query]) | (owner[key] == parent[query]))
 
-    mask = create_block_mask(sees, None, None, len(owner), len(owner))
+    return create_block_mask(sees, None, None, len(owner), len(owner), device=owner.device)
+
+
+def flex(segments):
+    mask = block_mask(segments)
     return lambda *qkv: compiled_flex(
         *(x.transpose(1, 2) for x in qkv), block_mask=mask, enable_gqa=True
     ).transpose(1, 2)

@@ -79,7 +79,7 @@ def as_dataset(job, rows):
 
 
 def _rows_as_written(job):
-    return Dataset.from_json(str(job.data.train[0].path), cache_dir=str(SCRATCH / "datasets"))
+    return Dataset.from_json(job.data.train[0], cache_dir=str(SCRATCH / "datasets"))
 
 
 def _common_settings(job):
