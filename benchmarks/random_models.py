@@ -1,8 +1,10 @@
-"""Random models in published shapes, with a tokenizer whose words are w1, w2 and so on."""
+"""Random models in published shapes, each with a tokenizer of whole words."""
 
 import gc
 import math
 import shutil
+from itertools import product
+from string import ascii_lowercase
 
 import torch
 import transformers
@@ -30,7 +32,8 @@ def prepared_model(shape, workload=None):
     if not (folder / "tokenizer.json").exists():
         config = config_of(shape, miniature=DEVICE == "cpu")
         _random_model(config, workload).save_pretrained(folder)
-        (_processor(config) if _marks(config) else word_tokenizer(config)).save_pretrained(folder)
+        own = {"qwen2": _qwen2_tokenizer, "qwen3_vl": _processor}
+        own.get(config.model_type, word_tokenizer)(config).save_pretrained(folder)
         gc.collect()
         torch.cuda.empty_cache()
     return folder
@@ -43,12 +46,23 @@ def free_disk_if_short():
 
 
 def word_tokenizer(config):
+    """Its words are w1, w2 and so on."""
     special = {EOS: "</s>"} | _marks(config)
     words = {special.get(token, f"w{token}"): token for token in range(config.get_text_config().vocab_size)}
     core = Tokenizer(models.WordLevel(words, unk_token="w1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(list(special.values()))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", pad_token="</s>")
+
+
+def _qwen2_tokenizer(config):
+    """transformers loads no other kind for Qwen2. Each word extends a shorter one by a letter."""
+    space = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
+    stems = (space + "".join(stem) for size in range(4) for stem in product(ascii_lowercase, repeat=size))
+    pieces = ["</s>", space, *ascii_lowercase]
+    merges = list(product(stems, ascii_lowercase))[: config.vocab_size - len(pieces)]
+    vocabulary = {text: token for token, text in enumerate([*pieces, *map("".join, merges)])}
+    return transformers.Qwen2Tokenizer(vocabulary, merges, unk_token=None, eos_token="</s>", pad_token="</s>")
 
 
 def _marks(config):

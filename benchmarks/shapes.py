@@ -34,7 +34,7 @@ _OTHERS = {
     "Qwen2.5-1.5B": ((28, 1536, 8960, 12, 2, True), _QWEN2),
     "Qwen2.5-7B": ((28, 3584, 18944, 28, 4, False), _QWEN2 | {"vocab_size": 152_064}),
     "Gemma-3-4B": ((34, 2560, 10240, 8, 4, True), _GEMMA),
-    "30B-A3B-cut": ((4, 2048, 6144, 32, 4, False), _MOE),  # as many of its 48 layers as train in 80 GB
+    "30B-A3B-cut": ((5, 2048, 6144, 32, 4, False), _MOE),  # as many of its 48 layers as train in 80 GB
 }
 # A VLM's language model, and the vision encoder that both have.
 _VLMS = {"Qwen3-VL-2B": (28, 2048, 6144, 16, 8, True), "Qwen3-VL-4B": _SIZES["4B"]}

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from transformers import AutoTokenizer
 
 from benchmarks.jobs.cases import PRETRAINED
 from benchmarks.random_models import prepared_model
-from benchmarks.workloads import CONFIG, DEVICE, GROUP_SIZE, SCRATCH
+from benchmarks.workloads import DEVICE, GROUP_SIZE, SCRATCH
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.services.cli.main import QUICKSTART
 
 ROWS = "rows.jsonl"
 _STEPS = 3  # The first is a warm-up.
-_ONE_TOKEN_WORDS = ("river", "field", "road", "spring", "old", "rose", "along", "covered", "and", "the")
+_WORDS = 4096
 
 
 def write_job(case):
@@ -29,9 +30,9 @@ def write_job(case):
         path.write_text(json.dumps(_job_keys(case)))
         job = load_job(path, keys)
         if job.algorithm.is_online:
-            rows = _prompts(case, job.prompts_per_step * (job.steps + 1), path.parent)
+            rows = _prompts(case, _writer(job.model), job.prompts_per_step * (job.steps + 1), path.parent)
         else:
-            rows = _offline_rows(case)
+            rows = _offline_rows(case, _writer(job.model))
         path.with_name(ROWS).write_text("".join(json.dumps(row) + "\n" for row in rows))
     path.write_text(dump_job(job))
     return path
@@ -56,16 +57,19 @@ def _job_keys(case):
     return job | {"algorithm": algorithm}
 
 
-def _text(case, random, tokens):
-    if case.model == PRETRAINED:
-        return "".join(f" {word}" for word in random.choice(_ONE_TOKEN_WORDS, tokens))
-    return "".join(f" w{token}" for token in random.integers(1, CONFIG.vocab_size, tokens))
+def _writer(model):
+    """Returns a function that writes a random text of so many tokens."""
+    tokenizer, random = AutoTokenizer.from_pretrained(model), np.random.default_rng(0)
+    pieces = tokenizer.batch_decode([[token] for token in range(min(_WORDS, len(tokenizer)))])
+    words = [f" {piece.strip()}" for piece in pieces if piece.strip().isalnum()]
+    words = np.array([word for word in words if len(tokenizer.tokenize(word)) == 1])
+    return lambda tokens: "".join(random.choice(words, tokens))
 
 
-def _prompts(case, count, folder):
+def _prompts(case, text, count, folder):
     random = np.random.default_rng(0)
     for number in range(count):
-        row = {"prompt": _text(case, random, case.workload.prompt_tokens)}
+        row = {"prompt": text(case.workload.prompt_tokens)}
         if side := case.image_side:
             image = folder / f"{number}.jpg"
             Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)).save(image)
@@ -73,11 +77,10 @@ def _prompts(case, count, folder):
         yield row
 
 
-def _offline_rows(case):
+def _offline_rows(case, text):
     """They fill exactly one step, so both sides do the same work in every step, however they shuffle."""
-    random = np.random.default_rng(0)
     for number, lengths in enumerate(case.workload.lengths()):
-        prompt, first, second = (_text(case, random, n) for n in (case.workload.prompt_tokens, *lengths[:2]))
+        prompt, first, second = map(text, (case.workload.prompt_tokens, *lengths[:2]))
         if case.algorithm in ("dpo", "reward_model"):
             yield {"prompt": prompt, "chosen": first, "rejected": second}
         elif case.algorithm == "kto":

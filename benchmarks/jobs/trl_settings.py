@@ -9,7 +9,7 @@ from benchmarks.workloads import DEVICE
 from paceline.workers.hf.shape import ModelShape
 
 MICRO_BATCH = "per_device_train_batch_size"
-_GIB = 2**30
+_GIB, _GOOD_TOKENS = 2**30, 16_384
 _FULL_SPEED_TOKENS = 2048  # Shorter micro-batches lose more time than recomputing does.
 
 
@@ -41,14 +41,14 @@ def trl_settings(job, longest):
             "vllm_importance_sampling_correction": False,  # It would cost TRL another forward pass.
         }
     else:
-        most_tokens = 16_384  # Longer micro-batches only have more padding.
+        most_tokens = _GOOD_TOKENS  # Longer micro-batches only have more padding.
         settings["pad_to_multiple_of"] = None  # Every step has the same shapes anyway.
     row_tokens = longest * (2 if job.algorithm.name in ("dpo", "reward_model") else 1)
     tokens = room / _token_bytes(job, shape)
-    if tokens < max(least * row_tokens, _FULL_SPEED_TOKENS):
-        settings["gradient_checkpointing"], tokens = True, 8192
-    fitting = 2 ** int(math.log2(max(least, min(tokens, most_tokens) / row_tokens)))
-    return settings | {MICRO_BATCH: math.gcd(fitting, rows)}
+    size = _power_of_two(min(tokens, most_tokens) / row_tokens, least)
+    if not _FULL_SPEED_TOKENS <= size * row_tokens <= tokens:
+        settings["gradient_checkpointing"], size = True, _power_of_two(_GOOD_TOKENS / row_tokens, least)
+    return settings | {MICRO_BATCH: math.gcd(size, rows)}
 
 
 def with_less_memory(settings):
@@ -56,6 +56,10 @@ def with_less_memory(settings):
     if settings[MICRO_BATCH] > 2:
         return settings | {MICRO_BATCH: settings[MICRO_BATCH] // 2}
     return settings | {"gradient_checkpointing": True}
+
+
+def _power_of_two(most, least):
+    return 2 ** int(math.log2(max(least, most)))
 
 
 def _shape_of(folder):
