@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from paceline.workers.sync.checksums import shard_checksums
 from paceline.workers.sync.transfer import WeightReceiver
 
 Result = TypeVar("Result")
+_FEW_ROWS = 64
 
 
 def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
@@ -39,7 +41,19 @@ def blank_model(config: Any, dtype: torch.dtype, device: str) -> Any:
     for name, tensor in model.state_dict(keep_vars=True).items():
         is_delicate = any(part in name for part in model._keep_in_fp32_modules_strict or ())
         tensor.data = torch.zeros_like(tensor, dtype=torch.float32 if is_delicate else None)
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and device == "cpu" and dtype == torch.float32:
+            module.forward = partial(_cpu_linear, module)  # type: ignore[method-assign]
     return model.eval().requires_grad_(False)
+
+
+def _cpu_linear(linear: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """For the few rows of a decoding step, MKL is 1.4 to 4 times as fast with the weight on the left."""
+    rows = inputs.reshape(-1, linear.in_features)
+    if len(rows) > _FEW_ROWS:
+        return torch.nn.functional.linear(inputs, linear.weight, linear.bias)
+    outputs = (linear.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], linear.out_features)
+    return outputs if linear.bias is None else outputs.add_(linear.bias)
 
 
 class TransformersEngine:
