@@ -25,6 +25,8 @@ from paceline.workers.runtime.importing import IN_ACTOR
 
 # glibc would hand large tensors back to the system, and fault every page in again at the next step.
 _CPU_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# Idle OpenMP threads would spin for milliseconds, on cores that a role beside them needs, as in a sync.
+_CPU_THREADS = {"GOMP_SPINCOUNT": "20000"}
 _GPU_ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")  # torch reads either.
 _VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -130,6 +132,8 @@ def actor_options(
     } | plan.code.environment
     if USER_HOME in os.environ:
         environment["HOME"] = os.environ[USER_HOME]
+    if layout.device == "cpu" and not {"OMP_WAIT_POLICY", *_CPU_THREADS} & os.environ.keys():
+        environment |= _CPU_THREADS
     if role not in _ASYNC_ROLES:
         environment |= _engine_environment(layout.device)
     if role == "rollout":
