@@ -8,36 +8,47 @@ from tests.services.faults import messages, survive
 from tests.services.jobs import records, tiny_job
 from tests.workers.rewards.rig import alive, noted_pids
 
-GAME = """
-import os, pathlib
+AGENT = """
+import json, os, pathlib
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
-class Letters:
-    def reset(self):
-        print("an episode began")
-        pathlib.Path(__file__).with_name(f"{os.getpid()}.pid").touch()
-
-    def step(self, reply):
-        return "Again.", sum(map(str.islower, reply)), False
+def play(base_url, api_key, messages):
+    print("an episode began")
+    pathlib.Path(__file__).with_name(f"{urlsplit(base_url).hostname}.called").touch()
+    pathlib.Path(__file__).with_name(f"{os.getpid()}.pid").touch()
+    body, key = json.dumps({"messages": messages}).encode(), {"Authorization": f"Bearer {api_key}"}
+    reply = json.load(urlopen(Request(f"{base_url}/chat/completions", body, key)))
+    return sum(map(str.islower, reply["choices"][0]["message"]["content"]))
 """
+ADDRESSES = ("127.0.0.2", "127.0.0.3")
 
 
 @pytest.mark.full
-def test_episodes_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost(tmp_path, tool_user):
+@pytest.mark.parametrize("loses_gateway", [False, True])
+def test_agents_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost(
+    tmp_path, tool_user, loses_gateway
+):
     def remove_node(job_id, step, assault):
-        if step == 1:
-            cluster.remove_node(pool[0], allow_graceful=False)
+        if step == 1:  # Agents beside the gateway have called loopback, and the others its node's address.
+            loopback, gateway = sorted(file.stem for file in tmp_path.glob("*.called"))
+            (other,) = pool.keys() - {gateway}
+            assert loopback == "127.0.0.1"
+            cluster.remove_node(pool[gateway if loses_gateway else other], allow_graceful=False)
 
-    (tmp_path / "game.py").write_text(GAME)
+    (tmp_path / "agent.py").write_text(AGENT)
     (home := tmp_path / "home").mkdir()
-    rollout = {"environment": "game.py:Letters", "max_turns": 2, "max_turn_tokens": 4, "max_new_tokens": 64}
+    rollout = {"agent": "agent.py:play", "max_turn_tokens": 4, "max_new_tokens": 64}
     pools = {"episodes": "players", "trainer": "trainers"}  # Ray would pack the trainer onto a player's node.
     job = tiny_job(tmp_path, tool_user, steps=3, reward=[], rollout=rollout, pools=pools)
     with ray_nodes(home, head_cpus=2) as cluster:
-        pool = [cluster.add_node(num_cpus=1, resources={"players": 1}, **SMALL) for _ in range(2)]
+        player = {"num_cpus": 1, "resources": {"players": 1}} | SMALL
+        pool = {address: cluster.add_node(node_ip_address=address, **player) for address in ADDRESSES}
         cluster.add_node(num_cpus=1, resources={"trainers": 1}, **SMALL)
         with ray_cluster():
             actors = survive(job, [], on_step=remove_node)
-    assert (actors["trainer"], len(messages(tmp_path / "run", "role_ready"))) == (1, 1)
+    assert (actors["trainer"], actors["gateway"]) == (1, 1 + loses_gateway)
+    assert len(messages(tmp_path / "run", "role_ready")) == 1 + loses_gateway
     logs = sorted((tmp_path / "run/logs").glob("environment-*.log"))
     assert ["an episode began" in log.read_text() for log in logs] == [True, True]
     assert [step["unscored"] + step["failed"] for step in records(tmp_path / "run", "metrics")] == [0] * 3

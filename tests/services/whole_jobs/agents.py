@@ -65,6 +65,17 @@ def compact_and_retry(base_url, api_key, model, prompt, folder):
     return {"score": score, "calls": len(used)}
 
 
+def varies_on_odd_rows(base_url, api_key, model, prompt, folder):
+    """The episodes of an even row all get the same reward. Those of an odd one all differ."""
+    client, messages = _client(base_url, api_key), [{"role": "user", "content": prompt}]
+    for _ in range(2):
+        reply = (
+            client.chat.completions.create(model=model, messages=messages, max_tokens=4).choices[0].message
+        )
+        messages += [reply, {"role": "user", "content": "more"}]
+    return int(prompt[-2]) % 2 * int(api_key[-8:], 16) / 16**8
+
+
 def misbehave(base_url, api_key, model, prompt, folder):
     client, messages = _client(base_url, api_key), [{"role": "user", "content": prompt}]
     reply = client.chat.completions.create(model=model, messages=messages, max_tokens=4).choices[0].message

@@ -1,25 +1,38 @@
 """Agents on OpenAI's SDK train through the real gateway, controller, rollout engine and trainer."""
 
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from typer.testing import CliRunner
 
 from paceline.protocol.config.job_file import dump_job, load_job
-from paceline.protocol.errors import BadInput
+from paceline.protocol.errors import BadInput, JobFailed
 from paceline.services.cli.main import app
 from paceline.services.controller.groups.trainers import PolicyAndCritic
-from tests.services.faults import KILL, Blow, survive, survivors
+from tests.services.faults import KILL, Blow, messages, survive, survivors
 from tests.services.jobs import SAMPLERS, records, run_job, tiny_job, trainer_state
 from tests.services.tool_user import lookup_job
+from tests.tiny import make_model
 from tests.workers import reference
 
 AGENTS = Path(__file__).with_name("agents.py")
 EXAMPLE = Path(__file__).parents[3] / "examples/notes/job.yaml"
+PROGRAM = """
+import json, os, sys
+from urllib.request import Request, urlopen
+
+assert sys.argv[2].endswith("secret-1")
+options = {"max_tokens": 4, "response_format": {"type": "json_object"}}
+body = json.dumps({"messages": json.load(sys.stdin)["messages"], **options}).encode()
+key = {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}"}
+print(len(urlopen(Request(f"{os.environ['OPENAI_BASE_URL']}/chat/completions", body, key)).read()))
+"""
 pytestmark = pytest.mark.usefixtures("warm_cluster")
 
 
@@ -113,6 +126,69 @@ def test_a_streaming_agent_with_tools_learns_ahead_of_the_trainer_and_through_a_
     (file := tmp_path / "job.yaml").write_text(dump_job(job))
     result = CliRunner().invoke(app, ["eval", str(file), "--json"], catch_exceptions=False)
     assert json.loads(result.stdout)["accuracy"] == pytest.approx(before)
+
+
+@pytest.mark.full
+def test_a_teacher_scores_each_call_of_an_agent_in_its_own_context(tmp_path, tool_user):
+    tokenizer = AutoTokenizer.from_pretrained(tool_user)
+    make_model("llama", vocab_size=len(tokenizer)).save_pretrained(teacher := tmp_path / "teacher")
+    tokenizer.save_pretrained(teacher)
+    algorithm = {"name": "distill", "teacher": str(teacher), "source": "student", "divergence": "reverse_kl"}
+    settings = {"algorithm": algorithm, "data": {"eval": []}}
+    run_job(agent_job(tmp_path, tool_user, "compact_and_retry", steps=1, **settings))
+    models, divergences = [reference.load(each) for each in (tool_user, teacher)], []
+    for file in tmp_path.glob("*.calls"):
+        for context, ids in json.loads(file.read_text())[2]:
+            logits = (
+                model(torch.tensor([context + ids])).logits[0, len(context) - 1 : -1] for model in models
+            )
+            student, taught = (each.log_softmax(-1) for each in logits)
+            divergences += (student.exp() * (student - taught)).sum(-1).tolist()
+    (metrics,) = records(tmp_path / "run", "metrics")
+    assert metrics["loss"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
+    assert metrics["logprob_gap"] < 1e-4 < metrics["grad_norm"]
+
+
+@pytest.mark.full
+def test_dynamic_sampling_replaces_an_agents_groups_and_a_reward_model_reads_them(tmp_path, tool_user):
+    tokenizer = AutoTokenizer.from_pretrained(tool_user)
+    judge = AutoModelForSequenceClassification.from_pretrained(tool_user, num_labels=1)
+    judge.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+    settings = {
+        "algorithm": {"name": "dapo", "group_size": 4},
+        "reward": [{"name": "./judge", "weight": 0}],
+        "data": {"eval": [], "shuffle": False},
+    }
+    run_job(agent_job(tmp_path, tool_user, "varies_on_odd_rows", steps=1, **settings))
+    samples, (metrics,) = records(tmp_path / "run", "samples"), records(tmp_path / "run", "metrics")
+    assert {(each["row"], each["filtered"]) for each in samples} == {(row, row % 2 == 0) for row in range(4)}
+    assert metrics["logprob_gap"] < 1e-4 < metrics["grad_norm"]
+    for sample in samples:
+        assert len(sample["turns"]) == 3
+        turns = [{"role": "user", "content": sample["prompt"]}, *sample["turns"]]
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+        assert sample["rewards"]["reward_model"] == pytest.approx(judge(ids).logits.item(), abs=1e-3)
+
+
+@pytest.mark.full
+def test_a_job_saves_and_stops_when_its_agents_program_is_edited(tmp_path, tool_user):
+    (script := tmp_path / "play.py").write_text(PROGRAM)
+    rollout = {
+        "agent": {"command": [sys.executable, "./play.py", "--api-key", "mock-secret-1"]},
+        "options": {},
+    }
+    job = agent_job(tmp_path, tool_user, "", rollout, steps=3, data={"eval": []})
+    with pytest.raises(JobFailed, match=r"play\.py has changed"):
+        run_job(job, {1: lambda job_id: script.write_text(f"{PROGRAM}print(0)")})
+    run = tmp_path / "run"
+    assert [step["failed"] for step in records(run, "metrics")] == [0]
+    assert (run / "checkpoints/step-000001").is_dir()
+    assert not [file for file in run.rglob("*") if file.is_file() and b"mock-secret" in file.read_bytes()]
+    assert sum("response_format" in message for message in messages(run, "plan")) == 1
+    assert all(sample["completion"].startswith('{"') for sample in records(run, "samples"))
+    with pytest.raises(BadInput, match="--apply-changes"):
+        run_job(job)
 
 
 def test_check_plays_an_episode_and_refuses_an_agent_that_cannot_start(tmp_path, tool_user):
