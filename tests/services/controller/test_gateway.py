@@ -281,7 +281,8 @@ def test_a_forced_call_is_an_opening_that_is_not_trained():
 
     async def agent(api):
         messages = [user("21")]
-        for choice, name in (("required", "double"), (named, "halve")):
+        subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+        for choice, name in (("required", "double"), (named, "halve"), (subset, "halve")):
             reply = await api.ask(*messages, tools=tools, tool_choice=choice, parallel_tool_calls=False)
             (call,) = (message := reply.choices[0].message).tool_calls
             assert (message.content, call.function.name, call.function.arguments) == (None, name, '{"n": 21}')
@@ -298,8 +299,8 @@ def test_a_forced_call_is_an_opening_that_is_not_trained():
     replies = [f'double", "arguments": {{{rest}', f'{rest}\n<tool_call>{{"name": "double"}}</tool_call>']
     trajectory = play(agent, model := Model(*replies), max_new_tokens=2000)
     assert trajectory.episode.error is None
-    assert trained(trajectory) == [END.join(replies) + END]
-    first, second = (CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns)
+    assert trained(trajectory) == [END.join([*replies, replies[1]]) + END]
+    first, second, _ = (CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns)
     assert first.endswith('assistant\n<think>\n\n</think>\n\n<tool_call>\n{"name": "')
     assert second.startswith(first + replies[0])
     assert second.endswith('{"name": "halve", "arguments": {')

@@ -45,13 +45,23 @@ class _Tool(_Body):
     function: _Function
 
 
+class _AllowedTools(_Body):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolSubset(_Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 class _JsonSchema(_Body):
-    definition: dict[str, Any] = Field({}, alias="schema")
+    definition: dict[str, Any] = Field(default_factory=dict, alias="schema")
 
 
 class _ResponseFormat(_Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _JsonSchema = _JsonSchema()
+    json_schema: _JsonSchema = Field(default_factory=_JsonSchema)
 
     @property
     def is_object(self) -> bool:
@@ -82,24 +92,29 @@ class ChatRequest(_Sampling):
 
     messages: list[Any] = Field(min_length=1, max_length=MAX_MESSAGES)  # Only new ones are read.
     tools: list[_Tool] = Field([], max_length=128)
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _ToolSubset = "auto"
     parallel_tool_calls: bool = True
     max_completion_tokens: int | None = Field(None, ge=1)
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
     logprobs: bool = False
     return_token_ids: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    response_format: _ResponseFormat = _ResponseFormat()
+    response_format: _ResponseFormat = Field(default_factory=_ResponseFormat)
     functions: list[Any] = Field([], max_length=0)  # OpenAI's older form of `tools` must not go unseen.
 
     def forced_tools(self) -> list[str]:
         """The reply must call one of these, if there are any."""
-        if self.tool_choice in ("auto", "none"):
-            return []
-        names = [tool.function.name for tool in self.tools]
-        if isinstance(self.tool_choice, _Tool):
-            names = [name for name in names if name == self.tool_choice.function.name]
+        match self.tool_choice:
+            case "required":
+                chosen = self.tools
+            case _Tool():
+                chosen = [self.tool_choice]
+            case _ToolSubset(allowed_tools=allowed) if allowed.mode == "required":
+                chosen = allowed.tools
+            case _:
+                return []
+        names = list({tool.function.name for tool in chosen} & {tool.function.name for tool in self.tools})
         if not names:
             raise Refusal(400, "tool_choice needs its tool among 'tools'.", "invalid_value", "tool_choice")
         return names
@@ -111,7 +126,7 @@ class ChatRequest(_Sampling):
         if self.response_format.type != "text":
             found.add("the agent's response_format guides the model, but a reply may still break it")
         if self.tool_choice not in ("auto", "none"):
-            found.add("the agent's tool_choice begins a call, but the model may still write a malformed one")
+            found.add("the agent's tool_choice is not enforced beyond the opening of a call")
         return found
 
 

@@ -211,7 +211,7 @@ def _opening(request: ChatRequest, asked: _ChatInputs) -> list[int]:
             problem = "tool_choice cannot force a call in a reply that the last message has begun."
             raise Refusal(400, problem, "invalid_value", "tool_choice")
         return call_opening(asked.encoder, names, asked.options)
-    may_call = request.tools and request.tool_choice == "auto"  # The format is for its final answer.
+    may_call = request.tools and request.tool_choice != "none"  # The format is for its final answer.
     if request.response_format.is_object and not (is_begun or may_call):
         return json_opening(asked.encoder, asked.options)
     return []
