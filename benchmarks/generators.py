@@ -48,9 +48,8 @@ class Paceline:
         request = SampleRequest(groups=groups, max_new_tokens=1, temperature=1)
 
         async def count_tokens():
-            return sum(
-                [len(batch.tokens) async for part in self.rollout.sample(request) for batch in part.values()]
-            )
+            groups = [group async for part in self.rollout.sample(request) for group in part.values()]
+            return sum(len(completion.ids) for group in groups for completion in group)
 
         return self.run(count_tokens())
 

@@ -24,6 +24,17 @@ class Completion(NamedTuple):
     sampling_masks: list[np.ndarray] | None = None  # under top-k or top-p, the ids that it was drawn from
     routes: np.ndarray | None = None  # of the prompt's last tokens, and of all of `ids` but the last
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The masks travel end to end, as thousands of small arrays would be slow to send."""
+        if not (masks := self.sampling_masks):
+            return Completion, tuple(self)
+        bare = self._replace(sampling_masks=None)
+        return _with_split_masks, (bare, np.concatenate(masks), [len(mask) for mask in masks])
+
+
+def _with_split_masks(completion: Completion, ids: np.ndarray, sizes: list[int]) -> Completion:
+    return completion._replace(sampling_masks=np.split(ids, np.cumsum(sizes)[:-1]))
+
 
 def split_routes(routes: np.ndarray, tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """Part a completion's routes into its prompt's and its own. Its last token never entered the model."""
@@ -73,9 +84,6 @@ class SamplingMasks(TensorClass):
     def of(cls, masks: Sequence[np.ndarray]) -> Self:
         ids = np.concatenate(masks, dtype=np.int32, casting="same_kind")
         return cls(sizes=torch.tensor([len(mask) for mask in masks]), ids=torch.from_numpy(ids))
-
-    def by_token(self) -> list[np.ndarray]:
-        return np.split(self.ids.numpy(), self.sizes.numpy().cumsum()[:-1])
 
     def padded(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return one row for each of `tokens` [N], filled up with -1."""

@@ -30,7 +30,7 @@ async def replay(engine, episodes):
                 groups=[turn], max_new_tokens=sampled_tokens, temperature=1, are_turns=True
             )
             async for finished in engine.sample(request):
-                context = context + finished[0].tokens.ids.tolist()
+                context = context + finished[0][0].ids
             assert len(context) == prompt_tokens + sampled_tokens
 
     await asyncio.gather(*(play(number, calls) for number, calls in enumerate(episodes)))

@@ -25,12 +25,13 @@ def scores(model, batch, temperature=1.0):
     """Log-probs and entropies, [T] each."""
     prompts = batch.prompt_ids.split(batch.prompt_lengths.tolist())
     logprobs, entropies = [], []
-    masks = iter(() if batch.sampling_masks is None else batch.sampling_masks.by_token())
+    kept = batch.sampling_masks
+    masks = iter(() if kept is None else kept.ids.split(kept.sizes.tolist()))
     for group, ids in zip(batch.group_of_samples(), batch.completion_ids(), strict=True):
         sequence = torch.tensor([prompts[group].tolist() + ids])
         logits = model(sequence).logits[0, len(prompts[group]) - 1 : -1]
         if batch.sampling_masks is not None:
-            is_kept = [torch.isin(torch.arange(logits.shape[1]), torch.tensor(next(masks))) for _ in ids]
+            is_kept = [torch.isin(torch.arange(logits.shape[1]), next(masks)) for _ in ids]
             logits = logits.where(torch.stack(is_kept), -1e9)
         distribution = torch.distributions.Categorical(logits=logits / temperature)
         logprobs.append(distribution.log_prob(torch.tensor(ids)))

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from paceline.protocol.batch import Batch
+from paceline.protocol.batch import Completion
 from paceline.protocol.messages import JoinSync, SampleRequest, ShardChecksum
 
-FinishedGroups = dict[int, Batch]  # by the request's key
+FinishedGroups = dict[int, list[Completion]]  # by the request's key
 PREFILL_TOKENS = 8192  # that vLLM computes at once
 
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from transformers.initialization import no_init_weights
 
-from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, JoinSync, RolloutSetup, SampleRequest, ShardChecksum
 from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder
@@ -151,10 +150,7 @@ class TransformersEngine:
         while decoding.unfinished:
             await self._advance(decoding)
         completions = iter(decoding.completions)
-        return {
-            group.key: Batch.of_group(group.prompt_ids, list(islice(completions, len(group.seeds))))
-            for group in request.groups
-        }
+        return {group.key: list(islice(completions, len(group.seeds))) for group in request.groups}
 
     def _most_samples(self, length: int) -> int:
         tokens = self._setup.cache_bytes // max(1, self._shape.kv_cache_values * self._dtype.itemsize)

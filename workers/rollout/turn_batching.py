@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from paceline.protocol.batch import Batch
+from paceline.protocol.batch import Completion
 from paceline.protocol.messages import GroupRequest, SampleRequest
 from paceline.workers.rollout.decoding import Decoding
 from paceline.workers.rollout.engine import FinishedGroups
@@ -20,7 +20,7 @@ _PATIENCE_TOKENS = 32
 class _Turn:
     group: GroupRequest  # with its own `max_new_tokens`
     request: SampleRequest
-    result: asyncio.Future[tuple[int, Batch]]
+    result: asyncio.Future[tuple[int, list[Completion]]]
     samples: range = range(0)  # its places in the running `Decoding`
 
 
@@ -111,5 +111,5 @@ class TurnBatcher:
         for turn in self._running:
             if unfinished.isdisjoint(turn.samples):
                 completions = [self._decoding.completions[sample] for sample in turn.samples]
-                turn.result.set_result((turn.group.key, Batch.of_group(turn.group.prompt_ids, completions)))
+                turn.result.set_result((turn.group.key, completions))
         self._running = [turn for turn in self._running if not turn.result.done()]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from paceline.protocol.batch import Completion
 from paceline.protocol.messages import GroupRequest, SampleRequest, Verification
 from paceline.services.controller.groups.faults import ActorDied, ActorTimeout
 from paceline.services.controller.rollout.replicas import Replicas
@@ -97,10 +98,10 @@ class RolloutService:
     async def _run(self, rank: int, part: SampleRequest, on_group: OnGroup, affinity: Affinity) -> None:
         unfinished = {group.key: group for group in part.groups}
 
-        def finish(key: int, trajectories: list[Trajectory]) -> None:
+        def finish(key: int, completions: list[Completion]) -> None:
             if group := unfinished.pop(key, None):
                 self._loads[rank] -= _load(group, part)
-                on_group(key, trajectories)
+                on_group(key, trajectories_of(group.prompt_ids, completions))
 
         while self._is_deterministic and unfinished:  # After a loss, the whole part is sampled again.
             await self._until_serving()
@@ -111,13 +112,15 @@ class RolloutService:
             self._loads[rank] -= sum(_load(group, part) for group in rest)
             await self.generate(part.model_copy(update={"groups": rest}), on_group, affinity)
 
-    async def _stream(self, rank: int, part: SampleRequest, finish: OnGroup) -> None:
+    async def _stream(
+        self, rank: int, part: SampleRequest, finish: Callable[[int, list[Completion]], None]
+    ) -> None:
         last_reply = self._update_clock
         try:
             async for finished in self._replicas.group.stream(rank, RolloutActor.sample, part):
                 last_reply = self._update_clock
-                for key, batch in finished.items():
-                    finish(key, trajectories_of(batch))
+                for key, completions in finished.items():
+                    finish(key, completions)
         except ActorDied as fault:
             # A weight update holds samples back, and finds by itself any replica that hangs.
             was_held_back = last_reply % 2 or last_reply != self._update_clock

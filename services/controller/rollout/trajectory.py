@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from paceline.protocol.batch import Batch, Completion, joined_routes, split_routes
+from paceline.protocol.batch import Completion, joined_routes, split_routes
 from paceline.protocol.config.job import AGENT_REWARD, ENVIRONMENT_REWARD
 from paceline.protocol.episodes import AgentResult, StepResult, Turn
 from paceline.protocol.messages import Reward, Row
@@ -162,21 +161,12 @@ class Trajectory:
     episode: Episode | None = None  # None for a plain prompt
 
 
-def trajectories_of(group: Batch) -> list[Trajectory]:
-    """A replica sends each group as one batch, with its prompt stored once."""
-    tokens = group.tokens
-    ids, logprobs, versions, loss_mask = (
-        each.numpy() for each in (tokens.ids, tokens.sampler_logprob, tokens.policy_version, tokens.loss_mask)
-    )
-    masks = None if group.sampling_masks is None else group.sampling_masks.by_token()
-    whole = Branch(group.prompt_ids.tolist(), ids, logprobs, versions, loss_mask, masks)
-    if group.routes is not None:
-        whole.prompt_routes, whole.routes = group.routes.prompts.numpy(), group.routes.tokens.numpy()
-    bounds = pairwise([0, *group.completion_lengths.cumsum(0).tolist()])
-    return [
-        Trajectory([whole.sliced(start, end)], truncated)
-        for (start, end), truncated in zip(bounds, group.truncated.tolist(), strict=True)
-    ]
+def trajectories_of(prompt_ids: list[int], completions: Sequence[Completion]) -> list[Trajectory]:
+    """Only a group's first completion comes with the prompt's routes."""
+    branches = [Branch.of_sampled(each) for each in completions]
+    for branch in branches:
+        branch.prompt_ids, branch.prompt_routes = prompt_ids, branches[0].prompt_routes
+    return [Trajectory([branch], each.truncated) for branch, each in zip(branches, completions, strict=True)]
 
 
 def opened(row: Row, opening: list[Turn]) -> list[Turn]:

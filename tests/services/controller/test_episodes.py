@@ -1,12 +1,13 @@
 """Episodes run under Qwen3's template and a real environment worker, with scripted replies."""
 
 import asyncio
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.batch import Completion
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Row, Sampling
 from paceline.services.controller.rollout.episodes.scripted import local_runner
@@ -53,7 +54,7 @@ class Script:
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [3 + len(seen)] * len(ids), ids != whole)
             seen.append(turn.prompt_ids + ids)
-            on_group(turn.key, trajectories_of(Batch.of_group(turn.prompt_ids, [completion])))
+            on_group(turn.key, trajectories_of(turn.prompt_ids, [completion]))
 
 
 @pytest.fixture
@@ -203,3 +204,11 @@ def test_a_failing_environment_leaves_its_episode_unscored(play):
     unborn = play(["7"], ["7"], environment="Game", answer="seven")
     assert unborn.trained == ["", ""]
     assert "Game.reset raised" in unborn.episodes[0].own_reward().error
+
+
+def test_a_completions_sampling_masks_survive_the_way_between_actors():
+    masks = [np.array([4, 9]), np.array([5]), np.array([6, 7, 8])]
+    sent = Completion([4, 5, 6], [-1.0, 0.0, -2.0], [1, 1, 2], True, masks)
+    got = pickle.loads(pickle.dumps(sent))
+    assert got[:4] == sent[:4]
+    assert [mask.tolist() for mask in got.sampling_masks] == [[4, 9], [5], [6, 7, 8]]

@@ -1,6 +1,7 @@
 """Each token's route finds its way from an episode's calls to its place in a packed row."""
 
 import asyncio
+import pickle
 import random
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from paceline.protocol.batch import Batch, Completion
-from paceline.services.controller.rollout.episodes.recorder import CallOptions, Context, Limits, Recorder
+from paceline.services.controller.rollout.episodes.recorder import CallContext, CallOptions, Limits, Recorder
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.trajectory import Branch, Episode, Trajectory, trajectories_of
 from paceline.services.data.chat.replies import Reply
@@ -32,15 +33,15 @@ def test_routes_follow_their_tokens_through_turns_branches_and_failed_episodes(s
             seen = turn.prompt_ids + own[:-1]
             routes = np.array([seen, range(len(seen))], np.int16).T[turn.routes_from :, None]
             completions.append(Completion(own, [0.0] * len(own), [0] * len(own), False, routes=routes))
-        group = Batch.of_group(turn.prompt_ids, completions)
-        return [each.branches[0].as_completion(False) for each in trajectories_of(group)]
+        group = pickle.loads(pickle.dumps(completions))
+        return [each.branches[0].as_completion(False) for each in trajectories_of(turn.prompt_ids, group)]
 
     async def play(prompt):
         recorder = Recorder(CHAT, Limits(1000, 100, None), 0, sample)
         for _ in range(6):
             parent = draw.choice([None, *recorder.sampled])
             options = CallOptions(choices=draw.randint(1, 2), stop_ids=frozenset(range(100)))
-            await recorder.call(Context(parent, [], ids(0, 5) if parent else prompt + ids(1, 3)), options)
+            await recorder.call(CallContext(parent, [], ids(0, 5) if parent else prompt + ids(1, 3)), options)
         return recorder.trajectory(Episode())
 
     def group(played):

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, ModelSource, RolloutSetup, SampleRequest
 from paceline.services.controller.groups.actor_options import vllm_environment
 from paceline.workers.actors.rollout_actor import RolloutActor
@@ -54,7 +55,7 @@ def test_a_model_folder_samples_as_transformers_scores_it(tiny, monkeypatch, eng
         actor = await started(tiny(model), engine)
         try:
             await actor.load_model_folder(0, PROBE_IDS)
-            return (await anext(actor.sample(REQUEST)))[0]
+            return Batch.of_group(REQUEST.groups[0].prompt_ids, (await anext(actor.sample(REQUEST)))[0])
         finally:
             await actor.close()
 

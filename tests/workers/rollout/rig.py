@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from paceline.protocol.batch import Batch
 from paceline.protocol.messages import (
     GroupRequest,
     JoinSync,
@@ -123,8 +124,8 @@ class Rig:
             top_k=top_k,
             wants_routes=True,
         )
-        finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
-        return [finished[key] for key in range(len(prompts))]
+        finished = {key: own async for part in self.replica.sample(request) for key, own in part.items()}
+        return [Batch.of_group(group.prompt_ids, finished[group.key]) for group in groups]
 
     async def withhold(self, name):
         from tests.workers.rollout.faulty_worker import Withholding

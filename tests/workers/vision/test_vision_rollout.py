@@ -38,8 +38,8 @@ class VlmRig(PlainRig):
             for key, each in enumerate(group_visuals)
         ]
         request = SampleRequest(groups=groups, max_new_tokens=5, temperature=0.8)
-        finished = {key: batch async for part in self.replica.sample(request) for key, batch in part.items()}
-        return Batch.joined([finished[key] for key in range(len(group_visuals))])
+        finished = {key: own async for part in self.replica.sample(request) for key, own in part.items()}
+        return Batch.joined([Batch.of_group(group.prompt_ids, finished[group.key]) for group in groups])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineGenerateError
 
-from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.batch import Completion
 from paceline.protocol.messages import (
     BAN,
     SHARD_CHECKSUMS,
@@ -326,7 +326,9 @@ class VllmEngine:
         group = [sampling_parameters(request, seed, setup, in_bursts) for seed in range(4)]
         return await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
 
-    async def _sample_group(self, request: SampleRequest, group: GroupRequest) -> tuple[int, Batch]:
+    async def _sample_group(
+        self, request: SampleRequest, group: GroupRequest
+    ) -> tuple[int, list[Completion]]:
         if group.max_new_tokens:
             request = request.model_copy(update={"max_new_tokens": group.max_new_tokens})
         setup = self._setup
@@ -351,7 +353,7 @@ class VllmEngine:
         completions = await asyncio.gather(
             *(sample(bare if i else whole, seed, not i) for i, seed in enumerate(group.seeds))
         )
-        return group.key, Batch.of_group(group.prompt_ids, completions)
+        return group.key, completions
 
     async def _generate(self, prompt: Any, parameters: SamplingParams, priority: int = 0) -> Any:
         outputs = self.llm.generate(prompt, parameters, uuid.uuid4().hex, priority=priority)

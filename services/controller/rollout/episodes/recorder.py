@@ -60,7 +60,10 @@ class CallContext(NamedTuple):
         while parent:
             parts += [parent.completion.ids, parent.context.added_ids]
             parent = parent.context.parent
-        return list(chain.from_iterable(reversed(parts)))
+        ids: list[int] = []
+        for part in reversed(parts):  # This copies each part at once, where `chain` would go id by id.
+            ids += part
+        return ids
 
 
 class CallOptions(NamedTuple):
@@ -126,12 +129,12 @@ class Recorder:
         allowed = min(limits.context - context.length, limits.turn_tokens or limits.context)
         turn = GroupRequest(
             key=0,
-            prompt_ids=context.all_ids(),
+            prompt_ids=[],
             seeds=[_turn_seed(self._seed, request + choice) for choice in range(options.choices)],
             max_new_tokens=min(allowed, options.max_tokens or allowed),
             stop=options.stop,
             routes_from=context.parent.length - 1 if context.parent else 0,
-        )
+        ).model_copy(update={"prompt_ids": context.all_ids()})  # This skips validating all of them again.
         choices = []
         for choice, whole in enumerate(await self._sample(turn)):
             completion = _until_stop(whole, options.stop_ids)
@@ -186,7 +189,9 @@ class Recorder:
         self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions
     ) -> Reply:
         row, start = Row(prompt=context.messages[-1:]), len(prompt) - context.opening
-        ids, prompt = prompt[start:] + completion.ids, prompt[:start]
+        ids = prompt[start:] + completion.ids
+        if context.opening:
+            prompt = prompt[:start]
         tools = None if completion.truncated else options.tools  # A truncated turn calls nothing.
         reply = self._chat.parse(ids, prompt, row, tools, options.stop)
         if any(call.problem for call in reply.calls) and not options.reports_malformed_calls:

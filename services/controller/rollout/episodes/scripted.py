@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from paceline.protocol.batch import Batch, Completion
+from paceline.protocol.batch import Completion
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import GroupRequest, SampleRequest, Sampling
 from paceline.services.controller.rollout.episodes.hosts import InProcess
@@ -30,9 +30,7 @@ class ScriptedModel:
             whole = self._reply(turn)
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [0] * len(ids), truncated=ids != whole)
-            on_group(
-                turn.key, trajectories_of(Batch.of_group(turn.prompt_ids, [completion] * len(turn.seeds)))
-            )
+            on_group(turn.key, trajectories_of(turn.prompt_ids, [completion] * len(turn.seeds)))
 
 
 class _LocalPool(EpisodePool):
