@@ -57,7 +57,7 @@ def digest_now(file: Path) -> str | None:
 @lru_cache(maxsize=4096)
 def _digest(file: Path, version: tuple[int, ...]) -> str:
     with file.open("rb") as content:
-        return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(content, xxhash.xxh3_128).hexdigest()
 
 
 def _own_files(paths: list[Path]) -> list[Path]:

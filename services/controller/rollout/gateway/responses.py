@@ -66,7 +66,7 @@ def generated_ids(choices: list[Sampled]) -> Json:
     }
 
 
-def reasoning_of(reply: Reply) -> str:
+def reasoning_content(reply: Reply) -> str:
     in_tags = reply.text.removesuffix(reply.answer or "").strip()
     return in_tags.removeprefix(THINK).removesuffix(END_THINK).strip()
 
@@ -79,7 +79,7 @@ def _message(sampled: Sampled) -> Json:
     reply = sampled.reply
     answer = reply.answer or ""
     message: Json = {"role": "assistant", "content": answer if answer or not reply.calls else None}
-    if reasoning := reasoning_of(reply):
+    if reasoning := reasoning_content(reply):
         message["reasoning_content"] = reasoning
     if reply.calls:
         message["tool_calls"] = [

@@ -23,7 +23,7 @@ from paceline.services.controller.rollout.episodes.recorder import (
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
 from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
-from paceline.services.controller.rollout.gateway.responses import reasoning_of, tool_call_id
+from paceline.services.controller.rollout.gateway.responses import reasoning_content, tool_call_id
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import MAX_TOKEN_CHARACTERS, ObservationEncoder
@@ -234,6 +234,6 @@ def _repeats(turn: Turn, sampled: Sampled) -> bool:
     return (
         turn["role"] == "assistant"
         and turn["content"].strip() == (reply.answer or "").strip()
-        and turn.get("reasoning_content", "").strip() in ("", reasoning_of(reply))
+        and turn.get("reasoning_content", "").strip() in ("", reasoning_content(reply))
         and calls == [call.as_message()["function"] for call in reply.calls]
     )
