@@ -4,19 +4,18 @@ import ipaddress
 import logging
 import os
 import secrets
-import signal
 import site
 import socket
-import subprocess
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from paceline.protocol.errors import BadInput, JobFailed
+from paceline.services.cluster.daemons import ending_all_below, private_daemons
 from paceline.workers.actors.inbox_actor import NAMESPACE
 
 USER_HOME = "PACELINE_USER_HOME"  # Set while Ray has a private home; actors get this one back.
@@ -139,7 +138,7 @@ def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
     earlier = set(psutil.Process().children())
     for _ in range(START_ATTEMPTS):
         try:
-            with _shielding_daemons():
+            with private_daemons():
                 ray.init("local", **(defaults | options))
             return set(psutil.Process().children()) - earlier
         except BaseException as error:
@@ -153,53 +152,6 @@ def _start_locally(options: dict[str, Any]) -> set[psutil.Process]:
     if sessions := list(Path(os.environ["RAY_TMPDIR"], "ray").glob(f"session_*_{os.getpid()}")):
         raise failed_start(max(sessions) / "logs") from failure
     raise JobFailed(f"Ray did not start: {failure}") from failure
-
-
-class _ShieldedDaemon(subprocess.Popen[bytes]):
-    """It outlasts the signals that stop a job, which needs its cluster to save.
-
-    A terminal signals the controller's whole process group, and systemd and Slurm send SIGTERM to every
-    process. The kernel still ends the daemon when the controller dies.
-    """
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # The child inherits it.
-        options["start_new_session"] = True
-        try:
-            super().__init__(*arguments, **options)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def terminate(self) -> None:
-        self.kill()
-
-
-@contextmanager
-def _shielding_daemons() -> Iterator[None]:
-    """Ray has no option for how it starts them."""
-    from ray._private import services
-
-    usual = services.ConsolePopen
-    services.ConsolePopen = _ShieldedDaemon
-    try:
-        yield
-    finally:
-        services.ConsolePopen = usual
-
-
-@contextmanager
-def ending_all_below(daemons: Collection[psutil.Process]) -> Iterator[None]:
-    """Agents that are still starting do not notice their raylet's end, and would stay for a minute."""
-    processes = list(daemons)
-    for daemon in daemons:
-        with suppress(psutil.NoSuchProcess):
-            processes += daemon.children(recursive=True)
-    try:
-        yield
-    finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 @contextmanager

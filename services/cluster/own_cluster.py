@@ -21,11 +21,11 @@ from paceline.protocol.errors import JobFailed
 from paceline.services.cluster.connection import (
     START_ATTEMPTS,
     USER_HOME,
-    ending_all_below,
     failed_start,
     ray_cluster,
     temporary_root,
 )
+from paceline.services.cluster.daemons import ending_all_below
 from paceline.services.cluster.ray_head import START_SECONDS, start_head
 from paceline.services.run.files import replace_text
 

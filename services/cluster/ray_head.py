@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from paceline.services.cluster.connection import OBJECT_STORE_BYTES, make_private_home, private_environment
+from paceline.services.cluster.daemons import SETUP_WORKER
 
 START_SECONDS = 300
 START_LIMITS = {  # Ray's own are 30 to 60 seconds.
@@ -26,7 +27,9 @@ def start_head(home: Path) -> psutil.Popen:
         *(f"--{port}=0" for port in _FREE_PORTS),
         f"--temp-dir={home}",
         f"--object-store-memory={OBJECT_STORE_BYTES}",
-        "--include-dashboard=true",
+        "--include-dashboard=true",  # It starts the jobs.
+        "--include-log-monitor=false",
+        "--no-monitor",
     ]
     return psutil.Popen(
         [sys.executable, "-P", "-m", __name__, "start", "--head", "--block", *options],
@@ -40,10 +43,12 @@ def run_ray_command() -> None:
 
     That server ends the whole head if its port is taken, or if the rest takes 30 seconds to start.
     """
+    from ray._private import ray_constants
     from ray._private.node import Node
     from ray.scripts.scripts import main
 
     Node.start_ray_client_server = lambda node: None
+    ray_constants.SETUP_WORKER_FILENAME = SETUP_WORKER
     main()
 
 
