@@ -109,6 +109,21 @@ class Engine:
             self._logit_transform = self._model.logit_transform()
             self._reshard()
 
+    def warm_up(self, ids: list[int]) -> None:
+        """Compiles the passes that a step takes, on a full row of copies of `ids`, and changes nothing.
+
+        All ranks must call it together.
+        """
+        if not self.setup.compile:
+            return
+        batch = Batch.from_token_ids(ids[:1], [ids[1:]] * max(1, self.setup.token_budget // len(ids)))
+        self.score(batch)
+        if self.parameters and not self.setup.distillation:  # A student's loss needs its teacher's outputs.
+            ones = torch.ones(len(batch.tokens.ids))
+            batch.tokens.loss_weight, batch.tokens.score_gradient = ones, 0 * ones
+            self.backward(batch, LinearLoss(trains_entropy=False))
+            self._drop_gradients()
+
     @_retry_on_oom
     @torch.no_grad()
     def score(
@@ -202,9 +217,12 @@ class Engine:
             return False
         print(f"out of memory; the token budget is now {budget:,}", flush=True)
         self.setup = self.setup.model_copy(update={"token_budget": budget, "stretches_budget": True})
-        for parameter in (*self.parameters.values(), *self._model.parameters()):
-            parameter.grad = None  # An update is one backward pass, so only the failed one has added any.
+        self._drop_gradients()  # An update is one backward pass, so only the failed one has added any.
         return True
+
+    def _drop_gradients(self) -> None:
+        for parameter in (*self.parameters.values(), *self._model.parameters()):
+            parameter.grad = None
 
     def _head(self, temperature: float) -> Head:
         kind = Softmax

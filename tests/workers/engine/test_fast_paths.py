@@ -59,9 +59,11 @@ def test_recorded_batches_replay_the_same_and_compile_once(tiny, steps):
     torch.compiler.reset()
     fast, plain = (make_trainer(folder, SPEC, OptimizerSpec(eps=1e-4), **path) for path in (FAST, PLAIN))
     model, lengths = reference.load(folder), set()
+    fast.engine.warm_up(list(range(10, 20)))
+    assert all(parameter.grad is None for parameter in fast.engine.parameters.values())
     for step in range(1, steps + 1):
         batch, request = record(model, step), TrainRequest(step=step, lr=1e-3)
-        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+        with torch.compiler.set_stance("fail_on_recompile"):
             actual = fast.train(request, batch.clone())
         expected = plain.train(request, batch.clone())
         assert expected.grad_norm > 0.1
