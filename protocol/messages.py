@@ -6,8 +6,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, InstanceOf, TypeAdapter
 
 from paceline.protocol.config.algorithms import AlgorithmSpec
-from paceline.protocol.config.engines import Checkpointing, ParallelSpec, Precision
-from paceline.protocol.config.job import Device
+from paceline.protocol.config.engines import Checkpointing, Device, ParallelSpec, Precision
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.protocol.config.rewards import RewardSpec, ScoringSpec
 from paceline.protocol.config.rollout import RolloutEngineName, Transport

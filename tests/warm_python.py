@@ -18,7 +18,14 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+# The actors' own package is left out, as its import reads the actor's environment.
 PRELOADED = (
+    "ray._private.workers.default_worker",
+    "paceline.protocol.live_state",
+    "paceline.workers.episodes.pool",
+    "paceline.workers.rewards.pool",
+    "paceline.workers.rollout.replica",
+    "paceline.workers.sync.source",
     "paceline.workers.trainer",
     "paceline.workers.rollout.transformers_engine",
     "transformers.models.llama.modeling_llama",
@@ -82,6 +89,12 @@ def _serve(listener):
         connection.close()
 
 
+def _read_rays_settings_again():
+    """Ray read them at its import, from the server's environment."""
+    importlib.reload(sys.modules["ray._private.ray_constants"])
+    sys.modules["ray"]._config.initialize("")
+
+
 def _become_worker(connection):
     def end_with_the_caller():
         connection.recv(1)
@@ -96,6 +109,7 @@ def _become_worker(connection):
     os.environ.update(environment)
     os.chdir(folder)
     sys.modules["torch"].set_num_threads(int(environment.get("OMP_NUM_THREADS", 1)))
+    _read_rays_settings_again()
     threading.Thread(target=end_with_the_caller, daemon=True).start()
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from paceline.protocol.config.optimizer import CriticOptimizerSpec
 from paceline.protocol.config.spec import Spec, Text, as_list
 
+Device = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
 MAX_RANKS = 4096
 Checkpointing = Literal["none", "selective", "full"]

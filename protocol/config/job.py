@@ -22,6 +22,7 @@ from paceline.protocol.config.data import DataSpec, VisionSpec
 from paceline.protocol.config.engines import (
     MAX_RANKS,
     CriticSpec,
+    Device,
     EngineSpec,
     LoraSpec,
     ParallelSpec,
@@ -45,7 +46,6 @@ from paceline.protocol.errors import suggestion
 MODEL_REWARD = "reward_model"  # the name that a reward model's scores are logged under
 ENVIRONMENT_REWARD = "environment"
 AGENT_REWARD = "agent"
-Device = Literal["cpu", "cuda"]
 EngineRole = Literal["trainer", "reference", "critic", "reward_model"]
 _LAYOUT_KEYS = (
     *(f"{role}.parallel.{axis}" for role in get_args(EngineRole) for axis in ParallelSpec.model_fields),

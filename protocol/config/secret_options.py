@@ -9,9 +9,8 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.rewards import BUILTIN_OPTIONS, RewardSpec
 from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.credentials import (
@@ -24,6 +23,9 @@ from paceline.protocol.credentials import (
 )
 from paceline.protocol.errors import BadInput
 from paceline.protocol.redaction import known_secrets, remember_secret
+
+if TYPE_CHECKING:  # Every reward process imports this module, and the whole schema takes 0.3 s.
+    from paceline.protocol.config.job import JobSpec
 
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 _NAMED_ARGUMENT = re.compile(r"([\w-]+)=([^=].*)", re.DOTALL)  # The padding of base64 names nothing.
@@ -52,23 +54,23 @@ def with_secret_values(section: Section) -> Section:
     return _changed(section, lambda option: _REFERENCE.sub(read, option.text))
 
 
-def with_secret_names(job: JobSpec) -> JobSpec:
+def with_secret_names(job: "JobSpec") -> "JobSpec":
     """Returns the job as it is stored. It runs where the variables of `spelt_out_secrets` are set."""
     return _changed_job(job, lambda each: f"${{env:{each.variable}}}" if _is_spelt_out(each) else each.text)
 
 
-def without_secrets(job: JobSpec) -> JobSpec:
+def without_secrets(job: "JobSpec") -> "JobSpec":
     """Returns the job as a resume compares it. A new key changes nothing that is learnt."""
     return _changed_job(job, _comparable)
 
 
-def spelt_out_secrets(job: JobSpec) -> dict[str, str]:
+def spelt_out_secrets(job: "JobSpec") -> dict[str, str]:
     """Returns each secret under the variable that the stored job names for it."""
     options = [option for reward in job.reward for option in _options(reward)] + _options(job.rollout)
     return {option.variable: option.text for option in options if _is_spelt_out(option)}
 
 
-def remember_secrets_of(job: JobSpec) -> None:
+def remember_secrets_of(job: "JobSpec") -> None:
     for reward in job.reward:
         remember_secrets_in(reward)
     remember_secrets_in(job.rollout)
@@ -135,7 +137,7 @@ def _options(section: Section) -> list[_Option]:
     return found
 
 
-def _changed_job(job: JobSpec, change: Callable[[_Option], str]) -> JobSpec:
+def _changed_job(job: "JobSpec", change: Callable[[_Option], str]) -> "JobSpec":
     rewards = [_changed(reward, change) for reward in job.reward]
     return job.model_copy(update={"reward": rewards, "rollout": _changed(job.rollout, change)})
 

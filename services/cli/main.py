@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and bad input answer at once."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -144,6 +146,7 @@ for command in (*CONTROL_COMMANDS, *RECORD_COMMANDS):
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.excepthook = print_traceback
+    atexit.register(gc.freeze)  # Python's exit would search all that torch and its kin hold for cycles.
     error_file = os.environ.pop(ERROR_FILE, None)  # A command that the job's code starts must not write it.
     try:
         app(prog_name="paceline")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from paceline.protocol.config.engines import EngineSpec, Precision
-from paceline.protocol.config.job import Device, EngineRole, JobSpec
+from paceline.protocol.config.engines import Device, EngineSpec, Precision
+from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.config.rollout import MAX_REPLICAS, RolloutEngineName, Transport
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.limits.cluster import Cluster, Resources, count_gpus, fits, total_gpus

@@ -1,10 +1,13 @@
 """Each actor is one rank of a model, trained (policy, critic) or not (reference, teacher, reward model).
 
 Every rank of a group gets every call. Tensors come back from the first rank only.
+
+The controller imports these classes too, so the engine, which takes seconds more, is imported in the actors.
 """
 
+from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -28,13 +31,15 @@ from paceline.protocol.messages import (
     UploadRequest,
     WeightUpdate,
 )
-from paceline.workers.actors.logging_actor import LoggingActor
-from paceline.workers.engine.engine import Engine
+from paceline.workers.actors.logging_actor import LoggingActor, Variables
 from paceline.workers.engine.packing import teacher_files
 from paceline.workers.engine.state.shard_upload import ShardUpload
+from paceline.workers.runtime.importing import collection_paused
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
-from paceline.workers.sync.source import WeightSource
-from paceline.workers.trainer import Trainer
+
+if TYPE_CHECKING:
+    from paceline.workers.engine.engine import Engine
+    from paceline.workers.sync.source import WeightSource
 
 Result = TypeVar("Result")
 
@@ -43,18 +48,26 @@ def _from_first_rank(result: Result) -> Result | None:
     return result if dist.get_rank() == 0 else None
 
 
-def _teacher_folder(engine: Engine) -> Path:
+def _teacher_folder(engine: "Engine") -> Path:
     assert engine.setup.distillation and engine.setup.distillation.folder
     return engine.setup.distillation.folder
 
 
 class RankActor(LoggingActor):
+    def __init__(self, log: Path, variables: Variables | None = None) -> None:
+        super().__init__(log, variables)
+        with collection_paused():  # Its start may have to wait for another role's.
+            import_module("paceline.workers.trainer")
+
     def open_store(self) -> Address:
         self._store, address = open_store(get_node_ip_address())
         return address
 
     def join_ranks(self, rendezvous: Rendezvous) -> None:
         join_process_group(rendezvous)
+
+    def warm_up(self, ids: list[int]) -> None:
+        self._reference_engine().warm_up(ids)
 
     def score(self, batch: Batch) -> TokenScores | None:
         return _from_first_rank(self._reference_scores(batch))
@@ -65,7 +78,7 @@ class RankActor(LoggingActor):
     def load_reference(self, request: StateRequest) -> None:
         self._reference_engine().store.load_reference(request.folder)
 
-    def _reference_engine(self) -> Engine:
+    def _reference_engine(self) -> "Engine":
         raise NotImplementedError
 
     def release_memory(self) -> None:
@@ -75,12 +88,14 @@ class RankActor(LoggingActor):
 
 class ReferenceActor(RankActor):
     def start(self, setup: EngineSetup) -> None:
+        from paceline.workers.engine.engine import Engine
+
         self._engine = Engine(setup, trainable=False)
 
     def _reference_scores(self, batch: Batch) -> TokenScores:
         return self._engine.score(batch)
 
-    def _reference_engine(self) -> Engine:
+    def _reference_engine(self) -> "Engine":
         return self._engine
 
     def score_as_teacher(self, batch: Batch) -> TeacherOutputs | None:
@@ -95,6 +110,8 @@ class ReferenceActor(RankActor):
 
 class TrainerActor(RankActor):
     def start(self, setup: TrainerSetup) -> None:
+        from paceline.workers.trainer import Trainer
+
         self._trainer = Trainer(setup)
         self._source: WeightSource | None = None
 
@@ -105,7 +122,7 @@ class TrainerActor(RankActor):
         """Under LoRA, these ranks stand in for the reference's."""
         return self._trainer.score_as_reference(batch)
 
-    def _reference_engine(self) -> Engine:
+    def _reference_engine(self) -> "Engine":
         return self._trainer.engine
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
@@ -140,6 +157,8 @@ class TrainerActor(RankActor):
         return SyncOffer(address=address, tensors=tensors)
 
     def join_sync(self, setup: UpdateGroupSetup) -> None:
+        from paceline.workers.sync.source import WeightSource
+
         if self._source:
             self._source.close()
         self._source = None  # Its buckets go before new ones come.

@@ -16,11 +16,15 @@ from paceline.protocol.messages import (
 )
 from paceline.workers.actors.logging_actor import LoggingActor
 from paceline.workers.rollout.engine import FinishedGroups
-from paceline.workers.rollout.replica import Replica, start_engine
+from paceline.workers.rollout.replica import Replica, import_engine, start_engine
 from paceline.workers.sync.model_folder import describe_folder
 
 
 class RolloutActor(LoggingActor):
+    async def import_engine(self, setup: RolloutSetup) -> None:
+        """A start that has to wait for the trainer's can do this much meanwhile."""
+        import_engine(setup.engine)
+
     async def start(self, setup: RolloutSetup) -> None:
         self._setup, self._replica = setup, Replica(start_engine(setup))
         self._watch = asyncio.create_task(self._exit_with_the_engine())

@@ -1,9 +1,10 @@
 """A rollout engine that lets no sample leave until the weights that made it have been verified."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 
+from paceline.protocol.config.rollout import RolloutEngineName
 from paceline.protocol.messages import (
     ExpectedWeights,
     JoinSync,
@@ -19,14 +20,19 @@ from paceline.workers.sync.transfer import SyncError
 from paceline.workers.sync.verification import verify_weights
 
 
-def start_engine(setup: RolloutSetup) -> RolloutEngine:
-    if setup.engine == "vllm":
-        with collection_paused():
-            from paceline.workers.rollout.vllm_engine.engine import VllmEngine
-        return VllmEngine(setup)
+def import_engine(name: RolloutEngineName) -> Callable[[RolloutSetup], RolloutEngine]:
     with collection_paused():
+        if name == "vllm":
+            from paceline.workers.rollout.vllm_engine.engine import VllmEngine
+
+            return VllmEngine
         from paceline.workers.rollout.transformers_engine import TransformersEngine
-    return TransformersEngine(setup)
+
+        return TransformersEngine
+
+
+def start_engine(setup: RolloutSetup) -> RolloutEngine:
+    return import_engine(setup.engine)(setup)
 
 
 class Replica:

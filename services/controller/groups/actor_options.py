@@ -10,8 +10,7 @@ from typing import Any
 import huggingface_hub
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from paceline.protocol.config.engines import Precision
-from paceline.protocol.config.job import Device
+from paceline.protocol.config.engines import Device, Precision
 from paceline.protocol.config.secret_options import named_variables
 from paceline.protocol.redaction import remember_secret
 from paceline.services.cluster.connection import USER_HOME

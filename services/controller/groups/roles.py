@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paceline.protocol.config.job import Device, JobSpec
+from paceline.protocol.config.engines import Device
+from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import (
     Message,
@@ -163,8 +164,11 @@ class Roles:
         together = list(roles)
         if self._memory.offload:  # The KV cache takes the memory that a new trainer begins in.
             together.remove("trainer")
-            await self._start("trainer")
-        await asyncio.gather(*map(self._start, together))
+            meanwhile = [self.replicas.import_engines()] if "rollout" in roles else []
+            await asyncio.gather(self._start("trainer"), *meanwhile)
+        # The engines are up long before vLLM, and compile meanwhile unless they take turns with its memory.
+        warms_up = "rollout" in roles and bool(self.replicas.group) and not self._memory.sleep
+        await asyncio.gather(*(self._start(role, warms_up=warms_up) for role in together))
         for role in roles:
             if role not in (*TRAINED_ROLES, "rollout"):
                 replace = partial(self._replace, role)
@@ -176,7 +180,7 @@ class Roles:
                 await self.reference.call(ReferenceActor.write_teacher_head)
                 await self.trainer.call(TrainerActor.read_teacher_head)
 
-    async def _start(self, role: Role) -> None:
+    async def _start(self, role: Role, *, warms_up: bool = False) -> None:
         plan, group = self._plan, self._groups[role]
         if role == "rollout":
             await self.replicas.start()
@@ -191,6 +195,8 @@ class Roles:
         elif group:
             setup = role_setup(plan, self._layout, self._memory, role)
             await _start_ranks(group, setup, self._layout.device, plan.job)
+            if warms_up:
+                await group.call(RankActor.warm_up, plan.probe_ids)
         if role == "trainer" and self._memory.offload:
             await group.call(TrainerActor.offload_optimizer)
             if self._memory.offload_weights:

@@ -56,6 +56,9 @@ class Replicas:
         """Return the actor id of each started replica, by rank."""
         return {rank: actor_id for rank, actor_id in self.group.actor_ids().items() if rank in self.started}
 
+    async def import_engines(self) -> None:
+        await self.group.call(RolloutActor.import_engine, self._setup)
+
     async def start(self) -> None:
         """Start the engines of the group's first actors."""
         await self.group.call(RolloutActor.start, self._setup)

@@ -9,8 +9,7 @@ from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerS
 from paceline.services.plan.layout import compiles
 from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.inputs import Counts, MemoryInputs
-from paceline.workers.engine.head.chunked import CHUNK_BYTES
-from paceline.workers.engine.head.distillation import SLICE_LOGITS
+from paceline.workers.engine.head.chunked import CHUNK_BYTES, SLICE_LOGITS
 from paceline.workers.hf.splitting import fsdp_axis, reshards, stage_layers, uses_fsdp
 
 _WORKSPACES = 0.5 * GIB  # cuBLAS's, the batch, and the allocator's rounding

@@ -14,6 +14,7 @@ from paceline.workers.engine.head.softmax import Softmax, Statistics
 
 # On a GPU, fewer chunks mean fewer passes over the weight's gradient; on a CPU, temporaries triple this.
 CHUNK_BYTES = {"cuda": 1280 * 2**20, "cpu": 64 * 2**20}
+SLICE_LOGITS = {"cuda": 2**24, "cpu": 2**20}  # Distillation takes a chunk in slices of this size.
 
 # (which of the N tokens, their log-probs, their entropies) -> their summed loss
 ChunkLoss = Callable[[slice, torch.Tensor, torch.Tensor], torch.Tensor]

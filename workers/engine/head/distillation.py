@@ -12,14 +12,12 @@ import torch.nn.functional as F
 
 from paceline.protocol.batch import TeacherHead, TeacherOutputs, filled
 from paceline.protocol.messages import DistillationSetup
-from paceline.workers.engine.head.chunked import CHUNK_BYTES, Gradients, Head
+from paceline.workers.engine.head.chunked import CHUNK_BYTES, SLICE_LOGITS, Gradients, Head
 from paceline.workers.engine.head.readouts import HeadOutput
 from paceline.workers.engine.head.softmax import Softmax
 from paceline.workers.engine.head.vocabulary import Vocabulary
 from paceline.workers.engine.loss import Divergence, Loss
 from paceline.workers.engine.packing.micro_batches import MicroBatch
-
-SLICE_LOGITS = {"cuda": 2**24, "cpu": 2**20}
 
 
 @dataclass(frozen=True)
