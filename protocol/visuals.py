@@ -1,11 +1,14 @@
 """An image or a video travels beside its group's token ids, as the patches that its processor made."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 Kind = Literal["image", "video"]
+CPU_CHUNK_TOKENS = 64  # placeholders that a CPU encodes at once, unless one tile has more
 
 
 class Thumbnail(NamedTuple):
@@ -29,6 +32,20 @@ class Visual:
     @property
     def tokens(self) -> int:
         return self.grid[0] * self.grid[1] * self.grid[2]
+
+    @cached_property
+    def tiles(self) -> list["Visual"]:
+        """Splits it along time, or into its tiles. No vision encoder attends from one to another."""
+        count, *sides = self.grid
+        return [
+            replace(
+                self,
+                key=f"{hashlib.sha256(pixels.data).hexdigest()} {sides}",
+                pixels=pixels,
+                grid=(1, sides[0], sides[1]),
+            )
+            for pixels in np.split(self.pixels, count)
+        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,7 +89,7 @@ def check(
     ] = None,
     apply_changes: ApplyChanges = False,
 ) -> None:
-    """Validate a job, its data, reward and model, and print the plan with each role's GPU memory.
+    """Validate a job, its data, reward and model, and print the plan with each role's memory.
 
     With --gpus or --gpu-gib it plans for that cluster, not this machine, and refuses a job that does not fit.
     It then needs no weights.

@@ -25,7 +25,7 @@ from paceline.services.plan.search.advice import plan_cluster
 from paceline.services.plan.search.layouts import Choice
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.resume import find_resume
-from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
+from paceline.workers.runtime.hardware import free_host_bytes, inspect_gpus, visible_gpus
 
 Lines = list[tuple[str, str]]
 _ANY_ANSWER = "The answer is 42."
@@ -202,7 +202,7 @@ def _on_this_machine(plan: Plan) -> tuple[Lines, list[str]]:
             layout = make_layout(
                 job, cluster, architecture=shape.architecture, has_experts=bool(shape.experts)
             )
-            memory = plan_memory(plan, layout, None)
+            memory = plan_memory(plan, layout, None, free_host_bytes())
         else:
             job, layout, _ = plan_cluster(MemoryInputs.of(plan), cluster, plan.layout_keys)
             free = inspect_gpus(visible_gpus()[: layout.gpus])
@@ -219,7 +219,7 @@ def _lines(where: str, plan: Plan, choice: Choice, gpu_capacity: int | None) -> 
     job, layout, memory = choice
     lines = [(where, f"{layout.describe(job)}; {memory.describe()}")]
     if gpu_capacity is None:
-        return lines
+        return [*lines, ("host memory", f"{memory.describe_cpu_bytes()} at its peak, by estimate")]
     for role, size in memory.gpu_bytes.items():
         lines.append((f"{role} memory", f"{size / GIB:.1f} GiB per GPU"))
     fullest = f"{memory.peak_bytes / GIB:.1f} of {gpu_capacity / GIB:.1f} GiB at its peak, by estimate"

@@ -1,11 +1,15 @@
 """A cluster's nodes are those that run, and those that are expected to come."""
 
+import asyncio
 import os
 import time
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import ray
 from pydantic import Field, TypeAdapter, ValidationError
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.limits.cluster import Resources
@@ -13,6 +17,7 @@ from paceline.services.plan.limits.cluster import Resources
 AUTOSCALER_NODES = "PACELINE_AUTOSCALER_NODES"
 REPLACEMENT_SECONDS = 3600  # For this long, a node that was lost is expected back.
 _MOST_OF_A_KIND = 1024
+_NODE_SECONDS = 90
 _NODES = TypeAdapter(list[dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]])
 
 
@@ -56,6 +61,27 @@ def declared_nodes(unlimited: int = _MOST_OF_A_KIND) -> list[Resources]:
     return [
         node for node, most in kinds for _ in range(min(unlimited if most < 0 else most, _MOST_OF_A_KIND))
     ]
+
+
+async def on_node(node: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Run `function` in a task there. Return None if the node does not answer."""
+    options = {
+        "num_cpus": 0,
+        "max_retries": 0,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, False),
+    }
+    try:
+        async with asyncio.timeout(_NODE_SECONDS):
+            return await ray.remote(function).options(**options).remote(*args)
+    except (RayError, TimeoutError):
+        return None
+
+
+async def read_on_node(node: str, read: Callable[..., int], *args: Any) -> int | None:
+    """A task takes a second to start, which a quick look at this process's own node does not need."""
+    if node == ray.get_runtime_context().get_node_id():
+        return read(*args)
+    return await on_node(node, read, *args)
 
 
 def _kind(node: Any) -> Resources:

@@ -16,6 +16,7 @@ SCORE = "score.weight"  # a scalar head, named as in transformers' sequence clas
 TORCHTITAN_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 # The other kinds change their frequencies with the sequence's length.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_MADE_PER_INPUT = 32  # values in a block of a vision encoder, with those of its backward pass
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class ModelShape:
     state_values: int = 0  # numbers that one such layer keeps of a sequence
     vision_encoder: tuple[str, ...] = ()  # its modules, in a VLM
     placeholders: tuple[int, ...] = ()  # the ids of image and video tokens
-    encoder_values: int = 0  # that its blocks keep for the backward pass, per placeholder
-    unrecomputed_encoder_values: int = 0  # the same, if none is computed again
+    encoder_layers: int = 0
+    encoder_input_values: int = 0  # that enter one of its blocks, per placeholder
 
     @classmethod
     def of(cls, config: Any, *, scalar_head: bool = False) -> Self:
@@ -104,15 +105,12 @@ class ModelShape:
             **(_linear_attention(config) if architecture.startswith("qwen3_5") else {}),
         )
         if vision:
-            depth = len(blocks_of(model.get_submodule(vision.vision_encoder[0])))
-            block_input = vision.pieces_per_token * vision.config.vision_config.hidden_size
-            made_by_block = 32 * block_input
             shape = replace(
                 shape,
                 vision_encoder=vision.vision_encoder,
                 placeholders=tuple(vision.placeholders.values()),
-                encoder_values=depth * block_input + made_by_block,
-                unrecomputed_encoder_values=depth * made_by_block,
+                encoder_layers=len(blocks_of(model.get_submodule(vision.vision_encoder[0]))),
+                encoder_input_values=vision.pieces_per_token * vision.config.vision_config.hidden_size,
             )
         return shape._with_scalar_head(paths[head]) if scalar_head else shape
 
@@ -156,6 +154,12 @@ class ModelShape:
     def kv_cache_values(self) -> int:
         """Counts the numbers that the KV cache holds per token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def encoder_values(self, kept: int, in_block: int) -> int:
+        """Counts the vision encoder's activations. All of its blocks keep their inputs for `kept`
+        placeholders, and one block holds all that it makes for `in_block`.
+        """
+        return (self.encoder_layers * kept + _MADE_PER_INPUT * in_block) * self.encoder_input_values
 
     def is_in_vision_encoder(self, tensor: str) -> bool:
         return tensor.startswith(tuple(f"{module}." for module in self.vision_encoder))

@@ -4,7 +4,9 @@ GPUs are read through NVML. Unlike CUDA, it takes no memory on them and starts a
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -13,7 +15,9 @@ import pynvml
 from paceline.protocol.errors import BadInput
 from paceline.protocol.messages import Hardware
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Versions 2 and 1 of cgroups have other names for a limit, and for what is used of it.
+_LIMIT_FILES = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 
 
 def inspect_gpus(ids: list[str], *, when_idle: bool = False) -> Hardware:
@@ -64,16 +68,51 @@ def interface_of(address: str) -> str | None:
 
 
 def _total_host_bytes() -> int:
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        total = min(total, int((_CGROUP / "memory.max").read_text()))
-    return total
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
 def free_host_bytes() -> int:
-    """Respects a container's limit, which the kernel's own figure ignores."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # The limit may be "max".
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
-    return free
+    """Respects the limit of a container or a Slurm job, which the kernel's own figure ignores."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())])
+
+
+def oom_counter() -> Path:
+    """Names the file that counts the kernel's kills for lack of memory, as near to this process as any."""
+    files = (group / name for group in _cgroups() for name in ("memory.events", "memory.oom_control"))
+    return next(filter(Path.exists, files), Path("/proc/vmstat"))
+
+
+def oom_kills(counter: Path) -> int:
+    with suppress(OSError):  # Only Linux has one.
+        return _figures(counter).get("oom_kill", 0)
+    return 0
+
+
+def is_failed_host_allocation(error: BaseException) -> bool:
+    """torch has a class of error for a GPU's memory only."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and "DefaultCPUAllocator: can't allocate memory" in str(error)
+    )
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yields each limit above this process, with the bytes under it that the kernel cannot reclaim."""
+    for group, (limit, used) in product(_cgroups(), _LIMIT_FILES.items()):
+        with suppress(OSError, ValueError, KeyError):  # The limit may be "max".
+            figures = _figures(group / "memory.stat")
+            yield int((group / limit).read_text()), sum(figures[name] for name in used)
+
+
+def _cgroups() -> list[Path]:
+    """Lists this process's memory cgroup and its ancestors. A container may see only the last."""
+    if not _MEMBERSHIPS.exists():
+        return []
+    lines = (line.split(":", 2) for line in _MEMBERSHIPS.read_text().splitlines())
+    paths = {name: Path(path.lstrip("/")) for _, names, path in lines for name in names.split(",")}
+    controller = "memory" if "memory" in paths else ""  # Version 2 names none.
+    own = paths.get(controller, Path())
+    return [_CGROUP / controller / path for path in (own, *own.parents)]
+
+
+def _figures(file: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, file.read_text().splitlines())}

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import Hardware
-from paceline.services.cluster.nodes import declared_nodes, live_nodes, lost_nodes
+from paceline.services.cluster.nodes import declared_nodes, live_nodes, lost_nodes, read_on_node
 from paceline.services.plan.layout import ACTOR_CPUS, POOL_CLAIM, Layout, device_of, make_layout
 from paceline.services.plan.limits.cluster import (
     Cluster,
@@ -30,7 +30,7 @@ from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.search.advice import plan_cluster
 from paceline.services.plan.search.layouts import Search, layout_keys
-from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
+from paceline.workers.runtime.hardware import free_host_bytes, inspect_gpus, visible_gpus
 
 KEEP_VISIBLE_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _PATIENCE_SECONDS = 5  # before saying that the job waits
@@ -139,15 +139,22 @@ class Reservation:
         self.nodes: dict[int, str] = {}  # by bundle, as are these:
         self.node_cpus: dict[int, int] = {}
         self.hardware: dict[int, Hardware] = {}  # for those with GPUs
+        self.host_capacity = math.inf
 
     @property
     def gpu_capacity(self) -> int | None:
         """Return the free bytes of the fullest GPU, or None on the CPU."""
         return min((bundle.gpu_bytes for bundle in self.hardware.values()), default=None)
 
-    @property
-    def host_capacity(self) -> float:
-        return min((bundle.host_bytes for bundle in self.hardware.values()), default=math.inf)
+    async def measure_hosts(self) -> None:
+        """Find the free bytes of the fullest node with GPUs or, on the CPU, of all nodes together."""
+        if self.hardware:
+            self.host_capacity = min(bundle.host_bytes for bundle in self.hardware.values())
+            return
+        free = await asyncio.gather(
+            *(read_on_node(node, free_host_bytes) for node in set(self.nodes.values()))
+        )
+        self.host_capacity = sum(math.inf if each is None else each for each in free)
 
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._group, bundle)
@@ -224,6 +231,7 @@ async def reserve(
                 f"no resources came free within timeouts.start: {seconds:g} s; {situation}"
             ) from None
         await (reservation := Reservation(group, bundles, is_patient)).settle(seconds)
+        await reservation.measure_hosts()
         yield reservation
     finally:
         ray.util.remove_placement_group(group)

@@ -37,6 +37,9 @@ class Expansion(NamedTuple):
     ids: np.ndarray
     features: int  # the placeholders among those
     has_one_time_position: bool  # a video whose frames all take one position in time
+    tiles: int  # or steps in time
+    pixel_bytes: int
+    is_split_needlessly: bool  # an image that one tile could hold, and that is enlarged to fill several
 
 
 class MultimodalProcessor:
@@ -104,7 +107,17 @@ class MultimodalProcessor:
             has_one_time_position = (
                 visual.kind == "video" and visual.grid[0] > 1 and not self.architecture.time_step(visual)
             )
-            self._by_size[size] = Expansion(item.kind, ids, visual.tokens, has_one_time_position)
+            tiles, side = visual.grid[0], visual.pixels.shape[-1]
+            is_split_needlessly = isinstance(decoded, Image.Image) and tiles > 1 and max(decoded.size) <= side
+            self._by_size[size] = Expansion(
+                item.kind,
+                ids,
+                visual.tokens,
+                has_one_time_position,
+                tiles,
+                visual.pixels.nbytes,
+                is_split_needlessly,
+            )
         return self._by_size[size]
 
     def _rate(self, item: Media) -> float:

@@ -34,6 +34,13 @@ def multimodal_warnings(
         yield from _template_warnings(with_media, plain)
     if any(each.has_one_time_position for each in multimodal.met):
         yield "at over 2 frames a second, this model gives all of a video's frames one position in time"
+    enlarged = [each for each in multimodal.met if each.is_split_needlessly]
+    if enlarged and not job.vision.max_pixels:
+        tiles, pixels = max((each.tiles, each.pixel_bytes // (3 * each.tiles)) for each in enlarged)
+        yield (
+            f"the model's processor enlarges images that would fit one tile to as many as {tiles}, and each "
+            f"tile takes as long; vision.max_pixels: {pixels} gives every image one"
+        )
     trains_vision_encoder = job.vision.train_tower or (job.vision.train_tower is None and not job.lora)
     if trains_vision_encoder and job.optimizer.weight_decay and not multimodal.met:
         yield (

@@ -1,1 +1,1 @@
-"""GPU memory is planned, so that a job needs no tuning."""
+"""Memory is planned, so that a job needs no tuning."""

@@ -1,4 +1,4 @@
-"""The budget divides a GPU's memory between the roles.
+"""The budget divides a GPU's memory between the roles, or a host's in a job on the CPU.
 
 Where everything fits, everything stays on the GPU. Otherwise vLLM sleeps while the trainer works. If its
 KV cache is then too small, the optimizer's moments and next the weights wait on the host while it samples.
@@ -8,7 +8,7 @@ If the trainer's rows are too short, it recomputes whole blocks.
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -30,10 +30,12 @@ _FAIR_BUDGET = 4096  # and shorter ones than these a second forward pass.
 _BUDGET_STEP = 256
 _GOOD_CACHE_SHARE = 0.25  # of the GPU; a smaller KV cache is worth a sleep or an offload to avoid
 _CPU_CACHE = 2 * GIB
+_CPU_PROCESS = 0.3 * GIB  # Python with torch and transformers
 _PROCESS = 0.8 * GIB  # a CUDA context with its libraries
 _NCCL = 0.5 * GIB  # the buffers of a rank that has peers
 _BESIDE_ENGINE = 4 * GIB  # about what the processes and buckets take on an engine's GPU
 _HOST_PER_GPU = 4 * GIB  # what the processes of a GPU take of the host's memory
+CPU_ADVICE = "Free some memory, or take LoRA, a smaller model, shorter samples or smaller images"
 
 
 class DoesNotFit(BadInput):
@@ -60,6 +62,9 @@ class MemoryPlan:
     peak_bytes: int = 0  # on the fullest GPU
     trainer_tensor_bytes: int = 0  # what a step's `peak_memory_gib` measures
     shortages: int = 0  # one for short micro-batches, and one for a small KV cache
+    cpu_bytes: dict[Role, int] = field(
+        default_factory=dict
+    )  # on the CPU, the peak of each role's ranks together
 
     @property
     def offloading(self) -> Offload:
@@ -68,6 +73,18 @@ class MemoryPlan:
     def budget_of(self, role: EngineRole) -> int:
         budgets = {"trainer": self.trainer_budget, "reference": self.reference_budget, **self.other_budgets}
         return budgets[role]
+
+    def with_half_budget(self, role: EngineRole, longest_sample: int) -> "MemoryPlan":
+        budget = min(self.budget_of(role), max(self.budget_of(role) // 2, longest_sample))
+        if role == "trainer":
+            return replace(self, trainer_budget=budget)
+        if role == "reference":
+            return replace(self, reference_budget=budget)
+        return replace(self, other_budgets=self.other_budgets | {role: budget})
+
+    def describe_cpu_bytes(self) -> str:
+        roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in self.cpu_bytes.items())
+        return f"{sum(self.cpu_bytes.values()) / GIB:.1f} GiB ({roles})"
 
     def describe(self) -> str:
         parts = [f"{self.trainer_budget:,} tokens per micro-batch"]
@@ -95,7 +112,7 @@ def plan_memory(
     """The capacities are what is free now. `gpu_capacity` is None on the CPU."""
     inputs = MemoryInputs.of(plan)
     if gpu_capacity is None:
-        return _budget_cpu(inputs, layout)
+        return budget_cpu(inputs, layout, host_capacity)
     try:
         return budget_gpu(inputs, layout, gpu_capacity, host_capacity)
     except DoesNotFit as error:
@@ -118,10 +135,12 @@ def holds_rollout(inputs: MemoryInputs, gpu_capacity: int) -> bool:
     return estimate.awake + estimate.least_cache < usable(gpu_capacity)
 
 
-def _budget_cpu(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
+def budget_cpu(inputs: MemoryInputs, layout: Layout, host_capacity: float) -> MemoryPlan:
     job, rollout = inputs.job, RolloutEstimate(inputs, layout.precision)
     usual = max(_CPU_BUDGET, inputs.longest_trained)
-    return MemoryPlan(
+    if inputs.largest_visual:  # Each row that holds a part of a group encodes its images again.
+        usual = max(usual, min(inputs.longest_group, _GOOD_BUDGET))
+    memory = MemoryPlan(
         trainer_budget=job.trainer.token_budget or usual,
         reference_budget=job.reference.token_budget or usual,
         cache_bytes=int(max(min(rollout.full_cache, _CPU_CACHE), rollout.least_cache)),
@@ -131,6 +150,74 @@ def _budget_cpu(inputs: MemoryInputs, layout: Layout) -> MemoryPlan:
         other_budgets={role: spec.token_budget or usual for role, spec in _extras(inputs).items()},
         critic_checkpointing=_checkpointings(inputs, layout, "critic")[0],
     )
+    while True:
+        memory = replace(memory, cpu_bytes=_cpu_bytes(inputs, layout, memory))
+        if sum(memory.cpu_bytes.values()) <= host_capacity:
+            return memory
+        if (smaller := shrunk_on_cpu(inputs, layout, memory, keeps_keys=True)) == memory:
+            raise DoesNotFit(
+                f"the job does not fit {host_capacity / GIB:.1f} GiB of free host memory: it needs "
+                f"{memory.describe_cpu_bytes()} with {memory.describe()}. {CPU_ADVICE}"
+            )
+        memory = smaller
+
+
+def shrunk_on_cpu(
+    inputs: MemoryInputs, layout: Layout, memory: MemoryPlan, *, keeps_keys: bool = False
+) -> MemoryPlan:
+    """Return the next smaller plan, or an equal one. All roles shrink, as they share their host's memory.
+
+    Blocks are recomputed before rows are halved, because shorter rows repeat prompts and their images.
+    With `keeps_keys`, what the job file sets stays as it is.
+    """
+    job, rollout = inputs.job, RolloutEstimate(inputs, layout.precision)
+    least_cache = min(memory.cache_bytes, int(rollout.least_cache))
+    smaller = memory
+    if not keeps_keys or job.trainer.activation_checkpointing == "auto":
+        smaller = replace(smaller, checkpointing="full")
+    if job.has_critic and (not keeps_keys or job.critic.activation_checkpointing == "auto"):
+        smaller = replace(smaller, critic_checkpointing="full")
+    if smaller == memory:
+        for role, spec in job.engines().items():
+            if not (keeps_keys and spec.token_budget):
+                smaller = smaller.with_half_budget(role, inputs.longest_trained)
+    if smaller == memory:  # Only the KV cache is left.
+        return replace(memory, cache_bytes=least_cache)
+    return replace(smaller, cache_bytes=max(memory.cache_bytes // 2, least_cache))
+
+
+def _cpu_bytes(inputs: MemoryInputs, layout: Layout, memory: MemoryPlan) -> dict[Role, int]:
+    """The peaks add up, since a process on the CPU keeps the memory that it has once used."""
+    job, precision = inputs.job, layout.precision
+    step_tokens = job.groups_in_flight * job.algorithm.samples_per_prompt * inputs.longest_trained
+    buckets = _bucket_bytes(inputs, precision)
+    ranks: dict[Role, float] = {}
+    for role, spec in job.engines().items():
+        estimate = EngineEstimate(inputs.of_role(role), spec, precision, "cpu")
+        budget = min(memory.budget_of(role), step_tokens)
+        if role == "trainer":
+            teacher = value_bytes(precision) * _teacher_values(inputs)
+            ranks[role] = estimate.training(budget, memory.checkpointing) + buckets + teacher
+        elif role == "critic":
+            ranks[role] = estimate.training(budget, memory.critic_checkpointing)
+        else:
+            ranks[role] = estimate.scoring(budget)
+    encoder = value_bytes(precision) * inputs.shape.encoder_values(0, inputs.cpu_chunk)
+    rollout = RolloutEstimate(inputs, precision).awake + memory.cache_bytes + buckets + encoder
+    ranks["rollout"] = job.rollout.tensor * rollout
+    pixels = 2 * job.groups_in_flight * inputs.longest_prompt * inputs.pixel_bytes  # as they arrive, and read
+    return {
+        role: int(count * (_CPU_PROCESS + pixels + size))
+        for role, size in ranks.items()
+        if (count := len(layout.assignments[role]))
+    }
+
+
+def _bucket_bytes(inputs: MemoryInputs, precision: Precision) -> float:
+    """Each side of a weight sync has two buckets."""
+    job, value = inputs.job, value_bytes(precision)
+    bucket = max(job.sync.bucket_mib * 2**20, value * inputs.parameter_counts.largest_piece)
+    return job.algorithm.is_online * 2 * min(bucket, value * inputs.shape.parameters)
 
 
 def budget_gpu(
@@ -261,10 +348,8 @@ class _GpuBudget:
         self._rollout = rollout = RolloutEstimate(inputs, layout.precision)
         self._good_cache = max(min(rollout.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), rollout.least_cache)
 
-        value = value_bytes(layout.precision)
-        bucket = max(job.sync.bucket_mib * 2**20, value * inputs.parameter_counts.largest_piece)
-        samples = job.algorithm.is_online
-        self._buckets = samples * 2 * min(bucket, value * inputs.shape.parameters)
+        value, samples = value_bytes(layout.precision), job.algorithm.is_online
+        self._buckets = _bucket_bytes(inputs, layout.precision)
         by_nccl = samples and layout.transport == "nccl"
         self._trainer_base = _process(job.trainer.parallel.ranks > 1 or by_nccl) + self._buckets
         self._trainer_base += value * _teacher_values(inputs)

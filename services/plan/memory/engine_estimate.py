@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload, Precision
+from paceline.protocol.config.job import Device
 from paceline.services.plan.layout import compiles
 from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.inputs import Counts, MemoryInputs
@@ -16,6 +17,7 @@ _WORKSPACES = 0.5 * GIB  # cuBLAS's, the batch, and the allocator's rounding
 _PROBE_TOKENS = 32
 _SLICE_COPIES = 16  # float32 temporaries of a divergence and its gradient
 _UNFUSED = 1.3  # Eager layers keep float32 copies and intermediate results.
+_HEAP_GAPS = 0.25  # This much of what a recomputed block frees is left as gaps in a host's heap.
 
 
 def value_bytes(precision: Precision) -> int:
@@ -41,7 +43,10 @@ class _Stage(NamedTuple):
 
 
 class EngineEstimate:
-    def __init__(self, inputs: MemoryInputs, spec: EngineSpec, precision: Precision) -> None:
+    def __init__(
+        self, inputs: MemoryInputs, spec: EngineSpec, precision: Precision, device: Device = "cuda"
+    ) -> None:
+        self._device = device
         self._inputs, self._spec, self._parallel = inputs, spec, spec.parallel
         self._value = value_bytes(precision)
         self._trains = isinstance(spec, LearnerSpec)
@@ -55,7 +60,8 @@ class EngineEstimate:
         return max(self._state(stage, offload) for stage in self._stages)
 
     def scoring(self, budget: int, offload: Offload = "none") -> float:
-        activations = budget * (max(self._block_bytes, self._vision_encoder_bytes) + self._hidden_bytes)
+        in_block = max(budget * self._block_bytes + self._mask(budget), self._vision_encoder(budget))
+        activations = in_block + budget * self._hidden_bytes
         # LoRA's trained tensors are set aside while their step-0 values score.
         aside = 4 if self._inputs.parameter_counts.is_adapted and not self._spec.cpu_offload else 0
         return activations + max(
@@ -80,7 +86,8 @@ class EngineEstimate:
     def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing) -> float:
         """The peak comes in the head, in the last block's backward pass, or in the embedding's."""
         value, root = self._value, stage.root.gathered_trained
-        kept = budget * (stage.layers * self._kept_bytes(checkpointing) + self._vision_encoder_bytes)
+        kept = budget * stage.layers * self._kept_bytes(checkpointing) + self._vision_encoder(budget)
+        kept += self._mask(budget) * (stage.layers if checkpointing == "none" else 1)
         gradients = 0 if self._spec.cpu_offload else 4 * stage.everything.trained
         held = self._state(stage, "none") + gradients + self._gathered(stage) + stage.in_flight * kept
         table = stage.head.gathered_trained if stage.head else 0
@@ -110,18 +117,29 @@ class EngineEstimate:
     def _logits(self, budget: int) -> float:
         row = self._value * self._inputs.shape.outputs / self._parallel.tensor
         temporaries = 5 if self._spec.kernels == "torch" else 1  # two float32 copies
-        slices = _SLICE_COPIES * 4 * SLICE_LOGITS["cuda"] if self._inputs.job.teacher else 0
-        return temporaries * min(CHUNK_BYTES["cuda"], budget * row) + slices
+        slices = _SLICE_COPIES * 4 * SLICE_LOGITS[self._device] if self._inputs.job.teacher else 0
+        return temporaries * min(CHUNK_BYTES[self._device], budget * row) + slices
 
     @property
     def _hidden_bytes(self) -> float:
         """Each token has its last hidden state whole, before and after the norm, and its gradient."""
         return 4 * self._value * self._inputs.shape.hidden
 
-    @property
-    def _vision_encoder_bytes(self) -> float:
-        """This is per token, as if every one were an image placeholder."""
-        return self._value * self._inputs.shape.encoder_values
+    def _vision_encoder(self, budget: int) -> float:
+        """Every token is taken for a placeholder. A GPU encodes them all at once, and a CPU in chunks."""
+        inputs = self._inputs
+        if self._device == "cuda":
+            return self._value * inputs.shape.encoder_values(budget, budget)
+        shape, chunk = inputs.shape, inputs.cpu_chunk
+        if not (chunk and self._trains and inputs.parameter_counts.trains_vision_encoder):
+            return self._value * shape.encoder_values(0, chunk)
+        if inputs.is_tiled:  # The backward pass computes one chunk again, with all of its blocks.
+            return self._value * shape.encoder_values(0, shape.encoder_layers * chunk)
+        return self._value * shape.encoder_values(budget, chunk)
+
+    def _mask(self, budget: int) -> float:
+        """On a CPU, each layer's attention has a number for every pair of tokens within a group."""
+        return (self._device == "cpu") * self._value * budget * min(budget, self._inputs.longest_group)
 
     @property
     def _block_bytes(self) -> float:
@@ -130,9 +148,11 @@ class EngineEstimate:
     def _kept_bytes(self, checkpointing: Checkpointing) -> float:
         """Each token keeps this much in each layer, from the forward pass to the backward."""
         inputs, shape = self._inputs, self._inputs.shape
-        is_fused = compiles(self._spec, shape, "cuda") and self._spec.kernels == "auto" and not shape.experts
+        is_fused = (
+            compiles(self._spec, shape, self._device) and self._spec.kernels == "auto" and not shape.experts
+        )
         if checkpointing == "full":
-            return self._per_token(shape.hidden)
+            return self._per_token(shape.hidden) + (self._device == "cpu") * _HEAP_GAPS * self._block_bytes
         if checkpointing == "none":
             return self._block_bytes * (1 if is_fused else _UNFUSED)
         # A compiler sees that the backward pass never reads the block's last product.

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.messages import LoraSetup
+from paceline.protocol.visuals import CPU_CHUNK_TOKENS
 from paceline.services.plan.limits.feasibility import has_dense_layers
 from paceline.services.plan.plan import Plan
 from paceline.workers.hf.lora_tensors import adapted_weights, learned_shapes
@@ -37,6 +38,7 @@ class ParameterCounts:
     largest_piece: int  # in a bucket, where each expert travels alone
     largest_adapted: int
     adapted_outputs: float  # numbers per token and block that come out of adapters
+    trains_vision_encoder: bool
 
     @property
     def is_adapted(self) -> bool:
@@ -76,6 +78,7 @@ class ParameterCounts:
                 dims[0] if len(dims) == 2 else shape.active_experts * dims[1] for dims in adapted
             )
             / shape.layers,
+            trains_vision_encoder=any(map(shape.is_in_vision_encoder, trained)),
         )
 
 
@@ -96,12 +99,16 @@ class MemoryInputs:
     longest_trained: int
     max_length: int  # of a sample with its prompt
     held_out_prompts: int = 0
-    largest_visual: int = 0
+    largest_visual: int = 0  # in placeholders, like the next
+    largest_tile: int = 0  # or frame, or whole image
+    pixel_bytes: int = 0  # behind one placeholder
+    is_tiled: bool = False
     others: dict[EngineRole, tuple[ModelShape, ParameterCounts]] = field(default_factory=dict)  # as in `Plan`
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        shape = plan.model.shape
+        shape, met = plan.model.shape, plan.multimodal.met if plan.multimodal else []
+        visuals = [each for each in met if each.features <= plan.largest_visual]
         return cls(
             job=plan.job,
             shape=shape,
@@ -111,6 +118,9 @@ class MemoryInputs:
             max_length=max(plan.longest_sampled, len(plan.probe_ids) + 1),
             held_out_prompts=len(plan.held_out.prompts),
             largest_visual=plan.largest_visual,
+            largest_tile=max((each.features // each.tiles for each in visuals), default=0),
+            pixel_bytes=max((each.pixel_bytes // each.features for each in visuals), default=0),
+            is_tiled=bool(plan.multimodal and plan.multimodal.architecture.is_tiled),
             others={
                 role: (
                     model.pretrained.shape,
@@ -123,6 +133,18 @@ class MemoryInputs:
     def of_role(self, role: EngineRole) -> Self:
         shape, parameter_counts = self.others.get(role, (self.shape, self.parameter_counts))
         return replace(self, shape=shape, parameter_counts=parameter_counts)
+
+    @property
+    def longest_group(self) -> int:
+        """This counts the tokens of a prompt with all its samples."""
+        algorithm = self.job.algorithm
+        others = algorithm.is_online * (algorithm.samples_per_prompt - 1)
+        return self.longest_trained + others * self.job.rollout.max_new_tokens
+
+    @property
+    def cpu_chunk(self) -> int:
+        """A CPU encodes no more placeholders at once."""
+        return max(self.largest_tile, CPU_CHUNK_TOKENS) if self.largest_tile else 0
 
     @property
     def attention_values(self) -> int:

@@ -236,6 +236,15 @@ def test_a_clip_of_any_length_keeps_its_frames_apart_in_time(plan, tmp_path):
         assert any("one position in time" in warning for warning in made.warnings) == (times == 1)
 
 
+def test_a_small_image_that_becomes_many_tiles_is_warned_of(plan):
+    def warned(image, **vision):
+        made = plan({"prompt": "?", "image": image}, model="idefics3", vision=vision)
+        return [warning for warning in made.warnings if "enlarges" in warning]
+
+    assert "as many as 5, and each tile takes as long; vision.max_pixels: 4096" in warned("a.png")[0]
+    assert not warned("a.png", max_pixels=4096) + warned("b.png")
+
+
 def test_an_exports_pixel_budget_can_be_raised_again(plan, tiny, tmp_path):
     row, export = {"prompt": "?", "image": "b.png"}, shutil.copytree(tiny("idefics3"), tmp_path / "export")
     plan(row, model="idefics3", vision={"max_pixels": 64 * 64}).multimodal.processor.save_pretrained(export)

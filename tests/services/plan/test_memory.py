@@ -1,5 +1,6 @@
 """Memory plans for models and GPUs that a test machine does not have."""
 
+import math
 import re
 import shutil
 from dataclasses import replace
@@ -17,12 +18,13 @@ from paceline.services.cli.main import app
 from paceline.services.plan.layout import make_layout
 from paceline.services.plan.limits import cluster
 from paceline.services.plan.limits.cluster import GIB, H100_GIB, Cluster
-from paceline.services.plan.memory.budget import DoesNotFit, budget_gpu, plan_memory
+from paceline.services.plan.memory.budget import DoesNotFit, budget_cpu, budget_gpu, plan_memory
 from paceline.services.plan.memory.engine_estimate import EngineEstimate
 from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.memory.rollout_estimate import RolloutEstimate
 from paceline.services.plan.plan import make_plan
 from paceline.services.plan.search.advice import plan_cluster
+from paceline.workers.runtime import hardware
 from tests.services.jobs import tiny_job
 from tests.tiny import PACKED_MODELS, UNLISTED_MODELS
 
@@ -176,6 +178,61 @@ def test_a_run_plans_for_its_own_device(tmp_path, tiny):
     assert (on_cpu.checkpointing, on_cpu.offloading, on_cpu.gpu_bytes) == ("none", "none", {})
     with pytest.raises(BadInput, match=r"does not fit 3 GiB .* Other processes may hold memory"):
         plan_memory(plan, make_layout(plan.job, Cluster.of(1)), 3 * GIB)
+
+
+def test_a_job_on_the_cpu_shrinks_to_fit_its_host_or_is_refused():
+    text = demand_of(qwen3("0.6B"), 1200, device="cpu", algorithm={"group_size": 4})
+    encoder = replace(text.shape, encoder_layers=12, encoder_input_values=16 * 768)  # SmolVLM's
+    counts = replace(text.parameter_counts, trains_vision_encoder=True)
+    images = replace(text, shape=encoder, parameter_counts=counts, largest_visual=1088, largest_tile=64)
+    layout = make_layout(text.job, Cluster.of(0))
+
+    def need(inputs):
+        return sum(budget_cpu(inputs, layout, math.inf).cpu_bytes.values())
+
+    frozen = replace(images, parameter_counts=text.parameter_counts)
+    assert need(images) - need(frozen) >= 3247 * 12 * 16 * 768 * 4 - 1  # each block's input, for a whole row
+    assert 0 < need(replace(images, is_tiled=True)) - need(frozen) < 1.1 * GIB  # all blocks, for one tile
+    assert budget_cpu(text, layout, math.inf).trainer_budget == 2048
+
+    choices = []
+
+    def tighten(capacity):
+        memory = budget_cpu(images, layout, capacity)
+        choices.append((memory.trainer_budget, memory.checkpointing))
+        tighten(sum(memory.cpu_bytes.values()) - 1)
+
+    with pytest.raises(DoesNotFit, match=r"free host memory: it needs [\d.]+ GiB \(trainer [\d.]+, rollout"):
+        tighten(math.inf)
+    # A whole group stays in one row for as long as it can.
+    assert list(dict.fromkeys(choices)) == [(3247, "none"), (3247, "full"), (1711, "full")]
+
+
+CGROUPS = [
+    ("0::/job/step", "", "memory.max", "anon {}\nshmem 100", "memory.events"),
+    (
+        "4:memory:/job/step\n0::/",
+        "memory",
+        "memory.limit_in_bytes",
+        "total_rss {}\ntotal_shmem 100",
+        "memory.oom_control",
+    ),
+]
+
+
+@pytest.mark.parametrize("files", CGROUPS, ids=["v2", "v1"])
+def test_a_limit_on_any_enclosing_cgroup_counts(tmp_path, monkeypatch, files):
+    membership, root, limit, used, counter = files
+    (own := tmp_path / root / "job/step").mkdir(parents=True)
+    (tmp_path / "memberships").write_text(membership)
+    for group, most, taken in ((own, "max", 200), (own.parent, "5000", 900)):
+        (group / limit).write_text(most)
+        (group / "memory.stat").write_text(used.format(taken))
+    (own / counter).write_text("under_oom 0\noom_kill 3\n")
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    monkeypatch.setattr(hardware, "_MEMBERSHIPS", tmp_path / "memberships")
+    assert hardware.free_host_bytes() == 4000
+    assert hardware.oom_kills(hardware.oom_counter()) == 3
 
 
 @pytest.fixture

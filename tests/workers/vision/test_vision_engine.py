@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from PIL import Image
 from torch.testing import assert_close
 from transformers import AutoConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock
@@ -14,8 +15,8 @@ from paceline.protocol.config.engines import ParallelSpec
 from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLoss
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.modeling import auto_model
-from paceline.workers.hf.vision.architectures import Qwen, vlm_architecture_of
-from tests.tiny_vision import ENCODER, VLMS
+from paceline.workers.hf.vision.architectures import Qwen, SmolVlm, vlm_architecture_of
+from tests.tiny_vision import ENCODER, VLMS, picture
 from tests.workers import reference
 from tests.workers.batches import batch_of, engine_setup, gradients
 from tests.workers.vision.prompts import batch_of_prompts, logprobs_alone, mixed_prompts, visual_prompt
@@ -101,6 +102,26 @@ def test_a_groups_image_is_encoded_once(tiny, share_prompts):
     with patch.object(Qwen, "features", autospec=True, side_effect=Qwen.features) as features:
         backward(tiny("qwen3_5"), batch, {"share_prompts": share_prompts}, ParallelSpec())
     assert [len(call.args[2]) for call in features.call_args_list] == [1]
+
+
+def test_a_cpu_encodes_equal_tiles_once_and_in_chunks(tiny, monkeypatch):
+    def white_but_for_a_corner(seed, height, width):
+        image = Image.new("RGB", (width, height), "white")
+        image.paste(picture(seed, 8, 8))
+        return image
+
+    monkeypatch.setattr("tests.workers.vision.prompts.picture", white_but_for_a_corner)
+    monkeypatch.setattr("paceline.workers.hf.vision.inputs.CPU_CHUNK_TOKENS", 8)
+    folder = tiny("idefics3")
+    group_visuals = [visual_prompt(folder, (128, 128), seed=seed) for seed in (0, 1)]
+    batch = batch_of_prompts(group_visuals)
+    with patch.object(SmolVlm, "features", autospec=True, side_effect=SmolVlm.features) as features:
+        result = backward(folder, batch, {"token_budget": 1024}, ParallelSpec())
+    assert [visual.grid for each in group_visuals for visual in each.visuals] == [(5, 2, 2)] * 2
+    # Each image has its own corner and its own overview, and they share the white tile.
+    forward, again = [2, 2, 1], [1, 2, 2]
+    assert [len(call.args[2]) for call in features.call_args_list] == forward + again
+    assert_as_alone([result], folder, group_visuals, batch)
 
 
 @pytest.mark.parametrize(("image_side", "passes"), [(32, 1), (512, 2)])

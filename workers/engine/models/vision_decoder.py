@@ -1,11 +1,13 @@
 """A VLM runs on its transformers implementation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from paceline.protocol.messages import EngineSetup
+from paceline.protocol.visuals import CPU_CHUNK_TOKENS, Visual
 from paceline.workers.engine.models.compiling import checkpointed
 from paceline.workers.engine.models.decoder import ReadoutFn, Result
 from paceline.workers.engine.models.transformers_decoder import RowMetadata, TransformersDecoder
@@ -24,8 +26,10 @@ class VisionDecoder(TransformersDecoder):
     ) -> None:
         super().__init__(config, shape, setup)
         self._architecture, self._keeps_activations = architecture, False
-        for block in blocks_of(self.model.get_submodule(architecture.vision_encoder[0])):
-            block.forward = self._checkpointed_unless_kept(block.forward, setup)
+        self._recomputes_chunks = architecture.is_tiled and setup.device == "cpu"
+        if not self._recomputes_chunks:
+            for block in blocks_of(self.model.get_submodule(architecture.vision_encoder[0])):
+                block.forward = self._checkpointed_unless_kept(block.forward, setup)
 
     def layout_of(self, micro: MicroBatch) -> RowMetadata:
         ids, group_visuals = micro.row.ids.numpy(), iter(micro.group_visuals)
@@ -49,20 +53,43 @@ class VisionDecoder(TransformersDecoder):
         self._keeps_activations = self._activations_fit(layout.multimodal_inputs, len(inputs))
         packing = {"row": layout} if self.packs else {}
         output = last_states(
-            self.model, self._architecture, inputs[None], layout.multimodal_inputs, use_cache=False, **packing
+            self.model,
+            self._architecture,
+            inputs[None],
+            layout.multimodal_inputs,
+            self._encode,
+            use_cache=False,
+            **packing,
         )
         hidden = output.last_hidden_state
         if not layout.multimodal_inputs.visuals and torch.is_grad_enabled():
             hidden = hidden + self._zero_from_encoder()
         return self._read(hidden, sources, readout)
 
+    def _encode(self, chunk: list[Visual]) -> Sequence[torch.Tensor]:
+        """On a CPU, tiles are computed again whole, so that any number of them take the memory of one.
+
+        The reentrant kind of checkpoint keeps no graph, whose small nodes would break up the host's heap.
+        """
+
+        def features(*_anchor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(self._architecture.features(self.model, chunk))
+
+        if not (self._recomputes_chunks and torch.is_grad_enabled() and self._trained_in_encoder()):
+            return features()
+        # Its backward pass runs only if an input needs a gradient.
+        return checkpoint(features, torch.empty(0, requires_grad=True), use_reentrant=True)
+
     def _activations_fit(self, multimodal_inputs: MultimodalInputs, tokens: int) -> bool:
         """Says whether all the vision encoder's activations fit in what the memory plan allows it.
 
         The plan takes every token of a row for a placeholder, and every block to be computed again.
         """
-        placeholders = sum(visual.tokens for visual in multimodal_inputs.visuals)
-        return placeholders * self._shape.unrecomputed_encoder_values <= tokens * self._shape.encoder_values
+        shape, placeholders = self._shape, sum(visual.tokens for visual in multimodal_inputs.visuals)
+        at_once = min(tokens, CPU_CHUNK_TOKENS) if multimodal_inputs.places.is_cpu else tokens
+        return shape.encoder_values(0, shape.encoder_layers * placeholders) <= shape.encoder_values(
+            tokens, at_once
+        )
 
     def _checkpointed_unless_kept(
         self, forward: Callable[..., Any], setup: EngineSetup
@@ -72,10 +99,9 @@ class VisionDecoder(TransformersDecoder):
 
     def _zero_from_encoder(self) -> torch.Tensor | float:
         """FSDP sums only the gradients that exist, so every rank must have the same ones."""
-        weights = (
-            each
-            for name in self._architecture.vision_encoder
-            for each in self.model.get_submodule(name).parameters()
-        )
-        trained = [weight.flatten()[0] for weight in weights if weight.requires_grad]
+        trained = [weight.flatten()[0] for weight in self._trained_in_encoder()]
         return 0 * torch.stack(trained).sum() if trained else 0.0
+
+    def _trained_in_encoder(self) -> list[torch.Tensor]:
+        modules = map(self.model.get_submodule, self._architecture.vision_encoder)
+        return [weight for module in modules for weight in module.parameters() if weight.requires_grad]
