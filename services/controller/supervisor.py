@@ -12,9 +12,16 @@ from typing import cast
 
 from paceline.protocol.config.engines import Precision
 from paceline.protocol.config.job import EngineRole
+from paceline.protocol.errors import JobFailed
 from paceline.protocol.records import StepMetrics
 from paceline.services.controller.groups.diagnosis import diagnosed, members
-from paceline.services.controller.groups.faults import ActorDied, ActorError, CallFailed, RestartBudget
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    CallFailed,
+    OutOfHostMemory,
+    RestartBudget,
+)
 from paceline.services.controller.groups.placement import Reservation
 from paceline.services.controller.groups.roles import TRAINED_ROLES, Roles, start_roles
 from paceline.services.controller.groups.trainers import PolicyAndCritic
@@ -24,7 +31,8 @@ from paceline.services.controller.reports.alarms import BASELINE_STEPS, Alarms
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.update_group import WeightUpdateGroup
 from paceline.services.plan.layout import Layout
-from paceline.services.plan.memory.budget import MemoryPlan
+from paceline.services.plan.memory.budget import CPU_ADVICE, MemoryPlan, shrunk_on_cpu
+from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.services.plan.plan import Plan
 from paceline.services.run.export.contents import exporting
 from paceline.services.run.files import read_lines
@@ -60,6 +68,9 @@ class Supervisor(Observer):
             while True:
                 try:
                     return await self._run_on_new_roles(resume)
+                except OutOfHostMemory as error:
+                    self._shrink_all_roles(error)
+                    wait = self._note_fault(error, f"All roles start again, with {self._memory.describe()}.")
                 except (ActorDied, ActorError) as error:
                     cure = self._shrink_micro_batches(error) if isinstance(error, ActorError) else ""
                     wait = self._note_fault(error, f"All roles start again{cure}.")
@@ -147,13 +158,17 @@ class Supervisor(Observer):
         spec = self._plan.job.engines().get(role)
         if not (error.is_out_of_memory and spec and (spec.parallel.ranks > 1 or spec.cpu_offload)):
             raise error
-        if (budget := max(memory.budget_of(role) // 2, self._plan.longest_trained)) >= memory.budget_of(role):
+        self._memory = memory.with_half_budget(role, self._plan.longest_trained)
+        if self._memory == memory:
             raise error
-        if role in ("trainer", "reference"):
-            self._memory = replace(memory, **{f"{role}_budget": budget})  # type: ignore[arg-type]
-        else:
-            self._memory = replace(memory, other_budgets=memory.other_budgets | {role: budget})
-        return f", with {role}.token_budget: {budget}"
+        return f", with {role}.token_budget: {self._memory.budget_of(role)}"
+
+    def _shrink_all_roles(self, error: OutOfHostMemory) -> None:
+        smaller = shrunk_on_cpu(MemoryInputs.of(self._plan), self._layout, self._memory)
+        if smaller == self._memory:
+            least = f"The work cannot shrink any further than {smaller.describe()}"
+            raise JobFailed(f"{error}\n{least}. {CPU_ADVICE}") from error
+        self._memory = smaller
 
     async def _export(self, roles: Roles) -> None:
         plan, folder = self._plan, self._logger.folder

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from paceline.workers.actors.capped_log import cap_output
-from paceline.workers.runtime.hardware import interface_of
+from paceline.workers.runtime.hardware import interface_of, oom_counter, oom_kills
 from paceline.workers.runtime.importing import resume_collection
 from paceline.workers.runtime.processes import STACK_SIGNAL, mark_as
 
@@ -56,6 +56,10 @@ class LoggingActor:
         self._log, self._log_descriptor = log, os.dup(2)
         faulthandler.register(STACK_SIGNAL, self._log_descriptor)  # It works even while a call holds the GIL.
         mark_as(ray.get_runtime_context().get_actor_id())
+
+    def count_oom_kills(self) -> tuple[str, Path, int]:
+        """Returns its node, the kernel's counter there, and how many processes that has counted so far."""
+        return ray.get_runtime_context().get_node_id(), (counter := oom_counter()), oom_kills(counter)
 
 
 class UserCodeActor(LoggingActor):

@@ -17,6 +17,7 @@ from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLos
 from paceline.workers.algorithms.losses.preference import DpoLoss, pair_sums
 from paceline.workers.algorithms.losses.sft import SftLoss
 from paceline.workers.engine.loss import Level
+from paceline.workers.runtime.device import is_out_of_memory
 from paceline.workers.runtime.plugins import describe_failure, load_function
 
 
@@ -40,9 +41,9 @@ class CustomFunction(NamedTuple):
             )
         try:
             return self.function(**{name: offered[name] for name in self.parameters if name in offered})
-        except torch.OutOfMemoryError:
-            raise  # It is no fault of the function, and smaller micro-batches may cure it.
         except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise  # It is no fault of the function, and smaller micro-batches may cure it.
             file = self.reference.rpartition(":")[0]
             raise JobFailed(f"{self.name} raised {describe_failure(error, file)}") from error
 

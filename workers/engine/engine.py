@@ -42,6 +42,7 @@ from paceline.workers.hf.lora_tensors import learned_shapes
 from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.splitting import uses_fsdp
 from paceline.workers.hf.stored_tensors import stored_tensors
+from paceline.workers.runtime.device import is_out_of_memory
 
 
 class BackwardResult(NamedTuple):
@@ -62,8 +63,8 @@ def _retry_on_oom(method: Method) -> Method:
         while True:
             try:
                 return method(engine, batch, *args, **options)
-            except torch.OutOfMemoryError:
-                if not engine._shrink_budget(batch):
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and engine._shrink_budget(batch)):
                     raise
 
     return cast(Method, retrying)

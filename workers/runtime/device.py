@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.workers.runtime.hardware import is_failed_host_allocation
+
 
 def to_device(values: Any, device: torch.device) -> torch.Tensor:
     """A copy from unpinned memory would wait for all queued kernels."""
@@ -15,3 +17,7 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or is_failed_host_allocation(error)

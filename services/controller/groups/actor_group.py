@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +11,17 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError, UnserializableException
 
 from paceline.protocol.live_state import Activity
-from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
+from paceline.services.cluster.nodes import read_on_node
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    ActorTimeout,
+    CallFailed,
+    OutOfHostMemory,
+)
 from paceline.services.plan.layout import Role
+from paceline.workers.actors.logging_actor import LoggingActor
+from paceline.workers.runtime.hardware import is_failed_host_allocation, oom_kills
 
 Result = TypeVar("Result")
 _HEARTBEAT_SECONDS = 30
@@ -19,11 +29,21 @@ _HEARTBEAT_SECONDS = 30
 
 class ActorGroup:
     def __init__(
-        self, role: Role, actor: type, options: list[dict[str, Any]], logs: Path, deadline: float
+        self,
+        role: Role,
+        actor: type,
+        options: list[dict[str, Any]],
+        logs: Path,
+        deadline: float,
+        *,
+        can_shrink: bool = False,
     ) -> None:
+        """With `can_shrink`, smaller work would make its actors take less of their host's memory."""
         self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
         self._has_heartbeat = hasattr(actor, "heartbeat")
+        self._can_shrink, self._counts_kills = can_shrink, issubclass(actor, LoggingActor)
         self._actors: dict[int, Any] = {}
+        self._first_oom_kills: dict[int, Any] = {}  # each actor's reply as it started
         self._waits: dict[object, tuple[int, str, float]] = {}  # rank, call and start, oldest first
         self._with_peers = asyncio.Lock()
         self._is_killed = False
@@ -38,6 +58,8 @@ class ActorGroup:
         if "variables" in options:  # Ray stores and shows an actor's options and arguments, but no object.
             arguments.append(ray.put(options.pop("variables")))
         self._actors[rank] = self._remote.options(**options).remote(*arguments)
+        if self._counts_kills:
+            self._first_oom_kills[rank] = self._actors[rank].count_oom_kills.remote()
 
     def remove(self, rank: int) -> None:
         if (actor := self._actors.pop(rank, None)) is not None:
@@ -82,6 +104,15 @@ class ActorGroup:
         actor, replies = self._submit(rank, call := method.__name__, args)
         while (reply := await self._within_deadline(anext(replies, None), rank, actor, call)) is not None:
             yield await self._within_deadline(reply, rank, actor, call)
+
+    async def lack_of_memory(self, rank: int) -> OutOfHostMemory | None:
+        """A call to an actor that is gone shows whether it was killed for memory."""
+        try:
+            if self._can_shrink:
+                await self.call_one(rank, LoggingActor.count_oom_kills)
+        except CallFailed as error:
+            return error if isinstance(error, OutOfHostMemory) else None
+        return None
 
     def activities(self) -> list[Activity]:
         now = time.monotonic()
@@ -140,6 +171,8 @@ class ActorGroup:
         except RayTaskError as error:
             name = type(error.cause).__name__
             text = f"failed in '{call}': {name}: {error.cause} (its log: {self.log(rank)})"
+            if self._can_shrink and is_failed_host_allocation(error.cause):
+                raise failure(OutOfHostMemory, f"ran out of host memory, and {text}") from error
             has_lost_process = name == "EngineDeadError"  # vLLM's
             raised = failure(ActorDied if has_lost_process else ActorError, text)
             raised.is_out_of_memory = name == "OutOfMemoryError"
@@ -148,14 +181,24 @@ class ActorGroup:
             text = f"failed in '{call}': {str(error).strip().splitlines()[-1]} (its log: {self.log(rank)})"
             raise failure(ActorError, text) from error
         except RayError as error:
-            # Ray's own text is a page of guesses, but for its memory monitor's.
-            why = ": its node ran out of memory" if isinstance(error, OutOfMemoryError) else ""
             if "an error raised in its creation task" in str(error):
                 raise failure(ActorError, f"could not start: {str(error).splitlines()[-1]}") from error
-            raise failure(ActorDied, f"died in '{call}'{why} (its log: {self.log(rank)})") from error
+            # Ray's own text is a page of guesses.
+            if isinstance(error, OutOfMemoryError) or await self._kernel_has_killed(rank, actor):
+                text = f"died in '{call}': its node ran out of memory (its log: {self.log(rank)})"
+                raise failure(OutOfHostMemory if self._can_shrink else ActorDied, text) from error
+            raise failure(ActorDied, f"died in '{call}' (its log: {self.log(rank)})") from error
         except TimeoutError:
             timeout = failure(ActorTimeout, f"did not answer '{call}' within {deadline:g} s (see 'timeouts')")
             timeout.reply = reply if isinstance(reply, ray.ObjectRef) else None
             raise timeout from None
         finally:
             del self._waits[key]
+
+    async def _kernel_has_killed(self, rank: int, actor: Any) -> bool:
+        """The kernel only counts its kills for memory. Any since the actor's start is taken to be its own."""
+        if self._counts_kills and not self._is_killed and self._actors.get(rank) is actor:
+            with suppress(RayError):  # It died before it could count.
+                node, counter, first = await self._first_oom_kills[rank]
+                return (await read_on_node(node, oom_kills, counter) or 0) > first
+        return False

@@ -2,20 +2,23 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import ray
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from paceline.services.cluster.nodes import on_node
 from paceline.services.controller.groups.actor_group import ActorGroup
-from paceline.services.controller.groups.faults import ActorDied, ActorError, ActorTimeout, CallFailed
+from paceline.services.controller.groups.faults import (
+    ActorDied,
+    ActorError,
+    ActorTimeout,
+    CallFailed,
+    OutOfHostMemory,
+)
 from paceline.workers.runtime import processes
 from paceline.workers.runtime.processes import ProcessReport
 
-_NODE_SECONDS = 90
 _MOST_STACKS = 16  # in a message; the logs have all
 _STATES = {"stopped": "is stopped", "gone": "has died", "unreachable": "is on a node that does not answer"}
 
@@ -24,22 +27,22 @@ class Member(NamedTuple):
     role: str
     rank: int
     actor_id: str
-    log: Path
+    group: ActorGroup
 
 
 def members(group: ActorGroup, ranks: Iterable[int] | None = None) -> list[Member]:
     ids = group.actor_ids()
-    return [
-        Member(group.role, r, ids[r], group.log(r)) for r in (ids if ranks is None else ranks) if r in ids
-    ]
+    return [Member(group.role, r, ids[r], group) for r in (ids if ranks is None else ranks) if r in ids]
 
 
 async def examine(suspects: list[Member]) -> dict[Member, ProcessReport]:
     """Actors that never had a process are left out."""
 
     async def on(node: str, pids: dict[Member, int]) -> list[tuple[Member, ProcessReport]]:
-        found = await _on_node(
-            node, processes.examine, [(pid, each.actor_id, each.log) for each, pid in pids.items()]
+        found = await on_node(
+            node,
+            processes.examine,
+            [(pid, each.actor_id, each.group.log(each.rank)) for each, pid in pids.items()],
         )
         return list(zip(pids, found or [ProcessReport("unreachable")] * len(pids), strict=True))
 
@@ -50,7 +53,7 @@ async def examine(suspects: list[Member]) -> dict[Member, ProcessReport]:
 async def end_processes(actors: list[Member]) -> None:
     """Ray's kill asks an actor to exit, leaves its children, and returns before its GPU is free."""
     ends = (
-        _on_node(node, processes.end, [(pid, each.actor_id) for each, pid in own.items()])
+        on_node(node, processes.end, [(pid, each.actor_id) for each, pid in own.items()])
         for node, own in _by_node(actors).items()
     )
     await asyncio.gather(*ends)
@@ -73,9 +76,13 @@ def explained(error: CallFailed, findings: dict[Member, ProcessReport]) -> CallF
 
 async def diagnosed(error: CallFailed, suspects: list[Member]) -> CallFailed:
     may_be_an_echo = isinstance(error, ActorError) and len(suspects) > 1
-    if may_be_an_echo or isinstance(error, ActorTimeout):
-        return explained(error, await examine(suspects))
-    return error
+    if isinstance(error, OutOfHostMemory) or not (may_be_an_echo or isinstance(error, ActorTimeout)):
+        return error
+    findings = await examine(suspects)
+    for each, found in findings.items():
+        if found.state == "gone" and (cause := await each.group.lack_of_memory(each.rank)):
+            return cause
+    return explained(error, findings)
 
 
 def _by_node(actors: list[Member]) -> dict[str, dict[Member, int]]:
@@ -84,16 +91,3 @@ def _by_node(actors: list[Member]) -> dict[str, dict[Member, int]]:
         if (known := ray._private.state.actors(each.actor_id)).get("Pid"):
             nodes[known["Address"]["NodeID"]][each] = known["Pid"]
     return nodes
-
-
-async def _on_node(node: str, function: Callable[..., Any], argument: Any) -> Any:
-    options = {
-        "num_cpus": 0,
-        "max_retries": 0,
-        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, False),
-    }
-    try:
-        async with asyncio.timeout(_NODE_SECONDS):
-            return await ray.remote(function).options(**options).remote(argument)
-    except (RayError, TimeoutError):
-        return None

@@ -1,4 +1,4 @@
-"""A call to an actor can fail in three ways, and a budget limits the restarts."""
+"""A call to an actor can fail in several ways, and a budget limits the restarts."""
 
 from collections.abc import Awaitable, Callable
 from typing import Literal
@@ -21,6 +21,10 @@ class ActorError(CallFailed):
     """The call raised an error. It would do so again, unless a peer's fault caused it."""
 
     is_out_of_memory = False
+
+
+class OutOfHostMemory(ActorError):
+    """A model on the CPU was denied memory, or killed for it. Only smaller work can cure that."""
 
 
 class ActorDied(CallFailed):

@@ -156,7 +156,10 @@ class Roles:
     def _create(self, role: Role) -> ActorGroup:
         plan = self._plan
         options = role_options(role, plan, self._layout, self._reservation)
-        self._groups[role] = ActorGroup(role, _ACTORS[role], options, self._logs, plan.job.timeouts.start)
+        can_shrink = role in self._memory.cpu_bytes
+        self._groups[role] = ActorGroup(
+            role, _ACTORS[role], options, self._logs, plan.job.timeouts.start, can_shrink=can_shrink
+        )
         self._on_created(list(self._groups.values()))
         return self._groups[role]
 

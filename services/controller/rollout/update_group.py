@@ -23,7 +23,7 @@ from paceline.protocol.messages import (
 )
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.groups.diagnosis import examine, explained, members
-from paceline.services.controller.groups.faults import ActorDied, ActorTimeout, CallFailed
+from paceline.services.controller.groups.faults import ActorDied, ActorTimeout, CallFailed, OutOfHostMemory
 from paceline.services.controller.rollout.replicas import Replicas
 from paceline.services.plan.layout import Layout
 from paceline.services.plan.memory.budget import MemoryPlan
@@ -192,4 +192,4 @@ async def _unanswered(errors: list[CallFailed], seconds: float) -> list[CallFail
 
 
 def _is_dead_trainer(error: CallFailed) -> bool:
-    return type(error) is ActorDied and error.role == "trainer"
+    return type(error) in (ActorDied, OutOfHostMemory) and error.role == "trainer"

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import time
 from dataclasses import replace
 
@@ -10,12 +11,14 @@ import ray
 
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import Command
+from paceline.services.controller.groups import actor_group
 from paceline.services.controller.groups.actor_group import ActorGroup
 from paceline.services.controller.job import run_plan
 from paceline.services.controller.rollout import update_group
 from paceline.services.controller.supervisor import Supervisor
 from paceline.services.data.order import draws
 from paceline.services.plan.plan import make_plan
+from paceline.workers.runtime.hardware import oom_kills
 from tests.services.faults import KILL, PHASES, STOP, Blow, assaulted, messages, outcome, survive
 from tests.services.jobs import inbox, live_actors, records, run_job, send, tiny_job
 
@@ -273,3 +276,61 @@ def test_ranks_that_run_out_of_memory_start_again_with_a_smaller_budget(tmp_path
     [message] = messages(tmp_path / "run", "recovering")
     assert "trainer rank 1 failed in 'train': OutOfMemoryError" in message
     assert "with trainer.token_budget: 32" in message
+
+
+LIMITED = """
+import psutil
+import torch
+
+def loss(logprob, advantage):
+    process = psutil.Process()
+    if logprob.requires_grad and len(logprob) > {most} and process.pid != {controller}:
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 2**31, psutil.RLIM_INFINITY))
+        torch.empty(2**32, dtype=torch.uint8)
+    return -advantage * logprob
+"""
+
+
+def limited_job(folder, model, most_tokens, **settings):
+    """A row with more trained tokens asks for more memory than the trainer's process may have."""
+    (folder / "own.py").write_text(LIMITED.format(most=most_tokens, controller=os.getpid()))
+    algorithm = {"loss": "own.py:loss", "group_size": 8}
+    return tiny_job(folder, model, algorithm=algorithm, recovery={"backoff_seconds": 0}, **settings)
+
+
+def survive_kills_for_memory(job, blows, monkeypatch):
+    """The kills are real. The kernel's count of them is not, as only an exhausted host could raise it."""
+    monkeypatch.setattr(actor_group, "oom_kills", lambda counter: oom_kills(counter) + 1)
+    survive(job, blows)
+
+
+def test_a_lack_of_host_memory_shrinks_the_work(tmp_path, tiny, monkeypatch):
+    job = limited_job(tmp_path, tiny(), 32, steps=2, trainer={"token_budget": 64})
+    survive_kills_for_memory(job, [Blow(1, "sampling", KILL, "rollout")], monkeypatch)
+    assert "went on with trainer.token_budget" in messages(tmp_path / "run", "out_of_memory")[0]
+    [message] = messages(tmp_path / "run", "recovering")
+    assert "rollout rank 0 died in 'sample': its node ran out of memory" in message
+    assert "full activation checkpointing" in message
+
+
+@pytest.mark.full
+def test_a_kill_for_memory_is_found_behind_any_role_or_peer(tmp_path, tiny, monkeypatch):
+    blows = [
+        Blow(1, "training", KILL, "trainer", rank=1),
+        Blow(2, "sampling", KILL, "reference"),
+        Blow(3, "sync", KILL, "trainer"),
+    ]
+    settings = {"trainer": {"parallel": {"fsdp": 2}}, "algorithm": {"kl_coef": 0.02}}
+    survive_kills_for_memory(tiny_job(tmp_path, tiny(), **settings), blows, monkeypatch)
+    told = messages(tmp_path / "run", "recovering")
+    for message, budget in zip(told, ("2,048", "1,024", "512"), strict=True):
+        assert "its node ran out of memory" in message
+        assert f"with {budget} tokens per micro-batch" in message
+
+
+@pytest.mark.full
+def test_a_job_fails_with_the_cause_once_nothing_can_shrink(tmp_path, tiny):
+    job = limited_job(tmp_path, tiny(), 0, trainer={"token_budget": 16})
+    with pytest.raises(JobFailed, match=r"(?s)trainer rank 0 ran out of host memory.*cannot shrink any"):
+        run_job(job)
+    assert "full activation checkpointing" in messages(tmp_path / "run", "recovering")[0]
