@@ -28,6 +28,8 @@ def trl_settings(job, longest):
     shape, total = _shape_of(job.model), torch.cuda.get_device_properties().total_memory
     # bfloat16 weights and moments are faster and smaller than Paceline's float32 ones.
     settings = {"model_init_kwargs": {"dtype": "bfloat16"}, "use_liger_kernel": True}
+    # TRL has its own fused head, and Liger's would replace a reward model's forward pass.
+    settings["liger_kernel_config"] = {"fused_linear_cross_entropy": False}
     room = 0.9 * total - _state_bytes(job, shape)
     if job.algorithm.is_online:
         cache = min(2 * shape.kv_cache_values * rows * longest, 20 * _GIB)
