@@ -111,10 +111,22 @@ class Rig:
         return self.replica.verify(await self.receive())
 
     async def sample(
-        self, prompts, seeds=(1, 2), tokens=6, temperature=1.0, stop=(), are_turns=False, top_p=1.0, top_k=0
+        self,
+        prompts,
+        seeds=(1, 2),
+        tokens=6,
+        temperature=1.0,
+        stop=(),
+        are_turns=False,
+        top_p=1.0,
+        top_k=0,
+        routes_from=0,
     ):
         own = {"seeds": list(seeds), "stop": stop, "max_new_tokens": tokens if are_turns else None}
-        groups = [GroupRequest(key=key, prompt_ids=ids, **own) for key, ids in enumerate(prompts)]
+        groups = [
+            GroupRequest(key=key, prompt_ids=ids, routes_from=routes_from, **own)
+            for key, ids in enumerate(prompts)
+        ]
         request = SampleRequest(
             groups=groups,
             max_new_tokens=tokens,

@@ -235,7 +235,11 @@ def test_routes_come_through_bursts_preemption_and_a_sync(run, tiny, device, ten
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(rig.replica.engine, "_why_no_bursts", "a test")
             batches += run(rig.sample([PROMPT[:9]], tokens=5))
+        (turn,) = run(rig.sample([PROMPT], tokens=2, routes_from=40))
+        run(rig.replica.sleep())
+        run(rig.sync())
         stale = run(across_a_sync())
+    assert torch.equal(turn.routes.prompts, batches[0].routes.prompts[40:])
     for batch in batches:
         reference.assert_own_routes(batch, old)
     all_versions = stale.tokens.policy_version.split(stale.completion_lengths.tolist())
@@ -243,6 +247,18 @@ def test_routes_come_through_bursts_preemption_and_a_sync(run, tiny, device, ten
         before, after = (reference.chosen_experts(model, ids[:-1]) for model in (old, rig.policy))
         is_new = torch.cat([torch.zeros(39), versions]) == 1  # A token's pass draws the next.
         assert torch.equal(routes[:-1].sort().values, after.where(is_new[:, None, None], before))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "architecture", ["mixtral", "glm4_moe", pytest.param("gpt_oss", marks=pytest.mark.gpu)]
+)
+def test_other_routers_report_their_experts_too(run, tmp_path, device, architecture):
+    rig = BurstRig(save_model(tmp_path, architecture, **FOR_VLLM.get(architecture, {})))
+    rig.returns_routes = True
+    with rig.serving(run, device):
+        (batch,) = run(rig.sample([PROMPT[:9]], tokens=10))
+    reference.assert_own_routes(batch, rig.policy)
 
 
 @pytest.mark.full
