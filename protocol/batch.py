@@ -22,7 +22,7 @@ class Completion(NamedTuple):
     versions: list[int]
     truncated: bool
     sampling_masks: list[np.ndarray] | None = None  # under top-k or top-p, the ids that it was drawn from
-    routes: np.ndarray | None = None  # of the prompt's last tokens, and of all of `ids` but the last
+    routes: np.ndarray | None = None  # of the prompt from `routes_from` on, and of `ids` but the last
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The masks travel end to end, as thousands of small arrays would be slow to send."""
@@ -55,7 +55,7 @@ def joined_routes(parts: Sequence[Any], lengths: Sequence[int]) -> np.ndarray:
 class Routes(TensorClass):
     """These are the K experts that the rollout engine sent each token to, in each layer that has experts.
 
-    They are -1 where unknown. A turn of an episode comes with only those from its `routes_from` on.
+    They are -1 where unknown, and the trainer's router then chooses.
     """
 
     prompts: torch.Tensor  # [P, layers, K]
