@@ -65,13 +65,14 @@ class Routes(TensorClass):
     def of(cls, prompts: np.ndarray, tokens: np.ndarray) -> Self:
         return cls(prompts=torch.tensor(prompts), tokens=torch.from_numpy(tokens))
 
-    def at(self, places: torch.Tensor) -> torch.Tensor:
+    def at(self, places: np.ndarray) -> torch.Tensor:
         """A place counts through the prompts and then through the tokens. Padding has the place -1."""
-        routes, prompts = self.tokens.new_full((len(places), *self.tokens.shape[1:]), -1), len(self.prompts)
-        in_prompts, in_tokens = (places >= 0) & (places < prompts), places >= prompts
-        routes[in_prompts] = self.prompts[places[in_prompts]]
-        routes[in_tokens] = self.tokens[places[in_tokens] - prompts]
-        return routes
+        prompts, tokens = self.prompts.numpy(), self.tokens.numpy()  # NumPy copies whole rows, and faster.
+        routes = np.full((len(places), *tokens.shape[1:]), -1, tokens.dtype)
+        in_prompts, in_tokens = (places >= 0) & (places < len(prompts)), places >= len(prompts)
+        routes[in_prompts] = prompts[places[in_prompts]]
+        routes[in_tokens] = tokens[places[in_tokens] - len(prompts)]
+        return torch.from_numpy(routes)
 
 
 class SamplingMasks(TensorClass):

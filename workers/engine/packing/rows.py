@@ -36,7 +36,7 @@ def subtree_ends(segments: list[Segment]) -> list[int]:
 class PackedRow:
     ids: torch.Tensor  # [L]
     positions: torch.Tensor  # [L] within the token's own sequence
-    places: torch.Tensor  # [L] among the batch's prompts and then its tokens; -1 for padding
+    places: np.ndarray  # [L] among the batch's prompts and then its tokens; -1 for padding
     segments: list[Segment]  # they cover the row; padding is a segment of its own
     padding: int
     groups: list[int]  # of each root segment
@@ -137,7 +137,7 @@ class Packer:
         return PackedRow(
             ids=torch.from_numpy(np.where(all_places < 0, 0, prefixes.ids[all_places])),
             positions=torch.from_numpy(np.concatenate(positions)),
-            places=torch.from_numpy(all_places),
+            places=all_places,
             segments=segments,
             padding=padding,
             groups=groups,
