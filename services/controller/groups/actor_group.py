@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,12 @@ Result = TypeVar("Result")
 _HEARTBEAT_SECONDS = 30
 
 
+@cache
+def _remote_class(actor: type) -> Any:
+    """Ray takes a tenth of a second to send each new one to its cluster."""
+    return ray.remote(actor)
+
+
 class ActorGroup:
     def __init__(
         self,
@@ -39,7 +46,7 @@ class ActorGroup:
         can_shrink: bool = False,
     ) -> None:
         """With `can_shrink`, smaller work would make its actors take less of their host's memory."""
-        self.role, self.deadline, self._logs, self._remote = role, deadline, logs, ray.remote(actor)
+        self.role, self.deadline, self._logs, self._remote = role, deadline, logs, _remote_class(actor)
         self._has_heartbeat = hasattr(actor, "heartbeat")
         self._can_shrink, self._counts_kills = can_shrink, issubclass(actor, LoggingActor)
         self._actors: dict[int, Any] = {}
