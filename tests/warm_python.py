@@ -1,7 +1,7 @@
 """A `python` for Ray's workers that has imported torch and its kin already.
 
 Those imports are four fifths of a tiny job's time. A server makes them once and forks for each worker, which
-is still a process of its own. Forks share one hash seed, so test_job_resume.py takes a second server.
+is still a process of its own. Forks share one hash seed, so test_resume.py takes a second server.
 """
 
 import gc
@@ -29,6 +29,14 @@ PRELOADED = (
     "paceline.workers.trainer",
     "paceline.workers.rollout.transformers_engine",
     "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
+    # Each worker imports these for its serializers.
+    "pyarrow.json",
+    "pydantic.v1",
+    "ray._common.pydantic_compat",
+    "ray._common.usage.usage_lib",
+    "ray._private.arrow_serialization",
+    "starlette.datastructures",
 )
 _STREAMS = [0, 1, 2]
 _ROOT = Path(__file__).parents[1]
@@ -41,8 +49,9 @@ def warm_python():
         listener.bind(path := f"{folder}/socket")
         listener.listen(64)
         command = [sys.executable, "-m", __name__, "serve", str(listener.fileno())]
-        no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # A fork would see one that it cannot use.
-        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=_ROOT, env=no_gpu) as server:
+        # A fork would see a GPU that it cannot use, and lose the thread of Arrow's allocator.
+        own = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+        with subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=_ROOT, env=own) as server:
             try:
                 yield f"{sys.executable} -S {__file__} run {path}"
             finally:
@@ -78,6 +87,8 @@ def _serve(listener):
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
+    # The first call builds those of all architectures.
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the forks.
