@@ -49,6 +49,7 @@ CASES = [
 def passes(folder, batch, loss, settings, layout):
     setup = engine_setup(folder, parallel=layout, **{"token_budget": 32} | settings)
     scores, engine = Engine(setup, trainable=False).score(batch), Engine(setup, trainable=True)
+    engine.warm_up(list(range(10, 20)))
     return scores, engine.backward(batch, loss), gradients(engine)
 
 
