@@ -9,6 +9,7 @@ from ray._private import ray_constants
 from ray.cluster_utils import Cluster
 
 from paceline.services.cluster.connection import make_private_home, private_environment
+from paceline.services.cluster.daemons import private_daemons
 
 SMALL = {"object_store_memory": 2**27, "dashboard_agent_listen_port": 0}
 
@@ -18,7 +19,8 @@ def ray_nodes(home, head_cpus):
     """`RAY_ADDRESS` names it within the block."""
     make_private_home(home)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once per process.
-    with pytest.MonkeyPatch.context() as patch:
+    # A node ends if its dashboard agent takes 15 s to start, as it may on a busy machine. These have none.
+    with pytest.MonkeyPatch.context() as patch, private_daemons():
         for name, value in (private_environment() | {"HOME": str(home)}).items():
             patch.setenv(name, value)
         patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)

@@ -102,7 +102,7 @@ def test_an_agent_that_hangs_crashes_floods_or_borrows_a_key_costs_only_its_epis
         assert len(pids) == 6
         left.extend(survivors([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]))
 
-    job = agent_job(tmp_path, tool_user, "misbehave", {"episode_seconds": 8}, **settings)
+    job = agent_job(tmp_path, tool_user, "misbehave", {"episode_seconds": 15}, **settings)
     assert run_job(job, {1: look_for_processes}).state == "succeeded"
     errors = {each["prompt"]: each["error"] for each in records(tmp_path / "run", "samples")}
     assert {prompt for prompt, error in errors.items() if error} == causes.keys()
