@@ -22,10 +22,10 @@ class Run(NamedTuple):
 
 
 class _Command:
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, module="paceline"):
         self._log = new_log(f"paceline-{arguments[0]}")
         with self._log.open("w") as file:
-            command = [sys.executable, "-m", "paceline", *map(str, arguments)]
+            command = [sys.executable, "-m", module, *map(str, arguments)]
             self.process = subprocess.Popen(command, env=os.environ | LOOPBACK, stdout=file, stderr=file)
 
     def failure(self):
@@ -44,7 +44,8 @@ def timed(path):
     with tempfile.TemporaryDirectory(dir=SCRATCH) as parent:
         folder = RunFolder(Path(parent, "run"))
         # With a step to come, the last one that is timed also works ahead, as all others do.
-        command = _Command("run", path, f"steps={count + 1}", f"output={folder.path}", "recovery.restarts=0")
+        keys = f"steps={count + 1}", f"output={folder.path}", "recovery.restarts=0"
+        command = _Command("run", path, *keys, module="benchmarks.jobs.unsaved_run")
         try:
             steps = _await_steps(command, folder, count)
         finally:
