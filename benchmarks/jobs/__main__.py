@@ -58,7 +58,7 @@ def shown(value, form):
 def measured(name, case, sides, *, with_peer):
     """Prints each side as it ends, so that a run that is cut short leaves its figures."""
     done = []
-    for side in getattr(sides, case.work)(case):
+    for side in sides.of(case):
         done.append(side)
         cells = (
             (side.seconds, ".2f"),

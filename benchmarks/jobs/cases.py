@@ -24,6 +24,10 @@ class Case:
         return replace(self, keys=(*self.keys, *keys))
 
     @property
+    def is_online(self):
+        return self.algorithm in ("grpo", "ppo")
+
+    @property
     def longest(self):
         """Bounds the tokens of a prompt with one answer."""
         if self.workload is None:

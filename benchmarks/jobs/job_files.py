@@ -39,18 +39,13 @@ def write_job(case):
 
 
 def _job_keys(case):
-    workload, algorithm, is_online = (
-        case.workload,
-        {"name": case.algorithm},
-        case.algorithm in ("grpo", "ppo"),
-    )
-    model = case.model
+    model, workload, algorithm = case.model, case.workload, {"name": case.algorithm}
     if model != PRETRAINED:
-        model = str(prepared_model(model, workload if is_online else None))
+        model = str(prepared_model(model, workload if case.is_online else None))
     job = {"model": model, "data": {"train": ROWS}, "prompts_per_step": workload.prompts}
     if case.teacher:
         algorithm["teacher"] = str(prepared_model(case.teacher))
-    if is_online:
+    if case.is_online:
         algorithm["group_size"] = GROUP_SIZE
         job["reward"] = f"{Path(__file__).parents[1] / 'rewards.py'}:parity"
         job["rollout"] = {"max_new_tokens": workload.cap}

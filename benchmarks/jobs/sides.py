@@ -48,6 +48,12 @@ class Sides:
             self._trl.close()
         self._trl = None
 
+    def of(self, case):
+        """An idle TRL would hold GPU memory that the largest online jobs need."""
+        if not _shares_process(case):
+            self.close()
+        return getattr(self, case.work)(case)
+
     def step(self, case):
         path = write_job(case)
         yield _on_paceline("Paceline", path)
@@ -106,10 +112,6 @@ class Sides:
             return self._try_trl(case, job, with_less_memory(settings))
 
     def _try_trl(self, case, job, settings):
-        # On a CPU, the memory that one job has freed would hide the next one's peak.
-        is_shared = not job.algorithm.is_online and case.model != PRETRAINED
-        if not is_shared:
-            self.close()
         started, is_new = time.time(), self._trl is None
         try:
             with PeakMemory() as memory, patch.dict(os.environ, _ALLOCATOR[DEVICE]):
@@ -120,10 +122,15 @@ class Sides:
         except Exception:
             self.close()
             raise
-        if not is_shared:
+        if not _shares_process(case):
             self.close()
         side = _of_steps("TRL", steps, memory, started if is_new else None)
         return side._replace(details=f"{side.details}; {settings}")
+
+
+def _shares_process(case):
+    """On a CPU, the memory that one job has freed would hide the next one's peak."""
+    return not case.is_online and case.model != PRETRAINED
 
 
 def _on_paceline(name, path):
