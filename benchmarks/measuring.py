@@ -51,9 +51,9 @@ def measure(work, repeats):
     return Cost(median(times), peak / 2**30, (peak - before) / 2**30)
 
 
-def means(steps):
-    """The first step is a warm-up, unless it is the only one."""
-    timed = steps[1:] or steps
+def means(steps, warm_up=1):
+    """The first steps are a warm-up, unless there are no others."""
+    timed = steps[warm_up:] or steps
     return {key: fmean(step[key] for step in timed) for key, value in timed[0].items() if value is not None}
 
 

@@ -46,6 +46,7 @@ _OFFLINE = {
     "distill": {"algorithm": "distill", "target": 1.5, "teacher": "Llama-3.2-3B"},
 }
 _GRPO_1B = Case("Llama-3.2-1B", MATH, None)
+_LORA_4B = Case("4B", MATH, None, keys=("lora={}",))
 _SMALL = Case("0.6B", Workload("small", 16, 64, 100, 256), None)
 
 CASES = {
@@ -54,14 +55,17 @@ CASES = {
         for name, own in _OFFLINE.items()
         for rows in _OFFLINE_ROWS
     },
-    "grpo": Case("0.6B", MATH, None),
-    "grpo-long-prompt": Case("0.6B", Workload("long-prompt", 16, 2048, 200, 512), None),
+    "grpo": Case("0.6B", MATH, 2.5),
+    "grpo-long-prompt": Case("0.6B", Workload("long-prompt", 16, 2048, 200, 512), 4),
     "grpo-kl": Case("Qwen2.5-1.5B", MATH, 2.5, keys=("algorithm.kl_coef=0.02",)),
     "grpo-lora": Case("Qwen2.5-7B", MATH, 2, keys=("lora={}",)),
-    "grpo-4b": Case("4B", MATH, 2),
+    "grpo-4b": Case("4B", MATH, 2.3),
     "grpo-moe": Case("30B-A3B-cut", MATH, 2),
     "grpo-gemma": Case("Gemma-3-4B", MATH, 2),
     "grpo-images": Case("Qwen3-VL-2B", Workload("picture", 16, 64, 400, 1024), 2, image_side=512),
+    "overlap": replace(
+        _LORA_4B.with_keys("rollout.max_staleness=1", "steps=6"), target=1.2, baseline=_LORA_4B
+    ),
     "ppo": replace(_GRPO_1B, target=1 / 1.6, algorithm="ppo", baseline=_GRPO_1B),
     "tenfold-batch": replace(_SMALL, workload=Workload("wide", 160, 64, 100, 256), target=1, baseline=_SMALL),
     "tenfold-length": replace(

@@ -137,11 +137,12 @@ def _on_paceline(name, path):
     started = time.time()
     with PeakMemory() as memory:
         steps = paceline_steps.timed(path).steps
-    return _of_steps(name, steps, memory, started)
+    # With overlap, the first step also samples for the next ones, which would then seem faster than they are.
+    return _of_steps(name, steps, memory, started, warm_up=1 + load_job(path).rollout.max_staleness)
 
 
-def _of_steps(name, steps, memory, started):
-    figures = means(steps)
+def _of_steps(name, steps, memory, started, warm_up=1):
+    figures = means(steps, warm_up)
     seconds, tokens, _ = figures.pop("step"), figures.pop("tokens", None), figures.pop("ended")
     each = ", ".join(f"{step['step']:.2f}" for step in steps)
     details = f"steps of {each} s; " + ", ".join(f"{key} {value:.3g}" for key, value in figures.items())
