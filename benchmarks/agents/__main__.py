@@ -18,6 +18,7 @@ from benchmarks.workloads import DEVICE
 from paceline.protocol.config.job_file import load_job
 
 _TEMPLATE_TOKENS = 256  # The tool's description takes fewer.
+_CACHE_TOKENS = 2**18  # It holds all episodes at their last turn.
 
 
 @functools.cache
@@ -59,7 +60,7 @@ def steps():
         "Paceline, `rollout.tools`": means(our_steps(with_agent=False)[0]),
     }
     job = load_job(write_job(with_agent=False))
-    settings = trl_settings(job, _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap)
+    settings = trl_settings(job, _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap, _CACHE_TOKENS)
     settings |= {"max_tool_calling_iterations": TURNS - 1}
     sides["TRL's tool loop"] = trl = means(in_own_process("benchmarks.jobs.trl_steps:timed", job, settings))
     assert TURNS - 2 < trl["tool_calls"] < TURNS, trl  # It must do the same work.

@@ -10,10 +10,11 @@ from paceline.workers.hf.shape import ModelShape
 
 MICRO_BATCH = "per_device_train_batch_size"
 _GIB, _GOOD_TOKENS = 2**30, 16_384
+_CACHE_TOKENS = 65_536  # Samples end at different times, so a step of `math` holds about 57,000 at most.
 _FULL_SPEED_TOKENS = 2048  # Shorter micro-batches lose more time than recomputing does.
 
 
-def trl_settings(job, longest):
+def trl_settings(job, longest, cache_tokens=_CACHE_TOKENS):
     """`longest` bounds the tokens of a prompt with one answer."""
     rows = job.prompts_per_step * (job.algorithm.group_size if job.algorithm.is_online else 1)
     least = 2 if job.algorithm.name == "kto" else 1  # KTO pairs each row with another in its micro-batch.
@@ -32,7 +33,7 @@ def trl_settings(job, longest):
     settings["liger_kernel_config"] = {"fused_linear_cross_entropy": False}
     room = 0.9 * total - _state_bytes(job, shape)
     if job.algorithm.is_online:
-        cache = min(2 * shape.kv_cache_values * rows * longest, 20 * _GIB)
+        cache = 2 * shape.kv_cache_values * min(rows * longest, cache_tokens)
         vllm = 2 * shape.parameters + cache + 5 * _GIB
         room, most_tokens = room - vllm, 49_152
         settings |= {
