@@ -31,6 +31,8 @@ def trl_settings(job, longest, cache_tokens=_CACHE_TOKENS):
     settings = {"model_init_kwargs": {"dtype": "bfloat16"}, "use_liger_kernel": True}
     # TRL has its own fused head, and Liger's would replace a reward model's forward pass.
     settings["liger_kernel_config"] = {"fused_linear_cross_entropy": False}
+    if shape.experts:  # Liger's experts tune for minutes, so transformers' grouped products stay.
+        settings["liger_kernel_config"]["swiglu"] = False
     room = 0.9 * total - _state_bytes(job, shape)
     if job.algorithm.is_online:
         cache = 2 * shape.kv_cache_values * min(rows * longest, cache_tokens)

@@ -130,6 +130,7 @@ def grpo_trainer(job, settings, clock, *, has_images=False):
         gradient_accumulation_steps=samples // settings["per_device_train_batch_size"],
         max_completion_length=job.rollout.max_new_tokens,
         beta=job.algorithm.kl_coef,
+        router_aux_loss_coef=0.0,  # Paceline computes no load-balancing loss.
         **_common_settings(job) | settings,
     )
     if has_images:
