@@ -8,6 +8,7 @@ import torch
 import trl
 from datasets import Dataset, Image
 from transformers import AutoTokenizer, TrainerCallback
+from transformers.integrations.liger import apply_liger_kernel
 
 from benchmarks.measuring import SCRATCH
 from paceline.protocol.messages import RewardRequest, Row
@@ -188,13 +189,23 @@ def _tokenized(row, tokenizer):
     return {"prompt": row["prompt"], "input_ids": prompt + completion, "completion_mask": mask}
 
 
+def _at_its_fastest(trainer):
+    """TRL itself keeps adapters in float32, and gives Liger's layers only to the model that it trains."""
+    for parameter in trainer.model.parameters():
+        parameter.data = parameter.data.to(trainer.model.dtype)
+    for name in ("ref_model", "teacher_model"):
+        if trainer.args.use_liger_kernel and (frozen := getattr(trainer, name, None)):
+            apply_liger_kernel(frozen, trainer.args.liger_kernel_config)
+    return trainer
+
+
 def timed(job, settings, has_images=False):
     """Returns each step's figures. Without vLLM, the process can then take another job."""
     clock = Clock()
     if job.algorithm.is_online:
-        grpo_trainer(job, settings, clock, has_images=has_images).train()
+        _at_its_fastest(grpo_trainer(job, settings, clock, has_images=has_images)).train()
     else:
-        _offline_trainer(job, settings, clock).train()
+        _at_its_fastest(_offline_trainer(job, settings, clock)).train()
     gc.collect()
     torch.cuda.empty_cache()
     return clock.steps
