@@ -63,7 +63,6 @@ def steps():
     settings = trl_settings(job, _TEMPLATE_TOKENS + WORKLOAD.prompt_tokens + WORKLOAD.cap, _CACHE_TOKENS)
     settings |= {"max_tool_calling_iterations": TURNS - 1}
     sides["TRL's tool loop"] = trl = means(in_own_process("benchmarks.jobs.trl_steps:timed", job, settings))
-    assert TURNS - 2 < trl["tool_calls"] < TURNS, trl  # It must do the same work.
     rows = [
         [
             name,
@@ -74,6 +73,7 @@ def steps():
         for name, side in sides.items()
     ]
     print_table(["", "Step, s", "Generating", "Tokens sampled", "Ratio per token"], rows)
+    assert TURNS - 2 < trl["tool_calls"] < TURNS, trl  # It must do the same work.
 
 
 PARTS = {"engine": engine, "turns": turns, "steps": steps}
