@@ -272,3 +272,13 @@ def test_under_top_k_and_top_p_the_ordinary_step_returns_each_tokens_sampling_ma
     assert gap(batch, rig.policy).max() < TOLERANCE
     assert 1 < batch.sampling_masks.sizes.max() < 20
     assert greedy.tokens.ids[0] == rig.policy(torch.tensor([PROMPT[:9]])).logits[0, -1].argmax()
+
+
+@pytest.mark.full
+def test_an_engine_that_returns_sampling_masks_passes_the_check_of_its_routes(run, tiny, device):
+    rig = BurstRig(tiny("qwen3_moe-mixed"))
+    rig.returns_sampling_masks = rig.returns_routes = True
+    with rig.serving(run, device):
+        (batch,) = run(rig.sample([PROMPT[:9]], tokens=5, top_k=20))
+    assert gap(batch, rig.policy).max() < TOLERANCE
+    reference.assert_own_routes(batch, rig.policy)

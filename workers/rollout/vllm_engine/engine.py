@@ -322,7 +322,8 @@ class VllmEngine:
         setup = self._setup
         prompt = self._probe_ids[: setup.max_length // 2]
         tokens = min(BURST_TOKENS + 4, setup.max_length - len(prompt))
-        request = SampleRequest(groups=[], max_new_tokens=tokens, temperature=0.9)
+        top_k = 50 if setup.returns_sampling_masks else 0  # Such an engine refuses to draw from all tokens.
+        request = SampleRequest(groups=[], max_new_tokens=tokens, temperature=0.9, top_k=top_k)
         group = [sampling_parameters(request, seed, setup, in_bursts) for seed in range(4)]
         return await asyncio.gather(*(self._generate(tokens_input(prompt), each) for each in group))
 
