@@ -81,7 +81,7 @@ def test_an_agent_that_compacts_and_retries_gets_the_gradient_of_each_call_alone
 
 def test_an_agent_that_hangs_crashes_floods_or_borrows_a_key_costs_only_its_episode(tmp_path, tool_user):
     causes = {
-        "hangs": "within 8 s",
+        "hangs": "within 15 s",
         "crashes": "signal 6",
         "floods": "flooded",
         "borrows": "Incorrect API key",
