@@ -29,6 +29,10 @@ class FaultyLoader(WeightLoader):
         if self._renews:
             super().renew_derived_weights()
 
+    def blocks_of_routes(self):
+        connector = self.model_runner.aux_output_connector
+        return connector._store and connector._store._store.num_slots
+
     def take_counts(self):
         """Bursts and preemptions since the last call. The first call starts counting."""
         if "_counts" not in vars(self):

@@ -228,6 +228,7 @@ def test_routes_come_through_bursts_preemption_and_a_sync(run, tiny, device, ten
 
     with rig.serving(run, device, tensor=tensor):
         assert rig.replica.engine.decoding == IN_BURSTS
+        assert run(rig.replica.engine.llm.collective_rpc("blocks_of_routes"))[0] == 2 * 7
         run(rig.counts())
         batches = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
         assert all(run(rig.counts()))
