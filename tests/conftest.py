@@ -25,6 +25,7 @@ def pytest_configure():
     # Ray's workers would starve beside another test, and idle OpenMP threads would spin on its core.
     os.environ.setdefault("RAY_worker_niceness", "0")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")  # Importing TRL would silence it for later tests.
     # A shell's background job ignores Ctrl-C, and `nohup` a hang-up. The tests' commands would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -70,7 +70,6 @@ def run():
 def rig(run, tiny, device):
     with BurstRig(tiny("qwen3-tied"), blocks=7).serving(run, device) as rig:
         assert rig.replica.engine.decoding == IN_BURSTS
-        run(rig.counts())
         yield rig
 
 
@@ -89,6 +88,7 @@ def assert_exact_under_preemption(run, rig):
         late = await rig.sample([PROMPT[:50]], seeds=[7], tokens=20, temperature=0)
         return *await early, *late
 
+    run(rig.counts())
     batch, greedy = run(scenario())
     bursts, preemptions = run(rig.counts())
     assert bursts and preemptions
