@@ -134,7 +134,8 @@ def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig):
 @pytest.mark.full
 @pytest.mark.parametrize("variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe"])
 def test_other_architectures_stay_exact_under_preemption_and_across_a_sync(run, tmp_path, device, variant):
-    rig = BurstRig(save_model(tmp_path, variant, **FOR_VLLM.get(variant, {})), blocks=7)
+    blocks = 6 if variant == "mistral" else 7  # Its sliding window frees blocks early.
+    rig = BurstRig(save_model(tmp_path, variant, **FOR_VLLM.get(variant, {})), blocks)
     rig.stop_ids, rig.stop_strings = (), ()  # Samples then last until the cache is full, and until the sync.
     with rig.serving(run, device):
         assert rig.replica.engine.decoding == IN_BURSTS
