@@ -34,6 +34,7 @@ from paceline.protocol.messages import (
 from paceline.workers.actors.logging_actor import LoggingActor, Variables
 from paceline.workers.engine.packing import teacher_files
 from paceline.workers.engine.state.shard_upload import ShardUpload
+from paceline.workers.runtime.cpu_matmul import multiply_with_onednn
 from paceline.workers.runtime.importing import collection_paused
 from paceline.workers.runtime.rendezvous import join_process_group, open_store
 
@@ -65,6 +66,8 @@ class RankActor(LoggingActor):
 
     def join_ranks(self, rendezvous: Rendezvous) -> None:
         join_process_group(rendezvous)
+        if rendezvous.device == "cpu":
+            multiply_with_onednn()
 
     def warm_up(self, ids: list[int]) -> None:
         self._reference_engine().warm_up(ids)

@@ -17,6 +17,7 @@ from paceline.protocol.messages import (
 from paceline.workers.actors.logging_actor import LoggingActor
 from paceline.workers.rollout.engine import FinishedGroups
 from paceline.workers.rollout.replica import Replica, import_engine, start_engine
+from paceline.workers.runtime.cpu_matmul import multiply_with_onednn
 from paceline.workers.sync.model_folder import describe_folder
 
 
@@ -26,6 +27,8 @@ class RolloutActor(LoggingActor):
         import_engine(setup.engine)
 
     async def start(self, setup: RolloutSetup) -> None:
+        if setup.device == "cpu":
+            multiply_with_onednn()
         self._setup, self._replica = setup, Replica(start_engine(setup))
         self._watch = asyncio.create_task(self._exit_with_the_engine())
         self._requests: set[Any] = set()  # the tasks that sample
