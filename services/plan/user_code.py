@@ -32,7 +32,7 @@ _MAX_DATA_BYTES = 2**26
 class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict, repr=False)  # The files that the job names lead.
     folder: Path | None = None  # where every node finds the copy while the job runs
-    data_digests: dict[str, str] = field(default_factory=dict)  # of files that are compared, but not copied
+    data_digests: dict[str, str] = field(default_factory=dict)  # of other files that loading them reads
     program_digests: dict[str, str] = field(default_factory=dict)  # of an agent that is a command
 
     @property
@@ -47,7 +47,7 @@ class UserCode:
             yield
             return
         try:
-            CodeCopy(self.folder).create(self.sources)
+            CodeCopy(self.folder).create(self.sources, map(Path, self.data_digests))
             yield
         finally:
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -103,7 +103,6 @@ def read_code(job: JobSpec) -> UserCode:
         with _opened_files().recorded_for(file) as opened:
             load_function(name)
         data_files |= {path for path in opened if _is_data_file(path, _normal(file).parent, job)}
-    data_digests = {str(path): source_digest(path.read_bytes()) for path in sorted(data_files)}
     origins: dict[str, Path] = {}
     for file in dict.fromkeys(files):
         for module, path in _imported_by(file, sources):
@@ -112,6 +111,7 @@ def read_code(job: JobSpec) -> UserCode:
                     f"{other} and {path} are both imported as '{module}', so one would hide the other; "
                     "rename one"
                 )
+    data_digests = {str(path): source_digest(path.read_bytes()) for path in sorted(data_files - set(sources))}
     folder = Path(job.output or "", "logs") / f".code-{secrets.token_hex(6)}"
     return UserCode(sources, folder, data_digests, program)
 
@@ -143,8 +143,9 @@ _opened_files = cache(_OpenedFiles)
 
 
 def _is_data_file(path: Path, home: Path, job: JobSpec) -> bool:
-    """A rubric or a table of answers counts. Code, hidden files such as `.env`, and large files do not."""
-    if not path.is_relative_to(home) or path.suffix in (".py", ".pyc") or not path.is_file():
+    """A rubric or a script counts. Libraries, hidden files such as `.env`, and large files do not."""
+    is_library = path.suffix in (".py", ".pyc") and not is_users_module(path)
+    if not path.is_relative_to(home) or is_library or not path.is_file():
         return False
     if any(part.startswith(".") or part == "site-packages" for part in path.relative_to(home).parts):
         return False

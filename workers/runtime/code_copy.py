@@ -1,22 +1,24 @@
-"""Users' modules are imported from the copy that their job took when it started.
+"""Users' modules are imported from the copy that their job took when it started, as is what they then read.
 
 A module keeps its own path as `__file__`, so it still finds the files beside it. A reward may also write
 programs and import them, so a file that the job itself writes, or reloads, is read from the disk.
 """
 
+import builtins
 import io
 import linecache
 import os
 import sys
 import sysconfig
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import IO
+from typing import IO, Any
 
 CODE_COPY = "PACELINE_CODE_COPY"  # In an actor's environment, it names the copy's folder.
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).absolute().parents[2])
@@ -36,11 +38,13 @@ class CodeCopy(MetaPathFinder):
     def of_this_job(cls) -> "CodeCopy | None":
         return cls(Path(os.environ[CODE_COPY])) if CODE_COPY in os.environ else None
 
-    def create(self, sources: dict[Path, bytes]) -> None:
+    def create(self, sources: dict[Path, bytes], data_files: Iterable[Path]) -> None:
         self._files.mkdir(parents=True, exist_ok=True)
         self._start.touch()
         for path, source in sources.items():
             self._add(path, source)
+        for path in filter(Path.is_file, data_files):
+            self._add(path, path.read_bytes())
 
     def sources(self) -> dict[Path, bytes]:
         copies = filter(Path.is_file, self._files.rglob("*.py"))
@@ -87,6 +91,25 @@ class CodeCopy(MetaPathFinder):
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
         io.open_code = open_code
 
+    @contextmanager
+    def serving_reads(self) -> Iterator[None]:
+        """Within the block, `open` reads a copied file from the copy, so every process loads one version."""
+        self.install()
+        open_from_disk = builtins.open
+
+        def open_copy(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+            if not isinstance(file, int) and set(mode) <= set("rbt"):
+                copy = self._copy_of(Path(os.fsdecode(file)))
+                if copy.is_file() and not self._mark_of(copy).exists():  # An opener keeps the file's name.
+                    options["opener"] = lambda _, flags: os.open(copy, flags)
+            return open_from_disk(file, mode, *arguments, **options)
+
+        builtins.open = io.open = open_copy
+        try:
+            yield
+        finally:
+            builtins.open = io.open = open_from_disk
+
     def _note_writes(self, event: str, arguments: tuple) -> None:
         if event == "os.rename":
             target = arguments[1]
@@ -94,9 +117,10 @@ class CodeCopy(MetaPathFinder):
             target = arguments[0]
         else:
             return
-        if isinstance(target, int) or not (name := os.fsdecode(target)).endswith(".py"):
+        if isinstance(target, int):
             return
-        if (copy := self._copy_of(Path(name))).is_file():
+        # `Path.is_file` would raise for a path that is too long below the copy, and so fail the write.
+        if os.path.isfile(copy := self._copy_of(Path(os.fsdecode(target)))):  # noqa: PTH113
             self._mark_of(copy).mkdir(parents=True, exist_ok=True)
 
     def _mark_of(self, copy: Path) -> Path:

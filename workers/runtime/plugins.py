@@ -9,7 +9,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -24,9 +24,11 @@ from paceline.workers.runtime.pickled import PickleHeader, load_functions
 def load_function(reference: str) -> Callable[..., Any]:
     place, _, name = reference.rpartition(":")
     source = None if is_module_name(place) else read_source(Path(place))
+    copy = CodeCopy.of_this_job()
     try:
-        module = importlib.import_module(place) if source is None else _load_file(Path(place), source)
-        function = getattr(module, name, None)  # A lazy module imports more at this point.
+        with copy.serving_reads() if copy else nullcontext():
+            module = importlib.import_module(place) if source is None else _load_file(Path(place), source)
+            function = getattr(module, name, None)  # A lazy module imports more at this point.
     except (Exception, SystemExit) as error:
         cause = error if isinstance(error, BadInput) else describe_failure(error, place)
         raise BadInput(f"{place} failed to load: {cause}") from error

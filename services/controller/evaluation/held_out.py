@@ -135,6 +135,8 @@ def _fingerprint(plan: Plan) -> str:
     settings = job_settings(job)
     rewards = [job.reward_names, *((reward["weight"], reward["options"]) for reward in settings["reward"])]
     loss = {} if job.is_rewarded else job.algorithm.model_dump(exclude={"teacher", *job.algorithm.files()})
+    # A module with a computed name is among these only until Python has cached its bytecode.
+    data_digests = [digest for path, digest in plan.code.data_digests.items() if not path.endswith(".py")]
     return digest_of(
         [
             plan.held_out.fingerprints,
@@ -144,6 +146,6 @@ def _fingerprint(plan: Plan) -> str:
             rewards,
             job.scoring.on_failure,
             loss,
-            sorted(map(source_digest, plan.code.sources.values())),
+            sorted([*map(source_digest, plan.code.sources.values()), *data_digests]),
         ]
     )

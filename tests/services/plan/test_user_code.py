@@ -146,6 +146,40 @@ def f():
         assert f"{tmp_path}/grader.py" in code.digests()
 
 
+def test_files_that_are_read_on_import_are_fixed_but_later_reads_are_not(code_of, tmp_path):
+    source = """
+import pathlib
+
+home = pathlib.Path(__file__).parent
+with open(home / "scale.py") as file:
+    exec(file.read())
+RUBRIC = (home / "rubric.txt").read_text()
+
+def f():
+    return X, RUBRIC, file.name == str(home / "scale.py"), (home / "rubric.txt").read_text()
+"""
+    files = {"mine.py": source, "scale.py": "X = 1", "rubric.txt": "old"}
+    with (code := code_of(files, "mine.py:f")).shared():
+        (tmp_path / "scale.py").write_text("X = 100")
+        (tmp_path / "rubric.txt").write_text("new")
+        assert in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) == "(1, 'old', True, 'new')"
+
+
+def test_a_cache_that_the_job_adds_to_is_read_from_the_disk(code_of, tmp_path):
+    source = """
+import pathlib
+
+SEEN = (cache := pathlib.Path(__file__).with_name("cache.txt")).read_text()
+
+def f():
+    with cache.open("a") as file:
+        file.write("b")
+    return SEEN
+"""
+    with (code := code_of({"mine.py": source, "cache.txt": "a"}, "mine.py:f")).shared():
+        assert [in_a_process(code, f"{tmp_path}/mine.py:f", tmp_path) for _ in range(2)] == ["a", "ab"]
+
+
 @pytest.mark.parametrize("reward", ["fixed_kit/rewards.py:f", "fixed_kit.rewards:f"])
 def test_a_package_is_fixed_with_its_relative_imports(tmp_path, monkeypatch, reward):
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -13,6 +13,7 @@ from paceline.protocol.config.job_file import load_job
 from paceline.protocol.errors import BadInput, JobFailed
 from paceline.protocol.messages import ModelSource
 from paceline.protocol.records import EvalRecord, Event, JobStatus, SampleRecord, StepMetrics
+from paceline.services.controller.evaluation.held_out import _fingerprint
 from paceline.services.controller.job import run_plan
 from paceline.services.jobs import plan_job
 from paceline.services.plan.plan import make_plan
@@ -428,20 +429,32 @@ def test_rewards_may_be_reordered_but_their_files_not_swapped(plan, folder, tmp_
         find_resume(folder, plan(f"reward=[{part('b', 1)}, {part('a', 0)}]"))
 
 
-def test_a_file_that_the_reward_reads_as_it_loads_counts_as_its_code(plan, folder, tmp_path):
+@pytest.mark.parametrize("rubric", ["rubric.txt", "rubric.py"])
+def test_a_file_that_the_reward_reads_as_it_loads_counts_as_its_code(plan, folder, tmp_path, rubric):
     (tmp_path / "graded.py").write_text(
         "from pathlib import Path\n"
-        "TEXTS = [Path(__file__).with_name(name).read_text() for name in ('rubric.txt', '.env')]\n"
+        f"TEXTS = [Path(__file__).with_name(name).read_text() for name in ('{rubric}', '.env')]\n"
         "def score(completion): return 1"
     )
-    for name in ("rubric.txt", ".env"):
+    for name in (rubric, ".env"):
         (tmp_path / name).write_text("old")
     run(plan("reward=graded.py:score"), stop_after=2)
     (tmp_path / ".env").write_text("new")
     assert find_resume(folder, plan("reward=graded.py:score")).changes == []
-    (tmp_path / "rubric.txt").write_text("new")
-    with pytest.raises(BadInput, match=r"other code in rubric\.txt"):
+    (tmp_path / rubric).write_text("new")
+    with pytest.raises(BadInput, match=f"other code in {rubric}"):
         find_resume(folder, plan("reward=graded.py:score"))
+
+
+def test_figures_under_another_rubric_are_not_ranked_together(plan, tmp_path):
+    (tmp_path / "graded.py").write_text(
+        f"with open('{tmp_path}/rubric.txt') as file: RUBRIC = file.read()\ndef score(completion): return 1"
+    )
+    fingerprints = []
+    for text in ("old", "old", "new"):
+        (tmp_path / "rubric.txt").write_text(text)
+        fingerprints.append(_fingerprint(plan("reward=graded.py:score")))
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
 
 
 def test_other_pixels_under_the_same_name_need_the_flag(plan, folder, tiny, tmp_path):
