@@ -14,6 +14,10 @@ from paceline.workers.rollout.vllm_engine.attention_plan import Prefix
 
 # Longer bursts spare the host. Shorter ones let new requests in sooner, and drop finished rows sooner.
 BURST_TOKENS = 8
+# A step that admits requests has no graph, and gives each running one a single token. Where requests keep
+# arriving, as the turns of episodes do, a few therefore wait for so many bursts, and then enter together.
+_BURSTS_BETWEEN_ADMISSIONS = 2
+_FEW_ARRIVALS = 0.25  # of the running requests
 # These are keys of a request's `extra_args`: whether it may decode in bursts, and its own stop strings.
 IN_BURSTS, STOP_STRINGS = "bursts", "stop_strings"
 
@@ -44,6 +48,7 @@ class RolloutScheduler(AsyncScheduler):
         self._stop_strings = StopStrings(config.model_config.model, config.additional_config["stop_strings"])
         specs = [group.kv_cache_spec for group in self.kv_cache_config.kv_cache_groups]
         self._prefix_group = next((i for i, spec in enumerate(specs) if type(spec) is FullAttentionSpec), 0)
+        self._bursts_in_a_row = 0
 
     def schedule(self, *arguments: Any, **options: Any) -> SchedulerOutput:
         """A step in which every request only decodes becomes a burst."""
@@ -51,10 +56,18 @@ class RolloutScheduler(AsyncScheduler):
             _extra(request, IN_BURSTS) and not request.is_prefill_chunk for request in self.running
         )
         self.num_lookahead_tokens = BURST_TOKENS - 1 if may_burst else 0  # vLLM then allocates their blocks.
+        self.max_num_active_reqs = 0 if may_burst and self._defers_admission() else self.max_num_running_reqs
         output = super().schedule(*arguments, **options)
         if may_burst and output.num_scheduled_tokens and not output.scheduled_new_reqs:
+            self._bursts_in_a_row += 1
             return self._lengthened(output)
+        self._bursts_in_a_row = 0
         return output
+
+    def _defers_admission(self) -> bool:
+        running = len(self.running)
+        arrivals = min(len(self.waiting), self.max_num_running_reqs - running)
+        return self._bursts_in_a_row < _BURSTS_BETWEEN_ADMISSIONS and arrivals < _FEW_ARRIVALS * running
 
     def _lengthened(self, output: SchedulerOutput) -> BurstOutput:
         """A request gets all the tokens that are booked for it here, or else it has ended."""
