@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+
+import torch
 
 from paceline.protocol.config.secret_options import remember_secrets_of
 from paceline.protocol.errors import BadInput, JobFailed
@@ -53,6 +55,7 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
             logger.recording(),
             ExitStack() as until_ray_has_ended,
             ray_cluster() as is_shared,
+            nullcontext() if plan.multimodal else _one_torch_thread(),
         ):
             # Ray's start sets a handler of its own. A signal that cut its end short would leave its agents.
             until_ray_has_ended.enter_context(signals.caught())
@@ -64,6 +67,17 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
                     _finish_cancelled(logger, signals)
     signals.pass_on()
     return logger.status
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """But for images, the controller's tensors are small, and idle threads would spin on others' cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _run_to_the_end(work: Coroutine[Any, Any, None]) -> None:
