@@ -123,6 +123,7 @@ class RolloutSetup(Message):
     max_sequences: int  # sampled at once
     cache_bytes: int
     can_sleep: bool = False
+    pauses: bool = False  # while the trainer works
     stop_ids: list[int]
     stop_strings: list[str] = []  # A sample ends, untruncated, with the token that completes one.
     banned_ids: list[int] = []  # their logits are lowered by `BAN`

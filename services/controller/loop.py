@@ -102,7 +102,7 @@ class Loop:
 
     async def _train(self, step: int, batch: TrainBatch, clock: Stopwatch) -> Update:
         with clock("train"):
-            await self._replicas.sleep()
+            await self._rollout.make_way_for_training()
             self._is_mid_update = True
             return await self._trainers.train(step, batch.batch, self._logger.folder.traces)
 

@@ -82,6 +82,16 @@ def most_replicas(job: JobSpec, layout: Layout) -> int:
     return job.rollout.replicas if layout.shares_gpus or layout.transport == "ipc" else MAX_REPLICAS
 
 
+def pauses_rollout(job: JobSpec, layout: Layout) -> bool:
+    """Tell whether a rollout engine that runs ahead waits while the trainer works.
+
+    Two processes on a GPU only take turns at it, and samples that wait then join the next ones in a fuller
+    batch. Episodes never wait, as their tools would stand still too.
+    """
+    runs_ahead = job.rollout.max_staleness > 0 and not job.rollout.has_episodes
+    return runs_ahead and layout.colocated and layout.rollout_engine == "vllm"
+
+
 def compiles(spec: EngineSpec, shape: ModelShape, device: Device) -> bool:
     return device == "cuda" and shape.on_torchtitan if spec.compile is None else spec.compile
 

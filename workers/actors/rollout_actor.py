@@ -71,6 +71,9 @@ class RolloutActor(LoggingActor):
         await self._replica.receive_weights(version)
         return self._replica.verify(ExpectedWeights(version=version, checksums=checksums, probe_logprobs=[]))
 
+    async def pause(self) -> None:
+        await self._replica.engine.pause()
+
     async def sleep(self) -> None:
         await self._replica.sleep()
 

@@ -38,6 +38,9 @@ class RolloutEngine(Protocol):
     async def probe(self, ids: list[int]) -> list[float]:
         """Return the log-probs of `ids[1:]`, computed by the same path that samples."""
 
+    async def pause(self) -> None:
+        """Hold all requests, new ones too, until the next `receive_weights`."""
+
     async def sleep(self) -> None:
         """Give up GPU memory, weights included, until the next `receive_weights`."""
 

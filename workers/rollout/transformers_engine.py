@@ -78,7 +78,7 @@ class TransformersEngine:
         # All work on the model takes turns on one thread, so a sync falls between two tokens.
         self._thread = ThreadPoolExecutor(1)
         self._cache_in_use = asyncio.Lock()
-        self._is_whole = asyncio.Event()  # An aborted sync leaves parts of two versions.
+        self._may_decode = asyncio.Event()  # An aborted sync leaves parts of two versions.
         self._receiver: WeightReceiver | None = None
         self._turns = TurnBatcher(self._new_decoding, self._advance, self._most_samples, pads=self._pads)
 
@@ -113,9 +113,9 @@ class TransformersEngine:
                 views[self._shape.head] = state[self._shape.head]
             return shard_checksums([(name, tensor, (0, 0)) for name, tensor in views.items()])
 
-        self._is_whole.clear()
+        self._may_decode.clear()
         shards = await self._run(receive)
-        self._is_whole.set()
+        self._may_decode.set()
         return shards
 
     async def wake_cache(self) -> None:
@@ -129,6 +129,9 @@ class TransformersEngine:
 
         return await self._run(score)
 
+    async def pause(self) -> None:
+        self._may_decode.clear()
+
     async def sleep(self) -> None:
         """It holds no cache between requests, so the allocator's spare blocks are all that it can give."""
         await self._run(torch.cuda.empty_cache)
@@ -141,8 +144,8 @@ class TransformersEngine:
         return VisionDecoding(*given, self._architecture) if self._architecture else Decoding(*given)
 
     async def _advance(self, decoding: Decoding) -> None:
-        while not self._is_whole.is_set():
-            await self._is_whole.wait()
+        while not self._may_decode.is_set():
+            await self._may_decode.wait()
         await self._run(lambda: decoding.advance(self._version, self._recorder))
 
     async def _decode(self, request: SampleRequest) -> FinishedGroups:

@@ -11,7 +11,7 @@ from paceline.protocol.messages import (
     RolloutSetup,
     TrainerSetup,
 )
-from paceline.services.plan.layout import Layout, compiles
+from paceline.services.plan.layout import Layout, compiles, pauses_rollout
 from paceline.services.plan.memory.budget import MemoryPlan
 from paceline.services.plan.plan import Plan
 from paceline.services.run.folder import RunFolder
@@ -82,6 +82,7 @@ def rollout_setup(plan: Plan, layout: Layout, memory: MemoryPlan) -> RolloutSetu
         max_sequences=memory.max_sequences,
         cache_bytes=memory.cache_bytes,
         can_sleep=memory.sleep,
+        pauses=pauses_rollout(plan.job, layout),
         stop_ids=plan.chat.stop_ids,
         stop_strings=plan.job.rollout.stop,
         banned_ids=plan.banned_ids,

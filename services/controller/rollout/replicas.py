@@ -88,6 +88,14 @@ class Replicas:
             if not self.are_starting:
                 return
 
+    @property
+    def pauses(self) -> bool:
+        return self._setup.pauses
+
+    async def pause(self) -> None:
+        """Hold their samples until the next weights."""
+        await self._call_started(RolloutActor.pause)
+
     async def close(self) -> None:
         self._fail(JobFailed("the rollout replicas are closed"))
         for monitor in self._monitors.values():

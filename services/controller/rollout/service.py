@@ -42,7 +42,7 @@ class RolloutService:
         self.weights_lock = asyncio.Lock()
         self._version = 0
         self._verified: set[str] = set()  # actor ids
-        self._update_clock = 0  # It ticks as a weight update begins and ends, so it is odd during one.
+        self._update_clock = 0  # It is odd while samples are held back, by a pause or a weight update.
         self._loads = Counter[int]()  # tokens that unfinished groups hold or may still add
         self._reported_decodings: set[str] = set()
 
@@ -69,10 +69,17 @@ class RolloutService:
         parts = {rank: request.model_copy(update={"groups": groups}) for rank, groups in routed.items()}
         await asyncio.gather(*(self._run(rank, part, on_group, affinity) for rank, part in parts.items()))
 
+    async def make_way_for_training(self) -> None:
+        """Replicas on the trainer's GPUs sleep or pause, as planned, until `update_weights`."""
+        await self._replicas.sleep()
+        if self._replicas.pauses:
+            self._update_clock |= 1
+            await self._replicas.pause()
+
     async def update_weights(self, version: int) -> float:
         """Return the widest probe gap, once the started replicas have verified `version` and serve it."""
         self._version = version
-        self._update_clock += 1
+        self._update_clock |= 1
         try:
             results: dict[str, Verification] = {}
             while not self._live_ranks(results):

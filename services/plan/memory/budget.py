@@ -16,7 +16,7 @@ from paceline.protocol.config.algorithms import DistillSpec
 from paceline.protocol.config.engines import Checkpointing, EngineSpec, LearnerSpec, Offload, Precision
 from paceline.protocol.config.job import EngineRole, JobSpec
 from paceline.protocol.errors import BadInput
-from paceline.services.plan.layout import Layout, Role, compiles, precision_of
+from paceline.services.plan.layout import Layout, Role, compiles, pauses_rollout, precision_of
 from paceline.services.plan.limits.cluster import GIB
 from paceline.services.plan.memory.engine_estimate import EngineEstimate, value_bytes
 from paceline.services.plan.memory.inputs import MemoryInputs
@@ -345,7 +345,8 @@ class _GpuBudget:
             for role, spec in job.engines().items()
             if role != "trainer"
         }
-        self._rollout = rollout = RolloutEstimate(inputs, layout.precision)
+        rollout = RolloutEstimate(inputs, layout.precision, pauses=pauses_rollout(job, layout))
+        self._rollout = rollout
         self._good_cache = max(min(rollout.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), rollout.least_cache)
 
         value, samples = value_bytes(layout.precision), job.algorithm.is_online
@@ -452,7 +453,7 @@ class _GpuBudget:
     def _sleeps(self, checkpointing: Checkpointing, room: float) -> bool:
         if self._job.trainer.idle_offload in ("optimizer", "all"):
             return True
-        # Overlapped sampling never pauses, and the transformers engine keeps its weights.
+        # Samples that run ahead must not be dropped, and the transformers engine keeps its weights.
         if self._job.rollout.max_staleness or self._layout.rollout_engine != "vllm":
             return False
         training = self._trainer.training(self.budget(self._job.trainer, _GOOD_BUDGET), checkpointing)

@@ -16,7 +16,7 @@ _GRAPHS = 0.5 * GIB
 
 
 class RolloutEstimate:
-    def __init__(self, inputs: MemoryInputs, precision: Precision) -> None:
+    def __init__(self, inputs: MemoryInputs, precision: Precision, *, pauses: bool = False) -> None:
         job, shape, value = inputs.job, inputs.shape, value_bytes(precision)
         if not job.algorithm.is_online:
             self.max_sequences = 0
@@ -25,10 +25,11 @@ class RolloutEstimate:
         rollout, held_out = job.rollout, inputs.held_out_prompts
         groups = math.ceil(job.groups_in_flight / rollout.replicas)
         in_flight = groups * job.algorithm.samples_per_prompt
-        # Rollout batches that all run at once also end together, and steps then come in bunches. With room
-        # for half of them, the newer fill the rows that the older leave.
+        # Rollout batches that all run at once also end together, and the trainer's GPUs wait in between.
+        # With room for half of them, the newer fill the rows that the older leave. An engine that pauses
+        # for the trainer leaves no GPU idle, so its fullest batch is its fastest.
         running = in_flight * max(1, (rollout.max_staleness + 1) // 2) // (rollout.max_staleness + 1)
-        running = max(running, min(in_flight, _FULL_BATCH))
+        running = in_flight if pauses else max(running, min(in_flight, _FULL_BATCH))
         self.max_sequences = min(_MAX_SEQUENCES, max(running, min(held_out * job.eval.samples, 128)))
 
         per_token = shape.kv_cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))

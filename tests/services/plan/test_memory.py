@@ -309,10 +309,11 @@ def test_linear_attention_gets_longer_rows_where_they_fit():
 
 
 @pytest.mark.parametrize(
-    ("prompts", "staleness", "sequences"), [(32, 0, 256), (32, 2, 256), (32, 3, 512), (4, 2, 96)]
+    ("gpus", "prompts", "staleness", "sequences"),
+    [(1, 32, 0, 256), (1, 32, 1, 512), (2, 32, 2, 256), (2, 32, 3, 512), (2, 4, 2, 96)],
 )
-def test_rollouts_that_run_ahead_queue_behind_a_full_batch(prompts, staleness, sequences):
+def test_rollouts_that_run_ahead_queue_unless_they_share_the_gpu(gpus, prompts, staleness, sequences):
     memory_inputs = demand_of(
         qwen3("0.6B"), 16, prompts_per_step=prompts, rollout={"max_staleness": staleness}
     )
-    assert plan_cluster(memory_inputs, cluster_of(1, 79)).memory.max_sequences == sequences
+    assert plan_cluster(memory_inputs, cluster_of(gpus, 79)).memory.max_sequences == sequences

@@ -5,6 +5,7 @@ import pytest
 
 from paceline.protocol.errors import JobFailed
 from paceline.services.data.order import draws
+from tests.services.faults import KILL, Blow, messages, survive
 from tests.services.jobs import live_actors, records, run_job, send, tiny_job
 
 pytestmark = pytest.mark.usefixtures("warm_cluster")
@@ -45,3 +46,18 @@ def test_every_row_is_trained_on_exactly_once(run):
 def test_a_changed_learning_rate_is_applied_and_logged(run):
     assert [step["lr"] for step in records(run, "metrics")] == [3e-3] * 3 + [1e-3] * 7
     assert any("optimizer.lr: 0.001 (it was 0.003)" in event["message"] for event in records(run, "events"))
+
+
+@pytest.mark.full
+@pytest.mark.vllm
+@pytest.mark.vllm_cpu
+def test_a_colocated_vllm_pauses_for_the_trainer_and_outlives_its_loss(tmp_path, tiny):
+    rollout = {"engine": "vllm", "max_staleness": 1, "max_new_tokens": 48}
+    job = tiny_job(tmp_path, tiny("llama"), steps=6, rollout=rollout, checkpoint={"every": 2})
+    actors = survive(job, [Blow(3, "training", KILL, "trainer", spares_save=True)])
+    assert actors["rollout"] == 1
+    assert messages(tmp_path / "run", "resumed") == ["resuming after step 2"]
+    metrics = records(tmp_path / "run", "metrics")
+    assert [step["step"] for step in metrics] == [1, 2, 3, 4, 5, 6]
+    assert {step["staleness"] for step in metrics} == {0, 1}
+    assert max(step["probe_gap"] for step in metrics) < 1e-4

@@ -134,13 +134,51 @@ def test_a_sync_in_mid_flight_leaves_each_token_with_its_version(run, rig):
 @pytest.mark.full
 @pytest.mark.parametrize("variant", ["llama-scaled", "mistral", "qwen2", "qwen3_moe"])
 def test_other_architectures_stay_exact_under_preemption_and_across_a_sync(run, tmp_path, device, variant):
-    blocks = 6 if variant == "mistral" else 7  # Its sliding window frees blocks early.
-    rig = BurstRig(save_model(tmp_path, variant, **FOR_VLLM.get(variant, {})), blocks)
+    # A shorter window would free blocks so early that nothing is preempted.
+    changes = {"sliding_window": 96} if variant == "mistral" else FOR_VLLM.get(variant, {})
+    rig = BurstRig(save_model(tmp_path, variant, **changes), blocks=7)
     rig.stop_ids, rig.stop_strings = (), ()  # Samples then last until the cache is full, and until the sync.
     with rig.serving(run, device):
         assert rig.replica.engine.decoding == IN_BURSTS
         assert_exact_under_preemption(run, rig)
         assert_exact_across_a_sync(run, rig)
+
+
+@pytest.mark.full
+def test_requests_that_keep_arriving_wait_for_bursts_between_their_prefills(run, tiny, device):
+    rig = BurstRig(tiny("llama"))
+    rig.stop_ids, rig.stop_strings = (), ()
+
+    async def scenario():
+        long = asyncio.create_task(rig.sample([[5]], seeds=range(13), tokens=40))
+        await rig.sample([[6]], seeds=[0], tokens=1)
+        await rig.counts()
+
+        async def turns():
+            while not long.done():
+                await rig.sample([[7, 8]], seeds=[0], tokens=1)
+
+        await asyncio.gather(turns(), turns(), turns())
+        return long.result()[0]
+
+    with rig.serving(run, device):
+        batch = run(scenario())
+        assert run(rig.counts())[0] >= 3
+    assert gap(batch, rig.policy).max() < TOLERANCE
+
+
+def test_a_paused_engine_holds_its_requests_until_the_next_weights(run, rig):
+    async def scenario():
+        await rig.replica.engine.pause()
+        sampling = asyncio.create_task(rig.sample([[5]], seeds=[0], tokens=1))
+        await asyncio.wait([sampling], timeout=1)
+        rig.change_every_tensor()
+        await rig.sync()
+        return (await sampling)[0]
+
+    batch = run(scenario())
+    assert batch.tokens.policy_version.tolist() == [rig.version]
+    assert gap(batch, rig.policy).max() < TOLERANCE
 
 
 def test_bursts_follow_the_weights_through_sleep(run, rig):

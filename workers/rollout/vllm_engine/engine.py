@@ -224,9 +224,9 @@ class VllmEngine:
 
     async def receive_weights(self, version: int, wake_cache: bool = True) -> list[ShardChecksum]:
         await self._wake({"weights", "kv_cache"} if wake_cache else {"weights"})
-        self._version, self._paused = version, self._paused or self._in_flight > 0
-        if self._paused:
-            await self.llm.pause_generation(mode="keep", clear_cache=False)
+        self._version = version
+        if self._in_flight:
+            await self.pause()
         ranks = await self.llm.collective_rpc("receive_weights")
         if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
             raise SyncAborted("another member of the weight-update group was lost")
@@ -254,6 +254,10 @@ class VllmEngine:
         ):
             raise SyncError(f"with version {self._version}, {fault}")
         return self._burst_probe
+
+    async def pause(self) -> None:
+        self._paused = True
+        await self.llm.pause_generation(mode="keep", clear_cache=False)
 
     async def sleep(self) -> None:
         await self.llm.sleep(level=2)
