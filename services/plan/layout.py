@@ -41,6 +41,7 @@ class Layout:
     warnings: list[str]
     waiting_gpus: int = 0  # that only train, and so wait while the others sample
     replays_routes: bool = False
+    split_engines: int = 0  # that would fit one node, and may lie on several
 
     @property
     def gpus(self) -> int:
@@ -179,6 +180,16 @@ def make_layout(
     ways = (_assign_bundles(job, counts, colocated, width, cluster.node_gpus) for width in widths)
     widest = next(ways)
     bundles, assignments = next((way for way in chain([widest], ways) if fits(way[0], cluster.nodes)), widest)
+    node = max((each.get("GPU", 0) for each in cluster.nodes_in(job.pools.trainer)), default=0)
+    split = [
+        role
+        for role in job.engines()
+        if device == "cuda" and counts[role] <= node and len({each.bundle for each in assignments[role]}) > 1
+    ]
+    warnings += (
+        f"the {role}'s {counts[role]} ranks may lie on several nodes, which is slower; see {role}.parallel"
+        for role in split
+    )
     return Layout(
         device,
         precision,
@@ -190,6 +201,7 @@ def make_layout(
         warnings,
         waiting,
         replays,
+        len(split),
     )
 
 

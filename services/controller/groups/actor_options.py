@@ -126,6 +126,7 @@ def actor_options(
         "OMP_NUM_THREADS": str(min(threads, 4) if gpu_ids else threads),
         **KEEP_VISIBLE_GPUS,  # Ray would put two fractional actors of a wide bundle on the same GPU.
         "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers unequal GPUs as NVML did for the plan.
         IN_ACTOR: role,
         **_values({"HF_ENDPOINT"}),  # It is read at import, and the token must go to no other Hub.
     } | plan.code.environment

@@ -211,6 +211,8 @@ async def reserve(
         awaited = "other jobs"
     elif fits(bundles, running):
         awaited = "a lost node's replacement"
+        if live := total_gpus(nodes):
+            situation += f"; if none will come, start the job with gpus={live} or fewer"
     elif fits(bundles, declared_nodes()):
         awaited = "the autoscaler"
     elif unknown:

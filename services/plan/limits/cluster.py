@@ -8,6 +8,7 @@ from typing import Self
 
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.config.operations import PoolSpec
+from paceline.protocol.errors import BadInput
 from paceline.services.plan.limits.feasibility import check_gpu
 from paceline.workers.runtime.hardware import inspect_gpus, visible_gpus
 
@@ -26,6 +27,7 @@ class Cluster:
     host_bytes: float = math.inf  # of the smallest node with GPUs
     is_shared: bool = False
     has_vllm: bool = True
+    advice: str = ""  # ends a refusal
 
     @classmethod
     def of(cls, gpus: int, pools: PoolSpec | None = None, *, node_gpus: int = NODE_GPUS) -> Self:
@@ -44,6 +46,9 @@ class Cluster:
         """No node has more."""
         return int(max(node.get("GPU", 0) for node in self.nodes))
 
+    def nodes_in(self, pool: str | None) -> list[Resources]:
+        return [node for node in self.nodes if pool is None or pool in node]
+
 
 def this_machine(job: JobSpec) -> Cluster:
     """This is the cluster of a job that starts its own."""
@@ -51,8 +56,14 @@ def this_machine(job: JobSpec) -> Cluster:
     cluster = replace(Cluster.of(len(gpus), job.pools, node_gpus=max(1, len(gpus))), has_vllm=has_vllm())
     if not gpus:
         return cluster
-    check_gpu(job, hardware := inspect_gpus(gpus, when_idle=True))
-    return replace(cluster, gpu_bytes=hardware.gpu_bytes, host_bytes=hardware.host_bytes)
+    hardware, advice = inspect_gpus(gpus, when_idle=True), ""
+    if len({inspect_gpus([gpu]).gpu_name for gpu in gpus}) > 1:
+        advice = ". This machine's GPUs differ, and the weakest counts; choose some by CUDA_VISIBLE_DEVICES"
+    try:
+        check_gpu(job, hardware)
+    except BadInput as error:
+        raise BadInput(f"{error}{advice}") from None
+    return replace(cluster, gpu_bytes=hardware.gpu_bytes, host_bytes=hardware.host_bytes, advice=advice)
 
 
 def has_vllm() -> bool:
@@ -83,7 +94,8 @@ def fits(bundles: list[Resources], nodes: list[Resources]) -> bool:
 def describe_resources(parts: list[Resources]) -> str:
     def bracket(part: Resources) -> str:
         pools = "".join(f", pool '{name}'" for name in sorted(part) if not name.startswith(_RAYS_OWN))
-        return f"[{part.get('CPU', 0):g} CPU, {part.get('GPU', 0):g} GPU{pools}]"
+        cpus = "" if part.get("CPU") == math.inf else f"{part.get('CPU', 0):g} CPU, "
+        return f"[{cpus}{part.get('GPU', 0):g} GPU{pools}]"
 
     return " + ".join(f"{count} x {kind}" for kind, count in Counter(map(bracket, parts)).items())
 

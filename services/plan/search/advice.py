@@ -22,7 +22,7 @@ def plan_cluster(inputs: MemoryInputs, cluster: Cluster, recorded: Mapping[str, 
     try:
         choice = Search(inputs, cluster).choose(recorded)
     except DoesNotFit as error:
-        raise BadInput(f"{error}. {_advice(inputs, cluster)}") from None
+        raise BadInput(f"{error}. {_advice(inputs, cluster)}{cluster.advice}") from None
     if inputs.job.gpus == "auto" and (taken := choice.layout.gpus) < cluster.offered_gpus:
         reason = "as its settings ask"
         if recorded and choice.job.layout_keys().items() <= recorded.items():
@@ -38,7 +38,9 @@ def plan_cluster(inputs: MemoryInputs, cluster: Cluster, recorded: Mapping[str, 
 def _advice(inputs: MemoryInputs, cluster: Cluster) -> str:
     job, most = inputs.job, GPU_COUNTS[-1]
     eased, options = _eased(job), []
-    if found := _suggest(inputs, cluster, eased):
+    if found := _suggest(inputs, cluster, eased, _wanted_gpus(job, cluster)) or _suggest(
+        inputs, cluster, eased
+    ):
         return f"It would fit {count_gpus(found[0].layout.gpus)} with `{_overrides(found[1])}`"
     more = Cluster.of(most, job.pools, node_gpus=max(cluster.node_gpus, 8))
     if found := _suggest(inputs, replace(cluster, nodes=more.nodes), eased):
@@ -56,6 +58,13 @@ def _advice(inputs: MemoryInputs, cluster: Cluster) -> str:
     return f"It would fit {', or '.join(options)}"
 
 
+def _wanted_gpus(job: JobSpec, cluster: Cluster) -> int | None:
+    """None stands for the fewest that fit."""
+    if isinstance(job.gpus, int):
+        return min(job.gpus, cluster.gpus)
+    return None if job.gpus == "auto" and cluster.is_shared else cluster.offered_gpus
+
+
 def _eased(job: JobSpec) -> Changes:
     """These changes leave all that bears on memory to the planner."""
     automatic: Changes = {"placement": "auto", "trainer.idle_offload": "auto", "rollout.cache_gib": None}
@@ -65,9 +74,11 @@ def _eased(job: JobSpec) -> Changes:
     return changes | dict.fromkeys(filter(job.is_set, job.layout_keys()))
 
 
-def _suggest(inputs: MemoryInputs, cluster: Cluster, changes: Changes) -> tuple[Choice, Changes] | None:
-    """Find the fewest GPUs that fit, then keep those of the job's own settings that are not in the way."""
-    if not (found := _fitting(inputs, replace(cluster, is_shared=True), changes | {"gpus": "auto"})):
+def _suggest(
+    inputs: MemoryInputs, cluster: Cluster, changes: Changes, count: int | None = None
+) -> tuple[Choice, Changes] | None:
+    """Take `count` GPUs or the fewest that fit, and keep the job's own settings that are not in the way."""
+    if not (found := _fitting(inputs, replace(cluster, is_shared=True), changes | {"gpus": count or "auto"})):
         return None
     gpus = {"gpus": found.layout.gpus}
     for key in list(changes):

@@ -19,7 +19,7 @@ from paceline.protocol.config.rollout import MAX_REPLICAS, RolloutSpec
 from paceline.protocol.config.spec import Spec
 from paceline.protocol.errors import BadInput
 from paceline.services.plan.layout import Layout, make_layout, placements
-from paceline.services.plan.limits.cluster import Cluster, count_gpus, describe_supply, fits
+from paceline.services.plan.limits.cluster import Cluster, count_gpus, describe_supply, fits, total_gpus
 from paceline.services.plan.limits.feasibility import check_engine, check_rollout_tensor
 from paceline.services.plan.memory.budget import DoesNotFit, MemoryPlan, budget_gpu, holds_rollout, shortfall
 from paceline.services.plan.memory.inputs import MemoryInputs
@@ -32,6 +32,7 @@ _DEGREES = (1, 2, 4, 8)
 # A rank reads this many parameters in a millisecond, which is about what a token's all-reduces take.
 _LEAST_ROLLOUT_SHARD = 2 * 10**9
 _SHORTER_ROWS_SAVE = 1 / 4  # of a GPU, at the very most
+_TRAINING_PASSES = 3  # Forward and backward take as long as this many forward passes.
 _SMALL_STATE = 1 / 8  # of a GPU; state that is no larger is not worth sharding beyond a node
 
 
@@ -51,7 +52,12 @@ def layout_keys(job: JobSpec, layout: Layout) -> dict[str, Any]:
     """A checkpoint records these, so that a resume can keep its layout."""
     placement = "colocated" if layout.colocated else "separate"
     overlaps = job.rollout.max_staleness > 0
-    return job.layout_keys() | {"device": layout.device, "placement": placement, "overlaps": overlaps}
+    own = {"device": layout.device, "placement": placement, "overlaps": overlaps, "given": _given_keys(job)}
+    return job.layout_keys() | own
+
+
+def _given_keys(job: JobSpec) -> list[str]:
+    return [*filter(job.is_set, job.layout_keys()), *([] if job.placement == "auto" else ["placement"])]
 
 
 class Search:
@@ -95,6 +101,8 @@ class Search:
     def _kept(self, recorded: Mapping[str, Any]) -> Choice | None:
         job, own = self._job, self._job.layout_keys()
         if own.keys() - recorded.keys() or any(job.is_set(key) and own[key] != recorded[key] for key in own):
+            return None
+        if set(recorded.get("given", ())).difference(_given_keys(job)):  # The user has removed one.
             return None
         overlaps = job.rollout.max_staleness > 0
         if recorded.get("overlaps", overlaps) != overlaps:  # Another placement may now be better.
@@ -154,12 +162,13 @@ class Search:
 
     def _refusal(self, gpus: int) -> BadInput:
         needed = max(gpus, min(map(self._gpus_as_written, placements(self._job))))
+        given = ", ".join(f"{key}: {self._job.value_of(key)}" for key in _given_keys(self._job))
         if needed > (supply := min(gpus, self._cluster.gpus)):
-            return DoesNotFit(f"the number of GPUs is {supply}, and the job needs {needed}")
+            cause = f" for {given}" if given and needed > gpus else ""
+            return DoesNotFit(f"the number of GPUs is {supply}, and the job needs {needed}{cause}")
         if most := max(self._refusals, default=0):
             return min(self._refusals[most], key=lambda error: getattr(error, "peak_bytes", math.inf))
-        given = [f"{key}: {value}" for key, value in self._job.layout_keys().items() if self._job.is_set(key)]
-        return DoesNotFit(f"no layout of this model uses {count_gpus(gpus)} with {', '.join(given)}")
+        return DoesNotFit(f"no layout of this model uses {count_gpus(gpus)} with {given}")
 
     def _gpus_as_written(self, colocated: bool) -> int:
         rollout = self._job.rollout
@@ -183,9 +192,11 @@ class Search:
 
     def _separate(self, gpus: int) -> Iterator[tuple[Parallels, RolloutSpec]]:
         """The other engines get a small share. The trainer and the rollout engines halve what is left."""
-        others = {role: self._apart(role, gpus) for role in self._roles if role != "trainer"}
-        left = gpus - sum(parallel.ranks for parallel in others.values())
-        for ranks in self._trainer_sizes(left):
+        pool = self._engine_gpus(gpus)
+        others = {role: self._apart(role, gpus, pool) for role in self._roles if role != "trainer"}
+        taken = sum(parallel.ranks for parallel in others.values())
+        left = gpus - taken
+        for ranks in self._trainer_sizes(left, pool - taken):
             trainer: Parallels = {}
             if ranks:
                 option = self._options("trainer", ranks)[0]
@@ -196,7 +207,18 @@ class Search:
                 if rollout.replicas * rollout.tensor == left - ranks or not self._job.algorithm.is_online:
                     yield trainer | others, rollout
 
-    def _trainer_sizes(self, gpus: int) -> Iterator[int]:
+    def _engine_gpus(self, gpus: int) -> int:
+        """Where their pools do not allow the usual shares, return all engines' GPUs together, or else 0."""
+        pools = self._job.pools
+        if not (pools.are_apart and self._has_trainer):
+            return 0
+        most = total_gpus(self._cluster.nodes_in(pools.trainer))
+        least = gpus - total_gpus(self._cluster.nodes_in(pools.rollout))
+        if least > gpus / 2:
+            return least
+        return most if most < gpus * 3 / 4 else 0
+
+    def _trainer_sizes(self, gpus: int, rest_of_pool: int) -> Iterator[int]:
         """Whole nodes, and even parts of one, come first."""
         if not self._has_trainer:
             yield 0
@@ -205,16 +227,19 @@ class Search:
         if self._job.algorithm.is_online:
             rollout, parallel = self._job.rollout, self._job.trainer.parallel
             sizes = {*range(1, 16), *range(16, min(gpus, MAX_RANKS), 8)}
-            sizes |= {parallel.ranks, gpus - rollout.replicas * rollout.tensor}
+            sizes |= {parallel.ranks, rest_of_pool, gpus - rollout.replicas * rollout.tensor}
         for size in sorted(sizes, key=lambda n: (n % node > 0 and node % n > 0, abs(2 * n - gpus), n)):
             if 0 < size <= gpus and self._options("trainer", size):
                 yield size
 
-    def _apart(self, role: EngineRole, gpus: int) -> ParallelSpec:
+    def _apart(self, role: EngineRole, gpus: int, pool: int) -> ParallelSpec:
         """A critic trains, and so has more work than a model that only scores."""
-        least = gpus // (4 if role == "critic" else 8)
+        least, counts = gpus // (4 if role == "critic" else 8), list(GPU_COUNTS)
+        if pool:
+            work = {each: _TRAINING_PASSES if each in ("trainer", "critic") else 1 for each in self._roles}
+            least, counts = pool * work[role] // sum(work.values()), list(range(1, pool))
         if not self._job.is_set(f"{role}.parallel.fsdp"):
-            for ranks in (count for count in GPU_COUNTS if least <= count < gpus):
+            for ranks in (count for count in counts if least <= count < gpus):
                 if (options := self._options(role, ranks)) and not options[0].shortfall:
                     return options[0].parallel
         return self._engines[role].parallel
@@ -302,8 +327,8 @@ class Search:
         return nodes if is_small and node > 1 and not left_over and not data_ranks % nodes else 1
 
 
-def _drawbacks(choice: Choice) -> tuple[int, int]:
-    return choice.layout.waiting_gpus, choice.memory.shortages
+def _drawbacks(choice: Choice) -> tuple[int, int, int]:
+    return choice.layout.waiting_gpus, choice.layout.split_engines, choice.memory.shortages
 
 
 def _derived(section: Section, **values: Any) -> Section:

@@ -212,3 +212,10 @@ def test_an_old_gpu_or_driver_is_refused(own_machine):
         own_machine({"capability": [7, 0]}, **plain)
     with pytest.raises(BadInput, match=r"driver supports CUDA 12\.4, and torch needs CUDA 13"):
         own_machine({"cuda": 12040})
+
+
+@pytest.mark.parametrize("weak", [{"capability": [7, 5]}, {"gib": 1}])
+def test_a_refusal_among_unequal_gpus_says_how_to_choose_some(own_machine, monkeypatch, weak):
+    monkeypatch.setattr(pretend_nvml, "nvmlDeviceGetName", lambda index: "T400" if index == 7 else "A100")
+    with pytest.raises(BadInput, match=r"GPUs differ.*CUDA_VISIBLE_DEVICES"):
+        own_machine(weak)

@@ -275,7 +275,10 @@ def test_not_fitting_this_machine_is_only_a_warning(check):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--gpus 2 trainer.parallel.fsdp=4", "GPUs is 2, and the job needs 4. It would fit 1 GPU"),
+        (
+            "--gpus 2 trainer.parallel.fsdp=4",
+            "GPUs is 2, and the job needs 4 for .*fsdp: 4. It would fit 2 GPUs",
+        ),
         ("--gpu-gib 1", "does not fit 1 GiB"),
         ("--gpu-gib nan", "--gpu-gib must be above 0"),
         ("--gpus 1 device=cpu", "no effect on a job with device: cpu"),

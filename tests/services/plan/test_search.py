@@ -152,6 +152,28 @@ def test_pools_bound_each_role():
     assert laid_out("0.6B", Cluster(nodes, 10), gpus="all", pools=pools)[0] == "2 trainer (fsdp 2), 8 rollout"
 
 
+@pytest.mark.parametrize(("training", "sampling"), [(1, 1), (3, 1), (3, 3), (4, 2), (1, 7), (2, 6)])
+@pytest.mark.parametrize("algorithm", [{}, {"kl_coef": 0.01}, {"name": "ppo", "kl_coef": 0.01}])
+def test_two_pools_are_each_filled_and_the_trainer_gets_the_most_of_its_own(training, sampling, algorithm):
+    nodes = [{"CPU": 64, "GPU": 8, pool: 1} for pool in ["a"] * training + ["b"] * sampling]
+    settings = {"gpus": "all", "pools": {"trainer": "a", "rollout": "b"}, "algorithm": algorithm}
+    job, layout, _ = plan_cluster(inputs_of("4B", **settings), Cluster(nodes, 8 * len(nodes)))
+    ranks = [spec.parallel.ranks for spec in job.engines().values()]
+    assert (sum(ranks), job.rollout.replicas * job.rollout.tensor) == (8 * training, 8 * sampling)
+    assert job.trainer.parallel.ranks == max(ranks)
+    assert not layout.warnings
+
+
+def test_an_engine_that_fits_one_node_is_split_only_if_its_keys_leave_no_other_way():
+    settings = KL | {"rollout": {"max_staleness": 1, "tensor": 4}}
+    layout = laid_out("8B", Cluster.of(40), **settings)[1]
+    assert len({each.bundle for each in layout.assignments["reference"]}) == 1
+    assert not layout.warnings
+    sizes = {role: {"parallel": {"fsdp": 5}} for role in ("trainer", "reference")}
+    forced = laid_out("8B", Cluster.of(16), gpus=16, **KL, **sizes, rollout={"max_staleness": 1, "tensor": 2})
+    assert "5 ranks may lie on several nodes" in forced[1].warnings[0]
+
+
 def test_keys_that_cannot_fill_the_gpus_are_named():
     with pytest.raises(
         BadInput, match=r"uses 8 GPUs with trainer\.parallel\.tensor: 2, trainer.*pipeline: 3"
@@ -162,7 +184,7 @@ def test_keys_that_cannot_fill_the_gpus_are_named():
 
 
 def test_a_resume_keeps_its_layout_until_the_job_or_the_cluster_rules_it_out():
-    job, layout, _ = plan_cluster(inputs_of("8B", gpus=4, rollout={"tensor": 2}), EIGHT)
+    job, layout, _ = plan_cluster(inputs_of("8B", gpus=4, prompts_per_step=2), EIGHT)
     recorded = layout_keys(job, layout)
     described, kept = laid_out("8B", EIGHT, recorded)
     assert described == "4 trainer (fsdp 4), 2 rollout (tensor 2)"
@@ -173,6 +195,17 @@ def test_a_resume_keeps_its_layout_until_the_job_or_the_cluster_rules_it_out():
     assert laid_out("8B", EIGHT, recorded, deterministic=True)[1].rollout_engine == "transformers"
     assert laid_out("8B", Cluster.of(3), recorded)[1].gpus == 3
     assert laid_out("8B", EIGHT, recorded, gpus=4, rollout={"tensor": 1})[0].endswith("4 rollout")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"rollout": {"replicas": 1}}, {"trainer": {"parallel": {"tensor": 4}}}, {"placement": "separate"}],
+)
+def test_a_resume_derives_a_key_that_was_removed(keys):
+    job, layout, _ = plan_cluster(inputs_of("8B", **keys), EIGHT)
+    recorded = layout_keys(job, layout)
+    assert laid_out("8B", EIGHT, recorded, **keys)[1] == layout
+    assert laid_out("8B", EIGHT, recorded)[0] == "8 trainer (fsdp 8), 8 rollout"
 
 
 def test_an_evaluation_takes_at_most_the_job_s_gpus():
