@@ -17,6 +17,7 @@ class Activity(Message):
 class LiveState(Message):
     status: JobStatus
     folder: str
+    uploads: bool = False  # its checkpoints
     actors: list[Activity] = Field(default_factory=list)  # none until the job has its resources
     pending: list[CommandKind] = Field(default_factory=list)  # not yet taken by the loop
     replicas: int = 0  # that are wanted

@@ -135,9 +135,11 @@ class Inbox(Observer):
 
 
 @contextmanager
-def open_inbox(logger: RunLogger, deadline: float, signals: StopSignals) -> Iterator[Inbox]:
+def open_inbox(
+    logger: RunLogger, deadline: float, signals: StopSignals, *, uploads: bool = False
+) -> Iterator[Inbox]:
     """The inbox is outside the placement group, so that it answers while the job waits for resources."""
-    live_state = LiveState(status=logger.status, folder=str(logger.folder.path))
+    live_state = LiveState(status=logger.status, folder=str(logger.folder.path), uploads=uploads)
     options = {
         "name": inbox_name(live_state.status.id),
         "namespace": NAMESPACE,

@@ -59,7 +59,9 @@ def run_plan(plan: Plan, observer: Observer | None = None, *, is_patient: bool =
         ):
             # Ray's start sets a handler of its own. A signal that cut its end short would leave its agents.
             until_ray_has_ended.enter_context(signals.caught())
-            with open_inbox(logger, plan.job.timeouts.call, signals) as inbox:
+            with open_inbox(
+                logger, plan.job.timeouts.call, signals, uploads=bool(plan.job.checkpoint.url)
+            ) as inbox:
                 for news in fetched:
                     logger.event("warning", "fetched", news)
                 _run_to_the_end(inbox.attend(_run(plan, resume, inbox, logger, is_patient, is_shared)))

@@ -103,7 +103,8 @@ def test_the_documented_submission_runs_on_two_nodes_and_can_be_steered(pods, ti
 
 @pytest.mark.full
 def test_the_rayjobs_entrypoint_trains_and_saves_before_a_pod_stops(pods, tiny):
-    endless = "steps=100000 checkpoint.every=100000"
+    store = pods.home / "store"
+    endless = f"steps=100000 checkpoint.every=100000 checkpoint.url=file://{store}"
     entrypoint = f"{pods.here(spec_of('RayJob')['entrypoint'])} {shrunk(tiny)} {endless}"
     line = f"ray job submit --address http://127.0.0.1:{pods.dashboard_port} -- {entrypoint}"
     pods.submit("example", line, pods.home)
@@ -113,5 +114,6 @@ def test_the_rayjobs_entrypoint_trains_and_saves_before_a_pod_stops(pods, tiny):
     assert not saved_steps(folder)
     assert pods.run_hook("trainer").wait(PATIENCE) == 0, pods.log("hook")
     assert max(saved_steps(folder)) >= step
+    assert list(store.glob(f"step-{max(saved_steps(folder)):06}/manifest.json"))
     pods.server.command(job_id, "cancel")
     pods.server.reach(job_id, "cancelled")
