@@ -38,6 +38,8 @@ class AgentFunction:
         self._title = f"agent '{name}'"
         self._signature = Signature.of(self._function, self._title)
         self.options = self._signature.typed(options, self._title)
+        # One that asks for its key may keep OPENAI_API_KEY for a judge, which must not reach the policy.
+        self.has_key_in_process = "api_key" not in self._signature.named
         if taken := self.options.keys() & _RESERVED:
             raise BadInput(f"{self._title} gets '{min(taken)}' from each episode, so it is no option")
 
@@ -48,14 +50,14 @@ class AgentFunction:
 
     def play(self, start: AgentStart) -> Any:
         os.environ.update(_proxy_exception(start))
-        # One that asks for its key may keep OPENAI_API_KEY for a judge, which must not reach the policy.
-        if "api_key" not in self._signature.named:
+        if self.has_key_in_process:
             os.environ.update(_access_variables(start))
         return self._function(**self.arguments(start, "a row"))
 
 
 class AgentCommand:
     file = ""
+    has_key_in_process = False
 
     def __init__(self, command: list[str]) -> None:
         if shutil.which(command[0]) is None:

@@ -5,13 +5,18 @@ import inspect
 import os
 import signal
 import socket
+import threading
+import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
 INTERRUPT = signal.SIGUSR1  # Users' code may need SIGALRM for timeouts of its own.
+_CANCEL_SECONDS = 1  # for cancelled tasks to clean up
+_JOIN_SECONDS = 0.1  # for threads that are ending
 
 
 class OutOfTime(Exception):
@@ -29,6 +34,8 @@ class Caller:
         self.was_interrupted = False
         self._seconds, self._is_interruptible, self._is_late = seconds, False, False
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._executor = ThreadPoolExecutor()  # the loop's default one
+        self._loaded_threads = set(threading.enumerate())
 
     def call(self, function: Callable[[], Any]) -> Any:
         """An interrupted call raises `OutOfTime`, and the processes that it started are killed."""
@@ -63,8 +70,29 @@ class Caller:
             self._loop.run_forever()
             self._loop.remove_reader(channel)
 
+    def end_episode(self) -> bool:
+        """Cancels the tasks that calls have left. Returns whether they left no task, thread or process.
+
+        A task counts though it ends, since a global such as a cached connection may depend on it.
+        """
+        if self._loop and (tasks := asyncio.all_tasks(self._loop)):
+            for task in tasks:
+                task.cancel()
+            with suppress(Exception):
+                self.call(lambda: asyncio.wait(tasks, timeout=_CANCEL_SECONDS))
+            return False
+        self._executor.shutdown(wait=False)  # Its idle threads end, so only busy ones count.
+        self._executor = ThreadPoolExecutor()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while set(threading.enumerate()) - self._loaded_threads:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return not descendants()
+
     def _awaited(self, awaitable: Awaitable[Any]) -> Any:
         self._loop = self._loop or asyncio.new_event_loop()
+        self._loop.set_default_executor(self._executor)
         task = asyncio.ensure_future(awaitable, loop=self._loop)
         try:
             return self._loop.run_until_complete(task)

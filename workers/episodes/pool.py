@@ -1,7 +1,7 @@
 """Each episode in flight has a process of its own, so that its hang or crash costs no other.
 
 A call that runs out of time is interrupted, which keeps the episode's state. If that does not stop it, its
-process is killed. A process plays another episode only if the last ended cleanly and left no child.
+process is killed. A process plays another episode only if the last ended cleanly and left nothing running.
 """
 
 import asyncio

@@ -23,7 +23,7 @@ from paceline.protocol.episodes import (
 from paceline.protocol.errors import suggestion
 from paceline.protocol.redaction import redact
 from paceline.workers.episodes.agents import CommandFailed
-from paceline.workers.episodes.caller import Caller, OutOfTime, descendants
+from paceline.workers.episodes.caller import Caller, OutOfTime
 from paceline.workers.episodes.environment import checked_start, checked_step, public_attributes, turn_of
 from paceline.workers.episodes.loading import EpisodeCode
 from paceline.workers.episodes.tools import as_observation, describe_arguments
@@ -148,7 +148,10 @@ class EpisodeWorker:
             except Exception as error:  # Its reward is in already.
                 failure = self._failure("close", error)
                 print(f"{failure.error}\n{failure.traceback}", file=sys.stderr)
-        return not (self._has_failed or self._caller.was_interrupted or descendants())
+        is_clean = self._caller.end_episode()
+        if self._code.agent and self._code.agent.has_key_in_process:
+            return False  # A client that it keeps, such as the SDK's module-level one, holds the dead key.
+        return is_clean and not (self._has_failed or self._caller.was_interrupted)
 
     def _failure(self, method: str, error: Exception) -> StepResult:
         kind = self._code.environment

@@ -46,6 +46,41 @@ if __name__ == "__main__":
     print("thinking", json.dumps(act(row["prompt"])), "", sep="\\n")
 """
 
+LEAVING = """
+import asyncio, functools, os, pathlib, threading, time
+
+async def task():
+    try:
+        await asyncio.sleep(3600)
+    finally:
+        await asyncio.sleep(0)
+        pathlib.Path(__file__).with_name("cancelled").touch()
+
+async def stubborn():
+    while True:
+        try:
+            await asyncio.sleep(3600)
+        except asyncio.CancelledError:
+            pass
+
+async def leave(api_key, prompt):
+    await asyncio.to_thread(int)  # This leaves an idle thread, as OpenAI's async client does.
+    if prompt in ("task", "stubborn"):
+        leave.task = asyncio.create_task(globals()[prompt]())
+    if prompt == "thread":
+        threading.Thread(target=time.sleep, args=[3600], daemon=True).start()
+    if prompt == "busy executor":
+        asyncio.get_running_loop().run_in_executor(None, time.sleep, 3600)
+    return os.getpid()
+
+@functools.cache
+def client():
+    return os.environ["OPENAI_API_KEY"]
+
+def cached():
+    return int(client())
+"""
+
 
 def agent_setup(folder, name, **others):
     file = folder / "mine.py"
@@ -53,11 +88,9 @@ def agent_setup(folder, name, **others):
     return setup_of(folder, AGENT, agent=agent, **others)
 
 
-async def play(pool, prompt):
+async def play(pool, prompt, key="key"):
     row, name = Row(prompt=prompt, answer="4", columns={"level": 2, "model": "a column"}), uuid.uuid4().hex
-    result = await pool.play(
-        AgentStart(episode=name, row=row, seed=5, base_url=URL, api_key="key", model="m")
-    )
+    result = await pool.play(AgentStart(episode=name, row=row, seed=5, base_url=URL, api_key=key, model="m"))
     await pool.end(name)
     return result
 
@@ -95,6 +128,26 @@ def test_an_agent_gives_its_reward_and_one_that_fails_costs_its_own_episode_and_
         assert results[prompt].is_at_fault == (prompt != "NaN")
     assert "json.loads(prompt)" in results["no JSON"].traceback
     assert (len(noted_pids(tmp_path)), survivors) == (4, [])
+
+
+@pytest.mark.parametrize("left", ["task", "stubborn", "thread", "busy executor"])
+def test_what_an_episode_leaves_running_does_not_reach_the_next(tmp_path, left):
+    async def scenario(pool):
+        pids = [int((await play(pool, prompt)).score) for prompt in ("nothing", left, "nothing")]
+        return pids, alive(pids)
+
+    setup = setup_of(tmp_path, LEAVING, agent=f"{tmp_path}/mine.py:leave")
+    (first, leaving, last), survivors = in_pool(setup, scenario)
+    assert first == leaving != last
+    assert survivors == [last]
+    assert (tmp_path / "cancelled").exists() == (left == "task")
+
+
+def test_an_agent_that_keeps_a_client_made_from_the_variables_has_each_episodes_key(tmp_path):
+    async def scenario(pool):
+        return [(await play(pool, "", key)).score for key in "12"]
+
+    assert in_pool(setup_of(tmp_path, LEAVING, agent=f"{tmp_path}/mine.py:cached"), scenario) == [1, 2]
 
 
 def test_each_kind_of_agent_gets_its_row_and_access_and_a_command_none_of_our_tokens(tmp_path, monkeypatch):
