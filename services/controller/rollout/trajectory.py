@@ -25,7 +25,7 @@ class CallRecord(NamedTuple):
     prompt_tokens: int
     sampled_tokens: int
     finish_reason: FinishReason
-    branch: int | None  # that trains the reply; None if the agent never got it, or asked again instead
+    branch: int | None  # that trains the reply; None if the agent never got it
 
 
 @dataclass

@@ -19,6 +19,7 @@ from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
 from paceline.services.controller.rollout.episodes.scripted import ScriptedModel, local_runner
 from paceline.services.controller.rollout.gateway.app import MAX_BODY_BYTES, GatewaySetup
 from paceline.services.controller.rollout.gateway.server import LOOPBACK, Gateway
+from paceline.services.controller.rollout.gateway.session import MAX_OPEN_REQUESTS
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
@@ -27,6 +28,7 @@ from tests.services.data.chat.templates import chat_of, ids_of
 END = "<|im_end|>"
 CALL = '<think>\nHm.\n</think>\n\n<tool_call>\n{"name":"double","arguments":{"n":21}}\n</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "double", "parameters": {"type": "object"}}}]
+RETRY = {"x-stainless-retry-count": "1"}
 CHAT = chat_of("qwen3")
 HANGS_OR_ASKS = """
 import json, time
@@ -184,33 +186,67 @@ def test_rewriting_history_starts_a_branch_and_each_reply_is_trained_once():
     assert trajectory.episode.own_reward().abstains
 
 
-def test_retries_are_dropped_but_choices_and_votes_are_trained():
-    model = Model("lost", "kept", "garbled", "clean", "end", "vote1", "vote2", "n", "n", "unsure", "again")
+@pytest.mark.parametrize("headers", [{}, RETRY])
+def test_a_reply_is_dropped_if_the_agent_hung_up_and_its_retry_drops_no_other(headers):
+    model = Model("vote", "lost", "kept")
 
     async def agent(api):
+        await api.ask(user("1"))
         model.may_reply.clear()
-        asking = asyncio.create_task(api.ask(user("times out")))
+        model.is_asked.clear()
+        asking = asyncio.create_task(api.ask(user("1")))
         await model.is_asked.wait()
         asking.cancel()  # It hangs up, as after a timeout.
         await asyncio.wait([asking])
         await api.sdk.models.list()  # By its reply, the gateway has seen that.
         model.may_reply.set()
-        await api.ask(user("times out"))
-        await api.ask(user("asks again"))
-        clean = (await api.ask(user("asks again"))).choices[0].message
-        await api.ask(user("asks again"), clean, user("Go on."))
-        await api.ask(user("votes"))
-        await api.ask(user("votes"))
-        assert [choice.index for choice in (await api.ask(user("chooses"), n=2)).choices] == [0, 1]
-        await api.ask(user("is retried by the SDK"))
-        await api.ask(user("is retried by the SDK"), extra_headers={"x-stainless-retry-count": "1"})
+        await api.ask(user("1"), extra_headers=headers)
 
-    trajectory = play(agent, model, max_turns=11)
-    assert [text.replace(END, "") for text in trained(trajectory)] == [
-        *("kept", "cleanend", "vote1", "vote2", "n", "n", "again")
-    ]
-    assert sum(call.branch is None for call in trajectory.episode.calls) == 3
-    assert len({seed for turn in model.turns for seed in turn.seeds}) == 11
+    assert trained(play(agent, model)) == [f"vote{END}", f"kept{END}"]
+
+
+def test_a_retry_by_the_sdk_drops_the_replies_to_one_request():
+    async def agent(api):
+        for headers in ({}, {}, RETRY):
+            assert len((await api.ask(user("1"), n=2, extra_headers=headers)).choices) == 2
+        await api.ask(user("Its first attempt never came."), extra_headers=RETRY)
+
+    trajectory = play(agent, model := Model(*"abcdefg"))
+    assert trained(trajectory) == [f"{each}{END}" for each in "abefg"]
+    assert [call.branch for call in trajectory.episode.calls] == [0, 1, None, None, 2, 3, 4]
+    assert len({seed for turn in model.turns for seed in turn.seeds}) == 7
+
+
+def test_the_retry_of_a_refused_request_drops_nothing():
+    model, votes = Model("a"), MAX_OPEN_REQUESTS + 3
+
+    async def agent(api):
+        async def vote():
+            try:
+                await api.ask(user("1"))
+            except openai.RateLimitError:
+                refused.append(True)
+                if len(refused) == 3:
+                    model.may_reply.set()
+
+        refused = []
+        model.may_reply.clear()
+        await asyncio.gather(*(vote() for _ in range(votes)))
+        for _ in refused:
+            await api.ask(user("1"), extra_headers=RETRY)
+
+    assert len(play(agent, model, max_turns=votes).branches) == votes
+
+
+@pytest.mark.parametrize("winner", range(3))
+def test_votes_are_trained_whichever_the_agent_goes_on_from(winner):
+    async def agent(api):
+        votes = [(await api.ask(user("1"))).choices[0].message for _ in range(3)]
+        await api.ask(user("1"), votes[winner], user("Why?"))
+
+    expected = [f"{each}{END}" for each in "abc"]
+    expected[winner] += f"d{END}"
+    assert trained(play(agent, Model(*"abcd"))) == expected
 
 
 def test_a_fresh_attempt_at_the_same_prompt_is_trained_and_is_the_reply_that_is_scored():

@@ -56,7 +56,8 @@ def compact_and_retry(base_url, api_key, model, prompt, folder):
     history = [user(prompt)]
     history += [ask(*history, stop=list("aeiou")), user("more")]
     ask(*history, is_used=False)
-    history += [ask(*history), user("sum up")]
+    retry = {"x-stainless-retry-count": "1"}  # The SDK sends this after a reply is lost on its way.
+    history += [ask(*history, extra_headers=retry), user("sum up")]
     compacted = [user(f"so far: {ask(*history)['content']}")]
     compacted += [ask(*compacted, n=2), user("end")]
     ask(*compacted)

@@ -4,7 +4,6 @@ Calls form a tree. One that extends another is sampled after that one's very ids
 wrote is tokenized again. The tree's paths become the branches of the trajectory.
 """
 
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -74,7 +73,6 @@ class CallOptions(NamedTuple):
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     reports_malformed_calls: bool = False  # If not, a reply that holds one is left as text.
-    is_retry: bool = False  # The caller says that it never got the reply to its earlier, equal request.
 
 
 @dataclass(eq=False)
@@ -85,7 +83,6 @@ class Sampled:
     length: int  # with its context
     request: int  # It counts up as requests come, and the choices of one share it.
     choice: int
-    is_retry: bool
     is_received: bool = True
 
     @property
@@ -140,7 +137,7 @@ class Recorder:
             completion = _until_stop(whole, options.stop_ids)
             reply = self._parse(completion, turn.prompt_ids, context, options)
             length = context.length + len(completion.ids)
-            choices.append(Sampled(context, completion, reply, length, request, choice, options.is_retry))
+            choices.append(Sampled(context, completion, reply, length, request, choice))
         self.sampled += choices
         # A reply that the caller itself kept short is whole.
         self._was_cut = any(each.completion.truncated for each in choices) and (
@@ -199,20 +196,9 @@ class Recorder:
         return reply._replace(calls=reply.calls[: options.max_calls])
 
     def _dropped(self) -> set[Sampled]:
-        """A reply is dropped if its caller never got it, or repeated the request and took the other reply.
-
-        A repeat that comes after the caller went on from the other reply is a new attempt, and no retry.
-        """
-        went_on = {each.context.parent: each.request for each in self.sampled}  # by the reply that it extends
-        repeats: dict[tuple, list[Sampled]] = defaultdict(list)
-        for each in self.sampled:
-            repeats[each.context.parent, *each.context.added_ids].append(each)
-        dropped = {each for each in self.sampled if not each.is_received}
-        for alike in repeats.values():
-            taken = {each.request for each in alike if each in went_on}
-            settled = max(went_on.get(each, each.request if each.is_retry else -1) for each in alike)
-            dropped |= {each for each in alike if each.request < settled and each.request not in taken}
-        return dropped - went_on.keys()
+        """A reply is dropped if its caller never got it. One that a call extends has arrived after all."""
+        extended = {each.context.parent for each in self.sampled}
+        return {each for each in self.sampled if not each.is_received} - extended
 
 
 def _conversation(last: Sampled) -> list[Turn]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -11,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from paceline.protocol.errors import BadInput
 from paceline.services.controller.rollout.episodes.recorder import ContextFull, OutOfTurns, Sampled
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
-from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, parsed
+from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, Model, parsed
 from paceline.services.controller.rollout.gateway.responses import as_events, chat_completion, generated_ids
+from paceline.services.controller.rollout.gateway.retries import Attempt
 from paceline.services.controller.rollout.gateway.session import MAX_OPEN_REQUESTS, Session
 from paceline.services.data.chat.format import ChatFormat
 
@@ -52,9 +54,7 @@ def make_app(setup: GatewaySetup, sessions: Mapping[str, Session]) -> FastAPI:
         return handle
 
     async def chat_completions(session: Session, request: Request) -> Response:
-        body = parsed(ChatRequest, await _json_of(request))
-        choices = await session.chat(body, is_retry=_is_retry(request))
-        await _note_hang_up(request, choices)
+        body, choices = await _attempt(session, request, ChatRequest, session.chat)
         completion = chat_completion(body, choices, setup.model, setup.chat.tokenizer)
         if body.stream:
             events = as_events(completion, with_usage=body.stream_options.include_usage)
@@ -62,9 +62,8 @@ def make_app(setup: GatewaySetup, sessions: Mapping[str, Session]) -> FastAPI:
         return _as_json(completion)
 
     async def generate(session: Session, request: Request) -> Response:
-        body = parsed(GenerateRequest, await _json_of(request))
-        choices = await session.generate(body, setup.vocabulary, is_retry=_is_retry(request))
-        await _note_hang_up(request, choices)
+        sample = partial(session.generate, vocabulary=setup.vocabulary)
+        _, choices = await _attempt(session, request, GenerateRequest, sample)
         return _as_json(generated_ids(choices))
 
     async def models(session: Session, request: Request) -> Response:
@@ -85,6 +84,7 @@ def make_app(setup: GatewaySetup, sessions: Mapping[str, Session]) -> FastAPI:
 
 async def _within_limits(handler: Handler, session: Session, request: Request) -> Response:
     if session.open_requests > MAX_OPEN_REQUESTS:
+        session.attempts.append(Attempt(_is_retry(request)))
         raise Refusal(429, f"An episode may have {MAX_OPEN_REQUESTS} requests open.", "rate_limit_exceeded")
     try:
         return await handler(session, request)
@@ -96,14 +96,28 @@ async def _within_limits(handler: Handler, session: Session, request: Request) -
         raise Refusal(400, str(error), "invalid_value", "messages") from None
 
 
-async def _json_of(request: Request) -> Any:
+async def _attempt(
+    session: Session, request: Request, kind: type[Model], sample: Callable[[Model], Awaitable[list[Sampled]]]
+) -> tuple[Model, list[Sampled]]:
+    """Read the request and sample its replies, and note what became of them."""
+    session.attempts.append(attempt := Attempt(_is_retry(request)))
+    given, attempt.body_hash = await _json_and_hash(request)
+    body = parsed(kind, given)
+    attempt.choices = await sample(body)
+    if await request.is_disconnected():
+        attempt.mark_lost()
+    return body, attempt.choices
+
+
+async def _json_and_hash(request: Request) -> tuple[Any, int]:
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
                 raise Refusal(413, f"A body may have {MAX_BODY_BYTES:,} bytes.", "request_too_large")
-        return from_json(body, allow_inf_nan=False)  # It refuses deep nesting, and half a character.
+        # The parser refuses deep nesting, and half a character.
+        return from_json(body, allow_inf_nan=False), hash(bytes(body))
     except (ValueError, ClientDisconnect) as error:
         raise Refusal(400, f"The body is not valid JSON: {error}", "invalid_json") from None
 
@@ -111,12 +125,6 @@ async def _json_of(request: Request) -> Any:
 def _is_retry(request: Request) -> bool:
     """OpenAI's SDKs count their attempts at a request in this header."""
     return request.headers.get("x-stainless-retry-count", "0") != "0"
-
-
-async def _note_hang_up(request: Request, choices: list[Sampled]) -> None:
-    if await request.is_disconnected():
-        for each in choices:
-            each.is_received = False
 
 
 def _as_json(value: Any) -> Response:

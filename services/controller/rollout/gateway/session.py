@@ -24,6 +24,7 @@ from paceline.services.controller.rollout.gateway.errors import Refusal, unknown
 from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
 from paceline.services.controller.rollout.gateway.responses import reasoning_content, tool_call_id
+from paceline.services.controller.rollout.gateway.retries import Attempt, mark_retried_as_lost
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.chat.observations import MAX_TOKEN_CHARACTERS, ObservationEncoder
@@ -65,6 +66,7 @@ class Session:
         self._recorder, self.limits = Recorder(chat, start.limits, start.seed, sample), start.limits
         self._on_flood, self.is_open = on_flood, True
         self.open_requests = self._unsampled_requests = 0
+        self.attempts: list[Attempt] = []  # at requests for replies, in the order in which they came
         self._episode = Episode()
         self._asked: dict[Sampled, _ChatInputs] = {}
         self._by_turns: dict[int, list[Sampled]] = defaultdict(list)  # by how many turns each was asked
@@ -72,7 +74,7 @@ class Session:
         self._latest_turns: list[Turn] = []  # and as they were read
         self._sampling: set[asyncio.Task[list[Sampled]]] = set()
 
-    async def chat(self, request: ChatRequest, *, is_retry: bool) -> list[Sampled]:
+    async def chat(self, request: ChatRequest) -> list[Sampled]:
         self._episode.warnings |= request.warnings()
         tools = json.dumps([tool.model_dump() for tool in request.tools])
         self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS)
@@ -91,14 +93,13 @@ class Session:
             choices=request.n,
             max_tokens=request.max_completion_tokens or request.max_tokens,
             stop=tuple(request.stop),
-            is_retry=is_retry,
         )
         choices = await self._call(await self._context_of(asked, _opening(request, asked)), options)
         self._asked |= dict.fromkeys(choices, asked)
         self._by_turns[len(asked.turns)] += choices
         return choices
 
-    async def generate(self, request: GenerateRequest, vocabulary: int, *, is_retry: bool) -> list[Sampled]:
+    async def generate(self, request: GenerateRequest, vocabulary: int) -> list[Sampled]:
         ids, params = request.token_ids, request.sampling_params
         self._recorder.check_room(len(ids))
         parent = self._extended_by_ids(ids)
@@ -111,7 +112,6 @@ class Session:
             max_tokens=params.max_tokens,
             stop=tuple(params.stop),
             stop_ids=frozenset(params.stop_token_ids),
-            is_retry=is_retry,
         )
         return await self._call(CallContext(parent, messages, added), options)
 
@@ -126,6 +126,7 @@ class Session:
         """It waits for turns under way, since a rollout engine must not be put to sleep with any."""
         self.is_open = False
         await asyncio.gather(*self._sampling, return_exceptions=True)
+        mark_retried_as_lost(self.attempts)
         return self._recorder.trajectory(self._episode)
 
     async def _call(self, context: CallContext, options: CallOptions) -> list[Sampled]:
