@@ -46,6 +46,7 @@ class AgentResult(Message):
     error: str | None = None
     traceback: str | None = None
     is_at_fault: bool = True
+    has_raised: bool = False  # or, as a program, exited with an error; a hang or a crash is neither
     changed_file: str | None = None  # of its program, since the job started
 
 

@@ -27,9 +27,10 @@ _RESERVED = ("base_url", "api_key", "model", "prompt", "messages")
 
 
 class CommandFailed(Exception):
-    def __init__(self, problem: str, errors: bytes) -> None:
+    def __init__(self, problem: str, errors: bytes, status: int = 0) -> None:
         super().__init__(problem)
         self.errors = errors.decode(errors="replace")  # the end of its standard error
+        self.has_raised = 0 < status < 128  # Shells and containers add 128 to the signal of a crash.
 
 
 class AgentFunction:
@@ -81,7 +82,7 @@ class AgentCommand:
             finally:
                 _terminate(program)
         if program.returncode:
-            raise CommandFailed(describe_exit(program.returncode), errors)
+            raise CommandFailed(describe_exit(program.returncode), errors, program.returncode)
         last = output.decode(errors="replace").strip().rpartition("\n")[2].strip()
         if last in ("", "None"):
             return None

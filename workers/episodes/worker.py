@@ -70,17 +70,21 @@ class EpisodeWorker:
     def _play(self, start: AgentStart) -> AgentResult:
         agent = self._code.agent
         assert agent is not None
+        has_returned = False
         try:
-            outcome = outcome_of(self._caller.call(partial(agent.play, start)))
+            returned = self._caller.call(partial(agent.play, start))
+            has_returned = True
+            outcome = outcome_of(returned)
         except Exception as error:
-            self._has_failed = True
+            self._has_failed, trace = True, _trace(error)
             if isinstance(error, OutOfTime):
-                problem, trace = f"gave {error} (rollout.episode_seconds)", _trace(error)
+                problem, has_raised = f"gave {error} (rollout.episode_seconds)", False
             elif isinstance(error, CommandFailed):
-                problem, trace = str(error), printable(error.errors, 8000)
+                problem, trace, has_raised = str(error), printable(error.errors, 8000), error.has_raised
             else:
-                problem, trace = f"raised {describe_failure(error, agent.file)}", _trace(error)
-            return AgentResult(error=printable(f"the agent {problem}", 1000), traceback=trace)
+                problem, has_raised = f"raised {describe_failure(error, agent.file)}", not has_returned
+            message = printable(f"the agent {problem}", 1000)
+            return AgentResult(error=message, traceback=trace, has_raised=has_raised)
         if not math.isfinite(outcome.value or 0):
             return AgentResult(error=f"the agent gave the reward {outcome.value}", is_at_fault=False)
         return AgentResult(score=outcome.value, parts=dict(outcome.extras))

@@ -43,7 +43,7 @@ class Episode:
     failure: StepResult | AgentResult | None = None
     agent_result: AgentResult | None = None
     attributes: dict[str, Any] | None = None  # that a class without `step` has at its end
-    was_refused: bool = False  # The agent's last call met a limit on turns or tokens.
+    raised_at_limit: bool = False  # The agent raised after a limit refused or cut its last call.
     warnings: set[str] = field(default_factory=set)  # of what the agent asked for, and did not get in full
 
     @property
@@ -66,8 +66,8 @@ class Episode:
         if result.error and not self.failure:
             self.failure = result
 
-    def set_agent_result(self, result: AgentResult) -> None:
-        self.agent_result = result
+    def set_agent_result(self, result: AgentResult, *, is_truncated: bool) -> None:
+        self.agent_result, self.raised_at_limit = result, result.has_raised and is_truncated
         self.failure = result if result.error else None
 
     def own_reward(self) -> Reward:
@@ -79,8 +79,8 @@ class Episode:
                 total=None,
                 partial_total=self.reward,
                 parts={name: None},
-                # Few agents expect a refusal. A model that runs into one is penalized, and nothing is broken.
-                error=None if self.was_refused and self.turns else self.failure.error,
+                # Few agents expect a limit. A model that runs into one is penalized, and nothing is broken.
+                error=None if self.raised_at_limit and self.turns else self.failure.error,
                 traceback=self.failure.traceback,
                 # Before its first turn, the model has done nothing.
                 is_at_fault=self.failure.is_at_fault and bool(self.turns),

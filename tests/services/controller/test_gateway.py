@@ -72,8 +72,10 @@ class AgentHost:
             http.base_url = start.base_url.removesuffix("/v1")
             try:
                 return AgentResult(score=await self._agent(SimpleNamespace(ask=ask, sdk=client, http=http)))
-            except openai.BadRequestError as error:
-                return AgentResult(error=str(error))
+            except (openai.BadRequestError, openai.LengthFinishReasonError) as error:
+                return AgentResult(error=str(error), has_raised=True)
+            except TimeoutError:
+                return AgentResult(error="it hung")
 
     async def end(self, episode):
         return StepResult()
@@ -423,6 +425,25 @@ def test_an_agent_that_loops_into_a_limit_is_truncated_and_penalized_without_an_
     reward = trajectory.episode.own_reward()
     assert (len(trajectory.branches), trajectory.truncated) == (3, True)
     assert (reward.total, reward.is_at_fault, reward.error) == (None, True, None)
+
+
+@pytest.mark.parametrize(("max_tokens", "is_failure"), [(None, False), (2, True)])
+def test_raising_on_a_cut_reply_is_a_failure_only_if_the_agent_set_the_limit(max_tokens, is_failure):
+    async def agent(api):
+        await api.sdk.chat.completions.parse(model="any", messages=[user("1")], max_tokens=max_tokens)
+
+    reward = play(agent, Model("x" * 99), max_turn_tokens=5).episode.own_reward()
+    assert (reward.total, reward.is_at_fault, reward.error is not None) == (None, True, is_failure)
+
+
+def test_a_hang_after_a_refusal_is_a_failure():
+    async def agent(api):
+        await api.ask(user("1"))
+        with pytest.raises(openai.BadRequestError):
+            await api.ask(user("2"))
+        raise TimeoutError
+
+    assert play(agent, Model("a"), max_turns=1).episode.own_reward().error == "it hung"
 
 
 def test_only_the_allowed_episodes_are_in_flight_and_none_waits_for_another():

@@ -126,6 +126,7 @@ def test_an_agent_gives_its_reward_and_one_that_fails_costs_its_own_episode_and_
     for prompt, cause in causes.items():
         assert cause in results[prompt].error
         assert results[prompt].is_at_fault == (prompt != "NaN")
+        assert results[prompt].has_raised == (prompt == "no JSON")
     assert "json.loads(prompt)" in results["no JSON"].traceback
     assert (len(noted_pids(tmp_path)), survivors) == (4, [])
 

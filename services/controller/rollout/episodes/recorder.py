@@ -98,11 +98,11 @@ class Recorder:
         self.sampled: list[Sampled] = []  # in the order of their ends
         self.turns_left = limits.turns
         # Both tell of the latest call, since an agent may compact a full context and go on.
-        self.was_refused = self._was_cut = False
+        self._was_refused = self._was_cut = False
 
     def check_room(self, tokens: int) -> None:
         if tokens >= self.limits.context:
-            self.was_refused = True
+            self._was_refused = True
             raise ContextFull(
                 f"This model's maximum context length is {self.limits.context} tokens. However, your "
                 f"messages resulted in {tokens} tokens. Shorten them, or raise rollout.max_new_tokens."
@@ -116,12 +116,12 @@ class Recorder:
         """Sample and record the replies. This raises `OutOfTurns` or `ContextFull` at a limit."""
         limits = self.limits
         if options.choices > self.turns_left:
-            self.was_refused = True
+            self._was_refused = True
             raise OutOfTurns(f"This episode may get {limits.turns} replies (rollout.max_turns).")
         self.check_room(context.length)
         request = limits.turns - self.turns_left
         self.turns_left -= options.choices
-        self.was_refused = False
+        self._was_refused = False
 
         allowed = min(limits.context - context.length, limits.turn_tokens or limits.context)
         turn = GroupRequest(
@@ -174,13 +174,12 @@ class Recorder:
             episode.calls.append(call)
         if last := next((each for each in reversed(self.sampled) if each not in dropped), None):
             episode.turns, episode.answer = _conversation(last), last.reply.answer
-        episode.was_refused = self.was_refused
         branches = list(map(Branch.joined, prompts, parts))
         for tip, number in tips.items():
             if tip and tip.completion.routes is not None:
                 own = branches[number]
                 own.prompt_routes, own.routes = split_routes(_routes_up_to(tip), len(own.ids))
-        return Trajectory(branches, self.was_refused or self._was_cut, episode)
+        return Trajectory(branches, self._was_refused or self._was_cut, episode)
 
     def _parse(
         self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions

@@ -92,8 +92,8 @@ class AgentRunner:
             )
         assert trajectory.episode
         if agent.has_flooded.done():  # This is a failure, also if it began at a limit.
-            result, trajectory.episode.was_refused = _FLOODED, False
-        trajectory.episode.set_agent_result(result)
+            result = _FLOODED
+        trajectory.episode.set_agent_result(result, is_truncated=trajectory.truncated)
         return trajectory
 
     async def _close(self, key: str) -> Trajectory:
