@@ -4,12 +4,17 @@ import inspect
 import json
 from collections.abc import Callable
 from copy import deepcopy
+from functools import wraps
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
 
 from paceline.protocol.errors import BadInput
 from paceline.workers.rewards.signature import Signature
+
+
+class BadArguments(Exception):
+    pass
 
 
 class Tool:
@@ -28,9 +33,7 @@ class Tool:
             if not is_named or parameter.annotation is parameter.empty:
                 raise BadInput(f"each parameter of {title} needs a name and a type: {parameter}")
         try:
-            self._checked: Callable[..., Any] = validate_call(config={"coerce_numbers_to_str": True})(
-                function
-            )
+            self._validated = _validator_of(function)
         except (PydanticUserError, NameError) as error:
             raise _not_json(name, error) from None
         signature = Signature.of(function, title)
@@ -38,9 +41,13 @@ class Tool:
         self._hidden = {*own, *self.options}
 
     def call(self, arguments: dict[str, Any], environment: object) -> Any:
-        """Raises `ValidationError` for arguments that do not fit their types."""
+        """Raises `BadArguments` for arguments that do not fit their types."""
         own = [environment] if self._takes_self else []
-        return self._checked(*own, **arguments | deepcopy(self.options))
+        try:
+            positional, named = self._validated(*own, **arguments | deepcopy(self.options))
+        except ValidationError as error:
+            raise BadArguments(_describe_arguments(error)) from None
+        return self._function(*positional, **named)
 
     def schema(self) -> dict[str, Any]:
         """Returns it as chat templates take it."""
@@ -60,7 +67,17 @@ def as_observation(result: Any) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-def describe_arguments(error: ValidationError) -> str:
+def _validator_of(function: Any) -> Callable[..., Any]:
+    """It only converts the arguments, since a tool's body may raise `ValidationError` too."""
+
+    @wraps(function)
+    def arguments(*positional: Any, **named: Any) -> Any:
+        return positional, named
+
+    return validate_call(config={"coerce_numbers_to_str": True})(arguments)
+
+
+def _describe_arguments(error: ValidationError) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
 
 

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from paceline.protocol.episodes import (
     Action,
     AgentResult,
@@ -26,7 +24,7 @@ from paceline.workers.episodes.agents import CommandFailed
 from paceline.workers.episodes.caller import Caller, OutOfTime
 from paceline.workers.episodes.environment import checked_start, checked_step, public_attributes, turn_of
 from paceline.workers.episodes.loading import EpisodeCode
-from paceline.workers.episodes.tools import as_observation, describe_arguments
+from paceline.workers.episodes.tools import BadArguments, as_observation
 from paceline.workers.rewards.conventions import outcome_of
 from paceline.workers.rewards.function import printable
 from paceline.workers.rewards.process import framed, read_message
@@ -121,8 +119,8 @@ class EpisodeWorker:
         try:
             result = self._caller.call(partial(tools[call.name].call, call.arguments, self._environment))
             return StepResult(turns=[turn_of("tool", as_observation(result)) | {"name": call.name}])
-        except ValidationError as error:
-            return tool_failure(call, f"bad arguments: {describe_arguments(error)}")
+        except BadArguments as error:
+            return tool_failure(call, f"bad arguments: {error}")
         except OutOfTime as error:
             return tool_failure(call, str(error), _trace(error))
         except Exception as error:

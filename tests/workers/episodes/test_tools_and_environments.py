@@ -10,7 +10,7 @@ from paceline.workers.episodes.pool import MAX_CALLS
 from tests.workers.episodes.rig import call, episode, in_pool, setup_of, texts
 
 CODE = '''
-import asyncio, functools, pathlib, socket, sqlite3, sys
+import asyncio, functools, pathlib, pydantic, socket, sqlite3, sys
 from typing import Literal
 
 def add(a: int, b: int = 1) -> int:
@@ -28,6 +28,9 @@ async def weather(city: str, unit: Literal["C", "F"]):
 
 def failing(how: str):
     return {"key": lambda: {}["x"], "exit": sys.exit, "stop": lambda: next(iter(()))}[how]()
+
+async def parses(text: "Literal['x']") -> int:
+    return pydantic.TypeAdapter(int).validate_python(text)
 
 async def exits() -> str:
     raise SystemExit(3)
@@ -133,10 +136,13 @@ def test_calls_get_typed_arguments_and_a_bad_one_becomes_an_observation_and_is_l
         (call("failing", how="key"), "KeyError: 'x'"),
         (call("failing", how="exit"), "SystemExit"),
         (call("failing", how="stop"), "StopIteration"),
+        (call("parses", text="y"), "bad arguments: text: Input should be 'x'"),
+        (call("parses", text="x"), "ValidationError: 1 validation error for int"),
         (call("exits"), "RuntimeError: SystemExit(3)"),
         (call("search", query="leak"), "OSError: 401 for *************"),
     ]
-    names, options = ("add", "weather", "failing", "exits", "search"), {"limit": "2", "key": "mock-key-1234"}
+    names = ("add", "weather", "failing", "parses", "exits", "search")
+    options = {"limit": "2", "key": "mock-key-1234"}
     setup = setup_of(tmp_path, CODE, *names, options=options, secrets=["mock-key-1234"])
     turns = [each for each, _ in bad], good, [call("add", a=1)] * 100
     _, failed, sound, many, _ = in_pool(setup, lambda pool: episode(pool, *turns))
@@ -149,6 +155,7 @@ def test_calls_get_typed_arguments_and_a_bad_one_becomes_an_observation_and_is_l
     log = capfd.readouterr().err
     assert "tool 'failing' failed: \"Error: KeyError: 'x'\"\nTraceback" in log
     assert 'raise OSError(f"401 for {key}")' in log
+    assert "validate_python(text)" in log
     assert "mock-key-1234" not in log
 
 
