@@ -416,6 +416,21 @@ def test_refusals_have_openais_shape_and_the_episode_goes_on():
     assert (trained(trajectory), trajectory.truncated) == ([f"a{END}"], False)
 
 
+def test_refusals_say_what_is_wrong_and_an_episode_without_a_reply_is_reported():
+    async def agent(api):
+        for content, options, problem in (
+            ("x" * 600, {}, r"resulted in \d+ tokens"),
+            ("x" * 10**6, {}, r"resulted in at least \d+ tokens"),
+            ([{"type": "image_url", "image_url": {"url": "x"}}], {}, "takes only text"),
+            ("1", {"functions": [{"name": "double"}]}, "Use 'tools'"),
+        ):
+            with pytest.raises(openai.BadRequestError, match=problem):
+                await api.ask(user(content), **options)
+
+    (warning,) = play(agent, Model("a")).episode.warnings
+    assert "trains nothing" in warning
+
+
 def test_an_agent_that_loops_into_a_limit_is_truncated_and_penalized_without_an_error():
     async def agent(api):
         while True:

@@ -100,12 +100,13 @@ class Recorder:
         # Both tell of the latest call, since an agent may compact a full context and go on.
         self._was_refused = self._was_cut = False
 
-    def check_room(self, tokens: int) -> None:
+    def check_room(self, tokens: int, *, is_lower_bound: bool = False) -> None:
         if tokens >= self.limits.context:
             self._was_refused = True
+            count = f"at least {tokens}" if is_lower_bound else tokens
             raise ContextFull(
                 f"This model's maximum context length is {self.limits.context} tokens. However, your "
-                f"messages resulted in {tokens} tokens. Shorten them, or raise rollout.max_new_tokens."
+                f"messages resulted in {count} tokens. Shorten them, or raise rollout.max_new_tokens."
             )
 
     def is_closed(self, sampled: Sampled) -> bool:

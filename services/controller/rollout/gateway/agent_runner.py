@@ -23,6 +23,9 @@ from paceline.workers.actors.environment_actor import EnvironmentActor
 _FLOODED = AgentResult(
     error=f"the agent flooded the gateway with over {MAX_UNSAMPLED_REQUESTS} requests that got no sample"
 )
+_NO_REPLY = (
+    "the agent never called the gateway, or got no reply, so its episode trains nothing; check its base URL"
+)
 
 
 class _Agent:
@@ -93,6 +96,8 @@ class AgentRunner:
         assert trajectory.episode
         if agent.has_flooded.done():  # This is a failure, also if it began at a limit.
             result = _FLOODED
+        if not (trajectory.episode.calls or result.error):
+            trajectory.episode.warnings.add(_NO_REPLY)
         trajectory.episode.set_agent_result(result, is_truncated=trajectory.truncated)
         return trajectory
 

@@ -6,9 +6,10 @@ unknown ones: an agent must run unchanged, and the trainer scores the job's dist
 
 import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, LiteralString, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from paceline.protocol.config.rollout import StopString
 from paceline.protocol.config.spec import as_list
@@ -22,6 +23,15 @@ _IGNORED_CONSTRAINTS = (
     *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
 )
 Model = TypeVar("Model", bound=BaseModel)
+_ONLY_TEXT: LiteralString = "The gateway takes only text, and no images, audio or files."
+
+
+def _unsupported(problem: LiteralString) -> BeforeValidator:
+    def refuse(given: Any) -> None:
+        if given:
+            raise PydanticCustomError("unsupported", problem)
+
+    return BeforeValidator(refuse)
 
 
 class _Body(BaseModel):
@@ -101,7 +111,7 @@ class ChatRequest(_Sampling):
     return_token_ids: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     response_format: _ResponseFormat = Field(default_factory=_ResponseFormat)
-    functions: list[Any] = Field([], max_length=0)  # OpenAI's older form of `tools` must not go unseen.
+    functions: Annotated[None, _unsupported("This older form is not supported. Use 'tools'.")] = None
 
     def forced_tools(self) -> list[str]:
         """The reply must call one of these, if there are any."""
@@ -140,8 +150,8 @@ class GenerateRequest(_Body):
     token_ids: list[int] = Field(min_length=1)
     sampling_params: _SamplingParams = _SamplingParams()
     stream: Literal[False] = False
-    features: None = None  # images, like the next
-    content_parts: None = None
+    features: Annotated[None, _unsupported(_ONLY_TEXT)] = None
+    content_parts: Annotated[None, _unsupported(_ONLY_TEXT)] = None
 
 
 class _TextPart(_Body):
@@ -169,6 +179,9 @@ class _MadeCall(_Body):
 
 
 def _as_parts(content: Any) -> Any:
+    parts = content if isinstance(content, list) else []
+    if any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts):
+        raise PydanticCustomError("unsupported", _ONLY_TEXT)
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 

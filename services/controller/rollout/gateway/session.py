@@ -77,7 +77,7 @@ class Session:
     async def chat(self, request: ChatRequest) -> list[Sampled]:
         self._episode.warnings |= request.warnings()
         tools = json.dumps([tool.model_dump() for tool in request.tools])
-        self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS)
+        self._recorder.check_room(len(tools) // MAX_TOKEN_CHARACTERS, is_lower_bound=True)
         encoder = self._encoder_for(tools)
         own = {
             key: value
@@ -160,7 +160,7 @@ class Session:
             added = _with_instruction(asked.turns, asked.instruction)
             encode = partial(encoder.prompt_ids, self._chat.escaped(added), asked.options)
         characters = sum(len(turn["content"]) for turn in added)
-        self._recorder.check_room(characters // MAX_TOKEN_CHARACTERS)
+        self._recorder.check_room(characters // MAX_TOKEN_CHARACTERS, is_lower_bound=True)
         is_long = characters > _LONG_TEXT or any(turn["role"] == "assistant" for turn in added)
         ids = await asyncio.to_thread(encode) if is_long else encode()
         return CallContext(parent, added, ids + opening, len(opening))
