@@ -8,12 +8,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
 from paceline.workers.hf.modeling import auto_model
 from tests.tiny import SIZES, VOCABULARY, WINDOWS, YARN_ROPE, make_tokenizer, save_model
 
 ENCODER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 PATCHES = ENCODER | {"image_size": 32, "patch_size": 16}
+WIDENED = "widened"  # a folder within a checkpoint that transformers cannot load as an unquantized model
 IMAGE_TOKEN = VOCABULARY  # No test samples it.
 GEMMA4 = WINDOWS | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY, "pad_token_id": 0}
 GEMMA4_TOKENS = {f"{kind}_token_id": IMAGE_TOKEN for kind in ("image", "video", "audio")}
@@ -72,6 +74,7 @@ QUANTIZED = {
     "fp8-tensors": ("llama", None),
     "fp8-experts": ("deepseek_v3", (16, 16)),
     "fp8-multimodal": ("mistral3", None),
+    "fp8-linear-experts": ("llama4", None),
     "mxfp4": ("gpt_oss", None),
 }
 
@@ -84,6 +87,8 @@ def save_published(folder, form):
         save_multimodal(folder, architecture)
     else:
         save_model(folder, architecture, intermediate_size=128)  # vLLM's GPT-OSS takes no narrower experts.
+    if form == "fp8-linear-experts":
+        return save_linear_experts(folder)
     tensors = load_file(folder / "model.safetensors")
     if form == "mxfp4":
         return save_quantized(folder, in_mxfp4(tensors), Mxfp4Config().to_dict())
@@ -93,6 +98,8 @@ def save_published(folder, form):
 
 def load_widened(folder):
     """transformers widens it."""
+    if (folder / WIDENED).exists():
+        folder /= WIDENED
     config, options = AutoConfig.from_pretrained(folder), {}
     if scheme := getattr(config, "quantization_config", None):
         kind = Mxfp4Config if scheme["quant_method"] == "mxfp4" else FineGrainedFP8Config
@@ -115,6 +122,39 @@ def save_multimodal(folder, form):
     make_tokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": 32}))
     return folder
+
+
+def save_linear_experts(folder):
+    """compressed-tensors quantizes Llama 4's experts as transformers' linear layers, and widens them."""
+    from compressed_tensors.compressors import FloatQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme, tensors = (
+        preset_name_to_scheme("FP8_DYNAMIC", ["Linear"]),
+        load_file(folder / "model.safetensors"),
+    )
+    model = load_widened(folder).requires_grad_(False)
+    for path, stacks in model.named_modules():
+        if not path.endswith(".experts"):
+            continue
+        del tensors[f"{path}.gate_up_proj"], tensors[f"{path}.down_proj"]
+        experts = SequentialLlama4TextExperts(model.config.text_config)
+        for expert, gate_up, down in zip(experts, stacks.gate_up_proj, stacks.down_proj, strict=True):
+            expert.gate_proj.weight.data, expert.up_proj.weight.data = gate_up.T.chunk(2)
+            expert.down_proj.weight.data = down.T
+        for name, weight in experts.state_dict().items():
+            scales, _ = calculate_qparams(*weight.aminmax(dim=1, keepdim=True), scheme.weights)
+            stored = FloatQuantizationCompressor.compress({"weight": weight, "weight_scale": scales}, scheme)
+            tensors[f"{path}.{name}"], tensors[f"{path}.{name}_scale"] = stored["weight"].contiguous(), scales
+            weight.copy_(
+                FloatQuantizationCompressor.decompress(stored, scheme)["weight"]
+            )  # a view of a stack
+        tokens = torch.randn(len(experts), model.config.text_config.hidden_size)
+        torch.testing.assert_close(experts(tokens).flatten(0, 1), stacks(tokens))
+    model.save_pretrained(folder / WIDENED)
+    settings = QuantizationConfig(config_groups={"0": scheme}, format="float-quantized")
+    return save_quantized(folder, tensors, settings.model_dump(mode="json"))
 
 
 def in_fp8(tensors, scheme):

@@ -33,11 +33,14 @@ class Quantized(NamedTuple):
     scales: str
     scales_file: Path
     block: Block  # the rows and columns that share a scale
+    has_transposed_scales: bool = False
 
 
 def check_scheme(settings: dict[str, Any]) -> None:
     method = name = settings.get("quant_method")
-    if method == "compressed-tensors":
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # Older configs name no method.
+        name = "bitsandbytes"
+    elif method == "compressed-tensors":
         name = f"compressed-tensors ({settings.get('format')})"
         if settings.get("transform_config"):
             name += " with transforms"
@@ -66,7 +69,7 @@ def widened_headers(headers: dict[str, TensorHeader], folder: Path) -> dict[str,
     widened = {}
     for name, header in headers.items():
         if header.dtype.startswith("F8_E") and header.dtype != "F8_E8M0":
-            widened[name] = _fp8_header(name, headers, _declared_blocks(settings))
+            widened[name] = _fp8_header(name, headers, settings)
         elif name.endswith("_blocks") and header.dtype == "U8":
             widened[name.removesuffix("_blocks")] = _mxfp4_header(name, headers)
         elif not _UNUSED_SCALES.search(name):
@@ -87,6 +90,8 @@ def read_widened(
     values, (height, width) = read(part).float(), quantized.block
     if scales.dtype != torch.uint8:  # Bytes are exponents.
         scales = scales.float()
+    if quantized.has_transposed_scales:
+        scales = scales.mT
     if values.ndim == 2:  # Each row gets its own copy of its block's scales, so a part may start anywhere.
         scales, height = torch.atleast_2d(scales)[torch.arange(part.start, part.stop) // height], 1
     else:
@@ -113,17 +118,21 @@ def _declared_blocks(settings: dict[str, Any]) -> list[Block]:
     return [(size[0], size[1]) for size in sizes if size]
 
 
-def _fp8_header(name: str, headers: dict[str, TensorHeader], declared: list[Block]) -> TensorHeader:
+def _fp8_header(name: str, headers: dict[str, TensorHeader], settings: dict[str, Any]) -> TensorHeader:
     scales = next((each for each in (f"{name}_scale_inv", f"{name}_scale") if each in headers), None)
     if scales is None:
         raise BadInput(f"stores {name} in FP8, but has no scales for it")
     header, grid = headers[name], headers[scales].shape
     *experts, rows, columns = header.shape
+    # FBGEMM stores Llama 4's `down_proj` as [experts, inputs, outputs], with scales of [experts, outputs, 1].
+    is_transposed = settings["quant_method"] == "fbgemm_fp8" and name.endswith("down_proj") and len(grid) == 3
+    if is_transposed:
+        grid = (grid[0], grid[2], grid[1])
     if math.prod(grid) == 1 or grid == tuple(experts):
         grid = (*experts, 1, 1)
-    for height, width in (*declared, (rows, columns), (1, columns), (rows, 1)):
+    for height, width in (*_declared_blocks(settings), (rows, columns), (1, columns), (rows, 1)):
         if grid == (*experts, math.ceil(rows / height), math.ceil(columns / width)):
-            quantized = Quantized("fp8", name, scales, headers[scales].file, (height, width))
+            quantized = Quantized("fp8", name, scales, headers[scales].file, (height, width), is_transposed)
             return header._replace(dtype="BF16", quantized=quantized)
     raise BadInput(f"has scales of shape {grid} for {name}, which fit no block size in its config")
 

@@ -34,6 +34,7 @@ class Stored(NamedTuple):
     first_row: int = 0  # and on its second
     is_transposed: bool = False  # The model's tensor has the last two axes the other way round.
     quantized: Quantized | None = None
+    linears: "tuple[tuple[Stored, ...], ...]" = ()  # each expert's, where the files hold these in its place
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         """Returns its view of the model's tensor."""
@@ -49,10 +50,14 @@ class TensorReader:
         self._open = lru_cache(maxsize=2)(_opened)  # Scales may lie in another file than their values.
 
     def holds(self, stored: Stored) -> bool:
-        return bool(stored.quantized) or stored.name in self._open(stored.file).keys()  # noqa: SIM118
+        return bool(stored.quantized or stored.linears) or stored.name in self._open(stored.file).keys()  # noqa: SIM118
 
     def read(self, stored: Stored, where: tuple[slice, ...] = ()) -> torch.Tensor:
         """`where` are slices of the first axes. Quantized values come as float32."""
+        if stored.linears:
+            first, *others = where or (slice(None),)
+            experts = [torch.cat([self.read(each) for each in expert]).T for expert in stored.linears[first]]
+            return torch.stack([expert[*others] for expert in experts])
         file = self._open(stored.file)
         if not (quantized := stored.quantized):
             return file.get_slice(stored.name)[where] if where else file.get_tensor(stored.name)
@@ -78,6 +83,8 @@ def stored_tensors(folder: Path, config: Any, *, scalar_head: bool = False) -> l
     A scalar head takes the language model's place, and is listed even if the files lack it.
     """
     model, held = skeleton(config), file_tensors(folder)
+    if config.get_text_config().model_type == "llama4_text":
+        held = _with_llama4_stacks(held, config.get_text_config())
     expected = model.state_dict(keep_vars=True)
     first_names = {tensor: name for name, tensor in reversed(expected.items())}
     ignored = re.compile("|".join([*_IGNORED_TENSORS, *(model._keys_to_ignore_on_load_unexpected or ())]))
@@ -145,6 +152,32 @@ def _headers(folder: Path) -> Iterator[tuple[str, TensorHeader]]:
                     yield name, TensorHeader(tuple(tensor.get_shape()), tensor.get_dtype(), path)
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise BadInput(f"has no readable safetensors weights: {error}") from None
+
+
+def _with_llama4_stacks(held: dict[str, Stored], config: Any) -> dict[str, Stored]:
+    """compressed-tensors gives each expert its own linear layers, which transformers reads only while they
+    are quantized. So they count as the stacks of [experts, inputs, outputs] that an unquantized file has.
+    """
+    held, hidden, width = dict(held), config.hidden_size, config.intermediate_size
+
+    def take(name: str, shape: Shape) -> Stored:
+        if (found := held[name].shape if name in held else "absent") != shape:
+            raise _mismatch(name, found, shape)
+        return held.pop(name)
+
+    stacks = {
+        "gate_up_proj": (("gate_proj", "up_proj"), hidden, width),
+        "down_proj": (("down_proj",), width, hidden),
+    }
+    for module in [match[1] for name in held if (match := re.fullmatch(r"(.*)\.0\.down_proj\.weight", name))]:
+        for stack, (kinds, inputs, outputs) in stacks.items():
+            linears = tuple(
+                tuple(take(f"{module}.{expert}.{kind}.weight", (outputs, inputs)) for kind in kinds)
+                for expert in range(config.num_local_experts)
+            )
+            name, shape = f"{module}.{stack}", (len(linears), inputs, len(kinds) * outputs)
+            held[name] = Stored(name, shape, linears[0][0].file, False, tensor="", linears=linears)
+    return held
 
 
 def _renamed(

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig
+from transformers.integrations import fbgemm_fp8
 
 from paceline.protocol.config.engines import ParallelSpec
 from paceline.protocol.errors import BadInput
@@ -15,7 +16,7 @@ from paceline.workers.algorithms.losses.policy_gradient import PolicyGradientLos
 from paceline.workers.engine.engine import Engine
 from paceline.workers.hf.quantization import without_scheme
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.stored_tensors import TensorReader, file_tensors
+from paceline.workers.hf.stored_tensors import TensorReader, file_tensors, stored_tensors
 from tests.tiny import save_model
 from tests.tiny_published import MULTIMODAL, QUANTIZED, load_widened, save_published, save_quantized
 from tests.workers import reference
@@ -101,6 +102,34 @@ def test_any_part_of_a_matrix_that_ends_within_a_block_gets_its_own_scales(
         assert torch.equal(TensorReader().read(stored, where), expected[where])
 
 
+def fp8_per_row(matrix):
+    scales = matrix.abs().amax(1) / torch.finfo(torch.float8_e4m3fn).max
+    return (matrix / scales[:, None]).to(torch.float8_e4m3fn), scales
+
+
+@pytest.mark.parametrize("inputs", [8, 12])
+@pytest.mark.parametrize("kind", ["gate_up_proj", "down_proj"])
+def test_llama4s_experts_in_fbgemm_have_a_scale_for_each_output(tmp_path, monkeypatch, kind, inputs):
+    monkeypatch.setattr(fbgemm_fp8, "quantize_fp8_per_row", fp8_per_row, raising=False)  # It needs a GPU.
+    config = AutoConfig.for_model("llama4_text", hidden_size=8, intermediate_size=4, num_local_experts=3)
+    model = torch.nn.ModuleDict({"experts": fbgemm_fp8.FbgemmFp8Llama4TextExperts(config)})
+    stack = torch.randn(3, inputs, 8, generator=torch.Generator().manual_seed(0)) * 2 ** torch.arange(8)
+    tensors = fbgemm_fp8.FbgemmFp8Quantize(None).convert({f"experts.{kind}": [stack]}, model)
+    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    folder = save_quantized(save_model(tmp_path), tensors, {"quant_method": "fbgemm_fp8"})
+    (stored,) = file_tensors(folder).values()
+    for where in [(), (slice(1, 3), slice(2, 7), slice(3, 8))]:
+        assert_close(TensorReader().read(stored, where), stack[where], rtol=1 / 16, atol=1e-3)
+
+
+def test_llama4_with_linear_layers_for_each_expert_needs_them_all(tmp_path):
+    tensors = load_file(save_published(tmp_path, "fp8-linear-experts") / "model.safetensors")
+    config = AutoConfig.from_pretrained(tmp_path)
+    kept = {name: tensor for name, tensor in tensors.items() if ".experts.2.up_proj" not in name}
+    with pytest.raises(BadInput, match=r"experts\.2\.up_proj\.weight is absent"):
+        stored_tensors(save_quantized(tmp_path, kept, config.quantization_config), config)
+
+
 @pytest.mark.parametrize(
     ("scales", "message"),
     [({}, "has no scales"), ({"a.weight_scale_inv": torch.ones(3, 3)}, "fit no block size")],
@@ -115,6 +144,8 @@ def test_fp8_values_without_fitting_scales_are_refused(tmp_path, scales, message
     ("scheme", "name"),
     [
         ({"quant_method": "gptq"}, "gptq"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"load_in_8bit": True}, "bitsandbytes"),
         (COMPRESSED | {"format": "pack-quantized"}, r"compressed-tensors \(pack-quantized\)"),
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, ".* with transforms"),
     ],
