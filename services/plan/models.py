@@ -73,6 +73,13 @@ def open_others(
     return others
 
 
+def classifier_class(model: Pretrained) -> str | None:
+    """Names transformers' sequence classifier for the architecture. Many have none."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model.shape.architecture)
+
+
 def distillation_setup(job: JobSpec, student: Pretrained, teacher: Pretrained) -> DistillationSetup:
     """Heads may differ in padding, which stands for no token."""
     vocabulary = min(student.shape.vocabulary, teacher.shape.vocabulary)

@@ -25,7 +25,7 @@ from paceline.services.plan.data import JobRows, encode_job_rows, read_job_rows
 from paceline.services.plan.episodes import check_episodes, tool_schemas
 from paceline.services.plan.limits.feasibility import check_layouts
 from paceline.services.plan.lora import resolve_lora
-from paceline.services.plan.models import RoleModel, distillation_setup, open_others
+from paceline.services.plan.models import RoleModel, classifier_class, distillation_setup, open_others
 from paceline.services.plan.pretrained import Pretrained, open_pretrained, policy_source
 from paceline.services.plan.user_code import UserCode, read_code, with_users_files
 from paceline.services.plan.vision import (
@@ -185,6 +185,7 @@ def make_plan(
         *_check_chat(plan),
         *_check_reward_model(plan, rows),
         *multimodal_warnings(job, rows.checked, multimodal),
+        *_classifier_warnings(model),
         *_dropout_warnings(job),
         *_top_p_warnings(job, model.shape.vocabulary),
     ]
@@ -313,6 +314,14 @@ def _top_p_warnings(job: JobSpec, vocabulary: int) -> Iterator[str]:
         yield (
             f"rollout.top_p is taken among the {most:,} likeliest tokens, the most that the trainer scores; "
             f"set rollout.top_k to {most} or less to say so"
+        )
+
+
+def _classifier_warnings(model: Pretrained) -> Iterator[str]:
+    if model.shape.scalar_head and not classifier_class(model):
+        yield (
+            f"transformers has no sequence classifier for a '{model.shape.architecture}' model, "
+            "so only Paceline can load the export, as another job's reward"
         )
 
 

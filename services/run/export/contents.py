@@ -19,7 +19,7 @@ from paceline.protocol.redaction import redact
 from paceline.services.data.chat.format import ChatFormat
 from paceline.services.data.media.processor import MultimodalProcessor
 from paceline.services.plan.lora import ADAPTER_CONFIG, peft_config
-from paceline.services.plan.models import TITLES
+from paceline.services.plan.models import TITLES, classifier_class
 from paceline.services.plan.plan import Plan
 from paceline.services.plan.pretrained import Pretrained
 from paceline.services.run import format_1
@@ -93,6 +93,8 @@ def _write_settings(trained: Trained, precision: Precision, folder: Path) -> Non
         tokenizer = copy.deepcopy(tokenizer)
         config |= _classifier_settings(trained.model)
         tokenizer.pad_token_id = config["pad_token_id"]
+        if config.get("text_config"):  # A multimodal classifier reads it there.
+            config["text_config"]["pad_token_id"] = config["pad_token_id"]
     else:
         generation = trained.chat.generation_config(trained.model.settings.get("generation_config.json"))
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
@@ -107,14 +109,10 @@ def _write_settings(trained: Trained, precision: Precision, folder: Path) -> Non
 
 def _classifier_settings(model: Pretrained) -> dict[str, object]:
     """transformers scores at the last token that is no padding, so padding must never end a text."""
-    from transformers.models.auto.modeling_auto import (
-        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSES,
-    )
-
-    tokenizer, architecture = model.tokenizer, model.shape.architecture
+    tokenizer, classifier = model.tokenizer, classifier_class(model)
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids)
     return {
-        "architectures": [CLASSES[architecture]] if architecture in CLASSES else None,
+        "architectures": [classifier] if classifier else None,
         "id2label": {"0": "reward"},
         "label2id": {"reward": 0},
         "pad_token_id": next((i for i in candidates if i is not None and i not in model.stop_ids), None),
