@@ -87,13 +87,18 @@ def peft_config(lora: LoraSetup, shape: ModelShape, base: ModelSource) -> dict[s
 
 
 def _targets(names: list[str] | None, in_full: list[str], shape: ModelShape) -> list[str]:
-    linears, chosen = _adaptable(shape), set[str]()
+    linears, chosen = [linear for linear in _adaptable(shape) if not _is_router(linear, shape)], set[str]()
     adaptable = [*linears, *shape.routed_experts]
     for name in names or ["all-linear"]:
         if name == "all-linear":
             chosen.update(linear for linear in linears if not _is_within(linear, in_full))
         elif found := _matching([name], adaptable):
             chosen.update(found)
+        elif not shape.routed_experts and _matching([name], _expert_modules(shape)):
+            raise BadInput(
+                f"lora.targets: the routed experts of a '{shape.architecture}' model take no adapter; "
+                f"leave out '{name}'"
+            )
         else:
             known = sorted({_last(module) for module in adaptable})
             hint = suggestion(name, known)
@@ -195,6 +200,17 @@ def _adaptable(shape: ModelShape) -> list[str]:
     return [
         linear for linear in shape.linears if _is_within(linear, shape.blocks) and not is_bypassed(linear)
     ]
+
+
+def _is_router(linear: str, shape: ModelShape) -> bool:
+    """No other listed architecture routes with a plain linear layer. An unlisted one that does keeps its
+    adapter there, as its checkpoints hold one.
+    """
+    return shape.architecture == "gemma4" and linear.endswith(".router.proj")
+
+
+def _expert_modules(shape: ModelShape) -> list[str]:
+    return [_module(tensor) for tensor in shape.shapes if shape.is_expert(tensor)]
 
 
 def _shortest_names(targets: list[str], shape: ModelShape) -> list[str]:
