@@ -26,7 +26,7 @@ def check_layouts(
             f"the 'rollout' settings need vLLM, whose '{shape.architecture}' weights cannot be verified; "
             "leave rollout.engine, tensor and cache_gib unset"
         )
-    if job.rollout.routing_replay is not None and not shape.experts:
+    if job.rollout.routing_replay and not shape.experts:
         raise BadInput("'rollout.routing_replay' is set, but the model has no experts")
     check_rollout_tensor(job.rollout.tensor, shape)
     check_offload(job, on_cpu=job.device == "cpu", separate=job.placement == "separate")

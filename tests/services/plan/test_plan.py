@@ -40,6 +40,10 @@ def test_top_p_alone_says_that_it_keeps_at_most_1024_tokens_and_more_are_refused
         assert not any("top_p" in each for each in plan("rollout.top_p=0.9", *settings).warnings)
     with pytest.raises(BadInput, match="top_k"):
         plan(large, "rollout.top_k=1025")
+
+
+def test_routing_replay_can_only_be_off_without_experts(plan):
+    assert not plan("rollout.routing_replay=false").warnings
     with pytest.raises(BadInput, match="no experts"):
         plan("rollout.routing_replay=true")
 
