@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.workers.hf.shape import ModelShape
 
-# Tests hold these. Some others mask the scores that they weight by, and would give a replayed expert none.
+# Replay is tested on these. It is off for the rest, as some routers zero the scores of all experts outside
+# the groups that they chose, and a replayed expert from another group would get no weight.
 REPLAYED_ARCHITECTURES = (
     *("qwen3_moe", "mixtral", "glm4_moe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text"),
     *("qwen3_5_moe", "qwen3_vl_moe", "gemma4", "llama4"),
@@ -31,7 +32,7 @@ def routed_layers(shape: ModelShape) -> list[int]:
 
 
 def routes_dtype(shape: ModelShape) -> str:
-    """It is the narrowest that holds every expert's number, and -1."""
+    """Returns the narrowest integer type that holds every expert's number, and -1 for an unknown route."""
     return "int8" if shape.experts <= 128 else "int16"
 
 
@@ -47,7 +48,7 @@ def intercept_routers(modules: Iterable[tuple[str, Any]], shape: ModelShape, cho
 def _route(forward: Callable[..., Any], experts: int, choose: Callable, hidden: Any, *others: Any) -> Any:
     with _TopK((hidden.shape[:-1].numel(), experts), choose) as top_k:
         result = forward(hidden, *others)
-    if not top_k.has_chosen:
+    if top_k.choices != 1:
         raise RuntimeError("a router chose its experts in an unknown way; set rollout.routing_replay: false")
     return result
 
@@ -57,12 +58,12 @@ class _TopK(TorchFunctionMode):
 
     def __init__(self, size: tuple[int, int], choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
-        self._size, self._choose, self.has_chosen = size, choose, False
+        self._size, self._choose, self.choices = size, choose, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is not torch.topk or args[0].shape[-2:] != self._size:
             return result
-        self.has_chosen = True
+        self.choices += 1
         experts = self._choose(result.indices.flatten(0, -2)).view_as(result.indices)
         return args[0].gather(-1, experts), experts
