@@ -37,11 +37,6 @@ class EnvironmentClass:
             raise BadInput(f"{title}() needs '{min(missing)}'; give it in rollout.options")
         self._reset = Signature.of(_bound(kind, "reset"), f"{title}.reset")
         self.has_step = _answers_turns(kind, title)
-        if self.has_step and _gives_final_reward(kind):
-            raise BadInput(
-                f"{title}.get_reward would never be called, since 'step' gives the rewards; return its value "
-                "from 'step' and rename it, or annotate 'step' with '-> str' if that is a tool"
-            )
         self.has_get_reward = not self.has_step and hasattr(kind, "get_reward")
         self.tools = [] if self.has_step else _tools_of(kind)
         if not (self.has_step or self.tools or self.has_get_reward):
@@ -141,12 +136,6 @@ def _answers_turns(kind: type, title: str) -> bool:
     except TypeError:
         raise BadInput(f"{title}.step takes one argument: the model's text") from None
     return True
-
-
-def _gives_final_reward(kind: type) -> bool:
-    """TRL's `get_reward` takes no argument. One that takes any is a helper of the class's own."""
-    has_method = callable(getattr(kind, "get_reward", None))
-    return has_method and not inspect.signature(_bound(kind, "get_reward")).parameters
 
 
 def _tools_of(kind: type) -> list[Tool]:

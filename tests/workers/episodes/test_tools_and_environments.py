@@ -72,9 +72,6 @@ class Gym:
     def step(self, reply):
         return "seen", float(reply), False, *[False, {}] * (reply == "1")
 
-class Torn(Gym):
-    def get_reward(self): ...
-
 class Needy(Gym):
     def __init__(self, size): ...
 
@@ -213,7 +210,6 @@ def test_what_cannot_be_a_tool_or_an_environment_is_refused(tmp_path):
         (["add"], {"options": {"c": "1"}}, "'c' is no parameter of a tool"),
         (["add"], {"options": {"b": "x"}}, "tool 'add', option 'b': input should be a valid integer"),
         ([], {"environment": "add"}, "must be a class"),
-        ([], {"environment": "Torn"}, "get_reward would never be called"),
         ([], {"environment": "Needy"}, "needs 'size'; give it in rollout.options"),
     ):
         with pytest.raises(BadInput, match=message):
