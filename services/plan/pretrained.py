@@ -89,10 +89,9 @@ def open_pretrained(
     others = (path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file())
     names = [*loaded_files(folder), *(str(path.relative_to(folder)) for path in others)]
     source = source.model_copy(update={"files": file_digests(folder, names, known)})
-    is_new, pad_id = (
-        scalar_head and SCORE not in rows,
-        getattr(config.get_text_config(), "pad_token_id", None),
-    )
+    # A multimodal classifier has it in its text config, but format 1 exported it only beside that.
+    pad_ids = (getattr(part, "pad_token_id", None) for part in (config, config.get_text_config()))
+    is_new, pad_id = scalar_head and SCORE not in rows, next((i for i in pad_ids if i is not None), None)
     return Pretrained(source, folder, shape, tokenizer, stop_ids, settings, stored, is_new, pad_id, config)
 
 

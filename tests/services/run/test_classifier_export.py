@@ -39,6 +39,13 @@ def test_a_multimodal_model_that_pads_with_eos_is_scored_at_eos(tmp_path, tiny):
     judge = make_plan(tiny_job(tmp_path, tiny(), reward=str(export))).others["reward_model"]
     assert judge.pretrained.pad_id == model.config.text_config.pad_token_id
 
+    config["pad_token_id"], config["text_config"]["pad_token_id"] = judge.pretrained.pad_id, EOS  # format 1
+    (export / "config.json").write_text(json.dumps(config))
+    assert (
+        make_plan(tiny_job(tmp_path, tiny(), reward=str(export))).others["reward_model"].pretrained.pad_id
+        != EOS
+    )
+
 
 def test_an_export_that_transformers_cannot_load_is_announced_and_still_a_reward(tmp_path, tiny):
     export, warnings = exported(tmp_path, save_published(tmp_path / "base", "mistral3"))
