@@ -175,7 +175,7 @@ class CallRecord(Record):
     prompt_tokens: int
     sampled_tokens: int
     finish_reason: str
-    branch: int | None  # None if it was not trained, as the agent never got the reply or asked again
+    branch: int | None  # None if it was not trained, as the agent never got the reply
 
 
 class SampleRecord(Record):

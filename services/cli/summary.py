@@ -148,8 +148,6 @@ def _trial_episode(plan: Plan, *, is_for_this_machine: bool) -> tuple[Lines, lis
     if job.rollout.rewards_itself:
         text += f", reward {episode.own_reward().total}"
     warnings = [f"in the trial episode, {episode.error}"] if episode.error else []
-    if not (episode.calls or episode.error):
-        warnings.append("the agent never called the gateway, so nothing would be trained; check its base URL")
     warnings += sorted(episode.warnings)
     return [("trial episode", f"{text}, for a model that always says {reply!r:.80}")], warnings
 
