@@ -1,7 +1,7 @@
 """A session is one episode's use of the gateway. It finds which earlier call a request extends.
 
-An agent sends its whole history with every call. Only what follows the extended call is read and tokenized,
-so the work for a turn does not grow with the turns before it.
+An agent sends its whole history with every call. All of it is parsed and compared, but only what follows the
+extended call is validated and tokenized.
 """
 
 import asyncio
