@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from paceline.protocol.batch import Batch, Completion
-from paceline.services.controller.rollout.episodes.recorder import CallContext, CallOptions, Limits, Recorder
+from paceline.services.controller.rollout.gateway.recorder import CallContext, CallOptions, Limits, Recorder
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.trajectory import Branch, Episode, Trajectory, trajectories_of
 from paceline.services.data.chat.replies import Reply

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from paceline.protocol.episodes import EpisodeStart
-from paceline.services.controller.rollout.episodes.recorder import Limits, SampleTurn
+from paceline.services.controller.rollout.gateway.recorder import Limits, SampleTurn
 from paceline.services.data.prompt_set import Prompt
 
 Result = TypeVar("Result")

@@ -10,16 +10,16 @@ from typing import Any
 from paceline.protocol.config.job import JobSpec
 from paceline.protocol.episodes import EpisodeStart
 from paceline.protocol.messages import Sampling
+from paceline.services.controller.rollout.episodes.agent_runner import AgentRunner
 from paceline.services.controller.rollout.episodes.hosts import (
     Actors,
     EpisodeTask,
     NonRestartingHandle,
     RoleHandle,
 )
-from paceline.services.controller.rollout.episodes.recorder import Limits
 from paceline.services.controller.rollout.episodes.tool_loop import ToolLoop
 from paceline.services.controller.rollout.episodes.turn_queue import TurnQueue, TurnSource
-from paceline.services.controller.rollout.gateway.agent_runner import AgentRunner
+from paceline.services.controller.rollout.gateway.recorder import Limits
 from paceline.services.controller.rollout.service import OnGroup
 from paceline.services.controller.rollout.trajectory import Branch, Trajectory
 from paceline.services.data.chat.observations import ObservationEncoder

@@ -4,7 +4,7 @@ from paceline.protocol.config.rollout import RolloutSpec
 from paceline.protocol.episodes import Action, StepResult, Turn
 from paceline.protocol.errors import BadInput
 from paceline.services.controller.rollout.episodes.hosts import EpisodeTask
-from paceline.services.controller.rollout.episodes.recorder import CallContext, CallOptions, Recorder, Sampled
+from paceline.services.controller.rollout.gateway.recorder import CallContext, CallOptions, Recorder, Sampled
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory, opened
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.rows.turns import as_turns, template_options

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint through which agents call the model."""
+"""The OpenAI-compatible endpoint through which agents call the model, and the record of those calls."""

@@ -10,8 +10,8 @@ from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 
 from paceline.protocol.errors import BadInput
-from paceline.services.controller.rollout.episodes.recorder import ContextFull, OutOfTurns, Sampled
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
+from paceline.services.controller.rollout.gateway.recorder import ContextFull, OutOfTurns, Sampled
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, Model, parsed
 from paceline.services.controller.rollout.gateway.responses import as_events, chat_completion, generated_ids
 from paceline.services.controller.rollout.gateway.retries import Attempt

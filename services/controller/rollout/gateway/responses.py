@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paceline.protocol.reasoning import END_THINK, THINK
-from paceline.services.controller.rollout.episodes.recorder import Sampled
+from paceline.services.controller.rollout.gateway.recorder import Sampled
 from paceline.services.controller.rollout.gateway.requests import ChatRequest
 from paceline.services.data.chat.replies import Reply
 from paceline.services.data.chat.template import call_id

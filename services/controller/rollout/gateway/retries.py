@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline.services.controller.rollout.episodes.recorder import Sampled
+from paceline.services.controller.rollout.gateway.recorder import Sampled
 
 
 @dataclass(eq=False)

@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.protocol.episodes import Turn
-from paceline.services.controller.rollout.episodes.recorder import (
+from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
+from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
+from paceline.services.controller.rollout.gateway.recorder import (
     CallContext,
     CallOptions,
     Limits,
@@ -20,8 +22,6 @@ from paceline.services.controller.rollout.episodes.recorder import (
     Sampled,
     SampleTurn,
 )
-from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
-from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, read_messages
 from paceline.services.controller.rollout.gateway.responses import reasoning_content, tool_call_id
 from paceline.services.controller.rollout.gateway.retries import Attempt, mark_retried_as_lost

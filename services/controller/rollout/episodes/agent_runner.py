@@ -13,7 +13,7 @@ from paceline.protocol.episodes import AgentResult, AgentStart
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import GroupRequest
 from paceline.services.controller.rollout.episodes.hosts import Actors, EpisodeTask
-from paceline.services.controller.rollout.episodes.recorder import SampleTurn
+from paceline.services.controller.rollout.gateway.recorder import SampleTurn
 from paceline.services.controller.rollout.gateway.server import Gateway
 from paceline.services.controller.rollout.gateway.session import MAX_UNSAMPLED_REQUESTS, SessionStart
 from paceline.services.controller.rollout.trajectory import Trajectory
