@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from paceline.protocol.errors import BadInput
+from paceline.services.controller.rollout.gateway.bodies import BodyReader
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
 from paceline.services.controller.rollout.gateway.recorder import ContextFull, OutOfTurns, Sampled
 from paceline.services.controller.rollout.gateway.requests import ChatRequest, GenerateRequest, Model, parsed
@@ -101,25 +103,32 @@ async def _attempt(
 ) -> tuple[Model, list[Sampled]]:
     """Read the request and sample its replies, and note what became of them."""
     session.attempts.append(attempt := Attempt(_is_retry(request)))
-    given, attempt.body_hash = await _json_and_hash(request)
+    given, attempt.body_hash = await _json_and_hash(request, session.readers[kind])
     body = parsed(kind, given)
     attempt.choices = await sample(body)
-    if await request.is_disconnected():
+    if await _has_hung_up(request):
         attempt.mark_lost()
     return body, attempt.choices
 
 
-async def _json_and_hash(request: Request) -> tuple[Any, int]:
+async def _json_and_hash(request: Request, reader: BodyReader) -> tuple[Any, int]:
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
                 raise Refusal(413, f"A body may have {MAX_BODY_BYTES:,} bytes.", "request_too_large")
-        # The parser refuses deep nesting, and half a character.
-        return from_json(body, allow_inf_nan=False), hash(bytes(body))
+        return reader.read(bytes(body))
     except (ValueError, ClientDisconnect) as error:
         raise Refusal(400, f"The body is not valid JSON: {error}", "invalid_json") from None
+
+
+async def _has_hung_up(request: Request) -> bool:
+    """Starlette's `is_disconnected` does the same with a cancel scope, which costs several times as much."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0):
+            return (await request.receive())["type"] == "http.disconnect"
+    return False
 
 
 def _is_retry(request: Request) -> bool:

@@ -1,7 +1,7 @@
 """A session is one episode's use of the gateway. It finds which earlier call a request extends.
 
-An agent sends its whole history with every call. All of it is parsed and compared, but only what follows the
-extended call is validated and tokenized.
+An agent sends its whole history with every call. Only what follows the extended call is validated and
+tokenized. The earlier messages are mostly the objects that were read before, which compare at once.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from paceline.protocol.episodes import Turn
+from paceline.services.controller.rollout.gateway.bodies import BodyReader
 from paceline.services.controller.rollout.gateway.errors import Refusal, unknown_key
 from paceline.services.controller.rollout.gateway.openings import call_opening, json_opening
 from paceline.services.controller.rollout.gateway.recorder import (
@@ -67,6 +68,10 @@ class Session:
         self._on_flood, self.is_open = on_flood, True
         self.open_requests = self._unsampled_requests = 0
         self.attempts: list[Attempt] = []  # at requests for replies, in the order in which they came
+        self.readers: dict[type, BodyReader] = {
+            ChatRequest: BodyReader("messages"),
+            GenerateRequest: BodyReader("token_ids"),
+        }
         self._episode = Episode()
         self._asked: dict[Sampled, _ChatInputs] = {}
         self._by_turns: dict[int, list[Sampled]] = defaultdict(list)  # by how many turns each was asked
