@@ -99,6 +99,8 @@ class Recorder:
         self.turns_left = limits.turns
         # Both tell of the latest call, since an agent may compact a full context and go on.
         self._was_refused = self._was_cut = False
+        self._latest_context: CallContext | None = None
+        self._latest_ids: list[int] = []  # all of that context's
 
     def check_room(self, tokens: int, *, is_lower_bound: bool = False) -> None:
         if tokens >= self.limits.context:
@@ -132,7 +134,7 @@ class Recorder:
             max_new_tokens=min(allowed, options.max_tokens or allowed),
             stop=options.stop,
             routes_from=context.parent.length - 1 if context.parent else 0,
-        ).model_copy(update={"prompt_ids": context.all_ids()})  # This skips validating all of them again.
+        ).model_copy(update={"prompt_ids": self._ids_of(context)})  # This skips validating them again.
         choices = []
         for choice, whole in enumerate(await self._sample(turn)):
             completion = _until_stop(whole, options.stop_ids)
@@ -181,6 +183,15 @@ class Recorder:
                 own = branches[number]
                 own.prompt_routes, own.routes = split_routes(_routes_up_to(tip), len(own.ids))
         return Trajectory(branches, self._was_refused or self._was_cut, episode)
+
+    def _ids_of(self, context: CallContext) -> list[int]:
+        """Most calls extend the latest one, which saves the walk up the tree."""
+        if (parent := context.parent) and parent.context is self._latest_context:
+            ids = self._latest_ids + (parent.completion.ids + context.added_ids)
+        else:
+            ids = context.all_ids()
+        self._latest_context, self._latest_ids = context, ids
+        return ids
 
     def _parse(
         self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions

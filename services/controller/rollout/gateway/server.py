@@ -5,6 +5,7 @@ turns that wait here, in batches, and brings their samples back.
 """
 
 import asyncio
+import gc
 import json
 import socket
 from collections import defaultdict
@@ -125,3 +126,4 @@ class GatewayActor(LoggingActor, Gateway):
     async def start(self, setup: GatewaySetup) -> None:
         self._node_ip = ray.util.get_node_ip_address()
         await Gateway.start(self, setup)
+        gc.freeze()  # A full collection would hold up every episode while it walks the loaded libraries.
