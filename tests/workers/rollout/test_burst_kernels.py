@@ -80,13 +80,15 @@ def test_attention_equals_the_reference_and_only_live_rows_write(device, queries
         cache.to(device, copy=True),
         projected.to(device, copy=True).split([2 * queries, 2, 2], 1),
     )
-    weights = [None if each is None else each.to(device) for each in (cos_sin, *norms)]
+    rope_positions = positions - positions // 3
+    weights = [None if each is None else each.to(device) for each in (rope_positions, cos_sin, *norms)]
     append_to_cache(*inputs, written, batch, rotation and Rotation(*weights, 1e-5))
     output = attend(inputs[0], written, batch, scale=0.3).cpu()
 
     query, key, value = projected.split([2 * queries, 2, 2], 1)
     if rotation:
-        query, key = rotated(query, cos_sin[positions], norms[0]), rotated(key, cos_sin[positions], norms[1])
+        own = cos_sin[rope_positions]
+        query, key = rotated(query, own, norms[0]), rotated(key, own, norms[1])
     expected = torch.zeros_like(query)
     for row in remaining.nonzero()[:, 0]:
         position = positions[row]
@@ -130,6 +132,7 @@ def rows_of(kernels, device, count, **given):
         "drawn": 0,
         "seeds": 1,
         "forced": -1,
+        "rope_deltas": 0,
         "temperatures": 1.0,
     }
     state = {name: torch.as_tensor(values).expand(count).clone() for name, values in (fields | given).items()}
@@ -145,6 +148,15 @@ def test_draws_follow_the_tempered_softmax(kernels, device, varied):
     expected = count * (logits / 0.7).softmax(0)
     assert ((rows.tokens.bincount(minlength=10) - expected) ** 2 / expected).sum() < 27.9  # 9 degrees, 0.1%
     assert_close(rows.logprobs[:, 0], (logits / 0.7).log_softmax(0)[rows.tokens])
+
+
+def test_a_bias_bans_a_token_from_the_draw_but_not_from_a_score(kernels, device):
+    logits, bias = torch.tensor([[9.0, 0, 1], [-100, 0, 0]], device=device)
+    rows = rows_of(kernels, device, 9, seeds=torch.arange(9), temperatures=0.5, forced=[0] + [-1] * 8)
+    kernels.draw_and_advance(logits.expand(9, -1), rows, torch.zeros_like(logits, dtype=torch.bool), bias)
+    assert rows.tokens[1:].all()
+    assert_close(rows.logprobs[0, 0], (2 * logits).log_softmax(0)[0])
+    assert_close(rows.logprobs[1:, 0], (2 * (logits + bias)).log_softmax(0)[rows.tokens[1:]])
 
 
 def test_a_row_goes_on_until_its_stop_token_or_its_last_step(kernels, device):

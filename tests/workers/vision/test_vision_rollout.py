@@ -9,6 +9,7 @@ from paceline.protocol.batch import Batch
 from paceline.protocol.messages import GroupRequest, SampleRequest
 from tests.tiny_vision import VLMS
 from tests.workers.rollout.test_architectures import PlainRig
+from tests.workers.rollout.test_bursts import IN_BURSTS, BurstRig
 from tests.workers.vision.prompts import logprobs_alone, mixed_prompts
 
 ON_VLLM = [pytest.mark.vllm, pytest.mark.full]
@@ -32,9 +33,9 @@ class VlmRig(PlainRig):
         for name, tensor in self.policy.named_parameters():
             tensor *= 1.3 if self._shape.is_in_vision_encoder(name) else 1
 
-    async def sample_prompts(self, group_visuals):
+    async def sample_prompts(self, group_visuals, seeds=(1, 2, 3)):
         groups = [
-            GroupRequest(key=key, prompt_ids=each.ids, visuals=each.visuals, seeds=[1, 2, 3])
+            GroupRequest(key=key, prompt_ids=each.ids, visuals=each.visuals, seeds=seeds)
             for key, each in enumerate(group_visuals)
         ]
         request = SampleRequest(groups=groups, max_new_tokens=5, temperature=0.8)
@@ -79,3 +80,25 @@ def test_logprobs_follow_the_trainers_after_its_vision_encoder_changes(tiny, dev
         after = runner.run(rig.sample_prompts(group_visuals))
     assert gap(after) < limit < gap(before) / 3
     assert not set(rig.banned_ids) & {*before.tokens.ids.tolist(), *after.tokens.ids.tolist()}
+
+
+class BurstVlmRig(VlmRig, BurstRig):
+    stop_ids = stop_strings = ()
+
+
+@pytest.mark.vllm
+@pytest.mark.full
+@pytest.mark.parametrize("architecture", ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "idefics3"])
+def test_bursts_go_on_after_pictures_and_draw_no_placeholder(tiny, device, architecture):
+    rig, group_visuals = BurstVlmRig(tiny(architecture)), mixed_prompts(tiny(architecture))
+    if architecture == "qwen2_5_vl":
+        group_visuals = group_visuals[:3]  # without video
+    rig.favour_placeholders()
+    with asyncio.Runner() as runner, rig.serving(runner.run, device):
+        assert rig.replica.engine.decoding == IN_BURSTS
+        runner.run(rig.counts())
+        batch = runner.run(rig.sample_prompts(group_visuals, seeds=(1, 2)))
+        assert runner.run(rig.counts())[0]
+    with torch.no_grad():
+        expected = logprobs_alone(rig.policy, group_visuals, batch, rig.banned_ids, 0.8)
+    assert (batch.tokens.sampler_logprob - expected).abs().max() < 3e-4

@@ -35,6 +35,7 @@ class PagedRows(NamedTuple):
 class Rotation(NamedTuple):
     """Rotary embedding over the two halves of a whole head, after an optional RMS norm of each head."""
 
+    positions: torch.Tensor  # [rows]; after an image, M-RoPE's lag behind those in the KV cache
     cos_sin: torch.Tensor  # [positions, head size]
     query_norm: torch.Tensor | None = None
     key_norm: torch.Tensor | None = None
@@ -64,7 +65,7 @@ def append_to_cache(
     queries = query.shape[1] // kv_heads
     _append[(rows, kv_heads)](
         query, key, value, cache, batch.block_tables, batch.positions, batch.remaining,
-        *(rotation or (None, None, None, 0.0)),
+        *(rotation or (None, None, None, None, 0.0)),
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *cache.stride()[:3],
         batch.block_tables.stride(0),
         QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2], num_warps=1,
@@ -115,10 +116,10 @@ def _rotated(
 @triton.jit
 def _append(
     query: Array, key: Array, value: Array, cache: Array, block_tables: Array, positions: Array,
-    remaining: Array, cos_sin: Array, query_norm: Array, key_norm: Array, epsilon: Array, query_row: Array,
-    query_head: Array, key_row: Array, key_head: Array, value_row: Array, value_head: Array,
-    cache_block: Array, cache_head: Array, cache_token: Array, table_row: Array, QUERIES: tl.constexpr,
-    LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    remaining: Array, rope_positions: Array, cos_sin: Array, query_norm: Array, key_norm: Array,
+    epsilon: Array, query_row: Array, query_head: Array, key_row: Array, key_head: Array, value_row: Array,
+    value_head: Array, cache_block: Array, cache_head: Array, cache_token: Array, table_row: Array,
+    QUERIES: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
     position, is_live = tl.load(positions + row), tl.load(remaining + row) > 0
@@ -130,7 +131,7 @@ def _append(
     if cos_sin is None:
         tl.store(entry + whole, tl.load(key + whole), is_live)
     else:
-        cos_sin += position * SIZE
+        cos_sin += tl.load(rope_positions + row) * SIZE
         lane, one = tl.arange(0, LANES)[:, None], tl.arange(0, 1)[:, None]
         query += row * query_row + (head * QUERIES + lane) * query_head
         key_first, key_second = _rotated(key + one, one == 0, cos_sin, key_norm, epsilon, SIZE)

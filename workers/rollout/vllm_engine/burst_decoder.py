@@ -15,6 +15,7 @@ from vllm.utils import torch_utils
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.worker.workspace import lock_workspace
 
+from paceline.protocol.messages import BAN
 from paceline.workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
 from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention, layers_of
@@ -61,14 +62,18 @@ class _LayerGroup:
 class BurstDecoder:
     """It runs the model runner's model on the runner's KV cache, and holds no state between bursts."""
 
-    def __init__(self, runner: Any, stop_ids: Sequence[int]) -> None:
+    def __init__(self, runner: Any, stop_ids: Sequence[int], banned_ids: Sequence[int]) -> None:
         self._runner, most = runner, runner.max_num_reqs
         zeros = partial(torch.zeros, device=runner.device)
-        self._integers = zeros(6, most, dtype=torch.int64)  # One upload fills them all.
+        self._integers = zeros(7, most, dtype=torch.int64)  # One upload fills them all.
         temperatures, ids = zeros(most), zeros(most, BURST_TOKENS, dtype=torch.int64)
         self._rows = BurstState._make([*self._integers, temperatures, ids, zeros(most, BURST_TOKENS)])
         self._is_stop = zeros(runner.vocab_size, dtype=torch.bool)
         self._is_stop[list(stop_ids)] = True
+        self._ban_bias = None
+        if banned_ids:
+            self._ban_bias = zeros(runner.vocab_size)
+            self._ban_bias[list(banned_ids)] = BAN
 
         alike = defaultdict(list)
         for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
@@ -85,10 +90,11 @@ class BurstDecoder:
         tokens: torch.Tensor,
         seeds: np.ndarray,
         temperatures: np.ndarray,
+        rope_deltas: np.ndarray | int,
         after_step: Callable[[], None],
     ) -> BurstState:
         """Queues the burst on the GPU. `tokens` are the requests' last, which the host has yet to see."""
-        rows = self._load(burst, seeds=seeds, temperatures=temperatures)
+        rows = self._load(burst, seeds=seeds, temperatures=temperatures, rope_deltas=rope_deltas)
         rows.tokens.copy_(tokens)
         rows.remaining.masked_fill_(self._is_stop[tokens], 0)  # The scheduler is a step behind.
         for group in self._groups:
@@ -120,10 +126,12 @@ class BurstDecoder:
             logprobs += rows.logprobs[:, 0].tolist()
         return logprobs
 
-    def _load(self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1) -> BurstState:
+    def _load(
+        self, burst: Burst, seeds: Any = 0, temperatures: Any = 1, forced: Any = -1, rope_deltas: Any = 0
+    ) -> BurstState:
         count, integers = len(burst.positions), np.zeros(self._integers.shape, np.int64)
-        fields: list[Any] = [0, burst.positions, burst.lengths, 0, seeds, forced]  # in `BurstState`'s order
-        for index, values in enumerate(fields):
+        fields: list[Any] = [0, burst.positions, burst.lengths, 0, seeds, forced, rope_deltas]
+        for index, values in enumerate(fields):  # in `BurstState`'s order
             integers[index, :count] = values
         _upload(integers, self._integers)
         _upload(np.full(count, temperatures, np.float32), self._rows.temperatures[:count])
@@ -140,9 +148,13 @@ class BurstDecoder:
     def _step(self, size: int) -> None:
         model, rows = self._runner.model, self._rows.first(size)
         batches = {layer: group.batch(size) for group in self._groups for layer in group.layers}
-        with set_forward_context(None, self._runner.vllm_config, size), burst_attention(model, batches):
-            hidden = model(input_ids=rows.tokens, positions=rows.positions, intermediate_tensors=None)
-        draw_and_advance(model.compute_logits(hidden), rows, self._is_stop)
+        positions = rows.positions + rows.rope_deltas
+        with (
+            set_forward_context(None, self._runner.vllm_config, size),
+            burst_attention(model, batches, positions),
+        ):
+            hidden = model(input_ids=rows.tokens, positions=positions, intermediate_tensors=None)
+        draw_and_advance(model.compute_logits(hidden), rows, self._is_stop, self._ban_bias)
 
     def _capture(self) -> dict[int, Callable[[], None]]:
         """All rows are still padding, so these steps leave the KV cache alone."""

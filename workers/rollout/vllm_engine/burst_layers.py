@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 
 from paceline.workers.rollout.vllm_engine.attention_kernels import (
@@ -25,6 +25,8 @@ _PLAIN_ATTENTION = (
     "Qwen3Attention",
     "Qwen3MoeAttention",
 )
+# A sampled token is text, whose positions in time, height and width are all the same.
+_PLAIN_ROTARY = (RotaryEmbedding.forward_cuda, MRotaryEmbedding.forward_cuda)
 
 
 def layers_of(runner: Any, cache_group: Any) -> list[Any]:
@@ -38,8 +40,6 @@ def why_not_in_bursts(runner: Any) -> str | None:
         return "vLLM runs this model on its older model runner"
     if config.model_config.return_sampling_mask:
         return "bursts draw from all tokens, and the job sets rollout.top_k or top_p"
-    if runner.supports_mm_inputs or config.additional_config["bans_tokens"]:
-        return "the model takes images"
     for group in runner.kv_cache_config.kv_cache_groups:
         spec = group.kv_cache_spec
         for layer in layers_of(runner, group):
@@ -61,12 +61,14 @@ def why_not_in_bursts(runner: Any) -> str | None:
 
 
 @contextmanager
-def burst_attention(model: torch.nn.Module, batches: dict[Any, PagedRows]) -> Iterator[None]:
+def burst_attention(
+    model: torch.nn.Module, batches: dict[Any, PagedRows], rope_positions: torch.Tensor
+) -> Iterator[None]:
     """Within it, each attention layer in `batches` runs our kernels on its batch."""
     replaced: dict[torch.nn.Module, Callable[..., Any]] = {}
     parents: dict[Any, Any] = {child: parent for parent in model.modules() for child in parent.children()}
     for layer, batch in batches.items():
-        rotation = _rotation(parents.get(layer))
+        rotation = _rotation(parents.get(layer), rope_positions)
         replaced[layer] = partial(_attention, layer, batch, rotation)
         if rotation:  # The kernel that stores the keys then normalizes and rotates, which saves launches.
             replaced[parents[layer].rotary_emb] = lambda _positions, query, key: (query, key)
@@ -88,16 +90,16 @@ def _attention(
     return attend(query, layer.kv_cache, batch, layer.impl.scale).flatten(1)
 
 
-def _rotation(parent: Any) -> Rotation | None:
+def _rotation(parent: Any, positions: torch.Tensor) -> Rotation | None:
     if type(parent).__name__ not in _PLAIN_ATTENTION or getattr(parent, "do_llama_4_scaling", False):
         return None
     rotary = parent.rotary_emb
-    is_plain = type(rotary).forward_cuda is RotaryEmbedding.forward_cuda
+    is_plain = type(rotary).forward_cuda in _PLAIN_ROTARY
     if not (is_plain and rotary.is_neox_style and rotary.rotary_dim == rotary.head_size):
         return None
-    if norms := _head_norms(parent):
-        return Rotation(rotary.cos_sin_cache, norms[0].weight, norms[1].weight, norms[0].variance_epsilon)
-    return Rotation(rotary.cos_sin_cache)
+    norms = _head_norms(parent)
+    normed = (norms[0].weight, norms[1].weight, norms[0].variance_epsilon) if norms else ()
+    return Rotation(positions, rotary.cos_sin_cache, *normed)
 
 
 def _head_norms(parent: Any) -> list[Any]:

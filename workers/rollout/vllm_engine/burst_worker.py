@@ -59,12 +59,14 @@ class BurstWorker(GpuWorker):
         indices = np.array([requests.req_id_to_index[request_id] for request_id in request_ids])
         slots = torch_utils.async_tensor_h2d(indices, device=self.device)
         routes = BurstRoutes(runner.aux_output_connector, request_ids, scheduled.burst)
+        mrope = getattr(runner.model_state, "rope_state", None)
         rows = self._decoder.decode(
             scheduled.burst,
             slots,
             requests.last_sampled_tokens[slots, 0],
             sampling.seeds.np[indices],
             sampling.temperature.np[indices],
+            mrope.prefill_delta.np[indices] if mrope else 0,
             routes.keep_step,
         )
         # The runner takes rejected tokens from its count of computed ones, so a negative number adds to it.
@@ -79,8 +81,9 @@ class BurstWorker(GpuWorker):
 
     @torch.inference_mode()
     def _start_decoder(self) -> str | None:
+        own = self.vllm_config.additional_config
         try:
-            self._decoder = BurstDecoder(self.model_runner, self.vllm_config.additional_config["stop_ids"])
+            self._decoder = BurstDecoder(self.model_runner, own["stop_ids"], own["banned_ids"])
         except Exception as error:  # Any of vLLM's models, on any GPU, may come here.
             logger.exception("Could not prepare decoding in bursts")
             return f"preparing bursts failed with {type(error).__name__}, as the replica's log shows"

@@ -24,6 +24,7 @@ class BurstState(NamedTuple):
     drawn: torch.Tensor  # tokens that it has drawn in this burst
     seeds: torch.Tensor
     forced: torch.Tensor  # a token to score in place of a drawn one, or -1
+    rope_deltas: torch.Tensor  # M-RoPE's position less the token's, as an image takes few positions
     temperatures: torch.Tensor  # 0 is greedy
     ids: torch.Tensor  # [rows, steps]
     logprobs: torch.Tensor  # [rows, steps]
@@ -32,16 +33,19 @@ class BurstState(NamedTuple):
         return BurstState(*(field[:count] for field in self))
 
 
-def draw_and_advance(logits: torch.Tensor, rows: BurstState, is_stop: torch.Tensor) -> None:
-    """`logits` is [rows, vocabulary], and `is_stop` is [vocabulary]."""
+def draw_and_advance(
+    logits: torch.Tensor, rows: BurstState, is_stop: torch.Tensor, bias: torch.Tensor | None = None
+) -> None:
+    """`logits` is [rows, vocabulary], and the others [vocabulary]. A forced token is scored without bias."""
     count, vocabulary = logits.shape
     chunks = triton.cdiv(vocabulary, CHUNK)
     log_sums, best_scores = logits.new_empty(2, count, chunks, dtype=torch.float32)
     best_tokens = logits.new_empty(count, chunks, dtype=torch.int32)
-    summaries = logits, logits.stride(0), log_sums, best_scores, best_tokens
+    summaries = logits, logits.stride(0), bias, log_sums, best_scores, best_tokens
     _summarize_chunks[(count, chunks)](
-        *summaries, rows.positions, rows.remaining, rows.seeds, rows.temperatures, vocabulary, CHUNK=CHUNK
-    )
+        *summaries, rows.positions, rows.remaining, rows.seeds, rows.forced, rows.temperatures, vocabulary,
+        CHUNK=CHUNK,
+    )  # fmt: skip
     _advance[(count,)](
         *summaries, rows.tokens, rows.positions, rows.remaining, rows.drawn, rows.forced, rows.temperatures,
         rows.ids, rows.logprobs, is_stop, vocabulary,
@@ -50,8 +54,13 @@ def draw_and_advance(logits: torch.Tensor, rows: BurstState, is_stop: torch.Tens
 
 
 @triton.jit
-def _tempered(logits: Array, temperature: Array) -> Array:
-    return logits.to(tl.float32) / tl.where(temperature == 0, 1.0, temperature)
+def _scores(
+    logits: Array, bias: Array, token: Array, exists: Array, forced: Array, temperature: Array
+) -> Array:
+    scores = tl.load(logits + token, exists, float("-inf")).to(tl.float32)
+    if bias is not None:
+        scores += tl.load(bias + token, exists & (forced < 0), 0.0)
+    return scores / tl.where(temperature == 0, 1.0, temperature)
 
 
 @triton.jit
@@ -62,16 +71,16 @@ def _log_sum(values: Array) -> Array:
 
 @triton.jit
 def _summarize_chunks(
-    logits: Array, logits_row: Array, log_sums: Array, best_scores: Array, best_tokens: Array,
-    positions: Array, remaining: Array, seeds: Array, temperatures: Array, vocabulary: Array,
+    logits: Array, logits_row: Array, bias: Array, log_sums: Array, best_scores: Array, best_tokens: Array,
+    positions: Array, remaining: Array, seeds: Array, forced: Array, temperatures: Array, vocabulary: Array,
     CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, chunk = tl.program_id(0), tl.program_id(1)
     if tl.load(remaining + row) > 0:
         token, temperature = chunk * CHUNK + tl.arange(0, CHUNK), tl.load(temperatures + row)
         exists = token < vocabulary
-        scores = _tempered(
-            tl.load(logits + row.to(tl.int64) * logits_row + token, exists, float("-inf")), temperature
+        scores = _scores(
+            logits + row.to(tl.int64) * logits_row, bias, token, exists, tl.load(forced + row), temperature
         )
         best_score, best = gumbel_noised_argmax(
             scores, token, exists, tl.load(seeds + row), tl.load(positions + row), temperature,
@@ -85,9 +94,9 @@ def _summarize_chunks(
 
 @triton.jit
 def _advance(
-    logits: Array, logits_row: Array, log_sums: Array, best_scores: Array, best_tokens: Array, tokens: Array,
-    positions: Array, remaining: Array, drawn: Array, forced: Array, temperatures: Array, ids: Array,
-    logprobs: Array, is_stop: Array, vocabulary: Array, STEPS: tl.constexpr, CHUNKS: tl.constexpr,
+    logits: Array, logits_row: Array, bias: Array, log_sums: Array, best_scores: Array, best_tokens: Array,
+    tokens: Array, positions: Array, remaining: Array, drawn: Array, forced: Array, temperatures: Array,
+    ids: Array, logprobs: Array, is_stop: Array, vocabulary: Array, STEPS: tl.constexpr, CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, chunk = tl.program_id(0), tl.arange(0, LANES)
@@ -101,9 +110,8 @@ def _advance(
         )
         given = tl.load(forced + row)
         token = tl.where(given >= 0, given, best_token.to(tl.int64))
-        score = _tempered(
-            tl.load(logits + row.to(tl.int64) * logits_row + token), tl.load(temperatures + row)
-        )
+        temperature = tl.load(temperatures + row)
+        score = _scores(logits + row.to(tl.int64) * logits_row, bias, token, token >= 0, given, temperature)
         goes_on = (left > 1) & (tl.load(is_stop + token) == 0)
         tl.store(ids + row * STEPS + count, token)
         tl.store(logprobs + row * STEPS + count, score - log_sum)

@@ -64,7 +64,7 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
         "additional_config": {
             "stop_ids": setup.stop_ids,
             "stop_strings": setup.stop_strings,
-            "bans_tokens": bool(setup.banned_ids),
+            "banned_ids": setup.banned_ids,
         },
     }
     if setup.device == "cuda" and "FLASHINFER" not in (setup.vllm.attention_backend or ""):
