@@ -24,7 +24,7 @@ from paceline.workers.sync.model_folder import describe_folder
 class RolloutActor(LoggingActor):
     async def import_engine(self, setup: RolloutSetup) -> None:
         """A start that has to wait for the trainer's can do this much meanwhile."""
-        import_engine(setup.engine)
+        import_engine(setup)
 
     async def start(self, setup: RolloutSetup) -> None:
         if setup.device == "cpu":

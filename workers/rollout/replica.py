@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
 
-from paceline.protocol.config.rollout import RolloutEngineName
 from paceline.protocol.messages import (
     ExpectedWeights,
     JoinSync,
@@ -14,15 +13,18 @@ from paceline.protocol.messages import (
     Verification,
 )
 from paceline.workers.rollout.engine import FinishedGroups, RolloutEngine
+from paceline.workers.rollout.vllm_engine.engine_process import start_fork_server
 from paceline.workers.runtime.importing import collection_paused
 from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.transfer import SyncError
 from paceline.workers.sync.verification import verify_weights
 
 
-def import_engine(name: RolloutEngineName) -> Callable[[RolloutSetup], RolloutEngine]:
+def import_engine(setup: RolloutSetup) -> Callable[[RolloutSetup], RolloutEngine]:
     with collection_paused():
-        if name == "vllm":
+        if setup.engine == "vllm":
+            if setup.device == "cuda":  # The CPU build preloads libraries, which takes a new program.
+                start_fork_server()
             from paceline.workers.rollout.vllm_engine.engine import VllmEngine
 
             return VllmEngine
@@ -32,7 +34,7 @@ def import_engine(name: RolloutEngineName) -> Callable[[RolloutSetup], RolloutEn
 
 
 def start_engine(setup: RolloutSetup) -> RolloutEngine:
-    return import_engine(setup.engine)(setup)
+    return import_engine(setup)(setup)
 
 
 class Replica:

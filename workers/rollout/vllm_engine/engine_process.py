@@ -1,0 +1,37 @@
+"""vLLM's engine process comes from a fork server, which imports vLLM while the replica itself does.
+
+vLLM would spawn that process only once it has read the model's config, and then wait for the same imports.
+"""
+
+import multiprocessing
+import os
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerContext, ForkServerProcess
+
+# vLLM itself forks after these imports, so they leave CUDA untouched.
+_PRELOADED = ["vllm.v1.engine.core"]
+
+
+def start_fork_server() -> None:
+    """It must come before vLLM's import to save any time. A second call changes nothing."""
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    forkserver.ensure_running()
+    from vllm.v1.engine import utils
+
+    utils.get_mp_context = _Context
+
+
+class _Process(ForkServerProcess):
+    """It has its parent's environment, as a spawned one does. vLLM sets variables as it reads the config."""
+
+    def start(self) -> None:
+        self._environment = dict(os.environ)
+        super().start()
+
+    def run(self) -> None:
+        os.environ.update(self._environment)
+        super().run()
+
+
+class _Context(ForkServerContext):
+    Process = _Process
