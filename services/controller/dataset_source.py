@@ -32,7 +32,7 @@ class DatasetSource:
 
     async def generate(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, rows = self._job, self._plan.train.prompts
-        works_ahead = bool(job.reference_ranks) and not job.refreshes_reference_after(step)
+        works_ahead = not job.is_own_reference and not job.refreshes_reference_after(step)
         if job.refreshes_reference_after(step - 1):
             self._held_out.clear()
         while len(self._ahead) <= min(works_ahead, self._plan.steps - step):
@@ -61,7 +61,8 @@ class DatasetSource:
         return (await self._trainer.call(TrainerActor.evaluate, batch))[0]
 
     async def _batch(self, rows: Sequence[Prompt]) -> Batch:
-        batch = offline_batch(
+        batch = await asyncio.to_thread(  # The step before this one is being sent to the trainer.
+            offline_batch,
             rows,
             self._job.algorithm,
             self._plan.longest_trained,
