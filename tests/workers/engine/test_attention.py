@@ -91,6 +91,7 @@ def compare(segments, kernels, device, heads, dim, dtype, tolerance, window=0, s
         ("short", (4, 1), 16, {"window": 4, "soft_cap": 1.5}),
         ("edges", (2, 1), 16, {"window": 64, "sinks": True}),
         ("long", (1, 1), 16, {"window": 70}),
+        ("edges", (2, 1), 96, {}),
         ("edges", (2, 1), 160, {}),
         ("deep", (2, 1), 16, {}),
         ("deep", (1, 1), 16, {"window": 100}),
@@ -106,6 +107,7 @@ def test_values_and_gradients_match_each_sequence_alone(device, kernels, row, he
     [
         ((16, 8), 128, {}),
         ((9, 3), 64, {}),
+        ((8, 2), 64, {}),
         ((3, 1), 256, {}),
         ((4, 2), 256, {"window": 100, "soft_cap": 2.0, "sinks": True}),
     ],

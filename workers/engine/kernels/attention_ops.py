@@ -32,6 +32,9 @@ HOPPER = LaunchConfigs(
     LaunchConfig(64, 64, 1, 4, 3), LaunchConfig(64, 32, 1, 4, 3), LaunchConfig(64, 32, 1, 4, 3)
 )
 HOPPER_PAIRS = HOPPER._replace(forward=LaunchConfig(64, 64, 2, 8, 3), queries=LaunchConfig(64, 64, 2, 8, 4))
+# For heads of up to 64, these were the fastest of 8 on an H200.
+HOPPER_NARROW = LaunchConfigs(*[LaunchConfig(64, 64, 1, 4, 3)] * 3)
+HOPPER_NARROW_PAIRS = HOPPER_NARROW._replace(queries=LaunchConfig(64, 64, 2, 4, 3))
 # For heads of 256, these were the fastest of 11 on an H100.
 HOPPER_WIDE = LaunchConfigs(
     LaunchConfig(64, 32, 1, 4, 2), LaunchConfig(64, 64, 1, 4, 2), LaunchConfig(32, 64, 1, 4, 2)
@@ -86,6 +89,8 @@ def tiles(segments: list[Segment]) -> Tensor:
 def _launch_configs(device: torch.device, dim: int, itemsize: int, group: int) -> LaunchConfigs:
     # Triton's interpreter takes Hopper's too, and so checks the tiling that matters most.
     is_tuned = device.type != "cuda" or (itemsize == 2 and torch.cuda.get_device_capability(device)[0] == 9)
+    if is_tuned and dim <= 64:
+        return HOPPER_NARROW if group % 2 else HOPPER_NARROW_PAIRS
     if is_tuned and dim <= 128:
         return HOPPER if group % 2 else HOPPER_PAIRS
     if is_tuned and dim <= 256:
