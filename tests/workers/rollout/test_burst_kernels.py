@@ -18,8 +18,10 @@ from paceline.workers.rollout.vllm_engine.attention_kernels import (
     Rotation,
     append_to_cache,
     attend,
+    choose_tiling,
 )
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, Tiling, plan_attention
+from paceline.workers.rollout.vllm_engine.layer_kernels import add_and_normalize, silu_and_mul
 
 BLOCK, SIZE = 16, 32
 
@@ -41,9 +43,20 @@ def test_a_rows_pieces_cover_each_of_its_tokens_once(rows, tiling, padding):
         assert numbers == tuple(range(counts[row]))
 
 
-def test_a_groups_prompt_is_read_once():
-    pieces, _ = plan_attention([0] * 8, [2058] * 8, [Prefix(7, 2048)] * 8, Tiling(8, 64, 66), 8)
+@pytest.mark.parametrize(("heads", "kv_heads"), [(16, 8), (32, 8), (28, 4), (32, 4)])
+def test_a_groups_prompt_is_read_once(heads, kv_heads):
+    tiling = choose_tiling(torch.empty(1, kv_heads, BLOCK, 256, dtype=torch.bfloat16), heads, 132)
+    pieces, _ = plan_attention([0] * 8, [2058] * 8, [Prefix(7, 2048)] * 8, tiling, 8)
     assert (pieces[:, 1] - pieces[:, 0]).sum() == 2048 + 8 * 10
+
+
+def test_the_norm_and_the_activation_equal_the_reference(device):
+    torch.manual_seed(0)
+    projected, weight = torch.randn(3, 2200, device=device), torch.randn(1100, device=device)
+    first, second = projected.chunk(2, 1)
+    assert_close(silu_and_mul(projected), torch.nn.functional.silu(first) * second)
+    normed = torch.nn.functional.rms_norm(first + second, (1100,), weight, 0.1)
+    assert_close(add_and_normalize(first, second, weight, 0.1), (normed, first + second))
 
 
 def rotated(heads, cos_sin, norm):

@@ -29,6 +29,7 @@ class Tiling:
     rows_per_piece: int
     tokens_per_tile: int
     even_pieces: int  # as many pieces of equal length as fill the GPU
+    stages: int = 3  # of the pipeline that loads tiles
 
     def most_pieces(self, rows: int) -> int:
         """Each row and each shared prefix may end in a short piece."""

@@ -18,7 +18,7 @@ from vllm.v1.worker.workspace import lock_workspace
 from paceline.protocol.messages import BAN
 from paceline.workers.rollout.vllm_engine.attention_kernels import PagedRows, choose_tiling
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, plan_attention
-from paceline.workers.rollout.vllm_engine.burst_layers import burst_attention, layers_of
+from paceline.workers.rollout.vllm_engine.burst_layers import burst_kernels, layers_of
 from paceline.workers.rollout.vllm_engine.draw_kernels import BurstState, draw_and_advance
 from paceline.workers.rollout.vllm_engine.scheduler import BURST_TOKENS, Burst
 
@@ -52,8 +52,9 @@ class _LayerGroup:
     def plan(self, burst: Burst, size: int) -> None:
         ends = [position + length for position, length in zip(burst.positions, burst.lengths, strict=True)]
         starts, prefixes = [0] * len(ends), burst.prefixes
-        if self._window:  # Each row has its own view of a prefix, and vLLM frees what has left the window.
-            starts, prefixes = [max(0, position + 1 - self._window) for position in burst.positions], []
+        if window := self._window:  # Past it, each row has its own view of a prefix, and vLLM frees the rest.
+            starts = [max(0, position + 1 - window) for position in burst.positions]
+            prefixes = [each if end <= window else None for each, end in zip(prefixes, ends, strict=False)]
         pieces, counts = plan_attention(starts, ends, prefixes, self._tiling, size)
         _upload(pieces, self._pieces[: len(pieces)])
         _upload(counts, self._piece_counts[:size])
@@ -151,7 +152,7 @@ class BurstDecoder:
         positions = rows.positions + rows.rope_deltas
         with (
             set_forward_context(None, self._runner.vllm_config, size),
-            burst_attention(model, batches, positions),
+            burst_kernels(model, batches, positions),
         ):
             hidden = model(input_ids=rows.tokens, positions=positions, intermediate_tensors=None)
         draw_and_advance(model.compute_logits(hidden), rows, self._is_stop, self._ban_bias)

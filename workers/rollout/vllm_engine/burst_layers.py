@@ -1,4 +1,4 @@
-"""Which of vLLM's models can decode in bursts, and running their attention layers on our kernels."""
+"""Which of vLLM's models can decode in bursts, and running their layers on our kernels."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 
@@ -16,6 +18,7 @@ from paceline.workers.rollout.vllm_engine.attention_kernels import (
     append_to_cache,
     attend,
 )
+from paceline.workers.rollout.vllm_engine.layer_kernels import add_and_normalize, silu_and_mul
 
 # Between their projection and their attention, these do no more than normalize and rotate each head.
 _PLAIN_ATTENTION = (
@@ -61,11 +64,16 @@ def why_not_in_bursts(runner: Any) -> str | None:
 
 
 @contextmanager
-def burst_attention(
+def burst_kernels(
     model: torch.nn.Module, batches: dict[Any, PagedRows], rope_positions: torch.Tensor
 ) -> Iterator[None]:
-    """Within it, each attention layer in `batches` runs our kernels on its batch."""
+    """Within it, the model runs our kernels, and each attention layer on its own of `batches`."""
     replaced: dict[torch.nn.Module, Callable[..., Any]] = {}
+    for module in model.modules():
+        if type(module) is SiluAndMul:
+            replaced[module] = silu_and_mul
+        elif type(module) is RMSNorm and module.has_weight and not module.variance_size_override:
+            replaced[module] = partial(_norm, module)
     parents: dict[Any, Any] = {child: parent for parent in model.modules() for child in parent.children()}
     for layer, batch in batches.items():
         rotation = _rotation(parents.get(layer), rope_positions)
@@ -80,6 +88,12 @@ def burst_attention(
     finally:
         for module in replaced:
             del vars(module)["forward"]
+
+
+def _norm(norm: Any, hidden: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    if residual is None:
+        return RMSNorm.forward(norm, hidden)
+    return add_and_normalize(hidden, residual, norm.weight, norm.variance_epsilon)
 
 
 def _attention(
