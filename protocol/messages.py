@@ -161,6 +161,7 @@ class Sampling(Message):
     top_p: float = 1.0
     top_k: int = 0  # Above 0, each token comes with its sampling mask, which the trainer needs.
     wants_routes: bool = False  # for routing replay, if the job has it
+    priority: int = 0  # vLLM runs the lowest first: evaluations, and then the oldest rollout batch.
 
     def request(self, groups: list[GroupRequest]) -> "SampleRequest":
         return SampleRequest(groups=groups, **dict(self))

@@ -111,6 +111,7 @@ class RolloutSource:
                 top_p=job.rollout.top_p,
                 top_k=job.rollout.kept_tokens,
                 wants_routes=True,
+                priority=1 + self._prompts_requested,
             )
             self._pending.append(
                 self._generator.start(self._plan.train.prompts, drawn, sampling, trains=True)

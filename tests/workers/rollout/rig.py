@@ -121,6 +121,7 @@ class Rig:
         top_p=1.0,
         top_k=0,
         routes_from=0,
+        priority=0,
     ):
         own = {"seeds": list(seeds), "stop": stop, "max_new_tokens": tokens if are_turns else None}
         groups = [
@@ -135,6 +136,7 @@ class Rig:
             top_p=top_p,
             top_k=top_k,
             wants_routes=True,
+            priority=priority,
         )
         finished = {key: own async for part in self.replica.sample(request) for key, own in part.items()}
         return [Batch.of_group(group.prompt_ids, finished[group.key]) for group in groups]

@@ -181,6 +181,28 @@ def test_a_paused_engine_holds_its_requests_until_the_next_weights(run, rig):
     assert gap(batch, rig.policy).max() < TOLERANCE
 
 
+@pytest.mark.full
+def test_a_full_batch_holds_up_neither_a_sync_nor_an_older_rollout_batch(run, tiny, device):
+    rig = BurstRig(tiny("llama"))
+    rig.stop_ids, rig.stop_strings = (), ()
+    rig.engine_options["max_num_seqs"] = 1
+
+    async def scenario():
+        await rig.replica.engine.pause()
+        newer = asyncio.create_task(rig.sample([[5]], seeds=[0], tokens=100, priority=2))
+        older = asyncio.create_task(rig.sample([[6]], seeds=[0], tokens=100, priority=1))
+        await asyncio.wait([newer], timeout=1)
+        await rig.counts()
+        await rig.sync()
+        assert (await rig.counts())[0] < 100 // 8
+        await older
+        assert not newer.done()
+        return (await newer)[0]
+
+    with rig.serving(run, device):
+        assert gap(run(scenario()), rig.policy).max() < TOLERANCE
+
+
 def test_bursts_follow_the_weights_through_sleep(run, rig):
     for _ in range(2):
         run(rig.replica.sleep())

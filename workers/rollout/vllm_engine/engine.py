@@ -231,17 +231,23 @@ class VllmEngine:
         if None in ranks:  # It stays paused, with parts of two versions, until the next sync.
             raise SyncAborted("another member of the weight-update group was lost")
         if not self._asleep:
-            await self._resume()
+            await self._start_over()
         return [shard for rank in ranks for shard in SHARD_CHECKSUMS.validate_json(rank)]
 
     async def wake_cache(self) -> None:
         if self._asleep:
             await self._wake({"kv_cache"})
-            await self._resume()
+            await self._start_over()
 
     async def probe(self, ids: list[int]) -> list[float]:
+        """A paused engine resumes only once the probe is queued, or its samples could take every slot."""
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, **_greedy(self._setup))
-        output = await self._generate(tokens_input(ids), parameters, priority=-1)  # before waiting samples
+        parameters.output_kind = RequestOutputKind.FINAL_ONLY
+        queued = await self.llm.add_request(uuid.uuid4().hex, tokens_input(ids), parameters, priority=-1)
+        if self._paused:
+            await self.llm.resume_generation()
+            self._paused = False
+        output: Any = await queued.get()
         scored = zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         prefilled = [logprobs[token].logprob for token, logprobs in scored]
         if not self._has_checked_decoding:
@@ -271,7 +277,7 @@ class VllmEngine:
             await self.llm.wake_up(None if len(tags) > 1 else list(tags))  # None wakes all.
             self._asleep -= tags
 
-    async def _resume(self) -> None:
+    async def _start_over(self) -> None:
         # Running requests start their caches over too, so each token comes from one version alone.
         if not await self.llm.reset_prefix_cache(reset_running_requests=self._paused):
             raise RuntimeError("vLLM kept keys and values that older weights computed")
@@ -280,9 +286,6 @@ class VllmEngine:
         if not self._why_no_bursts:  # This probe needs an empty KV cache, which it finds only now.
             self._burst_probe, *_ = await self.llm.collective_rpc("score_in_bursts", args=(self._probe_ids,))
         await self.llm.update_weight_version(str(self._version))
-        if self._paused:
-            await self.llm.resume_generation()
-            self._paused = False
 
     async def _check_decoding(self, prefilled_probe: list[float]) -> None:
         """This is the start-up check. It needs real weights, as vLLM's dummy ones would hide a fault."""
@@ -349,7 +352,7 @@ class VllmEngine:
             routed = len(group.prompt_ids) - group.routes_from if wants_routes and is_first else 0
             if setup.returns_routes:
                 parameters.routed_experts_prompt_start = len(group.prompt_ids) - routed
-            (output,) = (await self._generate(prompt, parameters)).outputs
+            (output,) = (await self._generate(prompt, parameters, request.priority)).outputs
             if prompt is not whole and output.finish_reason == "error":  # vLLM has dropped the pixels.
                 return await sample(whole, seed, is_first)
             completion = self._completion(output)
