@@ -107,16 +107,18 @@ def assert_exact_under_preemption(run, rig):
 
 def assert_exact_across_a_sync(run, rig):
     old = reference.load(rig.folder)
-    old.load_state_dict(rig.policy.state_dict())
 
     async def scenario():
+        old.load_state_dict(rig.policy.state_dict())
         rig.change_every_tensor()
         sampling = asyncio.create_task(rig.sample([PROMPT[:40]], seeds=range(2), tokens=48, temperature=0.3))
         await rig.sample([[5]], seeds=[0], tokens=3)  # Once this is back, the others are in a burst.
         await rig.sync()
         return (await sampling)[0]
 
-    batch = run(scenario())
+    # On a GPU with a busy host, the samples may end before the sync lands.
+    tries = (run(scenario()) for _ in range(5))
+    batch = next(each for each in tries if each.tokens.policy_version.max() == rig.version)
     is_new = batch.tokens.policy_version == rig.version
     assert batch.tokens.policy_version.unique().tolist() == [rig.version - 1, rig.version]
     assert gap(batch, rig.policy, 0.3)[is_new].max() < 5 * TOLERANCE
