@@ -1,9 +1,10 @@
 """The controller and its actors exchange these messages. Tensors travel beside them, as batches."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, InstanceOf, TypeAdapter
+from pydantic import BaseModel, ConfigDict, InstanceOf, SkipValidation, TypeAdapter
 
 from paceline.protocol.config.algorithms import AlgorithmSpec
 from paceline.protocol.config.engines import Checkpointing, Device, ParallelSpec, Precision
@@ -147,7 +148,7 @@ class RewardSetup(Message):
 
 class GroupRequest(Message):
     key: int  # comes back with the group's samples
-    prompt_ids: list[int]
+    prompt_ids: SkipValidation[Sequence[int]]  # A turn's are an `array`, which is copied and pickled at once.
     seeds: list[int]  # one per sample
     visuals: list[InstanceOf[Visual]] = []
     max_new_tokens: int | None = None  # if fewer than the request's

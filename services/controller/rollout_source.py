@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.protocol.batch import Batch, filled
+from paceline.protocol.batch import Batch, Completion, filled
 from paceline.protocol.config.algorithms.online import ReturnSpec
 from paceline.protocol.errors import JobFailed
 from paceline.protocol.messages import GroupRequest, SampleRequest, Sampling
@@ -26,7 +26,7 @@ from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
 from paceline.services.controller.rollout.service import RolloutService
-from paceline.services.controller.rollout.trajectory import Episode, Trajectory
+from paceline.services.controller.rollout.trajectory import Episode, Trajectory, trajectories_of
 from paceline.services.controller.scoring.group_scorer import (
     GroupScorer,
     ScoredGroup,
@@ -167,12 +167,15 @@ class GroupGenerator:
             else:
                 score(key, trajectories)
 
+        def on_completions(key: int, completions: list[Completion]) -> None:
+            on_group(key, trajectories_of(prompts[key].ids.tolist(), completions))
+
         async def sample() -> None:
             if self._episodes:
                 await self._episodes.generate(prompts, draws, sampling, on_group)
             else:
                 visuals.extend(await load_visuals(self._multimodal, prompts))
-                await self._rollout.generate(self._request(prompts, visuals, draws, sampling), on_group)
+                await self._rollout.generate(self._request(prompts, visuals, draws, sampling), on_completions)
             for key in sorted(held_back):
                 score(key, held_back[key])
 

@@ -50,7 +50,7 @@ class Decoding:
             stop_strings.with_strings(group.stop) for group in request.groups for _ in group.seeds
         ]
         self._model, self._request, self._stop_ids = model, request, stop_ids
-        self._prompts = [group.prompt_ids for group in request.groups for _ in group.seeds]
+        self._prompts = [list(group.prompt_ids) for group in request.groups for _ in group.seeds]
         self._limits = [
             group.max_new_tokens or request.max_new_tokens for group in request.groups for _ in group.seeds
         ]

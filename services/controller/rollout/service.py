@@ -14,10 +14,9 @@ from paceline.protocol.batch import Completion
 from paceline.protocol.messages import GroupRequest, SampleRequest, Verification
 from paceline.services.controller.groups.faults import ActorDied, ActorTimeout
 from paceline.services.controller.rollout.replicas import Replicas
-from paceline.services.controller.rollout.trajectory import Trajectory, trajectories_of
 from paceline.workers.actors.rollout_actor import RolloutActor
 
-OnGroup = Callable[[int, list[Trajectory]], None]  # gets the key of a request's group
+OnGroup = Callable[[int, list[Completion]], None]  # gets the key of a request's group
 
 
 class WeightProvider(Protocol):
@@ -108,7 +107,7 @@ class RolloutService:
         def finish(key: int, completions: list[Completion]) -> None:
             if group := unfinished.pop(key, None):
                 self._loads[rank] -= _load(group, part)
-                on_group(key, trajectories_of(group.prompt_ids, completions))
+                on_group(key, completions)
 
         while self._is_deterministic and unfinished:  # After a loss, the whole part is sampled again.
             await self._until_serving()
@@ -119,9 +118,7 @@ class RolloutService:
             self._loads[rank] -= sum(_load(group, part) for group in rest)
             await self.generate(part.model_copy(update={"groups": rest}), on_group, affinity)
 
-    async def _stream(
-        self, rank: int, part: SampleRequest, finish: Callable[[int, list[Completion]], None]
-    ) -> None:
+    async def _stream(self, rank: int, part: SampleRequest, finish: OnGroup) -> None:
         last_reply = self._update_clock
         try:
             async for finished in self._replicas.group.stream(rank, RolloutActor.sample, part):

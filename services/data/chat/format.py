@@ -159,7 +159,12 @@ class ChatFormat:
         return asked, sampled + self._missing_stop(reply[-1], sampled)
 
     def parse(
-        self, ids: Ids, prompt_ids: Ids, row: Row, tools: Tools | None = None, cut_at: Sequence[str] = ()
+        self,
+        ids: Ids,
+        prompt_ids: Sequence[int],
+        row: Row,
+        tools: Tools | None = None,
+        cut_at: Sequence[str] = (),
     ) -> Reply:
         """Parses the reply that follows `prompt_ids`. Calls are read if there are `tools` to run them.
 
@@ -177,7 +182,7 @@ class ChatFormat:
             return self.parser.parse(
                 text, "", tools, is_begun=THINK in last["content"].rpartition(END_THINK)[2]
             )
-        return self.parser.parse(text, self.tokenizer.decode(prompt_ids[-_PROMPT_END_TOKENS:]), tools)
+        return self.parser.parse(text, self.tokenizer.decode(list(prompt_ids[-_PROMPT_END_TOKENS:])), tools)
 
     def without_stop(self, ids: Ids) -> Ids:
         return ids[:-1] if ids and ids[-1] in self.stop_ids else ids

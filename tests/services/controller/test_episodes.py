@@ -12,7 +12,7 @@ from paceline.protocol.config.job import JobSpec
 from paceline.protocol.messages import Row, Sampling
 from paceline.services.controller.rollout.episodes.scripted import local_runner
 from paceline.services.controller.rollout.group_batch import group_batch
-from paceline.services.controller.rollout.trajectory import as_opened, trajectories_of
+from paceline.services.controller.rollout.trajectory import as_opened
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
@@ -53,8 +53,8 @@ class Script:
             whole = ids_of(self._tokenizer, self._scripts[episode][len(seen)] + END)
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [3 + len(seen)] * len(ids), ids != whole)
-            seen.append(turn.prompt_ids + ids)
-            on_group(turn.key, trajectories_of(turn.prompt_ids, [completion]))
+            seen.append([*turn.prompt_ids, *ids])
+            on_group(turn.key, [completion])
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ def test_a_tool_loop_is_one_branch_of_the_ids_as_sampled(streams):
     trajectory = play(agent, model := Model(CALL, "42"), max_new_tokens=2000)
     (branch,), episode = trajectory.branches, trajectory.episode
     assert trained(trajectory) == [f"{CALL}{END}42{END}"]  # The template would write the call otherwise.
-    assert whole(branch) == model.turns[1].prompt_ids + ids_of(CHAT.tokenizer, f"42{END}")
+    assert whole(branch) == list(model.turns[1].prompt_ids) + ids_of(CHAT.tokenizer, f"42{END}")
     assert "<tool_response>\n42< |im_end|>\n" in CHAT.tokenizer.decode(branch.ids[~branch.loss_mask])
     assert [(call.parent, call.branch) for call in episode.calls] == [(None, 0), (0, 0)]
     assert [turn["role"] for turn in episode.turns] == ["assistant", "tool", "assistant"]
@@ -183,8 +183,8 @@ def test_rewriting_history_starts_a_branch_and_each_reply_is_trained_once():
     calls = trajectory.episode.calls
     assert [call.parent for call in calls] == [None, 0, 1, 0, None, None, None]
     for call, turn in zip(calls, model.turns, strict=True):
-        assert whole(trajectory.branches[call.branch])[: call.prompt_tokens] == turn.prompt_ids
-    assert CHAT.tokenizer.decode(model.turns[-1].prompt_ids).endswith("Begun:")
+        assert whole(trajectory.branches[call.branch])[: call.prompt_tokens] == list(turn.prompt_ids)
+    assert CHAT.tokenizer.decode(list(model.turns[-1].prompt_ids)).endswith("Begun:")
     assert trajectory.episode.own_reward().abstains
 
 
@@ -294,7 +294,8 @@ def test_options_are_honoured_or_ignored_as_the_manual_says():
         first = await api.ask(user("1"), stop="\nSeen:", logprobs=True, temperature=0, extra_body=extras)
         (choice,) = first.choices
         assert (choice.message.content, choice.finish_reason, choice.token_ids) == ("Act.", "stop", stopped)
-        assert (first.prompt_token_ids, model.turns[0].stop) == (model.turns[0].prompt_ids, ("\nSeen:",))
+        assert first.prompt_token_ids == list(model.turns[0].prompt_ids)
+        assert model.turns[0].stop == ("\nSeen:",)
         assert CHAT.tokenizer.decode(first.prompt_token_ids).endswith("</think>\n\n")
         assert "".join(each.token for each in choice.logprobs.content) == "Act.\nSeen:"
         await api.ask(user("1"), choice.message, user([{"type": "text", "text": "2"}]), extra_body=extras)
@@ -338,7 +339,7 @@ def test_a_forced_call_is_an_opening_that_is_not_trained():
     trajectory = play(agent, model := Model(*replies), max_new_tokens=2000)
     assert trajectory.episode.error is None
     assert trained(trajectory) == [END.join([*replies, replies[1]]) + END]
-    first, second, _ = (CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns)
+    first, second, _ = (CHAT.tokenizer.decode(list(turn.prompt_ids)) for turn in model.turns)
     assert first.endswith('assistant\n<think>\n\n</think>\n\n<tool_call>\n{"name": "')
     assert second.startswith(first + replies[0])
     assert second.endswith('{"name": "halve", "arguments": {')
@@ -366,7 +367,7 @@ def test_a_response_format_is_shown_once_and_opens_a_reply_that_may_only_be_json
     model = Model(rest, rest, f'<think>\nHm.\n</think>\n\n{{"{rest}', f'{{"{rest}')
     trajectory = play(agent, model, max_new_tokens=2000)
     assert (trajectory.episode.error, trained(trajectory)[0]) == (None, 2 * (rest + END))
-    prompts = [CHAT.tokenizer.decode(turn.prompt_ids) for turn in model.turns]
+    prompts = [CHAT.tokenizer.decode(list(turn.prompt_ids)) for turn in model.turns]
     assert [prompt.count('this schema:\n{"properties": {"total"') for prompt in prompts] == [1] * 4
     assert [prompt.endswith('{"') for prompt in prompts] == [True, True, False, False]
 

@@ -30,11 +30,11 @@ def test_routes_follow_their_tokens_through_turns_branches_and_failed_episodes(s
     async def sample(turn):
         completions = []
         for own in (ids(1, 8) for _ in turn.seeds):
-            seen = turn.prompt_ids + own[:-1]
+            seen = [*turn.prompt_ids, *own[:-1]]
             routes = np.array([seen, range(len(seen))], np.int16).T[turn.routes_from :, None]
             completions.append(Completion(own, [0.0] * len(own), [0] * len(own), False, routes=routes))
         group = pickle.loads(pickle.dumps(completions))
-        return [each.branches[0].as_completion(False) for each in trajectories_of(turn.prompt_ids, group)]
+        return [each.branches[0].as_completion(False) for each in trajectories_of([], group)]
 
     async def play(prompt):
         recorder = Recorder(CHAT, Limits(1000, 100, None), 0, sample)

@@ -339,11 +339,11 @@ class VllmEngine:
     ) -> tuple[int, list[Completion]]:
         if group.max_new_tokens:
             request = request.model_copy(update={"max_new_tokens": group.max_new_tokens})
-        setup = self._setup
-        whole = bare = tokens_input(group.prompt_ids)
+        setup, ids = self._setup, list(group.prompt_ids)
+        whole = bare = tokens_input(ids)
         if self._architecture and group.visuals:
             dtype = getattr(torch, setup.precision)
-            whole, bare = multimodal_prompts(self._architecture, group.prompt_ids, group.visuals, dtype)
+            whole, bare = multimodal_prompts(self._architecture, ids, group.visuals, dtype)
 
         wants_routes = setup.returns_routes and request.wants_routes
 

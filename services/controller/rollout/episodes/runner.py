@@ -20,7 +20,6 @@ from paceline.services.controller.rollout.episodes.hosts import (
 from paceline.services.controller.rollout.episodes.tool_loop import ToolLoop
 from paceline.services.controller.rollout.episodes.turn_queue import TurnQueue, TurnSource
 from paceline.services.controller.rollout.gateway.recorder import Limits
-from paceline.services.controller.rollout.service import OnGroup
 from paceline.services.controller.rollout.trajectory import Branch, Trajectory
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
@@ -28,6 +27,7 @@ from paceline.services.data.prompt_set import Prompt
 from paceline.workers.actors.environment_actor import EnvironmentActor
 
 Player = Callable[[EpisodeTask], Awaitable[Trajectory]]
+OnEpisodes = Callable[[int, list[Trajectory]], None]  # gets a group's place among the draws
 
 
 class EpisodeRunner:
@@ -47,7 +47,7 @@ class EpisodeRunner:
         self._in_flight = Counter[int]()  # by rank
 
     async def generate(
-        self, prompts: Sequence[Prompt], draws: Sequence[Draw], sampling: Sampling, on_group: OnGroup
+        self, prompts: Sequence[Prompt], draws: Sequence[Draw], sampling: Sampling, on_group: OnEpisodes
     ) -> None:
         """There is one prompt for each draw. After a loss, a deterministic job gets every group again."""
         play_all = partial(self._play_all, prompts, draws, sampling, on_group)
@@ -66,7 +66,7 @@ class EpisodeRunner:
         prompts: Sequence[Prompt],
         draws: Sequence[Draw],
         sampling: Sampling,
-        on_group: OnGroup,
+        on_group: OnEpisodes,
         environment: RoleHandle,
         gateway: RoleHandle,
     ) -> None:

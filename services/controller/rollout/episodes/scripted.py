@@ -12,7 +12,7 @@ from paceline.services.controller.rollout.episodes.turn_queue import TurnSource
 from paceline.services.controller.rollout.gateway.app import GatewaySetup
 from paceline.services.controller.rollout.gateway.server import LOOPBACK, Gateway
 from paceline.services.controller.rollout.service import Affinity, OnGroup
-from paceline.services.controller.rollout.trajectory import Episode, Trajectory, trajectories_of
+from paceline.services.controller.rollout.trajectory import Episode, Trajectory
 from paceline.services.data.chat.observations import ObservationEncoder
 from paceline.services.data.order import Draw
 from paceline.services.data.prompt_set import Prompt
@@ -30,7 +30,7 @@ class ScriptedModel:
             whole = self._reply(turn)
             ids = whole[: turn.max_new_tokens]
             completion = Completion(ids, [-1.0] * len(ids), [0] * len(ids), truncated=ids != whole)
-            on_group(turn.key, trajectories_of(turn.prompt_ids, [completion] * len(turn.seeds)))
+            on_group(turn.key, [completion] * len(turn.seeds))
 
 
 class _LocalPool(EpisodePool):

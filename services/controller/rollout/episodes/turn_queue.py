@@ -7,7 +7,7 @@ from typing import Protocol
 from paceline.protocol.batch import Completion
 from paceline.protocol.messages import GroupRequest, SampleRequest, Sampling
 from paceline.services.controller.rollout.service import Affinity, OnGroup
-from paceline.services.controller.rollout.trajectory import Trajectory
+from paceline.services.controller.rollout.trajectory import trajectories_of
 
 _GATHERING_SECONDS = 0.002
 _KEYS_PER_EPISODE = 2**32
@@ -78,6 +78,7 @@ class TurnQueue:
             if not self.failure.done():
                 self.failure.set_result(error)
 
-    def _on_turn(self, key: int, choices: list[Trajectory]) -> None:
+    def _on_turn(self, key: int, choices: list[Completion]) -> None:
         if not (reply := self._replies.pop(key)).cancelled():
-            reply.set_result([each.branches[0].as_completion(each.truncated) for each in choices])
+            routed = trajectories_of([], choices)  # Each choice then has the routes of the prompt too.
+            reply.set_result([each.branches[0].as_completion(each.truncated) for each in routed])

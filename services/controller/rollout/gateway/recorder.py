@@ -4,7 +4,8 @@ Calls form a tree. One that extends another is sampled after that one's very ids
 wrote is tokenized again. The tree's paths become the branches of the trajectory.
 """
 
-from collections.abc import Awaitable, Callable
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -100,7 +101,7 @@ class Recorder:
         # Both tell of the latest call, since an agent may compact a full context and go on.
         self._was_refused = self._was_cut = False
         self._latest_context: CallContext | None = None
-        self._latest_ids: list[int] = []  # all of that context's
+        self._latest_ids = array("i")  # all of that context's
 
     def check_room(self, tokens: int, *, is_lower_bound: bool = False) -> None:
         if tokens >= self.limits.context:
@@ -129,12 +130,12 @@ class Recorder:
         allowed = min(limits.context - context.length, limits.turn_tokens or limits.context)
         turn = GroupRequest(
             key=0,
-            prompt_ids=[],
+            prompt_ids=self._ids_of(context),
             seeds=[_turn_seed(self._seed, request + choice) for choice in range(options.choices)],
             max_new_tokens=min(allowed, options.max_tokens or allowed),
             stop=options.stop,
             routes_from=context.parent.length - 1 if context.parent else 0,
-        ).model_copy(update={"prompt_ids": self._ids_of(context)})  # This skips validating them again.
+        )
         choices = []
         for choice, whole in enumerate(await self._sample(turn)):
             completion = _until_stop(whole, options.stop_ids)
@@ -184,20 +185,20 @@ class Recorder:
                 own.prompt_routes, own.routes = split_routes(_routes_up_to(tip), len(own.ids))
         return Trajectory(branches, self._was_refused or self._was_cut, episode)
 
-    def _ids_of(self, context: CallContext) -> list[int]:
+    def _ids_of(self, context: CallContext) -> Sequence[int]:
         """Most calls extend the latest one, which saves the walk up the tree."""
         if (parent := context.parent) and parent.context is self._latest_context:
-            ids = self._latest_ids + (parent.completion.ids + context.added_ids)
+            ids = self._latest_ids + array("i", parent.completion.ids + context.added_ids)
         else:
-            ids = context.all_ids()
+            ids = array("i", context.all_ids())
         self._latest_context, self._latest_ids = context, ids
         return ids
 
     def _parse(
-        self, completion: Completion, prompt: list[int], context: CallContext, options: CallOptions
+        self, completion: Completion, prompt: Sequence[int], context: CallContext, options: CallOptions
     ) -> Reply:
         row, start = Row(prompt=context.messages[-1:]), len(prompt) - context.opening
-        ids = prompt[start:] + completion.ids
+        ids = [*prompt[start:], *completion.ids]
         if context.opening:
             prompt = prompt[:start]
         tools = None if completion.truncated else options.tools  # A truncated turn calls nothing.
