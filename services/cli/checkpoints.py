@@ -19,6 +19,7 @@ from paceline.services.cli.running import run_in_terminal
 from paceline.services.run.checkpoints import chosen_checkpoint, step_of
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.fork import lay_out_fork
+from paceline.workers.runtime.importing import collection_paused
 
 PrecisionName = StrEnum("PrecisionName", get_args(Precision))  # type: ignore[misc]
 Run = Annotated[
@@ -44,7 +45,8 @@ def export(
     if folder:
         checkpoint = chosen_checkpoint(folder, choice)
         with Console(stderr=True).status(f"exporting {checkpoint.name}"):
-            from paceline.services.run.export.from_checkpoint import export_checkpoint
+            with collection_paused():
+                from paceline.services.run.export.from_checkpoint import export_checkpoint
 
             wanted = cast(Precision, str(precision)) if precision else None
             export_checkpoint(folder, checkpoint, out, adapter=adapter, precision=wanted, warn=_warn)

@@ -18,6 +18,7 @@ from paceline.protocol.records import EvalFigures, EvalRecord
 from paceline.protocol.redaction import redact
 from paceline.services.cli.arguments import AsJson, JobFile, Overrides
 from paceline.services.cli.text import plain
+from paceline.workers.runtime.importing import collection_paused
 
 _AFTER_PASS_RATES = ("reward_mean", "truncated_share", "unparsed", "failed", "unscored")
 
@@ -47,8 +48,9 @@ def evaluate(
     spec = _with_options(load_job(job, overrides or ()), context)
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"--out: {out} {'exists already' if out.exists() else 'is in no folder that exists'}")
-    from paceline.services.controller.evaluation import standalone
-    from paceline.services.run.files import append_records
+    with collection_paused():
+        from paceline.services.controller.evaluation import standalone
+        from paceline.services.run.files import append_records
 
     checkpoint = checkpoint and checkpoint.absolute()
     with errors.status("evaluating"):

@@ -38,7 +38,7 @@ from paceline.workers.runtime.checkpoint_files import open_url
 
 _OWNER = "owner"  # the id of the run that writes here
 _EXPORTS = "exports"  # by step, and never pruned: other jobs may build on one
-_SHARD = re.compile(r"\w+/(__\d+_\d+\.distcp|\.metadata)")  # An upload that was cut off has no manifest.
+_SHARD = re.compile(r"\w+/(__\d+_\w+\.distcp|\.metadata)")  # An upload that was cut off has no manifest.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}  # Making a folder there would create its bucket.
 # Two uploads to one URL would prune each other.
 _UPLOAD_LOCKS: dict[str, threading.Lock] = defaultdict(threading.Lock)

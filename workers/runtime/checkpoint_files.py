@@ -8,6 +8,8 @@ import fsspec
 import fsspec.config
 import xxhash
 
+MOMENTS = "moments"  # It is in the names of the files that hold only the optimizer's.
+
 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:

@@ -1,7 +1,9 @@
 """`paceline export`: a model folder or an adapter from a kept checkpoint, without a cluster or any rows."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -29,6 +31,7 @@ from paceline.workers.engine.state.saved_weights import SavedWeights
 from paceline.workers.engine.state.storage import write_file, write_safetensors
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder
 from paceline.workers.hf.stored_tensors import unused_parts
+from paceline.workers.runtime.checkpoint_files import MOMENTS
 
 
 def export_checkpoint(
@@ -47,27 +50,39 @@ def export_checkpoint(
     if adapter and job.lora is None:
         raise BadInput(f"--adapter: {run.path} was trained without LoRA, so it has only a whole model")
     trained = _opened(saved, job, now, warn)
-    verified(checkpoint, unread=[name for name in saved.file_sizes if not name.startswith("trainer/")])
     computed_in = _computed_in(saved, job)
     if precision is None:
         wanted = job.checkpoint.export_precision
         precision = computed_in if wanted == "auto" else wanted
     model = trained.model
-    weights = SavedWeights(
-        checkpoint / "trainer", model.shape, model.stored, trained.lora, getattr(torch, computed_in)
-    )
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".paceline-") as scratch:
         folder = Path(scratch, "export")
-        if adapter:
-            write_adapter_settings(trained, folder)
-            write_file(weights.adapter(), folder / ADAPTER_WEIGHTS)
-        else:
-            write_model_settings(trained, precision, run, folder)
-            others = unused_parts(model.source, model.config)
-            write_safetensors(chain(weights.merged(getattr(torch, precision)), others), folder)
+        with _verifying(checkpoint, saved):
+            weights = SavedWeights(
+                checkpoint / "trainer", model.shape, model.stored, trained.lora, getattr(torch, computed_in)
+            )
+            if adapter:
+                write_adapter_settings(trained, folder)
+                write_file(weights.adapter(), folder / ADAPTER_WEIGHTS)
+            else:
+                write_model_settings(trained, precision, run, folder)
+                others = unused_parts(model.source, model.config)
+                write_safetensors(chain(weights.merged(getattr(torch, precision)), others), folder)
         flush_folder(folder)
         folder.rename(out)
+
+
+@contextmanager
+def _verifying(checkpoint: Path, saved: CheckpointManifest) -> Iterator[None]:
+    """The weights' files are hashed while the block reads them. Damage explains its failure, so it wins."""
+    unread = [name for name in saved.file_sizes if not name.startswith("trainer/") or MOMENTS in name]
+    with ThreadPoolExecutor(1) as thread:
+        hashing = thread.submit(verified, checkpoint, unread)
+        try:
+            yield
+        finally:
+            hashing.result()
 
 
 def _opened(saved: CheckpointManifest, job: JobSpec, now: JobSpec, warn: Callable[[str], None]) -> Trained:

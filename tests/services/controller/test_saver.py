@@ -27,7 +27,7 @@ def test_the_controller_reads_shards_only_where_the_ranks_cannot_upload(tmp_path
     for paths in (hashed, sent):
         shards = sorted(str(path) for path in paths if str(path).endswith(".distcp"))
         first = tmp_path / "run/checkpoints/step-000001/trainer"
-        assert shards == [f"{first}/__{rank}_0.distcp" for rank in (0, 1)]
+        assert shards == [f"{first}/__{rank}_{part}0.distcp" for rank in (0, 1) for part in ("", "moments_")]
     assert messages(tmp_path / "run", "upload")[0].startswith("the controller uploads step 1 alone")
     assert not (tmp_path / "store-unmounted").exists()
     for name in ("step-000001", "step-000002"):

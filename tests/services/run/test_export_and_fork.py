@@ -142,12 +142,23 @@ def test_what_is_refused_leaves_no_folder(run, paceline, tmp_path, arguments, me
 
 def test_a_damaged_checkpoint_or_another_base_is_not_exported(run, tiny, paceline, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
-    shard = next(copy.glob("checkpoints/step-000002/trainer/*.distcp"))
+    shard = next(copy.glob("checkpoints/step-000002/trainer/__0_0.distcp"))
     shard.write_bytes(shard.read_bytes()[::-1])
     assert "changed since it was saved" in paceline("export", copy, "--step", 2, "--out", tmp_path / "a")[1]
     manifest = copy / "checkpoints/step-000004/manifest.json"
     manifest.write_text(manifest.read_text().replace(str(tiny()), str(tiny(seed=1))))
     assert "is not the file that the job started with" in paceline("export", copy, "--out", tmp_path / "b")[1]
+
+
+def test_one_changed_bit_stops_an_export_unless_it_is_in_the_moments(run, paceline, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    for name, status in (("__0_moments_0", 0), ("__0_0", 2)):
+        shard = copy / f"checkpoints/step-000002/trainer/{name}.distcp"
+        data = bytearray(shard.read_bytes())
+        data[len(data) // 2] ^= 1
+        shard.write_bytes(data)
+        assert paceline("export", copy, "--step", 2, "--out", tmp_path / name)[0] == status
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["__0_moments_0", "copy"]
 
 
 @pytest.mark.full

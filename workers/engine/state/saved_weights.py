@@ -52,7 +52,7 @@ class SavedWeights:
             if self._lora and factor_names(name)[0] in self._trained:
                 tensor = merged_weight(name, self._whole, self._shape, self._lora, wanted)
             else:
-                tensor = self._whole(name).to(wanted)
+                tensor = self._whole(name, wanted).to(wanted)
             for part in parts:
                 yield part.name, part.of(tensor)
 
@@ -62,9 +62,9 @@ class SavedWeights:
         for key, name in peft_names(self._shape, self._lora).items():
             yield key, to_peft(name, self._whole(name).float())
 
-    def _whole(self, name: str) -> torch.Tensor:
+    def _whole(self, name: str, trained_as: torch.dtype = torch.float32) -> torch.Tensor:
         if name in self._trained:
-            state = {_PREFIX + name: torch.empty(self._shapes[name], dtype=torch.float32)}
+            state = {_PREFIX + name: torch.empty(self._shapes[name], dtype=trained_as)}
             with plain_errors(f"cannot read {self._folder}"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(state, storage_reader=self._reader, no_dist=True)

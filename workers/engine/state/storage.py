@@ -3,7 +3,9 @@
 import errno
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from safetensors.torch import save_file
 
 from paceline.workers.engine.parallel.shards import local, region
 from paceline.workers.hf.stored_tensors import Stored, TensorReader
+from paceline.workers.runtime.checkpoint_files import MOMENTS
 
-EXPORT_SHARD_BYTES = 2**30  # One file is in memory at a time.
+EXPORT_SHARD_BYTES = 2**30  # One file is gathered in memory while the one before it is written.
 
 
 @torch.no_grad()
@@ -62,14 +65,18 @@ def saved_names(folder: Path) -> set[str]:
 
 
 def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
-    """Writes the files that transformers and vLLM load, holding one file's worth at a time."""
+    """Writes the files that transformers and vLLM load."""
     files: dict[str, str] = {}
     total = 0
-    for number, tensors in enumerate(_in_shards(weights), 1):
-        name = f"model-{number:05}.safetensors"
-        _save(tensors, folder / name)
-        files |= dict.fromkeys(tensors, name)
-        total += sum(tensor.nbytes for tensor in tensors.values())
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(lambda: None)
+        for number, tensors in enumerate(_in_shards(weights), 1):
+            name = f"model-{number:05}.safetensors"
+            writing.result()
+            writing = thread.submit(_save, tensors, folder / name)
+            files |= dict.fromkeys(tensors, name)
+            total += sum(tensor.nbytes for tensor in tensors.values())
+        writing.result()
     if number == 1:
         (folder / name).rename(folder / "model.safetensors")
     else:
@@ -104,8 +111,7 @@ def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str
     for name, tensor in weights:
         if tensors and size + tensor.nbytes > EXPORT_SHARD_BYTES:
             yield tensors
-            tensors.clear()  # The caller still refers to it.
-            size = 0
+            tensors, size = {}, 0
         tensors[name] = _own_copy(tensor)
         size += tensor.nbytes
     yield tensors
@@ -113,9 +119,20 @@ def _in_shards(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
+        """The moments get a file of their own, which an export then need not read or verify."""
+        moments = [item for item in plan.items if item.index.fqn.startswith("exp_avg")]
+        others = [item for item in plan.items if not item.index.fqn.startswith("exp_avg")]
+        written = self._write_file(replace(plan, items=others), planner)
+        if moments:
+            named = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{MOMENTS}_")
+            written += self._write_file(replace(plan, items=moments, storage_data=named), planner)
+        (done := torch.futures.Future[Any]()).set_result(written)
+        return done
+
+    def _write_file(self, plan: Any, planner: Any) -> list[Any]:
         """When a write fails, torch's zip writer raises "unexpected pos" on top of the system's error."""
         try:
-            return super().write_data(plan, planner)
+            return super().write_data(plan, planner).wait()
         except RuntimeError as error:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
