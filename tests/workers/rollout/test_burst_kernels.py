@@ -50,10 +50,11 @@ def test_a_groups_prompt_is_read_once(heads, kv_heads):
     assert (pieces[:, 1] - pieces[:, 0]).sum() == 2048 + 8 * 10
 
 
-def test_the_norm_and_the_activation_equal_the_reference(device):
+@pytest.mark.parametrize("rows", [(3,), (1, 3)])
+def test_the_norm_and_the_activation_equal_the_reference(device, rows):
     torch.manual_seed(0)
-    projected, weight = torch.randn(3, 2200, device=device), torch.randn(1100, device=device)
-    first, second = projected.chunk(2, 1)
+    projected, weight = torch.randn(*rows, 2200, device=device), torch.randn(1100, device=device)
+    first, second = projected.chunk(2, -1)
     assert_close(silu_and_mul(projected), torch.nn.functional.silu(first) * second)
     normed = torch.nn.functional.rms_norm(first + second, (1100,), weight, 0.1)
     assert_close(add_and_normalize(first, second, weight, 0.1), (normed, first + second))

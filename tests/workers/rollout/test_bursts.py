@@ -289,11 +289,19 @@ def test_routes_come_through_bursts_preemption_and_a_sync(run, tiny, device, ten
         await rig.sync()
         return (await sampling)[0]
 
+    async def all_at_once():
+        """Samples that arrived late would wait for blocks, and none would be preempted."""
+        await rig.replica.engine.pause()
+        sampling = asyncio.create_task(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
+        await asyncio.wait([sampling], timeout=1)
+        await rig.sync()
+        return await sampling
+
     with rig.serving(run, device, tensor=tensor):
         assert rig.replica.engine.decoding == IN_BURSTS
         assert run(rig.replica.engine.llm.collective_rpc("blocks_of_routes"))[0] == 2 * 7
         run(rig.counts())
-        batches = run(rig.sample([PROMPT], seeds=range(4), tokens=30, temperature=1.5))
+        batches = run(all_at_once())
         assert all(run(rig.counts()))
         batches += run(rig.sample([PROMPT], tokens=1))  # Its prompt's routes come from vLLM's store.
         with pytest.MonkeyPatch.context() as patch:

@@ -27,10 +27,10 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
-    """Maps [rows, 2 * width] to [rows, width]."""
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty(rows, width)
-    _silu_and_mul[(rows, triton.cdiv(width, _CHUNK))](
+    """Maps [..., 2 * width] to [..., width]. Models that vLLM takes from transformers have a batch axis."""
+    width = gate_up.shape[-1] // 2
+    output = gate_up.new_empty(*gate_up.shape[:-1], width)
+    _silu_and_mul[(output.numel() // width, triton.cdiv(width, _CHUNK))](
         gate_up.contiguous(), output, WIDTH=width, CHUNK=_CHUNK, **dependent_launch(output.device)
     )
     return output
@@ -39,10 +39,10 @@ def silu_and_mul(gate_up: torch.Tensor) -> torch.Tensor:
 def add_and_normalize(
     hidden: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the RMS norm of the sum, and the sum. Each is [rows, width]."""
-    (rows, width), (normed, total) = hidden.shape, hidden.new_empty(2, *hidden.shape)
+    """Returns the RMS norm of the sum, and the sum. Each is [..., width]."""
+    width, (normed, total) = hidden.shape[-1], hidden.new_empty(2, *hidden.shape)
     lanes = triton.next_power_of_2(width)
-    _add_and_normalize[(rows,)](
+    _add_and_normalize[(hidden.numel() // width,)](
         hidden.contiguous(), residual.contiguous(), weight, normed, total, epsilon,
         WIDTH=width, LANES=lanes, num_warps=max(4, min(16, lanes // 256)), **dependent_launch(hidden.device),
     )  # fmt: skip
