@@ -5,6 +5,7 @@ vLLM would spawn that process only once it has read the model's config, and then
 
 import multiprocessing
 import os
+import sys
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 
@@ -14,6 +15,8 @@ _PRELOADED = ["vllm.v1.engine.core"]
 
 def start_fork_server() -> None:
     """It must come before vLLM's import to save any time. A second call changes nothing."""
+    # The server would import from the working directory first, and not from this process's path.
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path)))
     multiprocessing.set_forkserver_preload(_PRELOADED)
     forkserver.ensure_running()
     from vllm.v1.engine import utils
