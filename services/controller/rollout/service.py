@@ -43,6 +43,7 @@ class RolloutService:
         self._verified: set[str] = set()  # actor ids
         self._update_clock = 0  # It is odd while samples are held back, by a pause or a weight update.
         self._loads = Counter[int]()  # tokens that unfinished groups hold or may still add
+        self._replies = Counter[int]()  # by rank, on all of its streams
         self._reported_decodings: set[str] = set()
 
     @property
@@ -119,15 +120,17 @@ class RolloutService:
             await self.generate(part.model_copy(update={"groups": rest}), on_group, affinity)
 
     async def _stream(self, rank: int, part: SampleRequest, finish: OnGroup) -> None:
-        last_reply = self._update_clock
+        clock, replies = self._update_clock, self._replies[rank]
         try:
             async for finished in self._replicas.group.stream(rank, RolloutActor.sample, part):
-                last_reply = self._update_clock
+                self._replies[rank] += 1
+                clock, replies = self._update_clock, self._replies[rank]
                 for key, completions in finished.items():
                     finish(key, completions)
         except ActorDied as fault:
-            # A weight update holds samples back, and finds by itself any replica that hangs.
-            was_held_back = last_reply % 2 or last_reply != self._update_clock
+            # A weight update holds samples back, and finds by itself any replica that hangs. Requests of a
+            # higher priority do so too, and their replies show that the replica works.
+            was_held_back = clock % 2 or (clock, replies) != (self._update_clock, self._replies[rank])
             if not (isinstance(fault, ActorTimeout) and was_held_back):
                 self._replicas.lose(fault)
 
