@@ -1,4 +1,4 @@
-"""Offline batches come from a dataset. The reference scores the next one while this one trains."""
+"""Offline batches come from the dataset's rows. Each is built, and scored by a reference, one step ahead."""
 
 import asyncio
 from collections import deque
