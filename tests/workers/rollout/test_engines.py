@@ -218,9 +218,6 @@ def test_a_request_that_vllm_fails_names_the_cause():
         raise EngineGenerateError from KeyError("pixels")
 
     engine = object.__new__(VllmEngine)
-    engine.llm, engine._setup = (
-        SimpleNamespace(generate=generate),
-        SimpleNamespace(returns_sampling_masks=False),
-    )
+    engine.llm = SimpleNamespace(generate=generate)
     with pytest.raises(RuntimeError, match=r"KeyError\('pixels'\)"):
-        asyncio.run(engine.probe([1, 2]))
+        asyncio.run(engine._generate([1, 2], None))
