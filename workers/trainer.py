@@ -45,7 +45,7 @@ class Trainer:
         self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
         self.background = BackgroundSave(self.engine.device)
         self._setup, self._reported_budget = setup, setup.engine.token_budget
-        self._offloaded_moments, self._offloaded_weights = Offload(), Offload()
+        self._offloaded_weights = Offload()
 
     def train(self, request: TrainRequest, batch: Batch) -> TrainResult:
         self._move_back()
@@ -81,8 +81,7 @@ class Trainer:
             return self.engine.score(batch)
 
     def offload_optimizer(self) -> None:
-        """The moments stay on the host until the next step."""
-        self._offloaded_moments.move_out(self.optimizer.moments())
+        self.optimizer.offload()
 
     def offload_weights(self) -> None:
         """The weights stay on the host until the next step, or `restore_weights`."""
@@ -164,16 +163,15 @@ class Trainer:
 
     def _move_back(self) -> None:
         self._offloaded_weights.move_back()
-        self._offloaded_moments.move_back()
+        if not self._setup.algorithm.streams_moments:
+            self.optimizer.restore()
 
     def _state(self) -> dict[str, torch.Tensor]:
         """Offloaded tensors stay on the host, as the rollout engine may be using their memory."""
         weights = {
             f"weight/{name}": self._offloaded_weights.view(p) for name, p in self.engine.parameters.items()
         }
-        return weights | {
-            name: self._offloaded_moments.view(tensor) for name, tensor in self.optimizer.state().items()
-        }
+        return weights | self.optimizer.state()
 
     def _minibatch_masks(self, batch: Batch) -> list[torch.Tensor]:
         """Returns a mask [T] per minibatch that has tokens. Groups are dealt out in their random order."""

@@ -1,5 +1,6 @@
 """What the loop needs to know of any algorithm."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -53,6 +54,14 @@ class Algorithm(Spec):
     def passes(self) -> tuple[int, int]:
         """Returns the epochs over a step's samples, and the optimizer updates in each."""
         return 1, 1
+
+    @property
+    def streams_moments(self) -> bool:
+        """Whether offloaded moments stay on the host, and pass through the GPU during each update.
+
+        That copies both ways at once. Beyond two updates a step, bringing them back once is faster.
+        """
+        return math.prod(self.passes) <= 2
 
     def for_batch(self, prompts_per_step: int) -> Self:
         """Fills in the defaults that depend on the batch size."""

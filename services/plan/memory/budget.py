@@ -1,14 +1,15 @@
 """The budget divides a GPU's memory between the roles, or a host's in a job on the CPU.
 
 Where everything fits, everything stays on the GPU. Otherwise vLLM sleeps while the trainer works. If its
-KV cache is then too small, the optimizer's moments and next the weights wait on the host while it samples.
-If the trainer's rows are too short, it recomputes whole blocks.
+KV cache is then too small, the optimizer's moments move to the host, and next the weights wait there while it
+samples. If the trainer's rows are too short, it recomputes whole blocks.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -372,11 +373,12 @@ class _GpuBudget:
         frees_memory = sleep and self._layout.rollout_engine == "vllm"
         offloads = self._offloads if sleep else self._offloads[:1]
 
-        def overflows(budget: int) -> bool:
+        def overflows(offload: Offload, budget: int, checkpointing: Checkpointing = checkpointing) -> bool:
             is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The KV cache then comes first.
             cache = max(self._good_cache, is_spare * self._rollout.full_cache)
             beside = self._asleep if frees_memory else self._awake + cache
-            if self._trainer_base + self._trainer.training(budget, checkpointing) + shared * beside > room:
+            training = self._trainer.training(budget, checkpointing, offload)
+            if self._trainer_base + training + shared * beside > room:
                 return True
             # The trainer may score rows of this length beside a rollout engine that is awake.
             rollout = self._awake + self._rollout.least_cache
@@ -386,10 +388,12 @@ class _GpuBudget:
                 and self._waiting(offloads[-1], budget) + rollout > room
             )
 
-        budget = self._largest_budget(overflows)
-        training = self._trainer_base + self._trainer.training(budget, checkpointing)
-
-        offload = next((each for each in offloads if self._suffices(each, budget, room)), offloads[-1])
+        least = self.budget(job.trainer, 0), _checkpointings(self._inputs, self._layout)[-1]
+        for offload in offloads:  # The last one stays if none suffices.
+            budget = self._largest_budget(partial(overflows, offload))
+            if self._suffices(offload, budget, room) and not overflows(offload, *least):
+                break
+        training = self._trainer_base + self._trainer.training(budget, checkpointing, offload)
         waiting = self._waiting(offload, budget) if frees_memory else training
         cache_room = int(room - self._awake - shared * waiting)
         cache = max(min(self._rollout.full_cache, cache_room), self._rollout.least_cache)

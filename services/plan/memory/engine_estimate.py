@@ -80,16 +80,21 @@ class EngineEstimate:
         moved: Offload = "optimizer" if offload == "all" else offload
         return max(self.resting(moved) + max(whole, merged), self.scoring(_PROBE_TOKENS, moved))
 
-    def training(self, budget: int, checkpointing: Checkpointing) -> float:
-        return max(self._training(stage, budget, checkpointing) for stage in self._stages)
+    def training(self, budget: int, checkpointing: Checkpointing, offload: Offload = "none") -> float:
+        """Streamed moments are on the GPU only while a new trainer starts."""
+        is_streamed = offload != "none" and self._inputs.job.algorithm.streams_moments
+        moved: Offload = "optimizer" if is_streamed else "none"
+        return max(
+            self.resting(), *(self._training(stage, budget, checkpointing, moved) for stage in self._stages)
+        )
 
-    def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing) -> float:
+    def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing, moved: Offload) -> float:
         """The peak comes in the head, in the last block's backward pass, or in the embedding's."""
         value, root = self._value, stage.root.gathered_trained
         kept = budget * stage.layers * self._kept_bytes(checkpointing) + self._vision_encoder(budget)
         kept += self._mask(budget) * (stage.layers if checkpointing == "none" else 1)
         gradients = 0 if self._spec.cpu_offload else 4 * stage.everything.trained
-        held = self._state(stage, "none") + gradients + self._gathered(stage) + stage.in_flight * kept
+        held = self._state(stage, moved) + gradients + self._gathered(stage) + stage.in_flight * kept
         table = stage.head.gathered_trained if stage.head else 0
         in_head = bool(stage.head) * (budget * self._hidden_bytes + max(self._logits(budget), value * table))
         # FSDP sums gradients in float32 buffers, and one block's is in transit while the next is filled.

@@ -125,15 +125,22 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_two(tiny, two_ranks, tm
         reference.assert_same_tensors(resumed_weights | resumed_moments, weights | moments, tolerance=1e-4)
 
 
-@pytest.mark.gpu
-def test_offloading_frees_the_moments_and_changes_no_result(tiny):
-    trainer = make_trainer(tiny())
-    for step in (1, 2):
-        trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))
-        before = torch.cuda.memory_allocated()
+@pytest.mark.parametrize(("minibatches", "stay_away"), [(1, True), (2, True), (4, False)])
+def test_offloaded_moments_change_no_result_and_come_back_only_for_many_updates(
+    tiny, monkeypatch, minibatches, stay_away
+):
+    monkeypatch.setattr(
+        "paceline.workers.engine.state.optimizer._PIECE_VALUES", 1000
+    )  # It cuts most tensors.
+    algorithm = SPEC.model_copy(update={"minibatches": minibatches})
+    trainer = make_trainer(tiny(), algorithm)
+    for step in (1, 2, 3):
         trainer.offload_optimizer()
-        assert before - torch.cuda.memory_allocated() >= 8 * trainer.engine.shape.parameters
-    reference.assert_same_tensors(whole(trainer.engine.parameters), train(tiny(), [1, 2])[1], tolerance=1e-5)
+        trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))
+        assert {each.untyped_storage().nbytes() == 0 for each in trainer.optimizer.moments()} == {stay_away}
+    _, weights, state = train(tiny(), [1, 2, 3], algorithm)
+    reference.assert_same_tensors(whole(trainer.engine.parameters), weights, tolerance=1e-5)
+    reference.assert_same_tensors(whole(trainer.optimizer.state()), state, tolerance=1e-4)
 
 
 def test_exported_weights_are_as_readable_as_any_other_file(tmp_path):

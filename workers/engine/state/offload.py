@@ -32,6 +32,9 @@ class Offload:
     def __init__(self) -> None:
         self._copies: dict[torch.UntypedStorage, torch.Tensor] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._copies)
+
     def move_out(self, tensors: Iterable[torch.Tensor]) -> None:
         """Until `move_back`, they may be reached through `view` only."""
         storages = {local(tensor).untyped_storage() for tensor in tensors}

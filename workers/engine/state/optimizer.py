@@ -1,7 +1,9 @@
 """AdamW updates the engine's sharded master weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,19 @@ from torch.optim.adamw import adamw
 
 from paceline.protocol.config.optimizer import OptimizerSpec
 from paceline.workers.engine.parallel.shards import distinct_shards, local
+from paceline.workers.engine.state.offload import Offload
+
+_KINDS = ("exp_avg", "exp_avg_sq")
+_STREAMS = 3  # One copies moments in, one updates, and one copies them out.
+_PIECE_VALUES = 2**24
+
+
+class _Operands(NamedTuple):
+    weight: torch.Tensor
+    gradient: torch.Tensor
+    exp_avg: torch.Tensor
+    exp_avg_sq: torch.Tensor
+    step: torch.Tensor
 
 
 def warmup_of(spec: OptimizerSpec, steps: int) -> int:
@@ -45,6 +60,7 @@ class Optimizer:
             }
             for name, parameter in parameters.items()
         }
+        self._offloaded = Offload()
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -65,13 +81,22 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, torch.Tensor]:
-        """Returns the live tensors, under names that no layout changes."""
+        """Returns the live tensors, on the host if they are offloaded, under names that no layout changes."""
         return {
-            f"{kind}/{name}": tensor for name, state in self._state.items() for kind, tensor in state.items()
+            f"{kind}/{name}": self._offloaded.view(tensor)
+            for name, state in self._state.items()
+            for kind, tensor in state.items()
         }
 
     def moments(self) -> list[torch.Tensor]:
-        return [state[kind] for state in self._state.values() for kind in ("exp_avg", "exp_avg_sq")]
+        return [state[kind] for state in self._state.values() for kind in _KINDS]
+
+    def offload(self) -> None:
+        """The moments stay on the host until `restore`. A step meanwhile streams them through the GPU."""
+        self._offloaded.move_out(self.moments())
+
+    def restore(self) -> None:
+        self._offloaded.move_back()
 
     def _norm(self, gradients: dict[str, torch.Tensor]) -> float:
         norms = torch.stack(torch._foreach_norm(list(gradients.values()))).tolist() if gradients else []
@@ -84,25 +109,64 @@ class Optimizer:
         return total.sqrt().item()
 
     def _update(self, gradients: dict[str, torch.Tensor], lr: float, weight_decay: float) -> None:
-        def of(kind: str) -> list[torch.Tensor]:
-            return [local(self._state[name][kind]) for name in gradients]
+        def update(group: Sequence[_Operands]) -> None:
+            weights, grads, first, second, steps = map(list, zip(*group, strict=True))
+            adamw(
+                weights,
+                grads,
+                first,
+                second,
+                [],
+                steps,
+                fused=True,
+                amsgrad=False,
+                beta1=self._spec.betas[0],
+                beta2=self._spec.betas[1],
+                lr=lr,
+                weight_decay=weight_decay,
+                eps=self._spec.eps,
+                maximize=False,
+            )
 
-        adamw(
-            [local(self._parameters[name]) for name in gradients],
-            list(gradients.values()),
-            of("exp_avg"),
-            of("exp_avg_sq"),
-            [],
-            of("step"),
-            fused=True,
-            amsgrad=False,
-            beta1=self._spec.betas[0],
-            beta2=self._spec.betas[1],
-            lr=lr,
-            weight_decay=weight_decay,
-            eps=self._spec.eps,
-            maximize=False,
-        )
+        def operands(name: str) -> _Operands:
+            state = (self._offloaded.view(self._state[name][kind]) for kind in (*_KINDS, "step"))
+            return _Operands(local(self._parameters[name]), gradients[name], *map(local, state))
+
+        if not gradients:
+            return
+        if self._offloaded:
+            _update_streamed(update, list(map(operands, gradients)))
+        else:
+            update(list(map(operands, gradients)))
+
+
+def _update_streamed(update: Callable[[Sequence[_Operands]], None], group: Sequence[_Operands]) -> None:
+    """Updates piece by piece, with moments that are on the host. They are there once the device is idle."""
+    device = group[0].weight.device
+    runtime, size = (
+        torch.get_device_module(device),
+        min(_PIECE_VALUES, max(each.weight.numel() for each in group)),
+    )
+    lanes = [(runtime.Stream(), torch.empty(2, size, device=device)) for _ in range(_STREAMS)]
+    for stream, _ in lanes:
+        stream.wait_stream(runtime.current_stream())
+    turns = cycle(lanes)
+    for *tensors, step in group:
+        pieces = (tensor.view(-1).split(_PIECE_VALUES) for tensor in tensors)
+        for weight, gradient, *on_host in zip(*pieces, strict=True):
+            stream, buffers = next(turns)
+            with runtime.stream(stream):
+                moments = buffers[:, : len(weight)].unbind()
+                for moment, stored in zip(moments, on_host, strict=True):
+                    moment.copy_(stored, non_blocking=True)
+                update(
+                    [_Operands(weight, gradient, *moments, step.clone())]
+                )  # AdamW counts each call as a step.
+                for moment, stored in zip(moments, on_host, strict=True):
+                    stored.copy_(moment, non_blocking=True)
+    for stream, _ in lanes:
+        runtime.current_stream().wait_stream(stream)
+    torch._foreach_add_([each.step for each in group], 1)
 
 
 def _is_matrix(name: str, tensor: torch.Tensor) -> bool:
