@@ -21,7 +21,7 @@ from paceline.workers.rollout.vllm_engine.attention_kernels import (
     choose_tiling,
 )
 from paceline.workers.rollout.vllm_engine.attention_plan import PIECE_HEADER, Prefix, Tiling, plan_attention
-from paceline.workers.rollout.vllm_engine.layer_kernels import add_and_normalize, silu_and_mul
+from paceline.workers.rollout.vllm_engine.layer_kernels import activate_and_mul, add_and_normalize
 
 BLOCK, SIZE = 16, 32
 
@@ -55,9 +55,13 @@ def test_the_norm_and_the_activation_equal_the_reference(device, rows):
     torch.manual_seed(0)
     projected, weight = torch.randn(*rows, 2200, device=device), torch.randn(1100, device=device)
     first, second = projected.chunk(2, -1)
-    assert_close(silu_and_mul(projected), torch.nn.functional.silu(first) * second)
+    assert_close(activate_and_mul(projected), torch.nn.functional.silu(first) * second)
+    gelu = torch.nn.functional.gelu(first, approximate="tanh")
+    assert_close(activate_and_mul(projected, is_gelu=True), gelu * second)
     normed = torch.nn.functional.rms_norm(first + second, (1100,), weight, 0.1)
     assert_close(add_and_normalize(first, second, weight, 0.1), (normed, first + second))
+    as_in_gemma = torch.nn.functional.rms_norm(first, (1100,), 1 + weight, 0.1)
+    assert_close(add_and_normalize(first, None, weight, 0.1, offset=1.0)[0], as_in_gemma)
 
 
 def rotated(heads, cos_sin, norm):

@@ -43,6 +43,7 @@ class Rotation(NamedTuple):
     query_norm: torch.Tensor | None = None
     key_norm: torch.Tensor | None = None
     epsilon: float = 0.0
+    gain_offset: float = 0.0  # The norms' gains are this plus their weights.
 
 
 def choose_tiling(cache: torch.Tensor, heads: int, multiprocessors: int) -> Tiling:
@@ -72,7 +73,7 @@ def append_to_cache(
     queries = query.shape[1] // kv_heads
     _append[(rows, kv_heads)](
         query, key, value, cache, batch.block_tables, batch.positions, batch.remaining,
-        *(rotation or (None, None, None, None, 0.0)),
+        *(rotation or (None, None, None, None, 0.0, 0.0)),
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2], *cache.stride()[:3],
         batch.block_tables.stride(0),
         QUERIES=queries, LANES=triton.next_power_of_2(queries), SIZE=size, BLOCK=cache.shape[2], num_warps=1,
@@ -112,7 +113,8 @@ def _lanes(queries: int) -> int:
 
 @triton.jit
 def _rotated(
-    heads: Array, mask: Array, cos_sin: Array, norm: Array, epsilon: Array, SIZE: tl.constexpr,
+    heads: Array, mask: Array, cos_sin: Array, norm: Array, epsilon: Array, offset: Array,
+    SIZE: tl.constexpr,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Returns both halves of the heads that begin at the pointers `heads`, which are [lanes, 1]."""
     half = tl.arange(0, SIZE // 2)[None, :]
@@ -120,8 +122,8 @@ def _rotated(
     second = tl.load(heads + SIZE // 2 + half, mask, 0.0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / SIZE + epsilon)[:, None]
-        first *= scale * tl.load(norm + half).to(tl.float32)
-        second *= scale * tl.load(norm + SIZE // 2 + half).to(tl.float32)
+        first *= scale * (offset + tl.load(norm + half).to(tl.float32))
+        second *= scale * (offset + tl.load(norm + SIZE // 2 + half).to(tl.float32))
     cos, sin = tl.load(cos_sin + half).to(tl.float32), tl.load(cos_sin + SIZE // 2 + half).to(tl.float32)
     return first * cos - second * sin, second * cos + first * sin
 
@@ -130,9 +132,10 @@ def _rotated(
 def _append(
     query: Array, key: Array, value: Array, cache: Array, block_tables: Array, positions: Array,
     remaining: Array, rope_positions: Array, cos_sin: Array, query_norm: Array, key_norm: Array,
-    epsilon: Array, query_row: Array, query_head: Array, key_row: Array, key_head: Array, value_row: Array,
-    value_head: Array, cache_block: Array, cache_head: Array, cache_token: Array, table_row: Array,
-    QUERIES: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    epsilon: Array, offset: Array, query_row: Array, query_head: Array, key_row: Array, key_head: Array,
+    value_row: Array, value_head: Array, cache_block: Array, cache_head: Array, cache_token: Array,
+    table_row: Array, QUERIES: tl.constexpr, LANES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
     position, is_live = tl.load(positions + row), tl.load(remaining + row) > 0
@@ -148,8 +151,10 @@ def _append(
         cos_sin += tl.load(rope_positions + row) * SIZE
         lane, one = tl.arange(0, LANES)[:, None], tl.arange(0, 1)[:, None]
         query += row * query_row + (head * QUERIES + lane) * query_head
-        key_first, key_second = _rotated(key + one, one == 0, cos_sin, key_norm, epsilon, SIZE)
-        query_first, query_second = _rotated(query, lane < QUERIES, cos_sin, query_norm, epsilon, SIZE)
+        key_first, key_second = _rotated(key + one, one == 0, cos_sin, key_norm, epsilon, offset, SIZE)
+        query_first, query_second = _rotated(
+            query, lane < QUERIES, cos_sin, query_norm, epsilon, offset, SIZE
+        )
         tl.store(entry + half, key_first, is_live)
         tl.store(entry + SIZE // 2 + half, key_second, is_live)
         tl.store(query + half, query_first, lane < QUERIES)

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 
@@ -18,10 +18,11 @@ from paceline.workers.rollout.vllm_engine.attention_kernels import (
     append_to_cache,
     attend,
 )
-from paceline.workers.rollout.vllm_engine.layer_kernels import add_and_normalize, silu_and_mul
+from paceline.workers.rollout.vllm_engine.layer_kernels import activate_and_mul, add_and_normalize
 
 # Between their projection and their attention, these do no more than normalize and rotate each head.
 _PLAIN_ATTENTION = (
+    "Gemma3Attention",
     "LlamaAttention",
     "MistralAttention",
     "Qwen2Attention",
@@ -71,8 +72,12 @@ def burst_kernels(
     replaced: dict[torch.nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
         if type(module) is SiluAndMul:
-            replaced[module] = silu_and_mul
-        elif type(module) is RMSNorm and module.has_weight and not module.variance_size_override:
+            replaced[module] = activate_and_mul
+        elif type(module) is GeluAndMul and module.approximate == "tanh":
+            replaced[module] = partial(activate_and_mul, is_gelu=True)
+        elif type(module) is GemmaRMSNorm or (
+            type(module) is RMSNorm and module.has_weight and not module.variance_size_override
+        ):
             replaced[module] = partial(_norm, module)
     parents: dict[Any, Any] = {child: parent for parent in model.modules() for child in parent.children()}
     for layer, batch in batches.items():
@@ -91,9 +96,14 @@ def burst_kernels(
 
 
 def _norm(norm: Any, hidden: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-    if residual is None:
-        return RMSNorm.forward(norm, hidden)
-    return add_and_normalize(hidden, residual, norm.weight, norm.variance_epsilon)
+    normed, total = add_and_normalize(
+        hidden, residual, norm.weight, norm.variance_epsilon, _gain_offset(norm)
+    )
+    return normed if residual is None else (normed, total)
+
+
+def _gain_offset(norm: Any) -> float:
+    return 1.0 if isinstance(norm, GemmaRMSNorm) else 0.0
 
 
 def _attention(
@@ -111,9 +121,12 @@ def _rotation(parent: Any, positions: torch.Tensor) -> Rotation | None:
     is_plain = type(rotary).forward_cuda in _PLAIN_ROTARY
     if not (is_plain and rotary.is_neox_style and rotary.rotary_dim == rotary.head_size):
         return None
-    norms = _head_norms(parent)
-    normed = (norms[0].weight, norms[1].weight, norms[0].variance_epsilon) if norms else ()
-    return Rotation(positions, rotary.cos_sin_cache, *normed)
+    if not (norms := _head_norms(parent)):
+        return Rotation(positions, rotary.cos_sin_cache)
+    query, key = norms
+    return Rotation(
+        positions, rotary.cos_sin_cache, query.weight, key.weight, query.variance_epsilon, _gain_offset(query)
+    )
 
 
 def _head_norms(parent: Any) -> list[Any]:
