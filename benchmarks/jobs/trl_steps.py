@@ -7,7 +7,7 @@ import time
 import torch
 import trl
 from datasets import Dataset, Image
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoConfig, AutoTokenizer, TrainerCallback
 from transformers.integrations.liger import apply_liger_kernel
 
 from benchmarks.measuring import SCRATCH
@@ -124,6 +124,8 @@ def grpo_trainer(job, settings, clock, *, has_images=False):
 
         plain = vllm_generation.LLM
         tuned = {"compilation_config": GPU_GRAPHS, "max_num_batched_tokens": PREFILL_TOKENS}
+        if "gemma" in AutoConfig.from_pretrained(job.model).model_type:
+            del tuned["compilation_config"]  # Without vLLM's compiler, each of its norms is many kernels.
         vllm_generation.LLM = functools.wraps(plain)(lambda **given: plain(**given | tuned))
     samples = job.prompts_per_step * job.algorithm.group_size
     config = trl.GRPOConfig(
