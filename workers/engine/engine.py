@@ -245,7 +245,12 @@ class Engine:
             return ValueReadout(self._mesh.tensor.size, loss)
         head = self._head(temperature or self.setup.temperature)
         if loss is not None and self.setup.distillation:
-            return StudentReadout(head, self.setup.distillation, self._vocabulary(), self._teacher, loss)
+            compiles = (
+                self.setup.compile and self._mesh.tensor.size == 1
+            )  # Its collectives are not traceable.
+            return StudentReadout(
+                head, self.setup.distillation, self._vocabulary(), self._teacher, loss, compiles
+            )
         return LogprobReadout(head, loss)
 
     def _backward_in_two_passes(self, batch: Batch, mask: torch.Tensor, loss: Loss) -> BackwardResult:

@@ -117,6 +117,23 @@ def test_top_k_takes_all_other_tokens_as_one_however_it_is_split(on, tiny, wide,
         assert_matches(distilled(on, tiny(), wide(), spec, batch, layout, token_budget=budget), expected)
 
 
+@pytest.mark.parametrize("spec", [WHOLE, pytest.param(TOP_K, marks=FULL)], ids=["whole", "top_k"])
+def test_a_compiled_divergence_is_the_same_and_has_one_graph_for_rows_of_any_length(
+    on, tiny, wide, spec, monkeypatch
+):
+    monkeypatch.setattr("paceline.workers.engine.models.assembly.compiled", lambda forward, _: forward)
+    torch.compiler.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    teacher, batch = wide(padding=27), with_gaps(given())
+    expected = derived(tiny(), teacher, spec, batch)
+    for budget in (24, 512):
+        assert_matches(
+            distilled(on, tiny(), teacher, spec, batch, token_budget=budget, compile=True), expected
+        )
+    assert counters["stats"]["unique_graphs"] == 2  # for training and for evaluation
+    assert not counters["graph_break"]
+
+
 @pytest.mark.parametrize(
     ("layout", "top_k"), [("", VOCABULARY), ("", 4096), ("tensor=2", 70), ("tensor=2", 4096)]
 )

@@ -1,10 +1,12 @@
 """These readouts serve distillation. Neither model's logits ever exist whole or leave their rank.
 
 The matrix products take large chunks. The divergence has many float32 temporaries, so it takes small slices.
+Compiled, it has few, and its slices have enough rows to fill a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from paceline.workers.engine.head.softmax import Softmax
 from paceline.workers.engine.head.vocabulary import Vocabulary
 from paceline.workers.engine.loss import Divergence, Loss
 from paceline.workers.engine.packing.micro_batches import MicroBatch
+
+_COMPILED_SLICES = 4  # A compiled divergence takes so many slices at once.
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,10 @@ class _DistillationReadout:
         size = (self.head.chunk_bytes or CHUNK_BYTES[hidden.device.type]) // 2
         return replace(self.head, chunk_bytes=size).logits(hidden, weight, bias)
 
-    def slices(self, logits: torch.Tensor) -> Iterator[slice]:
-        size = max(1, SLICE_LOGITS[logits.device.type] // self.head.softmax.widest(logits.shape[1]))
+    def slices(self, logits: torch.Tensor, together: int = 1) -> Iterator[slice]:
+        size = together * max(
+            1, SLICE_LOGITS[logits.device.type] // self.head.softmax.widest(logits.shape[1])
+        )
         return (slice(start, min(start + size, len(logits))) for start in range(0, len(logits), size))
 
 
@@ -67,6 +73,7 @@ class TeacherReadout(_DistillationReadout):
 class StudentReadout(_DistillationReadout):
     teacher: TeacherHead | None  # this rank's rows of it; None under top-k
     loss: Loss
+    compiles: bool = False
     fields = ("logprob", "entropy", "divergence")
 
     def __call__(
@@ -86,13 +93,39 @@ class StudentReadout(_DistillationReadout):
         self, logits: torch.Tensor, teacher_outputs: TeacherOutputs, teacher_logits: torch.Tensor | None
     ) -> torch.Tensor:
         assert isinstance(self.loss, Divergence)
-        student = self.logprobs(logits, self.head.softmax)
-        if teacher_logits is None or self.teacher is None:
-            coarse = self.vocabulary.top_k_and_rest(student, filled(teacher_outputs.top_ids))
-            return self.loss.divergence_terms(coarse, filled(teacher_outputs.top_logprobs)).sum(1)
-        return self.vocabulary.sum(
-            self.loss.divergence_terms(student, self.logprobs(teacher_logits, self.teacher))
-        )
+        function: Callable[..., torch.Tensor] = _full_divergence
+        given = [teacher_logits]
+        if teacher_logits is None:
+            function, given = _top_k_divergence, [teacher_outputs.top_ids, teacher_outputs.top_logprobs]
+        # A compiler would guard on the size of the tensor that a view came from.
+        tensors = [logits, *(filled(each).detach() for each in given)]
+        if self.compiles:
+            function = _compiled(function)
+            for tensor in tensors:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return function(self, self.loss, *tensors)
+
+
+def _full_divergence(
+    readout: StudentReadout, loss: Divergence, logits: torch.Tensor, teacher_logits: torch.Tensor
+) -> torch.Tensor:
+    assert readout.teacher is not None
+    student = readout.logprobs(logits, readout.head.softmax)
+    return readout.vocabulary.sum(
+        loss.divergence_terms(student, readout.logprobs(teacher_logits, readout.teacher))
+    )
+
+
+def _top_k_divergence(
+    readout: StudentReadout, loss: Divergence, logits: torch.Tensor, ids: torch.Tensor, teacher: torch.Tensor
+) -> torch.Tensor:
+    student = readout.vocabulary.top_k_and_rest(readout.logprobs(logits, readout.head.softmax), ids)
+    return loss.divergence_terms(student, teacher).sum(1)
+
+
+@cache
+def _compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return torch.compile(function)
 
 
 class _DistillationLoss(torch.autograd.Function):
@@ -115,14 +148,12 @@ class _DistillationLoss(torch.autograd.Function):
         assert all_outputs is not None
         for part, chunk in readout.chunks(hidden, weight, bias):
             teacher_logits = readout.teacher_logits(all_outputs[part], weight.dtype)
-            for rows in readout.slices(chunk):
+            for rows in readout.slices(chunk, _COMPILED_SLICES if readout.compiles else 1):
                 own = slice(part.start + rows.start, part.start + rows.stop)
                 logits, targets = chunk[rows], micro.targets[own]
                 statistics = softmax.statistics(logits, targets)
                 with torch.set_grad_enabled(trains):
-                    logprob, leaf = (
-                        x.detach().float().requires_grad_(trains) for x in (statistics[0], logits)
-                    )
+                    logprob, leaf = (x.detach().requires_grad_(trains) for x in (statistics[0], logits))
                     divergence = readout.divergence(
                         leaf, all_outputs[own], None if teacher_logits is None else teacher_logits[rows]
                     )
