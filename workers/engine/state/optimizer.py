@@ -143,10 +143,8 @@ class Optimizer:
 def _update_streamed(update: Callable[[Sequence[_Operands]], None], group: Sequence[_Operands]) -> None:
     """Updates piece by piece, with moments that are on the host. They are there once the device is idle."""
     device = group[0].weight.device
-    runtime, size = (
-        torch.get_device_module(device),
-        min(_PIECE_VALUES, max(each.weight.numel() for each in group)),
-    )
+    runtime = torch.get_device_module(device)
+    size = min(_PIECE_VALUES, max(each.weight.numel() for each in group))
     lanes = [(runtime.Stream(), torch.empty(2, size, device=device)) for _ in range(_STREAMS)]
     for stream, _ in lanes:
         stream.wait_stream(runtime.current_stream())
@@ -159,9 +157,8 @@ def _update_streamed(update: Callable[[Sequence[_Operands]], None], group: Seque
                 moments = buffers[:, : len(weight)].unbind()
                 for moment, stored in zip(moments, on_host, strict=True):
                     moment.copy_(stored, non_blocking=True)
-                update(
-                    [_Operands(weight, gradient, *moments, step.clone())]
-                )  # AdamW counts each call as a step.
+                # AdamW counts each call as a step.
+                update([_Operands(weight, gradient, moments[0], moments[1], step.clone())])
                 for moment, stored in zip(moments, on_host, strict=True):
                     stored.copy_(moment, non_blocking=True)
     for stream, _ in lanes:
