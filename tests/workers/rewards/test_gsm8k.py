@@ -27,10 +27,16 @@ def worked_answers():
     return [json.loads(line)["answer"] for line in lines]
 
 
-@pytest.mark.parametrize("name", ["numeric", "by_source", pytest.param("math", marks=pytest.mark.full)])
-def test_each_scores_1_against_itself_and_0_with_another_final_number(worked_answers, name):
+@pytest.mark.parametrize(
+    ("name", "every"),
+    [
+        *((name, 10) for name in ("numeric", "by_source")),
+        *(pytest.param(name, 1, marks=pytest.mark.full) for name in ("numeric", "by_source", "math")),
+    ],
+)
+def test_each_scores_1_against_itself_and_0_with_another_final_number(worked_answers, name, every):
     scorer = Scorer([RewardSpec(name=name)])
-    for worked in worked_answers:
+    for worked in worked_answers[::every]:
         working, _, final = worked.rpartition("#### ")
         number = int(final.replace(",", ""))
         completions = request(worked, f"{working}#### {number + 1:,}", f"{working}#### {-number or 1}")
