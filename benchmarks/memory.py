@@ -102,6 +102,8 @@ def two_steps(folder, memory_inputs, memory):
         lora=job.lora and resolve_lora(job.lora, shape),
     )
     trainer = Trainer(TrainerSetup(engine=engine, algorithm=job.algorithm, optimizer=job.optimizer))
+    if memory.offload:
+        trainer.offload_optimizer()
     # A job's trainer also holds a sync's two buckets.
     _buckets = torch.empty(
         2, memory_inputs.parameter_counts.largest_piece, dtype=torch.bfloat16, device=DEVICE

@@ -59,7 +59,7 @@ class Algorithm(Spec):
     def streams_moments(self) -> bool:
         """Whether offloaded moments stay on the host, and pass through the GPU during each update.
 
-        That copies both ways at once. Beyond two updates a step, bringing them back once is faster.
+        That copies both ways at once, so two updates take about as long as one trip there and back.
         """
         return math.prod(self.passes) <= 2
 

@@ -240,16 +240,25 @@ def budget_gpu(
         )
     if not offloads:
         raise DoesNotFit(host)
-    gpu = _GpuBudget(inputs, layout, gpu_capacity, offloads)
     # What the other roles get, the most first.
     choices: list[tuple[int, Checkpointing]] = [(tokens, "none") for tokens in (GPU_BUDGET, _FAIR_BUDGET)]
     if job.has_critic:
         fast, *slow = _checkpointings(inputs, layout, "critic")
         choices = [(_GOOD_BUDGET, fast), (_FAIR_BUDGET, fast), *product((_FAIR_BUDGET, 0), slow or [fast])]
-    plans = [gpu.plan(own, *choice) for own in _checkpointings(inputs, layout) for choice in choices]
-    if fitting := [plan for plan in plans if plan.peak_bytes <= usable(gpu_capacity)]:
-        fair = _tokens(inputs, job.trainer, _FAIR_BUDGET)
-        return max(fitting, key=lambda plan: min(plan.trainer_budget, fair))  # the first, of equals
+    fair = _tokens(inputs, job.trainer, _FAIR_BUDGET)
+
+    def plans_with(allowed: list[Offload]) -> list[MemoryPlan]:
+        gpu = _GpuBudget(inputs, layout, gpu_capacity, allowed)
+        return [gpu.plan(own, *choice) for own in _checkpointings(inputs, layout) for choice in choices]
+
+    def merit(plan: MemoryPlan) -> int:
+        return min(plan.trainer_budget, fair) if plan.peak_bytes <= usable(gpu_capacity) else 0
+
+    plans = plans_with(offloads)
+    if max(map(merit, plans)) < fair and offloads[1:]:  # Streamed moments leave room for longer rows.
+        plans += [plan for plan in plans_with(offloads[1:]) if plan.sleep]
+    if merit(best := max(plans, key=merit)):  # the first, of equals
+        return best
     least = plans[-1]
     roles = ", ".join(f"{role} {size / GIB:.1f}" for role, size in least.gpu_bytes.items())
     raise DoesNotFit(
@@ -373,7 +382,7 @@ class _GpuBudget:
         frees_memory = sleep and self._layout.rollout_engine == "vllm"
         offloads = self._offloads if sleep else self._offloads[:1]
 
-        def overflows(offload: Offload, budget: int, checkpointing: Checkpointing = checkpointing) -> bool:
+        def overflows(offload: Offload, budget: int) -> bool:
             is_spare = budget > self.budget(job.trainer, GPU_BUDGET)  # The KV cache then comes first.
             cache = max(self._good_cache, is_spare * self._rollout.full_cache)
             beside = self._asleep if frees_memory else self._awake + cache
@@ -388,10 +397,9 @@ class _GpuBudget:
                 and self._waiting(offloads[-1], budget) + rollout > room
             )
 
-        least = self.budget(job.trainer, 0), _checkpointings(self._inputs, self._layout)[-1]
         for offload in offloads:  # The last one stays if none suffices.
             budget = self._largest_budget(partial(overflows, offload))
-            if self._suffices(offload, budget, room) and not overflows(offload, *least):
+            if self._suffices(offload, budget, room):
                 break
         training = self._trainer_base + self._trainer.training(budget, checkpointing, offload)
         waiting = self._waiting(offload, budget) if frees_memory else training

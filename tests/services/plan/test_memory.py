@@ -98,6 +98,7 @@ def test_without_a_trainer_a_gpu_holds_a_model_that_it_could_not_train():
             {"prompts_per_step": 64, "algorithm": {"minibatches": 4}},
             (True, "optimizer", "full"),
         ),
+        ("4B", 77, {}, (True, "optimizer", "selective")),
         ("4B", 72, {}, (True, "optimizer", "selective")),
         ("8B", H100_GIB, {"lora": {}} | KL, (False, "none", "selective")),
         ("8B", 48, {"lora": {}, "prompts_per_step": 64}, (True, "all", "selective")),
