@@ -42,7 +42,8 @@ def trl_settings(job, longest, cache_tokens=_CACHE_TOKENS):
             "use_vllm": True,
             "vllm_mode": "colocate",
             "vllm_gpu_memory_utilization": round(vllm / total, 2),
-            "vllm_max_model_length": longest,
+            # TRL's prompts reach vLLM longer by an image's tokens, and samples would be cut short.
+            "vllm_max_model_length": 2 * longest if shape.vision_encoder else longest,
             "vllm_importance_sampling_correction": False,  # It would cost TRL another forward pass.
         }
     else:
