@@ -31,6 +31,8 @@ def setup_for(model):
 
 
 class Paceline:
+    drops_cache_after = None  # seconds
+
     def __init__(self, setup):
         async def start():
             self.rollout = VllmEngine(setup, load_format="auto")
@@ -48,13 +50,23 @@ class Paceline:
         request = SampleRequest(groups=groups, max_new_tokens=1, temperature=1)
 
         async def count_tokens():
+            interruption = asyncio.create_task(self._drop_cache())
             groups = [group async for part in self.rollout.sample(request) for group in part.values()]
+            await interruption
             return sum(len(completion.ids) for group in groups for completion in group)
 
         return self.run(count_tokens())
 
     def forget(self):
         self.run(self.rollout.llm.reset_prefix_cache())
+
+    async def _drop_cache(self):
+        """This is what a weight sync does to the samples in flight, apart from sending weights."""
+        if self.drops_cache_after is not None:
+            await asyncio.sleep(self.drops_cache_after)
+            await self.rollout.llm.pause_generation(mode="keep", clear_cache=False)
+            assert await self.rollout.llm.reset_prefix_cache(reset_running_requests=True)
+            await self.rollout.llm.resume_generation()
 
 
 class Stock:
@@ -103,9 +115,21 @@ def seconds_for(contender, workload, cap=None):
     return seconds
 
 
-def timed(name, model, *workloads):
+def warm_contender(name, model, *workloads):
     os.environ.update(vllm_environment(DEVICE, "bfloat16"))
     contender = CONTENDERS[name](setup_for(model))
     for workload in workloads:
-        seconds_for(contender, BY_NAME[workload], cap=32)  # a warm-up
+        seconds_for(contender, BY_NAME[workload], cap=32)
+    return contender
+
+
+def timed(name, model, *workloads):
+    contender = warm_contender(name, model, *workloads)
     return [seconds_for(contender, BY_NAME[workload]) for workload in workloads]
+
+
+def with_and_without_a_sync(model, workload):
+    contender = warm_contender("Paceline", model, workload)
+    without = seconds_for(contender, BY_NAME[workload])
+    contender.drops_cache_after = without / 2
+    return seconds_for(contender, BY_NAME[workload]), without

@@ -26,6 +26,7 @@ def test_every_benchmark_imports(pytestconfig):
         ("overhead", "| All |"),
         ("jobs dpo-200 grpo-kl", "| grpo-kl | TRL |"),
         ("agents", "| TRL's tool loop |"),
+        pytest.param("reprefill", "| miniature |", marks=pytest.mark.vllm),
     ],
 )
 def test_a_benchmark_prints_its_table(pytestconfig, command, last_row):
