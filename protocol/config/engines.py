@@ -72,8 +72,8 @@ class EngineSpec(Spec):
     share_prompts: bool = True
     """Compute a group's prompt once per micro-batch, not once per sample."""
     compile: bool | None = None
-    """Run each block, and a student's divergence, through torch.compile. Unset, it is on for torchtitan's
-    models on a GPU."""
+    """Run each block through torch.compile, and without `parallel.tensor` a student's divergence too. Unset,
+    it is on for torchtitan's models on a GPU."""
     kernels: Literal["auto", "torch"] = "auto"
     """`auto` takes Paceline's Triton attention and head, and Liger's layers, on a GPU; `torch` takes plain
     PyTorch."""

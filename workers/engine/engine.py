@@ -245,9 +245,8 @@ class Engine:
             return ValueReadout(self._mesh.tensor.size, loss)
         head = self._head(temperature or self.setup.temperature)
         if loss is not None and self.setup.distillation:
-            compiles = (
-                self.setup.compile and self._mesh.tensor.size == 1
-            )  # Its collectives are not traceable.
+            # A sharded vocabulary would put collectives into the graph.
+            compiles = self.setup.compile and self._mesh.tensor.size == 1
             return StudentReadout(
                 head, self.setup.distillation, self._vocabulary(), self._teacher, loss, compiles
             )

@@ -99,7 +99,7 @@ class StudentReadout(_DistillationReadout):
             function, given = _top_k_divergence, [teacher_outputs.top_ids, teacher_outputs.top_logprobs]
         # A compiler would guard on the size of the tensor that a view came from.
         tensors = [logits, *(filled(each).detach() for each in given)]
-        if self.compiles:
+        if self.compiles and len(logits) > 1:  # One row would get a graph of its own.
             function = _compiled(function)
             for tensor in tensors:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
