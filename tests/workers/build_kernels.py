@@ -1,4 +1,4 @@
-"""Compiles every kernel for real cards, without one. Triton's interpreter accepts code that this refuses."""
+"""Compiles kernels for real cards, without one. Triton's interpreter accepts code that this refuses."""
 
 import sys
 
@@ -8,6 +8,7 @@ from triton.compiler import ASTSource
 
 from paceline.workers.engine.kernels import attention, attention_ops, convolution, gated_norm, rotary, softmax
 from paceline.workers.engine.kernels import gradient_sum as sum_kernel
+from paceline.workers.rollout.vllm_engine import attention_kernels, layer_kernels
 from paceline.workers.sync import checksum_kernel as checksum
 
 SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}  # by compute capability: an H100, and an A10 or RTX 3090
@@ -21,6 +22,21 @@ def build(kernel, card, usual, types, constants, **options):
     source = ASTSource(kernel, signature, constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", card, 32), options=options)
     assert built.metadata.shared <= SHARED_MEMORY[card], kernel
+
+
+def build_burst_layers():
+    """Each is built as Gemma needs it, and as Qwen3 does."""
+    for is_gemma in (True, False):
+        constants = {"GELU": is_gemma, "WIDTH": 10_240, "CHUNK": 1024, "PDL": True}
+        build(layer_kernels._activate_and_mul, 90, "*bf16", {}, constants, launch_pdl=True)
+        constants = {"OFFSET": float(is_gemma), "WIDTH": 2560, "LANES": 4096, "PDL": True}
+        constants |= {"residual": None} if is_gemma else {}
+        build(layer_kernels._add_and_normalize, 90, "*bf16", {"epsilon": "fp32"}, constants, launch_pdl=True)
+    types = dict.fromkeys(("query", "key", "value", "cache", "cos_sin", "query_norm", "key_norm"), "*bf16")
+    types |= dict.fromkeys(("positions", "remaining", "rope_positions"), "*i64")
+    types |= {"block_tables": "*i32", "epsilon": "fp32", "offset": "fp32"}
+    constants = {"QUERIES": 2, "LANES": 2, "SIZE": 256, "BLOCK": 16, "PDL": True}
+    build(attention_kernels._append, 90, "i32", types, constants, num_warps=1, launch_pdl=True)
 
 
 def main(tilings):
@@ -75,6 +91,7 @@ def main(tilings):
             )
 
     build(checksum._checksums_kernel, 90, "*i64", {}, {"ROWS": checksum._ROWS, "COLUMNS": checksum._COLUMNS})
+    build_burst_layers()
 
 
 if __name__ == "__main__":

@@ -129,9 +129,8 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_two(tiny, two_ranks, tm
 def test_offloaded_moments_change_no_result_and_come_back_only_for_many_updates(
     tiny, monkeypatch, minibatches, stay_away
 ):
-    monkeypatch.setattr(
-        "paceline.workers.engine.state.optimizer._PIECE_VALUES", 1000
-    )  # It cuts most tensors.
+    # Most tensors then have several pieces.
+    monkeypatch.setattr("paceline.workers.engine.state.optimizer._PIECE_VALUES", 1000)
     algorithm = SPEC.model_copy(update={"minibatches": minibatches})
     trainer = make_trainer(tiny(), algorithm)
     for step in (1, 2, 3):

@@ -14,7 +14,7 @@ from paceline.workers.engine.parallel.shards import distinct_shards, local
 from paceline.workers.engine.state.offload import Offload
 
 _KINDS = ("exp_avg", "exp_avg_sq")
-_STREAMS = 3  # One copies moments in, one updates, and one copies them out.
+_STREAMS = 3  # One piece can then be copied in, another updated and a third copied out.
 _PIECE_VALUES = 2**24
 
 
