@@ -101,9 +101,11 @@ def two_steps(folder, memory_inputs, memory):
         checkpointing=memory.checkpointing,
         lora=job.lora and resolve_lora(job.lora, shape),
     )
-    trainer = Trainer(TrainerSetup(engine=engine, algorithm=job.algorithm, optimizer=job.optimizer))
-    if memory.offload:
-        trainer.offload_optimizer()
+    trainer = Trainer(
+        TrainerSetup(
+            engine=engine, algorithm=job.algorithm, optimizer=job.optimizer, offloads_optimizer=memory.offload
+        )
+    )
     # A job's trainer also holds a sync's two buckets.
     _buckets = torch.empty(
         2, memory_inputs.parameter_counts.largest_piece, dtype=torch.bfloat16, device=DEVICE

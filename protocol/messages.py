@@ -112,6 +112,7 @@ class TrainerSetup(Message):
     algorithm: AlgorithmSpec
     optimizer: OptimizerSpec
     max_new_tokens: int = 1  # the constant of `aggregation: constant`
+    offloads_optimizer: bool = False
 
 
 class RolloutSetup(Message):

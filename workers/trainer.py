@@ -42,7 +42,12 @@ class _Update(NamedTuple):
 class Trainer:
     def __init__(self, setup: TrainerSetup) -> None:
         self.engine = Engine(setup.engine, trainable=True)
-        self.optimizer = Optimizer(self.engine.parameters, setup.optimizer, setup.engine.parallel.pipeline)
+        self.optimizer = Optimizer(
+            self.engine.parameters,
+            setup.optimizer,
+            setup.engine.parallel.pipeline,
+            starts_offloaded=setup.offloads_optimizer,
+        )
         self.background = BackgroundSave(self.engine.device)
         self._setup, self._reported_budget = setup, setup.engine.token_budget
         self._offloaded_weights = Offload()

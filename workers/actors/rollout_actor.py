@@ -1,10 +1,13 @@
-"""Each actor is one rollout replica. Its calls run concurrently, so weights can change under requests."""
+"""Each actor is one rollout replica. Its calls run concurrently, so weights can change under requests.
+
+What needs torch is imported after the engine, whose own process can then begin its imports seconds earlier.
+"""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.protocol.messages import (
     ExpectedWeights,
@@ -15,10 +18,10 @@ from paceline.protocol.messages import (
     WeightUpdate,
 )
 from paceline.workers.actors.logging_actor import LoggingActor
-from paceline.workers.rollout.engine import FinishedGroups
-from paceline.workers.rollout.replica import Replica, import_engine, start_engine
-from paceline.workers.runtime.cpu_matmul import multiply_with_onednn
-from paceline.workers.sync.model_folder import describe_folder
+from paceline.workers.rollout.importing import import_engine
+
+if TYPE_CHECKING:
+    from paceline.workers.rollout.engine import FinishedGroups
 
 
 class RolloutActor(LoggingActor):
@@ -27,6 +30,10 @@ class RolloutActor(LoggingActor):
         import_engine(setup)
 
     async def start(self, setup: RolloutSetup) -> None:
+        start_engine = import_engine(setup)
+        from paceline.workers.rollout.replica import Replica
+        from paceline.workers.runtime.cpu_matmul import multiply_with_onednn
+
         if setup.device == "cpu":
             multiply_with_onednn()
         self._setup, self._replica = setup, Replica(start_engine(setup))
@@ -34,7 +41,7 @@ class RolloutActor(LoggingActor):
         self._requests: set[Any] = set()  # the tasks that sample
         self._syncing = asyncio.Lock()
 
-    async def sample(self, request: SampleRequest) -> AsyncIterator[FinishedGroups]:
+    async def sample(self, request: SampleRequest) -> AsyncIterator["FinishedGroups"]:
         self._requests.add(task := asyncio.current_task())
         try:
             async with aclosing(self._replica.sample(request)) as finished:
@@ -65,6 +72,8 @@ class RolloutActor(LoggingActor):
         return self._replica.verify(expected)
 
     async def load_model_folder(self, version: int, probe_ids: list[int]) -> Verification:
+        from paceline.workers.sync.model_folder import describe_folder
+
         setup = self._setup
         weights, checksums = await asyncio.to_thread(describe_folder, setup.model, setup.precision, probe_ids)
         await self._replica.join_sync(JoinSync(source=weights, first_receiver=0))

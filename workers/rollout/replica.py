@@ -1,40 +1,20 @@
 """A rollout engine that lets no sample leave until the weights that made it have been verified."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
 from paceline.protocol.messages import (
     ExpectedWeights,
     JoinSync,
-    RolloutSetup,
     SampleRequest,
     ShardChecksum,
     Verification,
 )
 from paceline.workers.rollout.engine import FinishedGroups, RolloutEngine
-from paceline.workers.rollout.vllm_engine.engine_process import start_fork_server
-from paceline.workers.runtime.importing import collection_paused
 from paceline.workers.sync.abort import SyncAborted
 from paceline.workers.sync.transfer import SyncError
 from paceline.workers.sync.verification import verify_weights
-
-
-def import_engine(setup: RolloutSetup) -> Callable[[RolloutSetup], RolloutEngine]:
-    with collection_paused():
-        if setup.engine == "vllm":
-            if setup.device == "cuda":  # The CPU build preloads libraries, which takes a new program.
-                start_fork_server()
-            from paceline.workers.rollout.vllm_engine.engine import VllmEngine
-
-            return VllmEngine
-        from paceline.workers.rollout.transformers_engine import TransformersEngine
-
-        return TransformersEngine
-
-
-def start_engine(setup: RolloutSetup) -> RolloutEngine:
-    return import_engine(setup)(setup)
 
 
 class Replica:

@@ -165,7 +165,7 @@ class Roles:
 
     async def _start_in_order(self, roles: list[Role]) -> None:
         together = list(roles)
-        if self._memory.offload:  # The KV cache takes the memory that a new trainer begins in.
+        if self._memory.offload_weights:  # The KV cache takes the memory that a new trainer begins in.
             together.remove("trainer")
             meanwhile = [self.replicas.import_engines()] if "rollout" in roles else []
             await asyncio.gather(self._start("trainer"), *meanwhile)
@@ -201,7 +201,6 @@ class Roles:
             if warms_up:
                 await group.call(RankActor.warm_up, plan.probe_ids)
         if role == "trainer" and self._memory.offload:
-            await group.call(TrainerActor.offload_optimizer)
             if self._memory.offload_weights:
                 await group.call(TrainerActor.offload_weights)
             await group.call(TrainerActor.release_memory)

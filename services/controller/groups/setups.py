@@ -31,6 +31,7 @@ def role_setup(plan: Plan, layout: Layout, memory: MemoryPlan, role: EngineRole)
         algorithm=job.algorithm,
         optimizer=job.optimizer if role == "trainer" else job.critic.optimizer,
         max_new_tokens=job.rollout.max_new_tokens,
+        offloads_optimizer=role == "trainer" and memory.offload,
     )
 
 

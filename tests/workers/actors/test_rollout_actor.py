@@ -86,12 +86,16 @@ def test_weights_that_differ_from_the_folder_never_serve(tiny, monkeypatch):
 
 
 @pytest.mark.vllm
-def test_a_vllm_worker_imports_no_torchtitan():
+def test_a_vllm_worker_imports_torch_only_with_its_engine_and_no_torchtitan():
     program = """
 import sys
 import paceline.workers.actors.rollout_actor
+assert "torch" not in sys.modules
+import paceline.workers.rollout.vllm_engine.preloaded
 import paceline.workers.rollout.vllm_engine.engine
 import paceline.workers.rollout.vllm_engine.weight_loader
+import paceline.workers.rollout.replica
+import paceline.workers.sync.model_folder
 sys.exit("torchtitan" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

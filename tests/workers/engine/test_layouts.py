@@ -238,8 +238,7 @@ def train_with_offload(folder, checkpoint, settings, layout):
         held = [*trainer.engine.store.tensors(), *trainer.optimizer.moments()]
         assert not any(local(tensor).untyped_storage().nbytes() for tensor in held)
     trainer.save(checkpoint)
-    resumed = make_trainer(folder, parallel=layout, token_budget=32, **settings)
-    resumed.offload_optimizer()
+    resumed = make_trainer(folder, parallel=layout, token_budget=32, offloads=True, **settings)
     resumed.offload_weights()
     resumed.load(checkpoint)
     resumed.train(TrainRequest(step=3, lr=LR), batch_at(3))

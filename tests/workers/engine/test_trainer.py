@@ -22,9 +22,11 @@ ADAMW = OptimizerSpec(betas=(0.8, 0.9), eps=1e-2, weight_decay=0.1, max_grad_nor
 LR = 0.01
 
 
-def make_trainer(folder, algorithm=SPEC, optimizer=ADAMW, **settings):
+def make_trainer(folder, algorithm=SPEC, optimizer=ADAMW, offloads=False, **settings):
     engine = engine_setup(folder, **settings)
-    return Trainer(TrainerSetup(engine=engine, algorithm=algorithm, optimizer=optimizer))
+    return Trainer(
+        TrainerSetup(engine=engine, algorithm=algorithm, optimizer=optimizer, offloads_optimizer=offloads)
+    )
 
 
 def batch_at(step):
@@ -132,7 +134,8 @@ def test_offloaded_moments_change_no_result_and_come_back_only_for_many_updates(
     # Most tensors then have several pieces.
     monkeypatch.setattr("paceline.workers.engine.state.optimizer._PIECE_VALUES", 1000)
     algorithm = SPEC.model_copy(update={"minibatches": minibatches})
-    trainer = make_trainer(tiny(), algorithm)
+    trainer = make_trainer(tiny(), algorithm, offloads=True)
+    assert not any(each.untyped_storage().nbytes() for each in trainer.optimizer.moments())
     for step in (1, 2, 3):
         trainer.offload_optimizer()
         trainer.train(TrainRequest(step=step, lr=LR), batch_at(step))

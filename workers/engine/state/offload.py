@@ -1,6 +1,6 @@
 """Offloading frees GPU memory for another role. The bytes wait on the host, and no reference changes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -28,6 +28,14 @@ def host_buffers(sizes: list[int], *, is_pinned: bool) -> list[torch.Tensor]:
     return buffers
 
 
+def _with_host_buffers(
+    sizes: dict[torch.UntypedStorage, int],
+) -> Iterator[tuple[torch.UntypedStorage, torch.Tensor]]:
+    filled = sorted(filter(sizes.get, sizes), key=lambda each: -sizes[each])
+    is_pinned = any(storage.device.type == "cuda" for storage in filled)
+    return zip(filled, host_buffers([sizes[each] for each in filled], is_pinned=is_pinned), strict=True)
+
+
 class Offload:
     def __init__(self) -> None:
         self._copies: dict[torch.UntypedStorage, torch.Tensor] = {}
@@ -38,13 +46,21 @@ class Offload:
     def move_out(self, tensors: Iterable[torch.Tensor]) -> None:
         """Until `move_back`, they may be reached through `view` only."""
         storages = {local(tensor).untyped_storage() for tensor in tensors}
-        filled = sorted((each for each in storages if each.nbytes()), key=lambda each: -each.nbytes())
-        is_pinned = any(storage.device.type == "cuda" for storage in filled)
-        copies = host_buffers([storage.nbytes() for storage in filled], is_pinned=is_pinned)
-        for storage, copy in zip(filled, copies, strict=True):
+        for storage, copy in _with_host_buffers({storage: storage.nbytes() for storage in storages}):
             copy.untyped_storage().copy_(storage)
             self._copies[storage] = copy
             storage.resize_(0)
+
+    def zeros_like(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns zeros that are moved out from the start, so the device needs room for only one of them."""
+        zeros, sizes = [], {}
+        for tensor in tensors:
+            zeros.append(torch.empty_like(tensor))
+            storage = local(zeros[-1]).untyped_storage()
+            sizes[storage] = storage.nbytes()
+            storage.resize_(0)
+        self._copies |= {storage: copy.zero_() for storage, copy in _with_host_buffers(sizes)}
+        return zeros
 
     def move_back(self) -> None:
         while self._copies:

@@ -43,7 +43,14 @@ def learning_rate(spec: OptimizerSpec, step: int, steps: int) -> float:
 class Optimizer:
     """It works on plain local shards: DTensors on different meshes could not share a fused kernel."""
 
-    def __init__(self, parameters: Mapping[str, torch.Tensor], spec: OptimizerSpec, stages: int = 1) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        spec: OptimizerSpec,
+        stages: int = 1,
+        *,
+        starts_offloaded: bool = False,
+    ) -> None:
         self._parameters, self._spec, self._ranks = parameters, spec, dist.get_world_size()
         # A shard that several ranks of a stage hold must count once in the norm.
         stage_ranks = self._ranks // stages
@@ -52,15 +59,14 @@ class Optimizer:
         }
         # The state is made before the first step, so that a checkpoint has somewhere to load into and
         # a lack of memory shows at once.
-        self._state = {
-            name: {
-                "step": torch.zeros((), device=local(parameter).device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
-            for name, parameter in parameters.items()
-        }
         self._offloaded = Offload()
+        likes = [parameter for parameter in parameters.values() for _ in _KINDS]
+        zeros = iter(self._offloaded.zeros_like(likes) if starts_offloaded else map(torch.zeros_like, likes))
+        self._state = {
+            name: {"step": torch.zeros((), device=local(each).device)}
+            | {kind: next(zeros) for kind in _KINDS}
+            for name, each in parameters.items()
+        }
 
     @torch.no_grad()
     def step(self, lr: float) -> float:

@@ -40,13 +40,18 @@ def load_stored(
 def _read(reader: TensorReader, part: Stored, shard: torch.Tensor, where: tuple[slice, ...]) -> None:
     if part.expert is None:
         in_file = (where[0], where[2], where[1]) if part.is_transposed else where
-        part.of(shard).copy_(reader.read(part, in_file))
+        _fill(part.of(shard), reader.read(part, in_file))
         return
     experts, rows, _ = where
     first, last = max(rows.start, part.first_row), min(rows.stop, part.first_row + part.shape[0])
     if experts.start <= part.expert < experts.stop and first < last:
         values = reader.read(part, (slice(first - part.first_row, last - part.first_row),))
-        shard[part.expert - experts.start, first - rows.start : last - rows.start].copy_(values)
+        _fill(shard[part.expert - experts.start, first - rows.start : last - rows.start], values)
+
+
+def _fill(target: torch.Tensor, values: torch.Tensor) -> None:
+    """torch would widen the values on the host, which is slow and doubles what goes to the GPU."""
+    target.copy_(values.to(target.device) if values.itemsize < target.itemsize else values)
 
 
 def save_state(state: Mapping[str, torch.Tensor], folder: Path, group: Any = None) -> None:

@@ -9,15 +9,12 @@ import sys
 from multiprocessing import forkserver
 from multiprocessing.context import ForkServerContext, ForkServerProcess
 
-# vLLM itself forks after these imports, so they leave CUDA untouched.
-_PRELOADED = ["vllm.v1.engine.core"]
-
 
 def start_fork_server() -> None:
     """It must come before vLLM's import to save any time. A second call changes nothing."""
     # The server would import from the working directory first, and not from this process's path.
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path)))
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload([f"{__package__}.preloaded"])
     forkserver.ensure_running()
     from vllm.v1.engine import utils
 
