@@ -1,6 +1,7 @@
 """A replica without a trainer reads its weights from a model folder, and is verified against that folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -9,8 +10,8 @@ from paceline.protocol.messages import Checksum, FolderWeights, ModelSource, Ten
 from paceline.workers.hf.config import read_config
 from paceline.workers.hf.files import model_folder
 from paceline.workers.hf.shape import ModelShape
-from paceline.workers.hf.stored_tensors import TensorReader, file_tensors, stored_tensors
-from paceline.workers.sync.buckets import BucketPlan
+from paceline.workers.hf.stored_tensors import Stored, TensorReader, file_tensors, stored_tensors
+from paceline.workers.sync.buckets import BucketPlan, Slot
 from paceline.workers.sync.checksums import whole_checksums
 
 _BUCKET_BYTES = 2**27
@@ -25,9 +26,9 @@ class FolderReceiver:
 
     def incoming(self) -> Iterator[torch.Tensor]:
         """Each bucket is valid until the next is asked for."""
-        for slots, size, tensors in zip(
-            self._plan.slots, self._plan.sizes, _buckets(self._weights, self._plan), strict=True
-        ):
+        held, reader = file_tensors(self._weights.folder), TensorReader()
+        for slots, size in zip(self._plan.slots, self._plan.sizes, strict=True):
+            tensors = _read(reader, held, slots)
             for slot in slots:
                 slot.view(self._buffer).copy_(tensors[slot.name])
             yield self._buffer[:size]
@@ -47,15 +48,17 @@ def describe_folder(
         bucket_bytes=_BUCKET_BYTES,
         probe_ids=probe_ids,
     )
-    plan, sums = BucketPlan(weights), dict[str, Checksum]()
-    for tensors in _buckets(weights, plan):
-        sums |= whole_checksums(tensors, plan.dtype)
+    plan, held = BucketPlan(weights), file_tensors(folder)
+
+    def checksums_of(slots: Sequence[Slot]) -> dict[str, Checksum]:
+        return whole_checksums(_read(TensorReader(), held, slots), plan.dtype)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # One alone sums only 2 GB a second.
+        sums = {name: each for part in threads.map(checksums_of, plan.slots) for name, each in part.items()}
     if shape.tied:  # It is stored once, but the engine must show it in both places.
         sums[shape.head] = sums[next(each.name for each in stored if each.tensor == shape.embedding)]
     return weights, sums
 
 
-def _buckets(weights: FolderWeights, plan: BucketPlan) -> Iterator[dict[str, torch.Tensor]]:
-    held, reader = file_tensors(weights.folder), TensorReader()
-    for slots in plan.slots:
-        yield {slot.name: reader.read(held[slot.name]).to(slot.dtype) for slot in slots}
+def _read(reader: TensorReader, held: Mapping[str, Stored], slots: Sequence[Slot]) -> dict[str, torch.Tensor]:
+    return {slot.name: reader.read(held[slot.name]).to(slot.dtype) for slot in slots}
