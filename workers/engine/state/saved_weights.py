@@ -1,8 +1,9 @@
-"""A checkpoint's weights are read without a trainer: on the CPU, one tensor at a time, from any layout."""
+"""A checkpoint's weights are read without a trainer: on the CPU, a few tensors at a time, from any layout."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from paceline.workers.hf.shape import ModelShape
 from paceline.workers.hf.stored_tensors import Stored
 
 _PREFIX = "weight/"
+_READERS = 4  # One thread reads about 1 GB a second into new memory, which is slower than most disks.
 
 
 class SavedWeights:
@@ -37,6 +39,7 @@ class SavedWeights:
         computed_in: torch.dtype,
     ) -> None:
         self._shape, self._lora, self._computed_in = shape, lora, computed_in
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
         self._folder, self._reader = folder, _Reader(folder)
         self._shapes = shape.shapes | (trained_shapes(shape, lora) if lora else {})
         self._parts = {name: list(parts) for name, parts in groupby(stored, lambda part: part.tensor)}
@@ -47,14 +50,12 @@ class SavedWeights:
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Yields each stored tensor, with any adapter merged in."""
-        for name, parts in self._parts.items():
-            wanted = torch.float32 if parts[0].keeps_float32 else dtype
-            if self._lora and factor_names(name)[0] in self._trained:
-                tensor = merged_weight(name, self._whole, self._shape, self._lora, wanted)
-            else:
-                tensor = self._whole(name, wanted).to(wanted)
-            for part in parts:
-                yield part.name, part.of(tensor)
+        names = list(self._parts)
+        with ThreadPoolExecutor(_READERS) as threads:
+            for start in range(0, len(names), _READERS):
+                some = names[start : start + _READERS]
+                for name, tensor in zip(some, threads.map(self._merged, some, repeat(dtype)), strict=True):
+                    yield from ((part.name, part.of(tensor)) for part in self._parts[name])
 
     def adapter(self) -> NamedTensors:
         """Yields the tensors of a PEFT adapter."""
@@ -62,11 +63,16 @@ class SavedWeights:
         for key, name in peft_names(self._shape, self._lora).items():
             yield key, to_peft(name, self._whole(name).float())
 
+    def _merged(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        wanted = torch.float32 if self._parts[name][0].keeps_float32 else dtype
+        if self._lora and factor_names(name)[0] in self._trained:
+            return merged_weight(name, self._whole, self._shape, self._lora, wanted)
+        return self._whole(name, wanted).to(wanted)
+
     def _whole(self, name: str, trained_as: torch.dtype = torch.float32) -> torch.Tensor:
         if name in self._trained:
             state = {_PREFIX + name: torch.empty(self._shapes[name], dtype=trained_as)}
-            with plain_errors(f"cannot read {self._folder}"), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            with plain_errors(f"cannot read {self._folder}"):
                 dcp.load(state, storage_reader=self._reader, no_dist=True)
             return state[_PREFIX + name]
         parts = self._parts[name]

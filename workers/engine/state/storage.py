@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -103,6 +104,8 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
         raise OSError(f"cannot write to {path}: {error}") from error
     with suppress(OSError):  # A mounted bucket may have no modes to set.
         path.chmod(usual)
+    with path.open("rb") as file:  # Linux then begins to write it to the disk, so a later flush waits less.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
