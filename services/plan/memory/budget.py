@@ -484,7 +484,9 @@ class _GpuBudget:
         # Only under `all` does the KV cache stay asleep until a sync ends.
         held = self._trainer.resting(offload) if offload == "all" else self._trainer.sending(offload)
         scoring = self._trainer.scoring(budget, offload) if self._job.trainer_scores_during_rollout else 0
-        return self._trainer_base + max(held, scoring)
+        # A trainer that keeps its weights starts beside the rollout engine, before it has any buckets.
+        starting = self._trainer.starting_offloaded() - self._buckets if offload == "optimizer" else 0
+        return self._trainer_base + max(held, scoring, starting)
 
 
 def _process(has_peers: bool) -> float:

@@ -59,6 +59,14 @@ class EngineEstimate:
     def resting(self, offload: Offload = "none") -> float:
         return max(self._state(stage, offload) for stage in self._stages)
 
+    def starting_offloaded(self) -> float:
+        """Each moment is on the GPU for an instant, before the host takes it. LoRA's are tiny."""
+        parameter_counts = self._inputs.parameter_counts
+        return (
+            self.resting("optimizer")
+            + (not parameter_counts.is_adapted) * 4 * parameter_counts.largest_tensor
+        )
+
     def scoring(self, budget: int, offload: Offload = "none") -> float:
         in_block = max(budget * self._block_bytes + self._mask(budget), self._vision_encoder(budget))
         activations = in_block + budget * self._hidden_bytes
@@ -81,12 +89,9 @@ class EngineEstimate:
         return max(self.resting(moved) + max(whole, merged), self.scoring(_PROBE_TOKENS, moved))
 
     def training(self, budget: int, checkpointing: Checkpointing, offload: Offload = "none") -> float:
-        """Streamed moments are on the GPU only while a new trainer starts."""
         is_streamed = offload != "none" and self._inputs.job.algorithm.streams_moments
         moved: Offload = "optimizer" if is_streamed else "none"
-        return max(
-            self.resting(), *(self._training(stage, budget, checkpointing, moved) for stage in self._stages)
-        )
+        return max(self._training(stage, budget, checkpointing, moved) for stage in self._stages)
 
     def _training(self, stage: _Stage, budget: int, checkpointing: Checkpointing, moved: Offload) -> float:
         """The peak comes in the head, in the last block's backward pass, or in the embedding's."""

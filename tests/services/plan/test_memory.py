@@ -100,6 +100,7 @@ def test_without_a_trainer_a_gpu_holds_a_model_that_it_could_not_train():
         ),
         ("4B", 77, {}, (True, "optimizer", "selective")),
         ("4B", 72, {}, (True, "optimizer", "selective")),
+        ("8B", 93, {}, (True, "optimizer", "full")),  # The weights and moments would never fit together.
         ("8B", H100_GIB, {"lora": {}} | KL, (False, "none", "selective")),
         ("8B", 48, {"lora": {}, "prompts_per_step": 64}, (True, "all", "selective")),
         ("8B", 44, {"lora": {}, "prompts_per_step": 64} | KL, (True, "optimizer", "selective")),
@@ -155,7 +156,7 @@ def test_every_architecture_gets_a_plan(architecture):
             "8B",
             1,
             {},
-            r"does not fit 79.1 GiB .* needs 11.* 2 GPUs with `gpus=2`, or 1 GPU and \d+ GiB of host",
+            r"does not fit 79.1 GiB .* needs 85.* 2 GPUs with `gpus=2`, or 1 GPU and \d+ GiB of host",
         ),
         (
             "4B",

@@ -24,11 +24,13 @@ def runs(tmp_path_factory, tiny, warm_executable):
     folders = [tmp_path_factory.mktemp(name) for name in ("straight", "resumed")]
     straight, resumed = (tiny_job(folder, tiny(), **SETTINGS) for folder in folders)
 
+    offloads_weights = iter([False, True])  # Only without that do the trainer and the engine start together.
+
     def taking_turns_if_resumed(plan, *arguments):
         memory = plan_memory(plan, *arguments)
-        return (
-            replace(memory, sleep=True, offload=True, offload_weights=True) if plan.job == resumed else memory
-        )
+        if plan.job != resumed:
+            return memory
+        return replace(memory, sleep=True, offload=True, offload_weights=next(offloads_weights))
 
     with pytest.MonkeyPatch.context() as patch, warm_python() as of_another_hash_seed:
         patch.setattr(job_module, "plan_memory", taking_turns_if_resumed)
