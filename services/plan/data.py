@@ -148,7 +148,7 @@ def encode_job_rows(
         for name, prompts in (("train", train.prompts), ("eval", held_out.prompts))
         if prompts.dropped and (name == "eval" or train is not held_out)
     ]
-    if train is not held_out:
+    if rows.trains and train is not held_out:
         warnings += _warnings(job, train)
     return Data(train.prompts, held_out.prompts, [*rows.warnings, *warnings])
 

@@ -73,6 +73,12 @@ def test_an_evaluation_that_cannot_be_had_is_refused_by_the_plan(tiny, tmp_path,
         make_plan(tiny_job(tmp_path, tiny(), **settings))
 
 
+def test_an_evaluation_gets_no_warning_about_the_rows_of_a_step(tiny, tmp_path):
+    job = tiny_job(tmp_path, tiny(), rows=3, prompts_per_step=4, data={"eval": []})
+    assert any("wraps around" in warning for warning in make_plan(job).warnings)
+    assert not any("wraps around" in warning for warning in plan_evaluation(job, None).warnings)
+
+
 def test_losses_against_a_moving_reference_rank_no_checkpoints():
     algorithm, data = {"name": "dpo", "reference_every": 5}, {"train": "a", "eval": "b"}
     with pytest.raises(ValueError, match="each loss is measured against another reference"):
