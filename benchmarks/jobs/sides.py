@@ -18,7 +18,7 @@ from benchmarks.measuring import Contender, PeakMemory, in_own_process, means
 from benchmarks.workloads import DEVICE, GROUP_SIZE
 from paceline.protocol.config.job_file import load_job
 from paceline.services.controller.groups.actor_options import vllm_environment
-from paceline.services.run.files import flush_folder
+from paceline.workers.runtime.flushing import flush_folder
 
 _CHECK_SECONDS = 3
 # Paceline sets the same for its engines: freed memory is kept, and spares the page faults of the next step.

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import FORMAT_VERSION, Record
+from paceline.workers.runtime.flushing import flush_folder, flush_to_disk
 
 Kind = TypeVar("Kind", bound=Record)
 _SCRATCH = ".paceline-partial"  # Only what has this suffix may be deleted unseen.
@@ -107,19 +108,6 @@ def unused_name(path: Path) -> Path:
 
 def _scratch_for(path: Path) -> Path:
     return path.with_name(f".{path.name}{_SCRATCH}")
-
-
-def flush_folder(folder: Path) -> None:
-    for written in (*folder.rglob("*"), folder):
-        flush_to_disk(written)
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def read_record(path: Path, kind: type[Kind]) -> Kind:

@@ -11,8 +11,9 @@ from paceline.protocol.config.sweeps import name_of_fork
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import Parent, RunInfo
 from paceline.services.run.checkpoints import MANIFEST, path_of, read_manifest
-from paceline.services.run.files import end_of_step, flush_folder, read_record, replacing_folder
+from paceline.services.run.files import end_of_step, read_record, replacing_folder
 from paceline.services.run.folder import RunFolder
+from paceline.workers.runtime.flushing import flush_folder
 
 
 def lay_out_fork(

@@ -24,10 +24,10 @@ from paceline.services.run.files import (
     append_records,
     drop_unfinished_line,
     end_of_step,
-    flush_to_disk,
     replace_text,
 )
 from paceline.services.run.folder import RunFolder
+from paceline.workers.runtime.flushing import flush_to_disk
 
 _RESERVE_BYTES = 2**18
 

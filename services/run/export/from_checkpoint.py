@@ -23,7 +23,6 @@ from paceline.services.run import format_1
 from paceline.services.run.changes import changed_files, differs
 from paceline.services.run.checkpoints import verified
 from paceline.services.run.export.contents import Trained, write_adapter_settings, write_model_settings
-from paceline.services.run.files import flush_folder
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.manifest import digest_of, with_settings
 from paceline.services.run.pins import saved_at
@@ -32,6 +31,7 @@ from paceline.workers.engine.state.storage import write_file, write_safetensors
 from paceline.workers.hf.files import ADAPTER_WEIGHTS, model_folder
 from paceline.workers.hf.stored_tensors import unused_parts
 from paceline.workers.runtime.checkpoint_files import MOMENTS
+from paceline.workers.runtime.flushing import flush_folder
 
 
 def export_checkpoint(

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from paceline.protocol.records import ExportRecord
 from paceline.services.run.files import (
-    flush_folder,
-    flush_to_disk,
     read_record,
     replace_text,
     scratch_folder,
     unused_name,
 )
 from paceline.services.run.folder import RunFolder
+from paceline.workers.runtime.flushing import flush_folder, flush_to_disk
 
 _CONFIGS = ("config.json", "adapter_config.json")  # No loader takes a folder without its config.
 

@@ -4,22 +4,26 @@ import json
 import shutil
 import subprocess
 import sys
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from statistics import fmean
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.protocol.errors import BadInput
 from paceline.protocol.records import CheckpointManifest, EvalRecord
 from paceline.services.api.routes.records import get_checkpoints
 from paceline.services.run.checkpoints import chosen_checkpoint, saved_steps, saving
+from paceline.services.run.export.from_checkpoint import export_checkpoint
 from paceline.services.run.files import append_records
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.fork import lay_out_fork
 from paceline.services.run.remote_store import RemoteStore
+from paceline.workers.engine.state import storage
 from tests.services.commands import paceline as paceline
 from tests.services.jobs import offline_job, records, run_job, tiny_job, trainer_state
 
@@ -97,6 +101,28 @@ def test_an_earlier_sharded_step_exports_as_a_run_that_stopped_there(run, tiny, 
     assert done.returncode == 0, done.stderr
     assert contents(tmp_path / "out") == contents(stopped / "model")
     assert contents(tmp_path / "out")["model.safetensors"] != contents(run / "model")["model.safetensors"]
+
+
+def test_an_export_in_many_parts_is_whole_and_fails_if_the_disk_does(run, tmp_path, monkeypatch):
+    def export(name):
+        checkpoint = run / "checkpoints/step-000004"
+        export_checkpoint(
+            RunFolder(run), checkpoint, tmp_path / name, adapter=False, precision=None, warn=print
+        )
+
+    monkeypatch.setattr("paceline.workers.engine.state.saved_weights._VALUES_AT_ONCE", 10_000)
+    monkeypatch.setattr(storage, "EXPORT_SHARD_BYTES", 100_000)
+    export("parts")
+    parts = [load_file(file) for file in (tmp_path / "parts").glob("*.safetensors")]
+    assert len(parts) > 2
+    torch.testing.assert_close(
+        dict(ChainMap(*parts)), load_file(run / "model/model.safetensors"), rtol=0, atol=0
+    )
+
+    monkeypatch.setattr(storage, "flush_to_disk", Mock(side_effect=OSError("Input/output error")))
+    with pytest.raises(OSError, match="Input/output error"):
+        export("lost")
+    assert [each.name for each in tmp_path.iterdir()] == ["parts"]
 
 
 def test_a_fork_without_changes_equals_its_parent_and_leaves_it_alone(run, paceline, tmp_path):

@@ -1,9 +1,10 @@
 """A checkpoint's weights are read without a trainer: on the CPU, a few tensors at a time, from any layout."""
 
+import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import groupby, repeat
+from itertools import accumulate, groupby, repeat
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from paceline.workers.hf.stored_tensors import Stored
 
 _PREFIX = "weight/"
 _READERS = 4  # One thread reads about 1 GB a second into new memory, which is slower than most disks.
+_VALUES_AT_ONCE = 2**27  # The threads hold this many values, and one further tensor.
 
 
 class SavedWeights:
@@ -39,6 +41,7 @@ class SavedWeights:
         computed_in: torch.dtype,
     ) -> None:
         self._shape, self._lora, self._computed_in = shape, lora, computed_in
+        # Every load would warn, and `catch_warnings` is not safe on several threads.
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         self._folder, self._reader = folder, _Reader(folder)
         self._shapes = shape.shapes | (trained_shapes(shape, lora) if lora else {})
@@ -50,10 +53,11 @@ class SavedWeights:
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Yields each stored tensor, with any adapter merged in."""
-        names = list(self._parts)
+        sizes = (math.prod(self._shapes[name]) for name in self._parts)
+        ends = dict(zip(self._parts, accumulate(sizes), strict=True))
         with ThreadPoolExecutor(_READERS) as threads:
-            for start in range(0, len(names), _READERS):
-                some = names[start : start + _READERS]
+            for _, together in groupby(ends, lambda name: ends[name] // _VALUES_AT_ONCE):
+                some = list(together)
                 for name, tensor in zip(some, threads.map(self._merged, some, repeat(dtype)), strict=True):
                     yield from ((part.name, part.of(tensor)) for part in self._parts[name])
 

@@ -2,9 +2,8 @@
 
 import errno
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from safetensors.torch import save_file
 from paceline.workers.engine.parallel.shards import local, region
 from paceline.workers.hf.stored_tensors import Stored, TensorReader
 from paceline.workers.runtime.checkpoint_files import MOMENTS
+from paceline.workers.runtime.flushing import flush_to_disk
 
 EXPORT_SHARD_BYTES = 2**30  # One file is gathered in memory while the one before it is written.
 
@@ -71,18 +71,26 @@ def saved_names(folder: Path) -> set[str]:
 
 
 def write_safetensors(weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
-    """Writes the files that transformers and vLLM load."""
+    """Writes the files that transformers and vLLM load. Each goes to the disk while the next is written."""
     files: dict[str, str] = {}
+    flushes: list[Future[None]] = []
     total = 0
-    with ThreadPoolExecutor(1) as thread:
-        writing = thread.submit(lambda: None)
+    with ThreadPoolExecutor(1) as flusher, ThreadPoolExecutor(1) as writer:
+
+        def save(tensors: dict[str, torch.Tensor], path: Path) -> None:
+            _save(tensors, path)
+            flushes.append(flusher.submit(flush_to_disk, path))
+
+        writing = writer.submit(lambda: None)
         for number, tensors in enumerate(_in_shards(weights), 1):
             name = f"model-{number:05}.safetensors"
             writing.result()
-            writing = thread.submit(_save, tensors, folder / name)
+            writing = writer.submit(save, tensors, folder / name)
             files |= dict.fromkeys(tensors, name)
             total += sum(tensor.nbytes for tensor in tensors.values())
         writing.result()
+    for flush in flushes:  # The system reports a failed write only once.
+        flush.result()
     if number == 1:
         (folder / name).rename(folder / "model.safetensors")
     else:
@@ -104,8 +112,6 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
         raise OSError(f"cannot write to {path}: {error}") from error
     with suppress(OSError):  # A mounted bucket may have no modes to set.
         path.chmod(usual)
-    with path.open("rb") as file:  # Linux then begins to write it to the disk, so a later flush waits less.
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
