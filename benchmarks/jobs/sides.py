@@ -74,11 +74,15 @@ class Sides:
             )
 
     def eval(self, case):
+        """Each side first runs once to warm its caches."""
         path = write_job(case)
-        yield _whole("Paceline", partial(run_to_its_end, "eval", path, "--samples", GROUP_SIZE))
+        yield _warm("Paceline", partial(run_to_its_end, "eval", path, "--samples", GROUP_SIZE))
         arguments = load_job(path).model, path.with_name(ROWS), case.longest, case.workload.cap
-        with patch.dict(os.environ, vllm_environment(DEVICE, "bfloat16"), VLLM_ENABLE_V1_MULTIPROCESSING="1"):
-            stock = _whole("vLLM", partial(in_own_process, "benchmarks.jobs.stock_vllm:evaluate", *arguments))
+        # These are vLLM's defaults. A spawned engine would import it a second time.
+        forking = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        forking["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else looking for a GPU would bar the fork from it.
+        with patch.dict(os.environ, vllm_environment(DEVICE, "bfloat16") | forking):
+            stock = _warm("vLLM", partial(in_own_process, "benchmarks.jobs.stock_vllm:evaluate", *arguments))
         yield stock
 
     def export(self, case):
@@ -147,6 +151,11 @@ def _of_steps(name, steps, memory, started, warm_up=1):
     each = ", ".join(f"{step['step']:.2f}" for step in steps)
     details = f"steps of {each} s; " + ", ".join(f"{key} {value:.3g}" for key, value in figures.items())
     return Side(name, seconds, memory.gib, tokens, started and steps[0]["ended"] - started, details)
+
+
+def _warm(name, work):
+    cold = _whole(name, work)
+    return _whole(name, work)._replace(details=f"{cold.seconds:.1f} s at first")
 
 
 def _whole(name, work, device=DEVICE):

@@ -85,5 +85,5 @@ def _token_bytes(job, shape):
     layer = 6 * shape.hidden + 3 * shape.feed_forward + 4 * shape.heads * shape.head_dim
     layer += 3 * shape.active_experts * shape.hidden
     has_more = job.lora or shape.vision_encoder
-    logits = 24 * shape.vocabulary if job.teacher else 0  # GKDTrainer makes them whole.
+    logits = 16 * shape.vocabulary if job.teacher else 0  # GKDTrainer makes them whole.
     return 2 * shape.layers * layer * (1.4 if has_more else 1) + logits
