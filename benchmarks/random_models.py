@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks.shapes import VISION_MARKS, config_of
 from benchmarks.workloads import DEVICE, EOS, SCRATCH
 
-_MODELS = SCRATCH / f"models-{DEVICE}"
+_MODELS = SCRATCH / "models"
 _SPARE_DISK = 24 * 2**30
 _IMAGE_TEMPLATE = (
     "{% for turn in messages %}{% if turn.content is string %}{{ turn.content }}{% else %}"
@@ -23,14 +23,12 @@ _IMAGE_TEMPLATE = (
 )
 
 
-def prepared_model(shape, workload=None):
-    """The model's folder. With a workload, its samples have that one's mean length.
-
-    Without a GPU it is a miniature.
-    """
-    folder = _MODELS / (f"{shape}-{workload.median}-{workload.cap}" if workload else shape)
+def prepared_model(shape, workload=None, *, miniature=DEVICE == "cpu"):
+    """The model's folder. With a workload, its samples have that one's mean length."""
+    name = f"{shape}-{workload.median}-{workload.cap}" if workload else shape
+    folder = _MODELS / (f"{name}-miniature" if miniature else name)
     if not (folder / "tokenizer.json").exists():
-        config = config_of(shape, miniature=DEVICE == "cpu")
+        config = config_of(shape, miniature=miniature)
         _random_model(config, workload).save_pretrained(folder)
         own = {"qwen2": _qwen2_tokenizer, "qwen3_vl": _processor}
         own.get(config.model_type, word_tokenizer)(config).save_pretrained(folder)

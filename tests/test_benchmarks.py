@@ -25,6 +25,7 @@ def test_every_benchmark_imports(pytestconfig):
     [
         ("overhead", "| All |"),
         ("jobs dpo-200 grpo-kl", "| grpo-kl | TRL |"),
+        ("jobs export", "| export | Copying |"),
         ("agents", "| TRL's tool loop |"),
         pytest.param("reprefill", "| miniature |", marks=pytest.mark.vllm),
     ],

@@ -30,14 +30,15 @@ def parse_arguments():
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="other settings for TRL")
     parser.add_argument("--shape", choices=NAMES, help="another shape for the model")
+    parser.add_argument("--full-size", action="store_true", help="no miniatures, as `export` needs no GPU")
     parser.add_argument("--no-peer", action="store_true", help="run only Paceline")
     return parser.parse_args()
 
 
 def adjusted(case, arguments):
     case = replace(case.with_keys(*arguments.set), model=arguments.shape or case.model)
-    if DEVICE == "cpu" and case.model != PRETRAINED:
-        case = replace(case, workload=WORKLOADS[0], image_side=min(case.image_side, 64))
+    if DEVICE == "cpu" and case.model != PRETRAINED and not arguments.full_size:
+        case = replace(case, workload=WORKLOADS[0], image_side=min(case.image_side, 64), miniature=True)
     if arguments.cost_of:
         if case.workload:  # Truncated sampling would change a random model's lengths.
             case = replace(case, workload=replace(case.workload, cap=case.workload.median))

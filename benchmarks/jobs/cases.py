@@ -18,6 +18,7 @@ class Case:
     work: Literal["step", "start", "eval", "export", "check"] = "step"
     teacher: str | None = None
     image_side: int = 0  # in pixels, of the one image in each prompt
+    miniature: bool = False  # of the random models
     baseline: "Case | None" = None  # a job on Paceline, to stand in the peer's place
 
     def with_keys(self, *keys):

@@ -41,10 +41,10 @@ def write_job(case):
 def _job_keys(case):
     model, workload, algorithm = case.model, case.workload, {"name": case.algorithm}
     if model != PRETRAINED:
-        model = str(prepared_model(model, workload if case.is_online else None))
+        model = str(prepared_model(model, workload if case.is_online else None, miniature=case.miniature))
     job = {"model": model, "data": {"train": ROWS}, "prompts_per_step": workload.prompts}
     if case.teacher:
-        algorithm["teacher"] = str(prepared_model(case.teacher))
+        algorithm["teacher"] = str(prepared_model(case.teacher, miniature=case.miniature))
     if case.is_online:
         algorithm["group_size"] = GROUP_SIZE
         job["reward"] = f"{Path(__file__).parents[1] / 'rewards.py'}:parity"

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -86,7 +87,10 @@ class Sides:
         yield stock
 
     def export(self, case):
-        """It takes 16 bytes of disk for each parameter. Both sides wait until the disk has their files."""
+        """Both sides read from the disk, and wait until it has their files.
+
+        Each parameter takes 4 bytes of memory, and 8 of the disk.
+        """
         path = write_job(case.with_keys("steps=1"))
         run, exported, copied = (path.with_name(name) for name in ("run", "exported", "copied"))
 
@@ -94,10 +98,12 @@ class Sides:
             flush_folder(shutil.copytree(exported, copied))
 
         try:
-            run_to_its_end("run", path, f"output={run}")
-            shutil.rmtree(run / "model")
+            in_own_process("benchmarks.jobs.untrained_run:write_run", path, run)
+            run_to_its_end("check", path)  # Writing the run may have pushed the libraries out of memory.
+            _evict(run)
             yield _whole("Paceline", partial(run_to_its_end, "export", run, "--out", exported), "cpu")
             shutil.rmtree(run)
+            _evict(exported)
             yield _whole("Copying", copy, "cpu")
         finally:
             shutil.rmtree(path.parent)
@@ -130,6 +136,13 @@ class Sides:
             self.close()
         side = _of_steps("TRL", steps, memory, started if is_new else None)
         return side._replace(details=f"{side.details}; {settings}")
+
+
+def _evict(folder):
+    """Drops its files from the system's cache."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _shares_process(case):
