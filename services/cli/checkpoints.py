@@ -1,5 +1,6 @@
 """`paceline export` and `paceline fork` take a checkpoint of a run folder, or of a control plane's job."""
 
+import os
 import shutil
 from enum import StrEnum
 from pathlib import Path
@@ -44,6 +45,8 @@ def export(
         raise BadInput("--precision applies only to a whole model from a run folder")
     if folder:
         checkpoint = chosen_checkpoint(folder, choice)
+        # Each tensor goes to new memory, and faults on small pages would take a fifth of the time.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         with Console(stderr=True).status(f"exporting {checkpoint.name}"):
             with collection_paused():
                 from paceline.services.run.export.from_checkpoint import export_checkpoint
