@@ -17,6 +17,7 @@ from paceline.services.cli.arguments import Overrides, Server
 from paceline.services.cli.remote.control import watch
 from paceline.services.cli.remote.output import connect, print_line
 from paceline.services.cli.running import run_in_terminal
+from paceline.services.cli.terminal import outlive_terminal
 from paceline.services.run.checkpoints import chosen_checkpoint, step_of
 from paceline.services.run.folder import RunFolder
 from paceline.services.run.fork import lay_out_fork
@@ -43,9 +44,11 @@ def export(
     folder, choice, out = _run_folder(run), _step_choice(step), _new_folder(out)
     if precision and (adapter or not folder):
         raise BadInput("--precision applies only to a whole model from a run folder")
+    outlive_terminal()
     if folder:
         checkpoint = chosen_checkpoint(folder, choice)
         # Each tensor goes to new memory, and faults on small pages would take a fifth of the time.
+        # torch reads this at its first allocation.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         with Console(stderr=True).status(f"exporting {checkpoint.name}"):
             with collection_paused():
@@ -122,6 +125,9 @@ def _step_choice(text: str | None) -> StepChoice:
 def _new_folder(path: Path) -> Path:
     if path.is_symlink() or path.exists():
         raise BadInput(f"--out: {path} exists; name a new folder")
+    within = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (within.is_dir() and os.access(within, os.W_OK)):
+        raise BadInput(f"--out: cannot make a folder in {within}")
     return path.resolve() if ".." in path.parts else path.absolute()
 
 

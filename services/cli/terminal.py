@@ -18,7 +18,7 @@ def redact_streams() -> None:
 
 
 def outlive_terminal() -> None:
-    """A closed terminal, or a `tee` that Ctrl-C has ended, must not cut a job's last save short."""
+    """A closed terminal, or a `tee` that Ctrl-C has ended, must not cut a last save or a clean-up short."""
     redact_streams()
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks to go on.
         signal.signal(signal.SIGHUP, _interrupt_once)

@@ -54,7 +54,7 @@ def fetch_export(
     files = connection.get(Export, listing := job_path(job_id, "exports", kind), step=step).files
     say(f"fetching {len(files)} files, {sum(file.bytes for file in files) / 2**20:,.1f} MiB")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".paceline-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix="unfinished-download-") as scratch:
         for file in files:
             parts = file.name.split("/")
             route = job_path(job_id, "exports", kind, *parts)  # It refuses `..` and empty parts.

@@ -128,10 +128,12 @@ def newest_usable(root: Path) -> Newest | None:
 
 
 def verified(path: Path, unread: Collection[str] = ()) -> CheckpointManifest:
-    """Of the files in `unread`, only the size is checked."""
+    """The files in `unread` are not checked."""
     manifest = read_manifest(path)
-    for name, size in manifest.file_sizes.items():
-        if (found := (path / name).stat().st_size) != size:
+    for name in sorted(manifest.file_sizes.keys() - set(unread)):
+        if not (path / name).exists():
+            raise BadInput(f"{path / name} is missing")
+        if (found := (path / name).stat().st_size) != (size := manifest.file_sizes[name]):
             raise BadInput(f"{path / name} has {found:,} bytes, not {size:,}")
     for name, digest in _digests(path, manifest.file_digests.keys() - set(unread)).items():
         if digest != manifest.file_digests[name]:

@@ -12,6 +12,7 @@ from paceline.protocol.records import FINAL_STATES
 from paceline.protocol.rest import LOCAL_SERVER
 from paceline.services.cli.arguments import AsJson, JobId, Server
 from paceline.services.cli.remote.output import connect, print_json, print_line, print_table, print_update
+from paceline.services.cli.terminal import outlive_terminal
 from paceline.services.cli.text import plain
 
 After = Annotated[int, typer.Option(min=-1, max=10**9, show_default=False, help="Only later steps.")]
@@ -116,6 +117,7 @@ def download(
     server: Server = LOCAL_SERVER,
 ) -> None:
     """Fetch the model that a job exported."""
+    outlive_terminal()
     connect(server).download(job_id, folder, adapter=adapter)
     print_line(str(folder))
 

@@ -56,7 +56,8 @@ def export_checkpoint(
         precision = computed_in if wanted == "auto" else wanted
     model = trained.model
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".paceline-") as scratch:
+    # It is not hidden, so that the gigabytes that a killed export leaves are seen.
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix="unfinished-export-") as scratch:
         folder = Path(scratch, "export")
         with _verifying(checkpoint, saved):
             weights = SavedWeights(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from collections import ChainMap, defaultdict
@@ -185,6 +186,29 @@ def test_one_changed_bit_stops_an_export_unless_it_is_in_the_moments(run, paceli
         shard.write_bytes(data)
         assert paceline("export", copy, "--step", 2, "--out", tmp_path / name)[0] == status
     assert sorted(path.name for path in tmp_path.iterdir()) == ["__0_moments_0", "copy"]
+
+
+def test_an_export_needs_every_file_of_weights_and_none_of_moments(run, paceline, tmp_path):
+    trainer = shutil.copytree(run, tmp_path / "copy") / "checkpoints/step-000004/trainer"
+    (trainer / "__0_moments_0.distcp").unlink()
+    assert paceline("export", tmp_path / "copy", "--out", tmp_path / "a")[0] == 0
+    assert contents(tmp_path / "a") == contents(run / "model")
+    (trainer / "__1_0.distcp").unlink()
+    status, said = paceline("export", tmp_path / "copy", "--out", tmp_path / "b")
+    assert (status, "__1_0.distcp is missing" in said) == (2, True), said
+
+
+def test_an_export_into_a_file_is_refused(run, paceline):
+    status, said = paceline("export", run, "--out", run / "job.yaml/deeper/out")
+    assert (status, f"cannot make a folder in {run}/job.yaml" in said) == (2, True), said
+
+
+def test_an_export_whose_terminal_closes_leaves_nothing(run, paceline, tmp_path, monkeypatch):
+    hang_up = Mock(side_effect=lambda _: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr("paceline.services.run.export.from_checkpoint.flush_folder", hang_up)
+    assert paceline("export", run, "--out", tmp_path / "out")[0] == 130
+    assert hang_up.called
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.full

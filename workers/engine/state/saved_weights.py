@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import accumulate, groupby, repeat
@@ -22,7 +23,7 @@ from paceline.workers.hf.stored_tensors import Stored
 
 _PREFIX = "weight/"
 _READERS = 4  # One thread reads about 1 GB a second into new memory, which is slower than most disks.
-_VALUES_AT_ONCE = 2**27  # The threads hold this many values, and one further tensor.
+_VALUES_AT_ONCE = 2**27  # A batch has at most this many values beyond its first tensor.
 
 
 class SavedWeights:
@@ -53,12 +54,9 @@ class SavedWeights:
 
     def merged(self, dtype: torch.dtype) -> NamedTensors:
         """Yields each stored tensor, with any adapter merged in."""
-        sizes = (math.prod(self._shapes[name]) for name in self._parts)
-        ends = dict(zip(self._parts, accumulate(sizes), strict=True))
         with ThreadPoolExecutor(_READERS) as threads:
-            for _, together in groupby(ends, lambda name: ends[name] // _VALUES_AT_ONCE):
-                some = list(together)
-                for name, tensor in zip(some, threads.map(self._merged, some, repeat(dtype)), strict=True):
+            for batch in self._batches():
+                for name, tensor in zip(batch, threads.map(self._merged, batch, repeat(dtype)), strict=True):
                     yield from ((part.name, part.of(tensor)) for part in self._parts[name])
 
     def adapter(self) -> NamedTensors:
@@ -66,6 +64,12 @@ class SavedWeights:
         assert self._lora is not None
         for key, name in peft_names(self._shape, self._lora).items():
             yield key, to_peft(name, self._whole(name).float())
+
+    def _batches(self) -> Iterator[list[str]]:
+        """Yields the names of the tensors that are read side by side."""
+        sizes = (math.prod(self._shapes[name]) for name in self._parts)
+        ends = dict(zip(self._parts, accumulate(sizes), strict=True))
+        return (list(names) for _, names in groupby(ends, lambda name: ends[name] // _VALUES_AT_ONCE))
 
     def _merged(self, name: str, dtype: torch.dtype) -> torch.Tensor:
         wanted = torch.float32 if self._parts[name][0].keeps_float32 else dtype
