@@ -1,6 +1,6 @@
 """Times each named case on Paceline and on its peer, and prints their ratio and peak memory.
 
-Without a GPU, random models and their workloads are miniatures, which show only that a case still runs.
+Without a GPU, random models and their workloads are by default miniatures, which show only that a case runs.
 """
 
 import argparse
@@ -30,7 +30,11 @@ def parse_arguments():
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="other settings for TRL")
     parser.add_argument("--shape", choices=NAMES, help="another shape for the model")
-    parser.add_argument("--full-size", action="store_true", help="no miniatures, as `export` needs no GPU")
+    parser.add_argument(
+        "--full-size",
+        action="store_true",
+        help="no miniatures; meant for `export`, which then needs 16 GB of memory and 32 GB of disk",
+    )
     parser.add_argument("--no-peer", action="store_true", help="run only Paceline")
     return parser.parse_args()
 

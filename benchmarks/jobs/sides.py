@@ -79,9 +79,11 @@ class Sides:
         path = write_job(case)
         yield _warm("Paceline", partial(run_to_its_end, "eval", path, "--samples", GROUP_SIZE))
         arguments = load_job(path).model, path.with_name(ROWS), case.longest, case.workload.cap
-        # These are vLLM's defaults. A spawned engine would import it a second time.
-        forking = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-        forking["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else looking for a GPU would bar the fork from it.
+        forking = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "1",  # This and the next are vLLM's defaults.
+            "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # A spawned engine would import it a second time.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Else looking for a GPU would bar the fork from it.
+        }
         with patch.dict(os.environ, vllm_environment(DEVICE, "bfloat16") | forking):
             stock = _warm("vLLM", partial(in_own_process, "benchmarks.jobs.stock_vllm:evaluate", *arguments))
         yield stock
