@@ -1,5 +1,5 @@
 # A verifiers environment, in a virtual environment of its own. In this folder, first run:
-#   uv venv venv && uv pip install --python venv verifiers==0.4.0
+#   uv venv venv && uv pip install --python venv verifiers==0.4.0 renderers==0.1.12
 # The rows came from: venv/bin/python play.py env.toml --rows 8 > tasks.jsonl
 name: verifiers
 model: HuggingFaceTB/SmolLM2-135M-Instruct

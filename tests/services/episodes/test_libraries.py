@@ -55,9 +55,10 @@ print(json.dumps({"score": len(keys)}))
 """
 
 
-def interpreter_with(requirement, folder, script):
+def interpreter_with(requirements, folder, script):
     subprocess.run([UV, "venv", "-q", "--python", sys.executable, venv := folder / "venv"], check=True)
-    subprocess.run([UV, "pip", "install", "-q", "--python", venv, requirement], check=True, cwd=folder)
+    install = [UV, "pip", "install", "-q", "--python", venv, *requirements.split()]
+    subprocess.run(install, check=True, cwd=folder)
     subprocess.run([venv / "bin/python", *script], check=True, env=CLEAN, stdout=subprocess.DEVNULL)
     return str(venv / "bin/python")
 
@@ -102,7 +103,7 @@ def test_an_agent_on_pydantic_ai_trains(tmp_path, tool_user):
 @pytest.mark.parametrize("route", [[], ["--token-ids"]], ids=["chat", "token_ids"])
 def test_a_verifiers_environment_trains(tmp_path, tool_user, route):
     script = [str(EXAMPLES / "verifiers" / name) for name in ("play.py", "env.toml")]
-    python = interpreter_with("verifiers==0.4.0", tmp_path, [*script, "--rows", "1"])
+    python = interpreter_with("verifiers==0.4.0 renderers==0.1.12", tmp_path, [*script, "--rows", "1"])
     # verifiers runs its harness with uv, and would download one if it found none.
     command = [
         "env",
