@@ -1,10 +1,13 @@
 """Episodes on a cluster of real Ray nodes on this machine."""
 
+import time
+
+import psutil
 import pytest
 
 from paceline.services.cluster.connection import ray_cluster
 from tests.services.cluster.ray_nodes import SMALL, ray_nodes
-from tests.services.faults import messages, survive
+from tests.services.faults import messages, survive, survivors
 from tests.services.jobs import records, tiny_job
 from tests.workers.rewards.rig import alive, noted_pids
 
@@ -34,7 +37,11 @@ def test_agents_spread_over_their_pool_and_go_on_when_one_of_its_nodes_is_lost(
             loopback, gateway = sorted(file.stem for file in tmp_path.glob("*.called"))
             (other,) = pool.keys() - {gateway}
             assert loopback == "127.0.0.1"
-            cluster.remove_node(pool[gateway if loses_gateway else other], allow_graceful=False)
+            node = pool[gateway if loses_gateway else other]
+            workers = psutil.Process(node.all_processes["raylet"][0].process.pid).children()
+            cluster.remove_node(node, allow_graceful=False)
+            while survivors(workers):  # They outlive their raylet for longer than the other steps take.
+                time.sleep(0.1)
 
     (tmp_path / "agent.py").write_text(AGENT)
     (home := tmp_path / "home").mkdir()
