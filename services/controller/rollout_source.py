@@ -25,6 +25,7 @@ from paceline.services.controller.evaluation.held_out import Evaluation, Evaluat
 from paceline.services.controller.groups.roles import Roles
 from paceline.services.controller.rollout.episodes.runner import EpisodeRunner
 from paceline.services.controller.rollout.group_batch import group_batch
+from paceline.services.controller.rollout.pacing import Pacer
 from paceline.services.controller.rollout.service import RolloutService
 from paceline.services.controller.rollout.trajectory import Episode, Trajectory, trajectories_of
 from paceline.services.controller.scoring.group_scorer import (
@@ -68,6 +69,9 @@ class RolloutSource:
         self._evaluator = Evaluator(plan, self._generator.held_out_groups, roles.trainer, self._tracebacks)
         self._prompts_requested = prompts_taken
         self._pending: deque[PendingGroups] = deque()
+        # With two batches at once, no step can take twice the mean, so recomputing more would not pay.
+        staleness = plan.job.rollout.max_staleness
+        self._pacer = Pacer(staleness) if roles.replicas.pauses and staleness > 1 else None
 
     async def generate(self, step: int, clock: Stopwatch) -> TrainBatch:
         job, wanted = self._job, self._job.prompts_per_step
@@ -118,7 +122,8 @@ class RolloutSource:
             )
             self._prompts_requested += job.prompts_per_step
         with clock("sample"):
-            await self._pending[0].sampled
+            batches = [pending.sampled for pending in self._pending]
+            await (self._pacer.sample(batches) if self._pacer else batches[0])
         with clock("score"):
             return await self._pending.popleft().groups()
 
