@@ -40,11 +40,12 @@ def run_to_its_end(*arguments):
 
 def timed(path):
     """Runs the job's steps, and ends it before its last save."""
-    count = load_job(path).steps
+    job = load_job(path)
+    count, ahead = job.steps, max(1, job.rollout.max_staleness)
     with tempfile.TemporaryDirectory(dir=SCRATCH) as parent:
         folder = RunFolder(Path(parent, "run"))
-        # With a step to come, the last one that is timed also works ahead, as all others do.
-        keys = f"steps={count + 1}", f"output={folder.path}", "recovery.restarts=0"
+        # With steps to come, the last one that is timed also works ahead, as all others do.
+        keys = f"steps={count + ahead}", f"output={folder.path}", "recovery.restarts=0"
         command = _Command("run", path, *keys, module="benchmarks.jobs.unsaved_run")
         try:
             steps = _await_steps(command, folder, count)

@@ -157,7 +157,9 @@ def _on_paceline(name, path):
     with PeakMemory() as memory:
         steps = paceline_steps.timed(path).steps
     # With overlap, the first step also samples for the next ones, which would then seem faster than they are.
-    return _of_steps(name, steps, memory, started, warm_up=1 + load_job(path).rollout.max_staleness)
+    # Staggering three or more batches takes as many steps again to settle.
+    batches = 1 + load_job(path).rollout.max_staleness
+    return _of_steps(name, steps, memory, started, warm_up=2 * batches if batches > 2 else batches)
 
 
 def _of_steps(name, steps, memory, started, warm_up=1):

@@ -355,7 +355,7 @@ class _GpuBudget:
             for role, spec in job.engines().items()
             if role != "trainer"
         }
-        rollout = RolloutEstimate(inputs, layout.precision, pauses=pauses_rollout(job, layout))
+        rollout = RolloutEstimate(inputs, layout.precision, on_gpu=True, pauses=pauses_rollout(job, layout))
         self._rollout = rollout
         self._good_cache = max(min(rollout.full_cache, gpu_capacity * _GOOD_CACHE_SHARE), rollout.least_cache)
 

@@ -10,13 +10,17 @@ from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.workers.rollout.engine import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
+# On a GPU its blocks hold 16 tokens. A sample's first and last are partly its own, and a burst books ahead.
+_GPU_SPARE_TOKENS = 64
 _MAX_SEQUENCES = 512
 _FULL_BATCH = 256  # sequences; with fewer, a decoding step mostly waits for the weights
 _GRAPHS = 0.5 * GIB
 
 
 class RolloutEstimate:
-    def __init__(self, inputs: MemoryInputs, precision: Precision, *, pauses: bool = False) -> None:
+    def __init__(
+        self, inputs: MemoryInputs, precision: Precision, *, on_gpu: bool = False, pauses: bool = False
+    ) -> None:
         job, shape, value = inputs.job, inputs.shape, value_bytes(precision)
         if not job.algorithm.is_online:
             self.max_sequences = 0
@@ -34,9 +38,8 @@ class RolloutEstimate:
 
         per_token = shape.kv_cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)
-        tokens = prompts * inputs.longest_prompt + self.max_sequences * (
-            rollout.max_new_tokens + _CACHE_BLOCK
-        )
+        spare = _GPU_SPARE_TOKENS if on_gpu and not shape.state_values else _CACHE_BLOCK
+        tokens = prompts * inputs.longest_prompt + self.max_sequences * (rollout.max_new_tokens + spare)
         # For linear attention, vLLM keeps two float32 states of a sequence, and makes every block that large.
         self._states = 2 * 4 * shape.layers * shape.state_values / rollout.tensor
         self.least_cache = (inputs.max_length + 2 * _CACHE_BLOCK) * per_token + 2 * self._states

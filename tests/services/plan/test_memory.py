@@ -70,6 +70,16 @@ def test_the_kv_cache_grows_by_what_a_real_model_stores_for_a_token(tmp_path, ti
     assert long - short == sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
 
 
+@pytest.mark.parametrize(("prompt", "new"), [(128, 1024), (143, 1011), (15, 11)])
+def test_a_gpu_s_kv_cache_holds_a_whole_step_at_its_longest_with_little_to_spare(prompt, new):
+    inputs = demand_of(qwen3("0.6B"), prompt, prompts_per_step=32, rollout={"max_new_tokens": new})
+    block, booked_by_a_burst = 16, 7
+    shared, rest = divmod(prompt, block)
+    blocks = 32 * shared + 256 * math.ceil((rest + new + booked_by_a_burst) / block)
+    held = plan_cluster(inputs, cluster_of(1)).memory.cache_bytes / (2 * inputs.shape.kv_cache_values * block)
+    assert blocks < held <= blocks + 256 * 3
+
+
 def test_without_a_trainer_a_gpu_holds_a_model_that_it_could_not_train():
     inputs, capacity = demand_of(qwen3("8B"), 128), 24 * GIB
     with pytest.raises(DoesNotFit):
