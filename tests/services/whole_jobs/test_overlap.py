@@ -51,13 +51,14 @@ def test_a_changed_learning_rate_is_applied_and_logged(run):
 @pytest.mark.full
 @pytest.mark.vllm
 @pytest.mark.vllm_cpu
-def test_a_colocated_vllm_pauses_for_the_trainer_and_outlives_its_loss(tmp_path, tiny):
-    rollout = {"engine": "vllm", "max_staleness": 1, "max_new_tokens": 48}
+@pytest.mark.parametrize("max_staleness", [1, 2])
+def test_a_colocated_vllm_pauses_for_the_trainer_and_outlives_its_loss(tmp_path, tiny, max_staleness):
+    rollout = {"engine": "vllm", "max_staleness": max_staleness, "max_new_tokens": 48}
     job = tiny_job(tmp_path, tiny("llama"), steps=6, rollout=rollout, checkpoint={"every": 2})
     actors = survive(job, [Blow(3, "training", KILL, "trainer", spares_save=True)])
     assert actors["rollout"] == 1
     assert messages(tmp_path / "run", "resumed") == ["resuming after step 2"]
     metrics = records(tmp_path / "run", "metrics")
     assert [step["step"] for step in metrics] == [1, 2, 3, 4, 5, 6]
-    assert {step["staleness"] for step in metrics} == {0, 1}
+    assert {step["staleness"] for step in metrics} == set(range(max_staleness + 1))
     assert max(step["probe_gap"] for step in metrics) < 1e-4
