@@ -64,9 +64,7 @@ CASES = {
     "grpo-moe": Case("30B-A3B-cut", MATH, 2),
     "grpo-gemma": Case("Gemma-3-4B", MATH, 2),
     "grpo-images": Case("Qwen3-VL-2B", Workload("picture", 16, 64, 400, 1024), 2, image_side=512),
-    "overlap": replace(
-        _LORA_4B.with_keys("rollout.max_staleness=1", "steps=6"), target=1.2, baseline=_LORA_4B
-    ),
+    "overlap": replace(_LORA_4B.with_keys("rollout.max_staleness=1"), target=1.2, baseline=_LORA_4B),
     "ppo": replace(_GRPO_1B, target=1 / 1.6, algorithm="ppo", baseline=_GRPO_1B),
     "tenfold-batch": replace(_SMALL, workload=Workload("wide", 160, 64, 100, 256), target=1, baseline=_SMALL),
     "tenfold-length": replace(

@@ -15,20 +15,25 @@ from paceline.protocol.config.job_file import dump_job, load_job
 from paceline.services.cli.main import QUICKSTART
 
 ROWS = "rows.jsonl"
-_STEPS = 3  # The first is a warm-up.
 _WORDS = 4096
+
+
+def warm_up_steps(job):
+    """With overlap, step 1 also samples for the next ones. Pacing takes as many steps again to settle."""
+    batches = 1 + job.rollout.max_staleness
+    return 2 * batches if batches > 2 else batches
 
 
 def write_job(case):
     SCRATCH.mkdir(exist_ok=True)
     path = Path(tempfile.mkdtemp(prefix="job-", dir=SCRATCH), "job.yaml")
-    keys = [f"steps={_STEPS}", f"device={DEVICE}", *(["gpus=1"] if DEVICE == "cuda" else []), *case.keys]
+    keys = [f"device={DEVICE}", *(["gpus=1"] if DEVICE == "cuda" else []), *case.keys]
     if case.workload is None:
         without_evaluations = [] if case.work == "check" else ["data.eval=[]", "eval={}"]
-        job = load_job(QUICKSTART, [*without_evaluations, *keys])
+        job = _loaded(QUICKSTART, [*without_evaluations, *keys])
     else:
         path.write_text(json.dumps(_job_keys(case)))
-        job = load_job(path, keys)
+        job = _loaded(path, keys)
         if job.algorithm.is_online:
             rows = _prompts(case, _writer(job.model), job.prompts_per_step * (job.steps + 1), path.parent)
         else:
@@ -36,6 +41,15 @@ def write_job(case):
         path.with_name(ROWS).write_text("".join(json.dumps(row) + "\n" for row in rows))
     path.write_text(dump_job(job))
     return path
+
+
+def _loaded(path, keys):
+    """Unless `keys` give the steps, the warm-up is followed by two for each rollout batch in flight."""
+    job = load_job(path, keys)
+    job = load_job(path, [f"steps={warm_up_steps(job) + 2 * (1 + job.rollout.max_staleness)}", *keys])
+    if 1 < job.steps <= warm_up_steps(job):
+        raise ValueError(f"steps={job.steps} leaves none to time after a warm-up of {warm_up_steps(job)}")
+    return job
 
 
 def _job_keys(case):

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.jobs import paceline_steps
 from benchmarks.jobs.cases import PRETRAINED
-from benchmarks.jobs.job_files import ROWS, write_job
+from benchmarks.jobs.job_files import ROWS, warm_up_steps, write_job
 from benchmarks.jobs.paceline_steps import run_to_its_end
 from benchmarks.jobs.trl_settings import trl_settings, with_less_memory
 from benchmarks.measuring import Contender, PeakMemory, in_own_process, means
@@ -156,10 +156,7 @@ def _on_paceline(name, path):
     started = time.time()
     with PeakMemory() as memory:
         steps = paceline_steps.timed(path).steps
-    # With overlap, the first step also samples for the next ones, which would then seem faster than they are.
-    # Staggering three or more batches takes as many steps again to settle.
-    batches = 1 + load_job(path).rollout.max_staleness
-    return _of_steps(name, steps, memory, started, warm_up=2 * batches if batches > 2 else batches)
+    return _of_steps(name, steps, memory, started, warm_up_steps(load_job(path)))
 
 
 def _of_steps(name, steps, memory, started, warm_up=1):

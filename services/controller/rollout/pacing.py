@@ -1,6 +1,6 @@
 """An engine that pauses for the trainer would start its rollout batches together, and so end them together.
 
-One step would then sample for all of them. Pacing staggers them: a step whose batch is ready early samples
+One step would then sample for all of them. Pacing keeps them apart: a step whose batch is ready early samples
 on for its share of a batch's time. The GPU never idles for it, but each sync has more KV cache to recompute.
 """
 

@@ -10,8 +10,7 @@ from paceline.services.plan.memory.inputs import MemoryInputs
 from paceline.workers.rollout.engine import PREFILL_TOKENS
 
 _CACHE_BLOCK = 128  # tokens; the largest of vLLM's defaults
-# On a GPU its blocks hold 16 tokens. A sample's first and last are partly its own, and a burst books ahead.
-_GPU_SPARE_TOKENS = 64
+_GPU_SPARE_TOKENS = 64  # for each sample, where blocks hold 16 tokens and a burst books ahead
 _MAX_SEQUENCES = 512
 _FULL_BATCH = 256  # sequences; with fewer, a decoding step mostly waits for the weights
 _GRAPHS = 0.5 * GIB
@@ -39,6 +38,7 @@ class RolloutEstimate:
         per_token = shape.kv_cache_values * value / max(1, min(rollout.tensor, shape.kv_heads))
         prompts = min(max(groups, held_out), self.max_sequences)
         spare = _GPU_SPARE_TOKENS if on_gpu and not shape.state_values else _CACHE_BLOCK
+        spare = max(spare, 2 * (rollout.vllm.block_size or 0))  # Its first and last block are partly filled.
         tokens = prompts * inputs.longest_prompt + self.max_sequences * (rollout.max_new_tokens + spare)
         # For linear attention, vLLM keeps two float32 states of a sequence, and makes every block that large.
         self._states = 2 * 4 * shape.layers * shape.state_values / rollout.tensor

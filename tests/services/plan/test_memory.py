@@ -70,10 +70,12 @@ def test_the_kv_cache_grows_by_what_a_real_model_stores_for_a_token(tmp_path, ti
     assert long - short == sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
 
 
-@pytest.mark.parametrize(("prompt", "new"), [(128, 1024), (143, 1011), (15, 11)])
-def test_a_gpu_s_kv_cache_holds_a_whole_step_at_its_longest_with_little_to_spare(prompt, new):
-    inputs = demand_of(qwen3("0.6B"), prompt, prompts_per_step=32, rollout={"max_new_tokens": new})
-    block, booked_by_a_burst = 16, 7
+@pytest.mark.parametrize("block_size", [None, 32, 64, 128])
+@pytest.mark.parametrize(("prompt", "new"), [(128, 1024), (143, 1011), (15, 11), (255, 2)])
+def test_a_gpu_s_kv_cache_holds_a_whole_step_at_its_longest_with_little_to_spare(prompt, new, block_size):
+    rollout = {"max_new_tokens": new, "vllm": {"block_size": block_size}}
+    inputs = demand_of(qwen3("0.6B"), prompt, prompts_per_step=32, rollout=rollout)
+    block, booked_by_a_burst = block_size or 16, 7
     shared, rest = divmod(prompt, block)
     blocks = 32 * shared + 256 * math.ceil((rest + new + booked_by_a_burst) / block)
     held = plan_cluster(inputs, cluster_of(1)).memory.cache_bytes / (2 * inputs.shape.kv_cache_values * block)
